@@ -1,0 +1,81 @@
+"""What a prepared data set offers a model: its tables, id features, numbers and tasks."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+_MODULE_PREFIX = "table:"
+
+
+def module_key(table: str) -> str:
+    """A table's name inside a TorchRec collection, where `type` or `items` would clash."""
+    return _MODULE_PREFIX + table
+
+
+def table_name(key: str) -> str:
+    """The public name for a collection's key. A user's own unprefixed keys pass through."""
+    return key.removeprefix(_MODULE_PREFIX)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: int
+    pooling: Literal["sum", "mean"] = "sum"
+    """`mean` divides a bag's (weighted) sum by the number of ids in it."""
+
+
+@dataclass(frozen=True)
+class IdFeature:
+    """One key of `Batch.ids`: a bag of rows of one table for each example."""
+
+    name: str
+    table: str
+    mean_length: float = 1.0
+    max_length: int = 1
+    history_of: str | None = None
+    """For an ordered history (oldest first): the single-id feature whose table it shares."""
+    describes: Literal["user", "item"] | None = None
+    """Whether it is the user's or item's id, or a function of one, such as a joined column."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One column of `Batch.labels`."""
+
+    name: str
+    kind: Literal["binary", "regression"] = "binary"
+    weight: float = 1.0
+    label_mean: float = 0.5
+    """Over the training part."""
+
+
+@dataclass(frozen=True)
+class Features:
+    tables: tuple[Table, ...]
+    ids: tuple[IdFeature, ...]
+    """In the order of `Batch.ids`' keys."""
+    numbers: tuple[str, ...] = ()
+    """In the order of `Batch.numbers`' columns."""
+    tasks: tuple[Task, ...] = ()
+    """Empty for a log of interactions with no label."""
+    weighted: bool = False
+    """Whether `Batch.ids` carries a weight for each id."""
+    user: str | None = None
+    """The id feature that names the user, where known."""
+    item: str | None = None
+    """The id feature that names the item, where known."""
+    group: str | None = None
+    """The column behind `Batch.groups`, where there is one."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Features":
+        nested = {
+            "tables": tuple(Table(**table) for table in stored["tables"]),
+            "ids": tuple(IdFeature(**feature) for feature in stored["ids"]),
+            "numbers": tuple(stored["numbers"]),
+            "tasks": tuple(Task(**task) for task in stored["tasks"]),
+        }
+        return cls(**{**stored, **nested})

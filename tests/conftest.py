@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep prepared data and downloads out of the developer's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RECSYS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of public data sets."""
+    if not os.environ.get("RECSYS_DATA_DIR"):
+        pytest.skip("set RECSYS_DATA_DIR to the folder of public data sets")
+    return Path(os.environ["RECSYS_DATA_DIR"]).resolve()

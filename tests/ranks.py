@@ -1,0 +1,74 @@
+"""Run a function on several ranks, each forked from a server that has imported torch once."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+PRELOAD = ["torch", "torchrec", "numba", "recsys.sharding", "recsys.run"]
+
+
+def run_ranks(world_size, work, *args, local_world_size=None, device="cpu", deadline=180):
+    """Return `[work(*args) for each rank]`. `work` must be a module-level function."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOAD)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        setup = (world_size, local_world_size or world_size, device, folder, dict(os.environ))
+        ranks = [
+            context.Process(target=_rank_main, args=(rank, *setup, work, args))
+            for rank in range(world_size)
+        ]
+        for process in ranks:
+            process.start()
+        try:
+            _wait_for_all_or_a_failure(ranks, time.monotonic() + deadline)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        failures = [path.read_text() for path in sorted(folder.glob("*.failed"))]
+        assert not failures, "\n".join(failures)
+        codes = [process.exitcode for process in ranks]
+        assert not any(codes), f"exit codes {codes}; the deadline was {deadline} s"
+        return [pickle.loads((folder / f"{r}.result").read_bytes()) for r in range(world_size)]
+
+
+def _wait_for_all_or_a_failure(ranks, end):
+    while time.monotonic() < end and not any(process.exitcode for process in ranks):
+        running = [process.sentinel for process in ranks if process.exitcode is None]
+        if not running:
+            return
+        wait(running, timeout=end - time.monotonic())
+
+
+def _rank_main(rank, world_size, local_world_size, device, folder, environment, work, args):
+    import torch
+    import torch.distributed as dist
+
+    os.environ.clear()
+    os.environ.update(
+        environment,
+        GLOO_SOCKET_IFNAME="lo",
+        RANK=str(rank),
+        WORLD_SIZE=str(world_size),
+        LOCAL_RANK=str(rank % local_world_size),
+        LOCAL_WORLD_SIZE=str(local_world_size),
+    )
+    torch.set_num_threads(1)
+    try:
+        if device == "cuda":
+            torch.cuda.set_device(rank)
+        store = dist.FileStore(str(folder / "store"), world_size)
+        backend = "nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(work(*args)))
+        dist.barrier()
+    except BaseException:
+        (folder / f"{rank}.failed").write_text(f"rank {rank}:\n{traceback.format_exc()}")
+        os._exit(1)
+    os._exit(0)
