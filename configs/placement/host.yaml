@@ -1,0 +1,4 @@
+# Everything in RAM.
+_target_: recsys.embedding.Placement
+weights: host
+state: host

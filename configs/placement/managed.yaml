@@ -1,0 +1,4 @@
+# Everything in unified memory.
+_target_: recsys.embedding.Placement
+weights: managed
+state: managed

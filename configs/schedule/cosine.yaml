@@ -1,0 +1,2 @@
+_target_: recsys.optim.Schedule
+kind: cosine

@@ -1,0 +1,3 @@
+_target_: recsys.optim.Schedule
+kind: constant
+warmup_steps: 100

@@ -1,0 +1,1 @@
+"""Policies for a table's first weights."""

@@ -1,0 +1,148 @@
+"""What a user chooses for each table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from recsys.embedding.init.policy import Init
+from recsys.errors import require, require_one_of
+from recsys.optim import RowwiseAdagrad, Rule
+
+Place = Literal["device", "managed", "managed_cached", "host", "disk"]
+Dtype = Literal["fp32", "bf16"]
+Sharding = Literal[
+    "auto",
+    "table_wise",
+    "row_wise",
+    "column_wise",
+    "data_parallel",
+    "table_row_wise",
+    "table_column_wise",
+    "grid",
+]
+BackendName = Literal["auto", "cpu", "fbgemm", "portable"]
+
+SPLITS_COLUMNS = ("column_wise", "table_column_wise", "grid")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a table's weights and optimizer state live. It never changes the result."""
+
+    weights: Place = "device"
+    """The place of the weights."""
+    state: Place = "device"
+    """The place of the optimizer's state."""
+    row_state: Place | None = None
+    """The place of states that have one value a row; by default that of `state`."""
+    states: dict[str, Place] = field(default_factory=dict)
+    """The place of single states, such as `m`, `v` or `ema`."""
+    cache_fraction: float = 0.2
+    """`managed_cached`: the share of the rows that the GPU's cache holds."""
+    directory: str | None = None
+    """`disk`: the folder for the files; by default the run's."""
+
+    def __post_init__(self) -> None:
+        chosen = {
+            "weights": self.weights,
+            "state": self.state,
+            "row_state": self.row_state or self.state,
+        }
+        chosen |= {f"states.{name}": place for name, place in self.states.items()}
+        for key, place in chosen.items():
+            require_one_of(key, place, get_args(Place))
+        fraction = self.cache_fraction
+        require(0 < fraction <= 1, "cache_fraction", fraction, "must be above 0 and at most 1.")
+
+    def of_state(self, name: str, per_row: bool) -> Place:
+        return self.states.get(name, (per_row and self.row_state) or self.state)
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    """How weights and state are stored. Arithmetic is fp32; bf16 is rounded stochastically."""
+
+    weights: Dtype = "fp32"
+    """The type of the weights."""
+    state: Dtype = "fp32"
+    """The type of the optimizer's state."""
+    states: dict[str, Dtype] = field(default_factory=dict)
+    """The type of single states, such as `m`, `v` or `ema`."""
+
+    def __post_init__(self) -> None:
+        require_one_of("weights", self.weights, get_args(Dtype))
+        require_one_of("state", self.state, get_args(Dtype))
+        for name, dtype in self.states.items():
+            require_one_of(f"states.{name}", dtype, get_args(Dtype))
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """Everything about a table but its shape."""
+
+    optimizer: Rule = field(default_factory=RowwiseAdagrad)
+    """The rule fused into the table's backward pass."""
+    init: Init | None = None
+    """The first weights; by default uniform, within the limits that the table itself declares."""
+    placement: Placement = field(default_factory=Placement)
+    """Where weights and state live."""
+    dtype: Dtypes = field(default_factory=Dtypes)
+    """How weights and state are stored."""
+    sharding: Sharding = "auto"
+    """How the table is split over ranks; `auto` leaves it to the planner."""
+    backend: BackendName = "auto"
+    """The code that looks rows up and updates them; `auto` takes the fastest that can."""
+    frozen: bool = False
+    """Keep the first weights, and allocate no optimizer state."""
+
+    def __post_init__(self) -> None:
+        rule = self.optimizer
+        problem = "must be an instance of recsys.optim.Rule, such as recsys.optim.Adam(lr=0.01)."
+        require(isinstance(rule, Rule), "optimizer", rule, problem)
+        problem = "must be an instance of recsys.embedding.Init, such as Normal(std=0.01)."
+        require(isinstance(self.init, Init | None), "init", self.init, problem)
+        require_one_of("sharding", self.sharding, get_args(Sharding))
+        require_one_of("backend", self.backend, get_args(BackendName))
+        for name, kind in rule.states.items():
+            valid = (
+                kind in ("full", "row")
+                and name.isidentifier()
+                and name not in ("weight", "stamp", "step")
+            )
+            problem = (
+                f"its state {name!r} must be 'full' or 'row', and named by an identifier other "
+                "than weight, stamp and step."
+            )
+            require(valid, "optimizer", rule.name, problem)
+        require(
+            self.may_split_columns or self.sharding not in SPLITS_COLUMNS,
+            "sharding",
+            self.sharding,
+            f"{rule.name} reduces over a whole row, so column shards would change the result. "
+            "Use row_wise or table_wise, or an elementwise optimizer: sgd, adagrad, adam or ftrl.",
+        )
+
+    @property
+    def rule(self) -> Rule | None:
+        return None if self.frozen else self.optimizer
+
+    @property
+    def may_split_columns(self) -> bool:
+        return self.frozen or (
+            self.optimizer.elementwise and "row" not in self.optimizer.states.values()
+        )
+
+
+def check_state_names(options: Mapping[str, TableOptions]) -> None:
+    """Refuse a `states.<name>` that reaches nothing, in any of the tables that carry it."""
+    for group in ("placement", "dtype"):
+        known: dict[str, set[str]] = {}
+        for table in options.values():
+            for name in getattr(table, group).states:
+                known.setdefault(name, set()).update(table.optimizer.states)
+        for name, states in known.items():
+            problem = (
+                "no optimizer that this applies to has such a state. "
+                f"They have: {', '.join(sorted(states)) or 'none'}."
+            )
+            require(name in states, f"{group}.states", name, problem)

@@ -1,0 +1,65 @@
+"""Follow the regularised leader."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from recsys.optim import simd
+from recsys.optim.rule import (
+    CompiledRule,
+    Kernel,
+    States,
+    require_not_negative,
+    require_positive,
+)
+
+
+@dataclass(frozen=True)
+class Ftrl(CompiledRule):
+    """FTRL-Proximal (McMahan et al., 2013, algorithm 1, with their alpha as `lr`).
+
+    `z += g - (sqrt(n+g*g)-sqrt(n))/lr*w; n += g*g`, then `w = 0` where `abs(z) <= l1` and
+    `w = (sign(z)*l1 - z)/((beta+sqrt(n))/lr + l2)` elsewhere. A step with `lr = 0` does nothing.
+    """
+
+    lr: float = 0.05
+    """The learning rate."""
+    beta: float = 1e-6
+    """Added to `sqrt(n)`. The paper's 1 suits a summed loss; ours is a mean over the batch."""
+    l1: float = 0.0
+    """The L1 penalty, which makes weights exactly zero."""
+    l2: float = 0.0
+    """The L2 penalty."""
+
+    states: ClassVar[States] = {"z": "full", "n": "full"}
+    elementwise: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "beta")
+        require_not_negative(self, "l1", "l2")
+
+    def update(self, w: Tensor, g: Tensor, state: dict[str, Tensor], lr: float, step: int) -> None:
+        if lr == 0:
+            return
+        z, n = state["z"], state["n"]
+        old_root = n.sqrt()
+        n += g * g
+        z += g - (n.sqrt() - old_root) / lr * w
+        w.copy_((z.clamp(-self.l1, self.l1) - z) / ((self.beta + n.sqrt()) / lr + self.l2))
+
+    def kernel(self, lr: float, step: int, width: int) -> Kernel:
+        return Kernel(_update_row, (lr, self.beta, self.l1, self.l2))
+
+
+def _update_row(w: Any, g: Any, z: Any, n: Any, vectors: int, k: Any) -> None:
+    lr, beta, l1, l2 = k[0], k[1], k[2], k[3]
+    if lr == 0:
+        return
+    for j in range(vectors):
+        old_root = simd.sqrt(n[j])
+        n[j] += g[j] * g[j]
+        root = simd.sqrt(n[j])
+        z[j] += g[j] - (root - old_root) / lr * w[j]
+        w[j] = (simd.clamp(z[j], l1) - z[j]) / ((beta + root) / lr + l2)

@@ -1,0 +1,94 @@
+"""What an update rule is."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from recsys.errors import require
+
+States = Mapping[str, Literal["full", "row"]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Updates the rows of a table that a step looked up.
+
+    A rule of your own sets `states` and implements `update`; it is then sharded, placed and saved
+    like the built-in ones, and runs on the `portable` backend.
+    """
+
+    lr: float = 0.01
+    """The learning rate, before the schedule."""
+
+    states: ClassVar[States] = {}
+    """Each state's name, and whether it is as wide as the table or has one value a row."""
+    elementwise: ClassVar[bool] = False
+    """True if columns never affect each other, so that the table may be split by column."""
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "lr")
+
+    def update(self, w: Tensor, g: Tensor, state: dict[str, Tensor], lr: float, step: int) -> None:
+        """Change `w` and `state` in place.
+
+        `w` and `g` are [rows, width] float32: the touched rows and their gradients, summed over
+        the global batch. Each state is [rows, width] or [rows, 1] and starts at zero. `lr` follows
+        the schedule, and `step` counts from 1.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement update()")
+
+    def warnings(self, total_steps: int) -> list[str]:
+        """What is legal but probably not meant, in a run of this length."""
+        return []
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A built-in rule's update of one row, for the `cpu` backend.
+
+    `function(w, g, a, b, n, k)` gets the row, its gradient and its first two states as `n` vectors
+    each (padded with zeros), and `constants` as float32 in `k`. It may overwrite `g`.
+    """
+
+    function: Callable[..., None]
+    constants: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class CompiledRule(Rule):
+    """A rule that has a `Kernel` beside its `update`."""
+
+    def kernel(self, lr: float, step: int, width: int) -> Kernel:
+        raise NotImplementedError
+
+
+def is_compiled(rule: Rule) -> bool:
+    """False also for a subclass that changes `update` and would inherit a kernel that differs."""
+    owner = next(cls for cls in type(rule).__mro__ if "update" in vars(cls))
+    return isinstance(rule, CompiledRule) and "kernel" in vars(owner)
+
+
+def require_not_negative(rule: Rule, *keys: str) -> None:
+    for key in keys:
+        value = getattr(rule, key)
+        require(0 <= value < math.inf, key, value, "must be a finite number, 0 or more.")
+
+
+def require_positive(rule: Rule, *keys: str) -> None:
+    for key in keys:
+        value = getattr(rule, key)
+        require(1e-30 <= value < math.inf, key, value, "must be a finite number above 0.")
+
+
+def require_fraction(rule: Rule, *keys: str) -> None:
+    for key in keys:
+        value = getattr(rule, key)
+        require(0 <= value < 1, key, value, "must be at least 0 and below 1.")

@@ -1,0 +1,168 @@
+"""Explicit vectors for Numba, and the compiling of kernels to C functions.
+
+LLVM's own vectoriser adds alias checks and a scalar tail to each loop, which cost more than the
+work on a row of 16 numbers. A `Vector` of any length maps straight onto the machine's registers.
+"""
+
+import functools
+import hashlib
+import operator
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+"""Floats in each vector that a rule's kernel sees."""
+
+_FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
+
+inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+"""Decorates a helper of a kernel."""
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(name=f"float32x{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.lanes))
+
+
+_ROW = types.CPointer(Vector(LANES))
+RULE_SIGNATURE = types.void(_ROW, _ROW, _ROW, _ROW, types.int64, types.CPointer(types.float32))
+
+
+@functools.cache
+def compiled(function: Callable[..., None], signature: Any) -> Any:
+    """`function` as a C function (see its `.address`), compiled once and cached on disk."""
+    # Numba notices changes to the function's own file only, so the files of the helpers that it
+    # may inline go into its name.
+    modules = {getattr(value, "__module__", None) or "" for value in function.__globals__.values()}
+    digest = hashlib.blake2b(digest_size=4)
+    for name in sorted(name for name in modules | {__name__} if name.startswith("recsys.")):
+        digest.update(Path(str(sys.modules[name].__file__)).read_bytes())
+    function.__qualname__ += f"_{digest.hexdigest()}"
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
+        return numba.cfunc(signature, error_model="numpy")(function)
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, lanes: int) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    empty = ir.Constant(ir.VectorType(_FLOAT, lanes), ir.Undefined)
+    one = builder.insert_element(
+        empty, context.cast(builder, value, kind, types.float32), _INT32(0)
+    )
+    return builder.shuffle_vector(one, empty, ir.Constant(ir.VectorType(_INT32, lanes), None))
+
+
+def _define_operator(instruction: str, *operators: Any) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        result = left if isinstance(left, Vector) else right
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pairs = zip(args, signature.args, strict=True)
+            a, b = (_as_vector(context, builder, *pair, result.lanes) for pair in pairs)
+            return getattr(builder, instruction)(a, b, flags=["contract"])
+
+        return result(left, right), generate
+
+    def choose(left: Any, right: Any) -> Any:
+        def implementation(left: Any, right: Any) -> Any:
+            return apply(left, right)
+
+        return implementation if Vector in (type(left), type(right)) else None
+
+    for each in operators:
+        overload(each, jit_options={"forceinline": True})(choose)
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub, operator.isub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv, operator.itruediv)
+
+
+def _call_llvm(builder: Any, name: str, *args: Any) -> Any:
+    kind = args[0].type
+    suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
+    declaration = ir.FunctionType(kind, [kind] * len(args))
+    function = cgutils.get_or_insert_function(builder.module, declaration, f"llvm.{name}.{suffix}")
+    return builder.call(function, args)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, lanes: Any) -> Any:
+    """A vector of zeros; `lanes` must be a constant."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    zero = ir.Constant(ir.VectorType(_FLOAT, lanes.literal_value), None)
+    return Vector(lanes.literal_value)(lanes), lambda *_: zero
+
+
+@intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    """Of a vector or a float32."""
+    return x(x), lambda context, builder, signature, args: _call_llvm(builder, "sqrt", *args)
+
+
+@intrinsic
+def clamp(_: Any, x: Any, limit: Any) -> Any:
+    """Each lane of `x` brought within plus and minus the scalar `limit`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        high = _as_vector(context, builder, args[1], limit, x.lanes)
+        capped = _call_llvm(builder, "minnum", args[0], high)
+        return _call_llvm(builder, "maxnum", capped, builder.fneg(high))
+
+    return x(x, limit), generate
+
+
+@intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The sum of a vector's lanes, added in a fixed order."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, lanes = args[0], x.lanes
+        while lanes > 1:
+            lanes //= 2
+            masks = (
+                ir.Constant(ir.VectorType(_INT32, lanes), list(range(s, s + lanes)))
+                for s in (0, lanes)
+            )
+            value = builder.fadd(*(builder.shuffle_vector(value, value, mask) for mask in masks))
+        return builder.extract_element(value, _INT32(0))
+
+    return types.float32(x), generate
+
+
+@intrinsic
+def scalar(_: Any, state: Any) -> Any:
+    """A state with one value a row, as a pointer to that float: use `scalar(v)[0]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], _FLOAT.as_pointer())
+
+    return types.CPointer(types.float32)(state), generate
+
+
+@inline
+def sum_of_squares(row: Any, vectors: int) -> Any:
+    squares = zeros(LANES)
+    for j in range(vectors):
+        squares += row[j] * row[j]
+    return total(squares)
