@@ -36,6 +36,10 @@ class Batch:
     """A function of (seed, step), for randomness such as dropout. See `recsys.seeding`."""
     groups: Tensor | None = None
     """[B] int64, equal where the raw values of `Features.group` are equal."""
+    users: Tensor | None = None
+    """[B] int64 positions in the catalog of users; -1 for padding and for strangers."""
+    items: Tensor | None = None
+    """[B] int64 positions in the catalog of items; -1 for padding and for strangers."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         return replace(

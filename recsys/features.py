@@ -47,6 +47,8 @@ class Task:
     weight: float = 1.0
     label_mean: float = 0.5
     """Over the training part."""
+    label_std: float = 0.5
+    """Over the training part."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Features:
     """The id feature that names the item, where known."""
     group: str | None = None
     """The column behind `Batch.groups`, where there is one."""
+    user_numbers: tuple[int, ...] = ()
+    """The columns of `Batch.numbers` that are a function of the user's id."""
+    item_numbers: tuple[int, ...] = ()
+    """The columns of `Batch.numbers` that are a function of the item's id."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -76,6 +82,8 @@ class Features:
             "tables": tuple(Table(**table) for table in stored["tables"]),
             "ids": tuple(IdFeature(**feature) for feature in stored["ids"]),
             "numbers": tuple(stored["numbers"]),
+            "user_numbers": tuple(stored["user_numbers"]),
+            "item_numbers": tuple(stored["item_numbers"]),
             "tasks": tuple(Task(**task) for task in stored["tasks"]),
         }
         return cls(**{**stored, **nested})
