@@ -1,0 +1,31 @@
+"""Models, written for one device. `recsys.models.layers` has the parts for one's own."""
+
+from recsys.models.base import Inputs, Model, build_model
+from recsys.models.dcn_v2 import DCNv2
+from recsys.models.deepfm import DeepFM
+from recsys.models.din import DIN
+from recsys.models.dlrm import DLRM
+from recsys.models.final_mlp import FinalMLP
+from recsys.models.fm import FM
+from recsys.models.logistic_regression import LogisticRegression
+from recsys.models.mmoe import MMoE
+from recsys.models.spec import model_spec
+from recsys.models.two_tower import TwoTower
+from recsys.models.wide_and_deep import WideAndDeep
+
+__all__ = [
+    "DIN",
+    "DLRM",
+    "FM",
+    "DCNv2",
+    "DeepFM",
+    "FinalMLP",
+    "Inputs",
+    "LogisticRegression",
+    "MMoE",
+    "Model",
+    "TwoTower",
+    "WideAndDeep",
+    "build_model",
+    "model_spec",
+]

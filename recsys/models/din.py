@@ -1,0 +1,78 @@
+"""DIN."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from recsys.batch import Batch
+from recsys.errors import UserError
+from recsys.models.base import Inputs, Model
+from recsys.models.layers.head import Head, require_tasks
+from recsys.models.layers.mlp import MLP, Activation, Norm, require_sizes
+from recsys.models.layers.sequences import Sequences
+from recsys.models.layers.tables import Embeddings, join
+
+
+class DIN(Model):
+    """Pools each history with weights that depend on the candidate, under an MLP.
+
+    Zhou et al., "Deep Interest Network for Click-Through Rate Prediction" (2018). As there, the
+    weights are not normalised, so the sum keeps the strength of an interest.
+
+    Args:
+        attention: Widths of the MLP that weighs one entry of a history against the candidate.
+        hidden: Widths of the top MLP.
+        activation: Of the top MLP; `dice` is the paper's.
+        dropout: The share of the top MLP's units dropped in training.
+        norm: Normalisation in each layer of the top MLP.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        attention: Sequence[int] = (36,),
+        hidden: Sequence[int] = (128, 64),
+        activation: Activation = "dice",
+        dropout: float = 0.0,
+        norm: Norm = "none",
+    ) -> None:
+        super().__init__(inputs)
+        require_sizes("attention", attention)
+        require_sizes("hidden", hidden)
+        features = inputs.features
+        self.histories = {f.name: f.history_of for f in features.ids if f.history_of is not None}
+        if not self.histories:
+            raise UserError(
+                "model=din attends over a history, and the data has none. Add a feature of type "
+                "history under data.features, or use model=dcn_v2."
+            )
+        tables = {feature.table for feature in features.ids if feature.name in self.histories}
+        self.sequences = Sequences(inputs, tables)
+        self.embeddings = Embeddings(inputs, [f for f in features.ids if f.table not in tables])
+        widths = self.sequences.widths
+        self.attentions = nn.ModuleList(_unit(widths[name], attention) for name in self.histories)
+        width = self.embeddings.width + sum(widths.values()) + len(features.numbers)
+        self.top = MLP(width, hidden, dropout, norm, activation)
+        self.head = Head(self.top.out_width, require_tasks(features))
+
+    def forward(self, batch: Batch) -> Tensor:
+        sequences = self.sequences(batch)
+        pooled = {name: s.pool() for name, s in sequences.items() if name not in self.histories}
+        for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
+            history = sequences[name]
+            past = history.vectors  # [entries, width], with no padding
+            candidate = pooled[of].index_select(0, history.rows)
+            pooled[name] = history.weighted_sum(
+                unit(torch.cat([past, candidate, past - candidate, past * candidate], dim=1))
+            )
+        x = join(self.embeddings(batch), *pooled.values(), batch.numbers)
+        return self.head(self.top(x, batch))
+
+
+def _unit(width: int, sizes: Sequence[int]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in pairwise([4 * width, *sizes]):
+        layers += [nn.Linear(before, after), nn.PReLU(after)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], 1))

@@ -1,0 +1,32 @@
+"""Dropout whose mask depends on the step and the row's place in the global batch."""
+
+import torch
+from torch import Tensor, nn
+
+from recsys.batch import Batch
+from recsys.errors import require
+from recsys.seeding import random_bits
+
+_LEVELS = 2**16
+
+
+class Dropout(nn.Module):
+    """Zero each element of [B, ...] with probability `rate`, rounded down to 1/65536."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        require(0 <= rate < 1, "dropout", rate, "must be at least 0 and below 1")
+        self.dropped_levels = int(rate * _LEVELS)
+        # Drawn like a weight, so it differs between layers and is equal on all ranks.
+        self.salt = int(torch.randint(2**62, ())) if self.dropped_levels else 0
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if not (self.training and self.dropped_levels):
+            return x
+        rows, width = len(x), x[0].numel()
+        draws = -(-width // 4)  # One 64-bit draw decides four elements.
+        first = batch.offset * draws
+        positions = torch.arange(first, first + rows * draws, device=x.device)
+        bits = random_bits(batch.key ^ self.salt, positions).view(torch.int16)
+        keep = bits.view(rows, 4 * draws)[:, :width] >= self.dropped_levels - _LEVELS // 2
+        return x * keep.view(x.shape).to(x.dtype).mul_(_LEVELS / (_LEVELS - self.dropped_levels))

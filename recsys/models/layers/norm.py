@@ -1,0 +1,56 @@
+"""Batch normalisation over the real rows of the global batch."""
+
+import torch
+from torch import Tensor, nn
+
+from recsys import comm
+from recsys.batch import Batch
+
+
+class BatchNorm(nn.Module):
+    """As `nn.BatchNorm1d` on one rank with no padding. In training, all ranks must call."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self, width: int, affine: bool = True, momentum: float = 0.1, eps: float = 1e-5
+    ) -> None:
+        super().__init__()
+        self.momentum, self.eps = momentum, eps
+        self.weight = nn.Parameter(torch.ones(width)) if affine else None
+        self.bias = nn.Parameter(torch.zeros(width)) if affine else None
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x.to(self.running_mean.dtype)  # Under autocast, statistics still need full precision.
+        rows = batch.total_rows
+        # A single row has no spread, and a short last batch may be one.
+        if self.training and rows > 1:
+            real = batch.mask.unsqueeze(1)
+            mean = comm.sum_over_ranks((x * real).sum(0)) / rows
+            x = x - mean
+            # A second pass, as the mean square less the squared mean cancels badly.
+            var = comm.sum_over_ranks((x.square() * real).sum(0)) / rows
+            self.running_mean.lerp_(mean.detach(), self.momentum)
+            self.running_var.lerp_(var.detach() * rows / (rows - 1), self.momentum)
+        else:
+            x, var = x - self.running_mean, self.running_var
+        scale = torch.rsqrt(var + self.eps)
+        if self.weight is None or self.bias is None:
+            return x * scale
+        return torch.addcmul(self.bias, x, scale * self.weight)
+
+
+class Dice(nn.Module):
+    """DIN's activation: `p*x + (1-p)*alpha*x` with `p = sigmoid(batch_norm(x))`."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = BatchNorm(width, affine=False)
+        self.alpha = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        p = torch.sigmoid(self.norm(x, batch))
+        return x * (p + (1 - p) * self.alpha)

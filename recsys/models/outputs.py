@@ -1,0 +1,39 @@
+"""Running a trained model, and reading its outputs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from recsys.features import Task
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[torch.device]:
+    """Switch off dropout and gradients for a while. Yields the device that batches belong on."""
+    was_training = module.training
+    module.eval()
+    try:
+        with torch.no_grad():
+            on_gpu = (tensor.device for tensor in module.parameters() if tensor.is_cuda)
+            yield next(on_gpu, torch.device("cpu"))
+    finally:
+        module.train(was_training)
+
+
+def label_scale(task: Task) -> float:
+    """The unit in which a model predicts a regression label, counting from its mean."""
+    return task.label_std or 1.0
+
+
+def to_scores(outputs: Tensor, tasks: Sequence[Task]) -> Tensor:
+    """[B, tasks] outputs as probabilities, or in the label's units.
+
+    In float64, because float32 would round distinct high logits to one probability.
+    """
+    columns = [
+        column.sigmoid() if task.kind == "binary" else task.label_mean + label_scale(task) * column
+        for column, task in zip(outputs.double().unbind(1), tasks, strict=True)
+    ]
+    return torch.stack(columns, dim=1)

@@ -1,0 +1,60 @@
+"""Metrics that are plain means, over rows or over users."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class RegressionMetrics(Metric):
+    """RMSE and MAE in the label's units. All ranks must call `compute`."""
+
+    full_state_update = False
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(3, dtype=torch.float64), "sum")
+
+    def update(self, predictions: Tensor, labels: Tensor, weights: Tensor) -> None:
+        errors, w = predictions.double() - labels.double(), weights.double()
+        self.sums += torch.stack([w.sum(), w @ errors.square(), w @ errors.abs()])
+
+    def compute(self) -> dict[str, float]:
+        weight, squared, absolute = self.sums.tolist()
+        return {"rmse": math.sqrt(squared / weight), "mae": absolute / weight}
+
+
+class RetrievalMetrics(Metric):
+    """Recall@k and NDCG@k, averaged over users. All ranks must call `compute`."""
+
+    full_state_update = False
+    sums: Tensor
+    users: Tensor
+
+    def __init__(self, top_k: Sequence[int]) -> None:
+        super().__init__()
+        self.top_k = top_k
+        self.add_state("sums", torch.zeros(len(top_k), 2, dtype=torch.float64), "sum")
+        self.add_state("users", torch.tensor(0), "sum")
+
+    def update(self, hits: Tensor, wanted: Tensor) -> None:
+        """`hits`: [users, k] bool, best first. `wanted`: [users], each one's held-out items."""
+        hits, wanted = hits[wanted > 0].double(), wanted[wanted > 0]
+        places = torch.arange(max(self.top_k), dtype=torch.float64, device=hits.device)
+        gains = 1 / torch.log2(places + 2)
+        for sums, k in zip(self.sums, self.top_k, strict=True):
+            top = hits[:, :k]
+            ideal = gains.cumsum(0)[wanted.clamp(max=k) - 1]
+            sums[0] += (top.sum(1) / wanted).sum()
+            sums[1] += (top @ gains[: top.shape[1]] / ideal).sum()
+        self.users += len(wanted)
+
+    def compute(self) -> dict[str, float]:
+        users = int(self.users)
+        metrics = {}
+        for k, (recall, ndcg) in zip(self.top_k, (self.sums / max(users, 1)).tolist(), strict=True):
+            metrics |= {f"recall@{k}": recall, f"ndcg@{k}": ndcg}
+        return {**metrics, "users": users}

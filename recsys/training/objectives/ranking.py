@@ -1,0 +1,116 @@
+"""Predicting labels: log loss for a binary task, squared error for a regression."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from recsys import comm
+from recsys.batch import Batch
+from recsys.errors import UserError
+from recsys.features import Task
+from recsys.models.outputs import evaluating, label_scale, to_scores
+from recsys.training.metrics import BinaryMetrics, GroupedAUC, RegressionMetrics
+from recsys.training.objectives.base import Evaluation
+
+
+class Ranking:
+    """The tasks' losses, each a weighted mean over real rows, summed by the tasks' weights.
+
+    A regression's error is in standard deviations of its label, to be comparable with the rest.
+    """
+
+    def __init__(self, tasks: tuple[Task, ...]) -> None:
+        self.tasks = tasks
+
+    def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        outputs = self._outputs(module, batch)
+        terms = []
+        for task, output, label in zip(self.tasks, outputs.T, batch.labels.T, strict=True):
+            if task.kind == "binary":
+                losses = binary_cross_entropy_with_logits(output, label, reduction="none")
+            else:
+                losses = (output - (label - task.label_mean) / label_scale(task)).square()
+            terms.append((losses * batch.weights).sum() * task.weight)
+        # Ranks' gradients are averaged, and they hold different numbers of real rows.
+        return sum(terms[1:], terms[0]) * (comm.world_size() / (batch.total_weight or 1.0))
+
+    def evaluate(
+        self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
+    ) -> Evaluation:
+        rows, weight = 0, 0.0
+        with evaluating(module) as device:
+            meters = [_Meter(task, device) for task in self.tasks]
+            for batch in batches:
+                batch = batch.to(device)
+                outputs = self._outputs(module, batch)
+                for meter, output, label in zip(meters, outputs.T, batch.labels.T, strict=True):
+                    meter.update(output, label, batch)
+                rows, weight = rows + batch.total_rows, weight + batch.total_weight
+        if not weight > 0:
+            raise UserError(f"The {part} data has no row with a weight above 0 to evaluate.")
+        results = {meter.task: meter.compute() for meter in meters}
+        figures = {task: result["metrics"] for task, result in results.items()}
+        metrics = figures[self.tasks[0]] if len(figures) == 1 else _combined(figures)
+        watched = next(name for name in ("auc", "loss", "rmse", "logloss") if name in metrics)
+        return Evaluation(
+            {**metrics, "rows": rows},
+            watched,
+            score=metrics[watched] if watched == "auc" else -metrics[watched],
+            curves={task.name: r["curves"] for task, r in results.items() if r["curves"]},
+        )
+
+    def _outputs(self, module: nn.Module, batch: Batch) -> Tensor:
+        outputs = module(batch)
+        wanted = [len(batch.mask), len(self.tasks)]
+        found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        if found != wanted:
+            raise UserError(
+                f"model: forward must return a tensor of [rows, tasks], here {wanted}, not {found}."
+            )
+        return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+def _combined(figures: dict[Task, dict[str, float]]) -> dict[str, float]:
+    """Each task's metrics under its name, after the mean AUC (if all have one) and the loss."""
+    metrics = {}
+    if all("auc" in its for its in figures.values()):
+        total = sum(task.weight for task in figures) or 1.0
+        metrics["auc"] = sum(task.weight * its["auc"] for task, its in figures.items()) / total
+    metrics["loss"] = 0.0
+    for task, its in figures.items():
+        loss = its["logloss"] if task.kind == "binary" else (its["rmse"] / label_scale(task)) ** 2
+        metrics["loss"] += task.weight * loss
+        metrics |= {f"{task.name}/{name}": value for name, value in its.items()}
+    return metrics
+
+
+class _Meter:
+    """The metrics that suit one task."""
+
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self.task = task
+        self.overall = (BinaryMetrics() if task.kind == "binary" else RegressionMetrics()).to(
+            device
+        )
+        self.grouped = GroupedAUC()
+
+    def update(self, outputs: Tensor, labels: Tensor, batch: Batch) -> None:
+        outputs, labels, weights = (x[batch.mask] for x in (outputs, labels, batch.weights))
+        if isinstance(self.overall, RegressionMetrics):
+            self.overall.update(to_scores(outputs[:, None], [self.task])[:, 0], labels, weights)
+            return
+        self.overall.update(outputs, labels, weights, batch.total_rows)
+        if batch.groups is not None:
+            groups = batch.groups[batch.mask]
+            self.grouped.update(outputs, labels, weights, groups, batch.total_rows)
+
+    def compute(self) -> dict[str, Any]:
+        if isinstance(self.overall, RegressionMetrics):
+            return {"metrics": self.overall.compute(), "curves": {}}
+        result = self.overall.compute()
+        if self.grouped.rows:
+            result["metrics"] |= self.grouped.compute()
+        return result

@@ -1,0 +1,102 @@
+"""Picking each user's item out of all items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from recsys import comm
+from recsys.batch import Batch
+from recsys.errors import UserError
+from recsys.models import TwoTower
+from recsys.models.outputs import evaluating
+from recsys.models.retrieval import SEARCH_BATCH, search
+from recsys.training.metrics import RetrievalMetrics
+from recsys.training.objectives.base import Evaluation
+
+if TYPE_CHECKING:
+    from recsys.data import Encoder
+
+
+class Retrieval:
+    """A softmax over the items of the global batch, with log-Q correction.
+
+    Where the data has a binary label, only rows whose first such label is 1 are positives.
+    """
+
+    def __init__(self, model: TwoTower, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self.top_k = model.top_k
+        kinds = [task.kind for task in model.inputs.features.tasks]
+        self.label = kinds.index("binary") if "binary" in kinds else None
+        # An item enters a batch in proportion to its count; the constant factor cancels.
+        counts = np.maximum(encoder.catalog("item").counts, 1)
+        self.log_q = torch.tensor(np.log(counts), dtype=torch.float32)
+
+    def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        assert batch.items is not None
+        vectors = module(batch)  # [B, 2, width]
+        self.log_q = self.log_q.to(vectors.device)
+        real = slice(batch.total_rows)
+        items = comm.gather_rows(batch.items)
+        own = torch.arange(len(vectors), device=vectors.device) + batch.offset
+        with torch.autocast(vectors.device.type, enabled=False):
+            users, candidates = vectors.to(batch.weights.dtype).unbind(1)
+            logits = torch.addmm(-self.log_q[items], users, comm.gather_rows(candidates).T)
+        usable = torch.zeros_like(logits, dtype=torch.bool)  # [B, global rows]
+        # Another row's copy of a row's own item would be a false negative.
+        usable[:, real] = batch.items.unsqueeze(1) != items[real]
+        usable.scatter_(1, own.unsqueeze(1), True)
+        losses = cross_entropy(logits.masked_fill_(~usable, -torch.inf), own, reduction="none")
+        weights = self._positive_weights(batch)
+        total = comm.sum_over_ranks(weights.sum()).clamp(min=1e-30)
+        return (losses * weights).sum() * comm.world_size() / total
+
+    def evaluate(
+        self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
+    ) -> Evaluation:
+        past = ("train",) if part == "valid" else ("train", "valid")
+        users, items = self.encoder.catalog("user", past), self.encoder.catalog("item", past)
+        slices = (SEARCH_BATCH, comm.rank(), comm.world_size())
+        with evaluating(module) as device:
+            pairs, wanted, counts = self._held_out(batches, len(users), len(items), device)
+            if not wanted.any():
+                raise UserError(f"The {part} data has no interaction of a user whom the run knows.")
+            metric = RetrievalMetrics(self.top_k).to(device)
+            seen, k = self.encoder.interactions(past), max(self.top_k)
+            for found in search(
+                module, users.batches(*slices), items.batches(*slices), seen, k, device
+            ):
+                offered = found.users.unsqueeze(1) * len(items) + found.items
+                hits = pairs[torch.searchsorted(pairs, offered)] == offered
+                metric.update(hits & (found.items >= 0), wanted[found.users])
+        metrics, watched = metric.compute(), f"recall@{self.top_k[0]}"
+        return Evaluation(metrics | counts, watched, metrics[watched])
+
+    def _positive_weights(self, batch: Batch) -> Tensor:
+        return batch.weights if self.label is None else batch.weights * batch.labels[:, self.label]
+
+    def _held_out(
+        self, batches: Iterable[Batch], users: int, items: int, device: torch.device
+    ) -> tuple[Tensor, Tensor, dict[str, float]]:
+        """Sorted keys of the distinct (user, item) pairs, how many each user has, and counts."""
+        rows, pieces = 0, [torch.zeros(0, 2, dtype=torch.int64)]
+        for batch in batches:
+            assert batch.users is not None and batch.items is not None
+            both = torch.stack([batch.users, batch.items], dim=1)
+            pieces.append(both[self._positive_weights(batch) > 0].cpu())
+            rows += batch.total_rows
+        user, item = torch.cat(comm.gather_uneven(torch.cat(pieces).to(device))).T
+        counts: dict[str, float] = {"rows": rows}
+        if strangers := int((user < 0).sum()):
+            counts["rows_of_unknown_users"] = strangers
+        pairs = (user * items + item)[(user >= 0) & (item >= 0)].unique()
+        # An item that is in no catalog can't be found, so it counts as a miss.
+        owners = torch.cat([pairs // items, user[(user >= 0) & (item < 0)]])
+        last = pairs.new_full((1,), users * items)  # so that every search lands on an element
+        return torch.cat([pairs, last]), owners.bincount(minlength=users), counts
