@@ -4,7 +4,12 @@ Everything here also works in a single process with no group.
 """
 
 import os
-from collections.abc import Callable
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -16,6 +21,8 @@ from torch import Tensor
 from recsys.errors import UserError
 
 T = TypeVar("T")
+
+_MISTAKE = "UserError: "
 
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -52,11 +59,36 @@ def start(device_type: str = "auto") -> torch.device:
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-            dist.init_process_group(backend)
+            store, index, size = next(dist.rendezvous("env://"))
+            store = _store_of_this_attempt(store, index, size)
+            dist.init_process_group(backend, store=store, rank=index, world_size=size)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         _share_cores()
     return device
+
+
+def _store_of_this_attempt(store: dist.Store, index: int, size: int) -> dist.Store:
+    """A fresh corner of torchrun's store, which outlives restarts and holds dead ranks' addresses.
+
+    Machines disagree on the restart count, so rank 0 names the corner, in reply to each rank's
+    new greeting. Replies to the greetings of dead ranks are never read.
+    """
+    token = uuid.uuid4().hex
+    if index:
+        store.set(f"recsys/greeting/{index}", token)
+        token = store.get(f"recsys/reply/{token}").decode()
+        store.add(f"recsys/joined/{token}", 1)
+    else:
+        deadline = time.monotonic() + store.timeout.total_seconds()
+        greetings = [f"recsys/greeting/{other}" for other in range(1, size)]
+        while store.add(f"recsys/joined/{token}", 0) < size - 1:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"not all {size} ranks joined within {store.timeout}")
+            replies = [f"recsys/reply/{name.decode()}" for name in store.multi_get(greetings)]
+            store.multi_set(replies, [token] * len(replies))
+            time.sleep(0.01)
+    return dist.PrefixStore(token, store)
 
 
 def _share_cores() -> None:
@@ -69,7 +101,7 @@ def _share_cores() -> None:
         torch.set_num_threads(max(1, cores // local_world_size()))
 
 
-def _patient_group() -> Any:
+def patient_group() -> Any:
     """A gloo group that waits for slow work, yet fails at once when a peer's process ends."""
     world = dist.group.WORLD
     if world not in _patient_groups:
@@ -82,7 +114,7 @@ def gather_objects(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, group=_patient_group())
+    dist.all_gather_object(values, value, group=patient_group())
     return values
 
 
@@ -93,7 +125,7 @@ def together(work: Callable[[], T]) -> T:
     """
     if world_size() == 1:
         return work()
-    _patient_group()
+    patient_group()
     try:
         result = work()
     except UserError as error:
@@ -112,6 +144,87 @@ def on_rank_zero(work: Callable[[], T]) -> T:
     """
     result: Any = together(work if rank() == 0 else lambda: None)
     return gather_objects(result)[0]
+
+
+@contextmanager
+def watch_ranks() -> Iterator[None]:
+    """When a rank raises or dies within the block, end the others promptly with the cause.
+
+    A `UserError` is raised on all ranks; for any other cause the others print it and exit with
+    status 1. All ranks must enter.
+    """
+    if world_size() == 1:
+        yield
+        return
+    watch = _Watch()
+    try:
+        yield
+    except Exception as error:
+        # A collective's error is the symptom of a peer's failure, whose cause is on its way.
+        if isinstance(error, RuntimeError) and watch.heard.wait(2) and watch.cause:
+            if watch.cause.startswith(_MISTAKE):
+                raise UserError(watch.cause.removeprefix(_MISTAKE)) from None
+            watch.report()
+            raise SystemExit(1) from None
+        if isinstance(error, UserError):
+            watch.tell(f"{_MISTAKE}{error}")
+        else:
+            watch.tell(f"rank {rank()} raised {type(error).__name__}: {error}")
+        raise
+    finally:
+        watch.close()
+
+
+class _Watch:
+    """A ring in which every rank sends the next one message: a cause, or nothing if all is well."""
+
+    _TAG = 0x5EC5
+    _BYTES = 4096
+    _GRACE_SECONDS = 10
+
+    def __init__(self) -> None:
+        self.cause = ""
+        self.heard = threading.Event()
+        self._group = patient_group()
+        self._told = False
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._listen, daemon=True)
+        self._thread.start()
+
+    def tell(self, cause: str) -> None:
+        with self._lock, suppress(RuntimeError):  # The next rank may be the one that died.
+            if not self._told:
+                self._told = True
+                text = cause.encode(errors="replace")[: self._BYTES].ljust(self._BYTES, b"\0")
+                message = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+                dist.send(message, (rank() + 1) % world_size(), self._group, self._TAG)
+
+    def report(self) -> None:
+        cause = self.cause.removeprefix(_MISTAKE)
+        sys.stderr.write(f"Rank {rank()} is stopping: {cause}\n")
+        sys.stderr.flush()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.tell("")
+        self._thread.join(self._GRACE_SECONDS)
+
+    def _listen(self) -> None:
+        previous = (rank() - 1) % world_size()
+        message = torch.zeros(self._BYTES, dtype=torch.uint8)
+        try:
+            dist.recv(message, previous, self._group, self._TAG)
+            self.cause = message.numpy().tobytes().rstrip(b"\0").decode(errors="replace")
+        except RuntimeError:
+            self.cause = f"rank {previous} died (it was killed, ran out of memory or lost its link)"
+        if self.cause:
+            self.tell(self.cause)
+        self.heard.set()
+        # A rank that waits in a collective for a peer that is still there never gets an error.
+        if self.cause and not self._closed.wait(self._GRACE_SECONDS / 2):
+            self.report()
+            os._exit(2 if self.cause.startswith(_MISTAKE) else 1)
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:

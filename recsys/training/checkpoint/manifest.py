@@ -1,0 +1,132 @@
+"""A checkpoint's folder and the JSON manifest that describes it. Nothing in it is a pickle."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from recsys.errors import UserError
+from recsys.training.files import write_whole
+from recsys.training.progress import Progress
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+ENCODER = "encoder"
+
+
+class DamagedCheckpointError(UserError):
+    """Bytes are missing or are not the ones that were written."""
+
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(folder, problem)
+
+    def __str__(self) -> str:
+        return f"The checkpoint {self.args[0]} is damaged: {self.args[1]}."
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A box of a tensor, stored row by row, little-endian, at byte `start` of a rank's file."""
+
+    offsets: list[int]
+    sizes: list[int]
+    rank: int
+    start: int
+    block_rows: int
+    checksums: list[str]
+    """One for each block of `block_rows` rows, so that a part can be read and checked alone."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: list[int]
+    dtype: str
+    chunks: list[Chunk]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    progress: Progress
+    identity: dict[str, Any]
+    """The settings and data that the run cannot change."""
+    values: dict[str, Any]
+    """The model's state that is not a tensor."""
+    tensors: dict[str, StoredTensor]
+    encoder_checksums: dict[str, str]
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def encoder_folder(self) -> Path:
+        """What maps raw values to rows, checked against its checksums."""
+        try:
+            found = checksums_of(self.folder / ENCODER)
+        except OSError as error:
+            raise DamagedCheckpointError(self.folder, str(error)) from None
+        for name, expected in self.encoder_checksums.items():
+            if found.get(name) != expected:
+                problem = "fails its checksum" if name in found else "is missing"
+                raise DamagedCheckpointError(self.folder, f"{ENCODER}/{name} {problem}")
+        return self.folder / ENCODER
+
+    def write_manifest(self) -> None:
+        content = asdict(self)
+        del content["folder"]
+        manifest = {"format": FORMAT, "checksum": _checksum_of_json(content), **content}
+        write_whole(self.folder / MANIFEST, json.dumps(manifest) + "\n")
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        try:
+            content = json.loads((folder / MANIFEST).read_bytes())
+            version = content.pop("format")
+            if version > FORMAT:
+                raise UserError(
+                    f"The checkpoint {folder} has format {version}, and this release reads formats "
+                    f"up to {FORMAT}. Upgrade recsys to open it."
+                )
+            if content.pop("checksum") != _checksum_of_json(content) or version != FORMAT:
+                raise DamagedCheckpointError(folder, f"{MANIFEST} fails its checksum")
+            content["progress"] = Progress.from_json(content["progress"])
+            content["tensors"] = {
+                key: StoredTensor(t["shape"], t["dtype"], [Chunk(**c) for c in t["chunks"]])
+                for key, t in content["tensors"].items()
+            }
+            return cls(folder, **content)
+        except UserError:
+            raise
+        except PermissionError as error:
+            raise UserError(f"Could not read {error.filename}: {error.strerror}.") from None
+        except OSError as error:
+            raise DamagedCheckpointError(folder, f"{MANIFEST}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} is not a manifest") from None
+
+
+def data_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank:d}.bin"
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def checksums_of(folder: Path) -> dict[str, str]:
+    """The checksum of every file below `folder`, by its relative path."""
+    checksums = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        digest = xxhash.xxh3_64()
+        with path.open("rb") as file:
+            while data := file.read(1 << 20):
+                digest.update(data)
+        checksums[path.relative_to(folder).as_posix()] = digest.hexdigest()
+    return checksums
+
+
+def _checksum_of_json(content: dict[str, Any]) -> str:
+    return checksum(json.dumps(content, sort_keys=True).encode())

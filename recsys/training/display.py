@@ -1,0 +1,83 @@
+"""What a run prints, from rank 0 alone: a progress bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from recsys import comm
+from recsys.training.progress import Tally
+
+_PLAIN_SECONDS = 10.0
+_BAR_SECONDS = 0.2
+
+
+def say(text: str) -> None:
+    if comm.rank() == 0:
+        print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    if comm.rank() == 0:
+        print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+def figures(metrics: Mapping[str, Any]) -> str:
+    """Metrics on one line."""
+    return "  ".join(
+        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}"
+        for name, value in metrics.items()
+    )
+
+
+class Display:
+    """Loss, rows a second and time left. Lines printed meanwhile appear above the bar."""
+
+    def __init__(self, step: int, total: int) -> None:
+        self._total = total
+        self._first = step
+        self._began = self._shown = time.monotonic()
+        self._bar: Progress | None = None
+        self._recent = Tally()
+        console = Console(highlight=False, soft_wrap=True)
+        if comm.rank() == 0 and sys.stdout.isatty() and not console.is_dumb_terminal:
+            self._bar = Progress(
+                BarColumn(bar_width=16),
+                TextColumn("{task.description}", markup=False),
+                console=console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stderr=sys.stderr.isatty(),
+            )
+            self._task = self._bar.add_task(f"step {step:,}/{total:,}", total=total, completed=step)
+
+    def __enter__(self) -> "Display":
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def advance(self, step: int, loss: float, rows: int, seconds: float, pause: bool) -> None:
+        """Count a step. Before a `pause`, such as a validation, a plain line is always printed."""
+        self._recent.add(loss, rows, seconds)
+        now = time.monotonic()
+        if not pause and now < self._shown + (_BAR_SECONDS if self._bar else _PLAIN_SECONDS):
+            return
+        left = (now - self._began) / (step - self._first) * (self._total - step)
+        text = (
+            f"step {step:,}/{self._total:,}  loss {self._recent.mean_loss:.4f}  "
+            f"{self._recent.rows_per_second:,.0f} rows/s  {timedelta(seconds=round(left))} left"
+        )
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=text, refresh=True)
+        else:
+            say(text)
+        self._recent = Tally()
+        self._shown = now

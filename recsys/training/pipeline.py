@@ -1,0 +1,34 @@
+"""Batches on their way to the device, one step ahead of the compute."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
+from typing import TypeVar, cast
+
+import torch
+
+from recsys.batch import Batch
+
+T = TypeVar("T")
+
+
+def on_device(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """On CUDA, copy each batch on a side stream while the one before it is in use."""
+    if device.type != "cuda":
+        yield from batches
+        return
+    side = torch.cuda.Stream(device)
+
+    def copy(batch: Batch) -> tuple[Batch, torch.cuda.Event]:
+        with torch.cuda.stream(side):
+            return batch.pin_memory().to(device, non_blocking=True), side.record_event()
+
+    for (batch, copied), _ in with_next(map(copy, batches)):
+        compute = torch.cuda.current_stream(device)
+        compute.wait_event(copied)
+        batch.record_stream(compute)
+        yield batch
+
+
+def with_next(items: Iterable[T]) -> Iterator[tuple[T, T | None]]:
+    """Each item with the one after it; the last with None."""
+    return cast("Iterator[tuple[T, T | None]]", pairwise(chain(items, [None])))

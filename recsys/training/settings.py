@@ -1,0 +1,67 @@
+"""The settings of the loop and of its checkpoints."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from recsys.errors import require, require_one_of
+
+_DEFAULT_EPOCHS = 10
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """The training loop."""
+
+    batch_size: int = 1024
+    """Rows in a step, over all ranks together."""
+    epochs: int | None = None
+    """The most passes over the training part. Unset: 10, or no limit if `max_steps` is set."""
+    max_steps: int | None = None
+    """The most steps."""
+    eval_every: int | None = None
+    """Steps between validations. Unset: one epoch."""
+    patience: int | None = 3
+    """Stop after this many validations in a row with no new best. Null: never stop early."""
+    clip_grad_norm: float | None = None
+    """Scale the dense weights' gradient down to this norm when it is larger."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """`bf16` trains the dense model under autocast. Its weights and evaluation stay in fp32."""
+    log_every: int = 50
+    """Steps between the training lines of `metrics.jsonl`."""
+    profile: bool = False
+    """Trace a few steps with the torch profiler and print where their time goes."""
+
+    def __post_init__(self) -> None:
+        _require_counts(
+            self, "batch_size", "epochs", "max_steps", "eval_every", "patience", "log_every"
+        )
+        norm = self.clip_grad_norm
+        require(norm is None or 0 < norm < math.inf, "clip_grad_norm", norm, "must be above 0")
+        require_one_of("precision", self.precision, ("fp32", "bf16"))
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        """The length of a run that does not stop early."""
+        if self.epochs is None and self.max_steps is not None:
+            return self.max_steps
+        steps = (self.epochs or _DEFAULT_EPOCHS) * steps_per_epoch
+        return min(steps, self.max_steps or steps)
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    """When to save. A run also saves at each new best, at its end and when it is told to stop."""
+
+    every: int | None = None
+    """Steps between checkpoints. Unset: at each validation, and at least every 15 minutes."""
+    keep: int = 3
+    """How many of the newest checkpoints stay. The best one stays as well."""
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "every", "keep")
+
+
+def _require_counts(settings: object, *keys: str) -> None:
+    for key in keys:
+        value = getattr(settings, key)
+        require(value is None or value >= 1, key, value, "must be 1 or more")
