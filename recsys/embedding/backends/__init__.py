@@ -1,0 +1,1 @@
+"""Ways to look rows up and update them, behind one interface."""

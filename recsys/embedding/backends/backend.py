@@ -1,0 +1,132 @@
+"""What a lookup backend is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from recsys.embedding import storage
+from recsys.embedding.bags import Bags
+from recsys.embedding.shard import Shard
+from recsys.embedding.spec import ShardSpec
+from recsys.errors import UserError
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all shards of a rank share."""
+
+    device: torch.device
+    seed: int = 0
+    directory: Path = Path()
+    """The default folder of the `disk` place."""
+
+    def folder(self, spec: ShardSpec) -> Path:
+        return Path(spec.options.placement.directory or self.directory).expanduser()
+
+
+class Backend(ABC):
+    """Several shards, looked up in one call. Each serves a run of consecutive features.
+
+    Pooled, the output is [batch, all features' widths]: each bag's weighted sum. Unpooled, it is
+    [ids, width].
+    """
+
+    def __init__(
+        self, specs: Sequence[ShardSpec], feature_counts: Sequence[int], pooled: bool, site: Site
+    ) -> None:
+        self.pooled = pooled
+        self.device = site.device
+        self.first_features = [0, *accumulate(feature_counts)]
+        self.shard_of_feature = [s for s, count in enumerate(feature_counts) for _ in range(count)]
+        self.columns = [0, *accumulate(specs[s].shape[1] for s in self.shard_of_feature)]
+        self.width = self.columns[-1] if pooled else specs[0].shape[1]
+        self.shards = [
+            Shard(spec, arrays, site.device, site.seed)
+            for spec, arrays in zip(specs, self._allocate(specs, site), strict=True)
+        ]
+
+    @abstractmethod
+    def forward(self, bags: Bags, training: bool) -> Tensor:
+        """The looked-up vectors, with no autograd history."""
+
+    @abstractmethod
+    def update(self, bags: Bags, grad: Tensor) -> None:
+        """Apply each shard's rule once to every row in `bags`; `grad` is shaped like the output."""
+
+    def _allocate(self, specs: Sequence[ShardSpec], site: Site) -> list[dict[str, Tensor]]:
+        return [
+            {
+                name: storage.allocate(array, site.device, site.folder(spec))
+                for name, array in spec.arrays().items()
+            }
+            for spec in specs
+        ]
+
+    def features_of(self, index: int) -> range:
+        return range(self.first_features[index], self.first_features[index + 1])
+
+    def touched_rows(self, index: int, bags: Bags) -> tuple[Tensor, Tensor]:
+        """Shard `index`'s distinct rows in order, and each id's position among them."""
+        features, shard = self.features_of(index), self.shards[index]
+        ids = bags.ids[bags.starts[features.start] : bags.starts[features.stop]]
+        rows, positions = ids.unique(return_inverse=True)
+        if len(rows):
+            for row in rows[[0, -1]].tolist():
+                if not 0 <= row < shard.rows:
+                    raise out_of_range(shard.table, row, shard.rows)
+        return rows, positions
+
+    def summed_gradients(self, index: int, bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Shard `index`'s distinct rows, and each one's gradient summed over all its uses."""
+        rows, positions = self.touched_rows(index, bags)
+        total = grad.new_zeros(len(rows), self.shards[index].cols)
+        for f, places in self._by_feature(index, bags, positions):
+            if self.pooled:
+                one = bags.features(f, f + 1)
+                columns = grad[:, self.columns[f] : self.columns[f + 1]]
+                each = columns.repeat_interleave(one.offsets.diff(), 0, output_size=len(places))
+                if one.weights is not None:
+                    each *= one.weights[:, None]
+            else:
+                each = grad[bags.starts[f] : bags.starts[f + 1]]
+            total.index_add_(0, places, each)
+        return rows, total
+
+    def forward_with_tensors(self, bags: Bags, training: bool) -> Tensor:
+        """`forward` from tensor operations alone. Only distinct rows cross to the device."""
+        outputs = []
+        for index, shard in enumerate(self.shards):
+            rows, positions = self.touched_rows(index, bags)
+            vectors = shard.gather(rows, ["weight"], shard.backlog(training))["weight"]
+            if not self.pooled:
+                outputs.append(vectors[positions])
+                continue
+            for f, places in self._by_feature(index, bags, positions):
+                one = bags.features(f, f + 1)
+                outputs.append(
+                    torch.nn.functional.embedding_bag(
+                        places,
+                        vectors,
+                        one.offsets,
+                        mode="sum",
+                        per_sample_weights=one.weights,
+                        include_last_offset=True,
+                    )
+                )
+        return torch.cat(outputs, dim=1 if self.pooled else 0)
+
+    def _by_feature(self, index: int, bags: Bags, positions: Tensor) -> list[tuple[int, Tensor]]:
+        features = self.features_of(index)
+        sizes = [bags.starts[f + 1] - bags.starts[f] for f in features]
+        return list(zip(features, positions.split(sizes), strict=True))
+
+
+def out_of_range(table: str, row: int, rows: int) -> UserError:
+    return UserError(
+        f"The id {row} is out of range for table {table}: it must be from 0 to {rows - 1}."
+    )

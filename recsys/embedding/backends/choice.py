@@ -1,0 +1,93 @@
+"""Which backend serves a shard, decided from its description alone."""
+
+from collections.abc import Hashable
+
+import torch
+
+from recsys import optim
+from recsys.embedding.spec import ShardSpec
+from recsys.errors import UserError
+from recsys.optim.rule import is_compiled
+
+MANAGED = ("managed", "managed_cached")
+
+_FBGEMM_ON_CPU = (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.EnsembleRowwiseAdagrad)
+_FBGEMM_DIVIDES_BY_NORMS = (optim.Lamb, optim.PartialRowwiseLamb, optim.LarsSGD)
+_FBGEMM_ON_CUDA = (*_FBGEMM_ON_CPU, optim.Adam, optim.PartialRowwiseAdam, *_FBGEMM_DIVIDES_BY_NORMS)
+
+
+def choose_backend(spec: ShardSpec) -> tuple[str, str]:
+    """The backend's name, and why `auto` passed over the device's usual one, if it did."""
+    asked = spec.options.backend
+    usual = "cpu" if spec.device_type == "cpu" else "fbgemm"
+    obstacle = _obstacle(usual if asked == "auto" else asked, spec)
+    if not obstacle:
+        return usual if asked == "auto" else asked, ""
+    table = spec.region.table
+    if asked != "auto":
+        raise UserError(
+            f"table {table}: backend={asked} can't be used: {obstacle}. Try backend=auto."
+        )
+    if _obstacle("portable", spec):
+        raise UserError(
+            f"table {table}: unified memory needs the fbgemm backend, but {obstacle}. "
+            "Use the place host instead, such as with placement.state=host."
+        )
+    return "portable", obstacle
+
+
+def batching_key(spec: ShardSpec) -> Hashable:
+    """Equal for shards that one backend object can serve together."""
+    name, _ = choose_backend(spec)
+    if name != "fbgemm":
+        return (name,)
+    # One FBGEMM module has one learning rate, so tables share it only while theirs are equal.
+    return name, repr(spec.options.rule), repr(spec.options.placement)
+
+
+def _obstacle(backend: str, spec: ShardSpec) -> str:
+    rule = spec.options.rule
+    if backend == "fbgemm":
+        return _fbgemm_obstacle(spec)
+    if backend == "portable":
+        managed = any(array.place in MANAGED for array in spec.arrays().values())
+        return "only fbgemm has unified memory" if managed else ""
+    if spec.device_type != "cpu":
+        return f"this rank's device is {spec.device_type}"
+    if rule is not None and not is_compiled(rule):
+        return f"{rule.name} has no compiled kernel"
+    return "the shard has 2^31 rows or more" if spec.shape[0] >= 2**31 else ""
+
+
+def _fbgemm_obstacle(spec: ShardSpec) -> str:
+    rule, arrays, on_cpu = spec.options.rule, spec.arrays(), spec.device_type == "cpu"
+    if rule is not None and type(rule) not in (_FBGEMM_ON_CPU if on_cpu else _FBGEMM_ON_CUDA):
+        return f"FBGEMM has no {rule.name}" + (" on a CPU" if on_cpu else "")
+    if (
+        rule is not None
+        and type(rule) in _FBGEMM_DIVIDES_BY_NORMS
+        and spec.options.backend == "auto"
+    ):
+        return f"FBGEMM's {rule.name} divides by zero on a row whose norm is zero"
+    if on_cpu and isinstance(rule, optim.RowwiseAdagrad) and (rule.weight_decay or rule.max_norm):
+        return "FBGEMM ignores weight_decay and max_norm on a CPU"
+    if spec.shape[1] % 4:
+        return f"FBGEMM needs a width that is a multiple of 4, not {spec.shape[1]}"
+    if any(array.dtype == torch.bfloat16 for array in arrays.values()):
+        return "FBGEMM has no bf16 with reproducible rounding"
+    if any(array.place == "managed_cached" for name, array in arrays.items() if name != "weight"):
+        return "FBGEMM caches weights only, so state can't be managed_cached"
+    # The ensemble's own arrays are ours, and can be anywhere.
+    theirs = {name: array for name, array in arrays.items() if name not in ("ema", "stamp")}
+    for array in theirs.values():
+        if array.place in ("host", "disk"):
+            return f"FBGEMM can't reach the place {array.place}"
+    beside_weights = "managed" if theirs.pop("weight").place in MANAGED else "device"
+    per_row = {array.place for array in theirs.values() if len(array.shape) == 1}
+    full = {array.place for array in theirs.values() if len(array.shape) == 2}
+    if per_row - {beside_weights} or not (full <= {beside_weights} or full == {"managed"}):
+        return (
+            "FBGEMM keeps state beside the weights, or else all full-width state in unified "
+            "memory (placement=managed_momentum)"
+        )
+    return ""

@@ -1,0 +1,1 @@
+"""The `cpu` backend: our own Numba kernels."""

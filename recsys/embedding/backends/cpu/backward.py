@@ -1,0 +1,193 @@
+"""The update kernel: each touched row's gradient is summed and handed to the rule, once."""
+
+from typing import Any
+
+import numpy as np
+
+from recsys.embedding.backends.cpu.forward import is_valid, load_values
+from recsys.embedding.backends.cpu.grouping import (
+    COUNTS_SIZE,
+    LOW_HALF,
+    list_runs,
+    list_uses,
+    sort_by_row,
+)
+from recsys.embedding.backends.cpu.job import array_at, job_at, shard_at
+from recsys.embedding.backends.cpu.memory import (
+    call_rule,
+    floats,
+    int16s,
+    int32s,
+    int64s,
+    load,
+    prefetch,
+    prefetch_vector,
+    store,
+    take_ticket,
+)
+from recsys.optim.simd import LANES, inline, zeros
+from recsys.seeding import GAMMA, MIX_1, MIX_2
+
+_USES_AHEAD = 16
+_ROWS_AHEAD = 8
+
+
+def scratch_size(capacity: int, width: int) -> int:
+    """Bytes for one thread: three lists of uses, the sort's counts, and four padded rows."""
+    return -(-(24 * (capacity + 8) + COUNTS_SIZE + 16 * (width + LANES)) // 4096) * 4096
+
+
+@inline
+def _sum(
+    zero: Any, lanes: int, source: Any, low: int, high: int, g: int, column: int, width: int
+) -> int:
+    """Sum uses `low` to `high` into `g`, for as many blocks of `lanes` columns as still fit."""
+    grad, uses, weights, places = source
+    while column + lanes <= width:
+        total, at = zero, grad + 4 * column
+        if weights:
+            for i in range(low, high):
+                index = uses[i] & LOW_HALF
+                total += floats(weights)[index] * load(zero, at + 4 * places[index])
+        else:
+            for i in range(low, high):
+                prefetch_vector(zero, at + 4 * (uses[i + _USES_AHEAD] & LOW_HALF))
+                total += load(zero, at + 4 * (uses[i] & LOW_HALF))
+        store(g + 4 * column, total)
+        column += lanes
+    return column
+
+
+@inline
+def _sum_gradient(source: Any, low: int, high: int, g: int, width: int) -> None:
+    column = _sum(zeros(64), 64, source, low, high, g, np.int64(0), width)
+    if column < width:
+        column = _sum(zeros(16), 16, source, low, high, g, column, width)
+        if column < width:
+            column = _sum(zeros(4), 4, source, low, high, g, column, width)
+            _sum(zeros(1), 1, source, low, high, g, column, width)
+
+
+@inline
+def _prefetch_row(address: int, pitch: int, row: int) -> None:
+    line, end = address + row * pitch, address + (row + 1) * pitch
+    while line < end:
+        prefetch(line)
+        line += 64
+
+
+@inline
+def _catch_up(shard: Any, row: int, w: int, ema: int, vectors: int) -> None:
+    stamps, like = int16s(shard.stamps), zeros(LANES)
+    matrix = floats(shard.matrices + 16 * min(np.uint16(stamps[row]), shard.stamp))
+    a, b, c, d = matrix[0], matrix[1], matrix[2], matrix[3]
+    stamps[row] = shard.stamp
+    for j in range(vectors):
+        at = 4 * LANES * j
+        fast, slow = load(like, w + at), load(like, ema + at)
+        store(w + at, a * fast + b * slow)
+        store(ema + at, c * fast + d * slow)
+
+
+@inline
+def _stage(array: Any, row: int, copy: int, vectors: int) -> None:
+    """Copy a row as float32, padded with zeros to whole vectors."""
+    store(copy + 4 * LANES * (vectors - 1), zeros(LANES))
+    source, size, whole = (
+        array.address + row * array.values * array.size,
+        array.size,
+        array.values // LANES,
+    )
+    for j in range(whole):
+        store(copy + 4 * LANES * j, load_values(zeros(LANES), source + size * LANES * j, size))
+    for j in range(whole * LANES, array.values):
+        store(copy + 4 * j, load_values(zeros(1), source + size * j, size))
+
+
+@inline
+def _unstage(array: Any, row: int, copy: int) -> None:
+    """Copy a row back. bf16 is rounded exactly as by `round_to_bf16`."""
+    bits, target = int32s(copy), array.address + row * array.values * array.size
+    if array.size == 4:
+        for j in range(array.values):
+            int32s(target)[j] = bits[j]
+        return
+    start = (array.first_position + row * array.row_positions) * GAMMA + array.key
+    for j in range(array.values):
+        x = start + j * GAMMA
+        x = (x ^ (x >> 30) & (2**34 - 1)) * MIX_1
+        x = (x ^ (x >> 27) & (2**37 - 1)) * MIX_2
+        noise = (x ^ x >> 31) & 0xFFFF if bits[j] & 0x7FFFFFFF < 0x7F800000 else 0
+        int16s(target)[j] = (bits[j] + noise) >> 16
+
+
+@inline
+def _rows_of(array: Any) -> tuple[int, int]:
+    return array.address, array.values * array.size
+
+
+@inline
+def _update_rows(shard: Any, source: Any, runs: Any, distinct: int, g: int) -> None:
+    arrays, width = shard.arrays, shard.width
+    vectors = (width + LANES - 1) // LANES
+    padded = 4 * LANES * vectors
+    w, w_pitch = _rows_of(array_at(arrays, 0))
+    a, a_pitch = _rows_of(array_at(arrays, 1))
+    b, b_pitch = _rows_of(array_at(arrays, 2))
+    direct, stamps, rule, constants = shard.direct, shard.stamps, shard.rule, shard.constants
+    low = np.int64(0)
+    for run in range(distinct):
+        ahead = runs[run + _ROWS_AHEAD] >> 32
+        _prefetch_row(w, w_pitch, ahead)
+        _prefetch_row(a, a_pitch, ahead)
+        _prefetch_row(b, b_pitch, ahead)
+        row, high = runs[run] >> 32, runs[run] & LOW_HALF
+        if direct:
+            this_w, this_a, this_b = w + row * w_pitch, a + row * a_pitch, b + row * b_pitch
+        else:
+            this_w, this_a, this_b = g + padded, g + 2 * padded, g + 3 * padded
+            store(g + padded - 4 * LANES, zeros(LANES))
+            for k in range(3):
+                _stage(array_at(arrays, k), row, g + (k + 1) * padded, vectors)
+        _sum_gradient(source, low, high, g, width)
+        if stamps:
+            prefetch(stamps + 2 * ahead)
+            _catch_up(shard, row, this_w, this_b, vectors)
+        call_rule(rule, this_w, g, this_a, this_b, vectors, constants)
+        if not direct:
+            for k in range(3):
+                _unstage(array_at(arrays, k), row, g + (k + 1) * padded)
+        low = high
+
+
+def update(address: int) -> None:
+    """Every thread runs this on one JOB. A task is one of a shard's 2^k sets of rows."""
+    job = job_at(address, 0)
+    counts = job.scratch + take_ticket(address + 8) * job.scratch_size
+    # Prefetching reads a little past a list's end, which lands in what follows it here.
+    list_size = 8 * ((job.capacity + 8) // 8 * 8)
+    lists = counts + COUNTS_SIZE
+    while True:
+        task = take_ticket(address)
+        if task >= job.task_count:
+            return
+        numbers = int64s(job.tasks + 24 * task)
+        shard = shard_at(job.shards, numbers[0])
+        first, stop = shard.first_feature * job.batch_size, shard.stop_feature * job.batch_size
+        base = int64s(job.offsets)[first]
+        if (
+            not is_valid(job, first, stop, shard.rows)
+            or int64s(job.offsets)[stop] - base > job.capacity
+        ):
+            job.failed = 1
+            continue
+        uses, spare, places = (
+            int64s(lists),
+            int64s(lists + list_size),
+            int64s(lists + 2 * list_size),
+        )
+        count = list_uses(job, shard, numbers[1], numbers[2], uses, places)
+        uses, runs = sort_by_row(uses, spare, count, shard.rows, counts)
+        distinct = list_runs(uses, count, runs)
+        source = job.vectors, uses, job.weights + 4 * base if job.weights else 0, places
+        _update_rows(shard, source, runs, distinct, lists + 3 * list_size)

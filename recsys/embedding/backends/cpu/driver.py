@@ -1,0 +1,167 @@
+"""Describes each call to the kernels and splits it into tasks."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recsys.embedding.backends.backend import Backend, Site
+from recsys.embedding.backends.cpu import backward, forward
+from recsys.embedding.backends.cpu.buffers import Buffers
+from recsys.embedding.backends.cpu.job import ARRAY, JOB, SHARD, SIGNATURE
+from recsys.embedding.backends.cpu.threads import run_on_threads
+from recsys.embedding.bags import Bags
+from recsys.embedding.spec import ShardSpec
+from recsys.errors import UserError
+from recsys.optim import simd
+from recsys.optim.rule import CompiledRule
+
+_IDS_PER_THREAD = 1024
+"""Below this, waking a thread costs more than it saves."""
+_STREAM_ABOVE = 8 << 20
+"""An output of more bytes would only push the tables out of the cache."""
+
+Task = tuple[int, int, int]
+
+
+class CpuBackend(Backend):
+    def __init__(
+        self, specs: Sequence[ShardSpec], feature_counts: Sequence[int], pooled: bool, site: Site
+    ) -> None:
+        super().__init__(specs, feature_counts, pooled, site)
+        self._outputs = Buffers()
+        self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._features = np.array([self.shard_of_feature, self.columns[:-1]], np.int64)
+        self._records = np.zeros(len(specs), SHARD)
+        self._arrays = np.zeros((len(specs), 3), ARRAY)
+        self._constants = np.zeros((len(specs), 16), np.float32)
+        self._rounded: list[tuple[int, int, str]] = []
+        self._whole_lines = all(shard.cols % 16 == 0 for shard in self.shards)
+        self._ensembles = [i for i, shard in enumerate(self.shards) if shard.timeline]
+        for index in range(len(specs)):
+            self._describe(index)
+
+    def _describe(self, index: int) -> None:
+        shard, record = self.shards[index], self._records[index]
+        names = [name for name in shard.arrays if name != "stamp"]
+        for k, name in enumerate(names):
+            array = shard.arrays[name]
+            values, first, across = (
+                (shard.cols, shard.col_start, shard.spec.region.table_shape[1])
+                if array.dim() == 2
+                else (1, 0, 1)
+            )
+            first += shard.row_start * across
+            self._arrays[index, k] = (
+                array.data_ptr(),
+                values,
+                array.element_size(),
+                0,
+                first,
+                across,
+            )
+            if array.dtype == torch.bfloat16:
+                self._rounded.append((index, k, name))
+        all_float32 = all(shard.arrays[name].dtype == torch.float32 for name in names)
+        record["rows"], record["width"] = shard.rows, shard.cols
+        record["arrays"] = self._arrays[index].ctypes.data
+        record["direct"] = all_float32 and shard.cols % simd.LANES == 0
+        record["first_feature"], record["stop_feature"] = self.first_features[index : index + 2]
+        record["constants"] = self._constants[index].ctypes.data
+        record["stamps"] = shard.arrays["stamp"].data_ptr() if shard.timeline else 0
+
+    def forward(self, bags: Bags, training: bool) -> Tensor:
+        size, threads = bags.batch_size, self._threads(bags)
+        out = self._outputs.empty(size if self.pooled else len(bags.ids), self.width)
+        share = (len(bags.ids) + len(bags.offsets)) / (4 * threads)
+        tasks = []
+        for f in range(len(self.shard_of_feature)):
+            parts = 1 + int((bags.starts[f + 1] - bags.starts[f] + size) / share)
+            tasks += [(f, size * p // parts, size * (p + 1) // parts) for p in range(parts)]
+        streams = self._whole_lines and out.nbytes > _STREAM_ABOVE
+        self._run(forward.look_up, tasks, bags, out, training, streams=streams)
+        return out
+
+    def update(self, bags: Bags, grad: Tensor) -> None:
+        if grad.stride(1) != 1:
+            grad = grad.contiguous()
+        if len(grad) * grad.stride(0) >= 2**32 or len(bags.ids) >= 2**31:
+            raise UserError("The batch is too large for backend=cpu. Lower trainer.batch_size.")
+        threads = self._threads(bags)
+        bounds = [bags.starts[f] for f in self.first_features]
+        counts = {i: bounds[i + 1] - bounds[i] for i in self._prepare_rules()}
+        share = sum(counts.values()) / threads
+        tasks = []
+        for index in sorted(counts, key=lambda i: -counts[i] * self.shards[i].cols):
+            # Each part reads all of the shard's ids, so only a large shard is split.
+            parts = 1
+            while threads > 1 and counts[index] > 0.55 * share * parts and parts < threads:
+                parts *= 2
+            tasks += [(index, part, parts) for part in range(parts) if counts[index]]
+        capacity = max(counts.values(), default=0)
+        size = backward.scratch_size(capacity, max(shard.cols for shard in self.shards))
+        if len(self._scratch) < threads * size:
+            self._scratch = torch.empty(threads * size * 5 // 4, dtype=torch.uint8)
+        scratch = {"scratch": self._scratch.data_ptr(), "scratch_size": size, "capacity": capacity}
+        self._run(backward.update, tasks, bags, grad, True, **scratch)
+
+    def _prepare_rules(self) -> list[int]:
+        """Set this step's constants, and return the shards that are not frozen."""
+        trained, rules = [], self._records["rule"]
+        for index, shard in enumerate(self.shards):
+            if isinstance(shard.rule, CompiledRule):
+                kernel = shard.rule.kernel(float(shard.hyper["lr"]), shard.step + 1, shard.cols)
+                self._constants[index, : len(kernel.constants)] = kernel.constants
+                if not rules[index]:
+                    rules[index] = simd.compiled(kernel.function, simd.RULE_SIGNATURE).address
+                trained.append(index)
+        for index, k, name in self._rounded:
+            self._arrays["key"][index, k] = self.shards[index].rounding_key(name)
+        return trained
+
+    def _threads(self, bags: Bags) -> int:
+        return max(1, min(torch.get_num_threads(), len(bags.ids) // _IDS_PER_THREAD))
+
+    def _run(
+        self,
+        kernel: Callable[[int], None],
+        tasks: list[Task],
+        bags: Bags,
+        vectors: Tensor,
+        training: bool,
+        **fields: int,
+    ) -> None:
+        # Local names keep everything that the job points at alive until the kernel returns.
+        backlogs = [self.shards[index].backlog(training) for index in self._ensembles]
+        for index, backlog in zip(self._ensembles, backlogs, strict=True):
+            assert backlog is not None
+            self._records["matrices"][index] = backlog.matrices.ctypes.data
+            self._records["stamp"][index] = backlog.stamp
+        listed = np.array(tasks, np.int64)
+        ids, offsets = bags.ids.long().contiguous(), bags.offsets.long().contiguous()
+        weights = (
+            bags.weights.float().contiguous() if self.pooled and bags.weights is not None else None
+        )
+        fields |= {
+            "task_count": len(tasks),
+            "tasks": listed.ctypes.data,
+            "shards": self._records.ctypes.data,
+            "shard_of_feature": self._features[0].ctypes.data,
+            "columns": self._features[1].ctypes.data,
+            "ids": ids.data_ptr(),
+            "id_count": len(ids) if weights is None else min(len(ids), len(weights)),
+            "offsets": offsets.data_ptr(),
+            "weights": 0 if weights is None else weights.data_ptr(),
+            "batch_size": bags.batch_size,
+            "pooled": self.pooled,
+            "vectors": vectors.data_ptr(),
+            "stride": vectors.stride(0),
+        }
+        job = np.array([tuple(fields.get(name, 0) for name in JOB.names or ())], JOB)
+        threads = min(self._threads(bags), len(tasks))
+        run_on_threads(simd.compiled(kernel, SIGNATURE), job.ctypes.data, threads)
+        if job["failed"][0]:
+            for index in range(len(self.shards)):
+                self.touched_rows(index, bags)
+            raise UserError("The bags' lengths are negative, or don't add up to the number of ids.")

@@ -1,0 +1,63 @@
+"""The records through which Python describes a call to the kernels. Addresses are int64."""
+
+import numba
+import numpy as np
+
+from recsys.embedding.backends.cpu.memory import record_in
+
+
+def _record(*names: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names], align=True)
+
+
+ARRAY = _record(
+    "address",  # 0 where the rule has no such state
+    "values",  # in each row
+    "size",  # bytes in each value: 4, or 2 for bf16
+    "key",  # of this step's stochastic rounding
+    "first_position",  # of the shard's first value, in the whole array
+    "row_positions",  # values in each row of the whole array
+)
+
+SHARD = _record(
+    "rows",
+    "width",
+    "arrays",  # three ARRAY records: the weights and two states
+    "direct",  # 1 if they are float32 and whole vectors wide, so the rule can work in place
+    "first_feature",
+    "stop_feature",
+    "rule",
+    "constants",
+    "stamps",  # 0 without an ensemble; with one, the second state is `ema`
+    "matrices",
+    "stamp",
+)
+
+JOB = _record(
+    "next_task",  # first, so that its address is the job's
+    "next_thread",
+    "failed",
+    "task_count",
+    "tasks",  # three int64 each: (feature, first, stop) or (shard, part, parts)
+    "shards",
+    "shard_of_feature",
+    "columns",
+    "ids",
+    "id_count",
+    "offsets",
+    "weights",  # 0 if there are none
+    "batch_size",
+    "pooled",
+    "vectors",  # the output, or its gradient
+    "stride",  # floats from one row of `vectors` to the next
+    "streams",  # 1 to write the output past the caches
+    "scratch",
+    "scratch_size",  # bytes for each thread
+    "capacity",  # the most ids that one shard has
+)
+
+SIGNATURE = numba.types.void(numba.types.int64)
+
+array_at = record_in(numba.from_dtype(ARRAY))
+shard_at = record_in(numba.from_dtype(SHARD))
+job_at = record_in(numba.from_dtype(JOB))

@@ -1,0 +1,141 @@
+"""Raw memory for the kernels, which take addresses so that one compiled copy serves all tables."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from recsys.optim.simd import RULE_SIGNATURE
+
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+def _pointer_to(kind: Any) -> Any:
+    """A kernel function that turns an address into an indexable pointer to `kind`."""
+
+    @intrinsic
+    def cast(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(kind)(types.int64), generate
+
+    return cast
+
+
+def record_in(kind: Any) -> Any:
+    """A kernel function of (address, index): that record of an array, in place."""
+
+    @intrinsic
+    def find(_: Any, address: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            start = builder.add(args[0], builder.mul(args[1], _I64(kind.size)))
+            return builder.inttoptr(start, context.get_value_type(kind))
+
+        return kind(types.int64, types.int64), generate
+
+    return find
+
+
+floats = _pointer_to(types.float32)
+int16s = _pointer_to(types.int16)
+int32s = _pointer_to(types.int32)
+int64s = _pointer_to(types.int64)
+
+
+@intrinsic
+def load(_: Any, like: Any, address: Any) -> Any:
+    """As many float32 as the vector `like` has lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[1], args[0].type.as_pointer()), align=4)
+
+    return like(like, types.int64), generate
+
+
+@intrinsic
+def load_bf16(_: Any, like: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves, words = ir.VectorType(_I16, like.lanes), ir.VectorType(_I32, like.lanes)
+        value = builder.load(builder.inttoptr(args[1], halves.as_pointer()), align=2)
+        shifted = builder.shl(builder.zext(value, words), ir.Constant(words, [16] * like.lanes))
+        return builder.bitcast(shifted, args[0].type)
+
+    return like(like, types.int64), generate
+
+
+@intrinsic
+def store(_: Any, address: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=4)
+
+    return types.void(types.int64, vector), generate
+
+
+@intrinsic
+def stream(_: Any, address: Any, vector: Any) -> Any:
+    """Store past the caches, without first reading the old contents. Needs whole, aligned lines."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target = builder.inttoptr(args[0], args[1].type.as_pointer())
+        instruction = builder.store(args[1], target, align=64)
+        instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, vector), generate
+
+
+def _prefetch_lines(builder: Any, address: Any, lines: int) -> None:
+    pointer = ir.IntType(8).as_pointer()
+    declaration = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, declaration, "llvm.prefetch.p0")
+    for line in range(lines):
+        target = builder.inttoptr(builder.add(address, _I64(64 * line)), pointer)
+        builder.call(function, [target, _I32(0), _I32(3), _I32(1)])
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start fetching one cache line. A wrong address does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _prefetch_lines(builder, args[0], 1)
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def prefetch_vector(_: Any, like: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _prefetch_lines(builder, args[1], max(1, like.lanes // 16))
+
+    return types.void(like, types.int64), generate
+
+
+@intrinsic
+def take_ticket(_: Any, address: Any) -> Any:
+    """Atomically add 1 to an int64 and return its old value. Orders earlier stores too."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter = builder.inttoptr(args[0], _I64.as_pointer())
+        return builder.atomic_rmw("add", counter, _I64(1), "seq_cst")
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def call_rule(
+    _: Any, function: Any, w: Any, g: Any, a: Any, b: Any, vectors: Any, constants: Any
+) -> Any:
+    """Call a compiled `Kernel.function`; all but `vectors` are addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kinds = [context.get_value_type(kind) for kind in RULE_SIGNATURE.args]
+        target = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), kinds).as_pointer())
+        pairs = zip(args[1:], kinds, strict=True)
+        builder.call(
+            target, [x if kind == _I64 else builder.inttoptr(x, kind) for x, kind in pairs]
+        )
+
+    return types.void(*[types.int64] * 7), generate

@@ -1,0 +1,151 @@
+"""A rank's shards as one differentiable function, with the update fused into its backward."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recsys.embedding.backends.backend import Backend, Site
+from recsys.embedding.backends.choice import batching_key, choose_backend
+from recsys.embedding.backends.portable import PortableBackend
+from recsys.embedding.bags import Bags
+from recsys.embedding.shard import Shard
+from recsys.embedding.spec import ShardSpec
+from recsys.errors import UserError
+
+Exchange = Callable[[Backend, Bags, Tensor], tuple[Bags, Tensor]]
+"""Turns this rank's bags and gradient into those to apply; replicas use it to stay equal."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    shard: Shard
+    touched_rows: int
+    squared_update: float
+
+
+class Lookup:
+    """`specs[i]` serves the next `feature_counts[i]` features of the input.
+
+    There must be at least one shard; unpooled, all have the same width.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[ShardSpec],
+        feature_counts: Sequence[int],
+        site: Site,
+        pooled: bool = True,
+        exchange: Exchange | None = None,
+    ) -> None:
+        self.pooled = pooled
+        self.measurements: list[Measurement] = []
+        self.measure_next_step = False
+        self._exchange = exchange
+        self._anchor = torch.zeros(0, device=site.device, requires_grad=True)
+        self.backends: list[Backend] = []
+        pairs = zip(specs, feature_counts, strict=True)
+        for _, run in groupby(pairs, key=lambda pair: batching_key(pair[0])):
+            run_specs, counts = zip(*run, strict=True)
+            self.backends.append(_backend_class(run_specs[0])(run_specs, counts, pooled, site))
+        self.shards = [shard for backend in self.backends for shard in backend.shards]
+        for shard in self.shards:
+            shard.initialise()
+
+    def __call__(self, bags: Bags, training: bool = True) -> Tensor:
+        """[batch, all features' widths], or unpooled [ids, width]. See `Backend`."""
+        if not self.backends:
+            raise UserError("These tables have been closed.")
+        parts, first = [], 0
+        for backend in self.backends:
+            parts.append(bags.features(first, first := first + backend.first_features[-1]))
+        if training and torch.is_grad_enabled():
+            return _FusedUpdate.apply(self._anchor, self, parts)
+        with torch.no_grad():
+            return self._forward(parts, training=False)
+
+    def close(self) -> None:
+        """Drop the arrays, and with them any files."""
+        self.backends = []
+        for shard in self.shards:
+            shard.arrays.clear()
+
+    def _forward(self, parts: list[Bags], training: bool) -> Tensor:
+        with torch.autocast(self._anchor.device.type, enabled=False):
+            outputs = [
+                b.forward(bags, training) for b, bags in zip(self.backends, parts, strict=True)
+            ]
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=int(self.pooled))
+
+    def _backward(self, parts: list[Bags], grad: Tensor, step: int) -> None:
+        if step != self.shards[0].step:
+            raise UserError(
+                f"Table {self.shards[0].table} was looked up twice before one backward pass, or "
+                "backward ran twice. Call each collection once a step, with all of its features."
+            )
+        sizes = [
+            b.width if self.pooled else len(p.ids)
+            for b, p in zip(self.backends, parts, strict=True)
+        ]
+        grads = grad.float().split(sizes, dim=int(self.pooled))
+        measurements = []
+        for backend, bags, part in zip(self.backends, parts, grads, strict=True):
+            if self._exchange is not None:
+                bags, part = self._exchange(backend, bags, part)
+            if self.measure_next_step:
+                measurements += _measured_update(backend, bags, part)
+            else:
+                backend.update(bags, part)
+        if self.measure_next_step:
+            self.measurements, self.measure_next_step = measurements, False
+        for shard in self.shards:
+            shard.finish_step()
+
+
+class _FusedUpdate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, lookup: Lookup, parts: list[Bags]) -> Tensor:
+        ctx.lookup, ctx.parts, ctx.step = lookup, parts, lookup.shards[0].step
+        return lookup._forward(parts, training=True)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        with torch.autocast(grad.device.type, enabled=False):
+            ctx.lookup._backward(ctx.parts, grad, ctx.step)
+        return None, None, None
+
+
+def _backend_class(spec: ShardSpec) -> type[Backend]:
+    # Imported on demand: each of these needs a library that the others can do without.
+    name, _ = choose_backend(spec)
+    if name == "cpu":
+        from recsys.embedding.backends.cpu.driver import CpuBackend
+
+        return CpuBackend
+    if name == "fbgemm":
+        from recsys.embedding.backends.fbgemm import FbgemmBackend
+
+        return FbgemmBackend
+    return PortableBackend
+
+
+def _measured_update(backend: Backend, bags: Bags, grad: Tensor) -> list[Measurement]:
+    def touched_weights() -> list[Tensor]:
+        backend.shards[0].flush()
+        return [
+            shard.gather(backend.touched_rows(index, bags)[0], ["weight"], shard.backlog(True))[
+                "weight"
+            ]
+            for index, shard in enumerate(backend.shards)
+        ]
+
+    before = touched_weights()
+    backend.update(bags, grad)
+    return [
+        Measurement(shard, len(old), float((new - old).square().sum()))
+        for shard, old, new in zip(backend.shards, before, touched_weights(), strict=True)
+    ]

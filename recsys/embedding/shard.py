@@ -1,0 +1,177 @@
+"""A shard's arrays, and reading and writing their rows with tensor operations."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from recsys import seeding
+from recsys.embedding.init.plain import Uniform
+from recsys.embedding.init.policy import blocks
+from recsys.embedding.spec import ShardSpec
+from recsys.optim.backlog import Backlog, Timeline
+
+Rows = Tensor | slice
+"""Local rows: distinct int64 indices, or a range."""
+
+_VALUES_PER_SWEEP = 1 << 20
+
+
+class Shard:
+    def __init__(
+        self, spec: ShardSpec, arrays: Mapping[str, Tensor], device: torch.device, seed: int
+    ) -> None:
+        self.spec = spec
+        self.arrays = dict(arrays)
+        self.device = device
+        self.seed = seed
+        self.table = spec.region.table
+        self.rows, self.cols = spec.shape
+        self.row_start, self.col_start = spec.region.rows.start, spec.region.cols.start
+        self.rule = spec.options.rule
+        self.timeline = Timeline(spec.ensemble) if spec.ensemble else None
+        self.step = 0
+        """Completed training steps."""
+        self.hyper: dict[str, float] = {"lr": spec.options.optimizer.lr}
+        """Serves as the table's parameter group, so that a scheduler's change is never late."""
+        self.lazy = True
+        """False where the backend needs every row caught up at all times."""
+        self.flush: Callable[[], None] = lambda: None
+        """Call before using `arrays` directly: a backend's cache may hold newer rows."""
+        self.invalidate: Callable[[], None] = lambda: None
+        """Call after writing into `arrays` directly."""
+
+    def initialise(self) -> None:
+        weight = self.arrays["weight"]
+        (self.spec.options.init or Uniform()).fill(weight, self.spec.region, self.seed)
+        self._start_ema()
+        self.invalidate()
+
+    def snapshot(self, name: str) -> Tensor:
+        """A whole array as evaluation sees it: itself, or a copy where rows have events to see."""
+        self.flush()
+        array = self.arrays[name]
+        if self.timeline is None or name not in ("weight", "ema"):
+            return array
+        copy = torch.empty_like(array)
+        for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
+            copy[start:stop] = self.read(start, stop, name)
+        return copy
+
+    def restore(self, name: str, values: Tensor) -> None:
+        """Overwrite one array with a `snapshot`."""
+        self.flush()
+        if (backlog := self.backlog()) is not None:
+            self.sweep(backlog)
+        self.arrays[name].copy_(values)
+        if name == "weight" and self.step == 0:
+            self._start_ema()
+        self.invalidate()
+
+    def _start_ema(self) -> None:
+        if self.spec.ensemble and self.spec.ensemble.starts_from_weights:
+            for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
+                self.arrays["ema"][start:stop] = self.arrays["weight"][start:stop]
+
+    def backlog(self, training: bool = False) -> Backlog | None:
+        """As the step under way sees it, or as evaluation does."""
+        if self.timeline is None:
+            return None
+        return self.timeline.during(self.step + 1) if training else self.timeline.after(self.step)
+
+    def read(self, start: int, stop: int, name: str = "weight") -> Tensor:
+        """A float32 copy of local rows, as evaluation sees them. It never changes the shard."""
+        self.flush()
+        return self.gather(slice(start, stop), [name], self.backlog())[name]
+
+    def gather(self, rows: Rows, names: list[str], backlog: Backlog | None) -> dict[str, Tensor]:
+        """Caught-up float32 copies on the device, [rows, width] or [rows, 1]."""
+        if backlog is None or {"weight", "ema"}.isdisjoint(names):
+            return {name: self._take(name, rows) for name in names}
+        w, ema = self._take("weight", rows), self._take("ema", rows)
+        stamps = self._take("stamp", rows)[:, 0].long()
+        a, b, c, d = torch.from_numpy(backlog.matrices).to(self.device)[stamps].split(1, dim=1)
+        pairs = {"weight": (a, b), "ema": (c, d)}
+        return {
+            name: pairs[name][0] * w + pairs[name][1] * ema
+            if name in pairs
+            else self._take(name, rows)
+            for name in names
+        }
+
+    def scatter(
+        self,
+        rows: Rows,
+        values: Mapping[str, Tensor],
+        backlog: Backlog | None,
+        purpose: str = "update",
+    ) -> None:
+        """Store what `gather` returned; with a backlog, that must include `weight` and `ema`."""
+        for name, value in values.items():
+            array = self.arrays[name]
+            if array.dtype == torch.bfloat16:
+                positions = self._positions(rows, per_row=array.dim() == 1)
+                value = round_to_bf16(value, self.rounding_key(name, purpose), positions)
+            array[_on(rows, array)] = value.reshape(-1, *array.shape[1:]).to(array.device)
+        if backlog is not None:
+            self.arrays["stamp"][_on(rows, self.arrays["stamp"])] = backlog.stamp
+
+    def catch_up(self, rows: Rows, backlog: Backlog) -> None:
+        self.scatter(rows, self.gather(rows, ["weight", "ema"], backlog), backlog, "catch up")
+
+    def sweep(self, backlog: Backlog) -> None:
+        """Catch every row up."""
+        self.flush()
+        for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
+            self.catch_up(slice(start, stop), backlog)
+        self.invalidate()
+
+    def finish_step(self) -> None:
+        backlog = self.backlog(training=True)
+        if backlog is not None and backlog.full:
+            self.sweep(backlog)
+            self.arrays["stamp"].zero_()
+        self.step += 1
+
+    def loaded(self) -> None:
+        """Call after writing values and stamps from elsewhere into `arrays`."""
+        self.invalidate()
+        if not self.lazy and (backlog := self.backlog()) is not None:
+            self.sweep(backlog)
+
+    def start_at(self, step: int) -> None:
+        """Set the step, and declare the stored values of all rows up to date."""
+        self.step = step
+        if (backlog := self.backlog()) is not None:
+            self.arrays["stamp"].fill_(backlog.stamp)
+
+    def rounding_key(self, name: str, purpose: str = "update") -> int:
+        return seeding.derive_key(self.seed, purpose, self.table, name, self.step + 1)
+
+    def _take(self, name: str, rows: Rows) -> Tensor:
+        array = self.arrays[name]
+        is_view = isinstance(rows, slice)
+        taken = array[rows] if is_view else array.index_select(0, _on(rows, array))
+        taken = taken.to(self.device, torch.float32, copy=is_view)
+        return taken if taken.dim() == 2 else taken[:, None]
+
+    def _positions(self, rows: Rows, per_row: bool) -> Tensor:
+        """Each value's place in the whole array, which keys its rounding."""
+        if isinstance(rows, slice):
+            rows = torch.arange(rows.start, rows.stop, device=self.device)
+        global_rows = rows[:, None] + self.row_start
+        if per_row:
+            return global_rows
+        cols = torch.arange(self.cols, device=self.device) + self.col_start
+        return global_rows * self.spec.region.table_shape[1] + cols
+
+
+def _on(rows: Rows, array: Tensor) -> Rows:
+    return rows if isinstance(rows, slice) else rows.to(array.device)
+
+
+def round_to_bf16(values: Tensor, key: int, positions: Tensor) -> Tensor:
+    """Round float32 up or down at random, so that the result is right on average."""
+    noise = (seeding.random_bits(key, positions) & 0xFFFF).int()
+    rounded = ((values.view(torch.int32) + noise) & -0x10000).view(torch.float32)
+    return torch.where(values.isnan(), values, rounded).bfloat16()

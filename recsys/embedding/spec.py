@@ -1,0 +1,75 @@
+"""A shard on paper: its arrays and their bytes. Planning and allocation both follow it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from recsys.embedding.init.policy import Region
+from recsys.embedding.options import Place, TableOptions
+from recsys.optim import EnsembleRowwiseAdagrad
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    place: Place
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    region: Region
+    options: TableOptions
+    device_type: str
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.region.rows), len(self.region.cols)
+
+    @property
+    def ensemble(self) -> EnsembleRowwiseAdagrad | None:
+        rule = self.options.rule
+        return rule if isinstance(rule, EnsembleRowwiseAdagrad) else None
+
+    def arrays(self) -> dict[str, ArraySpec]:
+        """`weight`, the rule's states in its order, and an ensemble's `stamp`."""
+        placement, dtype, rule = self.options.placement, self.options.dtype, self.options.rule
+        arrays = {
+            "weight": ArraySpec(self.shape, _DTYPES[dtype.weights], self._real(placement.weights))
+        }
+        for name, kind in rule.states.items() if rule else ():
+            arrays[name] = ArraySpec(
+                self.shape[:1] if kind == "row" else self.shape,
+                _DTYPES[dtype.states.get(name, dtype.state)],
+                self._real(placement.of_state(name, per_row=kind == "row")),
+            )
+        if self.ensemble:
+            arrays["stamp"] = ArraySpec(self.shape[:1], torch.int16, arrays["v"].place)
+        return arrays
+
+    def bytes_by_place(self) -> dict[str, int]:
+        sizes: Counter[str] = Counter()
+        for array in self.arrays().values():
+            if array.place == "managed_cached":
+                sizes["managed"] += array.bytes
+                sizes["device"] += self._cache_bytes()
+            else:
+                sizes[array.place] += array.bytes
+        return dict(sizes)
+
+    def _real(self, place: Place) -> Place:
+        return "device" if self.device_type == "cpu" and place != "disk" else place
+
+    def _cache_bytes(self) -> int:
+        """FBGEMM's row cache: a row and two int64 for each slot, an int32 for each table row."""
+        rows, cols = self.shape
+        slots = math.ceil(int(rows * self.options.placement.cache_fraction) / 32) * 32
+        return slots * (4 * cols + 16) + 4 * rows

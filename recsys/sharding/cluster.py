@@ -1,0 +1,82 @@
+"""The machines that a plan is made for."""
+
+import contextlib
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from recsys import comm
+from recsys.errors import require, require_one_of
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Equal nodes, each running `ranks_per_node` ranks. Sizes are in GiB."""
+
+    world_size: int = 1
+    """The number of ranks."""
+    ranks_per_node: int | None = None
+    """By default all ranks share one node."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """What each rank computes on."""
+    device_gb: float = 80.0
+    """The memory of each GPU."""
+    host_gb: float = 512.0
+    """The RAM of each node."""
+    disk_gb: float = 2048.0
+    """The free disk space of each node."""
+
+    def __post_init__(self) -> None:
+        require(self.world_size >= 1, "world_size", self.world_size, "must be 1 or more.")
+        even = self.ranks_per_node is None or (
+            self.ranks_per_node >= 1 and self.world_size % self.ranks_per_node == 0
+        )
+        require(
+            even, "ranks_per_node", self.ranks_per_node, f"must divide the {self.world_size} ranks."
+        )
+        require_one_of("device", self.device, ("cpu", "cuda"))
+        for key in ("device_gb", "host_gb", "disk_gb"):
+            size = getattr(self, key)
+            require(0 <= size < math.inf, key, size, "must be a number of GiB, 0 or more.")
+
+    @property
+    def node_size(self) -> int:
+        return self.ranks_per_node or self.world_size
+
+    @classmethod
+    def current(cls, device: torch.device, directory: Path | str = ".") -> "Cluster":
+        """This job, as this rank sees it. `directory` is where `disk` files would go."""
+        folder = Path(directory).expanduser().absolute()
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        on_gpu = device.type == "cuda"
+        return cls(
+            comm.world_size(),
+            min(comm.local_world_size(), comm.world_size()),
+            "cuda" if on_gpu else "cpu",
+            torch.cuda.get_device_properties(device).total_memory / GIB if on_gpu else 0.0,
+            _memory_limit() / GIB,
+            shutil.disk_usage(existing).free / GIB,
+        )
+
+
+def _memory_limit() -> int:
+    """Total rather than free memory, so that the same launch gets the same plan."""
+    limit = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return limit
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

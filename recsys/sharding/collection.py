@@ -1,0 +1,177 @@
+"""The module that `DistributedModelParallel` puts in the place of a plain collection."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
+from torchrec.distributed.types import (
+    LazyAwaitable,
+    LazyGetItemMixin,
+    ParameterSharding,
+    ShardedModule,
+    ShardingEnv,
+)
+from torchrec.optim.fused import FusedOptimizerModule
+
+from recsys.embedding import TableOptions
+from recsys.embedding.backends.backend import Site
+from recsys.embedding.backends.choice import batching_key
+from recsys.sharding.declared import DeclaredTable, tables_of
+from recsys.sharding.inputs import FeatureSelector
+from recsys.sharding.outputs import PooledOutput, SequenceOutput
+from recsys.sharding.routes import Route, check_sharding, from_torchrec_name, placed_shards
+from recsys.sharding.state import TableOptimizer, TableState
+
+
+@dataclass
+class _Context:
+    batch: Any = None
+    sharding_contexts: list[Any] = field(default_factory=list)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for holder in (self.batch, *self.sharding_contexts):
+            holder.record_stream(stream)
+
+
+class _Result(LazyGetItemMixin, LazyAwaitable):
+    """Waits for the vectors only when the model first uses them."""
+
+    def __init__(self, finish: Callable[[], Any]) -> None:
+        super().__init__()
+        self._finish = finish
+
+    def _wait_impl(self) -> Any:
+        return self._finish()
+
+
+class ShardedCollection(ShardedModule, FusedOptimizerModule):
+    """Stands for an `EmbeddingBagCollection` or an `EmbeddingCollection`. All ranks must call it.
+
+    It has no parameters: backward updates its rows in training mode, and nothing else does.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        plan: Mapping[str, ParameterSharding],
+        options: Mapping[str, TableOptions],
+        env: ShardingEnv,
+        site: Site,
+        codecs: Any = None,
+    ) -> None:
+        super().__init__(codecs)
+        tables = tables_of(module)
+        self._plain_type = type(module)
+        self.routes = [
+            Route(group, plan, options, env, site, self.qcomm_codecs_registry)
+            for group in _group_by_route(tables, plan, options, env.world_size, site.device.type)
+        ]
+        self._select = FeatureSelector(tables, [route.features for route in self.routes])
+        self._assemble: Callable[[list[Tensor], KeyedJaggedTensor], Any]
+        if tables[0].pooled:
+            self._assemble = PooledOutput(tables, self.routes)
+        else:
+            self._assemble = SequenceOutput(tables, self.routes, module.need_indices())  # type: ignore[operator]
+        holder = "embedding_bags" if tables[0].pooled else "embeddings"
+        self.tables = {
+            f"{holder}.{t.key}.weight": TableState(
+                t, options[t.name], plan[t.key], self.routes, env, site.device
+            )
+            for t in tables
+        }
+        self._optimizer = TableOptimizer(self.tables)
+        self._early: tuple[_Context, Any] | None = None
+        # TorchRec's pipelines look for this name, to fuse the exchanges of several collections.
+        self._input_dists = [route.input_dist for route in self.routes]
+
+    def start_exchange(self, features: KeyedJaggedTensor) -> None:
+        """Send these ids on their way now; a later call with the same object picks them up."""
+        if self._early is not None:
+            self._early[1].wait()
+        context = self.create_context()
+        self._early = context, self.input_dist(context, features).wait()
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        if self._early is None or self._early[0].batch is not features:
+            return super().forward(features)
+        (context, exchange), self._early = self._early, None
+        return self.compute_and_output_dist(context, exchange.wait())
+
+    def create_context(self) -> _Context:
+        return _Context()
+
+    @torch.no_grad()
+    def input_dist(self, ctx: _Context, features: KeyedJaggedTensor) -> Any:
+        sent = [
+            route.send_ids(part)
+            for route, part in zip(self.routes, self._select(features), strict=True)
+        ]
+        ctx.batch, ctx.sharding_contexts = features, [context for _, context in sent]
+        return KJTListSplitsAwaitable([awaitable for awaitable, _ in sent], ctx)
+
+    def compute(self, ctx: _Context, dist_input: Any) -> list[Tensor]:
+        work = zip(self.routes, dist_input, ctx.sharding_contexts, strict=True)
+        return [route.look_up(ids, context, self.training) for route, ids, context in work]
+
+    def output_dist(self, ctx: _Context, output: list[Tensor]) -> Any:
+        work = zip(self.routes, output, ctx.sharding_contexts, strict=True)
+        pending = [route.return_vectors(vectors, context) for route, vectors, context in work]
+        return _Result(lambda: self._assemble([each.wait() for each in pending], ctx.batch))
+
+    @property
+    def fused_optimizer(self) -> TableOptimizer:
+        return self._optimizer
+
+    @property
+    def unsharded_module_type(self) -> type[nn.Module]:
+        return self._plain_type
+
+    def extra_repr(self) -> str:
+        return "\n".join(str(table) for table in self.tables.values())
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
+        for key, table in self.tables.items():
+            destination[prefix + key] = table.snapshot("weight")
+
+    def _load_from_state_dict(
+        self,
+        state: Mapping[str, Any],
+        prefix: str,
+        _metadata: Any,
+        _strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        _errors: Any,
+    ) -> None:
+        for key, table in self.tables.items():
+            if prefix + key in state:
+                table.restore("weight", state[prefix + key])
+            else:
+                missing.append(prefix + key)
+        unexpected += [
+            key for key in state if key.startswith(prefix) and key[len(prefix) :] not in self.tables
+        ]
+
+
+def _group_by_route(
+    tables: list[DeclaredTable],
+    plan: Mapping[str, ParameterSharding],
+    options: Mapping[str, TableOptions],
+    world_size: int,
+    device_type: str,
+) -> list[list[DeclaredTable]]:
+    """Within a route, tables that one backend call can serve come together."""
+    routes: dict[Hashable, dict[Hashable, list[DeclaredTable]]] = {}
+    for table in tables:
+        chosen = plan[table.key]
+        check_sharding(table, options[table.name], from_torchrec_name(chosen.sharding_type))
+        _, offsets, sizes = next(placed_shards(table, chosen, world_size))
+        # Unpooled vectors travel as one matrix, so a route's shards must be equally wide.
+        route = routes.setdefault((chosen.sharding_type, table.pooled or sizes[1]), {})
+        spec = table.shard(options[table.name], device_type, offsets, sizes)
+        route.setdefault(batching_key(spec), []).append(table)
+    return [[table for batch in route.values() for table in batch] for route in routes.values()]

@@ -1,0 +1,155 @@
+"""Which rank holds which part of each table."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torchrec.distributed.types import ShardingPlan
+
+from recsys.embedding import TableOptions
+from recsys.embedding.backends.choice import choose_backend
+from recsys.embedding.options import check_state_names
+from recsys.errors import UserError
+from recsys.sharding import shortfall
+from recsys.sharding.cluster import Cluster, format_bytes
+from recsys.sharding.declared import DeclaredTable, collections_of, declared_tables, tables_of
+from recsys.sharding.routes import check_sharding, from_torchrec_name, placed_shards
+from recsys.sharding.search import Problem
+from recsys.sharding.sharder import make_sharders
+
+
+@dataclass(frozen=True)
+class PlannedShard:
+    table: str
+    rank: int
+    row_start: int
+    rows: int
+    col_start: int
+    cols: int
+    sharding: str
+    backend: str
+    optimizer: str
+    bytes: dict[str, int]
+    """Weights and optimizer state, by place."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    cluster: Cluster
+    options: dict[str, TableOptions]
+    shards: list[PlannedShard]
+    notes: list[str]
+    torchrec: ShardingPlan
+    """For `DistributedModelParallel(model, plan=plan.torchrec, sharders=plan.sharders())`."""
+
+    def sharders(self, seed: int = 0, directory: Path | str = ".") -> list[Any]:
+        """`seed` decides the first weights; `directory` is the default folder of `disk` files."""
+        return make_sharders(self.options, seed, directory)
+
+    def render(self) -> str:
+        cluster = self.cluster
+        rows = [["table", "shape", "sharding", "optimizer", "backend", "rank", "shard", "bytes"]]
+        for name, group in groupby(self.shards, key=lambda shard: shard.table):
+            shards = list(group)
+            first = shards[0]
+            ends = [(s.row_start + s.rows, s.col_start + s.cols) for s in shards]
+            shape = "{:,} x {}".format(*max(ends))
+            head = [name, shape, first.sharding, first.optimizer, first.backend]
+            for shard, (row_end, col_end) in zip(shards, ends, strict=True):
+                extent = f"[{shard.row_start}:{row_end}, {shard.col_start}:{col_end}]"
+                rows.append([*head, str(shard.rank), extent, _by_place(shard.bytes)])
+                head = [""] * len(head)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        totals: list[Counter[str]] = [Counter() for _ in range(cluster.world_size)]
+        for shard in self.shards:
+            totals[shard.rank].update(shard.bytes)
+        per_rank = [f"rank {rank}: {_by_place(total)}" for rank, total in enumerate(totals)]
+        nodes = cluster.world_size // cluster.node_size
+        ranks = _count(cluster.world_size, f"{cluster.device} rank")
+        title = f"Plan for {ranks} on {_count(nodes, 'node')}"
+        return "\n\n".join(
+            "\n".join(part) for part in ([title], lines, per_rank, self.notes) if part
+        )
+
+    def __str__(self) -> str:
+        return self.render()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _by_place(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{format_bytes(size)} {place}" for place, size in sizes.items()) or "nothing"
+
+
+def make_plan(
+    model: nn.Module,
+    options: Mapping[str, TableOptions],
+    *,
+    cluster: Cluster,
+    batch_size: int,
+    ids_per_bag: Mapping[str, float] | None = None,
+) -> Plan:
+    """Plan `model`'s tables, without allocating or communicating. Equal inputs give equal plans.
+
+    `options` has an entry for each table. `batch_size` is global; it and `ids_per_bag` (by
+    feature, 1 by default) only balance the work.
+    """
+    tables = declared_tables(model)
+    if not tables:
+        raise UserError("The model has no EmbeddingBagCollection or EmbeddingCollection to shard.")
+    final = {name: table.honour(options[name]) for name, table in tables.items()}
+    check_state_names(final)
+    for name, table in tables.items():
+        check_sharding(table, final[name], final[name].sharding)
+        choose_backend(table.shard(final[name], cluster.device))
+        if init := final[name].init:
+            init.check(name, table.shape)
+    problem = Problem(model, final, cluster, batch_size, ids_per_bag or {})
+    sharders = make_sharders(final)
+    solved = problem.solve(sharders)
+    if solved is None:
+        raise shortfall.explain(problem, sharders)
+    shards: list[PlannedShard] = []
+    notes: dict[str, list[str]] = {}
+    for path, collection in collections_of(model):
+        for table in tables_of(collection):
+            planned, remarks = _describe(
+                table, final[table.name], solved.plan[path][table.key], cluster
+            )
+            shards += planned
+            for remark in remarks:
+                notes.setdefault(remark, []).append(table.name)
+    lines = [f"{', '.join(names)}: {remark}." for remark, names in notes.items()]
+    return Plan(cluster, final, shards, lines, solved)
+
+
+def _describe(
+    table: DeclaredTable, options: TableOptions, chosen: Any, cluster: Cluster
+) -> tuple[list[PlannedShard], list[str]]:
+    """A table's shards, and what its owner should be told."""
+    sharding = from_torchrec_name(chosen.sharding_type)
+    optimizer = options.rule.name if options.rule else "frozen"
+    shards, remarks = [], {}
+    for rank, offsets, sizes in placed_shards(table, chosen, cluster.world_size):
+        spec = table.shard(options, cluster.device, offsets, sizes)
+        backend, reason = choose_backend(spec)
+        if reason:
+            remarks[f"backend=auto takes {backend}, because {reason}"] = None
+        extent = offsets[0], sizes[0], offsets[1], sizes[1]
+        shards.append(
+            PlannedShard(
+                table.name, rank, *extent, sharding, backend, optimizer, spec.bytes_by_place()
+            )
+        )
+    if cluster.device == "cpu":
+        for array in table.shard(options, "cuda").arrays().values():
+            if array.place not in ("device", "disk"):
+                remarks[f"on a CPU the place {array.place} is plain RAM, counted as device"] = None
+    return shards, list(remarks)

@@ -1,0 +1,160 @@
+"""A view of all the sharded tables in a model, for training loops and checkpoints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+
+from recsys import comm
+from recsys.embedding.init.policy import blocks
+from recsys.errors import UserError, require_one_of
+from recsys.sharding.collection import ShardedCollection
+
+
+@dataclass(frozen=True)
+class Piece:
+    """This rank's live part of one of a table's arrays, exactly as it is stored."""
+
+    table: str
+    name: str
+    """`weight`, a state of the optimizer, or the ensemble's `stamp`."""
+    tensor: Tensor
+    offsets: tuple[int, ...]
+    full_shape: tuple[int, ...]
+    replicated: bool
+
+
+class ShardedTables:
+    def __init__(self, model: nn.Module) -> None:
+        self._model: nn.Module = getattr(model, "module", model)
+        self._collections = [m for m in self._model.modules() if isinstance(m, ShardedCollection)]
+        self._tables = {t.name: t for c in self._collections for t in c.tables.values()}
+        if not self._tables:
+            raise UserError("The model has no sharded table. Pass what recsys.shard returned.")
+        self._routes = [route for c in self._collections for route in c.routes]
+        self._lookups = [route.lookup for route in self._routes if route.lookup]
+        self.shapes = {name: t.arrays["weight"].shape for name, t in self._tables.items()}
+        self.options = {name: table.options for name, table in self._tables.items()}
+        self.shards = [shard for table in self._tables.values() for shard in table.shards]
+
+    @property
+    def step(self) -> int:
+        """Completed training steps."""
+        return max(route.step for route in self._routes)
+
+    @step.setter
+    def step(self, step: int) -> None:
+        for route in self._routes:
+            route.step = step
+
+    def start_at(self, step: int) -> None:
+        """Set `step`, and declare the stored values of all rows up to date."""
+        self.step = step
+        for shard in self.shards:
+            shard.start_at(step)
+
+    def scale_lr(self, factor: float) -> None:
+        """From the next backward pass on, use each optimizer's own `lr` times `factor`."""
+        for table in self._tables.values():
+            table.group["lr"] = table.options.optimizer.lr * factor
+
+    def prefetch(self, ids: KeyedJaggedTensor) -> None:
+        """Start the id exchange for the model's next call with this object. All ranks must call."""
+        for collection in self._collections:
+            collection.start_exchange(ids)
+
+    def gather(self, table: str, name: str = "weight") -> Tensor:
+        """A whole table's weights or one state, as float32 on the CPU. All ranks must call.
+
+        For looking at small tables: every rank gets all of it.
+        """
+        require_one_of("table", table, self._tables)
+        state = self._tables[table]
+        require_one_of("name", name, [name for name in state.arrays if name != "stamp"])
+        shape = state.arrays[name].shape
+        mine = [
+            (shard.row_start + start, shard.col_start, shard.read(start, stop, name).cpu())
+            for shard in state.shards
+            for start, stop in blocks(shard.rows, shard.cols)
+        ]
+        whole = torch.empty(shape[0], shape[1] if len(shape) == 2 else 1)
+        for parts in comm.gather_objects(mine):
+            for row, col, values in parts:
+                whole[row : row + len(values), col : col + values.shape[1]] = values
+        return whole.view(shape)
+
+    def measure_next_step(self) -> None:
+        for lookup in self._lookups:
+            lookup.measure_next_step = True
+
+    def statistics(self) -> dict[str, dict[str, float]]:
+        """Each table's `touched_rows` and `update_norm` in the step after `measure_next_step`.
+
+        The norm is that of the rule's own change, without the ensemble's. All ranks must call.
+        """
+        mine = [
+            (m.shard.table, m.touched_rows if m.shard.col_start == 0 else 0, m.squared_update)
+            for route in self._routes
+            if route.lookup and (comm.rank() == 0 or not route.replicated)
+            for m in route.lookup.measurements
+        ]
+        rows, squares = dict.fromkeys(self._tables, 0.0), dict.fromkeys(self._tables, 0.0)
+        for measured in comm.gather_objects(mine):
+            for table, touched, squared in measured:
+                rows[table] += touched
+                squares[table] += squared
+        return {
+            name: {"touched_rows": rows[name], "update_norm": squares[name] ** 0.5} for name in rows
+        }
+
+    def layout(self) -> dict[tuple[str, str], tuple[tuple[int, ...], torch.dtype]]:
+        """The whole shape and type of each (table, array), wherever it is held."""
+        return {
+            (table.name, name): (array.shape, array.dtype)
+            for table in self._tables.values()
+            for name, array in table.arrays.items()
+        }
+
+    def pieces(self) -> list[Piece]:
+        """To load, write into them, set `step`, and call `loaded`."""
+        pieces = []
+        for table in self._tables.values():
+            for shard in table.shards:
+                shard.flush()
+                for name, tensor in shard.arrays.items():
+                    offsets = (shard.row_start, shard.col_start)[: tensor.dim()]
+                    shape = table.arrays[name].shape
+                    pieces.append(
+                        Piece(table.name, name, tensor, offsets, shape, table.route.replicated)
+                    )
+        return pieces
+
+    def loaded(self) -> None:
+        for shard in self.shards:
+            shard.invalidate()
+        for shard in self.shards:
+            shard.loaded()
+
+    def dense_parameters(self) -> dict[str, nn.Parameter]:
+        return dict(self._model.named_parameters())
+
+    def dense_state(self) -> dict[str, Tensor]:
+        """The live parameters and persistent buffers, named as in the unsharded model."""
+        return dict(_dense_state(self._model, ""))
+
+    def close(self) -> None:
+        """Free the shards' memory and files. The model can't be called afterwards."""
+        for lookup in self._lookups:
+            lookup.close()
+
+
+def _dense_state(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(module, ShardedCollection):
+        own: dict[str, Any] = {}
+        module._save_to_state_dict(own, prefix, keep_vars=False)
+        yield from own.items()
+        for name, child in module.named_children():
+            yield from _dense_state(child, f"{prefix}{name}.")
