@@ -1,0 +1,54 @@
+PYTHON ?= python3
+# auto, cpu or cuda
+BUILD ?= auto
+
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: help install demo test lint lint-docker test-wheel bench notebook reference
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+install: $(INSTALLED) ## Make .venv, with the CPU or CUDA build as the machine needs
+
+# Naming a build installs again, so that an existing .venv can change over.
+$(INSTALLED): pyproject.toml packaging/fbgemm-cpu/pyproject.toml $(if $(filter auto,$(BUILD)),,FORCE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	packaging/install.sh $(BIN)/python $(BUILD) --editable '.[dev]'
+	touch $@
+
+FORCE:
+
+# Two ranks need two GPUs, so with fewer the demo runs on the CPU.
+demo: install ## Train on 2 ranks, with no download
+	$(BIN)/torchrun --standalone --nproc-per-node 2 train.py experiment=demo \
+		device=$$([ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge 2 ] && echo auto || echo cpu)
+
+test: lint ## Lint, types and tests
+	$(BIN)/pytest
+
+lint: install ## Lint and types alone
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lint-docker: install ## Lint the Dockerfile and the compose file; needs no Docker engine
+	test -x $(BIN)/hadolint || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[lint-docker]'
+	$(BIN)/hadolint docker/Dockerfile
+	$(BIN)/check-jsonschema --builtin-schema vendor.compose-spec docker/compose.yaml
+
+test-wheel: install ## Install the wheel in a fresh environment and train from an empty folder
+	packaging/check-wheel.sh $(BIN)/python
+
+bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
+	$(BIN)/python -m benchmarks
+
+notebook: install ## Open the tutorial
+	test -x $(BIN)/jupyter-lab || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[notebook]'
+	$(BIN)/jupyter-lab notebooks/tutorial.ipynb
+
+reference: install ## Write docs/reference.md from the settings' classes
+	$(BIN)/python docs/make_reference.py

@@ -1,0 +1,14 @@
+# Every key is in docs/configuration.md. Those not set here or in an option have their defaults.
+defaults:
+  - data: synthetic
+  - model: dcn_v2
+  - optimizer: rowwise_adagrad
+  - dense_optimizer: adam
+  - schedule: constant
+  - _self_
+  - experiment: null
+
+embedding_dim: 16
+sharding: auto
+backend: auto
+seed: 0

@@ -1,0 +1,2 @@
+_target_: torch.optim.Adagrad
+lr: 0.01

@@ -1,0 +1,2 @@
+# A torch.optim.Optimizer of your own.
+_target_: ???

@@ -1,0 +1,2 @@
+weights: bf16
+state: bf16

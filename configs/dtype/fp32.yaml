@@ -1,0 +1,2 @@
+weights: fp32
+state: fp32

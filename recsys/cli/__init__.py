@@ -1,0 +1,35 @@
+"""The `recsys` command. Nothing heavy is imported until a command needs it."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from recsys.cli.arguments import parse
+from recsys.cli.mistakes import announce
+from recsys.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status: 2 for a user's mistake."""
+    had_group = _has_group()
+    try:
+        command, arguments = parse(sys.argv[1:] if argv is None else argv)
+        status = command(**arguments) or 0
+        sys.stdout.flush()
+    except UserError as error:
+        announce(str(error))
+        status = 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    if _has_group() and not had_group:
+        sys.modules["torch.distributed"].destroy_process_group()
+    return status
+
+
+def _has_group() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and dist.is_initialized()

@@ -1,0 +1,148 @@
+"""The commands' flags and help."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NoReturn
+
+from recsys.cli import commands
+from recsys.errors import UserError
+
+Command = Callable[..., int | None]
+
+_TRAIN_HELP = """\
+examples:
+  recsys train                                    a synthetic click log, no download
+  recsys train data=file data.path=clicks.csv data.label=clicked
+  recsys train optimizer=ensemble_rowwise_adagrad optimizer.step_mode=nesterov
+  recsys train tables.user.optimizer=adam tables.user.optimizer.lr=0.01 'tables.item*.dim=32'
+  recsys train --multirun optimizer.lr=0.01,0.05,0.1
+  recsys train experiment=runs/first/config.yaml trainer.epochs=20      continue a run
+  torchrun --nproc-per-node 2 -m recsys train     on two ranks
+
+groups:  data model optimizer init placement dtype dense_optimizer schedule experiment
+keys:    embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* cluster.*
+         seed run_dir init_from drop_ids_after device comm_dtype
+
+A name that is not known is answered with the choices: try optimizer=help or trainer.help=1."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
+    parser, subparsers = _parsers()
+    if not argv:
+        return parser.print_help, {}
+    if argv[0] not in subparsers:
+        if "=" in argv[0]:
+            parser.error(f"name a command first, as in `recsys train {argv[0]}`")
+        parser.parse_args(argv)
+        parser.error("name a command first")
+    # Intermixed, so that a flag may stand between two settings.
+    arguments = vars(subparsers[argv[0]].parse_intermixed_args(argv[1:]))
+    return getattr(commands, argv[0]), arguments
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
+    parser = _Parser(
+        prog="recsys",
+        description="Train recommendation models with sharded embedding tables.",
+        epilog="For several ranks: torchrun --nproc-per-node 2 -m recsys COMMAND ...",
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("recsys"))
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        summary = getattr(commands, name).__doc__
+        return subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=epilog,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    train = _with_settings(add("train", _TRAIN_HELP))
+    train.add_argument(
+        "-m", "--multirun", action="store_true", help="train once for each value in key=a,b,c"
+    )
+
+    inspect = add("inspect", "example: recsys inspect clicks.csv data.label=clicked")
+    inspect.add_argument("file", metavar="FILE", help="a file, a folder or a glob")
+    _with_settings(inspect)
+    _with_output(inspect, "the data config to write (default: FILE's name, with .yaml)", False)
+
+    _with_settings(add("prepare"))
+    _with_settings(add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80"))
+
+    evaluate = _with_model(add("evaluate"))
+    evaluate.add_argument(
+        "file", metavar="FILE", nargs="?", help="labelled rows (default: the run's own)"
+    )
+
+    predict = _with_model(add("predict"))
+    predict.add_argument("file", metavar="FILE", help="rows to score; no label is needed")
+    _with_output(predict, "a .csv or .parquet file; the scores are in column `score`")
+    predict.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="carry a column of FILE along; repeat it, or separate names with commas",
+    )
+
+    recommend = _with_model(add("recommend"))
+    _with_output(recommend, "a .csv or .parquet file")
+    recommend.add_argument(
+        "--top-k", type=int, default=10, metavar="K", help="items for each user (default: 10)"
+    )
+
+    export = _with_model(add("export"), "RUN", "a run's folder")
+    export.add_argument("folder", metavar="FOLDER", type=Path, help="the folder to write")
+    export.add_argument("--int8", action="store_true", help="store the tables in 8 bits")
+
+    report = add("report")
+    report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="runs' folders")
+    _with_output(report, "the page to write (default: RUN/report.html, or comparison.html)", False)
+
+    add("doctor")
+    return parser, dict(subparsers.choices)
+
+
+def _with_settings(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings, in any order"
+    )
+    parser.add_argument(
+        "--config-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="your own options and recipes, as in FOLDER/experiment/NAME.yaml",
+    )
+    return parser
+
+
+def _with_model(
+    parser: argparse.ArgumentParser,
+    metavar: str = "RUN_OR_EXPORT",
+    help: str = "the folder of a run or of an export",
+) -> argparse.ArgumentParser:
+    parser.add_argument("source", metavar=metavar, type=Path, help=help)
+    parser.add_argument(
+        "--model-class",
+        metavar="MODULE.CLASS",
+        help="a model of your own; it is never imported on a stored file's word alone",
+    )
+    parser.add_argument(
+        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: auto)"
+    )
+    return parser
+
+
+def _with_output(parser: argparse.ArgumentParser, help: str, required: bool = True) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=required, metavar="OUT", help=help)

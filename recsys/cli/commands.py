@@ -1,0 +1,124 @@
+"""One function for each command. Its docstring is the command's line in `--help`."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from recsys.cli.installation import require_torchrec
+from recsys.errors import UserError
+
+
+def train(overrides: list[str], config_dir: Path | None, multirun: bool) -> None:
+    """Train a model, or continue a run."""
+    require_torchrec()
+    from recsys import run
+
+    (run.sweep if multirun else run.train)(overrides, config_dir=config_dir)
+
+
+def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Path | None) -> None:
+    """Show what is detected in a file, and write a data config to edit."""
+    from recsys.config.building import blame
+    from recsys.config.composing import compose_data
+    from recsys.data import inspect_file
+
+    settings = compose_data(file, overrides, config_dir)
+    with blame("data"):
+        inspection = inspect_file(settings)
+    _say(inspection.text)
+    stem = re.sub(r"[^\w-]+", "_", Path(file).name.partition(".")[0]).strip("_")
+    path = output or Path(f"{stem or 'data'}.yaml")
+    if path.suffix not in (".yaml", ".yml"):
+        raise UserError(f"--output {path}: a data config's name must end in .yaml.")
+    if _is_first_rank():
+        _say(_offer_config(path, inspection.config))
+
+
+def prepare(overrides: list[str], config_dir: Path | None) -> None:
+    """Read and encode the data ahead of time; train does it when needed."""
+    require_torchrec()
+    from recsys import run
+
+    run.prepare(overrides, config_dir=config_dir)
+
+
+def plan(overrides: list[str], config_dir: Path | None) -> None:
+    """Show where each table would go; needs no GPU and allocates nothing."""
+    require_torchrec()
+    from recsys import run
+
+    _say(run.plan(overrides, config_dir=config_dir).render())
+
+
+def evaluate(source: Path, file: str | None, **options: Any) -> None:
+    """Compute a trained model's metrics."""
+    require_torchrec()
+    from recsys.run import scoring
+
+    scoring.evaluate(source, file, **options)
+
+
+def predict(source: Path, file: str, output: Path, keep: list[str], **options: Any) -> None:
+    """Write a score for each row of a file."""
+    require_torchrec()
+    from recsys.run import scoring
+
+    columns = [column for names in keep for column in names.split(",")]
+    scoring.predict(source, file, output, keep=columns, **options)
+
+
+def recommend(source: Path, output: Path, **options: Any) -> None:
+    """Write each user's best items, from a retrieval model."""
+    require_torchrec()
+    from recsys.run import scoring
+
+    scoring.recommend(source, output, **options)
+
+
+def export(source: Path, folder: Path, **options: Any) -> None:
+    """Write a self-contained folder to score with."""
+    require_torchrec()
+    from recsys.run import scoring
+
+    scoring.export(source, folder, **options)
+
+
+def report(runs: list[Path], output: Path | None) -> None:
+    """Write an HTML page about a run, or one that compares several."""
+    from recsys.training.report import write_report
+
+    default = runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")
+    if _is_first_rank():
+        print(f"Wrote {write_report(runs, output or default)}")
+
+
+def doctor() -> int:
+    """Check versions, devices and a collective."""
+    from recsys.cli.doctor import examine
+
+    text, healthy = examine()
+    _say(text)
+    return 0 if healthy else 1
+
+
+def _offer_config(path: Path, text: str) -> str:
+    """Write a data config, but never over one that may hold a user's edits."""
+    try:
+        if path.exists() and path.read_bytes() != text.encode():
+            return f"\n{path} exists and is left as it is. For a fresh config add --output NEW.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", newline="")
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}. Try --output.") from None
+    return f"\nWrote {path}. Edit it, then: recsys train {shlex.quote(f'data={path}')}"
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _say(text: str) -> None:
+    if _is_first_rank():
+        print(text)

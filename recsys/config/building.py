@@ -1,0 +1,279 @@
+"""Turning a tree of settings into typed objects, guided by their signatures alone."""
+
+import contextlib
+import dataclasses
+import math
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+
+from recsys.config.library import Library
+from recsys.config.signatures import NO_DEFAULT, Key, dotted_name, keys_of, locate, takes_any_key
+from recsys.config.tree import (
+    NAME,
+    REQUIRED,
+    TARGET,
+    Tree,
+    Word,
+    interpolate,
+    join,
+    merge,
+    nest,
+    parsed,
+    selects,
+)
+from recsys.errors import SettingError, UserError, suggest
+
+T = TypeVar("T")
+
+_GROUPS_OF_CLASSES = ("model", "optimizer", "init", "dense_optimizer")
+_SCALARS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    types.NoneType: "null",
+}
+
+
+@dataclass(frozen=True)
+class Factory(Generic[T]):
+    """A class and its checked arguments, waiting for the first one: a model's inputs, say."""
+
+    target: type[T]
+    arguments: dict[str, Any]
+    key: str
+    stored: Tree
+
+    def __call__(self, first: Any) -> T:
+        with blame(self.key):
+            return self.target(first, **self.arguments)  # type: ignore[call-arg]
+
+    def to_json(self) -> Tree:
+        return self.stored
+
+
+class Built(NamedTuple):
+    value: Any
+    stored: Any
+    """Plain data that builds the same value again, with every default spelt out."""
+
+
+@contextlib.contextmanager
+def blame(key: str) -> Iterator[None]:
+    """Put the path that the user typed in front of an object's complaint about its own key."""
+    try:
+        yield
+    except SettingError as error:
+        raise (error.under(key) if key else error) from None
+
+
+@dataclass(frozen=True)
+class Builder:
+    library: Library
+    groups: Mapping[type, str]
+    """The config group whose options are classes of each type."""
+    trust_code: bool = True
+
+    def build(self, hint: Any, value: Any, key: str) -> Built:
+        if isinstance(value, str) and value == REQUIRED:
+            raise UserError(f"{key} has no default. Set it with {key}=...")
+        if hint in (Any, object):
+            return Built(parsed(value), parsed(value))
+        arms = arms_of(hint)
+        failures = []
+        for arm in sorted(arms, key=lambda arm: not _is_exactly(arm, value)):
+            if self._has_shape_of(arm, value):
+                try:
+                    return self._build_arm(arm, value, key)
+                except UserError as error:
+                    failures.append(error)
+        if len(failures) == 1 or (failures and isinstance(value, dict)):
+            raise failures[0]
+        raise SettingError(key, parsed(value), f"must be {describe(hint)}.")
+
+    def _has_shape_of(self, arm: Any, value: Any) -> bool:
+        if value is None or arm is types.NoneType:
+            return value is None and _is_exactly(arm, value)
+        if _is_sequence(arm):
+            return not isinstance(value, dict)
+        if _is_mapping(arm) or class_of(arm):
+            named = isinstance(value, str) and class_of(arm) in self.groups
+            return named or isinstance(value, dict)
+        is_scalar = arm in _SCALARS or get_origin(arm) is Literal
+        return is_scalar and not isinstance(value, dict | list)
+
+    def _build_arm(self, arm: Any, value: Any, key: str) -> Built:
+        if _is_sequence(arm):
+            return self._sequence(arm, value if isinstance(value, list) else [value], key)
+        if _is_mapping(arm):
+            name_hint, hint = get_args(arm) or (str, Any)
+            items = {
+                self.build(name_hint, name, key).value: self.build(hint, item, join(key, name))
+                for name, item in value.items()
+                # Layers merge, so null is the way to take out an entry of an earlier one.
+                if item is not None or hint is Any
+            }
+            return Built(
+                {name: item.value for name, item in items.items()},
+                {name: item.stored for name, item in items.items()},
+            )
+        if class_of(arm):
+            return self._instance(arm, value, key)
+        scalar = _scalar(arm, value, key)
+        return Built(Path(scalar).expanduser() if arm is Path else scalar, scalar)
+
+    def _sequence(self, arm: Any, values: list[Any], key: str) -> Built:
+        kind, hints = get_origin(arm) or arm, get_args(arm)
+        if kind is not tuple or not hints or hints[-1] is ...:
+            hints = (hints or (Any,))[:1] * len(values)
+        if len(hints) != len(values):
+            raise SettingError(key, parsed(values), f"must be a list of {len(hints)}.")
+        pairs = enumerate(zip(hints, values, strict=True))
+        items = [self.build(hint, value, join(key, index)) for index, (hint, value) in pairs]
+        container = list if kind is list else tuple
+        return Built(container(item.value for item in items), [item.stored for item in items])
+
+    def _instance(self, arm: Any, value: Any, key: str) -> Built:
+        base = class_of(arm)
+        assert base is not None
+        group = self.groups.get(base)
+        if group and selects(value):
+            option = self.library.option(group, value, key)
+            value = interpolate(option, nest(key.split("."), option), key)
+        if NAME in value:
+            raise SettingError(key, value[NAME], "has keys of its own, and no options to name.")
+        given = dict(value)
+        target = given.pop(TARGET, None)
+        deferred = get_origin(arm) is Factory
+        if target == REQUIRED:
+            raise UserError(f"Name your class with {key}.{TARGET}=my_module.MyClass.")
+        if target is None and group in _GROUPS_OF_CLASSES:
+            choices = ", ".join(self.library.options(group))
+            raise UserError(f"{key} needs an option before its keys: {key}=one of {choices}.")
+        cls = base if target is None else locate(target, base, join(key, TARGET), self.trust_code)
+        arguments, stored = self._arguments(cls, given, key, skip=int(deferred))
+        if cls is not base:
+            stored = {TARGET: str(target)} | stored
+        if deferred:
+            return Built(Factory(cls, arguments, key, stored), stored)
+        with blame(key):
+            return Built(cls(**arguments), stored)
+
+    def _arguments(self, cls: type, given: Tree, key: str, skip: int) -> tuple[Tree, Tree]:
+        keys = keys_of(cls, skip)
+        for name in given:
+            if name not in keys and not takes_any_key(cls):
+                raise unknown_key(join(key, name), str(name), list(keys), cls if key else None)
+        arguments, stored = {}, {}
+        for name, spec in (keys | {n: Key(Any, None) for n in given if n not in keys}).items():
+            path = join(key, name)
+            if name not in given and spec.default is not NO_DEFAULT:
+                with contextlib.suppress(TypeError):
+                    stored[name] = to_plain(spec.default, spec.hint)
+                continue
+            value = given.get(name, REQUIRED)
+            if value is None and spec.default is None:
+                arguments[name] = stored[name] = None
+                continue
+            if dataclasses.is_dataclass(spec.default):
+                value = merge(to_plain(spec.default, spec.hint, sparse=True), value, path)
+            arguments[name], stored[name] = self.build(spec.hint, value, path)
+        return arguments, stored
+
+
+def unknown_key(key: str, name: str, keys: Sequence[str], owner: type | None = None) -> UserError:
+    where = f" of {owner.__name__}" if owner else ""
+    choices = suggest(name, keys, most=40) if keys else "It has none."
+    return UserError(f"{key} is not a setting{where}. {choices}")
+
+
+def to_plain(value: Any, hint: Any = Any, sparse: bool = False) -> Any:
+    """A default as YAML would hold it; `sparse` leaves out what its class has by default."""
+    if dataclasses.is_dataclass(value):
+        cls = type(value)
+        target = {} if cls in arms_of(hint) else {TARGET: dotted_name(cls)}
+        return target | {
+            name: to_plain(getattr(value, name), key.hint, sparse)
+            for name, key in keys_of(cls).items()
+            if not (sparse and getattr(value, name) == key.default)
+        }
+    if isinstance(value, Mapping):
+        return {name: to_plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if type(value) in _SCALARS:
+        return value
+    raise TypeError(f"{value!r} cannot be written as YAML")
+
+
+def describe(hint: Any) -> str:
+    """A type in a user's words."""
+    words = []
+    for arm in arms_of(hint):
+        if get_origin(arm) is Literal:
+            words += [str(option) for option in get_args(arm)]
+        elif _is_sequence(arm):
+            words.append("a list")
+        elif _is_mapping(arm) or class_of(arm):
+            words.append("keys and values")
+        elif arm in _SCALARS:
+            words.append(_SCALARS[arm])
+    *first, last = dict.fromkeys(words) or ["left at its default"]
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def arms_of(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
+
+
+def class_of(arm: Any) -> type | None:
+    """The class whose arguments are the keys under `arm`, if it has keys."""
+    if get_origin(arm) is Factory:
+        return get_args(arm)[0]
+    is_ours = isinstance(arm, type) and arm.__module__.startswith("recsys.")
+    return arm if is_ours or (isinstance(arm, type) and dataclasses.is_dataclass(arm)) else None
+
+
+def _is_sequence(arm: Any) -> bool:
+    return (get_origin(arm) or arm) in (list, tuple, Sequence)
+
+
+def _is_mapping(arm: Any) -> bool:
+    return (get_origin(arm) or arm) in (dict, Mapping)
+
+
+def _is_exactly(arm: Any, value: Any) -> bool:
+    """Whether `value` fits `arm` as it is, which beats an arm that would convert it."""
+    value = value.parsed if isinstance(value, Word) else value
+    if get_origin(arm) is Literal:
+        return any(type(value) is type(option) and value == option for option in get_args(arm))
+    return arm is type(value) or (arm is float and type(value) is int)
+
+
+def _scalar(arm: Any, value: Any, key: str) -> Any:
+    if get_origin(arm) is Literal:
+        if _is_exactly(arm, value):
+            return parsed(value)
+        options = [str(option) for option in get_args(arm)]
+        raise SettingError(key, parsed(value), f"not known. {suggest(str(value), options)}")
+    if arm in (str, Path):
+        if isinstance(value, bool):
+            raise SettingError(key, value, "must be text. Put quotes around it.")
+        return str(value)
+    value = number = parsed(value)
+    if isinstance(value, str) and arm in (int, float):  # as from ${oc.env:...}
+        with contextlib.suppress(ValueError):
+            number = int(value) if value.isdecimal() else float(value)
+    if arm is int and type(number) is float and number.is_integer():  # as in 1e6
+        return int(number)
+    if arm is float and type(number) in (int, float) and not math.isnan(number):
+        return float(number)
+    if arm is not float and type(number) is arm:
+        return number
+    raise SettingError(key, value, f"must be {_SCALARS[arm]}.")

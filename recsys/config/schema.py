@@ -1,0 +1,125 @@
+"""The top-level keys. Each group's own keys are the arguments of its options' classes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from recsys.config.building import Factory
+from recsys.data import DataSettings
+from recsys.embedding import Dtypes, Init, Placement
+from recsys.embedding.options import BackendName, Sharding
+from recsys.errors import require
+from recsys.optim import Rule, Schedule
+from recsys.training.settings import CheckpointSettings, TrainerSettings
+
+
+@dataclass(frozen=True)
+class DescribedTable:
+    rows: int
+    """The table's height."""
+    ids_per_bag: float = 1.0
+    """How many ids an example looks up in it, on average."""
+
+    def __post_init__(self) -> None:
+        require(self.rows >= 1, "rows", self.rows, "must be at least 1.")
+        fits = 0 < self.ids_per_bag < float("inf")
+        require(fits, "ids_per_bag", self.ids_per_bag, "must be above 0.")
+
+
+@dataclass(frozen=True)
+class DescribedData:
+    """The sizes of a data set without its files. Enough to plan, not to train."""
+
+    tables: dict[str, DescribedTable]
+    """By name, as in `data.tables.user.rows=1000000`."""
+    numbers: int = 0
+    """How many numeric columns there are."""
+
+    def __post_init__(self) -> None:
+        require(bool(self.tables), "tables", self.tables, "needs a table: tables.user.rows=1000.")
+        require(self.numbers >= 0, "numbers", self.numbers, "cannot be negative.")
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """The machines to plan for. What is left at null is measured where the command runs."""
+
+    world_size: int | None = None
+    """Ranks in all. Training needs the launch to have this many."""
+    ranks_per_node: int | None = None
+    """Ranks on each machine; all on one if only `world_size` is given."""
+    device_gb: float | None = None
+    """Memory of each GPU, in GiB."""
+    host_gb: float | None = None
+    """RAM of each machine, in GiB."""
+    disk_gb: float | None = None
+    """Free disk space of each machine, in GiB."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require(value is None or 0 < value < float("inf"), name, value, "must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    data: DataSettings | DescribedData
+    """The data set."""
+    model: Factory[torch.nn.Module]
+    """The dense model."""
+    embedding_dim: int = 16
+    """The tables' default width."""
+    optimizer: Rule
+    """The tables' update rule."""
+    init: Init | None = None
+    """The tables' first values; null leaves the choice to the model."""
+    placement: Placement = field(default_factory=Placement)
+    """Where the tables' weights and optimizer state live."""
+    dtype: Dtypes = field(default_factory=Dtypes)
+    """The precision of the tables' weights and optimizer state."""
+    sharding: Sharding = "auto"
+    """How tables are split over ranks."""
+    backend: BackendName = "auto"
+    """Which kernels look rows up and update them."""
+    dense_optimizer: Factory[torch.optim.Optimizer]
+    """The optimizer of all weights outside the tables."""
+    schedule: Schedule = field(default_factory=Schedule)
+    """The learning-rate schedule, of tables and dense weights alike."""
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    """The loop."""
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    """When to save, and what to keep."""
+    seed: int = 0
+    """Decides first weights, the order of rows and dropout."""
+    run_dir: Path | None = None
+    """The run's folder; a new one under `runs/` if null. The same folder again continues it."""
+    init_from: Path | None = None
+    """An earlier run whose weights and optimizer state this one starts from."""
+    drop_ids_after: int | None = None
+    """With `init_from`: forget ids that this many runs in a row have not seen."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA where there is a GPU."""
+    comm_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The precision in which vectors and their gradients travel between ranks."""
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    """The machines to plan for."""
+
+    def __post_init__(self) -> None:
+        require(self.embedding_dim >= 1, "embedding_dim", self.embedding_dim, "must be at least 1.")
+        require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
+        if (runs := self.drop_ids_after) is not None:
+            require(runs >= 1, "drop_ids_after", runs, "must be at least 1.")
+            require(self.init_from is not None, "drop_ids_after", runs, "needs init_from=RUN.")
+
+
+GROUP_OF: dict[type, str] = {
+    DataSettings: "data",
+    torch.nn.Module: "model",
+    Rule: "optimizer",
+    Init: "init",
+    Placement: "placement",
+    Dtypes: "dtype",
+    torch.optim.Optimizer: "dense_optimizer",
+    Schedule: "schedule",
+}

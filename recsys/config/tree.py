@@ -1,0 +1,93 @@
+"""Settings as plain dictionaries, lists and scalars, before they are checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from recsys.errors import UserError
+
+Tree = dict[str, Any]
+
+NAME = "_name_"
+"""Selects a group's option where sub-keys stand beside it."""
+TARGET = "_target_"
+REQUIRED = "???"
+
+
+class Word(str):
+    """Command-line text that reads as a number or a boolean.
+
+    Only the key's type can tell whether `007` is a column's name or seven.
+    """
+
+    parsed: bool | int | float
+
+
+def nest(path: Sequence[str], value: Any) -> Any:
+    for key in reversed(path):
+        value = {key: value}
+    return value
+
+
+def selects(value: Any) -> bool:
+    """Whether `value` names a group's option, rather than only setting some of its keys."""
+    return isinstance(value, str) or (isinstance(value, dict) and NAME in value)
+
+
+def merge(base: Any, over: Any, key: str = "") -> Any:
+    """`over` on top of `base`, changing neither. Another option or class replaces it whole."""
+    if not isinstance(over, dict) or NAME in over:
+        return over
+    if isinstance(base, list) and over:
+        return _merge_items(base, over, key)
+    if isinstance(base, str) and base != REQUIRED:
+        base = {NAME: base}
+    if not isinstance(base, dict):
+        return over
+    if TARGET in over and base.get(TARGET, REQUIRED) not in (REQUIRED, over[TARGET]):
+        return over
+    return base | {name: merge(base.get(name), over[name], join(key, name)) for name in over}
+
+
+def _merge_items(base: list[Any], over: Tree, key: str) -> list[Any]:
+    items = list(base)
+    for index, value in over.items():
+        if not (str(index).isdecimal() and int(index) < len(items)):
+            raise UserError(
+                f"{join(key, index)}: {key} is a list of {len(items)}, numbered from 0. "
+                f"Give one of those numbers, or the whole list as {key}=[...]."
+            )
+        items[int(index)] = merge(items[int(index)], value, join(key, index))
+    return items
+
+
+def join(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
+
+
+def parsed(value: Any) -> Any:
+    """`value` with each `Word` read as its number or boolean."""
+    if isinstance(value, dict):
+        return {name: parsed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [parsed(item) for item in value]
+    return value.parsed if isinstance(value, Word) else value
+
+
+def interpolate(value: Any, context: Tree, key: str = "") -> Any:
+    """`value` with each `${...}` filled in from `context` or from OmegaConf's resolvers."""
+    if isinstance(value, dict):
+        return {name: interpolate(item, context, join(key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [interpolate(item, context, join(key, i)) for i, item in enumerate(value)]
+    if not (isinstance(value, str) and "${" in value):
+        return value
+    try:
+        root = OmegaConf.create(parsed(context))
+        OmegaConf.update(root, key, value, merge=False)
+        filled = OmegaConf.select(root, key, throw_on_missing=True)
+        return OmegaConf.to_object(filled) if OmegaConf.is_config(filled) else filled
+    except OmegaConfBaseException as error:
+        raise UserError(f"{key}={value!r}: {str(error).splitlines()[0]}") from None

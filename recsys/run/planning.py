@@ -1,0 +1,116 @@
+"""From a config and its features to a model and a plan for its tables."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from recsys import comm
+from recsys.config import Config, DescribedData, compose
+from recsys.config.schema import ClusterSettings
+from recsys.data import Dataset, Encoder
+from recsys.embedding import Pretrained, TableOptions
+from recsys.errors import SettingError, UserError, require
+from recsys.features import Features, IdFeature, Table, Task
+from recsys.models import Inputs, Model, build_model
+from recsys.run.preparing import prepared_folder
+from recsys.sharding import Cluster, Plan, make_plan, table_shapes
+
+
+def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> Plan:
+    """Where each table would go, on this job's ranks or on the machines that `cluster` describes.
+
+    It needs no GPU and allocates no table.
+    """
+    config = compose(overrides, config_dir)
+    comm.start("cpu")
+    cluster = _described_cluster(config)
+    if isinstance(config.data, DescribedData):
+        features, encoder = _described_features(config.data), None
+    else:
+        dataset = Dataset(prepared_folder(config))
+        features, encoder = dataset.features, dataset.encoder
+    return plan_tables(config, make_model(config, features), encoder, cluster)
+
+
+def make_model(config: Config, features: Features) -> Model:
+    """The model with its tables on `meta`, at the widths that the config asks for."""
+    inputs = Inputs(features, config.embedding_dim, config.dim_of)
+    model = build_model(config.model, inputs, config.seed)
+    for name, (_, width) in table_shapes(model).items():
+        asked = config.tables.exact_dim(name)
+        problem = f"this model needs that table to be {width} wide."
+        require(asked in (None, width), f"tables.{name}.dim", asked, problem)
+    return model
+
+
+def plan_tables(config: Config, model: Model, encoder: Encoder | None, cluster: Cluster) -> Plan:
+    """All ranks must call."""
+    options = config.table_options(table_shapes(model))
+    if encoder is not None:
+        options = {name: _with_vocabulary(name, options[name], encoder) for name in options}
+    ids_per_bag = {feature.name: feature.mean_length for feature in model.inputs.features.ids}
+    batch_size = config.trainer.batch_size
+    # Free memory differs from one look to the next, so all ranks plan with what rank 0 saw.
+    cluster = comm.on_rank_zero(lambda: cluster)
+    return comm.together(
+        lambda: make_plan(
+            model, options, cluster=cluster, batch_size=batch_size, ids_per_bag=ids_per_bag
+        )
+    )
+
+
+def this_cluster(settings: ClusterSettings, device: torch.device, directory: Path) -> Cluster:
+    """This job's ranks, with any budgets of `settings` in place of the measured ones."""
+    measured = Cluster.current(device, directory)
+    for key in ("world_size", "ranks_per_node"):
+        asked, found = getattr(settings, key), getattr(measured, key)
+        problem = f"this launch has {found}. Launch that many with torchrun, or set it to null."
+        require(asked in (None, found), f"cluster.{key}", asked, problem)
+    return _with_budgets(measured, settings)
+
+
+def _described_cluster(config: Config) -> Cluster:
+    settings = config.cluster
+    has_gpu = torch.cuda.is_available()
+    device = config.device
+    if device == "auto":
+        device = "cuda" if has_gpu or settings.device_gb else "cpu"
+    measure_gpu = device == "cuda" and settings.device_gb is None
+    if measure_gpu and not has_gpu:
+        raise UserError("device=cuda: there is no GPU to measure. Add cluster.device_gb=80, say.")
+    measured = Cluster.current(torch.device("cuda:0" if measure_gpu else "cpu"), Path.cwd())
+    ranks = settings.world_size or settings.ranks_per_node or measured.world_size
+    per_node = settings.ranks_per_node or settings.world_size or measured.ranks_per_node
+    problem = f"must divide cluster.world_size, which is {ranks}."
+    require(ranks % per_node == 0, "cluster.ranks_per_node", per_node, problem)
+    return _with_budgets(
+        measured, settings, world_size=ranks, ranks_per_node=per_node, device=device
+    )
+
+
+def _with_budgets(cluster: Cluster, settings: ClusterSettings, **changes: object) -> Cluster:
+    if settings.device_gb and changes.get("device", cluster.device) == "cpu":
+        problem = "is a GPU's memory, but the device is the CPU. Use cluster.host_gb."
+        raise SettingError("cluster.device_gb", settings.device_gb, problem)
+    budgets = {key: gb for key, gb in vars(settings).items() if key.endswith("_gb") and gb}
+    return replace(cluster, **changes, **budgets)  # type: ignore[arg-type]
+
+
+def _described_features(data: DescribedData) -> Features:
+    return Features(
+        tables=tuple(Table(name, table.rows) for name, table in data.tables.items()),
+        ids=tuple(IdFeature(name, name, table.ids_per_bag) for name, table in data.tables.items()),
+        numbers=tuple(f"number_{index}" for index in range(data.numbers)),
+        tasks=(Task("label"),),
+    )
+
+
+def _with_vocabulary(name: str, options: TableOptions, encoder: Encoder) -> TableOptions:
+    """Let pretrained vectors that are keyed by raw id find their rows."""
+    if not isinstance(options.init, Pretrained) or options.init.id_column is None:
+        return options
+    own = any(table.name == name for table in encoder.features.tables)
+    vocabulary = encoder.vocabulary(name if own else name.removesuffix("_linear"))
+    return replace(options, init=options.init.with_vocabulary(vocabulary.rows_of))

@@ -1,0 +1,94 @@
+"""One training run: its objects, built in order and handed to the trainer."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from recsys import comm
+from recsys.config import Config, compose
+from recsys.data import Dataset, Loader
+from recsys.models import model_spec
+from recsys.run.planning import make_model, plan_tables, this_cluster
+from recsys.run.preparing import prepared_folder, starting_point
+from recsys.run.stored import note_dataset
+from recsys.sharding import ShardedTables, apply_plan
+from recsys.training import RunFolder, Trainer, new_run_dir
+from recsys.training.display import say, warn
+from recsys.training.objectives import make_objective
+from recsys.training.report import write_report
+
+RUNS = Path("runs")
+
+
+def train(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> dict[str, Any]:
+    """Train as `recsys train` would with these `key=value` arguments, and return the summary.
+
+    A bad setting or input raises `UserError`. Under torchrun, all ranks must call.
+    """
+    return train_config(compose(overrides, config_dir))
+
+
+def train_config(config: Config) -> dict[str, Any]:
+    device = comm.start(config.device)
+    with comm.watch_ranks():
+        # Whatever can be refused without a run folder comes first, so that none is left behind.
+        cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
+        data_folder = prepared_folder(config)
+        dataset = Dataset(data_folder)
+        say(dataset.describe())
+        model = make_model(config, dataset.features)
+        for warning in model.warnings():
+            warn(warning)
+        objective = make_objective(model, dataset.encoder)
+        plan = plan_tables(config, model, dataset.encoder, cluster)
+        identity = _identity(config, dataset) | {"model": model_spec(model)}
+
+        with RunFolder(config.run_dir or new_run_dir(RUNS, _label(config))) as folder:
+            sharded = apply_plan(
+                model,
+                plan,
+                device=device,
+                seed=config.seed,
+                directory=folder.path,
+                comm_dtype=config.comm_dtype,
+            )
+            with closing(ShardedTables(sharded)) as tables:
+                trainer = Trainer(
+                    model=sharded,
+                    objective=objective,
+                    train=_loader(config, dataset, "train"),
+                    valid=_loader(config, dataset, "valid") if dataset.rows("valid") else None,
+                    test=_loader(config, dataset, "test") if dataset.rows("test") else None,
+                    make_optimizer=config.dense_optimizer,
+                    schedule=config.schedule,
+                    settings=config.trainer,
+                    checkpoint=config.checkpoint,
+                    folder=folder,
+                    identity=identity,
+                    encoder=dataset.encoder,
+                )
+                if not trainer.resume() and config.init_from is not None:
+                    trainer.warm_start(starting_point(config.init_from), dataset.carried)
+                folder.describe(config.to_yaml(tables.shapes, folder.path), plan)
+                comm.on_rank_zero(lambda: note_dataset(folder.path, data_folder, dataset))
+                say(plan.render())
+                summary = trainer.fit(about=dataset.facts)
+            comm.on_rank_zero(lambda: write_report([folder.path], folder.path / "report.html"))
+    return summary
+
+
+def _loader(config: Config, dataset: Dataset, part: str) -> Loader:
+    ranks = {"rank": comm.rank(), "world_size": comm.world_size()}
+    return dataset.loader(part, config.trainer.batch_size, seed=config.seed, **ranks)
+
+
+def _identity(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """What may not change when a run continues, beside what the trainer knows of itself."""
+    keys = ("seed", "dense_optimizer", "schedule")
+    return {key: config.stored[key] for key in keys} | dataset.identity
+
+
+def _label(config: Config) -> str:
+    return re.sub(r"\W", "_", config.model.target.__name__).lower()
