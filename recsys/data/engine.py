@@ -1,0 +1,68 @@
+"""DuckDB, for the counting and sorting that may not fit in memory."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+MEMORY_LIMIT = "1GB"
+# Each thread needs its own share of the memory limit.
+_MOST_THREADS = 4
+_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+class SpilledTable:
+    """Rows written to a scratch file, to be queried once as `spilled`."""
+
+    def __init__(self, file: Path, schema: pa.Schema) -> None:
+        self._file = file
+        self._schema = schema
+        self._writer = parquet.ParquetWriter(
+            file, schema, compression="none", use_dictionary=False, write_statistics=False
+        )
+
+    def append(self, *columns: pa.Array | pa.ChunkedArray | np.ndarray) -> None:
+        self._writer.write_table(pa.table(list(columns), schema=self._schema))
+
+    def query(self, sql: str, *parameters: object) -> Iterator[pa.RecordBatch]:
+        self._writer.close()
+        config = {
+            "memory_limit": MEMORY_LIMIT,
+            "threads": min(pa.cpu_count(), _MOST_THREADS),
+            "temp_directory": str(self._file.with_suffix(".spill")),
+        }
+        # DuckDB would take the brackets or stars of a folder's name for a pattern.
+        literal = "".join(f"[{c}]" if c in "[*?" else c for c in str(self._file))
+        try:
+            with duckdb.connect(config={**config, **_OFFLINE}) as connection:  # type: ignore[dict-item]
+                connection.execute("SET enable_progress_bar = false")
+                connection.read_parquet(literal, hive_partitioning=False).create_view("spilled")
+                yield from connection.sql(sql, params=parameters).to_arrow_reader(2**18)
+        except duckdb.IOException as error:
+            raise OSError(str(error)) from error
+        self._file.unlink()
+
+
+@cache
+def _connection() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config={"threads": 1, **_OFFLINE})  # type: ignore[dict-item]
+
+
+def _apply(function: str, strings: pa.Array) -> np.ndarray:
+    with _connection().cursor() as cursor:
+        relation = cursor.from_arrow(pa.table({"id": strings}))
+        return relation.project(f"{function}(id) AS value").fetchnumpy()["value"].astype(np.uint64)
+
+
+def stable_hash(strings: pa.Array) -> np.ndarray:
+    """The last 8 bytes of each string's MD5, as a little-endian uint64."""
+    return _apply("md5_number_lower", strings)
+
+
+def quick_hash(strings: pa.Array) -> np.ndarray:
+    """A uint64 that may change with DuckDB's version, so it is never stored."""
+    return _apply("hash", strings)

@@ -1,0 +1,40 @@
+"""How far preparation has got: a bar on a terminal, and a line now and then elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+
+Report = Callable[[str, float], None]
+"""Hears a stage's name and the share of it that is done."""
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def reporting(shown: bool) -> Iterator[Report]:
+    if not shown:
+        yield lambda stage, share: None
+    elif sys.stderr.isatty():
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("Preparing data", total=1)
+
+            def draw(stage: str, share: float) -> None:
+                if bar.tasks[0].description != (description := f"Preparing data: {stage}"):
+                    bar.reset(task, description=description)
+                bar.update(task, completed=share)
+
+            yield draw
+    else:
+        last = time.monotonic()
+
+        def write(stage: str, share: float) -> None:
+            nonlocal last
+            if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+                print(f"Preparing data: {stage}, {share:.0%}", file=sys.stderr, flush=True)
+                last = time.monotonic()
+
+        yield write

@@ -1,0 +1,105 @@
+"""Fitting and applying the transforms of numbers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+CLIP = 10.0
+"""Standardised values stay within so many standard deviations."""
+
+
+def signed_log(values: np.ndarray) -> np.ndarray:
+    return np.copysign(np.log1p(np.abs(values)), values)
+
+
+@dataclass
+class Moments:
+    """A running mean and spread (Chan, Golub and LeVeque's update)."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def add(self, values: np.ndarray) -> None:
+        if len(values):
+            mean, total = float(values.mean()), self.count + len(values)
+            gap = mean - self.mean
+            self.squares += float(np.square(values - mean).sum())
+            self.squares += gap**2 * self.count * len(values) / total
+            self.mean += gap * (len(values) / total)
+            self.count = total
+
+    @property
+    def std(self) -> float:
+        """1 for constant values, so that it is safe to divide by."""
+        std = (self.squares / max(self.count, 1)) ** 0.5
+        return std if std > 1e-12 * abs(self.mean) else 1.0
+
+
+@dataclass(frozen=True)
+class Scaler:
+    transform: str
+    """`standard`, `log` or `none`."""
+    mean: float
+    std: float
+    flags_missing: bool
+    """Whether a second column says where the value was missing, and so taken as the mean."""
+
+    def apply(self, values: np.ndarray) -> list[np.ndarray]:
+        missing = np.isnan(values)
+        scaled = signed_log(values) if self.transform == "log" else values
+        if self.transform != "none":
+            scaled = np.clip((scaled - self.mean) / self.std, -CLIP, CLIP)
+        scaled = np.where(missing, self.mean if self.transform == "none" else 0, scaled)
+        return [scaled, missing] if self.flags_missing else [scaled]
+
+
+class NumberSummary:
+    """A column's exact moments, and every `stride`-th value for its shape."""
+
+    def __init__(self, stride: int) -> None:
+        self._stride = stride
+        self._plain, self._logged = Moments(), Moments()
+        self._sample = [np.zeros(0)]
+        self._rows = 0
+
+    def add(self, values: np.ndarray) -> None:
+        self._rows += len(values)
+        values = values[~np.isnan(values)]
+        self._sample.append(values[-self._plain.count % self._stride :: self._stride].copy())
+        self._plain.add(values)
+        self._logged.add(signed_log(values))
+
+    def scaler(self, transform: str) -> Scaler:
+        if transform == "auto":
+            sample = np.concatenate(self._sample)
+            skew = _skew(sample)
+            transform = (
+                "log" if skew > 2 and _skew(signed_log(sample)) < 0.95 * skew else "standard"
+            )
+        moments = self._logged if transform == "log" else self._plain
+        return Scaler(transform, moments.mean, moments.std, moments.count < self._rows)
+
+    def edges(self, buckets: int) -> list[float]:
+        """The lowest value of each bucket but the first."""
+        values, counts = np.unique(np.concatenate(self._sample), return_counts=True)
+        if len(values) <= buckets:
+            return values[1:].tolist()
+        # A very common value, such as zero, would use up many quantiles; count it as one bucket.
+        shares = counts.astype(float)
+        for _ in range(100):
+            shares = np.minimum(shares, shares.sum() / buckets)
+        bucket = np.floor((np.cumsum(shares) - shares / 2) / shares.sum() * buckets)
+        return values[1:][np.diff(bucket) > 0].tolist()
+
+
+def _skew(values: np.ndarray) -> float:
+    if not len(values) or not values.std():
+        return 0.0
+    standard = (values - values.mean()) / values.std()
+    return abs(float(np.mean(standard * standard * standard)))
+
+
+def bucket_rows(values: np.ndarray, edges: list[float]) -> np.ndarray:
+    """Row 0 is for missing values."""
+    return np.where(np.isnan(values), 0, np.searchsorted(edges, values, side="right") + 1)

@@ -1,0 +1,148 @@
+"""What is read from which column, once settings and inference have settled it."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+from recsys.data.chunk import Reading
+from recsys.data.settings import Feature, Label
+
+BAG_KINDS = ("list", "history")
+
+
+class Field(NamedTuple):
+    """One way of reading one column."""
+
+    kind: Literal["id", "list", "weights", "number", "time", "label"]
+    column: str
+    separator: str = ""
+    label: Label | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What inference made of a column."""
+
+    features: dict[str, Feature]
+    reason: str
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    kind: Literal["vocabulary", "hash", "buckets", "hour", "weekday"]
+    pooling: Literal["sum", "mean"]
+    min_count: int = 1
+    max_ids: int | None = None
+    hash_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    features: dict[str, Feature]
+    """With columns spelled as in the files."""
+    tables: dict[str, TableSpec]
+    labels: dict[str, Label]
+    roles: dict[str, str]
+    """The columns of `user`, `item`, `time`, `group` and `weight`, where given."""
+    joined: dict[str, str]
+    """For each column of a side table, the log's column that it is joined by."""
+    reading: Reading
+    inferred: dict[str, Decision]
+
+    @property
+    def has_catalogs(self) -> bool:
+        return "user" in self.roles and "item" in self.roles
+
+    @property
+    def id_features(self) -> dict[str, Feature]:
+        return {name: spec for name, spec in self.features.items() if spec.kind != "number"}
+
+    def table_of(self, feature: str) -> str:
+        return table_of(feature, self.features)
+
+    def role(self, name: str) -> Field:
+        column = self.roles[name]
+        if name == "time":
+            return Field("time", column)
+        return Field("number" if name == "weight" else "id", column)
+
+    def label_fields(self) -> list[Field]:
+        return [Field("label", str(label.column), label=label) for label in self.labels.values()]
+
+    def fields(self, labels: bool) -> list[Field]:
+        """All that a row is made from; without `labels`, only what scoring needs."""
+        fields = [field for spec in self.features.values() for field in fields_of(spec)]
+        fields += [Field("id", self.joined[f.column]) for f in fields if f.column in self.joined]
+        if labels:
+            fields += [*self.label_fields(), *map(self.role, self.roles)]
+        elif self.has_catalogs:
+            fields += [self.role("user"), self.role("item")]
+        if any(map(is_built, self.features.values())):
+            fields.append(self.role("time"))
+        return list(dict.fromkeys(fields))
+
+    def describes(self, spec: Feature) -> Literal["user", "item"] | None:
+        if is_built(spec):
+            return "user"
+        keys = {self.joined.get(field.column, field.column) for field in fields_of(spec)}
+        if keys == {self.roles.get("user")}:
+            return "user"
+        return "item" if keys == {self.roles.get("item")} else None
+
+    def feature_of(self, role: str) -> str | None:
+        return id_feature_of(self.roles.get(role), self.features)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Schema":
+        def features(specs: dict[str, Any]) -> dict[str, Feature]:
+            return {name: Feature(**_with_tuples(spec)) for name, spec in specs.items()}
+
+        return cls(
+            features(stored["features"]),
+            {name: TableSpec(**table) for name, table in stored["tables"].items()},
+            {name: Label(**label) for name, label in stored["labels"].items()},
+            stored["roles"],
+            stored["joined"],
+            Reading(**_with_tuples(stored["reading"])),
+            {
+                column: Decision(features(decision["features"]), decision["reason"])
+                for column, decision in stored["inferred"].items()
+            },
+        )
+
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+
+
+def public_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def id_feature_of(column: str | None, features: dict[str, Feature]) -> str | None:
+    found = (name for name, spec in features.items() if (spec.kind, spec.column) == ("id", column))
+    return next(found, None)
+
+
+def table_of(name: str, features: dict[str, Feature]) -> str:
+    owner = features[name].of or name
+    return public_name(features[owner].table or owner)
+
+
+def is_built(spec: Feature) -> bool:
+    return spec.kind == "history" and spec.column is None
+
+
+def fields_of(spec: Feature) -> list[Field]:
+    if spec.column is None:
+        return [Field("id", column) for column in spec.columns]
+    if spec.kind in BAG_KINDS:
+        separator = spec.separator or "|"
+        weights = [Field("weights", spec.weights, separator)] if spec.weights else []
+        return [Field("list", spec.column, separator), *weights]
+    if spec.kind in ("hour", "weekday"):
+        return [Field("time", spec.column)]
+    return [Field("id" if spec.kind == "id" else "number", spec.column)]

@@ -1,0 +1,300 @@
+"""The `data` config group: which files to read, and what their columns mean."""
+
+import codecs
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from recsys.errors import SettingError, require, require_one_of
+
+PARTS = ("train", "valid", "test")
+MAX_TABLE_ROWS = 2**31 - 1
+MISSING = (
+    "NA",
+    "N/A",
+    "n/a",
+    "#N/A",
+    "<NA>",
+    "NaN",
+    "nan",
+    "NaT",
+    "null",
+    "NULL",
+    "None",
+    "?",
+    "\\N",
+)
+
+Kind = Literal["id", "list", "number", "buckets", "hour", "weekday", "cross", "history"]
+Transform = Literal["auto", "standard", "log", "none"]
+LabelKind = Literal["binary", "regression"]
+Split = Literal["random", "time", "user_time"]
+
+TABLE_KEYS = ("min_count", "max_ids", "hash_rows", "pooling")
+_ID_KEYS = ("table", "min_count", "max_ids", "hash_rows")
+_KEYS_OF_KIND = {
+    "id": ("column", *_ID_KEYS),
+    "list": ("column", *_ID_KEYS, "separator", "weights", "max_length", "pooling"),
+    "number": ("column", "transform"),
+    "buckets": ("column", "buckets"),
+    "hour": ("column",),
+    "weekday": ("column",),
+    "cross": ("columns", *_ID_KEYS),
+    "history": ("column", "of", "separator", "max_length", "pooling", "positives_only"),
+}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One input of the model."""
+
+    kind: Kind = "id"
+    """What to make of the column."""
+    column: str | None = None
+    """The column to read, by default the feature's name. A history with none is built."""
+    columns: tuple[str, ...] = ()
+    """For a cross: the columns whose combination is one id."""
+    table: str | None = None
+    """The table's name, by default the feature's. Features that name one table share it."""
+    min_count: int | None = None
+    """Replaces `data.min_count` for this table."""
+    max_ids: int | None = None
+    """Replaces `data.max_ids` for this table."""
+    hash_rows: int | None = None
+    """Hash ids into this many rows instead of keeping a vocabulary."""
+    separator: str | None = None
+    """What stands between the ids of a list in a text cell; detected by default."""
+    weights: str | None = None
+    """For a list: a column that holds one weight for each id."""
+    max_length: int | None = None
+    """Keep the first so many ids of a list, or the last of a history (by default 50)."""
+    pooling: Literal["sum", "mean"] | None = None
+    """How a list's vectors are combined: by default `sum` with weights and `mean` without."""
+    of: str | None = None
+    """For a history: the id feature whose table it shares, by default that of `data.item`."""
+    positives_only: bool = False
+    """Build the history only from rows whose (first) label is positive."""
+    transform: Transform = "auto"
+    """For a number: standardise it, take a signed log first, or neither; `auto` goes by skew."""
+    buckets: int = 32
+    """The most quantile buckets to make."""
+
+    def __post_init__(self) -> None:
+        require_one_of("kind", self.kind, get_args(Kind))
+        require_one_of("transform", self.transform, get_args(Transform))
+        require(self.pooling in (None, "sum", "mean"), "pooling", self.pooling, "use sum or mean")
+        allowed = _KEYS_OF_KIND[self.kind]
+        for key, value in changed_fields(self).items():
+            problem = f"a feature of kind {self.kind} takes only {', '.join(allowed)}"
+            require(key == "kind" or key in allowed, key, value, problem)
+        _require_counts(self, "min_count", "max_ids", "hash_rows", "max_length")
+        require(2 <= self.buckets <= 65536, "buckets", self.buckets, "must be from 2 to 65536")
+        require(self.separator != "", "separator", self.separator, "must not be empty")
+        if self.kind == "cross":
+            require(len(self.columns) > 1, "columns", self.columns, "name two or more columns")
+        if self.hash_rows is not None:
+            alone = self.min_count is None and self.max_ids is None
+            require(alone, "hash_rows", self.hash_rows, "a hash has no min_count or max_ids")
+
+
+@dataclass(frozen=True)
+class Label:
+    """One thing to predict."""
+
+    column: str | None = None
+    """The column to read, by default the task's name."""
+    kind: LabelKind = "binary"
+    """A class, or a number."""
+    at_least: float | None = None
+    """The label is positive where the column's number is at least this."""
+    positive: str | None = None
+    """The label is positive where the column holds this value, and negative elsewhere."""
+    weight: float = 1.0
+    """The weight of this task's loss."""
+
+    def __post_init__(self) -> None:
+        require_one_of("kind", self.kind, get_args(LabelKind))
+        require(0 < self.weight < math.inf, "weight", self.weight, "must be above 0")
+        if self.at_least is not None:
+            require(math.isfinite(self.at_least), "at_least", self.at_least, "must be finite")
+            alone = self.positive is None
+            require(alone, "at_least", self.at_least, "give this or a positive value, not both")
+        if self.kind == "regression":
+            plain = self.at_least is None and self.positive is None
+            require(plain, "kind", self.kind, "a threshold or positive value makes a binary label")
+
+
+@dataclass(frozen=True)
+class Join:
+    """A side table with one row for each key. Its columns become columns of the log."""
+
+    path: str
+    """A file, folder or glob."""
+    key: str
+    """The log's column to match."""
+    side_key: str | None = None
+    """The side table's column to match, where its name differs."""
+    columns: tuple[str, ...] = ()
+    """Names for a side table with no header."""
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """A log of examples in files."""
+
+    path: str | None = None
+    """A file, folder or glob: delimited text, Parquet, JSON Lines or libFM."""
+    valid_path: str | None = None
+    """The validation part; without it, one is split off `path`."""
+    test_path: str | None = None
+    """The test part; with neither this nor `valid_path`, one is split off `path`."""
+    label: str | None = None
+    """The label's column. With no label, `user` and `item` make the log one of interactions."""
+    label_at_least: float | None = None
+    """A threshold that turns ratings into a binary label."""
+    label_positive: str | None = None
+    """The value that means positive, for labels other than 0/1, -1/1, true/false or yes/no."""
+    label_kind: LabelKind = "binary"
+    """`regression` predicts the column's number."""
+    labels: dict[str, Label] = field(default_factory=dict)
+    """Several tasks by name, in place of `label`."""
+    ids: tuple[str, ...] = ()
+    """Columns that are ids, whatever they look like."""
+    numbers: tuple[str, ...] = ()
+    """Columns that are numbers, whatever they look like."""
+    ignore: tuple[str, ...] = ()
+    """Columns that give no feature."""
+    features: dict[str, Feature] = field(default_factory=dict)
+    """Features by name, in full form."""
+    infer: bool = True
+    """Whether columns that no setting mentions become features, by what they look like."""
+    joins: tuple[Join, ...] = ()
+    """Side tables."""
+    user: str | None = None
+    """The column that names the user."""
+    item: str | None = None
+    """The column that names the item."""
+    time: str | None = None
+    """The column that orders rows, for time splits and built histories."""
+    group: str | None = None
+    """The column for grouped metrics, by default `user`."""
+    weight: str | None = None
+    """A column of sample weights."""
+    split: Split = "random"
+    """Hold out random rows, the latest rows, or each user's latest rows."""
+    valid_fraction: float | None = None
+    """The share of `path` to validate on: by default 0.1, unless `valid_path` is given."""
+    test_fraction: float | None = None
+    """The share of `path` to test on: by default 0.1, unless either other path is given."""
+    split_seed: int = 0
+    """Seeds the random split, which the run's `seed` leaves alone."""
+    min_count: int = 2
+    """Ids seen fewer times in the training part share the out-of-vocabulary row."""
+    max_ids: int | None = None
+    """The most ids that a vocabulary keeps, commonest first."""
+    unknown_rate: float = 0.002
+    """In tables with fewer rare ids than this, how often training shows row 0 for an id."""
+    columns: tuple[str, ...] = ()
+    """Names for files with no header, which are otherwise column1, column2 and so on."""
+    header: bool | None = None
+    """Whether text files have a header; detected by default."""
+    delimiter: str | None = None
+    """What separates cells; detected by default."""
+    encoding: str | None = None
+    """The encoding of text files; UTF-8, UTF-16 and Latin-1 are detected."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark; detected by default."""
+    time_format: str | None = None
+    """A strptime format such as `%d/%m/%Y`, for times that are unusual or ambiguous."""
+    missing: tuple[str, ...] = MISSING
+    """What means a missing value, beside an empty cell."""
+    skip_malformed: bool = False
+    """Skip and count malformed rows instead of stopping at the first."""
+
+    def __post_init__(self) -> None:
+        require_one_of("split", self.split, get_args(Split))
+        _require_counts(self, "min_count", "max_ids")
+        require(0 <= self.unknown_rate < 1, "unknown_rate", self.unknown_rate, "must be in [0, 1)")
+        self._check_labels()
+        self._check_split()
+        self._check_text()
+
+    def tasks(self) -> dict[str, Label]:
+        """The labels by task name, however they were given."""
+        if self.label is None:
+            return self.labels
+        label = Label(self.label, self.label_kind, self.label_at_least, self.label_positive)
+        return {self.label: label}
+
+    def fractions(self) -> tuple[float, float]:
+        """The shares of `path` that go to validation and to testing."""
+        valid = 0.0 if self.valid_path else 0.1
+        test = 0.0 if self.valid_path or self.test_path else 0.1
+        return (
+            valid if self.valid_fraction is None else self.valid_fraction,
+            test if self.test_fraction is None else self.test_fraction,
+        )
+
+    def located(self) -> "DataSettings":
+        """Plain settings for files on disk, which a subclass may first fetch or write."""
+        return self
+
+    def facts(self, parts: np.ndarray) -> dict[str, Any]:
+        """What a subclass knows about its rows, given each row's position in `PARTS`."""
+        return {}
+
+    def _check_labels(self) -> None:
+        both = self.label is not None and bool(self.labels)
+        require(not both, "label", self.label, "give this or data.labels, not both")
+        if self.label is None:
+            for key, unset in (("at_least", None), ("positive", None), ("kind", "binary")):
+                value = getattr(self, f"label_{key}")
+                require(value == unset, f"label_{key}", value, "needs data.label")
+        try:
+            self.tasks()
+        except SettingError as error:
+            raise SettingError(f"label_{error.key}", error.value, error.problem) from None
+
+    def _check_split(self) -> None:
+        for part in ("valid", "test"):
+            key = f"{part}_fraction"
+            value = getattr(self, key)
+            if value is not None:
+                require(0 <= value < 1, key, value, "must be in [0, 1)")
+                clash = value > 0 and getattr(self, f"{part}_path") is not None
+                require(not clash, key, value, f"data.{part}_path already gives that part")
+        valid, test = self.fractions()
+        problem = f"with valid_fraction={valid} it leaves no rows to train on"
+        require(valid + test < 1, "test_fraction", test, problem)
+        seeded = self.split == "random" or self.split_seed == 0
+        require(seeded, "split_seed", self.split_seed, "only data.split=random has a seed")
+        if self.split == "user_time":
+            require(self.user is not None, "split", self.split, "needs data.user")
+
+    def _check_text(self) -> None:
+        marks = (None, "point", "comma")
+        require(self.decimal in marks, "decimal", self.decimal, "use point or comma")
+        if self.delimiter is not None:
+            usable = self.delimiter != "" and not set(self.delimiter) & set('"\r\n')
+            require(usable, "delimiter", self.delimiter, "must be text with no quote or line end")
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                problem = "not a text encoding that Python knows, such as utf-8 or cp1252"
+                raise SettingError("encoding", self.encoding, problem) from None
+
+
+def changed_fields(settings: Feature | Label | Join) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    values = ((key, getattr(settings, key.name)) for key in fields(settings))
+    return {key.name: value for key, value in values if value != key.default}
+
+
+def _require_counts(settings: object, *keys: str) -> None:
+    for key in keys:
+        value = getattr(settings, key)
+        ok = value is None or 1 <= value < MAX_TABLE_ROWS
+        require(ok, key, value, f"must be from 1 to {MAX_TABLE_ROWS - 1}")

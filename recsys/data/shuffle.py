@@ -1,0 +1,57 @@
+"""Permutations that are computed position by position, so that no index is ever stored."""
+
+import math
+
+import numpy as np
+
+from recsys.seeding import GAMMA, MIX_1, MIX_2
+
+BLOCK_ROWS = 512
+WINDOW_ROWS = 2**22
+_ROUNDS = 6
+
+
+def random_bits(key: int, positions: np.ndarray) -> np.ndarray:
+    """`recsys.seeding.random_bits` for NumPy, as uint64."""
+    x = positions.astype(np.uint64) * np.uint64(GAMMA % 2**64) + np.uint64(key % 2**64)
+    x = (x ^ (x >> 30)) * np.uint64(MIX_1 % 2**64)
+    x = (x ^ (x >> 27)) * np.uint64(MIX_2 % 2**64)
+    return x ^ (x >> 31)
+
+
+def permute(key: int, positions: np.ndarray, size: int) -> np.ndarray:
+    """Where a permutation of `range(size)` sends `positions`.
+
+    A Feistel network over a square just above `size`, applied again to what falls outside
+    (Black and Rogaway, 2002).
+    """
+    side = math.isqrt(max(size - 1, 0)) + 1
+    left, right = np.divmod(positions.astype(np.int64), side)
+    for turn in range(_ROUNDS):
+        bits = random_bits(key, right + turn * side) >> 32
+        left = left + ((bits * np.uint64(side)) >> 32).view(np.int64)
+        left, right = right, np.where(left >= side, left - side, left)
+    result = left * side + right
+    if (outside := result >= size).any():
+        result[outside] = permute(key, result[outside], size)
+    return result
+
+
+def shuffled_rows(key: int, start: int, stop: int, rows: int) -> np.ndarray:
+    """Positions `start` to `stop` of an epoch's order.
+
+    Up to `WINDOW_ROWS` rows are shuffled fully. Beyond that, blocks from all over the data are
+    dealt into windows, each shuffled fully, so that a disk is read in blocks and once an epoch.
+    """
+    if rows <= WINDOW_ROWS:
+        return permute(key, np.arange(start, stop), rows)
+    width = -(-rows // -(-rows // WINDOW_ROWS))
+    pieces = []
+    for first in range(start - start % width, stop, width):
+        inside = np.arange(max(start, first), min(stop, first + width)) - first
+        window_key = int(random_bits(key, np.array([-1 - first]))[0])
+        pieces.append(first + permute(window_key, inside, min(width, rows - first)))
+    blocks, within = np.divmod(np.concatenate(pieces), BLOCK_ROWS)
+    whole = blocks < rows // BLOCK_ROWS
+    blocks[whole] = permute(key, blocks[whole], rows // BLOCK_ROWS)
+    return blocks * BLOCK_ROWS + within
