@@ -2,6 +2,7 @@
 
 from recsys.data.dataset import Dataset
 from recsys.data.encoder import Catalog, Encoded, Encoder
+from recsys.data.inspection import Inspection, inspect_file
 from recsys.data.loader import Loader
 from recsys.data.preparation import prepare
 from recsys.data.public import Download, MovieLens, PublicSet
@@ -18,6 +19,7 @@ __all__ = [
     "Encoded",
     "Encoder",
     "Feature",
+    "Inspection",
     "Join",
     "Label",
     "Loader",
@@ -25,5 +27,6 @@ __all__ = [
     "PublicSet",
     "Synthetic",
     "Vocabulary",
+    "inspect_file",
     "prepare",
 ]
