@@ -1,1 +1,46 @@
-"""Train recommendation models whose embedding tables are sharded over ranks."""
+"""Train recommendation models whose embedding tables are sharded over ranks.
+
+The public interface is these names and those that `recsys.optim`, `recsys.embedding` and
+`recsys.models` export. They load on first use, so that `recsys --help` needs no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from recsys.errors import UserError
+
+if TYPE_CHECKING:
+    from recsys.embedding import TableOptions
+    from recsys.inference import Scorer
+    from recsys.run import train
+    from recsys.sharding import Cluster, ShardedTables
+    from recsys.sharding.parallel import plan, shard
+
+__all__ = [
+    "Cluster",
+    "Scorer",
+    "ShardedTables",
+    "TableOptions",
+    "UserError",
+    "plan",
+    "shard",
+    "train",
+]
+
+_HOMES = {
+    "Cluster": "recsys.sharding",
+    "Scorer": "recsys.inference",
+    "ShardedTables": "recsys.sharding",
+    "TableOptions": "recsys.embedding",
+    "plan": "recsys.sharding.parallel",
+    "shard": "recsys.sharding.parallel",
+    "train": "recsys.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in ("optim", "embedding", "models"):
+        return importlib.import_module(f"recsys.{name}")
+    raise AttributeError(f"module 'recsys' has no attribute {name!r}")

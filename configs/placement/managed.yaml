@@ -1,4 +1,4 @@
-# Everything in unified memory.
+# Weights and full-width state in unified memory.
 _target_: recsys.embedding.Placement
 weights: managed
 state: managed

@@ -1,4 +1,4 @@
-# Everything in unified memory, with the busiest rows of the weights cached on the GPU.
+# As `managed`, with the busiest rows of the weights cached on the GPU.
 _target_: recsys.embedding.Placement
 weights: managed_cached
 state: managed

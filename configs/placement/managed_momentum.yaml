@@ -2,4 +2,3 @@
 _target_: recsys.embedding.Placement
 weights: device
 state: managed
-row_state: device

@@ -22,6 +22,7 @@ Sharding = Literal[
 ]
 BackendName = Literal["auto", "cpu", "fbgemm", "portable"]
 
+MANAGED = ("managed", "managed_cached")
 SPLITS_COLUMNS = ("column_wise", "table_column_wise", "grid")
 
 
@@ -33,8 +34,6 @@ class Placement:
     """The place of the weights."""
     state: Place = "device"
     """The place of the optimizer's state."""
-    row_state: Place | None = None
-    """The place of states that have one value a row; by default that of `state`."""
     states: dict[str, Place] = field(default_factory=dict)
     """The place of single states, such as `m`, `v` or `ema`."""
     cache_fraction: float = 0.2
@@ -43,19 +42,12 @@ class Placement:
     """`disk`: the folder for the files; by default the run's."""
 
     def __post_init__(self) -> None:
-        chosen = {
-            "weights": self.weights,
-            "state": self.state,
-            "row_state": self.row_state or self.state,
-        }
+        chosen = {"weights": self.weights, "state": self.state}
         chosen |= {f"states.{name}": place for name, place in self.states.items()}
         for key, place in chosen.items():
             require_one_of(key, place, get_args(Place))
         fraction = self.cache_fraction
         require(0 < fraction <= 1, "cache_fraction", fraction, "must be above 0 and at most 1.")
-
-    def of_state(self, name: str, per_row: bool) -> Place:
-        return self.states.get(name, (per_row and self.row_state) or self.state)
 
 
 @dataclass(frozen=True)

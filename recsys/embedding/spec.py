@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from recsys.embedding.init.policy import Region
-from recsys.embedding.options import Place, TableOptions
+from recsys.embedding.options import MANAGED, Place, TableOptions
 from recsys.optim import EnsembleRowwiseAdagrad
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -49,7 +49,7 @@ class ShardSpec:
             arrays[name] = ArraySpec(
                 self.shape[:1] if kind == "row" else self.shape,
                 _DTYPES[dtype.states.get(name, dtype.state)],
-                self._real(placement.of_state(name, per_row=kind == "row")),
+                self._real(placement.states.get(name, placement.state), per_row=kind == "row"),
             )
         if self.ensemble:
             arrays["stamp"] = ArraySpec(self.shape[:1], torch.int16, arrays["v"].place)
@@ -65,8 +65,11 @@ class ShardSpec:
                 sizes[array.place] += array.bytes
         return dict(sizes)
 
-    def _real(self, place: Place) -> Place:
-        return "device" if self.device_type == "cpu" and place != "disk" else place
+    def _real(self, place: Place, per_row: bool = False) -> Place:
+        """A CPU has only RAM and disk, and FBGEMM keeps states of one value a row on the GPU."""
+        if self.device_type == "cpu":
+            return "disk" if place == "disk" else "device"
+        return "device" if per_row and place in MANAGED else place
 
     def _cache_bytes(self) -> int:
         """FBGEMM's row cache: a row and two int64 for each slot, an int32 for each table row."""

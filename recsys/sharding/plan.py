@@ -148,8 +148,12 @@ def _describe(
                 table.name, rank, *extent, sharding, backend, optimizer, spec.bytes_by_place()
             )
         )
-    if cluster.device == "cpu":
-        for array in table.shard(options, "cuda").arrays().values():
-            if array.place not in ("device", "disk"):
-                remarks[f"on a CPU the place {array.place} is plain RAM, counted as device"] = None
+    asked = options.placement
+    for name, array in table.shard(options, cluster.device).arrays().items():
+        place = asked.weights if name == "weight" else asked.states.get(name, asked.state)
+        if name != "stamp" and place != array.place:
+            if cluster.device == "cpu":
+                remarks[f"on a CPU the place {place} is plain RAM, counted as device"] = None
+            else:
+                remarks[f"FBGEMM keeps the state {name}, one value a row, on the device"] = None
     return shards, list(remarks)

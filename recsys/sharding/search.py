@@ -1,5 +1,7 @@
 """TorchRec's planner, searching over our candidates with our sizes and costs."""
 
+import contextlib
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.enumerators import get_partition_by_type
+from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -79,17 +82,19 @@ class Problem:
             cluster.node_size,
             created_by_factory=True,
         )
-        planner = EmbeddingShardingPlanner(
-            topology,
-            enumerator=_Listed(self.candidates()),
-            storage_reservation=FixedPercentageStorageReservation(0.0),
-            proposer=[GreedyProposer(use_depth=False), UniformProposer()],
-            stats=NoopEmbeddingStats(),
-        )
-        try:
-            return planner.plan(self.model, sharders)
-        except PlannerError:
-            return None
+        # Placing the busiest shards first balances better; placing the largest first packs better.
+        for order in (SortBy.PERF, SortBy.STORAGE):
+            planner = EmbeddingShardingPlanner(
+                topology,
+                enumerator=_Listed(self.candidates()),
+                storage_reservation=FixedPercentageStorageReservation(0.0),
+                proposer=[GreedyProposer(use_depth=False), UniformProposer()],
+                partitioner=GreedyPerfPartitioner(order),
+                stats=NoopEmbeddingStats(),
+            )
+            with contextlib.suppress(PlannerError), _no_log_warnings():
+                return planner.plan(self.model, sharders)
+        return None
 
     def _shardings(self, table: DeclaredTable) -> Iterator[str]:
         options, cluster = self.options[table.name], self.cluster
@@ -132,7 +137,7 @@ class Problem:
                     sum(lengths) / len(sizes),
                     len(lengths) if table.pooled else None,
                 )
-                shards.append(Shard([rows, cols], [row, col], storage_of(spec), cost))
+                shards.append(Shard([rows, cols], [row, col], _storage_of(spec), cost))
         kernel = "dense" if sharding == "data_parallel" else "fused"
         return ShardingOption(
             table.key,
@@ -166,7 +171,18 @@ class Problem:
         return Perf(self.batch_size * ids * touch, send + extra, 0, 0)
 
 
-def storage_of(spec: ShardSpec) -> Storage:
+@contextlib.contextmanager
+def _no_log_warnings() -> Iterator[None]:
+    """TorchRec warns of every `data_parallel` table and of every proposal that doesn't fit."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _storage_of(spec: ShardSpec) -> Storage:
     sizes = spec.bytes_by_place()
     device, ram = sizes.get("device", 0), sizes.get("host", 0) + sizes.get("managed", 0)
     if spec.device_type == "cpu":

@@ -68,11 +68,7 @@ def _alternatives(problem: Problem) -> Iterator[tuple[str, Problem]]:
         return replace(problem, options={name: change(o) for name, o in problem.options.items()})
 
     def placed(**places: Any) -> Problem:
-        return changed(
-            lambda o: replace(
-                o, placement=replace(o.placement, row_state=None, states={}, **places)
-            )
-        )
+        return changed(lambda o: replace(o, placement=replace(o.placement, states={}, **places)))
 
     if any(options.sharding != "auto" for options in problem.options.values()):
         yield "sharding=auto", changed(lambda o: replace(o, sharding="auto"))

@@ -96,7 +96,7 @@ class TableState:
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's part: its states and the step."""
-        return {"step": self.route.step} | {
+        return {"step": torch.tensor(self.route.step)} | {
             name: self.snapshot(name) for name in self._state_names()
         }
 

@@ -5,11 +5,10 @@ from collections.abc import Hashable
 import torch
 
 from recsys import optim
+from recsys.embedding.options import MANAGED
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
 from recsys.optim.rule import is_compiled
-
-MANAGED = ("managed", "managed_cached")
 
 _FBGEMM_ON_CPU = (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.EnsembleRowwiseAdagrad)
 _FBGEMM_DIVIDES_BY_NORMS = (optim.Lamb, optim.PartialRowwiseLamb, optim.LarsSGD)
@@ -83,11 +82,10 @@ def _fbgemm_obstacle(spec: ShardSpec) -> str:
         if array.place in ("host", "disk"):
             return f"FBGEMM can't reach the place {array.place}"
     beside_weights = "managed" if theirs.pop("weight").place in MANAGED else "device"
-    per_row = {array.place for array in theirs.values() if len(array.shape) == 1}
     full = {array.place for array in theirs.values() if len(array.shape) == 2}
-    if per_row - {beside_weights} or not (full <= {beside_weights} or full == {"managed"}):
+    if not (full <= {beside_weights} or full == {"managed"}):
         return (
-            "FBGEMM keeps state beside the weights, or else all full-width state in unified "
+            "FBGEMM keeps full-width state beside the weights, or else all of it in unified "
             "memory (placement=managed_momentum)"
         )
     return ""

@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recsys.embedding import Constant, Dtypes
+from recsys.embedding.bags import Bags
+from recsys.optim import EnsembleRowwiseAdagrad, backlog
+from tests.embedding.lookups import (
+    ALL_BACKENDS,
+    FULL_BACKENDS,
+    make_lookup,
+    random_bags,
+    train,
+    train_beside_oracle,
+    weights_of,
+)
+
+# Computed by FBGEMM: w starts at 1 and ema at 0; each step runs the ensemble, then adds 1 to w.
+TRACES = [
+    json.loads(line)
+    for line in (Path(__file__).parent / "ensemble_traces.jsonl").read_text().splitlines()
+]
+
+
+@pytest.mark.parametrize("where", ALL_BACKENDS, ids="-".join)
+@pytest.mark.parametrize("line", range(len(TRACES)))
+def test_reproduces_fbgemms_trace(where, line):
+    settings = {k: v for k, v in TRACES[line].items() if k not in ("source", "trace")}
+    lookup = make_lookup(
+        where,
+        [(1, 4)],
+        optimizer=EnsembleRowwiseAdagrad(ema_init="zeros", **settings),
+        init=Constant(1),
+    )
+    bags = Bags.from_lengths(
+        torch.zeros(1).long().to(where[1]), torch.ones(1, 1).long().to(where[1])
+    )
+    for step, expected in enumerate(TRACES[line]["trace"], 1):
+        # With gradients of -1, v equals the step, so this rate makes the update exactly +1.
+        lookup.shards[0].hyper["lr"] = step**0.5
+        (-lookup(bags)).sum().backward()
+        found = [weights_of(lookup, name)[0][0, 0].item() for name in ("weight", "ema")]
+        assert found == pytest.approx(expected, rel=1e-5)
+
+
+@st.composite
+def ensembles(draw):
+    mode = draw(st.sampled_from(["scaling", "nesterov", "ema"]))
+    reset = draw(st.sampled_from(["warmup", "periodic", "both"]))
+    return EnsembleRowwiseAdagrad(
+        step_mode=mode,
+        ema_reset=reset,
+        step_ema=draw(st.integers(1, 5)),
+        step_swap=draw(st.integers(1, 6)),
+        step_start=draw(st.integers(reset != "warmup", 8)),
+        step_ema_coef=draw(st.floats(-0.8 if mode == "nesterov" else 0, 0.9)),
+        ema_init=draw(st.sampled_from(["weights", "zeros"])),
+    )
+
+
+@pytest.mark.parametrize("where", ALL_BACKENDS, ids="-".join)
+@given(rule=ensembles(), events_per_sweep=st.sampled_from([1, 4, 4096]), pooled=st.booleans())
+def test_lazy_catching_up_equals_sweeping_the_table(where, rule, events_per_sweep, pooled):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backlog, "EVENTS_PER_SWEEP", events_per_sweep)
+        lookup = make_lookup(where, [(30, 8)], pooled=pooled, optimizer=rule)
+        train_beside_oracle(lookup, steps=16, batch_size=2)
+
+
+@pytest.mark.parametrize("where", ALL_BACKENDS, ids="-".join)
+def test_an_event_writes_only_the_rows_that_are_looked_up(where):
+    rule = EnsembleRowwiseAdagrad(step_mode="scaling", step_ema=1, step_swap=1, step_ema_coef=0.5)
+    lookup = make_lookup(where, [(1000, 4)], optimizer=rule, init=Constant(1))
+    train(lookup, 3, batch_size=2)
+    assert (lookup.shards[0].arrays["weight"] == 1).all(1).sum() >= 1000 - 18
+    assert weights_of(lookup)[0].median() == 0.125
+
+
+@pytest.mark.parametrize("where", FULL_BACKENDS, ids="-".join)
+def test_evaluating_and_abandoned_steps_write_nothing(where):
+    rule = EnsembleRowwiseAdagrad(step_ema=2, step_swap=2)
+    lookup = make_lookup(where, [(30, 10)], optimizer=rule, dtype=Dtypes("bf16"))
+    train(lookup, 5, batch_size=2)
+    before = {name: array.clone() for name, array in lookup.shards[0].arrays.items()}
+    bags = random_bags(lookup, torch.Generator().manual_seed(9))
+    seen = lookup(bags, training=False)
+    lookup(bags)
+    assert torch.equal(seen, lookup(bags, training=False))
+    assert all(torch.equal(array, before[name]) for name, array in lookup.shards[0].arrays.items())
