@@ -110,21 +110,23 @@ class Builder:
         if _is_sequence(arm):
             return self._sequence(arm, value if isinstance(value, list) else [value], key)
         if _is_mapping(arm):
-            name_hint, hint = get_args(arm) or (str, Any)
-            items = {
-                self.build(name_hint, name, key).value: self.build(hint, item, join(key, name))
-                for name, item in value.items()
-                # Layers merge, so null is the way to take out an entry of an earlier one.
-                if item is not None or hint is Any
-            }
-            return Built(
-                {name: item.value for name, item in items.items()},
-                {name: item.stored for name, item in items.items()},
-            )
+            return self._mapping(arm, value, key)
         if class_of(arm):
             return self._instance(arm, value, key)
         scalar = _scalar(arm, value, key)
         return Built(Path(scalar).expanduser() if arm is Path else scalar, scalar)
+
+    def _mapping(self, arm: Any, values: Tree, key: str) -> Built:
+        name_hint, hint = get_args(arm) or (str, Any)
+        built, stored = {}, {}
+        for given, value in values.items():
+            name = self.build(name_hint, given, key).value
+            # Layers merge, so null is the way to take out an entry of an earlier one.
+            if value is None and hint is not Any:
+                stored[name] = None
+            else:
+                built[name], stored[name] = self.build(hint, value, join(key, name))
+        return Built(built, stored)
 
     def _sequence(self, arm: Any, values: list[Any], key: str) -> Built:
         kind, hints = get_origin(arm) or arm, get_args(arm)
@@ -179,7 +181,7 @@ class Builder:
             if value is None and spec.default is None:
                 arguments[name] = stored[name] = None
                 continue
-            if dataclasses.is_dataclass(spec.default):
+            if dataclasses.is_dataclass(spec.default) or isinstance(spec.default, Mapping):
                 value = merge(to_plain(spec.default, spec.hint, sparse=True), value, path)
             arguments[name], stored[name] = self.build(spec.hint, value, path)
         return arguments, stored
@@ -202,9 +204,9 @@ def to_plain(value: Any, hint: Any = Any, sparse: bool = False) -> Any:
             if not (sparse and getattr(value, name) == key.default)
         }
     if isinstance(value, Mapping):
-        return {name: to_plain(item) for name, item in value.items()}
+        return {name: to_plain(item, _item_hint(hint), sparse) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
+        return [to_plain(item, _item_hint(hint), sparse) for item in value]
     if isinstance(value, Path):
         return str(value)
     if type(value) in _SCALARS:
@@ -238,6 +240,10 @@ def class_of(arm: Any) -> type | None:
         return get_args(arm)[0]
     is_ours = isinstance(arm, type) and arm.__module__.startswith("recsys.")
     return arm if is_ours or (isinstance(arm, type) and dataclasses.is_dataclass(arm)) else None
+
+
+def _item_hint(hint: Any) -> Any:
+    return next((item for item in reversed(get_args(hint)) if item is not ...), Any)
 
 
 def _is_sequence(arm: Any) -> bool:

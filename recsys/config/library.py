@@ -5,19 +5,20 @@ them, into one tree that no longer tells a recipe's values from an option's, and
 state that a caller's own Hydra application may hold. So this file uses the layer beneath it.
 """
 
-import hashlib
+import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import yaml
-from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.defaults_list import create_defaults_list
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_store import ConfigStore
 from hydra.core.default_element import ResultDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -51,9 +52,7 @@ class Library:
             if not folder.is_dir():
                 raise UserError(f"--config-dir {config_dir}: there is no such folder.")
             self._folders.insert(0, folder.resolve())
-        self._search_path = create_config_search_path(None)
-        for folder in reversed(self._folders):
-            self._search_path.prepend("main", f"file://{folder}")
+        self._repository = _Repository(self._folders)
 
     def options(self, group: str) -> list[str]:
         return sorted(
@@ -110,37 +109,58 @@ class Library:
             raise SettingError(key or group, name, problem)
         try:
             node = OmegaConf.load(Path(name).expanduser())
+            if not isinstance(node, DictConfig):
+                raise ValueError("it must hold `key: value` lines, not a list.")
+            return self._repository.adopt(group, name, node)
         except _UNREADABLE as error:
             raise SettingError(key or group, name, f"cannot be read: {_reason(error)}") from None
-        if not isinstance(node, DictConfig):
-            raise SettingError(key or group, name, "must hold `key: value` lines, not a list.")
-        alias = "file_" + hashlib.sha256(repr(node).encode()).hexdigest()[:12]
-        ConfigStore.instance().store(alias, node, group=group)
-        return alias
 
     def _load(self, name: str, *choices: str) -> list[Tree]:
-        # A new one each time, since it takes a copy of the store that `_find` adds to.
-        repository = CachingConfigRepository(ConfigRepository(self._search_path))
         try:
             with warnings.catch_warnings():
                 # Hydra remarks on a missing `_self_`, and then does what the author meant.
                 warnings.simplefilter("ignore", UserWarning)
                 overrides = OverridesParser.create().parse_overrides(list(choices))
-                found = create_defaults_list(repository, name, overrides, False, False)
-            return [_layer(repository, entry) for entry in found.defaults]
+                found = create_defaults_list(self._repository, name, overrides, False, False)
+            return [self._repository.layer(entry) for entry in found.defaults]
         except _UNREADABLE as error:
             raise UserError(f"A config file cannot be used: {_reason(error)}") from None
 
 
-def _layer(repository: CachingConfigRepository, entry: ResultDefault) -> Tree:
-    loaded = repository.load_config(str(entry.config_path))
-    assert loaded is not None
-    values = OmegaConf.to_container(loaded.config)
-    if not isinstance(values, dict):
-        raise ValueError(f"{entry.config_path}.yaml must hold `key: value` lines, not a list.")
-    # A recipe is about the whole config, whether or not it says `@package _global_`.
-    path = [part for part in str(entry.package).split(".") if part not in ("", "experiment")]
-    return nest(path, values)
+class _Repository(ConfigRepository):
+    """Folders of YAML files and single files, without Hydra's plugins and its global store."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.sources = [FileConfigSource("main", f"file://{folder}") for folder in folders]
+        self._loaded: dict[str, ConfigResult | None] = {}
+
+    def adopt(self, group: str, path: str, node: DictConfig) -> str:
+        """Make one file an option of `group`, and return its name as such."""
+        name = f"{len(self._loaded)}_" + re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII)
+        result = ConfigResult("main", path, node, header={"package": None})
+        defaults = self._extract_defaults_list(path, node)
+        result.defaults_list = self._create_defaults_list(path, defaults)
+        self._loaded[f"{group}/{name}"] = result
+        return name
+
+    def config_exists(self, config_path: str) -> bool:
+        return self.load_config(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        if config_path not in self._loaded:
+            self._loaded[config_path] = super().load_config(config_path)
+        result = self._loaded[config_path]
+        if result and config_path.startswith("experiment/"):
+            result.header["package"] = "_global_"  # A recipe need not say so itself.
+        return result
+
+    def layer(self, entry: ResultDefault) -> Tree:
+        loaded = self.load_config(str(entry.config_path))
+        assert loaded is not None
+        values = OmegaConf.to_container(loaded.config)
+        if not isinstance(values, dict):
+            raise ValueError(f"{entry.config_path}.yaml must hold `key: value` lines, not a list.")
+        return nest(entry.package.split(".") if entry.package else [], values)
 
 
 def _torch_optimizers() -> dict[str, str]:

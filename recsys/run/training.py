@@ -43,7 +43,7 @@ def train_config(config: Config) -> dict[str, Any]:
             warn(warning)
         objective = make_objective(model, dataset.encoder)
         plan = plan_tables(config, model, dataset.encoder, cluster)
-        identity = _identity(config, dataset) | {"model": model_spec(model)}
+        identity = _identity(config, dataset) | model_spec(model)
 
         with RunFolder(config.run_dir or new_run_dir(RUNS, _label(config))) as folder:
             sharded = apply_plan(
