@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from recsys.optim import simd
+from recsys.kernels import simd
 from recsys.optim.rule import (
     CompiledRule,
     Kernel,

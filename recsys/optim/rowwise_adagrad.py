@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from recsys.errors import require, require_one_of
-from recsys.optim import simd
+from recsys.kernels import simd
 from recsys.optim.rule import (
     CompiledRule,
     Kernel,

@@ -23,6 +23,7 @@ from recsys.embedding import TableOptions
 from recsys.errors import UserError, require, require_one_of
 from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import assign_options
+from recsys.sharding.noise import quietly
 from recsys.sharding.plan import Plan, make_plan
 from recsys.sharding.sharder import make_sharders
 
@@ -100,16 +101,17 @@ def apply_plan(
     comm.together(lambda: _check_disk_room(plan, Path(directory)))
     precision = CommType(comm_dtype)
     codecs = get_qcomm_codecs_registry(QCommsConfig(precision, precision), device=device)
-    parallel = DistributedModelParallel(
-        model,
-        device=device,
-        plan=plan.torchrec,
-        sharders=make_sharders(plan.options, seed, directory, codecs),
-        init_data_parallel=comm.world_size() > 1,
-        data_parallel_wrapper=DefaultDataParallelWrapper(
-            allreduce_comm_precision=comm_dtype if reduced else None
-        ),
-    )
+    with quietly():
+        parallel = DistributedModelParallel(
+            model,
+            device=device,
+            plan=plan.torchrec,
+            sharders=make_sharders(plan.options, seed, directory, codecs),
+            init_data_parallel=comm.world_size() > 1,
+            data_parallel_wrapper=DefaultDataParallelWrapper(
+                allreduce_comm_precision=comm_dtype if reduced else None
+            ),
+        )
     dense = parallel._dmp_wrapped_module
     if not isinstance(dense, DistributedDataParallel):
         dense.to(device)

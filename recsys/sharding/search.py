@@ -1,7 +1,6 @@
 """TorchRec's planner, searching over our candidates with our sizes and costs."""
 
 import contextlib
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +28,7 @@ from recsys.embedding.options import SPLITS_COLUMNS
 from recsys.embedding.spec import ShardSpec
 from recsys.sharding.cluster import GIB, Cluster
 from recsys.sharding.declared import DeclaredTable, collections_of, tables_of
+from recsys.sharding.noise import quietly
 from recsys.sharding.routes import to_torchrec_name
 
 TIERS = {"hbm": "GPU memory", "ddr": "RAM", "ssd": "disk space"}
@@ -92,7 +92,7 @@ class Problem:
                 partitioner=GreedyPerfPartitioner(order),
                 stats=NoopEmbeddingStats(),
             )
-            with contextlib.suppress(PlannerError), _no_log_warnings():
+            with contextlib.suppress(PlannerError), quietly():
                 return planner.plan(self.model, sharders)
         return None
 
@@ -169,17 +169,6 @@ class Problem:
         send = self.batch_size * (8 * vectors * spec.shape[1] + 8 * ids) / _LINK_SPEED[device]
         extra = 0 if sharding == "table_wise" else _SPLIT_SECONDS[device]
         return Perf(self.batch_size * ids * touch, send + extra, 0, 0)
-
-
-@contextlib.contextmanager
-def _no_log_warnings() -> Iterator[None]:
-    """TorchRec warns of every `data_parallel` table and of every proposal that doesn't fit."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def _storage_of(spec: ShardSpec) -> Storage:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from recsys.models.layers.dot_kernels import FusedDot
 from recsys.models.layers.tables import join
 
 
@@ -22,6 +23,8 @@ class DotInteraction(nn.Module):
         self.out_width = len(self.pairs) + width * has_dense
 
     def forward(self, dense: Tensor | None, fields: Tensor) -> Tensor:
+        if dense is not None and FusedDot.suits(dense, fields):
+            return FusedDot.apply(dense, fields)
         vectors = fields if dense is None else join(dense.unsqueeze(1), fields)
         products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
         products = products.gather(1, self.pairs.expand(len(products), -1))

@@ -13,7 +13,7 @@ from recsys.embedding.backends.cpu.grouping import (
     sort_by_row,
 )
 from recsys.embedding.backends.cpu.job import array_at, job_at, shard_at
-from recsys.embedding.backends.cpu.memory import (
+from recsys.kernels.memory import (
     call_rule,
     floats,
     int16s,
@@ -25,7 +25,7 @@ from recsys.embedding.backends.cpu.memory import (
     store,
     take_ticket,
 )
-from recsys.optim.simd import LANES, inline, zeros
+from recsys.kernels.simd import LANES, inline, zeros
 from recsys.seeding import GAMMA, MIX_1, MIX_2
 
 _USES_AHEAD = 16

@@ -10,11 +10,11 @@ from recsys.embedding.backends.backend import Backend, Site
 from recsys.embedding.backends.cpu import backward, forward
 from recsys.embedding.backends.cpu.buffers import Buffers
 from recsys.embedding.backends.cpu.job import ARRAY, JOB, SHARD, SIGNATURE
-from recsys.embedding.backends.cpu.threads import run_on_threads
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
-from recsys.optim import simd
+from recsys.kernels import simd
+from recsys.kernels.threads import run_on_threads
 from recsys.optim.rule import CompiledRule
 
 _IDS_PER_THREAD = 1024

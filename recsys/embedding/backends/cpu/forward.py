@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from recsys.embedding.backends.cpu.job import array_at, job_at, shard_at
-from recsys.embedding.backends.cpu.memory import (
+from recsys.kernels.memory import (
     floats,
     int16s,
     int64s,
@@ -17,7 +17,7 @@ from recsys.embedding.backends.cpu.memory import (
     stream,
     take_ticket,
 )
-from recsys.optim.simd import inline, zeros
+from recsys.kernels.simd import inline, zeros
 
 _AHEAD = 16
 """How many ids early a row is prefetched."""

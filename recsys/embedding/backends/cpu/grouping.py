@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from recsys.embedding.backends.cpu.memory import int32s, int64s
-from recsys.optim.simd import inline
+from recsys.kernels.memory import int32s, int64s
+from recsys.kernels.simd import inline
 
 LOW_HALF = 2**32 - 1
 _MAX_DIGIT_BITS = 11

@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from recsys.embedding.backends.cpu.memory import record_in
+from recsys.kernels.memory import record_in
 
 
 def _record(*names: str) -> np.dtype:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +97,10 @@ _define_operator("fmul", operator.mul, operator.imul)
 _define_operator("fdiv", operator.truediv, operator.itruediv)
 
 
+def _mask(lanes: Sequence[int]) -> Any:
+    return ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
+
+
 def _call_llvm(builder: Any, name: str, *args: Any) -> Any:
     kind = args[0].type
     suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
@@ -140,14 +144,30 @@ def total(_: Any, x: Any) -> Any:
         value, lanes = args[0], x.lanes
         while lanes > 1:
             lanes //= 2
-            masks = (
-                ir.Constant(ir.VectorType(_INT32, lanes), list(range(s, s + lanes)))
-                for s in (0, lanes)
-            )
+            masks = _mask(range(lanes)), _mask(range(lanes, 2 * lanes))
             value = builder.fadd(*(builder.shuffle_vector(value, value, mask) for mask in masks))
         return builder.extract_element(value, _INT32(0))
 
     return types.float32(x), generate
+
+
+@intrinsic
+def totals(_: Any, vectors: Any) -> Any:
+    """For a tuple of 8 vectors of 8 lanes, the vector of their sums."""
+    # Neighbours within each half first, which x86 adds in one instruction; then the halves.
+    neighbours, halves = ([0, 2, 8, 10, 4, 6, 12, 14], 1), ([0, 1, 2, 3, 8, 9, 10, 11], 4)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[0])
+        for lanes, distance in (neighbours, neighbours, halves):
+            masks = _mask(lanes), _mask([lane + distance for lane in lanes])
+            values = [
+                builder.fadd(*(builder.shuffle_vector(a, b, mask) for mask in masks))
+                for a, b in zip(values[::2], values[1::2], strict=True)
+            ]
+        return values[0]
+
+    return vectors.dtype(vectors), generate
 
 
 @intrinsic

@@ -1,0 +1,29 @@
+"""Every benchmark of speed and memory, one after the other, each in a process of its own."""
+
+import argparse
+import subprocess
+import sys
+
+ON_A_DEVICE = (
+    ["kernel", "--rule", "rowwise_adagrad", "adam"],
+    ["ensemble"],
+    ["training"],
+    ["disk"],
+    ["checkpoint"],
+)
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    device = flags.parse_args().device
+    for name, *arguments in [
+        *([*command, "--device", device] for command in ON_A_DEVICE),
+        ["data"],
+    ]:
+        print(f"\n$ python -m benchmarks.{name}", *arguments, flush=True)
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The DLRM of the training benchmark: its log, and our own trainer on it."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import nn
+
+from benchmarks.harness import draw_ids
+from recsys import comm
+from recsys.config import build_option
+from recsys.data import Dataset, DataSettings, Feature, prepare
+from recsys.embedding import TableOptions
+from recsys.models import DLRM, Inputs, build_model
+from recsys.optim import RowwiseAdagrad, Schedule
+from recsys.sharding import ShardedTables, apply_plan
+from recsys.sharding.parallel import plan
+from recsys.training import RunFolder, Trainer
+from recsys.training.objectives import make_objective
+from recsys.training.settings import CheckpointSettings, TrainerSettings
+
+IDS = [f"C{i}" for i in range(26)]
+NUMBERS = [f"I{i}" for i in range(13)]
+BOTTOM, TOP = [512, 256, 64], [512, 256]
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int = 200_000
+    batch: int = 2048
+    batches: int = 100
+
+
+def prepare_log(size: Size, folder: Path) -> Path:
+    generator, count = np.random.default_rng(0), size.batch * size.batches
+    columns = {name: draw_ids(count, size.rows, True, generator) for name in IDS}
+    columns |= {name: generator.normal(size=count) for name in NUMBERS}
+    columns["label"] = (
+        generator.logistic(size=count) + columns["I0"] + columns["C0"] % 2 > 1
+    ).astype(int)
+    pq.write_table(pa.table(columns), folder / "log.parquet")
+    settings = DataSettings(
+        str(folder / "log.parquet"),
+        label="label",
+        numbers=tuple(NUMBERS),
+        features={name: Feature(hash_rows=size.rows) for name in IDS},
+        valid_fraction=0,
+        test_fraction=0,
+    )
+    return prepare(settings, progress=False)
+
+
+class OurTrainer:
+    """The objects that `recsys train` builds, with the loop that it runs."""
+
+    def __init__(self, data: Path, size: Size, width: int, device: torch.device) -> None:
+        dataset = Dataset(data)
+        model = build_model(
+            partial(DLRM, bottom=BOTTOM, top=TOP), Inputs(dataset.features, width), 0
+        )
+        self.layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        self.plan = plan(
+            model, TableOptions(RowwiseAdagrad(lr=0.05, eps=1e-8)), batch_size=size.batch
+        )
+        sharded = apply_plan(model, self.plan, device=device)
+        self.tables = ShardedTables(sharded)
+        self.loader = dataset.loader(
+            "train", size.batch, rank=comm.rank(), world_size=comm.world_size()
+        )
+        self.train_steps = Trainer(
+            model=sharded,
+            objective=make_objective(model),
+            train=self.loader,
+            valid=None,
+            test=None,
+            make_optimizer=build_option("dense_optimizer", "adam", lr=1e-3),
+            schedule=Schedule(),
+            settings=TrainerSettings(batch_size=size.batch),
+            checkpoint=CheckpointSettings(),
+            folder=RunFolder(data.parent / "run"),
+            identity={},
+        ).train_steps

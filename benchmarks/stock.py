@@ -1,0 +1,71 @@
+"""DLRM as a competent stock TorchRec script trains it."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.datasets.utils import Batch
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.optim import RowWiseAdagrad
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from recsys import comm
+
+
+class StockTrainer:
+    """FBGEMM's fused rowwise Adagrad, evenly spread tables, fused Adam and the usual pipeline."""
+
+    def __init__(
+        self,
+        batches: Sequence[Batch],
+        rows: int,
+        width: int,
+        bottom: list[int],
+        top: list[int],
+        device: torch.device,
+    ) -> None:
+        names = batches[0].sparse_features.keys()
+        configs = [EmbeddingBagConfig(rows, width, name, feature_names=[name]) for name in names]
+        bags = EmbeddingBagCollection(configs, device=torch.device("meta"))
+        bottom = bottom if bottom[-1] == width else [*bottom, width]
+        self.dlrm = DLRM(bags, batches[0].dense_features.shape[1], bottom, [*top, 1], device)
+        apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": 0.05, "eps": 1e-8})
+        sharder = EmbeddingBagCollectionSharder()
+        ranks = {name: table_wise(i % comm.world_size()) for i, name in enumerate(names)}
+        plan = construct_module_sharding_plan(
+            bags, ranks, sharder, comm.local_world_size(), comm.world_size(), device.type
+        )
+        self.model = DistributedModelParallel(
+            DLRMTrain(self.dlrm),
+            device=device,
+            plan=ShardingPlan({"model.sparse_arch.embedding_bag_collection": plan}),
+            sharders=[sharder],
+            init_data_parallel=comm.world_size() > 1,
+        )
+        self._dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
+        adam = KeyedOptimizerWrapper(
+            self._dense, lambda p: torch.optim.Adam(p, lr=1e-3, fused=True)
+        )
+        optimizer = CombinedOptimizer([self.model.fused_optimizer, adam])
+        self._pipeline = TrainPipelineSparseDist(self.model, optimizer, device)
+        self._batches = itertools.cycle(batches)
+
+    def train_steps(self, steps: int) -> None:
+        for _ in range(steps):
+            self._pipeline.progress(self._batches)
+
+    def dense_parameters(self) -> list[Tensor]:
+        return list(self._dense.values())
+
+    def local_table(self, name: str) -> list[Tensor]:
+        """The table, on the rank that holds it."""
+        state = self.dlrm.sparse_arch.embedding_bag_collection.state_dict()
+        return [shard.tensor for shard in state[f"embedding_bags.{name}.weight"].local_shards()]

@@ -1,0 +1,1 @@
+"""What our Numba kernels are built from: vectors, raw memory and threads."""
