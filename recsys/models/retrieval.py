@@ -24,6 +24,8 @@ class Found:
     """[U, k] positions in the catalog of items, best first; -1 where too few are left."""
     scores: Tensor
     """[U, k]."""
+    left_out: Tensor
+    """[2, pairs]: the seen pairs, as a position in `users` and one in the catalog of items."""
 
 
 def search(
@@ -48,15 +50,14 @@ def search(
         first, last = start + batch.offset, start + batch.offset + len(vectors)
         start += batch.total_rows
         offsets = seen[0][min(first, start) : min(last, start) + 1]
-        seen_rows = torch.tensor(np.repeat(np.arange(len(vectors)), np.diff(offsets)))
-        seen_items = torch.tensor(seen[1][offsets[0] : offsets[-1]], dtype=torch.int64)
-        scores, best = _best(vectors, catalog, seen_rows.to(device), seen_items.to(device), k)
-        yield Found(torch.arange(first, last, device=device), best, scores)
+        rows = np.repeat(np.arange(len(vectors)), np.diff(offsets))
+        left_out = torch.tensor(np.stack([rows, seen[1][offsets[0] : offsets[-1]]]), device=device)
+        scores, best = _best(vectors, catalog, left_out, k)
+        yield Found(torch.arange(first, last, device=device), best, scores, left_out)
 
 
-def _best(
-    vectors: Tensor, catalog: Tensor, seen_rows: Tensor, seen_items: Tensor, k: int
-) -> tuple[Tensor, Tensor]:
+def _best(vectors: Tensor, catalog: Tensor, left_out: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    seen_rows, seen_items = left_out
     scores, items = vectors[:, :0], seen_items.new_zeros(len(vectors), 0)
     step = _SCORES_AT_ONCE // max(len(vectors), 1)
     for start in range(0, len(catalog), step):

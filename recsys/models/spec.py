@@ -1,15 +1,15 @@
 """A model's architecture as JSON, and back, without importing anything that the JSON names."""
 
 import inspect
-import json
 from functools import partial
 from typing import Any
 
-from recsys.errors import UserError
+from recsys.errors import UserError, require
 from recsys.features import Features
 from recsys.models.base import Inputs, Model, build_model
 
 _PACKAGE = "recsys.models"
+_CLASS_KEY = "model._target_"
 
 
 def class_name(cls: type) -> str:
@@ -19,7 +19,7 @@ def class_name(cls: type) -> str:
 
 
 def model_spec(model: Model) -> dict[str, Any]:
-    """Everything but the features and the weights. Defaults are spelt out, as they may change."""
+    """The settings that shape `model`, by their config keys. Defaults too, as they may change."""
     args, kwargs = model._given
     bound = inspect.signature(type(model).__init__).bind(model, *args, **kwargs)
     bound.apply_defaults()
@@ -32,28 +32,34 @@ def model_spec(model: Model) -> dict[str, Any]:
             arguments[name] = value
     inputs = model.inputs
     return {
-        "class": class_name(type(model)),
-        "arguments": {name: _plain(name, value) for name, value in arguments.items()},
+        _CLASS_KEY: class_name(type(model)),
+        **{f"model.{name}": _plain(name, value) for name, value in arguments.items()},
         "embedding_dim": inputs.embedding_dim,
-        "dims": dict(sorted(inputs.widths_given.items())),
+        **{f"tables.{name}.dim": width for name, width in inputs.widths_given.items()},
     }
 
 
 def _plain(name: str, value: object) -> Any:
-    try:
-        return json.loads(json.dumps(value))
-    except TypeError:
-        raise UserError(
-            f"model.{name}={value!r}: a model's settings are stored with its weights, so each "
-            "must be a number, string, boolean, null, or a list or mapping of those."
-        ) from None
+    if isinstance(value, list | tuple):
+        return [_plain(name, entry) for entry in value]
+    problem = (
+        "a model's settings are stored with its weights, so each must be a number, string, "
+        "boolean, null or a list of those."
+    )
+    require(isinstance(value, int | float | str | None), f"model.{name}", value, problem)
+    return value
 
 
 def model_from_spec(
     spec: dict[str, Any], features: Features, model_class: type[Model] | None = None
 ) -> Model:
-    """A fresh model with tables on `meta`. A user's own class must be handed in."""
-    stored = spec["class"]
+    """A fresh model with tables on `meta`. A user's own class must be handed in.
+
+    Keys of `spec` that `model_spec` doesn't make are passed over.
+    """
+    stored = str(spec[_CLASS_KEY])
+    keys = [key for key in spec if key.startswith("model.") and key != _CLASS_KEY]
+    arguments = {key.removeprefix("model."): spec[key] for key in keys}
     ours = {class_name(cls): cls for cls in Model.__subclasses__()}
     if model_class is None and not (stored.startswith(f"{_PACKAGE}.") and stored in ours):
         raise UserError(
@@ -65,8 +71,12 @@ def model_from_spec(
     if cls.__name__ != stored.rpartition(".")[2]:
         raise UserError(f"The model's class is {stored!r}, but {class_name(cls)!r} was given.")
     try:
-        inspect.signature(cls.__init__).bind(None, None, **spec["arguments"])
+        inspect.signature(cls.__init__).bind(None, None, **arguments)
     except TypeError as error:
         raise UserError(f"The stored settings don't fit {class_name(cls)}: {error}.") from None
-    inputs = Inputs(features, spec["embedding_dim"], spec["dims"].get)
-    return build_model(partial(cls, **spec["arguments"]), inputs, seed=0)
+    inputs = Inputs(
+        features,
+        spec["embedding_dim"],
+        lambda name, default: spec.get(f"tables.{name}.dim", default),
+    )
+    return build_model(partial(cls, **arguments), inputs, seed=0)

@@ -65,17 +65,26 @@ class Retrieval:
         slices = (SEARCH_BATCH, comm.rank(), comm.world_size())
         with evaluating(module) as device:
             pairs, wanted, counts = self._held_out(batches, len(users), len(items), device)
-            if not wanted.any():
-                raise UserError(f"The {part} data has no interaction of a user whom the run knows.")
+
+            def is_held_out(user: Tensor, item: Tensor) -> Tensor:
+                keys = user * len(items) + item
+                return (pairs[torch.searchsorted(pairs, keys)] == keys) & (item >= 0)
+
             metric = RetrievalMetrics(self.top_k).to(device)
             seen, k = self.encoder.interactions(past), max(self.top_k)
             for found in search(
                 module, users.batches(*slices), items.batches(*slices), seen, k, device
             ):
-                offered = found.users.unsqueeze(1) * len(items) + found.items
-                hits = pairs[torch.searchsorted(pairs, offered)] == offered
-                metric.update(hits & (found.items >= 0), wanted[found.users])
+                # A repeat of a seen item is never offered, so it is not asked for either.
+                rows, seen_items = found.left_out
+                repeats = rows[is_held_out(found.users[rows], seen_items)]
+                new = wanted[found.users] - repeats.bincount(minlength=len(found.users))
+                metric.update(is_held_out(found.users.unsqueeze(1), found.items), new)
         metrics, watched = metric.compute(), f"recall@{self.top_k[0]}"
+        if not metrics["users"]:
+            raise UserError(
+                f"In the {part} data, no user whom the run knows meets an item that is new to them."
+            )
         return Evaluation(metrics | counts, watched, metrics[watched])
 
     def _positive_weights(self, batch: Batch) -> Tensor:

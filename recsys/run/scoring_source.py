@@ -1,0 +1,96 @@
+"""A trained model ready to score, from a run or from an export."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from recsys import comm
+from recsys.data import Encoder
+from recsys.errors import SettingError, UserError, require
+from recsys.inference.export import is_export, read_export
+from recsys.inference.scorer import BATCH_SIZE
+from recsys.models import Model
+from recsys.models.spec import model_from_spec
+from recsys.run.stored import table_options_of
+from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
+from recsys.training import best_checkpoint, load_weights
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Model
+    module: nn.Module
+    """What to call: `model` itself, or its sharded form, which all ranks must call."""
+    encoder: Encoder
+    run: Path | None = None
+    tables: ShardedTables | None = None
+
+
+@contextmanager
+def open_trained(source: Path, model_class: str | None, device_type: str) -> Iterator[Trained]:
+    """A run's best weights sharded over the ranks, or an export on each. All ranks must call."""
+    device = comm.start(device_type)
+    with comm.watch_ranks(), ExitStack() as stack:
+        cls = None if model_class is None else _import_class(model_class)
+        if is_export(source):
+            yield comm.together(lambda: from_export(source, cls, device))
+        else:
+            yield _from_run(source, cls, device, stack)
+
+
+def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
+    export = read_export(folder, cls)
+    return Trained(export.model, export.model.to(device), export.encoder)
+
+
+def _from_run(
+    source: Path, cls: type[Model] | None, device: torch.device, stack: ExitStack
+) -> Trained:
+    checkpoint = comm.on_rank_zero(lambda: best_checkpoint(source))
+    run = checkpoint.folder.resolve().parents[1]
+    encoder = Encoder.load(checkpoint.encoder_folder)
+    model = model_from_spec(checkpoint.identity, encoder.features, cls)
+    options = table_options_of(run, table_shapes(model))
+    # Tables on `disk` get files of their own: the run may be read-only, or still training.
+    scratch = Path(stack.enter_context(_scratch_folder(run)))
+    cluster = Cluster.current(device, scratch)
+    lengths = {feature.name: feature.mean_length for feature in encoder.features.ids}
+    plan = comm.on_rank_zero(
+        lambda: make_plan(
+            model, options, cluster=cluster, batch_size=BATCH_SIZE, ids_per_bag=lengths
+        )
+    )
+    module = apply_plan(model, plan, device=device, seed=0, directory=scratch)
+    tables = stack.enter_context(closing(ShardedTables(module)))
+    load_weights(checkpoint, module)
+    return Trained(model, module, encoder, run, tables)
+
+
+def _scratch_folder(run: Path) -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix=".scoring-", dir=run)
+    except OSError:
+        return tempfile.TemporaryDirectory(prefix="recsys-scoring-")
+
+
+def _import_class(dotted: str) -> type[Model]:
+    """The class that the user named, which may lie in the current folder."""
+    module, _, name = dotted.rpartition(".")
+    valid = bool(module) and all(part.isidentifier() for part in dotted.split("."))
+    require(valid, "--model-class", dotted, "must be a dotted name, such as my_models.MyModel.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        cls = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise SettingError("--model-class", dotted, f"can't be imported: {error}.") from None
+    if not (isinstance(cls, type) and issubclass(cls, Model)):
+        raise UserError(f"--model-class {dotted}: must be a subclass of recsys.models.Model.")
+    return cls
