@@ -92,8 +92,13 @@ class Builder:
                 except UserError as error:
                     failures.append(error)
         if len(failures) == 1 or (failures and isinstance(value, dict)):
-            raise failures[0]
-        raise SettingError(key, parsed(value), f"must be {describe(hint)}.")
+            # Of several classes, the one that `_target_` names has the complaint that matters.
+            raise min(failures, key=lambda error: getattr(error, "key", "") == join(key, TARGET))
+        groups = [self.groups[cls] for cls in map(class_of, arms) if cls in self.groups]
+        wanted = (
+            f"one of {', '.join(self.library.options(groups[0]))}" if groups else describe(hint)
+        )
+        raise SettingError(key, parsed(value), f"must be {wanted}.")
 
     def _has_shape_of(self, arm: Any, value: Any) -> bool:
         if value is None or arm is types.NoneType:
@@ -158,7 +163,7 @@ class Builder:
             raise UserError(f"{key} needs an option before its keys: {key}=one of {choices}.")
         cls = base if target is None else locate(target, base, join(key, TARGET), self.trust_code)
         arguments, stored = self._arguments(cls, given, key, skip=int(deferred))
-        if cls is not base:
+        if target is not None:
             stored = {TARGET: str(target)} | stored
         if deferred:
             return Built(Factory(cls, arguments, key, stored), stored)

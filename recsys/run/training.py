@@ -15,6 +15,7 @@ from recsys.run.preparing import prepared_folder, starting_point
 from recsys.run.stored import note_dataset
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.training import RunFolder, Trainer, new_run_dir
+from recsys.training.dense import DenseOptimizer
 from recsys.training.display import say, warn
 from recsys.training.objectives import make_objective
 from recsys.training.report import write_report
@@ -35,6 +36,7 @@ def train_config(config: Config) -> dict[str, Any]:
     with comm.watch_ranks():
         # Whatever can be refused without a run folder comes first, so that none is left behind.
         cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
+        DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         data_folder = prepared_folder(config)
         dataset = Dataset(data_folder)
         say(dataset.describe())

@@ -1,0 +1,165 @@
+"""Write reference.md from the settings' classes and the option files: `make reference`."""
+
+import ast
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+
+from recsys.config.building import arms_of, class_of, describe, to_plain
+from recsys.config.library import GROUPS, Library, shipped_configs
+from recsys.config.schema import GROUP_OF, Settings
+from recsys.config.signatures import NO_DEFAULT, keys_of, locate
+from recsys.config.tables import SHARED_KEYS, TableSettings
+from recsys.config.tree import REQUIRED, TARGET
+
+PAGE = Path(__file__).with_name("reference.md")
+INTRODUCTION = """\
+# Config reference
+
+Every key, with its default. [Configuration](configuration.md) tells how to set them.
+`make reference` writes this page from the code, and a test fails when the two differ.
+"""
+
+
+def render() -> str:
+    library = Library()
+    keys = keys_of(Settings)
+    defaults = yaml.safe_load((shipped_configs() / "config.yaml").read_text())["defaults"]
+    chosen = {group: name for item in defaults if item != "_self_" for group, name in item.items()}
+    parts = [INTRODUCTION, "## Top level\n", key_table(Settings, "", defaults=chosen)]
+    shared = ", ".join(f"`{key}`" for key in SHARED_KEYS)
+    parts += ["## tables\n", f"`tables.<name>` takes {shared}, and:\n"]
+    parts += [key_table(TableSettings, "tables.<name>.", without=set(SHARED_KEYS))]
+    for name, key in keys.items():
+        base = next(filter(None, map(class_of, arms_of(key.hint))), None)
+        if name in GROUPS and base:
+            parts += [f"## {name}\n", *group_section(library, name, base)]
+        elif base:
+            parts += [f"## {name}\n", key_table(base, f"{name}.")]
+    recipes = [[f"`{name}`", comment("experiment", name)] for name in library.options("experiment")]
+    parts += ["## experiment\n", table(["Recipe", "What it is"], recipes)]
+    return "\n".join(parts)
+
+
+def group_section(library: Library, group: str, base: type) -> Iterator[str]:
+    """A table of the options, then the keys that all share, then those of each class."""
+    rows, names_of = [], {}
+    for name in library.options(group):
+        values = library.option(group, name, group)
+        target = values.pop(TARGET, None)
+        cls = base if target in (None, REQUIRED) else locate(target, object, group, False)
+        ours = cls.__module__.startswith("recsys.")
+        about = comment(group, name) or (summary(cls) if cls is not base and ours else "")
+        if target == REQUIRED:
+            about = f"A subclass of your own, named by `{group}.{TARGET}`."
+        elif ours and cls is not base:
+            names_of.setdefault(declarer(cls) if group == "data" else cls, []).append(
+                f"`{group}={name}`"
+            )
+        elif cls is not base:
+            about = f"`{target}`, with its arguments as keys."
+        own = {k: v for k, v in values.items() if v != getattr(keys_of(cls).get(k), "default", ...)}
+        rows.append([f"`{name}`", about, settings_cell(own)])
+    yield table(["Option", "What it is", "Beyond the defaults"], rows)
+    common = base.__module__.startswith("recsys.") and group not in ("optimizer", "init")
+    if common:
+        yield from with_nested(base, f"{group}.", set())
+    for cls, names in names_of.items():
+        without = {"inputs"} | (set(keys_of(base)) if common and issubclass(cls, base) else set())
+        if keys_of(cls).keys() - without:
+            yield f"### {', '.join(names)}\n"
+            yield from with_nested(cls, f"{group}.", without)
+
+
+def declarer(cls: type) -> type:
+    """The furthest ancestor with the same keys."""
+    return [owner for owner in cls.__mro__[:-1] if keys_of(owner) == keys_of(cls)][-1]
+
+
+def with_nested(cls: type, prefix: str, without: set[str]) -> Iterator[str]:
+    yield key_table(cls, prefix, without=without)
+    for name, key in keys_of(cls).items():
+        for inner in filter(dataclasses.is_dataclass, get_args(key.hint)):
+            if name not in without and isinstance(inner, type) and inner not in GROUP_OF:
+                path = f"{prefix}{name}.{'<name>' if get_args(key.hint)[0] is str else '<n>'}"
+                yield f"#### `{path}`\n"
+                yield key_table(inner, f"{path}.")
+
+
+def key_table(
+    cls: type, prefix: str, without: set[str] | None = None, defaults: dict[str, str] | None = None
+) -> str:
+    rows, meanings = [], descriptions(cls)
+    for name, key in keys_of(cls).items():
+        if name in (without or ()):
+            continue
+        if not meanings.get(name):
+            raise ValueError(f"{cls.__name__}.{name} has no description")
+        values, default = describe(key.hint), "required"
+        if key.default is not NO_DEFAULT:
+            default = f"`{flow(to_plain(key.default, key.hint, sparse=True))}`"
+        for arm in arms_of(key.hint):
+            if group := GROUP_OF.get(class_of(arm) or object):
+                values = f"an option of [{group}](#{group})"
+        if name in (defaults or {}):
+            default = f"`{(defaults or {})[name]}`"
+        rows.append([f"`{prefix}{name}`", values, default.replace("`{}`", ""), meanings[name]])
+    return table(["Key", "Values", "Default", "Meaning"], rows)
+
+
+def descriptions(cls: type) -> dict[str, str]:
+    """The docstring under each field, or each entry of the class's `Args:` section."""
+    found = {}
+    for owner in reversed(cls.__mro__):
+        if not owner.__module__.startswith("recsys."):
+            continue
+        arguments = inspect.cleandoc(owner.__doc__ or "").partition("Args:\n")[2]
+        found |= re.findall(r"^    (\w+): (.*(?:\n {5,}.*)*)", arguments, re.MULTILINE)
+        body: Any = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
+        for field, below in itertools.pairwise(body.body):
+            with contextlib.suppress(AttributeError):
+                if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
+                    found[field.target.id] = below.value.value
+    return found
+
+
+def summary(cls: type) -> str:
+    return inspect.cleandoc(cls.__doc__ or "").partition("\n\n")[0].rstrip(":")
+
+
+def comment(group: str, name: str) -> str:
+    """The first sentence of the comment that opens an option's file."""
+    lines = (shipped_configs() / group / f"{name}.yaml").read_text().splitlines()
+    opening = itertools.takewhile(lambda line: line.startswith("#"), lines)
+    text = " ".join(line.lstrip("# ") for line in opening if "@package" not in line)
+    return re.split(r"(?<=[a-z)`\d]{2}\.) ", text)[0]
+
+
+def settings_cell(values: dict[str, Any]) -> str:
+    text = ", ".join(
+        f"needs `{key}`" if value in (REQUIRED, {}) else f"`{key}={flow(value)}`"
+        for key, value in values.items()
+    )
+    return text if len(text) <= 120 else "sets " + ", ".join(f"`{key}`" for key in values)
+
+
+def flow(value: Any) -> str:
+    return yaml.safe_dump([value], default_flow_style=True, width=9999, sort_keys=False)[1:-2]
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    cells = ([" ".join(cell.split()).replace("|", "\\|") for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")

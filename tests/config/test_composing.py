@@ -1,0 +1,229 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+import torch
+
+from recsys.config import build_option, compose, options
+from recsys.config.library import GROUPS
+from recsys.config.overrides import sweep
+from recsys.embedding import Dtypes, Normal
+from recsys.errors import UserError
+from recsys.optim import SGD, Adam, RowwiseAdagrad, Rule
+
+NEEDS = {
+    ("data", "file"): ["data.path=clicks.csv", "data.label=clicked"],
+    ("data", "described"): ["data.tables.user.rows=10"],
+    ("init", "pretrained"): ["init.path=vectors.npy"],
+    ("optimizer", "custom"): [f"optimizer._target_={__name__}.Signs"],
+    ("model", "custom"): ["model._target_=recsys.models.FM"],
+    ("dense_optimizer", "custom"): ["dense_optimizer._target_=torch.optim.RMSprop"],
+}
+EVERY_OPTION = [(group, name) for group in (*GROUPS, "experiment") for name in options(group)]
+
+
+@dataclass(frozen=True)
+class Signs(Rule):
+    momentum: float = 0.9
+    states: ClassVar = {"m": "full"}
+
+    def update(self, w, g, state, lr, step):
+        w -= lr * state["m"].mul_(self.momentum).add_(g).sign()
+
+
+class Unannotated(torch.nn.Module):
+    def __init__(self, inputs, depth, rate=0.5, activation=torch.relu):
+        super().__init__()
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+@pytest.mark.parametrize(("group", "name"), EVERY_OPTION)
+def test_every_option_composes_and_its_stored_form_composes_to_the_same(group, name, tmp_path):
+    config = compose([f"{group}={name}", *NEEDS.get((group, name), []), "run_dir=here"])
+    stored = write(tmp_path / "config.yaml", config.to_yaml([], Path("here")))
+    again = compose([f"experiment={stored}"])
+    assert again.stored == config.stored
+    assert (again.data, again.tables["any"]) == (config.data, config.tables["any"])
+
+
+def test_an_option_and_its_keys_come_in_any_order_and_need_no_plus():
+    arguments = ["optimizer=adam", "optimizer.lr=1e-3", "+optimizer.beta1=0.5"]
+    assert compose(arguments).optimizer == Adam(lr=0.001, beta1=0.5)
+    assert compose(arguments[::-1]).optimizer == Adam(lr=0.001, beta1=0.5)
+
+
+@pytest.mark.parametrize(("typed", "mode"), [("0", "scaling"), ("1", "nesterov"), ("ema", "ema")])
+def test_step_modes_by_name_or_number(typed, mode):
+    config = compose(["optimizer=ensemble_rowwise_adagrad", f"optimizer.step_mode={typed}"])
+    assert config.optimizer.step_mode == mode
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["007", "1e3", "true", "0.10", "my log (1).csv", "día/[0-9]*.csv", "a=b", "C:\\logs", ",", " "],
+)
+def test_text_arrives_as_typed(text):
+    assert compose(["data=file", f"data.path={text}"]).data.path == text
+
+
+def test_lists_take_accents_one_item_and_an_index():
+    data = ["data=file", "data.path=x"]
+    assert compose([*data, "data.ids=[usuário, item id]"]).data.ids == ("usuário", "item id")
+    assert compose([*data, "data.ids=user"]).data.ids == ("user",)
+    assert compose([*data, "data.ids.1=c", "data.ids=[a,b]"]).data.ids == ("a", "c")
+
+
+def test_null_takes_a_named_entry_out():
+    config = compose(["data=census_income", "data.labels.never_married=null"])
+    assert list(config.data.labels) == ["income"]
+    assert list(compose(["data.features.tags=null"]).data.features) == ["history", "hour"]
+
+
+def test_interpolation_reads_other_keys_and_the_environment(monkeypatch):
+    monkeypatch.setenv("STEPS", "7")
+    config = compose(["seed=3", "run_dir=runs/s${seed}", "trainer.max_steps=${oc.env:STEPS}"])
+    assert (config.run_dir, config.trainer.max_steps) == (Path("runs/s3"), 7)
+
+
+def test_a_nested_policy_is_chosen_by_name():
+    arguments = ["init=pretrained", "init.path=v.parquet", "init.id_column=id"]
+    config = compose([*arguments, "init.fallback.std=0.5", "init.fallback=normal"])
+    assert config.init.fallback == Normal(std=0.5)
+
+
+def test_any_torch_optimizer_by_name_or_by_target():
+    for choice in ("dense_optimizer=nadam", "dense_optimizer._target_=torch.optim.NAdam"):
+        factory = compose([choice, "dense_optimizer.betas=[0.5,0.6]"]).dense_optimizer
+        optimizer = factory([torch.nn.Parameter(torch.zeros(1))])
+        assert type(optimizer) is torch.optim.NAdam
+        assert optimizer.defaults["betas"] == (0.5, 0.6)
+
+
+def test_a_users_classes_get_the_keys_of_their_signatures():
+    rule = ["optimizer=custom", f"optimizer._target_={__name__}.Signs", "optimizer.momentum=0.5"]
+    model = ["model=custom", f"model._target_={__name__}.Unannotated", "model.depth=3"]
+    config = compose(rule + model)
+    assert config.optimizer == Signs(momentum=0.5)
+    assert config.model.arguments == {"depth": 3}
+    with pytest.raises(UserError, match=r"model\.rat is not a setting .* mean 'rate'"):
+        compose([*model, "model.rat=1"])
+
+
+class TestRecipes:
+    RECIPE = """# @package _global_
+defaults:
+  - override /optimizer: adam
+  - _self_
+optimizer: {lr: 0.5, beta1: 0.1}
+dtype: bf16
+trainer: {epochs: 2, batch_size: 64}
+tables:
+  user: {optimizer: {_name_: sgd, lr: 0.25}}
+"""
+
+    @pytest.fixture
+    def folder(self, tmp_path):
+        write(tmp_path / "experiment/mine.yaml", self.RECIPE)
+        return tmp_path
+
+    def test_arguments_go_on_top_of_the_recipe(self, folder):
+        config = compose(["trainer.epochs=3", "optimizer.lr=0.2", "experiment=mine"], folder)
+        assert config.optimizer == Adam(lr=0.2, beta1=0.1)
+        assert (config.trainer.epochs, config.trainer.batch_size) == (3, 64)
+        assert config.dtype == Dtypes("bf16", "bf16")
+        assert config.tables["user"].optimizer == SGD(lr=0.25)
+
+    @pytest.mark.parametrize("name", ["adam", "rowwise_adagrad"])
+    def test_choosing_a_group_drops_the_recipes_values_for_it(self, folder, name):
+        config = compose(["experiment=mine", f"optimizer={name}"], folder)
+        assert config.optimizer == build_option("optimizer", name)
+        assert config.trainer.epochs == 2
+
+    def test_a_recipe_or_an_option_may_be_a_file(self, folder):
+        data = write(folder / "clicks.yaml", "path: clicks.csv\nlabel: clicked\n")
+        config = compose([f"experiment={folder}/experiment/mine.yaml", f"data={data}"])
+        assert (config.optimizer.lr, config.data.label) == (0.5, "clicked")
+
+    def test_a_users_option_beats_ours_and_may_extend_another(self, folder):
+        write(folder / "optimizer/sgd.yaml", "defaults: [rowwise_adagrad, _self_]\nlr: 7\n")
+        assert compose(["optimizer=sgd"], folder).optimizer == RowwiseAdagrad(lr=7)
+
+    @pytest.mark.parametrize(
+        ("text", "message"),
+        [
+            ("trainer: {stepz: 3}", r"trainer\.stepz is not a setting"),
+            ("defaults:\n  - override /model: dlrn", "dlrn"),
+            ("trainer: [", "mine.yaml"),
+            ("- a\n- b", "key: value"),
+            ("format: 2", "Upgrade"),
+        ],
+    )
+    def test_a_bad_recipe_is_a_users_mistake(self, folder, text, message):
+        write(folder / "experiment/mine.yaml", text)
+        with pytest.raises(UserError, match=message):
+            compose(["experiment=mine"], folder)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trainer.epoch=3", r"trainer\.epoch is not a setting.*mean 'epochs'"),
+        ("+trainer.stepz=3", r"trainer\.stepz is not a setting"),
+        ("++trainr.epochs=3", r"trainr\.epochs is not a setting.*mean 'trainer'"),
+        ("optimizer=adamm", "optimizer='adamm'.*mean 'adam'"),
+        ("experiment=mlperf", "experiment='mlperf'.*mlperf_dlrm_v2"),
+        ("experiment=nowhere.yaml", "nowhere.yaml.*cannot be read"),
+        ("optimizer.lr=-1", r"optimizer\.lr=-1"),
+        ("optimizer.lr=nan", r"optimizer\.lr=nan"),
+        ("optimizer.lr=fast", r"optimizer\.lr='fast': must be a number"),
+        ("optimizer.step_mode=1", r"optimizer\.step_mode is not a setting of RowwiseAdagrad"),
+        ("optimizer=ensemble_rowwise_adagrad optimizer.step_mode=3", "step_mode=3.*nesterov"),
+        ("optimizer=ensemble_rowwise_adagrad optimizer.step_mode=true", "step_mode=True"),
+        ("optimizer=custom", r"optimizer\._target_=my_module"),
+        ("optimizer=custom optimizer._target_=nowhere.Rule", "cannot be imported"),
+        ("optimizer=custom optimizer._target_=pathlib.Path", "subclass of recsys.optim"),
+        ("optimizer=null", "optimizer=None: must be one of adagrad"),
+        ("data=described data.tables.a.rows=0", r"data\.tables\.a\.rows=0"),
+        ("init.std=1", "init needs an option"),
+        ("init=pretrained", r"init\.path has no default"),
+        ("trainer.epochs=1.5", "must be a whole number"),
+        ("trainer.batch_size=0", r"trainer\.batch_size=0"),
+        ("trainer.batch_size=true", "must be a whole number"),
+        ("trainer.profile=maybe", "true or false"),
+        ("trainer=fast", "trainer='fast'"),
+        ("placement.state=disc", r"placement\.state='disc'.*mean 'disk'"),
+        ("sharding=rowwise", "sharding='rowwise'.*mean 'row_wise'"),
+        ("sharding=column_wise", "reduces over a whole row"),
+        ("dense_optimizer.learning_rate=1", r"dense_optimizer\.learning_rate is not a setting"),
+        ("model.hidden=[8,x]", r"model\.hidden\.1='x'"),
+        ("seed=1,2", "--multirun"),
+        ("seed=${nothing}", "seed=.*nothing"),
+        ("seed", "key=value"),
+        ("~seed", "cannot be deleted"),
+        ("drop_ids_after=2", "needs init_from"),
+        ("cluster.world_size=0", r"cluster\.world_size=0"),
+    ],
+)
+def test_a_mistake_names_the_key_and_what_would_be_right(arguments, message):
+    with pytest.raises(UserError, match=message):
+        compose(arguments.split())
+
+
+def test_a_sweep_is_the_product_of_its_choices():
+    jobs = sweep(["seed=range(2)", "tables.u*.dim=08,16", "model.hidden=[8,4]", "data.path=é,ü"])
+    assert len(jobs) == 8
+    assert jobs[-1] == (
+        ["seed=1", "tables.u*.dim=16", "model.hidden=[8,4]", "data.path=ü"],
+        {"seed": "1", "tables.u*.dim": "16", "data.path": "ü"},
+    )
+    assert jobs[0][1]["tables.u*.dim"] == "08"
+    assert [values for _, values in sweep(["model.hidden=[8,4],[2]"])] == [
+        {"model.hidden": "[8,4]"},
+        {"model.hidden": "[2]"},
+    ]
