@@ -1,0 +1,43 @@
+# From the repository's root:
+#   docker build -f docker/Dockerfile -t recsys:cpu .
+#   docker build -f docker/Dockerfile -t recsys:cuda --build-arg BUILD=cuda .
+#   docker build -f docker/Dockerfile -t recsys:notebook --target notebook .
+# torch's wheels bring CUDA's libraries, so both builds start from the same base.
+
+FROM python:3.11-slim-bookworm AS wheel
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY packaging packaging
+COPY configs configs
+COPY recsys recsys
+RUN python -m pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
+
+FROM python:3.11-slim-bookworm AS installed
+# cpu or cuda
+ARG BUILD=cpu
+# For the index of torch's CPU wheels, which makes the CPU image several GB smaller.
+ARG PIP_EXTRA_INDEX_URL
+ENV PIP_NO_CACHE_DIR=1 \
+    PATH=/opt/venv/bin:$PATH \
+    RECSYS_CACHE_DIR=/work/.cache \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY packaging /opt/packaging
+COPY --from=wheel /dist /opt/dist
+RUN python -m venv /opt/venv \
+    && /opt/packaging/install.sh /opt/venv/bin/python "$BUILD" /opt/dist/*.whl \
+    && useradd --create-home --uid 1000 recsys \
+    && install -d -o recsys -g recsys /work
+WORKDIR /work
+
+FROM installed AS notebook
+ARG BUILD=cpu
+ARG PIP_EXTRA_INDEX_URL
+RUN /opt/packaging/install.sh /opt/venv/bin/python "$BUILD" "$(ls /opt/dist/*.whl)[notebook]"
+COPY --chown=recsys:recsys notebooks /work/notebooks
+USER 1000
+EXPOSE 8888
+CMD ["jupyter-lab", "--ip=0.0.0.0", "--no-browser", "notebooks/tutorial.ipynb"]
+
+FROM installed AS runtime
+USER 1000
+CMD ["recsys", "--help"]
