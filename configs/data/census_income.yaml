@@ -1,5 +1,5 @@
 # Census-Income (KDD) (US Census Bureau, UCI; CC BY 4.0), with its usual two tasks.
-# One task alone: data.labels={income:{positive:'50000+'}}
+# One task alone: data.labels.never_married=null
 _target_: recsys.data.PublicSet
 folder: census-income
 path: census-income.test.gz

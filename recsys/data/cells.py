@@ -1,6 +1,7 @@
 """Raw cells as text, as exact ids, and as lists."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 
 from recsys.data.chunk import MAX_LIST_LENGTH, BadCells, Notation, refuse
 
-_BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"])
+_BOOLEANS = ("True", "TRUE", "False", "FALSE")
 _LISTED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,\s]+)""")
 _BETWEEN = "\x1f"
 
@@ -77,8 +78,13 @@ def spell_ids(cells: pa.Array, notation: Notation) -> pa.Array:
     if b".0" in content or b",0" in content:
         # ",000" is left alone, since it may be a group of thousands.
         cells = pc.replace_substring_regex(cells, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
+    if not content.isascii():
+        # An accent may be stored with its letter or after it; both are the same text.
+        accented = pc.match_substring_regex(cells, r"[\pM\x{1100}-\x{11FF}]")
+        composed = [unicodedata.normalize("NFC", c) for c in cells.filter(accented).to_pylist()]
+        cells = pc.replace_with_mask(cells, accented, pa.array(composed, pa.string()))
     if b"T" in content or b"F" in content:
-        cells = pc.if_else(pc.is_in(cells, _BOOLEANS), pc.utf8_lower(cells), cells)
+        cells = pc.if_else(pc.is_in(cells, pa.array(_BOOLEANS)), pc.utf8_lower(cells), cells)
     return cells
 
 

@@ -82,6 +82,9 @@ class BadCells(Exception):
         """False where a setting is at fault, so that skipping would lose good rows."""
         self.column = ""
 
+    def __str__(self) -> str:
+        return self.problem
+
     def message(self, chunk: Chunk) -> str:
         row = int(self.bad.argmax())
         value = chunk.table[self.column][row].as_py()

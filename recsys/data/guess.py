@@ -1,17 +1,18 @@
 """Guessing what a column holds from its name and a sample of its cells."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells import flags, list_lengths, matches, split
-from recsys.data.numbers import NUMBER
+from recsys.data.numbers import NUMBER, without_symbol
 from recsys.data.schema import Decision
 from recsys.data.settings import Feature
 from recsys.data.survey import Survey
-from recsys.data.times import TIME, with_format
+from recsys.data.times import SPREADSHEET, TIME, with_format
 
 _CODE_WORDS = (
     "id ids uid uuid guid key code codes idx index row unnamed zip zipcode postcode postal hash "
@@ -24,7 +25,8 @@ _ENTITY_WORDS = (
 )
 _AMOUNT_WORDS = (
     "n num count cnt total sum avg mean min max age price amount cost score rate ratio size "
-    "length duration seconds minutes hours days years clicks views quantity qty rating per"
+    "length duration seconds minutes hours days years clicks views quantity qty rating per "
+    "weeks weight height width distance gain loss income salary revenue value"
 )
 _TIME_WORDS = "time timestamp ts date datetime at epoch dt unixtime day"
 _SEPARATORS = ("|", "^", ";", ",", " ")
@@ -60,27 +62,32 @@ def guess(name: str, survey: Survey) -> Decision:
         return _listed(name, cells, "|", "stored as lists")
     if _is_time(name, distinct, survey):
         return _time(name, distinct, survey)
-    if _is_numeric(cells, distinct):
+    if _is_numeric(bare := without_symbol(cells)):
+        if not bare.equals(cells):
+            return Decision({name: Feature("number", name)}, "amounts with a symbol")
         return _numeric(name, cells.filter(matches(cells, NUMBER)), survey)
     if separator := separator_of(cells):
         return _listed(name, cells, separator, f"split by {separator!r}")
     if _is_unique(cells, survey):
-        return Decision({}, "different in every row")
+        return Decision({}, "hardly ever repeats")
     return Decision({name: Feature("id", name)}, "text")
 
 
 def _is_unique(cells: pa.Array, survey: Survey) -> bool:
     filled = len(cells) >= max(_ENOUGH_ROWS, len(survey.positions) / 2)
-    return filled and len(pc.unique(cells)) == len(cells)
+    # In a small sample of a large log, even users' ids may repeat only a few times.
+    share = 0.99 if len(survey.positions) == survey.rows else 1
+    return filled and len(pc.unique(cells)) >= share * len(cells)
 
 
-def _is_numeric(cells: pa.Array, distinct: pa.Array) -> bool:
+def _is_numeric(cells: pa.Array) -> bool:
     """A few dirty cells don't turn numbers into ids: they are reported when the file is read."""
+    distinct = pc.unique(cells)
     if matches(distinct, "[0-9a-f]{8}|[0-9a-f]{16}").all() and not matches(distinct, r"\d+").all():
         return False
     numeric = matches(distinct, f"{NUMBER}|-")
     if numeric.all():
-        return True
+        return bool(matches(distinct, NUMBER).any())
     mostly = numeric.mean() >= 0.9 or (numeric.sum() > 2 and (~numeric).sum() == 1)
     return bool(mostly and flags(pc.is_in(cells, distinct.filter(numeric))).mean() >= 0.9)
 
@@ -107,7 +114,7 @@ def _numeric(name: str, cells: pa.Array, survey: Survey) -> Decision:
         if len(steps) == len(rows) and (steps == rows).mean() > 0.9:
             return Decision({}, "a row number")
         if named:
-            return Decision({}, "different in every row")
+            return Decision({}, "hardly ever repeats")
     if named:
         return Decision(code, "whole numbers, named as a code")
     if _says(words_of(name), _AMOUNT_WORDS):
@@ -119,23 +126,30 @@ def _numeric(name: str, cells: pa.Array, survey: Survey) -> Decision:
     kinds = len(np.unique(values))
     if 2 < kinds <= min(_FEW_VALUES, len(values) / 10):
         return Decision(code, f"only {kinds} whole numbers")
-    if _is_scattered(values):
+    if _repeat_like_codes(values):
         return Decision(code, "whole numbers that repeat like codes")
     return Decision(number, "whole numbers")
 
 
-def _is_scattered(values: np.ndarray) -> bool:
-    """Whether neighbouring values' frequencies are unrelated. Those of amounts go together."""
+def _repeat_like_codes(values: np.ndarray) -> bool:
+    """Amounts thin out towards their ends, and neighbouring ones are about as common."""
     distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) < 50 or len(values) < 5 * len(distinct) or (distinct % 5 == 0).mean() > 0.4:
+    if len(distinct) < 200 or len(values) < 2 * len(distinct) or distinct[0] < 0:
         return False
+    if (distinct % 5 == 0).mean() > 0.4 or counts.max() > 0.3 * len(values):
+        return False
+    shares = np.linspace(0, 1, 11)
+    flat = np.abs(np.quantile(values, shares) / distinct[-1] - shares).max() < 0.06
     logs = np.log(counts)
-    uneven = counts.var() > 10 * counts.mean() and logs.std() > 0.5
-    return bool(uneven and np.diff(logs).var() > 1.7 * logs.var())
+    uneven = counts.var() > 5 * counts.mean() and np.diff(logs).var() > 1.5 * logs.var()
+    return bool(flat or uneven)
 
 
 def _is_time(name: str, distinct: pa.Array, survey: Survey) -> bool:
-    if pattern := survey.notation.reading.time_format:
+    pattern = survey.notation.reading.time_format
+    if pattern == SPREADSHEET and _could_be_serial_dates(name, distinct):
+        return True
+    if pattern:
         first = distinct[:200].to_pylist()
         if sum(with_format(cell, pattern) is not None for cell in first) >= 0.9 * len(first):
             return True
@@ -149,6 +163,35 @@ def _is_time(name: str, distinct: pa.Array, survey: Survey) -> bool:
     # With no header to go by, only the size of the numbers tells.
     recent = r"(9\d{8}|1\d{9})(\d{3})?"
     return re.fullmatch(r"column\d+", name) is not None and bool(matches(distinct, recent).all())
+
+
+def _could_be_serial_dates(name: str, distinct: pa.Array) -> bool:
+    named = _says(words_of(name), _TIME_WORDS)
+    return named and bool(matches(distinct, r"[345]\d{4}([.,]\d+)?").all())
+
+
+def doubts(name: str, survey: Survey) -> list[str]:
+    """Warnings of cells that may not mean what they are taken for."""
+    distinct = pc.unique(survey.sample[name].drop_null())
+    if not len(distinct):
+        return []
+    if _could_be_serial_dates(name, distinct) and not survey.notation.reading.time_format:
+        return [
+            f"if column {name!r} holds a spreadsheet's dates, set data.time_format=spreadsheet."
+        ]
+    if len(distinct) > _FEW_VALUES and matches(distinct, rf"({NUMBER})\pZ\pL{{1,7}}").mean() > 0.9:
+        return [
+            f"column {name!r} holds amounts with units, such as {distinct[0].as_py()!r}. "
+            "They are taken as text; remove the units to make numbers of them."
+        ]
+    spellings: dict[str, str] = {}
+    for word in distinct.to_pylist() if len(distinct) <= 1000 else ():
+        plain = unicodedata.normalize("NFKC", word).casefold().rstrip(".")
+        other = spellings.setdefault(plain, word)
+        composed = unicodedata.is_normalized("NFC", other + word)
+        if other != word and composed and len(plain) > 1 and plain not in ("true", "false"):
+            return [f"column {name!r} has both {other!r} and {word!r}, which are different ids."]
+    return []
 
 
 def _time(name: str, distinct: pa.Array, survey: Survey) -> Decision:

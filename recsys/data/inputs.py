@@ -46,6 +46,18 @@ class Inputs:
         for i, join in enumerate(settings.joins):
             self.sides.append(self._open_side(join, files[f"joins.{i}.path"], f"joins.{i}"))
         self.names = [*self.log.names, *self.joined]
+        self._check_text_settings()
+
+    def _check_text_settings(self) -> None:
+        if not any(source.has_delimited_text for source in self.parts.values()):
+            problem = f"only delimited text has this, and the log is {self.log.description}"
+            for key in ("header", "delimiter"):
+                require(
+                    getattr(self.settings, key) is None, key, getattr(self.settings, key), problem
+                )
+            for name in self.settings.columns:
+                problem = f"{self.log.description} names its own columns, and this is not one"
+                require(find_column(name, self.log.names) is not None, "columns", name, problem)
 
     def malformed(self) -> Malformed:
         advice = " To skip such rows, set data.skip_malformed=true."

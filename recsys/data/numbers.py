@@ -79,6 +79,7 @@ def _spelled(cells: pa.Array, column: str, mark: str | None, notation: Notation)
     cells = pc.if_else(pc.is_in(lower, pa.array(["-", "nan", "na", "null", "none"])), None, cells)
     for word, digit in (("true", "1"), ("false", "0")):
         cells = pc.if_else(pc.equal(lower, word), digit, cells)
+    cells = without_symbol(cells)
     fits = {name: matches(cells, pattern) for name, pattern in _PATTERNS.items()}
     mark = "point" if exact else mark or _decide_mark(cells, fits, column, notation)
     other = fits["point" if mark == "comma" else "comma"] & ~fits[mark]
@@ -87,6 +88,14 @@ def _spelled(cells: pa.Array, column: str, mark: str | None, notation: Notation)
     refuse(flags(cells.is_valid()) & ~fits[mark], problem)
     cells = pc.replace_substring_regex(cells, f"[{'.' if mark == 'comma' else ','}{_SPACES}+]", "")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast("f8")
+
+
+def without_symbol(cells: pa.Array) -> pa.Array:
+    """Drop a currency or percent sign, where the cells have only one kind."""
+    found = [symbol for symbol in "$€£¥₹%" if pc.match_substring(cells, symbol).true_count]
+    if len(found) != 1:
+        return cells
+    return pc.replace_substring_regex(cells, rf"^(-?)[{found[0]}]\pZ?|\pZ?[{found[0]}]$", r"\1")
 
 
 def _decide_mark(

@@ -24,6 +24,9 @@ from recsys.data.transforms import Transforms
 from recsys.data.writing import write_rows
 from recsys.errors import SettingError, UserError, require
 
+# Raised whenever the same files and settings would give other rows, to leave old caches unused.
+_REVISION = 1
+
 
 def prepare(
     settings: DataSettings,
@@ -49,7 +52,7 @@ def prepare(
                 identity["init_from"] = f"data {previous.fingerprint}, drop_after={drop_after}"
             earlier = previous.transforms if previous else None
             job = _Job(settings, located, files, identity, earlier, drop_after, report)
-            name = digest_of([FORMAT, type(settings).__name__, identity])
+            name = digest_of([FORMAT, _REVISION, type(settings).__name__, identity])
             return build_once(cache_dir() / "prepared" / name, job.build)
     except OSError as error:
         raise UserError(
@@ -132,6 +135,9 @@ def _check_trainable(schema: Schema, inputs: Inputs) -> None:
             f"name the column to predict, from: {', '.join(inputs.log.names[:50])}. For a log of "
             "interactions with no label, set data.user and data.item",
         )
+    if not any(field.kind == "time" for field in schema.fields(labels=True)):
+        pattern = schema.reading.time_format
+        require(pattern is None, "time_format", pattern, "no column holds times that fit it")
     if not schema.features:
         reasons = "; ".join(f"{name}: {found.reason}" for name, found in schema.inferred.items())
         raise UserError(

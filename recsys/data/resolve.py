@@ -6,7 +6,7 @@ from typing import Any
 
 from recsys.data.chunk import find_column
 from recsys.data.files import natural_order
-from recsys.data.guess import guess, separator_of
+from recsys.data.guess import doubts, guess, separator_of
 from recsys.data.inputs import ROLES, Inputs
 from recsys.data.leaks import leak_warnings
 from recsys.data.progress import Report
@@ -17,6 +17,7 @@ from recsys.data.schema import (
     TableSpec,
     fields_of,
     id_feature_of,
+    is_built,
     public_name,
     table_of,
 )
@@ -56,7 +57,8 @@ def resolve(
     whole = look_at_all or (earlier is None and bool(unsettled))
     surveys = _surveys(inputs, set(wanted), whole, report)
     inferred = _infer(inputs, unsettled, surveys, roles, earlier)
-    if "time" not in roles and (settings.split != "random" or _builds_history(declared)):
+    builds = any(map(is_built, declared.values())) and {"user", "item"} <= set(roles)
+    if "time" not in roles and (settings.split != "random" or builds):
         roles["time"] = _only_time(settings, inferred, inputs)
     if "user" in roles:
         roles.setdefault("group", roles["user"])
@@ -75,6 +77,8 @@ def resolve(
         for name, path in inputs.log.all_names().items()
         if name not in inputs.log.names and settings.infer
     ]
+    for name in inferred:
+        warnings += doubts(name, surveys[name])
     if targets:
         warnings += leak_warnings(schema, surveys[min(targets)])
     return Resolved(schema, surveys, warnings)
@@ -188,10 +192,6 @@ def _infer(
         else:
             inferred[name] = guess(name, surveys[name])
     return inferred
-
-
-def _builds_history(features: dict[str, Feature]) -> bool:
-    return any(spec.kind == "history" and spec.column is None for spec in features.values())
 
 
 def _only_time(settings: DataSettings, inferred: dict[str, Decision], inputs: Inputs) -> str:

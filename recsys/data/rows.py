@@ -24,6 +24,8 @@ class RowFormat:
     numbers: int
     tasks: int
     weighted: bool
+    """Whether ids have weights."""
+    sample_weighted: bool
     grouped: bool
     cataloged: bool
 
@@ -101,8 +103,11 @@ class Rows:
         values, weights, lengths = self._jagged(records, size)
         totals = lengths.sum(axis=1)
         if forget is not None and len(chosen := np.flatnonzero(forget[mine] >= 0)):
-            bags = forget[mine][chosen] * size + chosen
-            values[offsets_of(lengths.ravel())[bags[lengths.ravel()[bags] > 0]]] = 0
+            keys = forget[mine][chosen]
+            within = chosen.copy()
+            for place in {place for place in keys.tolist() if self.format.is_bag[place]}:
+                within[keys == place] = offsets_of(lengths[place])[chosen[keys == place]]
+            values[(offsets_of(totals)[keys] + within)[lengths[keys, chosen] > 0]] = 0
         ids = KeyedJaggedTensor(
             keys=self.format.keys,
             values=torch.from_numpy(values),
@@ -112,7 +117,9 @@ class Rows:
             length_per_key=totals.tolist(),
         )
         cataloged = self.format.cataloged
-        all_weights = records["weight"] if world_size == 1 else self.records["weight"][rows]
+        total_weight = float(len(rows))
+        if self.format.sample_weighted:
+            total_weight = float(self.records["weight"][rows].sum(dtype=np.float64))
         return Batch(
             ids=ids,
             numbers=padded(records["numbers"], np.float32),
@@ -120,7 +127,7 @@ class Rows:
             weights=padded(records["weight"], np.float32),
             mask=padded(np.ones(len(records), bool), bool),
             total_rows=len(rows),
-            total_weight=float(all_weights.astype(np.float64).sum()),
+            total_weight=total_weight,
             offset=rank * size,
             key=key,
             groups=padded(records["group"][:, 0], np.int64) if self.format.grouped else None,

@@ -207,7 +207,7 @@ class DataSettings:
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark; detected by default."""
     time_format: str | None = None
-    """A strptime format such as `%d/%m/%Y`, for times that are unusual or ambiguous."""
+    """For unusual times: a strptime format such as `%d/%m/%Y`, or `spreadsheet` for day counts."""
     missing: tuple[str, ...] = MISSING
     """What means a missing value, beside an empty cell."""
     skip_malformed: bool = False

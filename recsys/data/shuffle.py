@@ -1,6 +1,7 @@
 """Permutations that are computed position by position, so that no index is ever stored."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -26,15 +27,21 @@ def permute(key: int, positions: np.ndarray, size: int) -> np.ndarray:
     (Black and Rogaway, 2002).
     """
     side = math.isqrt(max(size - 1, 0)) + 1
-    left, right = np.divmod(positions.astype(np.int64), side)
-    for turn in range(_ROUNDS):
-        bits = random_bits(key, right + turn * side) >> 32
-        left = left + ((bits * np.uint64(side)) >> 32).view(np.int64)
-        left, right = right, np.where(left >= side, left - side, left)
-    result = left * side + right
+    left, right = (half.astype(np.uint32) for half in np.divmod(positions, side))
+    for shifts in _round_tables(key, side):
+        left += shifts.take(right)
+        # Unsigned subtraction wraps around, so this is `left % side` without the division.
+        left, right = right, np.minimum(left, left - np.uint32(side))
+    result = left.astype(np.int64) * side + right
     if (outside := result >= size).any():
         result[outside] = permute(key, result[outside], size)
     return result
+
+
+@lru_cache(maxsize=8)
+def _round_tables(key: int, side: int) -> np.ndarray:
+    bits = random_bits(key, np.arange(_ROUNDS * side))
+    return (bits % np.uint64(side)).astype(np.uint32).reshape(_ROUNDS, side)
 
 
 def shuffled_rows(key: int, start: int, stop: int, rows: int) -> np.ndarray:

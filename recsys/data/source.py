@@ -29,6 +29,7 @@ class Source:
         self.path, self.first = next(iter(readers.items()))
         self.names = self.first.names
         self.description = self.first.description
+        self.has_delimited_text = any(isinstance(r, DelimitedReader) for r in readers.values())
         self.spellings: dict[str, str] = {}
         """Decimal marks and date orders that cells have shown, by column."""
 

@@ -14,6 +14,8 @@ from recsys.data.numbers import NUMBER, numbers
 SECOND = 10**6
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
+SPREADSHEET = "spreadsheet"
+_DAYS_TO_1970 = 25569
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*\\.?"
@@ -40,13 +42,24 @@ def times(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
 
 
 def _spelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
-    if notation.reading.time_format:
-        words = spell_ids(cells, notation).to_pylist()
-        parsed = pa.array([with_format(word, notation.reading.time_format) for word in words], "i8")
-        bad = flags(parsed.is_null()) & np.array([bool(word) for word in words], bool)
-        refuse(bad, f"doesn't fit data.time_format={notation.reading.time_format}.")
-        return parsed
-    cells = text(cells, notation)
+    pattern = notation.reading.time_format
+    if pattern is None:
+        return _usual(text(cells, notation), column, notation)
+    cells = spell_ids(cells, notation)
+    if pattern == SPREADSHEET:
+        serial = pc.if_else(matches(cells, r"\d{1,6}([.,]\d+)?"), cells, None)
+        days = pc.subtract(pc.replace_substring(serial, ",", ".").cast("f8"), _DAYS_TO_1970)
+        parsed = pc.multiply(pc.round(pc.multiply(days, 86400)).cast("i8"), SECOND)
+    else:
+        parsed = pa.array([with_format(word, pattern) for word in cells.to_pylist()], "i8")
+    # The format is for the odd column; others may be written in a way that needs none.
+    left = flags(parsed.is_null()) & flags(pc.not_equal(cells, ""))
+    plain = matches(cells, r"\d{4}-\d\d-\d\d.*|\d{9,}")
+    refuse(left & ~plain, f"doesn't fit data.time_format={pattern}.")
+    return pc.coalesce(parsed, _usual(pc.if_else(left, cells, None), column, notation))
+
+
+def _usual(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     counted = matches(cells, NUMBER)
     written = _written(pc.if_else(counted, None, cells), column, notation)
     if not counted.any():

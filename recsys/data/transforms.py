@@ -87,6 +87,7 @@ class Transforms:
             numbers=len(self.number_columns),
             tasks=len(self.schema.labels),
             weighted=any(spec.weights for spec in specs.values()),
+            sample_weighted="weight" in self.schema.roles,
             grouped="group" in self.schema.roles,
             cataloged=self.schema.has_catalogs,
         )
