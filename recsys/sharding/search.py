@@ -34,6 +34,7 @@ from recsys.sharding.routes import to_torchrec_name
 TIERS = {"hbm": "GPU memory", "ddr": "RAM", "ssd": "disk space"}
 _USABLE = 0.85
 """The share of memory that tables may take; the rest is for activations and buffers."""
+_NARROWEST_AUTO = 32
 
 # Rough bytes a second. Only their ratios matter, to balance ranks and to rank the candidates.
 _PLACE_SPEED = {"device": 1e12, "managed": 2e10, "managed_cached": 2e11, "host": 1e10, "disk": 2e9}
@@ -104,7 +105,7 @@ class Problem:
         yield "table_wise"
         if cluster.world_size > 1:
             yield "row_wise"
-            if options.may_split_columns and table.shape[1] >= 64 and table.shape[1] % 8 == 0:
+            if options.may_split_columns and table.shape[1] % (2 * _NARROWEST_AUTO) == 0:
                 yield "column_wise"
             if table.pooled and 1 < cluster.node_size < cluster.world_size:
                 yield "table_row_wise"
@@ -125,7 +126,11 @@ class Problem:
             "table_column_wise": cluster.node_size,
             "grid": cluster.world_size // cluster.node_size,
         }
-        cols = _column_width(width, holders[sharding]) if sharding in holders else width
+        cols = width
+        if sharding in holders:
+            # Each column shard gets all of the table's ids, so very narrow ones are wasteful.
+            most = width // _NARROWEST_AUTO if options.sharding == "auto" else width
+            cols = _column_width(width, min(holders[sharding], most))
         lengths = [self.ids_per_bag.get(feature, 1.0) for feature in table.features]
         shards = []
         for col in range(0, width, cols):
