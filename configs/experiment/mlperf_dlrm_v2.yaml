@@ -8,6 +8,12 @@ defaults:
   - _self_
 
 embedding_dim: 128
+model:
+  bottom: [512, 256, 128]
+  cross_layers: 3
+  rank: 512
+  structure: stacked
+  hidden: [1024, 1024, 512, 256]
 device: cuda
 cluster: {world_size: 8, device_gb: 80, host_gb: 1024}
 trainer: {batch_size: 65536}

@@ -19,6 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         announce(str(error))
         status = 2
+    except MemoryError as error:
+        announce(f"Out of memory ({error}). Lower trainer.batch_size, or the size of the model.")
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from recsys.cli import installation
 from recsys.errors import UserError
@@ -89,7 +90,7 @@ def _collective_between_threads() -> str:
     store = dist.HashStore()
 
     def add_up(rank: int) -> float:
-        group = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))
+        group: Any = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))
         value = torch.tensor([rank + 1.0])
         group.allreduce([value]).wait()
         return value.item()

@@ -94,7 +94,9 @@ class Builder:
         if len(failures) == 1 or (failures and isinstance(value, dict)):
             # Of several classes, the one that `_target_` names has the complaint that matters.
             raise min(failures, key=lambda error: getattr(error, "key", "") == join(key, TARGET))
-        groups = [self.groups[cls] for cls in map(class_of, arms) if cls in self.groups]
+        groups = [
+            self.groups[cls] for cls in filter(None, map(class_of, arms)) if cls in self.groups
+        ]
         wanted = (
             f"one of {', '.join(self.library.options(groups[0]))}" if groups else describe(hint)
         )
@@ -123,7 +125,8 @@ class Builder:
 
     def _mapping(self, arm: Any, values: Tree, key: str) -> Built:
         name_hint, hint = get_args(arm) or (str, Any)
-        built, stored = {}, {}
+        built: Tree = {}
+        stored: Tree = {}
         for given, value in values.items():
             name = self.build(name_hint, given, key).value
             # Layers merge, so null is the way to take out an entry of an earlier one.
@@ -175,7 +178,8 @@ class Builder:
         for name in given:
             if name not in keys and not takes_any_key(cls):
                 raise unknown_key(join(key, name), str(name), list(keys), cls if key else None)
-        arguments, stored = {}, {}
+        arguments: Tree = {}
+        stored: Tree = {}
         for name, spec in (keys | {n: Key(Any, None) for n in given if n not in keys}).items():
             path = join(key, name)
             if name not in given and spec.default is not NO_DEFAULT:
@@ -276,6 +280,8 @@ def _scalar(arm: Any, value: Any, key: str) -> Any:
     if arm in (str, Path):
         if isinstance(value, bool):
             raise SettingError(key, value, "must be text. Put quotes around it.")
+        if arm is Path and value == "":  # as from an unset shell variable
+            raise SettingError(key, value, "is empty. Give a path, or null.")
         return str(value)
     value = number = parsed(value)
     if isinstance(value, str) and arm in (int, float):  # as from ${oc.env:...}

@@ -19,6 +19,8 @@ from recsys.config.tree import NAME, Tree, interpolate, merge, parsed
 from recsys.data import DataSettings
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
+from recsys.optim import Rule
+from recsys.training import TrainerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,12 +101,21 @@ def _assemble(layers: Sequence[Tree], library: Library) -> Config:
             raise SettingError("tables", parsed(tables), problem)
         entries += [(str(pattern), values) for pattern, values in tables.items()]
         for name in layer.keys() - keys:
-            raise unknown_key(_first_leaf(str(name), layer[name]), str(name), keys)
+            raise _unknown_at_the_top(str(name), layer[name], keys)
         tree = library.overlay(tree, layer)
     tree = interpolate(tree, tree)
     builder = Builder(library, GROUP_OF)
     settings, stored = builder.build(Settings, tree, "")
     return Config(**vars(settings), tables=Tables(entries, tree, builder), stored=stored)
+
+
+def _unknown_at_the_top(name: str, value: Any, keys: list[str]) -> UserError:
+    """`lr` and `epochs` are not misspelt: they lack their group."""
+    owners = {"trainer": TrainerSettings, "data": DataSettings, "optimizer": Rule}
+    homes = [f"{group}.{name}" for group, owner in owners.items() if name in keys_of(owner)]
+    if homes:
+        return UserError(f"{name} is not a setting. Did you mean {homes[0]}?")
+    return unknown_key(_first_leaf(name, value), name, keys)
 
 
 def _first_leaf(key: str, value: Any) -> str:

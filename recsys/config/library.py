@@ -104,6 +104,9 @@ class Library:
             if group == "data" and Path(name).exists():
                 problem = f"that is not an option. For your own log: data=file data.path={name}"
                 raise SettingError(group, name, problem)
+            if group == "experiment" and Path(name, "config.yaml").is_file():
+                problem = f"that is a run. To continue it: experiment={Path(name, 'config.yaml')}"
+                raise SettingError(group, name, problem)
             options += sorted(_torch_optimizers()) if group == "dense_optimizer" else []
             problem = f"not known. {suggest(name, dict.fromkeys(options))}"
             raise SettingError(key or group, name, problem)

@@ -14,6 +14,13 @@ from recsys.errors import require
 from recsys.optim import Rule, Schedule
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 
+_WIDEST_TABLE = 65536
+
+
+def require_width(key: str, width: int | None) -> None:
+    fits = width is None or 1 <= width <= _WIDEST_TABLE
+    require(fits, key, width, f"must be from 1 to {_WIDEST_TABLE}.")
+
 
 @dataclass(frozen=True)
 class DescribedTable:
@@ -106,7 +113,7 @@ class Settings:
     """The machines to plan for."""
 
     def __post_init__(self) -> None:
-        require(self.embedding_dim >= 1, "embedding_dim", self.embedding_dim, "must be at least 1.")
+        require_width("embedding_dim", self.embedding_dim)
         require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
         if (runs := self.drop_ids_after) is not None:
             require(runs >= 1, "drop_ids_after", runs, "must be at least 1.")

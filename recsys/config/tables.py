@@ -1,14 +1,16 @@
 """`tables.<name>.*`: one table's settings, on top of the defaults for all."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from recsys.config.building import Builder, Built, unknown_key
+from recsys.config.schema import require_width
 from recsys.config.signatures import keys_of
-from recsys.config.tree import Tree, interpolate, parsed
+from recsys.config.tree import TARGET, Tree, interpolate, parsed
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError, require, suggest
+from recsys.optim import Rule
 
 SHARED_KEYS = ("optimizer", "init", "placement", "dtype", "sharding", "backend")
 
@@ -19,7 +21,10 @@ class TableSettings(TableOptions):
     """The table's width, in place of `embedding_dim`."""
 
     def __post_init__(self) -> None:
-        require(self.dim is None or self.dim >= 1, "dim", self.dim, "must be at least 1.")
+        require_width("dim", self.dim)
+        rule = type(self.optimizer)
+        problem = "must implement update(self, w, g, state, lr, step)."
+        require(rule.update is not Rule.update, f"optimizer.{TARGET}", rule.__name__, problem)
         super().__post_init__()
 
     def options(self) -> TableOptions:
@@ -41,10 +46,14 @@ class Tables:
     def __getitem__(self, name: str) -> TableSettings:
         return self._entry(name).value
 
-    def exact_dim(self, name: str) -> int | None:
-        """The width asked of this table by name. A glob passes over tables of a fixed width."""
-        named = any(pattern == name and "dim" in values for pattern, values in self._entries)
-        return self[name].dim if named else None
+    def require_widths(self, widths: Mapping[str, int]) -> None:
+        """Refuse a `dim` that the model took for no table. Some tables have a fixed width."""
+        for pattern, values in self._entries:
+            names = [name for name in widths if fnmatchcase(name, pattern)]
+            if names and "dim" in values:
+                taken = any(self[name].dim in (None, widths[name]) for name in names)
+                problem = f"this model needs {names[0]} to be {widths[names[0]]} wide."
+                require(taken, f"tables.{pattern}.dim", parsed(values["dim"]), problem)
 
     def require_matches(self, names: Collection[str]) -> None:
         for pattern, _ in self._entries:

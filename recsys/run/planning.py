@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from recsys import comm
 from recsys.config import Config, DescribedData, compose
+from recsys.config.building import Factory
 from recsys.config.schema import ClusterSettings
 from recsys.data import Dataset, Encoder
 from recsys.embedding import Pretrained, TableOptions
@@ -16,6 +18,7 @@ from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs, Model, build_model
 from recsys.run.preparing import prepared_folder
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
+from recsys.training.display import warn
 
 
 def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> Plan:
@@ -37,11 +40,14 @@ def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None)
 def make_model(config: Config, features: Features) -> Model:
     """The model with its tables on `meta`, at the widths that the config asks for."""
     inputs = Inputs(features, config.embedding_dim, config.dim_of)
-    model = build_model(config.model, inputs, config.seed)
-    for name, (_, width) in table_shapes(model).items():
-        asked = config.tables.exact_dim(name)
-        problem = f"this model needs that table to be {width} wide."
-        require(asked in (None, width), f"tables.{name}.dim", asked, problem)
+    # The config knows only that it is a module; build_model checks the rest.
+    model = build_model(cast("Factory[Model]", config.model), inputs, config.seed)
+    widths = {name: width for name, (_, width) in table_shapes(model).items()}
+    config.tables.require_widths(widths)
+    if config.embedding_dim not in (Config.embedding_dim, *widths.values()):
+        warn(f"embedding_dim={config.embedding_dim} is the width of no table of this model.")
+    for warning in model.warnings():
+        warn(warning)
     return model
 
 
@@ -82,7 +88,7 @@ def _described_cluster(config: Config) -> Cluster:
         raise UserError("device=cuda: there is no GPU to measure. Add cluster.device_gb=80, say.")
     measured = Cluster.current(torch.device("cuda:0" if measure_gpu else "cpu"), Path.cwd())
     ranks = settings.world_size or settings.ranks_per_node or measured.world_size
-    per_node = settings.ranks_per_node or settings.world_size or measured.ranks_per_node
+    per_node = settings.ranks_per_node or settings.world_size or measured.node_size
     problem = f"must divide cluster.world_size, which is {ranks}."
     require(ranks % per_node == 0, "cluster.ranks_per_node", per_node, problem)
     return _with_budgets(

@@ -1,6 +1,5 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
-import re
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +15,7 @@ from recsys.run.stored import note_dataset
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.training import RunFolder, Trainer, new_run_dir
 from recsys.training.dense import DenseOptimizer
-from recsys.training.display import say, warn
+from recsys.training.display import say
 from recsys.training.objectives import make_objective
 from recsys.training.report import write_report
 
@@ -41,8 +40,6 @@ def train_config(config: Config) -> dict[str, Any]:
         dataset = Dataset(data_folder)
         say(dataset.describe())
         model = make_model(config, dataset.features)
-        for warning in model.warnings():
-            warn(warning)
         objective = make_objective(model, dataset.encoder)
         plan = plan_tables(config, model, dataset.encoder, cluster)
         identity = _identity(config, dataset) | model_spec(model)
@@ -75,15 +72,17 @@ def train_config(config: Config) -> dict[str, Any]:
                     trainer.warm_start(starting_point(config.init_from), dataset.carried)
                 folder.describe(config.to_yaml(tables.shapes, folder.path), plan)
                 comm.on_rank_zero(lambda: note_dataset(folder.path, data_folder, dataset))
-                say(plan.render())
+                say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
                 summary = trainer.fit(about=dataset.facts)
-            comm.on_rank_zero(lambda: write_report([folder.path], folder.path / "report.html"))
+            report = folder.path / "report.html"
+            comm.on_rank_zero(lambda: write_report([folder.path], report))
+            say(f"Report: {report}")
     return summary
 
 
 def _loader(config: Config, dataset: Dataset, part: str) -> Loader:
-    ranks = {"rank": comm.rank(), "world_size": comm.world_size()}
-    return dataset.loader(part, config.trainer.batch_size, seed=config.seed, **ranks)
+    size, seed = config.trainer.batch_size, config.seed
+    return dataset.loader(part, size, seed=seed, rank=comm.rank(), world_size=comm.world_size())
 
 
 def _identity(config: Config, dataset: Dataset) -> dict[str, Any]:
@@ -93,4 +92,4 @@ def _identity(config: Config, dataset: Dataset) -> dict[str, Any]:
 
 
 def _label(config: Config) -> str:
-    return re.sub(r"\W", "_", config.model.target.__name__).lower()
+    return config.model.target.__module__.rpartition(".")[2]

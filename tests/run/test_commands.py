@@ -25,6 +25,7 @@ def test_a_mistake_is_one_message_and_status_2_on_all_ranks_and_leaves_no_folder
             "model=fm",
             "tables.user_linear.dim=2",
         ],
+        "tables.*_linear.dim": [*TRAIN[:1], *SMALL_DATA, "model=fm", "tables.*_linear.dim=2"],
         "nowhere.csv": [*file, "data.path=nowhere.csv"],
         "clickd": [*file, "data.path=log.csv", "data.label=clickd"],
         "data=file data.path=log.csv": ["train", "data=log.csv"],
