@@ -1,4 +1,10 @@
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 import torch
+import torch.distributed as dist
 
 from recsys import comm
 from recsys.errors import UserError
@@ -33,3 +39,53 @@ def test_collectives_agree_on_three_ranks():
     grads, shared = zip(*run_ranks(3, _exercise), strict=True)
     assert grads == ([0, 3], [6, 9], [12, 15])
     assert shared == (([1, 1, 2, 2, 3, 3], [6, 6], [[], [0], [0, 1]], "no such file", 0),) * 3
+
+
+def _leave_on_rank_one(how, folder):
+    """Each rank records its end and leaves as a command would; the harness must not see it."""
+    sys.stderr = (folder / f"{comm.rank()}.err").open("w")
+    end = "finished"
+    try:
+        with comm.watch_ranks():
+            dist.barrier()
+            if comm.rank() == 1 and how == "dies":
+                os._exit(0)
+            if comm.rank() == 1 and how != "nothing":
+                raise {"raises": KeyError, "mistake": UserError}[how]("the cause")
+            dist.all_reduce(torch.ones(1))
+    except (Exception, SystemExit) as error:
+        end = f"{type(error).__name__} {error}"
+    (folder / f"{comm.rank()}.end").write_text(end)
+    os._exit(0)
+
+
+@pytest.mark.parametrize(
+    ("how", "end", "said"),
+    [
+        ("nothing", "finished", ""),
+        ("mistake", "UserError the cause", ""),
+        ("raises", "SystemExit 1", "rank 1 raised KeyError: 'the cause'"),
+        ("dies", "SystemExit 1", "rank 1 died"),
+    ],
+)
+def test_the_other_ranks_end_with_the_cause(how, end, said, tmp_path):
+    with pytest.raises(FileNotFoundError, match="result"):
+        run_ranks(3, _leave_on_rank_one, how, tmp_path)
+    for rank in (0, 2):
+        assert (tmp_path / f"{rank}.end").read_text() == end
+        assert said in (tmp_path / f"{rank}.err").read_text()
+
+
+def test_a_restart_ignores_what_dead_ranks_left_in_the_store():
+    shared = dist.HashStore()
+    shared.set("recsys/greeting/1", "from-a-rank-that-died-before-it-was-answered")
+
+    def attempt():
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(lambda r: comm._store_of_this_attempt(shared, r, 3), range(3)))
+
+    attempt()[0].set("address", "old")
+    second = attempt()
+    assert not second[1].check(["address"])
+    second[0].set("address", "new")
+    assert [store.get("address") for store in second] == [b"new"] * 3

@@ -35,7 +35,14 @@ def snapshot(
     tables: ShardedTables, optimizer: DenseOptimizer
 ) -> tuple[dict[str, Parts], dict[str, Any]]:
     """All that training changes: the live tensors, not copies, and the other values."""
-    tensors = table_parts(tables) | dense_parts(tables)
+    tensors, described = optimizer_snapshot(optimizer)
+    values = {"table_step": tables.step, "dense_optimizer": described}
+    return table_parts(tables) | dense_parts(tables) | tensors, values
+
+
+def optimizer_snapshot(optimizer: DenseOptimizer) -> tuple[dict[str, Parts], dict[str, Any]]:
+    """Its tensors, and for each parameter and state either a tensor's key or a plain value."""
+    tensors: dict[str, Parts] = {}
     described: dict[str, dict[str, Any]] = {}
     for parameter, state in optimizer.state().items():
         described[parameter] = {}
@@ -51,7 +58,7 @@ def snapshot(
                     f"dense_optimizer keeps a {type(value).__name__} as its state {name!r}. "
                     "A checkpoint can hold only tensors, numbers and strings."
                 )
-    return tensors, {"table_step": tables.step, "dense_optimizer": described}
+    return tensors, described
 
 
 def restore(checkpoint: Checkpoint, tables: ShardedTables) -> None:

@@ -1,0 +1,68 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+from recsys.errors import UserError
+from recsys.training.checkpoint.manifest import Checkpoint
+from recsys.training.checkpoint.state import optimizer_snapshot, restore_optimizer
+from recsys.training.checkpoint.storage import save_tensors
+from recsys.training.dense import DenseOptimizer
+from recsys.training.progress import Progress
+
+UNUSABLE = [torch.optim.LBFGS, torch.optim.SparseAdam]
+USABLE = [
+    kind
+    for kind in vars(torch.optim).values()
+    if isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__[1:] and kind not in UNUSABLE
+]
+
+
+def take_steps(layer, optimizer, steps):
+    for step in steps:
+        optimizer.scale_lr(1 / (1 + step))
+        (layer(torch.arange(3.0) + step) - 1).square().sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("make", [*USABLE, partial(torch.optim.Adam, fused=True)])
+def test_every_torch_optimizer_continues_bit_for_bit(make, tmp_path):
+    layer = torch.nn.Linear(3, 2, bias=False)
+    optimizer = DenseOptimizer(dict(layer.named_parameters()), make, 1.0)
+    take_steps(layer, optimizer, range(3))
+    tensors, described = optimizer_snapshot(optimizer)
+    values = {"dense_optimizer": described}
+    Checkpoint(
+        tmp_path, Progress(), {}, values, save_tensors(tensors, tmp_path), {}
+    ).write_manifest()
+
+    twin = copy.deepcopy(layer)
+    fresh = DenseOptimizer(dict(twin.named_parameters()), make, 1.0)
+    restore_optimizer(Checkpoint.open(tmp_path), fresh)
+    before = layer.weight.clone()
+    take_steps(layer, optimizer, range(3, 6))
+    take_steps(twin, fresh, range(3, 6))
+    assert torch.equal(twin.weight, layer.weight) and not torch.equal(before, layer.weight)
+
+
+def test_the_gradient_is_clipped_and_the_rate_scaled():
+    weight = torch.nn.Parameter(torch.zeros(2))
+    optimizer = DenseOptimizer({"w": weight}, partial(torch.optim.SGD, lr=2.0), clip_norm=1.0)
+    weight.grad = torch.tensor([30.0, 40.0])
+    optimizer.scale_lr(0.25)
+    optimizer.step()
+    assert weight.tolist() == pytest.approx([-0.3, -0.4]) and weight.grad is None
+
+
+@pytest.mark.parametrize("make", [*UNUSABLE, partial(torch.optim.Adam, lr=-1), torch.optim.Muon])
+def test_an_optimizer_that_cannot_work_is_refused_before_training(make):
+    with pytest.raises(UserError, match=r"^dense_optimizer: "):
+        DenseOptimizer(dict(torch.nn.Linear(3, 2).named_parameters()), make, None)
+
+
+def test_a_model_may_have_no_dense_weights():
+    optimizer = DenseOptimizer({}, torch.optim.Adam, 1.0)
+    optimizer.step()
+    assert optimizer.state() == {}

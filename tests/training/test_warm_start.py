@@ -1,0 +1,128 @@
+import contextlib
+import io
+from unittest import mock
+
+import pyarrow as pa
+import pytest
+import torch
+
+from recsys import comm
+from recsys.data import Encoder
+from recsys.training import Trainer, best_checkpoint
+from tests.ranks import run_ranks
+from tests.training.runs import assert_same_end, run, tensors_of, write_log
+
+MODEL = (
+    *("optimizer=adam", "tables.item.optimizer=ensemble_rowwise_adagrad"),
+    *("tables.item.optimizer.step_ema=2", "tables.item.optimizer.step_swap=2"),
+    *("trainer.max_steps=7", "trainer.eval_every=100"),
+)
+
+
+def _state_before_training(settings, folder, *more):
+    """The weights that evaluation sees at step 0, the stored pieces, and what was printed."""
+    found = {}
+
+    def look(self, about=None):
+        tables = self._tables
+        pieces = [(p.table, p.name, p.offsets, p.tensor.clone()) for p in tables.pieces()]
+        for shard in tables.shards:
+            offsets = (shard.row_start, shard.col_start)
+            pieces.append((shard.table, "seen", offsets, shard.read(0, shard.rows).clone()))
+        for table, name, offsets, tensor in (p for ps in comm.gather_objects(pieces) for p in ps):
+            whole = found.setdefault(
+                (table, name), torch.zeros(tables.shapes[table][: tensor.ndim])
+            )
+            box = tuple(slice(at, at + n) for at, n in zip(offsets, tensor.shape, strict=True))
+            whole[box] = tensor.float()
+        found.update({f"dense.{k}": v.clone() for k, v in tables.dense_state().items()})
+        found.update(step=tables.step, optimizer=self._dense.state())
+
+    with mock.patch.object(Trainer, "fit", look), contextlib.redirect_stdout(io.StringIO()) as out:
+        end = run(settings, folder, *more)
+    return found, out.getvalue() + str(end)
+
+
+@pytest.fixture(scope="module")
+def days(tmp_path_factory):
+    """Monday's run, of ids 0 to 13, and the settings for Tuesday's log, of ids 4 to 17."""
+    root = tmp_path_factory.mktemp("days")
+    monday = [*write_log(root / "monday.csv", rows=300), *MODEL]
+    run_ranks(2, run, monday, root / "monday", "sharding=row_wise")
+    tuesday = [*write_log(root / "tuesday.csv", rows=300, first_id=4, seed=1), *MODEL]
+    return monday, [*tuesday, f"init_from={root / 'monday'}"], root
+
+
+def rows_of(run_folder, table, ids):
+    vocabulary = Encoder.load(best_checkpoint(run_folder).encoder_folder).vocabulary(table)
+    return vocabulary.rows_of(pa.array([f"id{i}" for i in ids])).tolist()
+
+
+def _warm_and_cold(settings, root, *more):
+    warm = _state_before_training(settings, root / "warm", *more)
+    with mock.patch.object(Trainer, "warm_start"):
+        cold, _ = _state_before_training(settings, root / "cold", *more)
+    run(settings, root / "warm", *more)
+    return *warm, cold
+
+
+@pytest.mark.parametrize(
+    ("ranks", "more", "counts"),
+    [
+        (1, ["placement=disk"], "14 kept, 4 added, 0 dropped"),
+        (
+            3,
+            ["tables.user.sharding=column_wise", "drop_ids_after=1"],
+            "10 kept, 4 added, 4 dropped",
+        ),
+    ],
+)
+def test_known_ids_keep_their_vectors_and_new_ids_get_fresh_rows(
+    days, tmp_path, ranks, more, counts
+):
+    monday, tuesday, root = days
+    old, _ = run_ranks(1, _state_before_training, monday, root / "monday")[0]
+    new, printed, cold = run_ranks(ranks, _warm_and_cold, tuesday, tmp_path, *more)[0]
+    assert f"user: {counts}" in printed and f"item: {counts}" in printed
+    for table, names in {"user": ("seen", "m", "v"), "item": ("seen", "v", "ema")}.items():
+        then = [0, *rows_of(root / "monday", table, range(4, 14))]
+        now = [0, *rows_of(tmp_path / "warm", table, range(4, 14))]
+        added = rows_of(tmp_path / "warm", table, range(14, 18))
+        assert min(then + now + added) >= 0
+        for name in names:
+            assert torch.equal(new[table, name][now], old[table, name][then])
+            assert torch.equal(new[table, name][added], cold[table, name][added])
+            assert not torch.equal(new[table, name][now], cold[table, name][now])
+    assert new["step"] == 7 and new["optimizer"]
+    for key in (key for key in old if key == "optimizer" or "dense." in key):
+        torch.testing.assert_close(new[key], old[key], rtol=0, atol=0)
+
+
+def _restart(settings, root):
+    run(settings, root / "straight")
+    run(settings, root / "broken", signal_at=3)
+    run(settings, root / "broken")
+
+
+def test_a_warm_started_run_continues_exactly(days, tmp_path):
+    run_ranks(2, _restart, days[1], tmp_path)
+    assert_same_end(tmp_path / "broken", tmp_path / "straight")
+    assert best_checkpoint(tmp_path / "broken").values["table_step"] == 14
+
+
+def _changed(settings, root, changes):
+    return [_state_before_training(settings, root / c[:9], c) for c in changes]
+
+
+def test_what_cannot_be_carried_over_is_said(days, tmp_path):
+    _, tuesday, root = days
+    changes = ["optimizer=adagrad", "dense_optimizer=sgd", "embedding_dim=4", "model.hidden=[4]"]
+    changes += ["tables.item.optimizer.step_ema=1"]
+    rule, dense, width, model, ensemble = run_ranks(1, _changed, tuesday, tmp_path, changes)[0]
+    weights = tensors_of(best_checkpoint(root / "monday"))["tables.user.weight"]
+    assert torch.equal(rule[0]["user", "weight"][0], weights[0])
+    assert "starts afresh" in rule[1] and not rule[0]["user", "v"].any()
+    assert "starts afresh" in dense[1] and dense[0]["optimizer"] == {}
+    assert "is 15 x 8" in width[1] and "19 x 4 here" in width[1]
+    assert "needs the same dense model" in model[1]
+    assert "tables.item.optimizer.step_ema: was 2, now 1" in ensemble[1]
