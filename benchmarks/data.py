@@ -49,7 +49,7 @@ def generate(file: Path, rows: int) -> None:
         for i, size in enumerate(CARDINALITIES, 14)
     ]
     duckdb.execute("SET enable_progress_bar = false")
-    relation = duckdb.sql(f"SELECT {', '.join(cells)} FROM range({rows})")
+    relation = duckdb.table_function("range", [rows]).project(", ".join(cells))
     relation.write_csv(str(file), sep="\t", header=False)
 
 

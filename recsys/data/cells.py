@@ -3,15 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Callable
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.chunk import MAX_LIST_LENGTH, BadCells, Notation, refuse
+from recsys.data.chunk import MAX_LIST_LENGTH, BadCells, Notation, Reading, refuse
 
 _BOOLEANS = ("True", "TRUE", "False", "FALSE")
 _LISTED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,\s]+)""")
+_BYTES = (pa.UuidArray, pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray)
 _BETWEEN = "\x1f"
 
 
@@ -30,21 +32,26 @@ def is_list(kind: pa.DataType) -> bool:
 
 def text(cells: pa.Array, notation: Notation) -> pa.Array:
     """Trimmed strings, with null for every spelling of a missing value."""
-    if cells.type != pa.string():
+    if isinstance(cells, _BYTES) and not pa.types.is_decimal(cells.type):
+        cells = pa.array(map(_bytes_as_text, cells.to_pylist()), pa.string())
+    elif cells.type != pa.string():
         try:
             cells = cells.cast(pa.string())
         except pa.ArrowException:
-            cells = _hexadecimal(cells)
+            refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
+            cells = pa.nulls(len(cells), pa.string())
     cells = pc.utf8_trim_whitespace(cells)
     missing = pc.is_in(cells, pa.array(["", *notation.reading.missing], pa.string()))
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 
-def _hexadecimal(cells: pa.Array) -> pa.Array:
-    if "binary" not in str(cells.type) or is_list(cells.type):
-        refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
-        return pa.nulls(len(cells), pa.string())
-    return pa.array([cell and cell.hex() for cell in cells.to_pylist()], pa.string())
+def _bytes_as_text(cell: bytes | UUID | None) -> str | None:
+    if not isinstance(cell, bytes):
+        return None if cell is None else str(cell)
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        return cell.hex()
 
 
 def by_distinct(cells: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.DictionaryArray:
@@ -52,8 +59,10 @@ def by_distinct(cells: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.
     if pa.types.is_nested(cells.type):
         refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
         cells = pa.nulls(len(cells))
-    if pa.types.is_null(cells.type) or isinstance(cells.type, pa.BaseExtensionType):
-        cells = getattr(cells, "storage", None) or pa.nulls(len(cells), pa.string())
+    if pa.types.is_null(cells.type):
+        cells = cells.cast(pa.string())
+    elif isinstance(cells.type, pa.BaseExtensionType):
+        cells = text(cells, Notation(Reading(missing=())))
     coded = pc.dictionary_encode(cells, null_encoding="encode")
     try:
         return pa.DictionaryArray.from_arrays(coded.indices, convert(coded.dictionary), safe=False)

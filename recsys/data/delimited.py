@@ -27,6 +27,10 @@ class DelimitedReader:
         self.file = file
         self.layout = detect_layout(file.path, head, reading, known, optional)
         self.names = self.layout.names
+        header = self.layout.header
+        self._header_line = (
+            head[header.start :].partition("\n")[0].encode() + b"\n" if header else None
+        )
         titles = self.layout.title_rows
         self.description = (
             f"text split by {self.layout.delimiter!r}, "
@@ -56,6 +60,9 @@ class DelimitedReader:
             yield self._read_irregular(rest, rest_line, names, malformed, more=False)[0]
 
     def _read_regular(self, block: bytes, names: list[str]) -> pa.Table | None:
+        # Files joined end to end repeat their header.
+        if self._header_line and self._header_line in block:
+            return None
         delimiter = self.layout.delimiter.encode()
         if len(delimiter) > 1:
             if b'"' in block or _STAND_IN in block:
@@ -91,6 +98,8 @@ class DelimitedReader:
         for record in records(text, self.layout.delimiter, line, more):
             if record.unfinished:
                 rest, rest_line = text[record.start :].encode(), record.line
+            elif self._is_header(record):
+                continue
             elif self._fits(record):
                 rows.append(record.cells)
                 lines.append(record.line)
@@ -103,6 +112,12 @@ class DelimitedReader:
             columns[name] = pa.array(cells, pa.string())
         chunk = Chunk(pa.table(columns), lambda row: f"{self.file.path}, line {lines[row]}")
         return chunk, rest, rest_line
+
+    def _is_header(self, record: Record) -> bool:
+        header = self.layout.header
+        if header is None or record.cells[1:] != header.cells[1:]:
+            return False
+        return "".join(record.cells[:1]).lstrip("\ufeff") == header.cells[0]
 
     def _fits(self, record: Record) -> bool:
         """A delimiter at the end of the row, or of the header alone, is no fault."""

@@ -38,7 +38,7 @@ class SpilledTable:
         # DuckDB would take the brackets or stars of a folder's name for a pattern.
         literal = "".join(f"[{c}]" if c in "[*?" else c for c in str(self._file))
         try:
-            with duckdb.connect(config={**config, **_OFFLINE}) as connection:  # type: ignore[dict-item]
+            with duckdb.connect(config={**config, **_OFFLINE}) as connection:
                 connection.execute("SET enable_progress_bar = false")
                 connection.read_parquet(literal, hive_partitioning=False).create_view("spilled")
                 yield from connection.sql(sql, params=parameters).to_arrow_reader(2**18)
@@ -49,7 +49,7 @@ class SpilledTable:
 
 @cache
 def _connection() -> duckdb.DuckDBPyConnection:
-    return duckdb.connect(config={"threads": 1, **_OFFLINE})  # type: ignore[dict-item]
+    return duckdb.connect(config={"threads": 1, **_OFFLINE})
 
 
 def _apply(function: str, strings: pa.Array) -> np.ndarray:

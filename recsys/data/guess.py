@@ -85,6 +85,8 @@ def _is_numeric(cells: pa.Array) -> bool:
     distinct = pc.unique(cells)
     if matches(distinct, "[0-9a-f]{8}|[0-9a-f]{16}").all() and not matches(distinct, r"\d+").all():
         return False
+    if matches(distinct, r"\d+(\.\d+){3}").all():
+        return False
     numeric = matches(distinct, f"{NUMBER}|-")
     if numeric.all():
         return bool(matches(distinct, NUMBER).any())
@@ -121,7 +123,7 @@ def _numeric(name: str, cells: pa.Array, survey: Survey) -> Decision:
         return Decision(number, "whole numbers, named as an amount")
     if matches(digits, r"0\d+").any():
         return Decision(code, "has leading zeros")
-    if np.abs(values).max() >= 1e14:
+    if np.abs(values).max() >= 1e14 or np.median(values) >= 1e9:
         return Decision(code, "too long to be amounts")
     kinds = len(np.unique(values))
     if 2 < kinds <= min(_FEW_VALUES, len(values) / 10):
@@ -225,9 +227,7 @@ def separator_of(cells: pa.Array, sure: bool = False) -> str | None:
 
 
 def _listed(name: str, cells: pa.Array, separator: str, reason: str) -> Decision:
-    if (
-        matches(split(cells[:2000], separator).flatten(), r"-?\d*\.\d*[1-9]\d*(e-?\d+)?").mean()
-        > 0.5
-    ):
+    items = split(cells[:2000], separator).flatten()
+    if matches(items, r"-?\d*\.\d*[1-9]\d*(e-?\d+)?").sum() > len(items) / 2:
         return Decision({}, "lists of fractions, which only serve as a list's weights")
     return Decision({name: Feature("list", name, separator=separator)}, reason)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from recsys.data.chunk import Malformed, Reading, find_column
+from recsys.data.delimited import DelimitedReader
 from recsys.data.files import find_files
 from recsys.data.settings import PARTS, DataSettings, Join
 from recsys.data.source import Source
@@ -39,7 +40,7 @@ class Inputs:
         self.parts = {"train": self.log}
         for part in ("valid", "test"):
             if (key := PATH_KEYS[part]) in files:
-                self.parts[part] = Source.of_files(files[key], self.reading, self.log.names)
+                self.parts[part] = Source.of_files(files[key], self.reading_of_later_files(), known)
                 self.parts[part].spellings = self.log.spellings
         self.joined: dict[str, str] = {}
         self.sides: list[SideInput] = []
@@ -58,6 +59,13 @@ class Inputs:
             for name in self.settings.columns:
                 problem = f"{self.log.description} names its own columns, and this is not one"
                 require(find_column(name, self.log.names) is not None, "columns", name, problem)
+
+    def reading_of_later_files(self) -> Reading:
+        """A log with no header lends its names, so that a file without the label isn't shifted."""
+        first = self.log.first
+        if isinstance(first, DelimitedReader) and not first.layout.has_header:
+            return replace(self.reading, columns=tuple(first.names))
+        return self.reading
 
     def malformed(self) -> Malformed:
         advice = " To skip such rows, set data.skip_malformed=true."

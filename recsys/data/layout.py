@@ -22,11 +22,15 @@ _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZ+-]*([eE][-+]?\d+)?")
 class Layout:
     delimiter: str
     names: list[str]
-    has_header: bool
+    header: Record | None
     first_line: int
     """Where the data starts."""
     title_rows: int
     decimal_hint: str | None
+
+    @property
+    def has_header(self) -> bool:
+        return self.header is not None
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def detect_layout(
     return Layout(
         delimiter,
         check_names(names, path),
-        has_header,
+        first if has_header else None,
         first_line=after_header if has_header else rows[start].line,
         title_rows=start,
         decimal_hint=decimal_hint(columns),
@@ -94,16 +98,18 @@ def _split(head: str, reading: Reading, expected: _Expected) -> tuple[str, list[
         found = islice(records(head, delimiter, more=True), 300)
         return [row for row in found if not row.unfinished]
 
-    def merit(delimiter: str) -> tuple[int, float, int]:
+    def merit(delimiter: str) -> tuple[float, ...]:
+        """Expected names found, evenness, and then what breaks ties."""
         rows = splits[delimiter]
         width = _usual_width(rows)
         named = max((expected.count(row) for row in rows[:_MAX_TITLE_ROWS]), default=0)
         if width == 1:
-            return named, 0, 1
-        rows = rows[_find_start(rows, expected) :]
-        even = sum(len(row.cells) == width for row in rows) / len(rows)
-        # Decimal commas can give more pieces than the real delimiter, so width can't decide.
-        return named, round(even, 1), width if delimiter in (",", "|") else 2**31
+            return named, 0
+        start = _find_start(rows, expected)
+        even = sum(len(row.cells) == width for row in rows[start:]) / len(rows[start:])
+        # Pipes mostly separate the ids of a list, and commas may be decimal marks.
+        rank = {",": 1, ";": 1, "|": 0}.get(delimiter, 2)
+        return named, round(even, 1), rank, _values(rows[-1]), -start
 
     if reading.delimiter is not None:
         delimiter = "\t" if reading.delimiter in ("\\t", "tab") else reading.delimiter
@@ -111,7 +117,7 @@ def _split(head: str, reading: Reading, expected: _Expected) -> tuple[str, list[
     candidates = [mark for mark in _DELIMITERS if mark in head]
     splits = {mark: rows_with(mark) for mark in (*candidates, ",", " ")}
     best = max([*candidates, ","], key=merit)
-    if merit(" ")[0] > merit(best)[0] + 1 or (merit(best) == (0, 0, 1) and merit(" ")[1] == 1):
+    if merit(" ")[0] > merit(best)[0] + 1 or (merit(best) == (0, 0) and merit(" ")[1] == 1):
         best = " "
     return best, splits[best]
 
@@ -119,6 +125,10 @@ def _split(head: str, reading: Reading, expected: _Expected) -> tuple[str, list[
 def _usual_width(rows: list[Record]) -> int:
     widths = Counter(len(row.cells) for row in rows)
     return max(widths, key=lambda width: (widths[width], width), default=1)
+
+
+def _values(row: Record) -> int:
+    return sum(bool(_VALUE.fullmatch(cell.strip())) for cell in row.cells)
 
 
 def _filled(row: Record) -> int:
@@ -133,14 +143,12 @@ def _find_start(rows: list[Record], expected: _Expected) -> int:
     full = [
         i for i, row in enumerate(top) if len(row.cells) >= width - 1 and _filled(row) > usual / 2
     ]
-    # No header comes after a row of data, whatever a later cell happens to say.
-    data = (
-        i
-        for i in full
-        if _filled(top[i]) > 2 and any(_VALUE.fullmatch(c.strip()) for c in top[i].cells)
-    )
-    top = top[: next(data, len(top)) + 1]
-    named = [expected.count(row) for row in top]
+    # A title may hold a year, but no header comes after much data, whatever a cell happens to say.
+    named, data_rows = [0] * len(top), 0
+    for i, row in enumerate(top):
+        if not data_rows or (data_rows <= 3 and not _values(row)):
+            named[i] = expected.count(row)
+        data_rows += i in full and _values(row) > 0
     if max(named):
         return max(range(len(top)), key=lambda i: (named[i], _filled(top[i]), -i))
     return full[0] if full else 0
@@ -148,6 +156,7 @@ def _find_start(rows: list[Record], expected: _Expected) -> int:
 
 def _looks_like_header(first: Record, body: list[Record], reading: Reading) -> bool:
     cells = [cell.strip() for cell in first.cells]
+    body = [row for row in body if row.cells[1:] != first.cells[1:]] or body
     votes = []
     for i, cell in enumerate(cells):
         below = [row.cells[i].strip() for row in body if i < len(row.cells)]

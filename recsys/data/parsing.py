@@ -161,7 +161,7 @@ def read_side(
     for row in np.flatnonzero(keyed & ~is_first):
         if not table.slice(row, 1).equals(table.slice(first[row], 1)):
             raise UserError(
-                f"{next(_locations(chunks, row))}, column {side_key!r}: {table['key'][row]} "
+                f"{next(_locations(chunks, int(row)))}, column {side_key!r}: {table['key'][row]} "
                 "appears again with other values. A side table needs one row for each key."
             )
     return Side(key, table.filter(keyed & is_first))

@@ -71,7 +71,9 @@ def resolve(
         if spec.kind == "history":
             features[name] = _history(name, spec, features, roles, labels)
     tables = _tables(features, settings)
-    schema = Schema(features, tables, labels, roles, inputs.joined, inputs.reading, inferred)
+    schema = Schema(
+        features, tables, labels, roles, inputs.joined, inputs.reading_of_later_files(), inferred
+    )
     warnings = [
         f"{path} has a column {name!r} that the first file lacks, so it is left out."
         for name, path in inputs.log.all_names().items()
@@ -243,7 +245,8 @@ def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> Tab
     options.setdefault("pooling", "mean" if bags and not any(b.weights for b in bags) else "sum")
     if "hash_rows" not in options:
         defaults = {"min_count": settings.min_count, "max_ids": settings.max_ids}
-        return TableSpec("vocabulary", **(defaults | options))
+        options = defaults | options
+        return TableSpec("vocabulary", **options)
     if {"min_count", "max_ids"} & set(options):
         raise UserError(f"Table {table!r} is hashed, so it has no min_count or max_ids.")
     return TableSpec("hash", **options)

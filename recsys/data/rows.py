@@ -96,7 +96,7 @@ class Rows:
         records = self.take(rows[mine])
 
         def padded(column: np.ndarray, dtype: type, fill: int = 0) -> torch.Tensor:
-            whole = np.full((size, *column.shape[1:]), fill, dtype)
+            whole: np.ndarray = np.full((size, *column.shape[1:]), fill, dtype)
             whole[: len(column)] = column
             return torch.from_numpy(whole)
 

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
+from recsys.data.cells import is_list
 from recsys.data.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, shorten
 from recsys.data.lines import TextFile
 from recsys.errors import UserError
@@ -37,7 +38,7 @@ class ParquetReader:
         try:
             with parquet.ParquetFile(self.path, buffer_size=2**18, pre_buffer=False) as file:
                 for batch in file.iter_batches(CHUNK_ROWS, columns=stored, use_threads=False):
-                    table = pa.table([batch[name] for name in stored], names=names)
+                    table = pa.table([_without_views(batch[name]) for name in stored], names=names)
                     yield Chunk(table, partial(self._locate, start))
                     start += len(batch)
         except (pa.ArrowException, OSError) as error:
@@ -75,9 +76,18 @@ class FrameReader:
         yield Chunk(table, lambda row: f"The data frame, row {row} (counting from 0)")
 
 
+def _without_views(cells: Any) -> Any:
+    """Polars stores text as views, which most of Arrow's functions don't take."""
+    if cells.type == pa.string_view():
+        return cells.cast(pa.string())
+    if is_list(cells.type) and cells.type.value_type == pa.string_view():
+        return cells.cast(pa.list_(pa.string()))
+    return cells
+
+
 def _to_arrow(values: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
+        return _without_views(values)
     if isinstance(values, str):
         raise TypeError(f"{shorten(values)} is one value, not a column of them")
     try:
@@ -90,7 +100,7 @@ def _to_arrow(values: Any) -> Any:
 def _as_text(value: Any) -> Any:
     if value is None or isinstance(value, str):
         return value
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         return [None if item is None else str(item) for item in value]
     return str(value)
 
@@ -159,11 +169,15 @@ class JsonLinesReader(_LineReader):
     def parse(self, text: str) -> dict[str, Any]:
         try:
             row = self._decoder.decode(text)
+            if "\\ud" in text or "\\uD" in text:
+                json.dumps(row, ensure_ascii=False).encode()
             if not isinstance(row, dict):
                 raise ValueError("column 1: each line must hold one JSON object")
             return dict(_flatten(row, ""))
         except json.JSONDecodeError as error:
             raise ValueError(f"column {error.colno}: not valid JSON ({error.msg})") from None
+        except UnicodeEncodeError:
+            raise ValueError("column 1: a string holds half of a surrogate pair") from None
         except RecursionError:
             raise ValueError("column 1: the JSON is nested too deeply") from None
 

@@ -85,7 +85,7 @@ def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:
             cells = pc.binary_join(cells.cast(pa.list_(pa.string())), "|")
         elif pa.types.is_floating(cells.type):
             # Arrow writes large whole floats with an exponent, which hides that they are whole.
-            values = cells.to_numpy(zero_copy_only=False)
+            values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
             whole = (values == np.floor(values)) & (np.abs(values) < 2**63)
             integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
             cells = pc.if_else(whole, integers, cells.cast(pa.string()))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,14 @@ class Bags:
     ids: pa.DictionaryArray
     lengths: np.ndarray | None = None
     """None where each row has one id."""
+    weights: np.ndarray | None = None
+
+
+class _Found(NamedTuple):
+    """`Bags`, with table rows for ids."""
+
+    rows: np.ndarray
+    lengths: np.ndarray | None = None
     weights: np.ndarray | None = None
 
 
@@ -100,36 +109,49 @@ class Transforms:
         records = np.zeros(length_of(parsed), self.row_format.dtype)
         self._encode_roles(parsed, records)
         self._encode_numbers(parsed, records, only)
-        singles, values, weights = [], [np.zeros(0, np.int32)], [np.zeros(0, np.float32)]
-        absent, unseen = [], {}
-        for place, (name, spec) in enumerate(self.schema.id_features.items()):
-            if only and self.schema.describes(spec) != only:
-                absent.append(place)
-                lengths, bag_weights = np.zeros(len(records), np.int64), None
-                rows = np.zeros(0 if spec.kind in BAG_KINDS else len(records), np.int32)
-            elif is_built(spec):
-                (lengths, rows), bag_weights = self._history(spec, parsed, records), None
-            elif spec.kind in ("buckets", *_CLOCK_ROWS):
-                rows = self._binned(name, spec, parsed)
+        unseen: dict[str, int] = {}
+        specs = self.schema.id_features
+        absent = [name for name in specs if only and self.schema.describes(specs[name]) != only]
+        singles, bags = [], []
+        for name, spec in specs.items():
+            if name in absent:
+                found = _Found(np.zeros(0, np.int32), np.zeros(len(records), np.int64))
             else:
-                bags, table = raw_ids(spec, parsed), self.schema.table_of(name)
-                rows = self._look_up(table, bags.ids.dictionary)[bags.ids.indices.to_numpy()]
-                lengths, bag_weights = bags.lengths, bags.weights  # type: ignore[assignment]
-                if table in self.vocabularies:
-                    unseen[name] = int(np.count_nonzero(rows == 0))
-            if spec.kind not in BAG_KINDS:
-                singles.append(rows)
-                continue
-            bag = len(values) - 1
-            records["starts"][:, bag] = offsets_of(lengths)[:-1] + sum(map(len, values))
-            records["lengths"][:, bag] = lengths
-            values.append(rows)
-            if self.row_format.weighted:
-                weights.append(np.ones(len(rows)) if bag_weights is None else bag_weights)
+                found = self._find(name, parsed, records)
+            if self.schema.table_of(name) in self.vocabularies and not is_built(spec):
+                unseen[name] = int(np.count_nonzero(found.rows == 0))
+            if spec.kind in BAG_KINDS:
+                bags.append(found)
+            else:
+                singles.append(np.zeros(len(records)) if name in absent else found.rows)
         if singles:
             records["ids"] = np.array(singles, np.int32).T
-        flat = np.concatenate(values, dtype=np.int32), np.concatenate(weights, dtype=np.float32)
-        return Rows(self.row_format, records, *flat, tuple(absent)), unseen
+        places = tuple(place for place, name in enumerate(specs) if name in absent)
+        return Rows(self.row_format, records, *self._pack(bags, records), places), unseen
+
+    def _find(self, name: str, parsed: Parsed, records: np.ndarray) -> _Found:
+        spec = self.schema.features[name]
+        if is_built(spec):
+            return self._history(spec, parsed, records)
+        if spec.kind in ("buckets", *_CLOCK_ROWS):
+            return _Found(self._binned(name, spec, parsed))
+        bags = raw_ids(spec, parsed)
+        rows = self._look_up(self.schema.table_of(name), bags.ids.dictionary)
+        return _Found(rows[bags.ids.indices.to_numpy()], bags.lengths, bags.weights)
+
+    def _pack(self, bags: list[_Found], records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """All bags' ids and weights, one feature after another, noting where in `records`."""
+        starts = offsets_of(np.array([len(bag.rows) for bag in bags], np.int64))
+        values = np.empty(starts[-1], np.int32)
+        weights = np.ones(starts[-1] if self.row_format.weighted else 0, np.float32)
+        for i, bag in enumerate(bags):
+            assert bag.lengths is not None
+            records["starts"][:, i] = starts[i] + offsets_of(bag.lengths)[:-1]
+            records["lengths"][:, i] = bag.lengths
+            values[starts[i] : starts[i + 1]] = bag.rows
+            if bag.weights is not None:
+                weights[starts[i] : starts[i + 1]] = bag.weights
+        return values, weights
 
     def _encode_roles(self, parsed: Parsed, records: np.ndarray) -> None:
         schema = self.schema
@@ -172,16 +194,14 @@ class Transforms:
         bins = moments // HOUR % 24 if spec.kind == "hour" else (moments // DAY + 3) % 7
         return np.where(flags(values.is_valid()), bins + 1, 0)
 
-    def _history(
-        self, spec: Feature, parsed: Parsed, records: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _history(self, spec: Feature, parsed: Parsed, records: np.ndarray) -> _Found:
         assert self.events is not None
         assert spec.max_length is not None
         events = self.events.positives if spec.positives_only else self.events
         when = parsed.get(self.schema.role("time"))
         times = np.full(len(records), 2**63 - 1) if when is None else when.to_numpy()
         lengths, items = events.before(records["user_item"][:, 0], times, spec.max_length)
-        return lengths, self._item_rows[items]
+        return _Found(self._item_rows[items], lengths)
 
     @cached_property
     def _item_rows(self) -> np.ndarray:

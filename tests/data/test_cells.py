@@ -2,6 +2,7 @@
 
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +41,8 @@ def test_ids_are_exact():
     distinct = ["007", "7", "7.5", "1e3", "1000", "18446744073709551615", "18446744073709551614"]
     assert read("id", distinct) == distinct
     assert read("id", pa.array([2**64 - 1], pa.uint64())) == [str(2**64 - 1)]
-    assert read("id", [b"\xff\x00", None]) == ["ff00", ""]
+    assert read("id", [b"\xff\x00", None, b"a"]) == ["ff00", "", "a"]
+    assert read("id", pa.array([UUID(int=7).bytes], pa.uuid())) == [str(UUID(int=7))]
     assert read("id", ["True", "FALSE"]) == read("id", [True, False])
 
 

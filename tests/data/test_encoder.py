@@ -85,6 +85,19 @@ def test_a_file_to_score_may_drop_the_label_or_gain_a_header(tmp_path, text):
     assert encoded(data.encoder, write(tmp_path / "new", text)) == {"a": ["b"], "x": [0], "y": [0]}
 
 
+def test_numbered_columns_do_not_shift_when_the_label_is_left_out(tmp_path):
+    data = prepared(write(tmp_path / "log", "1,a,x\n0,b,x\n"), label="column1")
+    assert encoded(data.encoder, write(tmp_path / "new", "b,x\n"))["column2"] == ["b"]
+
+
+def test_text_stored_as_views(tmp_path):
+    columns = {"a": pa.array(["p", "q"], pa.string_view()), "y": [0, 1]}
+    columns["b"] = pa.array([["r"], ["r", "s"]], pa.list_(pa.string_view()))
+    data = prepared(write(tmp_path / "log.parquet", columns))
+    assert contents(data) == {"a": ["p", "q"], "b": [["r"], ["r", "s"]], "y": [0, 1]}
+    assert encoded(data.encoder, pa.table(columns), labels=True) == contents(data)
+
+
 def test_the_training_files_settle_an_ambiguous_date(tmp_path):
     data = prepared(write(tmp_path / "log", "day,y\n13/01/2024,1\n14/01/2024,0\n"))
     assert encoded(data.encoder, {"day": ["02/01/2024"]})["day_weekday"] == [2]

@@ -49,6 +49,7 @@ SAVED = {
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "latin-1")},
     "titles": "Click report, May\nexported 2024-05-01\n\n" + CLEAN,
     "padded titles": "Click report,,,\n,,,\n" + CLEAN,
+    "files joined end to end": CLEAN.replace("\n8", "\n\ufeffuser,title,price,y\n8"),
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "blank rows": "\n" + CLEAN.replace("\n8", "\n\n,,,\n  \n8") + "\n\n",
     "empty cells only": CLEAN + ",,,\n",
@@ -85,6 +86,25 @@ def test_a_value_that_spells_a_column_name_is_no_header(tmp_path, columns):
     write(tmp_path / "log", BODY + "10,Title,2,0\n")
     names = columns or ["column1"]
     assert len(read(tmp_path / "log", names, known=("title",), columns=columns)) == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "cells"),
+    [
+        ("a,x|y|z|w,1", ["a", "x|y|z|w", "1"]),
+        ("a,x;y,1", ["a", "x;y", "1"]),
+        ("1;1,5;2,5", ["1", "1,5", "2,5"]),
+        ("a\tx,1,2,3\tb", ["a", "x,1,2,3", "b"]),
+    ],
+)
+def test_the_delimiter_is_told_from_marks_inside_cells(tmp_path, line, cells):
+    write(tmp_path / "log", f"{line}\n" * 3)
+    assert read(tmp_path / "log", ["column1", "column2", "column3"], known=()) == [cells] * 3
+
+
+def test_a_title_may_hold_a_number(tmp_path):
+    write(tmp_path / "log", "Report,2024,Q1\n" + CLEAN)
+    assert read(tmp_path / "log") == ROWS
 
 
 def test_files_may_order_their_columns_differently(tmp_path):
@@ -129,6 +149,7 @@ def test_libfm(tmp_path):
         ("", "is empty"),
         ('[{"y": 1}]', "JSON array"),
         ('{"user":1,"title":1,"price":1,"y":1}\n{"y": }\n', "line 2, column 7: not valid JSON"),
+        ('{"user":1,"title":1,"price":1,"y":1}\n{"y": "\\ud800"}\n', "line 2.*surrogate"),
         ("y,y\n1,2\n", "two columns named 'y'"),
         ("usr,title,price,y\n" + BODY, "no column 'user'. Did you mean 'usr'"),
     ],
