@@ -22,7 +22,7 @@ data: {rows: 5000}
 trainer: {max_steps: 3}
 YAML
 cd "$scratch/empty"
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export RECSYS_CACHE_DIR="$scratch/cache"
 
 package=$("$bin/python" -c 'import recsys; print(recsys.__path__[0])')

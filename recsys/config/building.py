@@ -46,14 +46,10 @@ class Factory(Generic[T]):
     target: type[T]
     arguments: dict[str, Any]
     key: str
-    stored: Tree
 
     def __call__(self, first: Any) -> T:
         with blame(self.key):
             return self.target(first, **self.arguments)  # type: ignore[call-arg]
-
-    def to_json(self) -> Tree:
-        return self.stored
 
 
 class Built(NamedTuple):
@@ -94,13 +90,13 @@ class Builder:
         if len(failures) == 1 or (failures and isinstance(value, dict)):
             # Of several classes, the one that `_target_` names has the complaint that matters.
             raise min(failures, key=lambda error: getattr(error, "key", "") == join(key, TARGET))
-        groups = [
-            self.groups[cls] for cls in filter(None, map(class_of, arms)) if cls in self.groups
-        ]
-        wanted = (
-            f"one of {', '.join(self.library.options(groups[0]))}" if groups else describe(hint)
-        )
-        raise SettingError(key, parsed(value), f"must be {wanted}.")
+        raise SettingError(key, parsed(value), f"must be {self._wanted(hint)}.")
+
+    def _wanted(self, hint: Any) -> str:
+        for cls in map(class_of, arms_of(hint)):
+            if cls and cls in self.groups:
+                return f"one of {', '.join(self.library.options(self.groups[cls]))}"
+        return describe(hint)
 
     def _has_shape_of(self, arm: Any, value: Any) -> bool:
         if value is None or arm is types.NoneType:
@@ -169,7 +165,7 @@ class Builder:
         if target is not None:
             stored = {TARGET: str(target)} | stored
         if deferred:
-            return Built(Factory(cls, arguments, key, stored), stored)
+            return Built(Factory(cls, arguments, key), stored)
         with blame(key):
             return Built(cls(**arguments), stored)
 

@@ -33,6 +33,8 @@ class StoredConfig:
             if not isinstance(self._tree, dict) or "format" not in self._tree:
                 raise UserError("it is not the config of a run.")
             require_known_format(self._tree["format"])
+            if not isinstance(self._tree.get("tables"), dict):
+                raise UserError("it has no `tables`.")
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
 

@@ -1,5 +1,6 @@
 """Several runs in a row, in one process group, and a table that compares them."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,9 +31,10 @@ def sweep(
     fails ends the sweep: ranks that went on to the next would pair up with the wrong job.
     """
     jobs = arguments.sweep(overrides)
-    for key in jobs[0][1].keys() & {"run_dir", "device"}:
-        raise UserError(f"{key} cannot be swept over: a sweep has one folder and one device.")
     configs = [compose(job, config_dir) for job, _ in jobs]
+    for key in ("run_dir", "device"):
+        if len({getattr(config, key) for config in configs}) > 1:
+            raise UserError(f"{key} must be the same for all runs of a sweep.")
     comm.start(configs[0].device)
     folder = configs[0].run_dir or new_run_dir(RUNS, "sweep")
     results: list[Result] = []
@@ -41,6 +43,7 @@ def sweep(
             described = " ".join(f"{key}={value}" for key, value in values.items())
             say(f"\nRun {index} ({len(jobs) - index - 1} more to come): {described}")
             results.append((values, train_config(replace(config, run_dir=folder / str(index)))))
+            gc.collect()  # A sharded model has cycles, and the next one needs its memory.
     finally:
         if results:
             say(compare(results))

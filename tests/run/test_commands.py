@@ -31,6 +31,7 @@ def test_a_mistake_is_one_message_and_status_2_on_all_ranks_and_leaves_no_folder
         "data=file data.path=log.csv": ["train", "data=log.csv"],
         "recsys plan": ["train", "data=described", "data.tables.user.rows=10"],
         "optimizer.lr": [*TRAIN, "--multirun", "optimizer.lr=0.1,-1"],
+        "run_dir": [*TRAIN, "--multirun", "seed=1,2", "run_dir=runs/${seed}"],
         "--config-dir": [*TRAIN, "--config-dir", "nowhere"],
         "nowhere": ["evaluate", "nowhere"],
     }
