@@ -68,7 +68,7 @@ def start(device_type: str = "auto") -> torch.device:
     return device
 
 
-def _store_of_this_attempt(store: dist.Store, index: int, size: int) -> dist.Store:
+def _store_of_this_attempt(store: Any, index: int, size: int) -> dist.Store:
     """A fresh corner of torchrun's store, which outlives restarts and holds dead ranks' addresses.
 
     Machines disagree on the restart count, so rank 0 names the corner, in reply to each rank's
@@ -159,7 +159,7 @@ def watch_ranks() -> Iterator[None]:
     watch = _Watch()
     try:
         yield
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         # A collective's error is the symptom of a peer's failure, whose cause is on its way.
         if isinstance(error, RuntimeError) and watch.heard.wait(2) and watch.cause:
             if watch.cause.startswith(_MISTAKE):

@@ -69,7 +69,7 @@ def _leave_on_rank_one(how, folder):
     ],
 )
 def test_the_other_ranks_end_with_the_cause(how, end, said, tmp_path):
-    with pytest.raises(FileNotFoundError, match="result"):
+    with pytest.raises(FileNotFoundError, match="result"):  # No rank returns to the harness.
         run_ranks(3, _leave_on_rank_one, how, tmp_path)
     for rank in (0, 2):
         assert (tmp_path / f"{rank}.end").read_text() == end

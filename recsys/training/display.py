@@ -68,9 +68,13 @@ class Display:
         """Count a step. Before a `pause`, such as a validation, a plain line is always printed."""
         self._recent.add(loss, rows, seconds)
         now = time.monotonic()
+        if step == self._first + 1:  # It may have compiled kernels, so it says little of the rest.
+            self._began = now
         if not pause and now < self._shown + (_BAR_SECONDS if self._bar else _PLAIN_SECONDS):
             return
-        left = (now - self._began) / (step - self._first) * (self._total - step)
+        left = (
+            ((now - self._began) or seconds) / max(1, step - self._first - 1) * (self._total - step)
+        )
         text = (
             f"step {step:,}/{self._total:,}  loss {self._recent.mean_loss:.4f}  "
             f"{self._recent.rows_per_second:,.0f} rows/s  {timedelta(seconds=round(left))} left"

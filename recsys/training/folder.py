@@ -66,7 +66,6 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = CheckpointStore(path)
-        self.has_checkpoint = False
         # The system releases it when rank 0 ends, however that happens.
         self._lock = FileLock(path / ".lock")
 
@@ -74,7 +73,6 @@ class RunFolder:
         try:
             token = comm.on_rank_zero(self._claim)
             comm.together(lambda: self._check_shared(token))
-            self.has_checkpoint = comm.on_rank_zero(lambda: bool(self.checkpoints.steps()))
         except BaseException:
             self._lock.release()
             raise

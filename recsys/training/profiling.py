@@ -1,5 +1,6 @@
 """`trainer.profile=true`: a torch profiler trace of a few steps, and where their time goes."""
 
+import os
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -50,6 +51,7 @@ class StepProfiler:
 
     def _start_if_due(self) -> None:
         if self._wait == 0:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or every rank prints two lines.
             activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._on_cuda
             self._profile = profile(activities=activities, acc_events=True)
             self._profile.start()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from recsys import comm
 from recsys.errors import UserError
-from recsys.training.checkpoint import blocks
+from recsys.training.checkpoint import blocks, storage
 from recsys.training.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.training.checkpoint.storage import Parts, load_tensors, save_tensors
 from recsys.training.progress import Progress
@@ -46,7 +46,9 @@ def test_any_cut_loads_from_any_other(tmp_path_factory, shape, dtype, cuts, bloc
         patch.setattr(blocks, "BLOCK_BYTES", block_bytes)
         checkpoint = save({"t": cut(values, cuts[0])}, tmp_path_factory.mktemp("c"))
     loaded = torch.zeros_like(values)
-    load_tensors({"t": cut(loaded, cuts[1])}, checkpoint)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(storage, "_BLOCKS_A_TASK", 2)
+        load_tensors({"t": cut(loaded, cuts[1])}, checkpoint)
     assert torch.equal(loaded, values)
 
 

@@ -10,12 +10,12 @@ from recsys import comm
 from recsys.data import Encoder
 from recsys.training import Trainer, best_checkpoint
 from tests.ranks import run_ranks
-from tests.training.runs import assert_same_end, run, tensors_of, write_log
+from tests.training.runs import assert_same_end, run, write_log
 
 MODEL = (
     *("optimizer=adam", "tables.item.optimizer=ensemble_rowwise_adagrad"),
     *("tables.item.optimizer.step_ema=2", "tables.item.optimizer.step_swap=2"),
-    *("trainer.max_steps=7", "trainer.eval_every=100"),
+    *("tables.item.optimizer.step_mode=nesterov", "trainer.max_steps=7", "trainer.eval_every=100"),
 )
 
 
@@ -110,19 +110,29 @@ def test_a_warm_started_run_continues_exactly(days, tmp_path):
     assert best_checkpoint(tmp_path / "broken").values["table_step"] == 14
 
 
-def _changed(settings, root, changes):
-    return [_state_before_training(settings, root / c[:9], c) for c in changes]
+def _each_change(settings, root, changes):
+    return [_state_before_training(settings, root / str(i), *c) for i, c in enumerate(changes)]
 
 
 def test_what_cannot_be_carried_over_is_said(days, tmp_path):
-    _, tuesday, root = days
-    changes = ["optimizer=adagrad", "dense_optimizer=sgd", "embedding_dim=4", "model.hidden=[4]"]
-    changes += ["tables.item.optimizer.step_ema=1"]
-    rule, dense, width, model, ensemble = run_ranks(1, _changed, tuesday, tmp_path, changes)[0]
-    weights = tensors_of(best_checkpoint(root / "monday"))["tables.user.weight"]
-    assert torch.equal(rule[0]["user", "weight"][0], weights[0])
-    assert "starts afresh" in rule[1] and not rule[0]["user", "v"].any()
+    changes = [["dense_optimizer=sgd"], ["embedding_dim=4"], ["model.hidden=[4]"]]
+    dense, width, model = run_ranks(1, _each_change, days[1], tmp_path, changes)[0]
     assert "starts afresh" in dense[1] and dense[0]["optimizer"] == {}
     assert "is 15 x 8" in width[1] and "19 x 4 here" in width[1]
     assert "needs the same dense model" in model[1]
-    assert "tables.item.optimizer.step_ema: was 2, now 1" in ensemble[1]
+
+
+def test_weights_survive_a_change_of_optimizer_to_or_from_the_ensemble(days, tmp_path):
+    tuesday = days[1]
+    changes = [[], ["optimizer=ensemble_rowwise_adagrad", "tables.item.optimizer.step_ema=1"]]
+    changes += [["tables.item.frozen=true"]]
+    (same, _), (other, said), (frozen, _) = run_ranks(1, _each_change, tuesday, tmp_path, changes)[
+        0
+    ]
+    assert not torch.allclose(same["item", "weight"], same["item", "seen"]), "no row lags"
+    torch.testing.assert_close(frozen["item", "seen"], same["item", "seen"])
+    for table in ("user", "item"):
+        torch.testing.assert_close(other[table, "seen"], same[table, "seen"])
+        torch.testing.assert_close(other[table, "ema"], same[table, "seen"])
+    assert torch.equal(other["item", "v"], same["item", "v"]) and not other["user", "v"].any()
+    assert "state ema, v starts afresh" in said and "state ema starts afresh" in said

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,6 +42,7 @@ class Block:
     """Some rows of a stored chunk. A scalar counts as one row."""
 
     folder: Path
+    file: BufferedReader
     key: str
     chunk: Chunk
     dtype: torch.dtype
@@ -63,14 +66,9 @@ class Block:
             return
         data = _bytes_of(target)
         path = data_file(self.folder, self.chunk.rank)
-        try:
-            with path.open("rb") as file:
-                file.seek(self.chunk.start + self.first * (len(data) // self.rows))
-                whole = file.readinto(data) == len(data)
-        except PermissionError as error:
-            raise UserError(f"Could not read {path}: {error.strerror}.") from None
-        except OSError as error:
-            raise DamagedCheckpointError(self.folder, f"{path.name}: {error.strerror}") from None
+        with _reading(path):
+            self.file.seek(self.chunk.start + self.first * (len(data) // self.rows))
+            whole = self.file.readinto(data) == len(data)
         if not whole:
             raise DamagedCheckpointError(self.folder, f"{path.name} is cut short")
         if checksum(data) != self.chunk.checksums[self.first // self.chunk.block_rows]:
@@ -81,12 +79,25 @@ class Block:
 def blocks(
     checkpoint: Checkpoint, key: str, chunk: Chunk, start: int = 0, stop: int | None = None
 ) -> Iterator[Block]:
-    """The blocks that hold the chunk's rows `start` to `stop`."""
+    """The blocks that hold the chunk's rows `start` to `stop`. Read each as it comes."""
     rows = chunk.sizes[0] if chunk.sizes else 1
     dtype = stored_dtype(checkpoint, key)
     step = chunk.block_rows
-    for first in range(start - start % step, rows if stop is None else stop, step):
-        yield Block(checkpoint.folder, key, chunk, dtype, first, min(step, rows - first))
+    path = data_file(checkpoint.folder, chunk.rank)
+    # One open file for all of them, since the system reads ahead for each open file.
+    with _reading(path), path.open("rb") as file:
+        for first in range(start - start % step, rows if stop is None else stop, step):
+            yield Block(checkpoint.folder, file, key, chunk, dtype, first, min(step, rows - first))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UserError(f"Could not read {path}: {error.strerror}.") from None
+    except OSError as error:
+        raise DamagedCheckpointError(path.parent, f"{path.name}: {error.strerror}") from None
 
 
 def stored_dtype(checkpoint: Checkpoint, key: str) -> torch.dtype:

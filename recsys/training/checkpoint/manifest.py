@@ -1,7 +1,7 @@
 """A checkpoint's folder and the JSON manifest that describes it. Nothing in it is a pickle."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +75,9 @@ class Checkpoint:
         return self.folder / ENCODER
 
     def write_manifest(self) -> None:
-        content = asdict(self)
-        del content["folder"]
+        content = {name: value for name, value in vars(self).items() if name != "folder"}
         manifest = {"format": FORMAT, "checksum": _checksum_of_json(content), **content}
-        write_whole(self.folder / MANIFEST, json.dumps(manifest) + "\n")
+        write_whole(self.folder / MANIFEST, json.dumps(manifest, default=vars) + "\n")
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -129,4 +128,4 @@ def checksums_of(folder: Path) -> dict[str, str]:
 
 
 def _checksum_of_json(content: dict[str, Any]) -> str:
-    return checksum(json.dumps(content, sort_keys=True).encode())
+    return checksum(json.dumps(content, sort_keys=True, default=vars).encode())

@@ -23,9 +23,11 @@ from torch.futures import Future
 
 from recsys import comm
 from recsys.errors import UserError
-from recsys.training.checkpoint.blocks import Block, blocks, stored_dtype, write_chunk
+from recsys.training.checkpoint.blocks import blocks, stored_dtype, write_chunk
 from recsys.training.checkpoint.manifest import Checkpoint, StoredTensor, data_file
 from recsys.training.files import writing
+
+_BLOCKS_A_TASK = 64
 
 
 @dataclass
@@ -108,15 +110,15 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
     def set_up_planner(
         self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
     ) -> None:
-        self.state_dict, self.metadata = state_dict, metadata
+        self.state_dict = state_dict
+        self.stored = metadata.state_dict_metadata
 
     def create_local_plan(self) -> dcp.LoadPlan:
         state: Mapping[str, Any] = self.state_dict
         items = []
         for key, parts in state.items():
             wanted = [dcp.ChunkStorageMetadata(Size(at), b.shape) for at, b in parts.boxes.items()]
-            stored = self.metadata.state_dict_metadata[key]
-            items += create_read_items_for_chunk_list(key, stored, wanted)
+            items += create_read_items_for_chunk_list(key, self.stored[key], wanted)
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
@@ -205,15 +207,21 @@ class _Reader(_Storage, dcp.StorageReader):
         stop = start + len(target)
         columns = [slice(at, at + size) for at, size in zip(corner, target.shape[1:], strict=True)]
 
-        def read(block: Block) -> None:
-            low, high = max(start, block.first), min(stop, block.first + block.rows)
-            place = target[low - start : high - start]
-            if place.shape == block.shape:
-                block.read_into(place)
-            else:
-                place.copy_(block.read()[low - block.first : high - block.first, *columns])
+        def read(first: int, last: int) -> None:
+            for block in blocks(self.checkpoint, key, chunk, first, last):
+                low, high = max(first, block.first), min(last, block.first + block.rows)
+                place = target[low - start : high - start]
+                if place.shape == block.shape:
+                    block.read_into(place)
+                else:
+                    place.copy_(block.read()[low - block.first : high - block.first, *columns])
 
-        list(pool.map(read, blocks(self.checkpoint, key, chunk, start, stop)))
+        span = _BLOCKS_A_TASK * chunk.block_rows
+        edges = [start, *range(start - start % span + span, stop, span), stop]
+        if len(edges) == 2:
+            read(start, stop)
+        else:
+            list(pool.map(read, edges, edges[1:]))
 
 
 def _finished(result: Any) -> Future[Any]:

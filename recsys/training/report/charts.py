@@ -5,10 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import matplotlib
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
-
 COLORS = ("#1f6fb5", "#e07b12", "#2a9160", "#c8384a", "#8559b8", "#8a5a44", "#d26bb0", "#17a2b0")
 GREY = "#b9bfc7"
 
@@ -53,14 +49,19 @@ class Chart:
         return list({line.label: line for line in self.lines if line.label}.values())
 
     def svg(self) -> str:
+        # Imported here, so that it does not delay a run's first step.
+        import matplotlib
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter, MaxNLocator
+
         with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
             figure = Figure(figsize=(4.4, 2.9))
             axes = figure.add_axes((0.16, 0.16, 0.80, 0.81))
             axes.set(xlabel=self.x_label, ylabel=self.y_label)
             for line in reversed(self.lines):
                 x, y = _thin(line.x), _thin(line.y)
-                style = {"marker": "o", "markersize": 3} if len(x) <= 30 else {}
-                axes.plot(x, y, color=line.color, lw=1.4, **style)
+                marker = "o" if len(x) <= 30 else ""
+                axes.plot(x, y, color=line.color, lw=1.4, marker=marker, markersize=3)
                 if line.star is not None and line.star in line.x:
                     height = line.y[line.x.index(line.star)]
                     axes.plot(line.star, height, "*", color=line.color, markersize=11)

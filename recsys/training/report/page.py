@@ -58,7 +58,7 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
     page = environment.get_template("page.html.j2").render(
         runs=named,
         metrics=list(dict.fromkeys(name for run in named for name in run.metrics)),
-        settings=_differing_settings(named),
+        settings=_differing_settings(named) if len(named) > 1 else {},
         learning=_with_data(_learning_charts(named)),
         scores=_with_data(_score_charts(named)),
         speed=_with_data(_speed_charts(named)),
