@@ -171,6 +171,61 @@ def totals(_: Any, vectors: Any) -> Any:
 
 
 @intrinsic
+def transposed(_: Any, vectors: Any) -> Any:
+    """A tuple of 8 vectors of 8 lanes, with rows and columns exchanged."""
+    # (distance between the two vectors, the lanes of the pair that the first gets, the second's)
+    stages = (
+        (1, [0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
+        (2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+        (4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+    )
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = cgutils.unpack_tuple(builder, args[0])
+        for distance, *masks in stages:
+            for i in (i for i in range(8) if not i & distance):
+                pair = rows[i], rows[i + distance]
+                rows[i], rows[i + distance] = (
+                    builder.shuffle_vector(*pair, _mask(m)) for m in masks
+                )
+        return context.make_tuple(builder, vectors, rows)
+
+    return vectors(vectors), generate
+
+
+@intrinsic
+def gated(_: Any, x: Any, gate: Any) -> Any:
+    """`x`, with zeros where `gate <= 0`. `gated(x, x)` is a ReLU that keeps NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zero = ir.Constant(args[0].type, None)
+        return builder.select(builder.fcmp_ordered("<=", args[1], zero), zero, args[0])
+
+    return x(x, gate), generate
+
+
+@intrinsic
+def nonzero_bits(_: Any, x: Any) -> Any:
+    """For a vector of 64 lanes, an int64 with a bit set for each lane that is not zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = builder.fcmp_unordered("!=", args[0], ir.Constant(args[0].type, None))
+        return builder.bitcast(lanes, ir.IntType(64))
+
+    return types.int64(x), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The position of the lowest set bit of an int64 that is not zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
 def scalar(_: Any, state: Any) -> Any:
     """A state with one value a row, as a pointer to that float: use `scalar(v)[0]`."""
 

@@ -5,7 +5,17 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numba
+import numpy as np
 import torch
+
+ADDRESS_ONLY = numba.types.void(numba.types.int64)
+"""The signature of a kernel that every thread runs on the same job, given by its address."""
+
+
+def record(*names: str) -> np.dtype:
+    """The layout of a job: an int64 for each name."""
+    return np.dtype([(name, np.int64) for name in names], align=True)
 
 
 @functools.cache

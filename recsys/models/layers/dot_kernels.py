@@ -7,17 +7,15 @@ the arithmetic.
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from recsys.kernels.memory import floats, int64s, load, store, take_ticket
 from recsys.kernels.simd import LANES, compiled, inline, totals, zeros
-from recsys.kernels.threads import run_on_threads
+from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
 
 _EXAMPLES_PER_TASK = 32
-_SIGNATURE = numba.types.void(numba.types.int64)
 # A job is int64s: two counters, four sizes, the scratch memory, then (address, bytes from one row
 # to the next) of the dense vectors, the fields, the result and the first two's gradients.
 _ROWS, _COUNT, _WIDTH, _SCRATCH_SIZE, _SCRATCH = 2, 3, 4, 5, 6
@@ -127,7 +125,7 @@ def _run(kernel: Callable[[int], None], dense: Tensor, fields: Tensor, *others: 
     scratch = dense.new_zeros(threads, (count + LANES) * (2 * width + count) // 16 * 16 + 16)
     matrices = [n for m in (dense, fields, *others) for n in (m.data_ptr(), 4 * m.stride(0))]
     job = np.array([0, 0, rows, count, width, scratch[0].nbytes, scratch.data_ptr(), *matrices])
-    run_on_threads(compiled(kernel, _SIGNATURE), job.ctypes.data, threads)
+    run_on_threads(compiled(kernel, ADDRESS_ONLY), job.ctypes.data, threads)
 
 
 class FusedDot(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from recsys.batch import Batch
 from recsys.errors import require, require_one_of
 from recsys.models.layers.dropout import Dropout
+from recsys.models.layers.linear_relu import linear_relu
 from recsys.models.layers.norm import BatchNorm, Dice
 
 Norm = Literal["none", "batch", "layer"]
@@ -39,7 +40,8 @@ class MLP(nn.Module):
         widths = [width, *sizes]
         self.out_width = widths[-1]
         self.layers = nn.ModuleList(
-            _Layer(before, after, dropout, norm, activation) for before, after in pairwise(widths)
+            _Layer(before, after, dropout, norm, activation, follows_relu=index > 0)
+            for index, (before, after) in enumerate(pairwise(widths))
         )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -50,9 +52,16 @@ class MLP(nn.Module):
 
 class _Layer(nn.Module):
     def __init__(
-        self, before: int, after: int, dropout: float, norm: Norm, activation: Activation
+        self,
+        before: int,
+        after: int,
+        dropout: float,
+        norm: Norm,
+        activation: Activation,
+        follows_relu: bool,
     ) -> None:
         super().__init__()
+        self.follows_relu = follows_relu
         # Batch norm cancels a bias, whose gradient is then rounding noise that Adam would follow.
         self.linear = nn.Linear(before, after, bias=norm != "batch")
         self.batch_norm = BatchNorm(after) if norm == "batch" else None
@@ -61,6 +70,8 @@ class _Layer(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.batch_norm is None and self.layer_norm is None and self.dice is None:
+            return self.dropout(linear_relu(x, self.linear, self.follows_relu), batch)
         x = self.linear(x)
         if self.batch_norm is not None:
             x = self.batch_norm(x, batch)

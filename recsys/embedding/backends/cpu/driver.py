@@ -9,12 +9,12 @@ from torch import Tensor
 from recsys.embedding.backends.backend import Backend, Site
 from recsys.embedding.backends.cpu import backward, forward
 from recsys.embedding.backends.cpu.buffers import Buffers
-from recsys.embedding.backends.cpu.job import ARRAY, JOB, SHARD, SIGNATURE
+from recsys.embedding.backends.cpu.job import ARRAY, JOB, SHARD
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
 from recsys.kernels import simd
-from recsys.kernels.threads import run_on_threads
+from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
 from recsys.optim.rule import CompiledRule
 
 _IDS_PER_THREAD = 1024
@@ -160,7 +160,7 @@ class CpuBackend(Backend):
         }
         job = np.array([tuple(fields.get(name, 0) for name in JOB.names or ())], JOB)
         threads = min(self._threads(bags), len(tasks))
-        run_on_threads(simd.compiled(kernel, SIGNATURE), job.ctypes.data, threads)
+        run_on_threads(simd.compiled(kernel, ADDRESS_ONLY), job.ctypes.data, threads)
         if job["failed"][0]:
             for index in range(len(self.shards)):
                 self.touched_rows(index, bags)

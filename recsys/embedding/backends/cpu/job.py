@@ -1,16 +1,11 @@
 """The records through which Python describes a call to the kernels. Addresses are int64."""
 
 import numba
-import numpy as np
 
 from recsys.kernels.memory import record_in
+from recsys.kernels.threads import record
 
-
-def _record(*names: str) -> np.dtype:
-    return np.dtype([(name, np.int64) for name in names], align=True)
-
-
-ARRAY = _record(
+ARRAY = record(
     "address",  # 0 where the rule has no such state
     "values",  # in each row
     "size",  # bytes in each value: 4, or 2 for bf16
@@ -19,7 +14,7 @@ ARRAY = _record(
     "row_positions",  # values in each row of the whole array
 )
 
-SHARD = _record(
+SHARD = record(
     "rows",
     "width",
     "arrays",  # three ARRAY records: the weights and two states
@@ -33,7 +28,7 @@ SHARD = _record(
     "stamp",
 )
 
-JOB = _record(
+JOB = record(
     "next_task",  # first, so that its address is the job's
     "next_thread",
     "failed",
@@ -55,8 +50,6 @@ JOB = _record(
     "scratch_size",  # bytes for each thread
     "capacity",  # the most ids that one shard has
 )
-
-SIGNATURE = numba.types.void(numba.types.int64)
 
 array_at = record_in(numba.from_dtype(ARRAY))
 shard_at = record_in(numba.from_dtype(SHARD))
