@@ -1,12 +1,18 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("quick")
+# The tests of embedding/ and optim/ run on GPU machines that lack our other dependencies.
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile(
+        "quick", derandomize=True, deadline=None, max_examples=40, database=None
+    )
+    settings.load_profile("quick")
 
 
 def pytest_configure():

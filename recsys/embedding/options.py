@@ -91,6 +91,8 @@ class TableOptions:
         rule = self.optimizer
         problem = "must be an instance of recsys.optim.Rule, such as recsys.optim.Adam(lr=0.01)."
         require(isinstance(rule, Rule), "optimizer", rule, problem)
+        problem = "must implement update(self, w, g, state, lr, step)."
+        require(type(rule).update is not Rule.update, "optimizer", rule.name, problem)
         problem = "must be an instance of recsys.embedding.Init, such as Normal(std=0.01)."
         require(isinstance(self.init, Init | None), "init", self.init, problem)
         require_one_of("sharding", self.sharding, get_args(Sharding))

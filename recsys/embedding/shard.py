@@ -150,9 +150,10 @@ class Shard:
 
     def _take(self, name: str, rows: Rows) -> Tensor:
         array = self.arrays[name]
-        is_view = isinstance(rows, slice)
-        taken = array[rows] if is_view else array.index_select(0, _on(rows, array))
-        taken = taken.to(self.device, torch.float32, copy=is_view)
+        if isinstance(rows, slice):
+            taken = array[rows].to(self.device, torch.float32, copy=True)
+        else:
+            taken = array.index_select(0, rows.to(array.device)).to(self.device, torch.float32)
         return taken if taken.dim() == 2 else taken[:, None]
 
     def _positions(self, rows: Rows, per_row: bool) -> Tensor:

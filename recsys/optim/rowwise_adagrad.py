@@ -20,7 +20,7 @@ from recsys.optim.rule import (
 class RowwiseAdagrad(CompiledRule):
     """`v += mean(g*g); w -= lr*g/(sqrt(v)+eps)` (Mudigere et al., 2022)."""
 
-    lr: float = 0.05
+    lr: float = 0.1
     """The learning rate."""
     eps: float = 1e-8
     """Added to the denominator."""

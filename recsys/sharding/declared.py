@@ -140,8 +140,13 @@ def tables_of(collection: nn.Module) -> list[DeclaredTable]:
 
 def collections_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for path, module in model.named_modules():
-        if isinstance(module, COLLECTIONS):
+        if type(module) in COLLECTIONS:
             yield path, module
+        elif isinstance(module, COLLECTIONS):
+            raise UserError(
+                f"{path or 'The model'} is a {type(module).__name__}, whose own code sharding "
+                "would drop. Hold a plain collection in a module instead of subclassing it."
+            )
 
 
 def declared_tables(model: nn.Module) -> dict[str, DeclaredTable]:

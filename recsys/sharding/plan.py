@@ -136,7 +136,8 @@ def _describe(
     """A table's shards, and what its owner should be told."""
     sharding = from_torchrec_name(chosen.sharding_type)
     optimizer = options.rule.name if options.rule else "frozen"
-    shards, remarks = [], {}
+    shards = []
+    remarks: dict[str, None] = {}
     for rank, offsets, sizes in placed_shards(table, chosen, cluster.world_size):
         spec = table.shard(options, cluster.device, offsets, sizes)
         backend, reason = choose_backend(spec)

@@ -3,19 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from recsys.embedding import Constant, Dtypes
 from recsys.embedding.bags import Bags
-from recsys.optim import EnsembleRowwiseAdagrad, backlog
+from recsys.optim import EnsembleRowwiseAdagrad
 from tests.embedding.lookups import (
     ALL_BACKENDS,
     FULL_BACKENDS,
     make_lookup,
     random_bags,
     train,
-    train_beside_oracle,
     weights_of,
 )
 
@@ -45,30 +42,6 @@ def test_reproduces_fbgemms_trace(where, line):
         (-lookup(bags)).sum().backward()
         found = [weights_of(lookup, name)[0][0, 0].item() for name in ("weight", "ema")]
         assert found == pytest.approx(expected, rel=1e-5)
-
-
-@st.composite
-def ensembles(draw):
-    mode = draw(st.sampled_from(["scaling", "nesterov", "ema"]))
-    reset = draw(st.sampled_from(["warmup", "periodic", "both"]))
-    return EnsembleRowwiseAdagrad(
-        step_mode=mode,
-        ema_reset=reset,
-        step_ema=draw(st.integers(1, 5)),
-        step_swap=draw(st.integers(1, 6)),
-        step_start=draw(st.integers(reset != "warmup", 8)),
-        step_ema_coef=draw(st.floats(-0.8 if mode == "nesterov" else 0, 0.9)),
-        ema_init=draw(st.sampled_from(["weights", "zeros"])),
-    )
-
-
-@pytest.mark.parametrize("where", ALL_BACKENDS, ids="-".join)
-@given(rule=ensembles(), events_per_sweep=st.sampled_from([1, 4, 4096]), pooled=st.booleans())
-def test_lazy_catching_up_equals_sweeping_the_table(where, rule, events_per_sweep, pooled):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backlog, "EVENTS_PER_SWEEP", events_per_sweep)
-        lookup = make_lookup(where, [(30, 8)], pooled=pooled, optimizer=rule)
-        train_beside_oracle(lookup, steps=16, batch_size=2)
 
 
 @pytest.mark.parametrize("where", ALL_BACKENDS, ids="-".join)

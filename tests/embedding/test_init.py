@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from recsys import embedding
+from recsys import embedding, seeding
 from recsys.embedding import Constant, Pretrained
 from recsys.embedding.init.policy import Region
 from recsys.errors import UserError
+from recsys.kernels.random import uniform_block
 from tests.oracle import group_classes
 
 POLICIES = {name: kind() for name, kind in group_classes("init").items() if name != "pretrained"}
@@ -65,6 +66,12 @@ def test_seeds_tables_rows_and_columns_are_independent():
     ]
     for other in others:
         assert torch.corrcoef(torch.stack([base.flatten(), other.flatten()]))[0, 1].abs() < 0.015
+
+
+def test_the_compiled_generator_is_the_one_of_tensor_operations():
+    positions = torch.arange(3)[:, None] * 2**33 + torch.arange(5, 12)
+    key = seeding.derive_key(1)
+    assert torch.equal(uniform_block(key, 5, 3, 7, 2**33), seeding.uniform(key, positions))
 
 
 VECTORS = torch.arange(24.0).view(6, 4)

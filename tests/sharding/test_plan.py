@@ -165,6 +165,7 @@ def sequences():
         (with_optimizer_in_backward, "apply_optimizer_in_backward"),
         (lambda: nn.ModuleList([model_of({"t": 9}), model_of({"t": 9})]), "Two tables are named t"),
         (lambda: nn.Linear(1, 1), "no EmbeddingBagCollection"),
+        (lambda: type("Mine", (EmbeddingBagCollection,), {})([]), "instead of subclassing"),
         (sequences, "sequences can't be grid"),
     ],
 )

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from recsys import seeding
+from recsys.kernels.random import uniform_block
 
 _VALUES_PER_BLOCK = 1 << 16
-"""Small enough for the generator's intermediate tensors to stay in the processor's cache."""
+"""Small enough for a policy's intermediate tensors to stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Init:
     def fill(self, out: Tensor, region: Region, seed: int) -> None:
         """Write `region`'s weights into `out`, [rows, cols] on any device, a block at a time."""
         key = seeding.derive_key(seed, "init", region.table)
-        cols = torch.arange(region.cols.start, region.cols.stop)
+        width = region.table_shape[1]
         for start, stop in blocks(*out.shape):
-            rows = torch.arange(start, stop) + region.rows.start
-            u = seeding.uniform(key, rows[:, None] * region.table_shape[1] + cols)
+            first = (region.rows.start + start) * width + region.cols.start
+            u = uniform_block(key, first, stop - start, len(region.cols), width)
             out[start:stop] = self.transform(u, *region.table_shape)
 
 

@@ -25,8 +25,8 @@ from recsys.kernels.memory import (
     store,
     take_ticket,
 )
+from recsys.kernels.random import random_bits
 from recsys.kernels.simd import LANES, inline, zeros
-from recsys.seeding import GAMMA, MIX_1, MIX_2
 
 _USES_AHEAD = 16
 _ROWS_AHEAD = 8
@@ -112,12 +112,10 @@ def _unstage(array: Any, row: int, copy: int) -> None:
         for j in range(array.values):
             int32s(target)[j] = bits[j]
         return
-    start = (array.first_position + row * array.row_positions) * GAMMA + array.key
+    first = array.first_position + row * array.row_positions
     for j in range(array.values):
-        x = start + j * GAMMA
-        x = (x ^ (x >> 30) & (2**34 - 1)) * MIX_1
-        x = (x ^ (x >> 27) & (2**37 - 1)) * MIX_2
-        noise = (x ^ x >> 31) & 0xFFFF if bits[j] & 0x7FFFFFFF < 0x7F800000 else 0
+        finite = bits[j] & 0x7FFFFFFF < 0x7F800000
+        noise = random_bits(array.key, first + j) & 0xFFFF if finite else 0
         int16s(target)[j] = (bits[j] + noise) >> 16
 
 
