@@ -65,12 +65,24 @@ def guess(name: str, survey: Survey) -> Decision:
     if _is_numeric(bare := without_symbol(cells)):
         if not bare.equals(cells):
             return Decision({name: Feature("number", name)}, "amounts with a symbol")
-        return _numeric(name, cells.filter(matches(cells, NUMBER)), survey)
+        return _with_buckets(
+            name, cells, _numeric(name, cells.filter(matches(cells, NUMBER)), survey)
+        )
     if separator := separator_of(cells):
         return _listed(name, cells, separator, f"split by {separator!r}")
     if _is_unique(cells, survey):
         return Decision({}, "hardly ever repeats")
     return Decision({name: Feature("id", name)}, "text")
+
+
+def _with_buckets(name: str, cells: pa.Array, decision: Decision) -> Decision:
+    """Where most of a number's cells are alike, scaling squeezes the rest together."""
+    counts = pc.value_counts(cells).field("counts").to_numpy()
+    spiky = len(counts) > _FEW_VALUES and counts.max() > 0.8 * len(cells)
+    if not spiky or decision.features != {name: Feature("number", name)}:
+        return decision
+    buckets = {f"{name}_bucket": Feature("buckets", name, buckets=64)}
+    return Decision(decision.features | buckets, f"{decision.reason}, mostly one value")
 
 
 def _is_unique(cells: pa.Array, survey: Survey) -> bool:

@@ -25,7 +25,7 @@ from recsys.data.writing import write_rows
 from recsys.errors import SettingError, UserError, require
 
 # Raised whenever the same files and settings would give other rows, to leave old caches unused.
-_REVISION = 1
+_REVISION = 2
 
 
 def prepare(

@@ -43,6 +43,7 @@ def columns():
         "n1": (random.geometric(0.02, ROWS).tolist(), ["number"]),
         "n2": (random.normal(size=ROWS).tolist(), ["number"]),
         "n3": (pick(["$1.50", "$2", None]), ["number"]),
+        "n4": (pick([0] * 900 + list(range(100))), ["number", "buckets"]),
         "genres": (lists("|", ["Drama", "Sci Fi", "War"]), ["list"]),
         "seen": (lists(" ", [f"i{i}" for i in range(500)]), ["list"]),
         "timestamp": (pick(np.arange(17 * 10**8, 17 * 10**8 + 10**6)), ["hour", "weekday"]),
