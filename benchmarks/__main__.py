@@ -8,6 +8,7 @@ ON_A_DEVICE = (
     ["kernel", "--rule", "rowwise_adagrad", "adam"],
     ["ensemble"],
     ["training"],
+    ["startup"],
     ["disk"],
     ["checkpoint"],
 )

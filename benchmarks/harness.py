@@ -1,9 +1,7 @@
 """What the benchmarks share: their flags, taking turns, and printing."""
 
 import argparse
-import ctypes
 import json
-import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,14 +21,6 @@ def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
     flags.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     flags.add_argument("--json", action="store_true", help="end with one line of JSON")
     return flags
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed memory, so that neither side pays page faults for large tensors."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 @dataclass(frozen=True)

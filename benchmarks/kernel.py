@@ -18,6 +18,7 @@ from benchmarks.lookups import check_same, make_batches, make_grad, make_lookup,
 from recsys import optim
 from recsys.embedding import TableOptions
 from recsys.embedding.bags import Bags
+from recsys.training.allocator import keep_freed_memory
 
 TABLES = 26
 RULES = {"rowwise_adagrad": optim.RowwiseAdagrad(lr=0.01), "adam": optim.Adam(lr=0.01, eps=1e-12)}
@@ -132,7 +133,7 @@ def main() -> None:
     flags.add_argument("--threads", nargs="+", type=int, default=[2, 1])
     flags.add_argument("--widths", nargs="+", type=int, default=[16, 64, 128])
     arguments = flags.parse_args()
-    harness.keep_freed_memory()
+    keep_freed_memory()
     speeds = {}
     for threads in arguments.threads:
         torch.set_num_threads(threads)

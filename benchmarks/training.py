@@ -73,7 +73,7 @@ def products_alone(ours: OurTrainer, rows: int, device: torch.device) -> Callabl
 
 
 def speed(data: Path, size: Size, width: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    harness.keep_freed_memory()
+    # Both sides share the process, and so the allocator settings that our trainer makes.
     device = comm.start(arguments.device)
     ours = OurTrainer(data, size, width, device)
     batches = [StockBatch(b.numbers, b.ids, b.labels[:, 0]) for b in ours.loader]

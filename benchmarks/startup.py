@@ -1,0 +1,71 @@
+"""Seconds from importing torch and TorchRec to the end of the demo's first step, on 2 ranks.
+
+    python -m benchmarks.startup [--json]
+
+A first launch fills the caches of prepared data and compiled kernels, and is not counted.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+from benchmarks import harness
+
+
+def first_step(device: str) -> None:
+    from recsys.cli.installation import require_torchrec
+
+    require_torchrec()
+    start = time.perf_counter()
+    from recsys import comm, run
+    from recsys.training import Trainer
+
+    step = Trainer._step
+
+    def timed(*args: Any) -> Any:
+        vote = step(*args)
+        if comm.rank() == 0:
+            print(f"\nseconds {time.perf_counter() - start}")
+        return vote
+
+    setattr(Trainer, "_step", timed)  # noqa: B010
+    run.train(["experiment=demo", "trainer.max_steps=1", f"device={device}"])
+
+
+def main() -> None:
+    arguments = harness.parser(__doc__, rounds=3).parse_args()
+    if "LOCAL_RANK" in os.environ:
+        first_step(arguments.device)
+        return
+    ranks = "2" if arguments.device == "cpu" else "gpu"
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node",
+        ranks,
+    ]
+    command = [*launch, "-m", "benchmarks.startup", "--device", arguments.device]
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {
+            "RECSYS_CACHE_DIR": folder,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        for _ in range(arguments.rounds + 1):
+            output = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True, check=True
+            )
+            seconds.append(float(output.stdout.split("\nseconds ")[1].split()[0]))
+    warm = harness.Spread.of(seconds[1:])
+    print(f"To the end of the first step: {warm} s warm, {seconds[0]:.2f} s at the first launch")
+    if arguments.json:
+        harness.print_json({"seconds": warm})
+
+
+if __name__ == "__main__":
+    main()
