@@ -268,6 +268,8 @@ class DataSettings:
         valid, test = self.fractions()
         problem = f"with valid_fraction={valid} it leaves no rows to train on"
         require(valid + test < 1, "test_fraction", test, problem)
+        used = self.valid_path is None or test > 0 or (self.split, self.split_seed) == ("random", 0)
+        require(used, "split", self.split, "nothing is split off when data.valid_path is given")
         seeded = self.split == "random" or self.split_seed == 0
         require(seeded, "split_seed", self.split_seed, "only data.split=random has a seed")
         if self.split == "user_time":

@@ -270,6 +270,7 @@ def test_skipped_rows_are_counted(tmp_path):
         (DataSettings, {"valid_fraction": 0.5, "test_fraction": 0.5}, "test_fraction"),
         (DataSettings, {"test_path": "t", "test_fraction": 0.1}, "test_fraction"),
         (DataSettings, {"split": "time", "split_seed": 1}, "split_seed"),
+        (DataSettings, {"split": "time", "valid_path": "v"}, "split"),
         (DataSettings, {"min_count": 0}, "min_count"),
         (DataSettings, {"encoding": "rot13"}, "encoding"),
     ],
