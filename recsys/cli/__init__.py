@@ -1,5 +1,6 @@
 """The `recsys` command. Nothing heavy is imported until a command needs it."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,9 @@ from recsys.errors import UserError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a user's mistake."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Users' column names and our tables' rules must print under an ASCII locale too.
+        sys.stdout.reconfigure(errors="backslashreplace")
     had_group = _has_group()
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)

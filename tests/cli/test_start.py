@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -90,3 +91,12 @@ def test_doctor_fails_with_the_fix_and_still_runs_its_other_checks(tmp_path):
     assert result.returncode == 1
     assert installation.fix() in result.stdout
     assert "ok      collective" in result.stdout
+
+
+def test_accents_print_under_an_ascii_locale(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log.csv").write_text("usuário,clicked\n" + "é,1\nü,0\n" * 20, encoding="utf-8")
+    printed = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed, encoding="ascii"))
+    assert main(["inspect", "log.csv"]) == 0
+    assert rb"usu\xe1rio" in printed.getvalue()
