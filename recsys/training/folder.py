@@ -111,15 +111,7 @@ class RunFolder:
 
     def _claim(self) -> str:
         owner = self.path / ".owner"
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"run_dir={self.path} is a file. Give a folder, new or of a run.")
-        if not owner.exists() and not self.checkpoints.steps():
-            for name in ("config.yaml", "summary.json", "metrics.jsonl", "report.html"):
-                if (self.path / name).exists() and not (self.path / "plan.json").exists():
-                    raise UserError(
-                        f"run_dir={self.path} is not a run's folder, and a run would overwrite "
-                        f"its {name}. Give a new or an empty folder."
-                    )
+        self._check_nothing_is_lost()
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -135,6 +127,21 @@ class RunFolder:
         token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
         write_whole(owner, token)
         return token
+
+    def _check_nothing_is_lost(self) -> None:
+        """With no checkpoint to continue from, a job starts over and replaces the run's files."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"run_dir={self.path} is a file. Give a folder, new or of a run.")
+        if self.checkpoints.steps():
+            return
+        ours = (self.path / ".owner").exists() or (self.path / "plan.json").exists()
+        names = ("config.yaml", "metrics.jsonl", "report.html") * (not ours) + ("summary.json",)
+        for name in names:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"run_dir={self.path} has no checkpoint to continue from, and a new run would "
+                    f"overwrite its {name}. Give a new or an empty folder."
+                )
 
     def _check_shared(self, token: str) -> None:
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """12 steps equal 7, a restart and 5. One run has a table for every rule and step mode."""
 
 import shutil
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -24,11 +25,11 @@ ENSEMBLE = "ensemble_rowwise_adagrad"
 MODES = ("scaling", "nesterov", "ema")
 RULES = [rule for rule in options("optimizer") if rule not in ("custom", ENSEMBLE)]
 TABLES = [*RULES, *MODES]
-ENDLESS = ("model.norm=batch", "schedule=cosine", "schedule.warmup_steps=3", "trainer.log_every=3")
+STATEFUL = ("model.norm=batch", "schedule=cosine", "schedule.warmup_steps=3", "trainer.log_every=3")
 
 
 def _settings(log):
-    settings = [*write_log(log, ids=TABLES), *ENDLESS, "trainer.max_steps=12"]
+    settings = [*write_log(log, ids=TABLES), *STATEFUL, "trainer.max_steps=12"]
     settings += [f"tables.{rule}.optimizer={rule}" for rule in RULES]
     for mode in MODES:
         rule = f"tables.{mode}.optimizer"
@@ -46,7 +47,7 @@ def _run_and_note_rows(*arguments, **keywords):
 
     with mock.patch.object(Ranking, "loss", noting):
         end = run(*arguments, **keywords)
-    return end, [sum(step, []) for step in zip(*comm.gather_objects(seen), strict=True)]  # noqa: RUF017
+    return end, [list(chain(*step)) for step in zip(*comm.gather_objects(seen), strict=True)]
 
 
 def _straight_and_stopped(settings, root):
@@ -117,14 +118,19 @@ def test_the_metrics_and_summary_are_those_of_the_unbroken_run(runs):
 
 
 def _with_and_without_a_restart(settings, root):
-    run(settings, root / "straight")
-    run(settings, root / "broken", signal_at=7)
-    run(settings, root / "broken")
+    def noisy(*arguments, loss=Ranking.loss):
+        return loss(*arguments) * torch.rand(())
+
+    with mock.patch.object(Ranking, "loss", noisy):
+        run(settings, root / "straight")
+        run(settings, root / "broken", signal_at=7)
+        torch.manual_seed(1)
+        run(settings, root / "broken")
 
 
-def test_three_ranks_and_bf16_storage_continue_bit_for_bit(tmp_path):
+def test_three_ranks_bf16_storage_and_torchs_generator_continue_bit_for_bit(tmp_path):
     """With three ranks the order of a gradient's sum matters, and bf16 rounds at random."""
-    settings = [*write_log(tmp_path / "log.csv"), *ENDLESS, "trainer.max_steps=12", "dtype=bf16"]
+    settings = [*write_log(tmp_path / "log.csv"), *STATEFUL, "trainer.max_steps=12", "dtype=bf16"]
     run_ranks(3, _with_and_without_a_restart, settings, tmp_path)
     assert_same_end(tmp_path / "broken", tmp_path / "straight")
 

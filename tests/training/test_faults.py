@@ -192,6 +192,13 @@ def test_a_folder_of_other_files_is_not_overwritten(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
 
 
+def test_a_finished_run_whose_checkpoints_were_deleted_is_not_started_over(shared, tmp_path):
+    folder = shutil.copytree(shared[1] / "straight", tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(UserError, match=r"would overwrite its summary\.json"), RunFolder(folder):
+        pass
+
+
 def _two_folders(root):
     return new_run_dir(root, "a/b"), new_run_dir(root, "a/b")
 

@@ -118,14 +118,19 @@ def test_the_run_folder_and_the_output(settings, tmp_path):
     assert (summary["steps"], summary["valid"]["rows"], summary["test"]["rows"]) == (12, 9, 9)
     assert (tmp_path / "config.yaml").exists() and "user" in (tmp_path / "plan.txt").read_text()
     assert silence == "" and "\x1b" not in printed
-    assert re.search(r"step 10/12  loss 0\.\d+  [\d,]+ rows/s  0:00:\d\d left", printed)
+    assert re.search(r"step 10/12  loss 0\.\d+  [\d,]+ rows/s  [\d:]+ left", printed)
 
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     losses = {line["step"]: line["train"]["loss"] for line in lines_of(tmp_path) if "train" in line}
     assert [event.step for event in events.Scalars("train/loss")] == [4, 5, 8, 10, 12]
     assert {e.step: e.value for e in events.Scalars("train/loss")} == pytest.approx(losses)
 
-    assert re.search(r"ms +[\d.]+%  backward", printed) and "aten::" in printed
+    phases, operators = (
+        re.findall(r"ms +([\d.]+)%  (.+)", part) for part in printed.split("Operators with")
+    )
+    assert sum(float(share) for share, _ in phases) == pytest.approx(100, abs=0.5)
+    assert {"waiting for data", "forward", "dense update"} <= {name for _, name in phases}
+    assert len(operators) == 10
     for rank in (0, 1):
         trace = json.loads((tmp_path / "profile" / f"rank-{rank}.json").read_text())
         assert any(event.get("name") == "step: forward" for event in trace["traceEvents"])

@@ -14,7 +14,7 @@ from tests.training.runs import assert_same_end, run, write_log
 
 MODEL = (
     *("optimizer=adam", "tables.item.optimizer=ensemble_rowwise_adagrad"),
-    *("tables.item.optimizer.step_ema=2", "tables.item.optimizer.step_swap=2"),
+    *("tables.item.optimizer.step_ema=1", "tables.item.optimizer.step_swap=1"),
     *("tables.item.optimizer.step_mode=nesterov", "trainer.max_steps=7", "trainer.eval_every=100"),
 )
 
@@ -124,7 +124,7 @@ def test_what_cannot_be_carried_over_is_said(days, tmp_path):
 
 def test_weights_survive_a_change_of_optimizer_to_or_from_the_ensemble(days, tmp_path):
     tuesday = days[1]
-    changes = [[], ["optimizer=ensemble_rowwise_adagrad", "tables.item.optimizer.step_ema=1"]]
+    changes = [[], ["optimizer=ensemble_rowwise_adagrad", "tables.item.optimizer.step_ema=7"]]
     changes += [["tables.item.frozen=true"]]
     (same, _), (other, said), (frozen, _) = run_ranks(1, _each_change, tuesday, tmp_path, changes)[
         0

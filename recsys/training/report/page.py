@@ -183,7 +183,7 @@ def _cell(shards: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def _differing_settings(runs: Sequence[_Run]) -> dict[str, list[Any]]:
     settings = [_settings(run.record) for run in runs]
-    keys = dict.fromkeys(key for each in settings for key in each if key != "run_dir")
+    keys = sorted({key for each in settings for key in each} - {"run_dir"})
     values = {key: [each.get(key, "\N{EN DASH}") for each in settings] for key in keys}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
 
