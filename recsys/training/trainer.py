@@ -16,6 +16,7 @@ from recsys.errors import UserError
 from recsys.optim import Schedule
 from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
+from recsys.training.allocator import keep_freed_memory
 from recsys.training.checkpoint.keeper import Keeper
 from recsys.training.checkpoint.manifest import Checkpoint
 from recsys.training.checkpoint.store import Saveable
@@ -74,6 +75,8 @@ class Trainer:
         self._parts = {name: part for name, part in (("valid", valid), ("test", test)) if part}
         self._settings, self._folder = settings, folder
         self._device = torch.device(model.device)
+        if self._device.type == "cpu":
+            keep_freed_memory()
         self._tables = ShardedTables(model)
         parameters = self._tables.dense_parameters()
         self._dense = DenseOptimizer(parameters, make_optimizer, settings.clip_grad_norm)

@@ -157,6 +157,7 @@ CHANGES = {
     "dense_optimizer=sgd": "dense_optimizer._target_: was torch.optim.Adam",
     "data.min_count=3": "data.min_count: was 1, now 3",
     "trainer.batch_size=8": "trainer.batch_size: was 16, now 8",
+    "tables.item.init=normal": "tables.item.init: was Uniform, now Normal",
     "seed=1": "seed: was 0, now 1",
     "model.dropout=0.1": "dropout: was 0.2, now 0.1",
     "dtype=bf16": "tables.user.dtype.weight: was float32, now bfloat16",

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from recsys.sharding import ShardedTables
@@ -17,30 +17,32 @@ def identity_of(given: Mapping[str, Any], tables: ShardedTables) -> dict[str, An
     tree = dict(given)
     for name, (rows, dim) in tables.shapes.items():
         options = tables.options[name]
-        rule = options.optimizer
-        tree[f"tables.{name}"] = {
-            "rows": rows,
-            "dim": dim,
-            "frozen": options.frozen,
-            "optimizer": type(rule).__name__,
-            **{f"optimizer.{field.name}": getattr(rule, field.name) for field in fields(rule)},
-        }
+        tree[f"tables.{name}"] = {"rows": rows, "dim": dim, "frozen": options.frozen}
+        tree |= _described(f"tables.{name}.optimizer", options.optimizer)
+        tree |= _described(f"tables.{name}.init", options.init)
     for (name, piece), (_, dtype) in tables.layout().items():
         tree[f"tables.{name}.dtype.{piece}"] = str(dtype).removeprefix("torch.")
     return json.loads(json.dumps(dict(flatten(tree, ".")), default=str))
 
 
+def _described(key: str, value: Any) -> dict[str, Any]:
+    """A dataclass as its name under `key`, and its fields below that."""
+    if not is_dataclass(value):
+        return {key: value}
+    described: dict[str, Any] = {key: type(value).__name__}
+    for field in fields(value):
+        described |= _described(f"{key}.{field.name}", getattr(value, field.name))
+    return described
+
+
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """One line for each change, leaving out those that follow from another."""
     keys = [key for key in {**then, **now} if then.get(key, _UNSET) != now.get(key, _UNSET)]
-    # Another class brings other arguments and other state.
-    replaced = tuple(
-        prefix
-        for key in keys
-        for prefix in (
-            (key.removesuffix("_target_"),) * key.endswith("._target_")
-            + (f"{key}.", key.removesuffix("optimizer") + "dtype.") * key.endswith(".optimizer")
-        )
+    # Another class brings other arguments, and another rule other state.
+    replaced = (
+        *(f"{key}." for key in keys),
+        *(key.removesuffix("_target_") for key in keys if key.endswith("._target_")),
+        *(key.removesuffix("optimizer") + "dtype." for key in keys if key.endswith(".optimizer")),
     )
     lines = [
         f"  {key}: was {then.get(key, _UNSET)}, now {now.get(key, _UNSET)}"

@@ -69,7 +69,10 @@ optimizer:
   beta2: 0.999
   eps: 1.0e-08
   weight_decay: 0.0
-init: null
+init:
+  _target_: recsys.embedding.Normal
+  mean: 0.0
+  std: 0.1
 placement:
   weights: device
   state: device
