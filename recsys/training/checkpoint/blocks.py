@@ -21,7 +21,7 @@ from recsys.training.checkpoint.manifest import (
 )
 
 # Small enough to stay in the processor's cache between the copy and the checksum.
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 4 << 20
 
 
 def write_chunk(file: BinaryIO, tensor: Tensor, offsets: list[int], rank: int) -> Chunk:

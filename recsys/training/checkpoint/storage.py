@@ -27,7 +27,7 @@ from recsys.training.checkpoint.blocks import blocks, stored_dtype, write_chunk
 from recsys.training.checkpoint.manifest import Checkpoint, StoredTensor, data_file
 from recsys.training.files import writing
 
-_BLOCKS_A_TASK = 64
+_BLOCKS_A_TASK = 16
 
 
 @dataclass
