@@ -2,7 +2,7 @@
 
     python -m benchmarks.ensemble [--rows 1000000 10000000] [--width 64] [--json]
 
-One table, 4,096 bags of 20 ids a step, and an event every 10 steps.
+One table, 4,096 bags of 1 or 20 ids a step, and an event every 10 steps.
 """
 
 import itertools
@@ -19,6 +19,7 @@ from recsys.embedding.bags import Bags
 from recsys.embedding.lookup import Lookup
 
 PERIOD = 10
+STEPS = {1: 4 * PERIOD, 20: 2 * PERIOD}
 
 
 class Sweeping:
@@ -52,15 +53,15 @@ def compare(rows: int, mode: Any, arguments: Any) -> list[dict[str, Any]]:
         make_lookup(1, rows, width, TableOptions(optim.RowwiseAdagrad()), device) for _ in range(2)
     )
     sweeping, grad, results = Sweeping(rule, swept), make_grad(width, device, size), []
-    for skewed in (True, False):
-        batches = make_batches(2 * PERIOD, 1, rows, 20, skewed, device, size)
+    for bag, skewed in itertools.product((1, 20), (True, False)):
+        batches = make_batches(STEPS[bag], 1, rows, bag, skewed, device, size)
         forwards: dict[str, Any] = {"plain": plain, "lazy": lazy, "sweep": sweeping}
         sides = {name: stepping(forward, batches, grad) for name, forward in forwards.items()}
         harness.take_turns(sides, 0)
         check_same(lazy, [sweeping.w])
         seconds = harness.take_turns(sides, arguments.rounds)
         results.append(
-            {"rows": rows, "mode": mode, "ids": "zipf" if skewed else "uniform"}
+            {"rows": rows, "mode": mode, "bag": bag, "ids": "zipf" if skewed else "uniform"}
             | {f"{name}_ms": harness.milliseconds(seconds[name], len(batches)) for name in sides}
             | {
                 f"{name}/plain": harness.ratio(seconds[name], seconds["plain"])

@@ -9,13 +9,17 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 PRELOAD = ["torch", "torchrec", "numba", "recsys.sharding", "recsys.run"]
 
 
 def run_ranks(world_size, work, *args, local_world_size=None, device="cpu", deadline=180):
     """Return `[work(*args) for each rank]`. `work` must be a module-level function."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOAD)
+    multiprocessing.set_forkserver_preload(PRELOAD)
+    # Importing FBGEMM starts CUDA where there is a GPU, and a forked child can't use it then.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         setup = (world_size, local_world_size or world_size, device, folder, dict(os.environ))
@@ -47,9 +51,6 @@ def _wait_for_all_or_a_failure(ranks, end):
 
 
 def _rank_main(rank, world_size, local_world_size, device, folder, environment, work, args):
-    import torch
-    import torch.distributed as dist
-
     os.environ.clear()
     os.environ.update(
         environment,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from recsys.embedding.init.policy import Init
-from recsys.errors import require, require_one_of
+from recsys.errors import SettingError, require, require_one_of
 from recsys.optim import RowwiseAdagrad, Rule
 
 Place = Literal["device", "managed", "managed_cached", "host", "disk"]
@@ -127,8 +127,16 @@ class TableOptions:
         )
 
 
-def check_state_names(options: Mapping[str, TableOptions]) -> None:
-    """Refuse a `states.<name>` that reaches nothing, in any of the tables that carry it."""
+def check_nothing_is_ignored(options: Mapping[str, TableOptions]) -> None:
+    """Refuse a key that has no effect on any of the tables that carry it."""
+    placements = [table.placement for table in options.values()]
+    for key, place in (("cache_fraction", "managed_cached"), ("directory", "disk")):
+        carriers = [p for p in placements if getattr(p, key) != getattr(Placement(), key)]
+        if carriers and not any(
+            place in (p.weights, p.state, *p.states.values()) for p in carriers
+        ):
+            problem = f"applies only to the place {place}, where nothing is."
+            raise SettingError(f"placement.{key}", getattr(carriers[0], key), problem)
     for group in ("placement", "dtype"):
         known: dict[str, set[str]] = {}
         for table in options.values():

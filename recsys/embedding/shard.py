@@ -50,6 +50,7 @@ class Shard:
     def snapshot(self, name: str) -> Tensor:
         """A whole array as evaluation sees it: itself, or a copy where rows have events to see."""
         self.flush()
+        self.invalidate()  # The caller may load into the array, which cached rows must not undo.
         array = self.arrays[name]
         if self.timeline is None or name not in ("weight", "ema"):
             return array
@@ -152,8 +153,12 @@ class Shard:
         array = self.arrays[name]
         if isinstance(rows, slice):
             taken = array[rows].to(self.device, torch.float32, copy=True)
+        elif array.is_cpu and self.device.type == "cuda":
+            pinned = torch.empty(len(rows), *array.shape[1:], dtype=array.dtype, pin_memory=True)
+            torch.index_select(array, 0, rows.cpu(), out=pinned)
+            taken = pinned.to(self.device, non_blocking=True).float()
         else:
-            taken = array.index_select(0, rows.to(array.device)).to(self.device, torch.float32)
+            taken = array.index_select(0, rows).float()
         return taken if taken.dim() == 2 else taken[:, None]
 
     def _positions(self, rows: Rows, per_row: bool) -> Tensor:

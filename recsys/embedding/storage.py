@@ -17,14 +17,15 @@ _HUGE_PAGE = 2 << 20
 
 def allocate(array: ArraySpec, device: torch.device, directory: Path) -> Tensor:
     """Zeros in `device`, `host` or `disk`."""
-    if array.bytes == 0 or (array.place == "device" and device.type != "cpu"):
-        return torch.zeros(array.shape, dtype=array.dtype, device=device)
-    if array.place == "disk":
+    if array.place in ("host", "disk"):
+        # Not pinned: torch would round a table's size up to a power of two. Touched rows are.
+        device = torch.device("cpu")
+    if array.place == "disk" and array.bytes:
         memory = _file_memory(array.bytes, directory)
     elif array.bytes >= _HUGE_PAGE and device.type == "cpu":
         memory = huge_memory(array.bytes)
     else:
-        return torch.zeros(array.shape, dtype=array.dtype, pin_memory=device.type == "cuda")
+        return torch.zeros(array.shape, dtype=array.dtype, device=device)
     return torch.frombuffer(memory, dtype=array.dtype).view(array.shape)
 
 

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from recsys.kernels.simd import RULE_SIGNATURE
+from recsys.kernels.simd import RULE_SIGNATURE, inline
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
@@ -111,6 +111,44 @@ def prefetch_vector(_: Any, like: Any, address: Any) -> Any:
         _prefetch_lines(builder, args[1], max(1, like.lanes // 16))
 
     return types.void(like, types.int64), generate
+
+
+@inline
+def prefetch_row(address: int, pitch: int, row: int) -> None:
+    line, end = address + row * pitch, address + (row + 1) * pitch
+    while line < end:
+        prefetch(line)
+        line += 64
+
+
+@intrinsic
+def read_int16(_: Any, address: Any) -> Any:
+    """Sees all that a thread stored before it published this value."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load_atomic(builder.inttoptr(args[0], _I16.as_pointer()), "acquire", 2)
+        return builder.sext(value, _I64)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def publish_int16(_: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store_atomic(args[1], builder.inttoptr(args[0], _I16.as_pointer()), "release", 2)
+
+    return types.void(types.int64, types.int16), generate
+
+
+@intrinsic
+def exchange_int16(_: Any, address: Any, old: Any, new: Any) -> Any:
+    """Atomically replace `old` by `new`, and return whether it was there."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target = builder.inttoptr(args[0], _I16.as_pointer())
+        return builder.extract_value(builder.cmpxchg(target, args[1], args[2], "acquire"), 1)
+
+    return types.boolean(types.int64, types.int16, types.int16), generate
 
 
 @intrinsic

@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from recsys.embedding import TableOptions
 from recsys.embedding.backends.choice import choose_backend
-from recsys.embedding.options import check_state_names
+from recsys.embedding.options import check_nothing_is_ignored
 from recsys.errors import UserError
 from recsys.sharding import shortfall
 from recsys.sharding.cluster import Cluster, format_bytes
@@ -105,7 +105,7 @@ def make_plan(
     if not tables:
         raise UserError("The model has no EmbeddingBagCollection or EmbeddingCollection to shard.")
     final = {name: table.honour(options[name]) for name, table in tables.items()}
-    check_state_names(final)
+    check_nothing_is_ignored(final)
     for name, table in tables.items():
         check_sharding(table, final[name], final[name].sharding)
         choose_backend(table.shard(final[name], cluster.device))

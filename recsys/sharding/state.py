@@ -61,7 +61,7 @@ class TableState:
             )
             if rank == self._env.rank:
                 here.append(st.Shard(local[*offsets, sizes[0]].snapshot(name), everywhere[-1]))
-        properties = st.TensorProperties(dtype=array.dtype, pin_memory=array.place == "host")
+        properties = st.TensorProperties(dtype=array.dtype)
         metadata = st.ShardedTensorMetadata(everywhere, torch.Size(array.shape), properties)
         return st.ShardedTensor._init_from_local_shards_and_global_metadata(
             here, metadata, process_group=self._env.process_group

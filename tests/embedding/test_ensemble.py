@@ -4,12 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from recsys.embedding import Constant, Dtypes
+from recsys.embedding import Constant
 from recsys.embedding.bags import Bags
 from recsys.optim import EnsembleRowwiseAdagrad
 from tests.embedding.lookups import (
     ALL_BACKENDS,
-    FULL_BACKENDS,
     make_lookup,
     random_bags,
     train,
@@ -53,14 +52,35 @@ def test_an_event_writes_only_the_rows_that_are_looked_up(where):
     assert weights_of(lookup)[0].median() == 0.125
 
 
-@pytest.mark.parametrize("where", FULL_BACKENDS, ids="-".join)
-def test_evaluating_and_abandoned_steps_write_nothing(where):
-    rule = EnsembleRowwiseAdagrad(step_ema=2, step_swap=2)
-    lookup = make_lookup(where, [(30, 10)], optimizer=rule, dtype=Dtypes("bf16"))
-    train(lookup, 5, batch_size=2)
+@pytest.mark.parametrize("where", ALL_BACKENDS, ids="-".join)
+def test_evaluating_writes_nothing(where):
+    lookup = make_lookup(
+        where, [(30, 8)], optimizer=EnsembleRowwiseAdagrad(step_ema=2, step_swap=2)
+    )
+    train(lookup, 6, batch_size=2)
     before = {name: array.clone() for name, array in lookup.shards[0].arrays.items()}
-    bags = random_bags(lookup, torch.Generator().manual_seed(9))
-    seen = lookup(bags, training=False)
-    lookup(bags)
-    assert torch.equal(seen, lookup(bags, training=False))
+    lookup(random_bags(lookup, torch.Generator().manual_seed(9)), training=False)
     assert all(torch.equal(array, before[name]) for name, array in lookup.shards[0].arrays.items())
+
+
+@pytest.mark.parametrize("where", ALL_BACKENDS, ids="-".join)
+def test_a_step_with_no_backward_does_not_bring_its_event_twice(where):
+    rule, results = EnsembleRowwiseAdagrad(step_ema=2, step_swap=2), []
+    for abandoned in (0, 3):
+        lookup = make_lookup(where, [(30, 8)], optimizer=rule)
+        train(lookup, 5, batch_size=2)
+        for seed in range(abandoned):
+            lookup(random_bags(lookup, torch.Generator().manual_seed(seed)))
+        train(lookup, 3, batch_size=2)
+        results += weights_of(lookup)
+    torch.testing.assert_close(*results)
+
+
+def test_threads_that_meet_on_a_row_catch_it_up_once(monkeypatch):
+    rule, results = EnsembleRowwiseAdagrad(step_mode="nesterov", step_ema=1, step_swap=1), []
+    for threads in (1, 4):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        lookup = make_lookup(("cpu", "cpu"), [(3000, 64)], [4], optimizer=rule)
+        train(lookup, 8, batch_size=2000)
+        results += weights_of(lookup)
+    assert torch.equal(*results)

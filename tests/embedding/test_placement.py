@@ -9,7 +9,7 @@ import torch
 from recsys import optim
 from recsys.embedding import Constant, Dtypes, Placement, TableOptions
 from recsys.embedding.bags import Bags
-from recsys.embedding.options import check_state_names
+from recsys.embedding.options import check_nothing_is_ignored
 from recsys.errors import UserError
 from tests.embedding.lookups import (
     FULL_BACKENDS,
@@ -136,5 +136,18 @@ def test_a_state_that_no_table_has_is_refused():
     placement = Placement(states={"ema": "host"})
     tables = {"a": TableOptions(optim.Adam(), placement=placement)}
     with pytest.raises(UserError, match=r"placement\.states='ema'.*They have: m, v"):
-        check_state_names(tables)
-    check_state_names(tables | {"b": TableOptions(BUSY_ENSEMBLE, placement=placement)})
+        check_nothing_is_ignored(tables)
+    check_nothing_is_ignored(tables | {"b": TableOptions(BUSY_ENSEMBLE, placement=placement)})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "place"),
+    [("directory", "fast", "disk"), ("cache_fraction", 0.5, "managed_cached")],
+)
+def test_a_key_of_a_place_that_no_table_uses_is_refused(key, value, place):
+    tables = {"a": TableOptions(placement=Placement(**{key: value}))}
+    with pytest.raises(UserError, match=f"placement.{key}.*only to the place {place}"):
+        check_nothing_is_ignored(tables)
+    check_nothing_is_ignored(
+        tables | {"b": TableOptions(placement=Placement(place, **{key: value}))}
+    )

@@ -94,7 +94,11 @@ class Backend(ABC):
                     each *= one.weights[:, None]
             else:
                 each = grad[bags.starts[f] : bags.starts[f + 1]]
-            total.index_add_(0, places, each)
+            # Each is the one with a fixed order of summing on its device; replicas depend on that.
+            if total.is_cpu:
+                total.index_add_(0, places, each)
+            else:
+                total.index_put_((places,), each, accumulate=True)
         return rows, total
 
     def forward_with_tensors(self, bags: Bags, training: bool) -> Tensor:

@@ -41,7 +41,9 @@ def batching_key(spec: ShardSpec) -> Hashable:
     if name != "fbgemm":
         return (name,)
     # One FBGEMM module has one learning rate, so tables share it only while theirs are equal.
-    return name, repr(spec.options.rule), repr(spec.options.placement)
+    # Its cache gives every row the room of the widest.
+    width = spec.arrays()["weight"].place == "managed_cached" and spec.shape[1]
+    return name, repr(spec.options.rule), repr(spec.options.placement), width
 
 
 def _obstacle(backend: str, spec: ShardSpec) -> str:

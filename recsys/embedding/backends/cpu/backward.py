@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from recsys.embedding.backends.cpu.catching_up import catch_up
 from recsys.embedding.backends.cpu.forward import is_valid, load_values
 from recsys.embedding.backends.cpu.grouping import (
     COUNTS_SIZE,
@@ -21,6 +22,7 @@ from recsys.kernels.memory import (
     int64s,
     load,
     prefetch,
+    prefetch_row,
     prefetch_vector,
     store,
     take_ticket,
@@ -66,27 +68,6 @@ def _sum_gradient(source: Any, low: int, high: int, g: int, width: int) -> None:
         if column < width:
             column = _sum(zeros(4), 4, source, low, high, g, column, width)
             _sum(zeros(1), 1, source, low, high, g, column, width)
-
-
-@inline
-def _prefetch_row(address: int, pitch: int, row: int) -> None:
-    line, end = address + row * pitch, address + (row + 1) * pitch
-    while line < end:
-        prefetch(line)
-        line += 64
-
-
-@inline
-def _catch_up(shard: Any, row: int, w: int, ema: int, vectors: int) -> None:
-    stamps, like = int16s(shard.stamps), zeros(LANES)
-    matrix = floats(shard.matrices + 16 * min(np.uint16(stamps[row]), shard.stamp))
-    a, b, c, d = matrix[0], matrix[1], matrix[2], matrix[3]
-    stamps[row] = shard.stamp
-    for j in range(vectors):
-        at = 4 * LANES * j
-        fast, slow = load(like, w + at), load(like, ema + at)
-        store(w + at, a * fast + b * slow)
-        store(ema + at, c * fast + d * slow)
 
 
 @inline
@@ -136,9 +117,10 @@ def _update_rows(shard: Any, source: Any, runs: Any, distinct: int, g: int) -> N
     low = np.int64(0)
     for run in range(distinct):
         ahead = runs[run + _ROWS_AHEAD] >> 32
-        _prefetch_row(w, w_pitch, ahead)
-        _prefetch_row(a, a_pitch, ahead)
-        _prefetch_row(b, b_pitch, ahead)
+        prefetch_row(w, w_pitch, ahead)
+        prefetch_row(a, a_pitch, ahead)
+        if not (stamps and direct):  # Else the lookup has caught the rows up, and `ema` can rest.
+            prefetch_row(b, b_pitch, ahead)
         row, high = runs[run] >> 32, runs[run] & LOW_HALF
         if direct:
             this_w, this_a, this_b = w + row * w_pitch, a + row * a_pitch, b + row * b_pitch
@@ -150,7 +132,9 @@ def _update_rows(shard: Any, source: Any, runs: Any, distinct: int, g: int) -> N
         _sum_gradient(source, low, high, g, width)
         if stamps:
             prefetch(stamps + 2 * ahead)
-            _catch_up(shard, row, this_w, this_b, vectors)
+            if int16s(stamps)[row] != shard.stamp:
+                catch_up(shard, int16s(stamps)[row], this_w, this_b)
+                int16s(stamps)[row] = shard.stamp
         call_rule(rule, this_w, g, this_a, this_b, vectors, constants)
         if not direct:
             for k in range(3):

@@ -69,7 +69,9 @@ class CpuBackend(Backend):
         record["direct"] = all_float32 and shard.cols % simd.LANES == 0
         record["first_feature"], record["stop_feature"] = self.first_features[index : index + 2]
         record["constants"] = self._constants[index].ctypes.data
-        record["stamps"] = shard.arrays["stamp"].data_ptr() if shard.timeline else 0
+        if ensemble := shard.spec.ensemble:
+            record["stamps"] = shard.arrays["stamp"].data_ptr()
+            record["ema_is_zero"] = ensemble.step_mode == "scaling"
 
     def forward(self, bags: Bags, training: bool) -> Tensor:
         size, threads = bags.batch_size, self._threads(bags)
@@ -155,6 +157,7 @@ class CpuBackend(Backend):
             "weights": 0 if weights is None else weights.data_ptr(),
             "batch_size": bags.batch_size,
             "pooled": self.pooled,
+            "training": training,
             "vectors": vectors.data_ptr(),
             "stride": vectors.stride(0),
         }

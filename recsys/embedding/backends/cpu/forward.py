@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from recsys.embedding.backends.cpu.catching_up import catch_up_in_place, matrix_for
 from recsys.embedding.backends.cpu.job import array_at, job_at, shard_at
 from recsys.kernels.memory import (
     floats,
@@ -62,7 +63,7 @@ def _any_sum(total: Any, job: Any, shard: Any, column: int, low: int, high: int)
         if stamps:
             prefetch(stamps + 2 * ahead)
             prefetch_vector(total, ema.address + soon * ema.size)
-            matrix = floats(shard.matrices + 16 * min(np.uint16(int16s(stamps)[here]), shard.stamp))
+            matrix = matrix_for(shard, int16s(stamps)[here])
             row = matrix[0] * row + matrix[1] * load_values(
                 total, ema.address + at * ema.size, ema.size
             )
@@ -79,12 +80,17 @@ def _fill(
     if blocks == 0:
         return column
     weight = array_at(shard.arrays, 0)
-    plain = weight.size == 4 and not shard.stamps and not job.weights
+    # In training the rows are about to be written anyway. Evaluation must leave them as they are.
+    in_place = job.training and shard.stamps and shard.direct
+    plain = weight.size == 4 and (in_place or not shard.stamps) and not job.weights
     table, pitch, step = weight.address, 4 * shard.width, 4 * job.stride
     ids, offsets, last = int64s(job.ids), int64s(job.offsets), job.id_count - 1
     pooled, streams, end = job.pooled, job.streams and lanes >= 16, column + blocks * lanes
+    last_valid = (offsets[stop] if pooled else stop) - 1
     for bag in range(first, stop):
         low, high = (offsets[bag], offsets[bag + 1]) if pooled else (bag, bag + 1)
+        if in_place and column == 0:
+            catch_up_in_place(shard, ids, low, high, last_valid)
         at = column
         while at < end:
             if plain:

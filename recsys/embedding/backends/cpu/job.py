@@ -26,6 +26,7 @@ SHARD = record(
     "stamps",  # 0 without an ensemble; with one, the second state is `ema`
     "matrices",
     "stamp",
+    "ema_is_zero",  # 1 under `scaling`, which lets the kernels leave it alone
 )
 
 JOB = record(
@@ -43,6 +44,7 @@ JOB = record(
     "weights",  # 0 if there are none
     "batch_size",
     "pooled",
+    "training",
     "vectors",  # the output, or its gradient
     "stride",  # floats from one row of `vectors` to the next
     "streams",  # 1 to write the output past the caches
