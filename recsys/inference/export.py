@@ -20,6 +20,7 @@ from recsys.inference.tensor_file import TensorFile
 from recsys.models import Model, model_spec
 from recsys.models.spec import model_from_spec
 from recsys.sharding import ShardedTables, table_shapes
+from recsys.sharding.noise import quietly
 
 FORMAT = 1
 MANIFEST = "model.json"
@@ -76,7 +77,7 @@ def write_export(
 
 
 def _table_layout(
-    name: str, shape: tuple[int, int], int8: bool
+    name: str, shape: Sequence[int], int8: bool
 ) -> Mapping[str, tuple[Sequence[int], torch.dtype]]:
     per_row = {f"tables.{name}.{part}": (shape[:1], torch.float32) for part in ("scale", "offset")}
     weight = {f"tables.{name}.weight": (shape, torch.int8 if int8 else torch.float32)}
@@ -116,7 +117,8 @@ def read_export(folder: Path, model_class: type[Model] | None = None) -> Export:
                 f"recsys reads up to {FORMAT}. Upgrade recsys."
             )
         encoder = Encoder.load(folder / ENCODER)
-        model = model_from_spec(manifest["model"], encoder.features, model_class)
+        with quietly():
+            model = model_from_spec(manifest["model"], encoder.features, model_class)
         _load_weights(model, folder / WEIGHTS, manifest["int8"])
     except UserError:
         raise

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,17 @@ def evaluating(module: nn.Module) -> Iterator[torch.device]:
     module.eval()
     try:
         with torch.no_grad():
-            on_gpu = (tensor.device for tensor in module.parameters() if tensor.is_cuda)
-            yield next(on_gpu, torch.device("cpu"))
+            yield _device_of(module)
     finally:
         module.train(was_training)
+
+
+def _device_of(module: nn.Module) -> torch.device:
+    # A sharded model names its device, which matters when it has no dense weight to tell by.
+    if isinstance(named := getattr(module, "device", None), torch.device):
+        return named
+    tensors = chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
 
 
 def label_scale(task: Task) -> float:

@@ -173,11 +173,11 @@ def _parts(trained: Trained) -> dict[str, Loader]:
     if trained.run is None:
         raise UserError("An export holds no rows to evaluate on. Name a file after it.")
     dataset = dataset_of(trained.run)
-    ranks = {"rank": comm.rank(), "world_size": comm.world_size()}
     names = [part for part in ("valid", "test") if dataset.rows(part)]
     if not names:
         raise UserError(f"{trained.run} has no validation or test rows. Name a file to evaluate.")
-    return {part: dataset.loader(part, BATCH_SIZE, **ranks) for part in names}
+    loader = partial(dataset.loader, rank=comm.rank(), world_size=comm.world_size())
+    return {part: loader(part, BATCH_SIZE) for part in names}
 
 
 def _evaluate_part(trained: Trained, part: str, loader: Loader) -> Evaluation:

@@ -47,6 +47,8 @@ def open_trained(source: Path, model_class: str | None, device_type: str) -> Ite
 
 def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
     export = read_export(folder, cls)
+    # Marks the device for a model that has no dense weight.
+    export.model.register_buffer("_device_marker", torch.empty(0), persistent=False)
     return Trained(export.model, export.model.to(device), export.encoder)
 
 

@@ -226,7 +226,9 @@ def test_a_damaged_or_foreign_export_is_refused(folder, tmp_path, monkeypatch, d
 def train_the_documented_model(folder, home):
     sys.path.append(str(home))
     chosen = ["model=custom", "model._target_=my_models.Nfm", "model.hidden=[32]"]
-    found = train([f"data={folder}/ranking.yaml", f"run_dir={home}/run", *chosen, *QUICK])
+    # At a higher rate the tables learn these few rows by heart before the number is used.
+    chosen += ["trainer.batch_size=256", "optimizer.lr=0.05", "dense_optimizer.lr=0.03"]
+    found = train([f"data={folder}/ranking.yaml", f"run_dir={home}/run", *chosen])
     refusal = outcomes([(export, (home / "run", home / "export"), {})])[0]
     export(home / "run", home / "export", model_class="my_models.Nfm")
     scorer = Scorer.load(home / "export", model_class=sys.modules["my_models"].Nfm)

@@ -101,7 +101,9 @@ def train_export_predict(folder, world_size):
         out = folder / f"{name}-{world_size}"
         overrides = [f"data={folder / data}.yaml", f"model={name}", f"run_dir={out}/run"]
         overrides += ["trainer.batch_size=500", "trainer.max_steps=10", "trainer.eval_every=10"]
-        overrides += ["dense_optimizer=sgd", "optimizer=sgd", "optimizer.lr=1"]
+        # The softmax's gradients are larger, and a step that overshoots magnifies rounding.
+        lr = 0.05 if name == "two_tower" else 1
+        overrides += ["dense_optimizer=sgd", "optimizer=sgd", f"optimizer.lr={lr}"]
         takes = inspect.signature(build_option("model", name).target).parameters
         if "hidden" in takes:
             overrides += ["model.hidden=[16,8]"]

@@ -54,7 +54,7 @@ class RetrievalMetrics(Metric):
 
     def compute(self) -> dict[str, float]:
         users = int(self.users)
-        metrics = {}
+        metrics: dict[str, float] = {}
         for k, (recall, ndcg) in zip(self.top_k, (self.sums / max(users, 1)).tolist(), strict=True):
             metrics |= {f"recall@{k}": recall, f"ndcg@{k}": ndcg}
         return {**metrics, "users": users}
