@@ -18,5 +18,8 @@ item: movie
 time: time
 split: time
 infer: false
+# A new movie is unlike the rare old ones, so it gets a row that never trained.
+unknown_rate: 0
 features:
+  movie: {min_count: 1}
   genres: {kind: list, separator: "|"}
