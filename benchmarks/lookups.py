@@ -11,7 +11,7 @@ from benchmarks.harness import draw_ids
 from recsys.embedding import TableOptions
 from recsys.embedding.backends.backend import Site
 from recsys.embedding.bags import Bags
-from recsys.embedding.init.policy import Region
+from recsys.embedding.init.policy import Region, blocks
 from recsys.embedding.lookup import Lookup
 from recsys.embedding.spec import ShardSpec
 
@@ -58,8 +58,13 @@ def stepping(
 
 def check_same(lookup: Lookup, theirs: Sequence[Tensor]) -> None:
     for shard, weights in zip(lookup.shards, theirs, strict=True):
-        ours = shard.read(0, shard.rows)
-        error = float((ours - weights.detach()).norm() / ours.norm())
+        apart = size = 0.0
+        # In blocks, since catching a whole table up takes five times its memory.
+        for start, stop in blocks(shard.rows, shard.cols, 2**20):
+            ours = shard.read(start, stop)
+            apart += float((ours - weights.detach()[start:stop]).square().sum())
+            size += float(ours.square().sum())
+        error = (apart / size) ** 0.5
         if not error < 1e-3:
             raise SystemExit(
                 f"The two sides differ: {shard.table} has a relative error of {error:g}."
