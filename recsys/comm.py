@@ -232,6 +232,18 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     return tensor if world_size() == 1 else _SumOverRanks.apply(tensor)
 
 
+def start_sum(tensor: Tensor) -> Callable[[], Tensor]:
+    """Begin to sum all ranks' tensors in place; the result waits for it. All ranks must call."""
+    work = dist.all_reduce(tensor, async_op=True) if world_size() > 1 else None
+
+    def wait() -> Tensor:
+        if work is not None:
+            work.wait()
+        return tensor
+
+    return wait
+
+
 def gather_rows(tensor: Tensor) -> Tensor:
     """All ranks' [B, ...] tensors as [world * B, ...]; differentiable. All ranks must call."""
     return tensor if world_size() == 1 else _GatherRows.apply(tensor)

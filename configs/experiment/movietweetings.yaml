@@ -1,20 +1,27 @@
 # @package _global_
-# Wide & Deep on MovieTweetings' user, movie and genres.
+# Wide & Deep on MovieTweetings, also reading how many movies the user rated and liked before.
 defaults:
   - override /data: movietweetings
   - override /model: wide_and_deep
   - _self_
 
 data:
+  min_count: 1
   features:
+    # Histories share the item's table. With one constant row in it, their sums are counts.
+    movie: {hash_rows: 1, min_count: null}
+    film: {column: movie}
     genres: {pooling: sum}
-# Most ids have a handful of rows. With a large eps their steps follow the size of the gradient,
-# where Adagrad would give a full step to an id seen once.
+    rated: {kind: history, pooling: sum, max_length: 200}
+    liked: {kind: history, pooling: sum, max_length: 200, positives_only: true}
 optimizer: {lr: 0.35, eps: 0.001}
-# That rate is for the first-order tables. The vectors overfit sooner.
+# The ids learn first-order weights only, so that the MLP reads nothing but the two counts.
 tables:
-  user: {optimizer: {lr: 0.03}}
-  movie: {optimizer: {lr: 0.03}}
-  genres: {optimizer: {lr: 0.03}}
-dense_optimizer: {lr: 0.0003}
-trainer: {epochs: 20, patience: 2}
+  movie: {frozen: true, dim: 1, init: {_name_: constant, value: 0.2}}
+  movie_linear: {frozen: true}
+  user: {frozen: true, dim: 1, init: constant}
+  film: {frozen: true, dim: 1, init: constant}
+  genres: {frozen: true, dim: 1, init: constant}
+  user_linear: {optimizer: {lr: 0.15}}
+dense_optimizer: {lr: 0.003}
+trainer: {epochs: 12, patience: 2}

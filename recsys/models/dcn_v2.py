@@ -66,7 +66,9 @@ class DCNv2(Model):
         self.head = Head(joined, require_tasks(inputs.features))
 
     def forward(self, batch: Batch) -> Tensor:
-        x = x0 = join(self.embeddings(batch), self.bottom(batch.numbers, batch))
+        vectors = self.embeddings.start(batch)
+        dense = self.bottom(batch.numbers, batch)
+        x = x0 = join(vectors(), dense)
         for cross in self.crosses:
             x = torch.addcmul(x, x0, cross(x))
         return self.head(join(x, self.deep(x0, batch)) if self.parallel else self.deep(x, batch))

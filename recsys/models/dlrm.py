@@ -48,9 +48,11 @@ class DLRM(Model):
         self.head = Head(self.top.out_width, require_tasks(inputs.features))
 
     def forward(self, batch: Batch) -> Tensor:
-        pooled = self.embeddings(batch)
         if self.bottom is None:
+            pooled = self.embeddings(batch)
             x = join(pooled, self.interaction(None, self.fields(pooled)))
         else:
-            x = self.interaction(self.bottom(batch.numbers, batch), self.fields(pooled))
+            vectors = self.embeddings.start(batch)
+            dense = self.bottom(batch.numbers, batch)
+            x = self.interaction(dense, self.fields(vectors()))
         return self.head(self.top(x, batch))

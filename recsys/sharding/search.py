@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from torch import nn
@@ -85,16 +85,17 @@ class Problem:
         )
         # Placing the busiest shards first balances better; placing the largest first packs better.
         for order in (SortBy.PERF, SortBy.STORAGE):
+            candidates = self.candidates()
             planner = EmbeddingShardingPlanner(
                 topology,
-                enumerator=_Listed(self.candidates()),
+                enumerator=_Listed(candidates),
                 storage_reservation=FixedPercentageStorageReservation(0.0),
                 proposer=[GreedyProposer(use_depth=False), UniformProposer()],
                 partitioner=GreedyPerfPartitioner(order),
                 stats=NoopEmbeddingStats(),
             )
             with contextlib.suppress(PlannerError), quietly():
-                return planner.plan(self.model, sharders)
+                return _keep_neighbours_together(planner.plan(self.model, sharders), candidates)
         return None
 
     def _shardings(self, table: DeclaredTable) -> Iterator[str]:
@@ -174,6 +175,25 @@ class Problem:
         send = self.batch_size * (8 * vectors * spec.shape[1] + 8 * ids) / _LINK_SPEED[device]
         extra = 0 if sharding == "table_wise" else _SPLIT_SECONDS[device]
         return Perf(self.batch_size * ids * touch, send + extra, 0, 0)
+
+
+def _keep_neighbours_together(plan: ShardingPlan, candidates: list[ShardingOption]) -> ShardingPlan:
+    """Let whole tables of equal size and cost trade places, so that they lie in rank order.
+
+    Vectors arrive in rank order, and need no copy where that is the model's order too.
+    """
+    alike: dict[tuple[Any, ...], list[str]] = {}
+    for option in candidates:
+        chosen: Any = plan.plan[option.path]
+        if option.sharding_type == chosen[option.name].sharding_type == "table_wise":
+            shard: Any = option.shards[0]
+            kind = option.path, *shard.size, *astuple(shard.storage), shard.perf.total
+            alike.setdefault(kind, []).append(option.name)
+    for kind, names in alike.items():
+        chosen = plan.plan[kind[0]]
+        places = sorted((chosen[name] for name in names), key=lambda place: place.ranks)
+        chosen.update(zip(names, places, strict=True))
+    return plan
 
 
 def _storage_of(spec: ShardSpec) -> Storage:

@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -168,13 +168,14 @@ class Trainer:
         bf16 = self._settings.precision == "bf16"
         with phase("forward"), torch.autocast(self._device.type, torch.bfloat16, enabled=bf16):
             loss = self._objective.loss(self._model, batch)
-        with phase("agreeing on the loss"):
-            vote = self._vote(loss)
-        if not math.isfinite(vote.loss):
-            raise self._diverged(f"The loss of step {step:,} is {vote.loss}")
+        count = self._start_vote(loss)
         if upcoming is not None:
             with phase("starting the next id exchange"):
                 self._tables.prefetch(upcoming.ids)
+        with phase("agreeing on the loss"):
+            vote = count()
+        if not math.isfinite(vote.loss):
+            raise self._diverged(f"The loss of step {step:,} is {vote.loss}")
         with phase("backward, with the tables' update"):
             loss.backward()
         with phase("dense update"):
@@ -199,16 +200,21 @@ class Trainer:
         if self._device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _vote(self, loss: torch.Tensor | None = None) -> _Vote:
+    def _start_vote(self, loss: torch.Tensor | None = None) -> Callable[[], _Vote]:
         """The loop's one collective. Signals and clocks differ between ranks; this does not."""
         number = self._stop.number
         mine = [0.0, number == signal.SIGTERM, number == signal.SIGINT, self._keeper.is_overdue()]
         votes = torch.tensor(mine, dtype=torch.float64, device=self._device)
         if loss is not None:
             votes[0] = loss.detach()
-        total, terminate, interrupt, overdue = comm.sum_over_ranks(votes).tolist()
-        number = signal.SIGTERM if terminate else signal.SIGINT if interrupt else 0
-        return _Vote(total / comm.world_size(), number, overdue > 0)
+        summed = comm.start_sum(votes)
+
+        def count() -> _Vote:
+            total, terminate, interrupt, overdue = summed().tolist()
+            number = signal.SIGTERM if terminate else signal.SIGINT if interrupt else 0
+            return _Vote(total / comm.world_size(), number, overdue > 0)
+
+        return count
 
     def _diverged(self, symptom: str) -> UserError:
         return UserError(
@@ -280,7 +286,8 @@ class Trainer:
     def _until_stopped(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """A long evaluation must not use up the seconds that a launcher allows for saving."""
         for index, batch in enumerate(batches, start=1):
-            if index % _EVALUATION_BATCHES_BETWEEN_VOTES == 0 and (number := self._vote().signal):
+            due = index % _EVALUATION_BATCHES_BETWEEN_VOTES == 0
+            if due and (number := self._start_vote()().signal):
                 raise _Stopped(number)
             yield batch
 

@@ -42,6 +42,14 @@ def test_a_table_too_large_for_one_gpu_is_split_with_its_state_counted():
     assert max(totals.values()) < 80 * GIB
 
 
+def test_equal_tables_lie_in_rank_order_and_stay_balanced():
+    rows = {"a": 5000, "b": 5000, "odd": 7000, "c": 5000, "d": 5000, "e": 5000}
+    plan = recsys.plan(model_of(rows, width=16), cluster=Cluster(3, device="cpu"))
+    ranks = [shard.rank for shard in plan.shards if shard.table != "odd"]
+    assert ranks == sorted(ranks)
+    assert Counter(shard.rank for shard in plan.shards) == {0: 2, 1: 2, 2: 2}
+
+
 def test_an_impossible_plan_names_the_table_the_shortfall_and_what_fits():
     cluster = Cluster(2, device="cuda")
     with pytest.raises(UserError) as caught:

@@ -67,7 +67,17 @@ class Embeddings(nn.Module):
         self.width = sum(self.widths)
 
     def forward(self, batch: Batch) -> Tensor:
-        return batch.numbers[:, :0] if self.bags is None else self.bags(batch.ids).values()
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Tensor]:
+        """Begin the lookup, and return a function that waits for the vectors.
+
+        Work done in between overlaps their exchange between ranks, in backward too.
+        """
+        if self.bags is None:
+            return lambda: batch.numbers[:, :0]
+        pending = self.bags(batch.ids)
+        return lambda: pending.values()
 
 
 class Fields(nn.Module):
