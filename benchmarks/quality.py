@@ -17,15 +17,15 @@ from benchmarks.harness import print_json
 from recsys.run import train
 
 _CENSUS_LINEAR = "data=census_income model=logistic_regression dense_optimizer.lr=0.01"
-_PLAIN = "data=movietweetings trainer.eval_every=40 optimizer.lr=0.01"
+_PLAIN = "data=movietweetings trainer.eval_every=40"
 _ENSEMBLE = f"{_PLAIN} optimizer=ensemble_rowwise_adagrad"
 
 # Each table's rows, as the arguments of `recsys train`.
 TABLES: dict[str, list[str]] = {
     "recipes": [
         "experiment=movietweetings_linear",
+        "experiment=movietweetings_no_history",
         "experiment=movietweetings",
-        "experiment=movietweetings_history",
         "experiment=adult",
         "experiment=movielens_retrieval",
     ],
@@ -36,6 +36,8 @@ TABLES: dict[str, list[str]] = {
     ],
     "defaults": [
         "data=movietweetings",
+        "data=movielens",
+        "data=movielens model=logistic_regression",
         "data=adult",
         "data=census_income",
         f"{_CENSUS_LINEAR} data.labels.never_married=null",
@@ -44,8 +46,8 @@ TABLES: dict[str, list[str]] = {
     "step_modes": [
         _PLAIN,
         f"{_ENSEMBLE} optimizer.step_mode=scaling optimizer.step_ema_coef=0.005",
-        f"{_ENSEMBLE} optimizer.step_mode=nesterov optimizer.step_ema_coef=-0.3",
-        f"{_ENSEMBLE} optimizer.step_mode=ema optimizer.step_ema_coef=0.6",
+        f"{_ENSEMBLE} optimizer.step_mode=nesterov optimizer.step_ema_coef=-0.6 optimizer.lr=0.03",
+        f"{_ENSEMBLE} optimizer.step_mode=ema optimizer.step_ema_coef=0.3",
     ],
 }
 

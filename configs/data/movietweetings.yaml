@@ -22,4 +22,4 @@ infer: false
 unknown_rate: 0
 features:
   movie: {min_count: 1}
-  genres: {kind: list, separator: "|"}
+  genres: {kind: list, separator: "|", pooling: sum}

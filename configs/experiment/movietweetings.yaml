@@ -11,7 +11,6 @@ data:
     # Histories share the item's table. With one constant row in it, their sums are counts.
     movie: {hash_rows: 1, min_count: null}
     film: {column: movie}
-    genres: {pooling: sum}
     rated: {kind: history, pooling: sum, max_length: 200}
     liked: {kind: history, pooling: sum, max_length: 200, positives_only: true}
 optimizer: {lr: 0.35, eps: 0.001}

@@ -5,8 +5,5 @@ defaults:
   - override /model: logistic_regression
   - _self_
 
-data:
-  min_count: 1
-  features:
-    genres: {pooling: sum}
+data: {min_count: 1}
 optimizer: {lr: 0.5, eps: 0.001}

@@ -8,7 +8,7 @@ from tests.ranks import run_ranks
 
 def test_movietweetings_is_the_same_on_one_and_two_ranks(data_dir, tmp_path):
     def auc(ranks):
-        overrides = ["experiment=movietweetings_history", f"run_dir={tmp_path}/{ranks}"]
+        overrides = ["experiment=movietweetings", f"run_dir={tmp_path}/{ranks}"]
         return run_ranks(ranks, train, overrides)[0]["test"]["auc"]
 
     one = auc(1)
