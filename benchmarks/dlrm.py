@@ -15,7 +15,8 @@ from recsys import comm
 from recsys.config import build_option
 from recsys.data import Dataset, DataSettings, Feature, prepare
 from recsys.embedding import TableOptions
-from recsys.models import DLRM, Inputs, build_model
+from recsys.models import DLRM, Inputs
+from recsys.models.base import build_model
 from recsys.optim import RowwiseAdagrad, Schedule
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.sharding.parallel import plan

@@ -1,7 +1,7 @@
 """Train recommendation models whose embedding tables are sharded over ranks.
 
-The public interface is these names and those that `recsys.optim`, `recsys.embedding` and
-`recsys.models` export. They load on first use, so that `recsys --help` needs no torch.
+The public interface is these names and those that `optim`, `embedding`, `data`, `models` and
+`models.layers` export. They load on first use, so that `recsys --help` needs no torch.
 """
 
 import importlib
@@ -41,6 +41,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
-    if name in ("optim", "embedding", "models"):
+    if name in ("optim", "embedding", "data", "models"):
         return importlib.import_module(f"recsys.{name}")
     raise AttributeError(f"module 'recsys' has no attribute {name!r}")

@@ -22,7 +22,7 @@ def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Pa
     """Show what is detected in a file, and write a data config to edit."""
     from recsys.config.building import blame
     from recsys.config.composing import compose_data
-    from recsys.data import inspect_file
+    from recsys.data.inspection import inspect_file
 
     settings = compose_data(file, overrides, config_dir)
     with blame("data"):

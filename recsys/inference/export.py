@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from recsys import comm
-from recsys.data import Encoder
+from recsys.data.encoder import Encoder
 from recsys.errors import UserError
 from recsys.inference.lookup import StoredTable, use_stored_tables
 from recsys.inference.output import on_writer
 from recsys.inference.tensor_file import TensorFile
-from recsys.models import Model, model_spec
-from recsys.models.spec import model_from_spec
+from recsys.models import Model
+from recsys.models.spec import model_from_spec, model_spec
 from recsys.sharding import ShardedTables, table_shapes
 from recsys.sharding.noise import quietly
 

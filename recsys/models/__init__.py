@@ -1,6 +1,6 @@
 """Models, written for one device. `recsys.models.layers` has the parts for one's own."""
 
-from recsys.models.base import Inputs, Model, build_model
+from recsys.models.base import Inputs, Model
 from recsys.models.dcn_v2 import DCNv2
 from recsys.models.deepfm import DeepFM
 from recsys.models.din import DIN
@@ -9,7 +9,6 @@ from recsys.models.final_mlp import FinalMLP
 from recsys.models.fm import FM
 from recsys.models.logistic_regression import LogisticRegression
 from recsys.models.mmoe import MMoE
-from recsys.models.spec import model_spec
 from recsys.models.two_tower import TwoTower
 from recsys.models.wide_and_deep import WideAndDeep
 
@@ -26,6 +25,4 @@ __all__ = [
     "Model",
     "TwoTower",
     "WideAndDeep",
-    "build_model",
-    "model_spec",
 ]

@@ -6,6 +6,7 @@ from pathlib import Path
 from recsys import comm, data
 from recsys.config import Config, DescribedData, compose
 from recsys.config.building import blame
+from recsys.data.encoder import Encoder
 from recsys.errors import SettingError, UserError
 from recsys.training import Checkpoint, best_checkpoint
 from recsys.training.display import say
@@ -38,7 +39,7 @@ def prepare_here(
             "data=described has sizes but no rows, which is enough for `recsys plan` only. "
             "To train, choose a data set, such as data=file data.path=FILE data.label=COLUMN."
         )
-    previous = data.Encoder.load(starting_point(init_from).encoder_folder) if init_from else None
+    previous = Encoder.load(starting_point(init_from).encoder_folder) if init_from else None
     with blame("data"):
         return data.prepare(settings, previous=previous, drop_after=drop_after)
 

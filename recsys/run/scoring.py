@@ -17,7 +17,7 @@ from torch import Tensor
 
 from recsys import comm
 from recsys.batch import Batch
-from recsys.data import Loader
+from recsys.data.loader import Loader
 from recsys.errors import UserError, require
 from recsys.inference.export import WEIGHTS, write_export
 from recsys.inference.output import check_table_path, on_writer, staged, table_writer

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from recsys import comm
-from recsys.data import Encoder
+from recsys.data.encoder import Encoder
 from recsys.errors import SettingError, UserError, require
 from recsys.inference.export import is_export, read_export
 from recsys.inference.scorer import BATCH_SIZE

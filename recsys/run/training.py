@@ -7,8 +7,9 @@ from typing import Any
 
 from recsys import comm
 from recsys.config import Config, compose
-from recsys.data import Dataset, Loader
-from recsys.models import model_spec
+from recsys.data import Dataset
+from recsys.data.loader import Loader
+from recsys.models.spec import model_spec
 from recsys.run.planning import make_model, plan_tables, this_cluster
 from recsys.run.preparing import prepared_folder, starting_point
 from recsys.run.stored import note_dataset

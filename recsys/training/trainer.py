@@ -11,7 +11,8 @@ from torchrec.distributed import DistributedModelParallel
 
 from recsys import comm
 from recsys.batch import Batch
-from recsys.data import Carried, Loader
+from recsys.data.loader import Loader
+from recsys.data.vocabulary import Carried
 from recsys.errors import UserError
 from recsys.optim import Schedule
 from recsys.seeding import derive_key

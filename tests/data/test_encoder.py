@@ -8,7 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from recsys.data import Encoder, Feature, Join
+from recsys.data import Feature, Join
+from recsys.data.encoder import Encoder
 from recsys.errors import UserError
 from tests.data.helpers import contents, decoded, encoded, prepared, write
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from recsys.config import compose
-from recsys.data import DataSettings, inspect_file, source, survey
+from recsys.data import DataSettings, source, survey
+from recsys.data.inspection import inspect_file
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write
 

@@ -59,7 +59,8 @@ def test_preparation_needs_no_torch_and_survives_a_kill(tmp_path, cache):
     path = write(tmp_path / "a.csv", LOG)
     script = """if True:
         import os, sys
-        from recsys.data import DataSettings, Encoder, prepare
+        from recsys.data import DataSettings, prepare
+        from recsys.data.encoder import Encoder
         Encoder.save = lambda *_: sys.exit(1) if "torch" in sys.modules else os.kill(os.getpid(), 9)
         prepare(DataSettings(sys.argv[1], label="y", valid_fraction=0, test_fraction=0))
     """

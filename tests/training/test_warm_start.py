@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from recsys import comm
-from recsys.data import Encoder
+from recsys.data.encoder import Encoder
 from recsys.training import Trainer, best_checkpoint
 from tests.ranks import run_ranks
 from tests.training.runs import assert_same_end, run, write_log

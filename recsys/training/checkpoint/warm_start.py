@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recsys import comm
-from recsys.data import Carried
+from recsys.data.vocabulary import Carried
 from recsys.errors import UserError
 from recsys.optim import EnsembleRowwiseAdagrad
 from recsys.optim.backlog import Timeline

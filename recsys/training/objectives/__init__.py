@@ -11,7 +11,7 @@ from recsys.training.objectives.ranking import Ranking
 from recsys.training.objectives.retrieval import Retrieval
 
 if TYPE_CHECKING:
-    from recsys.data import Encoder
+    from recsys.data.encoder import Encoder
 
 __all__ = ["Evaluation", "Objective", "make_objective"]
 

@@ -20,7 +20,7 @@ from recsys.training.metrics import RetrievalMetrics
 from recsys.training.objectives.base import Evaluation
 
 if TYPE_CHECKING:
-    from recsys.data import Encoder
+    from recsys.data.encoder import Encoder
 
 
 class Retrieval:
