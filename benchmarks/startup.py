@@ -2,7 +2,8 @@
 
     python -m benchmarks.startup [--json]
 
-A first launch fills the caches of prepared data and compiled kernels, and is not counted.
+A first launch fills the caches of bytecode, prepared data and compiled kernels, and is not
+counted. Importing recsys and its other libraries is counted, and also shown by itself.
 """
 
 import os
@@ -23,12 +24,13 @@ def first_step(device: str) -> None:
     from recsys import comm, run
     from recsys.training import Trainer
 
+    imports = time.perf_counter() - start
     step = Trainer._step
 
     def timed(*args: Any) -> Any:
         vote = step(*args)
         if comm.rank() == 0:
-            print(f"\nseconds {time.perf_counter() - start}")
+            print(f"\nseconds {time.perf_counter() - start} {imports}")
         return vote
 
     setattr(Trainer, "_step", timed)  # noqa: B010
@@ -36,7 +38,7 @@ def first_step(device: str) -> None:
 
 
 def main() -> None:
-    arguments = harness.parser(__doc__, rounds=3).parse_args()
+    arguments = harness.parser(__doc__, rounds=7).parse_args()
     if "LOCAL_RANK" in os.environ:
         first_step(arguments.device)
         return
@@ -50,21 +52,25 @@ def main() -> None:
         ranks,
     ]
     command = [*launch, "-m", "benchmarks.startup", "--device", arguments.device]
-    seconds = []
+    seconds, imports = [], []
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {
             "RECSYS_CACHE_DIR": folder,
             "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTHONDONTWRITEBYTECODE": "",
         }
         for _ in range(arguments.rounds + 1):
             output = subprocess.run(
                 command, cwd=folder, env=environment, capture_output=True, text=True, check=True
             )
-            seconds.append(float(output.stdout.split("\nseconds ")[1].split()[0]))
-    warm = harness.Spread.of(seconds[1:])
+            total, importing = output.stdout.split("\nseconds ")[1].split()[:2]
+            seconds.append(float(total))
+            imports.append(float(importing))
+    warm, warm_imports = harness.Spread.of(seconds[1:]), harness.Spread.of(imports[1:])
     print(f"To the end of the first step: {warm} s warm, {seconds[0]:.2f} s at the first launch")
+    print(f"Of the warm time, importing recsys and its other libraries: {warm_imports} s")
     if arguments.json:
-        harness.print_json({"seconds": warm})
+        harness.print_json({"seconds": warm, "import_seconds": warm_imports})
 
 
 if __name__ == "__main__":

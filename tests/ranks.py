@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-PRELOAD = ["torch", "torchrec", "numba", "recsys.sharding", "recsys.run"]
+PRELOAD = ["torch", "torchrec", "numba", "recsys.run", "recsys.training.metrics"]
 
 
 def run_ranks(world_size, work, *args, local_world_size=None, device="cpu", deadline=180):

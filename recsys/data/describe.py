@@ -51,7 +51,8 @@ def _label(label: Label) -> str:
 
 
 def _feature(name: str, spec: Feature, fitted: Transforms | None) -> str:
-    kind = {"list": "id list"}.get(spec.kind, spec.kind)
+    names = {"list": "id list", "hour": "hour of the day", "weekday": "day of the week"}
+    kind = names.get(spec.kind, spec.kind)
     if fitted is None or spec.kind in ("hour", "weekday"):
         return kind
     if spec.kind == "number":

@@ -1,5 +1,8 @@
 """The retrieval objective, on a stand-in for a model whose vectors are known."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -122,3 +125,10 @@ def test_an_output_of_the_wrong_shape_is_explained(log):
     batch = Dataset(log[0]).loader("train", 8).batch(0)
     with pytest.raises(UserError, match=r"here \[8, 1\], not \[8\]"):
         Ranking((Task("click"),)).loss(lambda batch: batch.weights, batch)
+
+
+def test_the_first_step_does_not_wait_for_torchmetrics_and_pyplot():
+    code = (
+        "import sys, recsys.run; sys.exit(bool({'torchmetrics', 'matplotlib'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

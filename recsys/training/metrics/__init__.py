@@ -1,7 +1,11 @@
-"""Metrics that count each row once on any number of ranks, in bounded memory."""
+"""Metrics that count each row once on any number of ranks, in bounded memory.
+
+Import this package only when evaluating: torchmetrics loads pyplot, which takes over half a second.
+"""
 
 from recsys.training.metrics.binary import BinaryMetrics
 from recsys.training.metrics.grouped import GroupedAUC
 from recsys.training.metrics.means import RegressionMetrics, RetrievalMetrics
+from recsys.training.metrics.task import TaskMetrics
 
-__all__ = ["BinaryMetrics", "GroupedAUC", "RegressionMetrics", "RetrievalMetrics"]
+__all__ = ["BinaryMetrics", "GroupedAUC", "RegressionMetrics", "RetrievalMetrics", "TaskMetrics"]

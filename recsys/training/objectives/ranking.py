@@ -1,7 +1,6 @@
 """Predicting labels: log loss for a binary task, squared error for a regression."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,7 @@ from recsys import comm
 from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.features import Task
-from recsys.models.outputs import evaluating, label_scale, to_scores
-from recsys.training.metrics import BinaryMetrics, GroupedAUC, RegressionMetrics
+from recsys.models.outputs import evaluating, label_scale
 from recsys.training.objectives.base import Evaluation
 
 
@@ -40,9 +38,11 @@ class Ranking:
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
     ) -> Evaluation:
+        from recsys.training.metrics import TaskMetrics
+
         rows, weight = 0, 0.0
         with evaluating(module) as device:
-            meters = [_Meter(task, device) for task in self.tasks]
+            meters = [TaskMetrics(task, device) for task in self.tasks]
             for batch in batches:
                 batch = batch.to(device)
                 outputs = self._outputs(module, batch)
@@ -85,32 +85,3 @@ def _combined(figures: dict[Task, dict[str, float]]) -> dict[str, float]:
         metrics["loss"] += task.weight * loss
         metrics |= {f"{task.name}/{name}": value for name, value in its.items()}
     return metrics
-
-
-class _Meter:
-    """The metrics that suit one task."""
-
-    def __init__(self, task: Task, device: torch.device) -> None:
-        self.task = task
-        self.overall = (BinaryMetrics() if task.kind == "binary" else RegressionMetrics()).to(
-            device
-        )
-        self.grouped = GroupedAUC()
-
-    def update(self, outputs: Tensor, labels: Tensor, batch: Batch) -> None:
-        outputs, labels, weights = (x[batch.mask] for x in (outputs, labels, batch.weights))
-        if isinstance(self.overall, RegressionMetrics):
-            self.overall.update(to_scores(outputs[:, None], [self.task])[:, 0], labels, weights)
-            return
-        self.overall.update(outputs, labels, weights, batch.total_rows)
-        if batch.groups is not None:
-            groups = batch.groups[batch.mask]
-            self.grouped.update(outputs, labels, weights, groups, batch.total_rows)
-
-    def compute(self) -> dict[str, Any]:
-        if isinstance(self.overall, RegressionMetrics):
-            return {"metrics": self.overall.compute(), "curves": {}}
-        result = self.overall.compute()
-        if self.grouped.rows:
-            result["metrics"] |= self.grouped.compute()
-        return result

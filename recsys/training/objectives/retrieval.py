@@ -16,7 +16,6 @@ from recsys.errors import UserError
 from recsys.models import TwoTower
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import SEARCH_BATCH, search
-from recsys.training.metrics import RetrievalMetrics
 from recsys.training.objectives.base import Evaluation
 
 if TYPE_CHECKING:
@@ -60,6 +59,8 @@ class Retrieval:
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
     ) -> Evaluation:
+        from recsys.training.metrics import RetrievalMetrics
+
         past = ("train",) if part == "valid" else ("train", "valid")
         users, items = self.encoder.catalog("user", past), self.encoder.catalog("item", past)
         slices = (SEARCH_BATCH, comm.rank(), comm.world_size())
