@@ -67,10 +67,13 @@ def prepare_log(file: Path, infer: bool) -> Path:
 
 def loader_rate(folder: Path) -> float:
     """Shuffled rows a second, with the process held to one core."""
+    from recsys.sharding.noise import quietly  # Here, since preparation runs without torch.
+
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     loader = Dataset(folder).loader("train", BATCH_SIZE)
-    loader.batch(0)
+    with quietly():
+        loader.batch(0)
     start = time.perf_counter()
     rows = sum(batch.total_rows for batch in loader)
     return rows / (time.perf_counter() - start)
