@@ -1,7 +1,4 @@
-"""A checkpoint written by the first release, on two ranks. Every later release must open it.
-
-Never write `format_1/` again: a new format gets a new folder beside it.
-"""
+"""A checkpoint of format 1 in the middle of a run, written on two ranks. See README.md."""
 
 import json
 import shutil
@@ -15,7 +12,7 @@ from recsys.training import best_checkpoint
 from tests.ranks import run_ranks
 from tests.training.runs import lines_of, run, tensors_of
 
-STORED = Path(__file__).parent / "format_1"
+STORED = Path(__file__).parent / "plain"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
