@@ -21,14 +21,15 @@ import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from recsys import comm
+from recsys.comm import say
 from recsys.embedding import TableOptions
+from recsys.runs.checkpoint.state import restore
+from recsys.runs.checkpoint.store import CheckpointStore
+from recsys.runs.progress import Progress
 from recsys.sharding import ShardedTables
 from recsys.sharding.parallel import shard
-from recsys.training.checkpoint.state import restore, snapshot
-from recsys.training.checkpoint.store import CheckpointStore
 from recsys.training.dense import DenseOptimizer
-from recsys.training.display import say
-from recsys.training.progress import Progress
+from recsys.training.snapshots import snapshot
 
 TABLES, WIDTH = 8, 128
 

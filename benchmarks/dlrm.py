@@ -20,9 +20,9 @@ from recsys.models.base import build_model
 from recsys.optim import RowwiseAdagrad, Schedule
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.sharding.parallel import plan
-from recsys.training import RunFolder, Trainer
 from recsys.training.objectives import make_objective
-from recsys.training.settings import CheckpointSettings, TrainerSettings
+from recsys.training.settings import TrainerSettings
+from recsys.training.step import TrainingStep
 
 IDS = [f"C{i}" for i in range(26)]
 NUMBERS = [f"I{i}" for i in range(13)]
@@ -56,7 +56,7 @@ def prepare_log(size: Size, folder: Path) -> Path:
 
 
 class OurTrainer:
-    """The objects that `recsys train` builds, with the loop that it runs."""
+    """The objects that `recsys train` builds, with the step that it takes."""
 
     def __init__(self, data: Path, size: Size, width: int, device: torch.device) -> None:
         dataset = Dataset(data)
@@ -72,16 +72,17 @@ class OurTrainer:
         self.loader = dataset.loader(
             "train", size.batch, rank=comm.rank(), world_size=comm.world_size()
         )
-        self.train_steps = Trainer(
+        self._done = 0
+        self._step = TrainingStep(
             model=sharded,
             objective=make_objective(model),
-            train=self.loader,
-            valid=None,
-            test=None,
+            loader=self.loader,
             make_optimizer=build_option("dense_optimizer", "adam", lr=1e-3),
             schedule=Schedule(),
             settings=TrainerSettings(batch_size=size.batch),
-            checkpoint=CheckpointSettings(),
-            folder=RunFolder(data.parent / "run"),
-            identity={},
-        ).train_steps
+        )
+
+    def train_steps(self, steps: int) -> None:
+        for arguments in self._step.batches(self._done, self._done + steps):
+            self._step.take(*arguments)
+        self._done += steps

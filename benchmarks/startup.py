@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
 
 from benchmarks import harness
 
@@ -21,20 +20,14 @@ def first_step(device: str) -> None:
 
     require_torchrec()
     start = time.perf_counter()
-    from recsys import comm, run
-    from recsys.training import Trainer
+    from recsys import comm
+    from recsys.config import compose
+    from recsys.run.training import open_trainer
 
     imports = time.perf_counter() - start
-    step = Trainer._step
-
-    def timed(*args: Any) -> Any:
-        vote = step(*args)
-        if comm.rank() == 0:
-            print(f"\nseconds {time.perf_counter() - start} {imports}")
-        return vote
-
-    setattr(Trainer, "_step", timed)  # noqa: B010
-    run.train(["experiment=demo", "trainer.max_steps=1", f"device={device}"])
+    with open_trainer(compose(["experiment=demo", f"device={device}"])) as trainer:
+        trainer.step.take(*next(trainer.step.batches(0, 1)))
+        comm.say(f"\nseconds {time.perf_counter() - start} {imports}")
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from recsys.errors import UserError
 
 if TYPE_CHECKING:
     from recsys.embedding import TableOptions
-    from recsys.inference import Scorer
     from recsys.run import train
+    from recsys.serving import Scorer
     from recsys.sharding import Cluster, ShardedTables
     from recsys.sharding.parallel import plan, shard
 
@@ -29,7 +29,7 @@ __all__ = [
 
 _HOMES = {
     "Cluster": "recsys.sharding",
-    "Scorer": "recsys.inference",
+    "Scorer": "recsys.serving",
     "ShardedTables": "recsys.sharding",
     "TableOptions": "recsys.embedding",
     "plan": "recsys.sharding.parallel",

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from recsys import comm
+from recsys.comm import joining
 from recsys.errors import UserError
 from tests.ranks import run_ranks
 
@@ -82,7 +83,7 @@ def test_a_restart_ignores_what_dead_ranks_left_in_the_store():
 
     def attempt():
         with ThreadPoolExecutor(3) as pool:
-            return list(pool.map(lambda r: comm._store_of_this_attempt(shared, r, 3), range(3)))
+            return list(pool.map(lambda r: joining._store_of_this_attempt(shared, r, 3), range(3)))
 
     attempt()[0].set("address", "old")
     second = attempt()

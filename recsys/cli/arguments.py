@@ -28,7 +28,7 @@ keys:    embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* c
 A name that is not known is answered with the choices: try optimizer=help or trainer.help=1."""
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandLine(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
@@ -48,7 +48,7 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
-    parser = _Parser(
+    parser = _CommandLine(
         prog="recsys",
         description="Train recommendation models with sharded embedding tables.",
         epilog="For several ranks: torchrun --nproc-per-node 2 -m recsys COMMAND ...",

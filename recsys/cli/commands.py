@@ -22,7 +22,7 @@ def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Pa
     """Show what is detected in a file, and write a data config to edit."""
     from recsys.config.building import blame
     from recsys.config.composing import compose_data
-    from recsys.data.inspection import inspect_file
+    from recsys.data.infer.inspection import inspect_file
 
     settings = compose_data(file, overrides, config_dir)
     with blame("data"):
@@ -87,7 +87,7 @@ def export(source: Path, folder: Path, **options: Any) -> None:
 
 def report(runs: list[Path], output: Path | None) -> None:
     """Write an HTML page about a run, or one that compares several."""
-    from recsys.training.report import write_report
+    from recsys.runs.report import write_report
 
     default = runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")
     if _is_first_rank():

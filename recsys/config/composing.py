@@ -13,14 +13,14 @@ from recsys.config.building import Builder, unknown_key
 from recsys.config.library import Library
 from recsys.config.schema import GROUP_OF, Settings
 from recsys.config.signatures import keys_of
-from recsys.config.stored import FORMAT, require_known_format
+from recsys.config.stored import FORMAT
 from recsys.config.tables import Tables
 from recsys.config.tree import NAME, Tree, interpolate, merge, parsed
 from recsys.data import DataSettings
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
 from recsys.optim import Rule
-from recsys.training import TrainerSettings
+from recsys.training.settings import TrainerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class Config(Settings):
 
     def to_yaml(self, table_names: Collection[str], run_dir: Path) -> str:
         """A run's `config.yaml`. Given as `experiment`, it continues that run."""
-        tree = {"format": FORMAT, **self.stored, "run_dir": str(run_dir)}
+        tree = {"format": FORMAT.version, **self.stored, "run_dir": str(run_dir)}
         tree["tables"] = self.tables.stored(table_names)
         return OmegaConf.to_yaml(tree)
 
@@ -94,7 +94,7 @@ def _assemble(layers: Sequence[Tree], library: Library) -> Config:
     entries: list[tuple[str, Tree]] = []
     keys = [*keys_of(Settings), "tables", "experiment"]
     for layer in map(dict, layers):
-        require_known_format(parsed(layer.pop("format", FORMAT)))
+        FORMAT.require_readable(parsed(layer.pop("format", FORMAT.version)), "The config")
         tables = layer.pop("tables", None) or {}
         if not isinstance(tables, dict):
             problem = "needs a table and a key, as in tables.user.dim=32."

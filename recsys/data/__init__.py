@@ -1,10 +1,10 @@
 """From a user's files to batches: readers, features, the prepared data set and its loader."""
 
-from recsys.data.dataset import Dataset
-from recsys.data.preparation import prepare
-from recsys.data.public import Download, MovieLens, PublicSet
+from recsys.data.load.dataset import Dataset
+from recsys.data.preparation.job import prepare
+from recsys.data.sets.public import Download, MovieLens, PublicSet
+from recsys.data.sets.synthetic import Synthetic
 from recsys.data.settings import DataSettings, Feature, Join, Label
-from recsys.data.synthetic import Synthetic
 
 __all__ = [
     "DataSettings",

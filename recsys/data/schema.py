@@ -4,8 +4,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
-from recsys.data.chunk import Reading
-from recsys.data.settings import Feature, Label
+from recsys.data.settings import Feature, Label, Reading
 
 BAG_KINDS = ("list", "history")
 

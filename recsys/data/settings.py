@@ -289,6 +289,19 @@ class DataSettings:
                 raise SettingError("encoding", self.encoding, problem) from None
 
 
+@dataclass(frozen=True)
+class Reading:
+    """The settings that say how files are written. See `DataSettings` for each."""
+
+    columns: tuple[str, ...] = ()
+    header: bool | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    time_format: str | None = None
+    missing: tuple[str, ...] = MISSING
+
+
 def changed_fields(settings: Feature | Label | Join) -> dict[str, Any]:
     """The fields that differ from their defaults."""
     values = ((key, getattr(settings, key.name)) for key in fields(settings))

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from recsys.embedding.init.policy import Init
 from recsys.errors import SettingError, require, require_one_of
 from recsys.optim import RowwiseAdagrad, Rule
+from recsys.optim.backlog import STAMP
 
 Place = Literal["device", "managed", "managed_cached", "host", "disk"]
 Dtype = Literal["fp32", "bf16"]
@@ -48,6 +49,12 @@ class Placement:
             require_one_of(key, place, get_args(Place))
         fraction = self.cache_fraction
         require(0 < fraction <= 1, "cache_fraction", fraction, "must be above 0 and at most 1.")
+
+    def of_weights_alone(self) -> "Placement":
+        """The same for a table that has no state."""
+        fraction = (self if self.weights == "managed_cached" else Placement()).cache_fraction
+        directory = self.directory if self.weights == "disk" else None
+        return Placement(self.weights, cache_fraction=fraction, directory=directory)
 
 
 @dataclass(frozen=True)
@@ -101,7 +108,7 @@ class TableOptions:
             valid = (
                 kind in ("full", "row")
                 and name.isidentifier()
-                and name not in ("weight", "stamp", "step")
+                and name not in ("weight", STAMP, "step")
             )
             problem = (
                 f"its state {name!r} must be 'full' or 'row', and named by an identifier other "

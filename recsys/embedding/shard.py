@@ -9,9 +9,9 @@ from recsys import seeding
 from recsys.embedding.init.plain import Uniform
 from recsys.embedding.init.policy import blocks
 from recsys.embedding.spec import ShardSpec
-from recsys.optim.backlog import Backlog, Timeline
+from recsys.optim.backlog import SLOW, STAMP, Backlog
 
-Rows = Tensor | slice
+LocalRows = Tensor | slice
 """Local rows: distinct int64 indices, or a range."""
 
 _VALUES_PER_SWEEP = 1 << 20
@@ -29,7 +29,7 @@ class Shard:
         self.rows, self.cols = spec.shape
         self.row_start, self.col_start = spec.region.rows.start, spec.region.cols.start
         self.rule = spec.options.rule
-        self.timeline = Timeline(spec.ensemble) if spec.ensemble else None
+        self.timeline = self.rule.new_timeline() if self.rule else None
         self.step = 0
         """Completed training steps."""
         self.hyper: dict[str, float] = {"lr": spec.options.optimizer.lr}
@@ -44,7 +44,7 @@ class Shard:
     def initialise(self) -> None:
         weight = self.arrays["weight"]
         (self.spec.options.init or Uniform()).fill(weight, self.spec.region, self.seed)
-        self._start_ema()
+        self._start_from_weights()
         self.invalidate()
 
     def snapshot(self, name: str) -> Tensor:
@@ -52,7 +52,7 @@ class Shard:
         self.flush()
         self.invalidate()  # The caller may load into the array, which cached rows must not undo.
         array = self.arrays[name]
-        if self.timeline is None or name not in ("weight", "ema"):
+        if self.timeline is None or name not in ("weight", SLOW):
             return array
         copy = torch.empty_like(array)
         for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
@@ -66,13 +66,19 @@ class Shard:
             self.sweep(backlog)
         self.arrays[name].copy_(values)
         if name == "weight" and self.step == 0:
-            self._start_ema()
+            self._start_from_weights()
         self.invalidate()
 
-    def _start_ema(self) -> None:
-        if self.spec.ensemble and self.spec.ensemble.starts_from_weights:
-            for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
-                self.arrays["ema"][start:stop] = self.arrays["weight"][start:stop]
+    def _start_from_weights(self) -> None:
+        for name, array in self.spec.arrays().items():
+            if array.declared.starts_from_weights:
+                for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
+                    self.arrays[name][start:stop] = self.arrays["weight"][start:stop]
+
+    @property
+    def stamps(self) -> Tensor:
+        """Of a shard that has a timeline."""
+        return self.arrays[STAMP]
 
     def backlog(self, training: bool = False) -> Backlog | None:
         """As the step under way sees it, or as evaluation does."""
@@ -85,14 +91,16 @@ class Shard:
         self.flush()
         return self.gather(slice(start, stop), [name], self.backlog())[name]
 
-    def gather(self, rows: Rows, names: list[str], backlog: Backlog | None) -> dict[str, Tensor]:
+    def gather(
+        self, rows: LocalRows, names: list[str], backlog: Backlog | None
+    ) -> dict[str, Tensor]:
         """Caught-up float32 copies on the device, [rows, width] or [rows, 1]."""
-        if backlog is None or {"weight", "ema"}.isdisjoint(names):
+        if backlog is None or {"weight", SLOW}.isdisjoint(names):
             return {name: self._take(name, rows) for name in names}
-        w, ema = self._take("weight", rows), self._take("ema", rows)
-        stamps = self._take("stamp", rows)[:, 0].long()
+        w, ema = self._take("weight", rows), self._take(SLOW, rows)
+        stamps = self._take(STAMP, rows)[:, 0].long()
         a, b, c, d = torch.from_numpy(backlog.matrices).to(self.device)[stamps].split(1, dim=1)
-        pairs = {"weight": (a, b), "ema": (c, d)}
+        pairs = {"weight": (a, b), SLOW: (c, d)}
         return {
             name: pairs[name][0] * w + pairs[name][1] * ema
             if name in pairs
@@ -102,7 +110,7 @@ class Shard:
 
     def scatter(
         self,
-        rows: Rows,
+        rows: LocalRows,
         values: Mapping[str, Tensor],
         backlog: Backlog | None,
         purpose: str = "update",
@@ -115,10 +123,10 @@ class Shard:
                 value = round_to_bf16(value, self.rounding_key(name, purpose), positions)
             array[_on(rows, array)] = value.reshape(-1, *array.shape[1:]).to(array.device)
         if backlog is not None:
-            self.arrays["stamp"][_on(rows, self.arrays["stamp"])] = backlog.stamp
+            self.stamps[_on(rows, self.stamps)] = backlog.stamp
 
-    def catch_up(self, rows: Rows, backlog: Backlog) -> None:
-        self.scatter(rows, self.gather(rows, ["weight", "ema"], backlog), backlog, "catch up")
+    def catch_up(self, rows: LocalRows, backlog: Backlog) -> None:
+        self.scatter(rows, self.gather(rows, ["weight", SLOW], backlog), backlog, "catch up")
 
     def sweep(self, backlog: Backlog) -> None:
         """Catch every row up."""
@@ -131,7 +139,7 @@ class Shard:
         backlog = self.backlog(training=True)
         if backlog is not None and backlog.full:
             self.sweep(backlog)
-            self.arrays["stamp"].zero_()
+            self.stamps.zero_()
         self.step += 1
 
     def loaded(self) -> None:
@@ -144,12 +152,12 @@ class Shard:
         """Set the step, and declare the stored values of all rows up to date."""
         self.step = step
         if (backlog := self.backlog()) is not None:
-            self.arrays["stamp"].fill_(backlog.stamp)
+            self.stamps.fill_(backlog.stamp)
 
     def rounding_key(self, name: str, purpose: str = "update") -> int:
         return seeding.derive_key(self.seed, purpose, self.table, name, self.step + 1)
 
-    def _take(self, name: str, rows: Rows) -> Tensor:
+    def _take(self, name: str, rows: LocalRows) -> Tensor:
         array = self.arrays[name]
         if isinstance(rows, slice):
             taken = array[rows].to(self.device, torch.float32, copy=True)
@@ -161,7 +169,7 @@ class Shard:
             taken = array.index_select(0, rows).float()
         return taken if taken.dim() == 2 else taken[:, None]
 
-    def _positions(self, rows: Rows, per_row: bool) -> Tensor:
+    def _positions(self, rows: LocalRows, per_row: bool) -> Tensor:
         """Each value's place in the whole array, which keys its rounding."""
         if isinstance(rows, slice):
             rows = torch.arange(rows.start, rows.stop, device=self.device)
@@ -172,7 +180,7 @@ class Shard:
         return global_rows * self.spec.region.table_shape[1] + cols
 
 
-def _on(rows: Rows, array: Tensor) -> Rows:
+def _on(rows: LocalRows, array: Tensor) -> LocalRows:
     return rows if isinstance(rows, slice) else rows.to(array.device)
 
 

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from recsys.embedding.init.policy import Region
 from recsys.embedding.options import MANAGED, Place, TableOptions
-from recsys.optim import EnsembleRowwiseAdagrad
+from recsys.optim.rule import Stored
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -18,6 +18,7 @@ class ArraySpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
     place: Place
+    declared: Stored = field(default_factory=Stored)
 
     @property
     def bytes(self) -> int:
@@ -34,25 +35,20 @@ class ShardSpec:
     def shape(self) -> tuple[int, int]:
         return len(self.region.rows), len(self.region.cols)
 
-    @property
-    def ensemble(self) -> EnsembleRowwiseAdagrad | None:
-        rule = self.options.rule
-        return rule if isinstance(rule, EnsembleRowwiseAdagrad) else None
-
     def arrays(self) -> dict[str, ArraySpec]:
-        """`weight`, the rule's states in its order, and an ensemble's `stamp`."""
+        """`weight`, and then what the rule stores, in its order."""
         placement, dtype, rule = self.options.placement, self.options.dtype, self.options.rule
         arrays = {
             "weight": ArraySpec(self.shape, _DTYPES[dtype.weights], self._real(placement.weights))
         }
-        for name, kind in rule.states.items() if rule else ():
+        for name, stored in rule.stored_arrays().items() if rule else ():
+            asked = placement.states.get(stored.beside or name, placement.state)
             arrays[name] = ArraySpec(
-                self.shape[:1] if kind == "row" else self.shape,
-                _DTYPES[dtype.states.get(name, dtype.state)],
-                self._real(placement.states.get(name, placement.state), per_row=kind == "row"),
+                self.shape[:1] if stored.per_row else self.shape,
+                stored.dtype or _DTYPES[dtype.states.get(name, dtype.state)],
+                self._real(asked, stored.per_row),
+                stored,
             )
-        if self.ensemble:
-            arrays["stamp"] = ArraySpec(self.shape[:1], torch.int16, arrays["v"].place)
         return arrays
 
     def bytes_by_place(self) -> dict[str, int]:

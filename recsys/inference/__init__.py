@@ -1,5 +1,5 @@
-"""Using a trained model: the export format, and scoring with no process group."""
+"""Using a trained model on ranks: evaluating, predicting, recommending and writing exports."""
 
-from recsys.inference.scorer import Scorer
+from recsys.serving import Scorer
 
 __all__ = ["Scorer"]

@@ -1,8 +1,5 @@
 """Files that rank 0 writes, and that appear whole or not at all."""
 
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +11,7 @@ import pyarrow.parquet
 
 from recsys import comm
 from recsys.errors import UserError
+from recsys.storage import Draft, writing
 
 T = TypeVar("T")
 
@@ -22,35 +20,29 @@ def on_writer(path: Path, work: Callable[..., T], *args: Any) -> T:
     """Run `work` on rank 0; a failure to write is one message on all ranks, which must all call."""
 
     def guarded() -> T:
-        try:
+        with writing(path):
             return work(*args)
-        except OSError as error:
-            raise UserError(f"Can't write {path}: {error.strerror or error}.") from None
 
     return comm.on_rank_zero(guarded)
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A path to write a file or folder to, which becomes `path` on success. All ranks must call."""
-    path = path.resolve()
-
-    def begin() -> Path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=f".{path.name[:100]}.", dir=path.parent))
-
-    scratch = on_writer(path, begin)
+    """A path for rank 0 to write to, which becomes `path` on success. All ranks must call."""
+    draft = comm.on_rank_zero(lambda: Draft.of(path.resolve()))
     try:
-        yield scratch / path.name
-        on_writer(path, os.replace, scratch / path.name, path)
+        yield draft.path
+        comm.on_rank_zero(draft.publish)
     finally:
         if comm.rank() == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
+            draft.discard()
 
 
-def check_table_path(path: Path) -> None:
+def check_table_path(path: Path, input_file: Path | None = None) -> None:
     if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
         raise UserError(f"--output {path}: must name a file that ends in .csv or .parquet.")
+    if input_file and input_file.exists() and path.exists() and path.samefile(input_file):
+        raise UserError(f"--output {path}: is the input file. Choose another name.")
 
 
 @contextmanager
@@ -66,13 +58,13 @@ def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None
         nonlocal writer, schema
         table = make()
         if writer is None:
-            writer, schema = _open(partial_path, table.schema), table.schema
+            writer, schema = _open(draft, path.suffix, table.schema), table.schema
         try:
             writer.write_table(table.cast(schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise UserError(f"Can't write a kept column to {path}: {error}") from None
 
-    with staged(path) as partial_path:
+    with staged(path) as draft:
         try:
             yield lambda make: on_writer(path, append, make)
             on_writer(path, lambda: writer.close())
@@ -82,8 +74,8 @@ def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None
                     writer.close()
 
 
-def _open(path: Path, schema: pa.Schema) -> Any:
-    if path.suffix.lower() == ".parquet":
+def _open(path: Path, suffix: str, schema: pa.Schema) -> Any:
+    if suffix.lower() == ".parquet":
         return pyarrow.parquet.ParquetWriter(path, schema)
     for field in schema:
         if pa.types.is_nested(field.type):

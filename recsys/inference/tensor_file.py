@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-Layout = Mapping[str, tuple[Sequence[int], torch.dtype]]
+TensorForms = Mapping[str, tuple[Sequence[int], torch.dtype]]
 
 _DTYPES = {
     torch.float64: "F64",
@@ -27,7 +27,7 @@ _DTYPES = {
 class TensorFile:
     """A file with the given shapes and dtypes, each tensor filled from its first row on."""
 
-    def __init__(self, path: Path, layout: Layout) -> None:
+    def __init__(self, path: Path, layout: TensorForms) -> None:
         self.path = path
         header, starts, size = {}, {}, 0
         # The format allows no gaps, so the widest types go first to keep all of them aligned.

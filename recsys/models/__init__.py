@@ -1,6 +1,6 @@
 """Models, written for one device. `recsys.models.layers` has the parts for one's own."""
 
-from recsys.models.base import Inputs, Model
+from recsys.models.base import Inputs, Model, RetrievalModel
 from recsys.models.dcn_v2 import DCNv2
 from recsys.models.deepfm import DeepFM
 from recsys.models.din import DIN
@@ -23,6 +23,7 @@ __all__ = [
     "LogisticRegression",
     "MMoE",
     "Model",
+    "RetrievalModel",
     "TwoTower",
     "WideAndDeep",
 ]

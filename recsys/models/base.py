@@ -1,8 +1,8 @@
 """What every model is given, and what it must be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from recsys.batch import Batch
 from recsys.errors import UserError, require
 from recsys.features import Features
+from recsys.models.outputs import to_scores
 from recsys.seeding import derive_key
 
 
@@ -44,6 +45,9 @@ class Model(nn.Module):
     those. It calls each collection once in `forward`, so that a table is updated once a step.
     """
 
+    trained_on: ClassVar[Literal["labels", "interactions"]] = "labels"
+    """What the loss and the metrics compare the model's outputs with."""
+
     _given: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Model":
@@ -60,9 +64,49 @@ class Model(nn.Module):
         """[B, tasks]: a logit for a binary task, the standardised label for a regression."""
         raise NotImplementedError
 
+    def score_columns(self) -> list[str]:
+        """The name of each of a row's scores."""
+        tasks = self.inputs.features.tasks
+        return ["score"] if len(tasks) == 1 else [f"score_{task.name}" for task in tasks]
+
+    def scores_from_outputs(self, outputs: Tensor) -> Tensor:
+        """What `forward` returned as float64 [B, score columns], as users get it."""
+        return to_scores(outputs, self.inputs.features.tasks)
+
     def warnings(self) -> list[str]:
         """What a user should know before training this model on these features."""
         return []
+
+
+class RetrievalModel(Model):
+    """A model that gives a user and an item a vector each. Their dot product is the score.
+
+    It learns to pick a user's item out of all items, and can recommend. A user's vector must not
+    depend on the item, nor an item's on the user: each is also computed without the other.
+    """
+
+    trained_on = "interactions"
+
+    def __init__(self, inputs: Inputs, top_k: Sequence[int] = (20,)) -> None:
+        """`top_k` holds the k of each recall@k and NDCG@k."""
+        super().__init__(inputs)
+        if inputs.features.user is None or inputs.features.item is None:
+            raise UserError(
+                f"{type(self).__name__} must know the user's and the item's column. "
+                "Set data.user and data.item."
+            )
+        require(min(top_k, default=0) >= 1, "top_k", list(top_k), "needs values of 1 or more")
+        self.top_k = list(top_k)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[B, 2, width]: each row's user vector and item vector."""
+        raise NotImplementedError
+
+    def score_columns(self) -> list[str]:
+        return ["score"]
+
+    def scores_from_outputs(self, outputs: Tensor) -> Tensor:
+        return outputs.double().prod(dim=1).sum(dim=1, keepdim=True)
 
 
 def build_model(factory: Callable[[Inputs], Model], inputs: Inputs, seed: int) -> Model:

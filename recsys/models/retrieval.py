@@ -1,4 +1,4 @@
-"""Exact search for each user's best items under a two-tower model."""
+"""Exact search for each user's best items under a retrieval model."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _SCORES_AT_ONCE = 2**24
 
 
 @dataclass
-class Found:
+class BestItems:
     """The results for this rank's users of one batch."""
 
     users: Tensor
@@ -35,7 +35,7 @@ def search(
     seen: tuple[np.ndarray, np.ndarray],
     k: int,
     device: torch.device,
-) -> Iterator[Found]:
+) -> Iterator[BestItems]:
     """Rank all items for this rank's users, leaving out `seen` (offsets by user, and items).
 
     The batches are this rank's slices of the two catalogs. Every rank holds all item vectors.
@@ -53,7 +53,7 @@ def search(
         rows = np.repeat(np.arange(len(vectors)), np.diff(offsets))
         left_out = torch.tensor(np.stack([rows, seen[1][offsets[0] : offsets[-1]]]), device=device)
         scores, best = _best(vectors, catalog, left_out, k)
-        yield Found(torch.arange(first, last, device=device), best, scores, left_out)
+        yield BestItems(torch.arange(first, last, device=device), best, scores, left_out)
 
 
 def _best(vectors: Tensor, catalog: Tensor, left_out: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -50,6 +50,10 @@ def _plain(name: str, value: object) -> Any:
     return value
 
 
+def _subclasses(cls: type[Model]) -> list[type[Model]]:
+    return [found for child in cls.__subclasses__() for found in (child, *_subclasses(child))]
+
+
 def model_from_spec(
     spec: dict[str, Any], features: Features, model_class: type[Model] | None = None
 ) -> Model:
@@ -60,7 +64,7 @@ def model_from_spec(
     stored = str(spec[_CLASS_KEY])
     keys = [key for key in spec if key.startswith("model.") and key != _CLASS_KEY]
     arguments = {key.removeprefix("model."): spec[key] for key in keys}
-    ours = {class_name(cls): cls for cls in Model.__subclasses__()}
+    ours = {class_name(cls): cls for cls in _subclasses(Model)}
     if model_class is None and not (stored.startswith(f"{_PACKAGE}.") and stored in ours):
         raise UserError(
             f"This model's class is {stored!r}, which is not one of this version of recsys. "

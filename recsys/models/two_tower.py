@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from recsys.batch import Batch
-from recsys.errors import UserError, require, require_one_of
-from recsys.models.base import Inputs, Model
+from recsys.errors import require, require_one_of
+from recsys.models.base import Inputs, RetrievalModel
 from recsys.models.layers.dropout import Dropout
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
 from recsys.models.layers.tables import Embeddings, columns_of, join
 
 
-class TwoTower(Model):
+class TwoTower(RetrievalModel):
     """A vector for the user and one for the item; their dot product is the score.
 
     Yi et al., "Sampling-Bias-Corrected Neural Modeling for Large Corpus Item Recommendations"
@@ -45,14 +45,13 @@ class TwoTower(Model):
         norm: Norm = "none",
         top_k: Sequence[int] = (20,),
     ) -> None:
-        super().__init__(inputs)
+        super().__init__(inputs, top_k)
         require_sizes("hidden", hidden, may_be_empty=True)
         require(norm == "none" or len(hidden) > 0, "norm", norm, "needs layers in model.hidden")
         require(output_dim >= 1, "output_dim", output_dim, "must be 1 or more")
         positive = temperature is None or 0 < temperature < float("inf")
         require(positive, "temperature", temperature, "must be above 0, or null")
-        require(min(top_k, default=0) >= 1, "top_k", list(top_k), "needs values of 1 or more")
-        self.temperature, self.top_k = temperature, list(top_k)
+        self.temperature = temperature
         self.sides = _sides(inputs, user_side, item_side)
         features = inputs.features
         self.embeddings = Embeddings(inputs, [f for f in features.ids if f.name in self.sides])
@@ -83,11 +82,7 @@ class TwoTower(Model):
 
 def _sides(inputs: Inputs, user_side: Sequence[str], item_side: Sequence[str]) -> dict[str, str]:
     features = inputs.features
-    if features.user is None or features.item is None:
-        raise UserError(
-            "model=two_tower must know the user's and the item's column. "
-            "Set data.user and data.item."
-        )
+    assert features.user is not None and features.item is not None
     sides: dict[str, str] = {f.name: f.describes for f in features.ids if f.describes}
     sides |= {f.name: "user" for f in features.ids if f.history_of}
     sides |= {features.user: "user", features.item: "item"}

@@ -7,13 +7,22 @@ it is next looked up.
 
 import bisect
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from recsys.optim.ensemble_rowwise_adagrad import EnsembleRowwiseAdagrad
+SLOW = "ema"
+STAMP = "stamp"
+"""The names of a table's slow weights and of its rows' stamps."""
 
 EVENTS_PER_SWEEP = 4096
 """After this many events all rows are caught up and stamped 0. Stored stamps depend on it."""
+
+
+class Events(Protocol):
+    def events_until(self, step: int) -> int: ...
+
+    def event(self, step: int) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Backlog:
 class Timeline:
     """Backlogs as a function of the step alone, so that a checkpoint needs only the stamps."""
 
-    def __init__(self, rule: EnsembleRowwiseAdagrad) -> None:
+    def __init__(self, rule: Events) -> None:
         self._rule = rule
         self._restart(0)
 
@@ -42,6 +51,9 @@ class Timeline:
     def after(self, step: int) -> Backlog:
         """Between `step` and the next one, as evaluation sees it."""
         return self._backlog(step, swept_by=step)
+
+    def has_event(self, step: int) -> bool:
+        return self._rule.events_until(step) != self._rule.events_until(step - 1)
 
     def _restart(self, swept: int) -> None:
         self._swept = swept

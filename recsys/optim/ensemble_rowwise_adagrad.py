@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
+import torch
 
 from recsys.errors import require, require_one_of
+from recsys.optim.backlog import SLOW, STAMP, Timeline
 from recsys.optim.rowwise_adagrad import RowwiseAdagrad
-from recsys.optim.rule import States
+from recsys.optim.rule import States, Stored
 
 _MODES = ("scaling", "nesterov", "ema")
 _DEFAULT_COEFFICIENTS = {"scaling": 0.02, "nesterov": -0.3, "ema": 0.5}
+EVENT_SETTINGS = frozenset(
+    {"step_mode", "step_ema", "step_swap", "step_start", "step_ema_coef", "ema_reset"}
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     ema_init: Literal["weights", "zeros"] = "weights"
     """The first slow weights. `zeros` reproduces FBGEMM; `scaling` always starts from zeros."""
 
-    states: ClassVar[States] = {"v": "row", "ema": "full"}
+    states: ClassVar[States] = {"v": "row", SLOW: "full"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,6 +79,18 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     @property
     def starts_from_weights(self) -> bool:
         return self.ema_init == "weights" and self.step_mode != "scaling"
+
+    def stored_arrays(self) -> dict[str, Stored]:
+        slow = Stored(
+            by_events=EVENT_SETTINGS,
+            starts_from_weights=self.starts_from_weights,
+            stays_zero=self.step_mode == "scaling",
+        )
+        stamps = Stored(per_row=True, by_events=EVENT_SETTINGS, dtype=torch.int16, beside="v")
+        return super().stored_arrays() | {SLOW: slow, STAMP: stamps}
+
+    def new_timeline(self) -> Timeline:
+        return Timeline(self)
 
     def events_until(self, step: int) -> int:
         """How many of the steps 1 to `step` update the slow weights or swap."""

@@ -6,11 +6,34 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from recsys.errors import require
+from recsys.optim.backlog import Timeline
 
 States = Mapping[str, Literal["full", "row"]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array of a table, as its rule declares it."""
+
+    per_row: bool = False
+    """One value a row, or else as wide as the table."""
+    by_events: frozenset[str] = frozenset()
+    """If events maintain it, and not `update`: the rule's settings that give it its meaning."""
+    starts_from_weights: bool = False
+    """Or else from zeros."""
+    stays_zero: bool = False
+    dtype: torch.dtype | None = None
+    """None leaves it to the user."""
+    beside: str | None = None
+    """Bookkeeping has no place of its own, and no user sees it: it lies where this state does."""
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        return self.beside is not None
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,14 @@ class Rule:
         the schedule, and `step` counts from 1.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement update()")
+
+    def stored_arrays(self) -> dict[str, Stored]:
+        """All that a table keeps beside its weights: the states, and then any bookkeeping."""
+        return {name: Stored(per_row=kind == "row") for name, kind in self.states.items()}
+
+    def new_timeline(self) -> Timeline | None:
+        """For a rule with events that change every row, whether a step touches it or not."""
+        return None
 
     def warnings(self, total_steps: int) -> list[str]:
         """What is legal but probably not meant, in a run of this length."""

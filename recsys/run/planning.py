@@ -8,11 +8,12 @@ from typing import cast
 import torch
 
 from recsys import comm
+from recsys.comm import warn
 from recsys.config import Config, DescribedData, compose
 from recsys.config.building import Factory
 from recsys.config.schema import ClusterSettings
 from recsys.data import Dataset
-from recsys.data.encoder import Encoder
+from recsys.data.encode.encoder import Encoder
 from recsys.embedding import Pretrained, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.features import Features, IdFeature, Table, Task
@@ -20,7 +21,6 @@ from recsys.models import Inputs, Model
 from recsys.models.base import build_model
 from recsys.run.preparing import prepared_folder
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
-from recsys.training.display import warn
 
 
 def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> Plan:

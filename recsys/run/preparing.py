@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from recsys import comm, data
+from recsys.comm import say
 from recsys.config import Config, DescribedData, compose
 from recsys.config.building import blame
-from recsys.data.encoder import Encoder
+from recsys.data.encode.encoder import Encoder
 from recsys.errors import SettingError, UserError
-from recsys.training import Checkpoint, best_checkpoint
-from recsys.training.display import say
+from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.store import best_checkpoint
 
 
 def prepare(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> Path:

@@ -11,15 +11,15 @@ from rich.console import Console
 from rich.table import Table
 
 from recsys import comm
+from recsys.comm import say
 from recsys.config import compose
 from recsys.config import overrides as arguments
 from recsys.errors import UserError
 from recsys.run.training import RUNS, train_config
-from recsys.training import new_run_dir
-from recsys.training.display import say
-from recsys.training.report import write_report
+from recsys.runs.folder import new_run_dir
+from recsys.runs.report import write_report
 
-Result = tuple[dict[str, str], dict[str, Any]]
+Trial = tuple[dict[str, str], dict[str, Any]]
 
 
 def sweep(
@@ -37,7 +37,7 @@ def sweep(
             raise UserError(f"{key} must be the same for all runs of a sweep.")
     comm.start(configs[0].device)
     folder = configs[0].run_dir or new_run_dir(RUNS, "sweep")
-    results: list[Result] = []
+    results: list[Trial] = []
     try:
         for index, (config, (_, values)) in enumerate(zip(configs, jobs, strict=True)):
             described = " ".join(f"{key}={value}" for key, value in values.items())
@@ -53,7 +53,7 @@ def sweep(
     return [summary for _, summary in results]
 
 
-def compare(results: Sequence[Result]) -> str:
+def compare(results: Sequence[Trial]) -> str:
     """A row for each run. The test figures are shown, but choose by the validation ones."""
     shown = [summary["watched"] for _, summary in results] + ["logloss"]
     metrics = [

@@ -1,24 +1,26 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from recsys import comm
+from recsys.comm import say
 from recsys.config import Config, compose
 from recsys.data import Dataset
-from recsys.data.loader import Loader
+from recsys.data.load.loader import Loader
 from recsys.models.spec import model_spec
 from recsys.run.planning import make_model, plan_tables, this_cluster
 from recsys.run.preparing import prepared_folder, starting_point
-from recsys.run.stored import note_dataset
+from recsys.runs.data_note import DataNote
+from recsys.runs.folder import RunFolder, new_run_dir
+from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
-from recsys.training import RunFolder, Trainer, new_run_dir
 from recsys.training.dense import DenseOptimizer
-from recsys.training.display import say
 from recsys.training.objectives import make_objective
-from recsys.training.report import write_report
+from recsys.training.step import TrainingStep
+from recsys.training.trainer import Trainer
 
 RUNS = Path("runs")
 
@@ -32,6 +34,17 @@ def train(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None
 
 
 def train_config(config: Config) -> dict[str, Any]:
+    with open_trainer(config) as trainer:
+        summary = trainer.fit()
+        report = trainer.folder.path / "report.html"
+        comm.on_rank_zero(lambda: write_report([trainer.folder.path], report))
+        say(f"Report: {report}")
+    return summary
+
+
+@contextmanager
+def open_trainer(config: Config) -> Iterator[Trainer]:
+    """A trainer that holds its run folder and is ready to `fit`: continued, warm or fresh."""
     device = comm.start(config.device)
     with comm.watch_ranks():
         # Whatever can be refused without a run folder comes first, so that none is left behind.
@@ -55,30 +68,32 @@ def train_config(config: Config) -> dict[str, Any]:
                 comm_dtype=config.comm_dtype,
             )
             with closing(ShardedTables(sharded)) as tables:
-                trainer = Trainer(
+                step = TrainingStep(
                     model=sharded,
                     objective=objective,
-                    train=_loader(config, dataset, "train"),
-                    valid=_loader(config, dataset, "valid") if dataset.rows("valid") else None,
-                    test=_loader(config, dataset, "test") if dataset.rows("test") else None,
+                    loader=_loader(config, dataset, "train"),
                     make_optimizer=config.dense_optimizer,
                     schedule=config.schedule,
+                    settings=config.trainer,
+                )
+                held_out = [part for part in ("valid", "test") if dataset.rows(part)]
+                trainer = Trainer(
+                    step=step,
+                    held_out={part: _loader(config, dataset, part) for part in held_out},
                     settings=config.trainer,
                     checkpoint=config.checkpoint,
                     folder=folder,
                     identity=identity,
                     encoder=dataset.encoder,
+                    about=dataset.facts,
                 )
                 if not trainer.resume() and config.init_from is not None:
                     trainer.warm_start(starting_point(config.init_from), dataset.carried)
                 folder.describe(config.to_yaml(tables.shapes, folder.path), plan)
-                comm.on_rank_zero(lambda: note_dataset(folder.path, data_folder, dataset))
+                note = DataNote(data_folder.resolve(), dataset.fingerprint, Path.cwd())
+                comm.on_rank_zero(lambda: note.write(folder.path))
                 say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
-                summary = trainer.fit(about=dataset.facts)
-            report = folder.path / "report.html"
-            comm.on_rank_zero(lambda: write_report([folder.path], report))
-            say(f"Report: {report}")
-    return summary
+                yield trainer
 
 
 def _loader(config: Config, dataset: Dataset, part: str) -> Loader:

@@ -152,7 +152,7 @@ def _describe(
     asked = options.placement
     for name, array in table.shard(options, cluster.device).arrays().items():
         place = asked.weights if name == "weight" else asked.states.get(name, asked.state)
-        if name != "stamp" and place != array.place:
+        if not array.declared.is_bookkeeping and place != array.place:
             if cluster.device == "cpu":
                 remarks[f"on a CPU the place {place} is plain RAM, counted as device"] = None
             else:

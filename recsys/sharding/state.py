@@ -91,22 +91,22 @@ class TableState:
             "model's state_dict() with torch.distributed.checkpoint first."
         )
 
-    def _state_names(self) -> list[str]:
-        return [name for name in self.arrays if name not in ("weight", "stamp")]
+    def state_names(self) -> list[str]:
+        return list(self.options.rule.states) if self.options.rule else []
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's part: its states and the step."""
         return {"step": torch.tensor(self.route.step)} | {
-            name: self.snapshot(name) for name in self._state_names()
+            name: self.snapshot(name) for name in self.state_names()
         }
 
     def load_state_dict(self, stored: Mapping[str, Any]) -> None:
-        if stored.keys() != {"step", *self._state_names()}:
+        if stored.keys() != {"step", *self.state_names()}:
             raise UserError(
-                f"table {self.name}: its optimizer has the states {self._state_names()}, "
+                f"table {self.name}: its optimizer has the states {self.state_names()}, "
                 f"but the stored one {sorted(stored.keys() - {'step'})}."
             )
-        for name in self._state_names():
+        for name in self.state_names():
             self.restore(name, stored[name])
         for shard in self.shards:
             shard.start_at(int(stored["step"]))

@@ -20,7 +20,7 @@ class Piece:
 
     table: str
     name: str
-    """`weight`, a state of the optimizer, or the ensemble's `stamp`."""
+    """`weight`, or an array that the table's rule stores."""
     tensor: Tensor
     offsets: tuple[int, ...]
     full_shape: tuple[int, ...]
@@ -73,7 +73,7 @@ class ShardedTables:
         """
         require_one_of("table", table, self._tables)
         state = self._tables[table]
-        require_one_of("name", name, [name for name in state.arrays if name != "stamp"])
+        require_one_of("name", name, ["weight", *state.state_names()])
         shape = state.arrays[name].shape
         mine = [
             (shard.row_start + start, shard.col_start, shard.read(start, stop, name).cpu())

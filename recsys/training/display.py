@@ -2,36 +2,16 @@
 
 import sys
 import time
-from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from recsys import comm
-from recsys.training.progress import Tally
+from recsys.runs.progress import StepTotals
 
 _PLAIN_SECONDS = 10.0
 _BAR_SECONDS = 0.2
-
-
-def say(text: str) -> None:
-    if comm.rank() == 0:
-        print(text, flush=True)
-
-
-def warn(text: str) -> None:
-    if comm.rank() == 0:
-        print(f"Warning: {text}", file=sys.stderr, flush=True)
-
-
-def figures(metrics: Mapping[str, Any]) -> str:
-    """Metrics on one line."""
-    return "  ".join(
-        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}"
-        for name, value in metrics.items()
-    )
 
 
 class Display:
@@ -42,7 +22,7 @@ class Display:
         self._first = step
         self._began = self._shown = time.monotonic()
         self._bar: Progress | None = None
-        self._recent = Tally()
+        self._recent = StepTotals()
         console = Console(highlight=False, soft_wrap=True)
         if comm.rank() == 0 and sys.stdout.isatty() and not console.is_dumb_terminal:
             self._bar = Progress(
@@ -82,6 +62,6 @@ class Display:
         if self._bar:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         else:
-            say(text)
-        self._recent = Tally()
+            comm.say(text)
+        self._recent = StepTotals()
         self._shown = now

@@ -10,8 +10,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from recsys import comm
-from recsys.training.display import say
-from recsys.training.files import writing
+from recsys.comm import say
+from recsys.storage import writing
 
 _PREFIX = "step: "
 _SKIPPED = 10

@@ -5,9 +5,9 @@ import pytest
 
 from recsys.config import build_option, compose, options
 from recsys.config.stored import StoredConfig
-from recsys.embedding import Placement, TableOptions
+from recsys.embedding import Placement
 from recsys.errors import UserError
-from recsys.optim import SGD, Adam, RowwiseAdagrad
+from recsys.optim import Adam, RowwiseAdagrad
 
 NAMES = ["user", "user_linear", "item", "7"]
 PER_TABLE = [
@@ -96,15 +96,17 @@ class TestStored:
     def test_it_gives_the_same_tables_again(self, path):
         assert tables(f"experiment={path}") == tables(*self.ARGUMENTS)
 
-    def test_scoring_keeps_rule_and_precision_but_not_the_plan(self, path):
-        stored = StoredConfig(path)
-        assert stored.scoring_options("user").optimizer == SGD()
-        assert stored.scoring_options("7").dtype.weights == "bf16"
-        assert stored.scoring_options("item") == TableOptions()
+    def test_scoring_keeps_the_place_of_the_weights_alone(self, tmp_path):
+        arguments = ["optimizer=adam", "placement.states.m=disk", "placement.directory=big"]
+        config = compose([*arguments, "tables.item.placement.weights=disk"])
+        (tmp_path / "config.yaml").write_text(config.to_yaml(NAMES, Path("run")))
+        stored = StoredConfig(tmp_path / "config.yaml")
+        assert stored.placement("user") == Placement()
+        assert stored.placement("item") == Placement("disk", directory="big")
 
     def test_a_newer_format_is_refused(self, path):
         path.write_text(path.read_text().replace("format: 1", "format: 2"))
-        with pytest.raises(UserError, match=r"format=2.*Upgrade"):
+        with pytest.raises(UserError, match=r"format 2.*Upgrade"):
             StoredConfig(path)
 
     def test_no_outside_class_is_imported(self, path, tmp_path, monkeypatch):
@@ -112,6 +114,6 @@ class TestStored:
         monkeypatch.syspath_prepend(tmp_path)
         text = path.read_text().replace("recsys.optim.SGD", "outsider.Rule")
         path.write_text(text.replace("recsys.data.Synthetic", "outsider.Data"))
-        assert StoredConfig(path).scoring_options("user").frozen
+        assert StoredConfig(path).placement("user") == Placement()
         with pytest.raises(UserError, match=r"outsider\.Data.*would run code"):
             StoredConfig(path).setting("data")

@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recsys.data import Label
-from recsys.data.chunk import MAX_LIST_LENGTH, BadCells, Chunk, Notation, Reading
-from recsys.data.parsing import convert
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Chunk, Notation
+from recsys.data.encode.parsing import convert
 from recsys.data.schema import Field
+from recsys.data.settings import Reading
 
 
 def read(kind, values, separator="|", label=None, hint=None, **reading):

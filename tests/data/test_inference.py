@@ -5,7 +5,7 @@ import pytest
 
 from recsys.config import compose
 from recsys.data import DataSettings, source, survey
-from recsys.data.inspection import inspect_file
+from recsys.data.infer.inspection import inspect_file
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write
 

@@ -16,8 +16,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from recsys.config import build_option
-from recsys.data import Dataset, DataSettings, Download, PublicSet, Synthetic, preparation, prepare
-from recsys.data.files import find_files
+from recsys.data import Dataset, DataSettings, Download, PublicSet, Synthetic, prepare
+from recsys.data.preparation import job
+from recsys.data.read.files import find_files
 from recsys.errors import UserError
 from tests.data.helpers import NO_SPLIT, contents, prepared, write
 
@@ -48,8 +49,8 @@ def test_a_damaged_cache_is_made_again(tmp_path, cache):
 
 
 def test_jobs_that_start_together_prepare_once(tmp_path, cache, monkeypatch):
-    calls, write_rows = [], preparation.write_rows
-    monkeypatch.setattr(preparation, "write_rows", lambda *a: calls.append(a) or write_rows(*a))
+    calls, write_rows = [], job.write_rows
+    monkeypatch.setattr(job, "write_rows", lambda *a: calls.append(a) or write_rows(*a))
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(prepared, [write(tmp_path / "a.csv", LOG)] * 3))
     assert len(calls) == len({data.folder for data in found}) == 1
@@ -60,12 +61,12 @@ def test_preparation_needs_no_torch_and_survives_a_kill(tmp_path, cache):
     script = """if True:
         import os, sys
         from recsys.data import DataSettings, prepare
-        from recsys.data.encoder import Encoder
+        from recsys.data.encode.encoder import Encoder
         Encoder.save = lambda *_: sys.exit(1) if "torch" in sys.modules else os.kill(os.getpid(), 9)
         prepare(DataSettings(sys.argv[1], label="y", valid_fraction=0, test_fraction=0))
     """
     assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
-    (remains,) = (cache / "prepared").glob("*.partial")
+    (remains,) = (cache / "prepared").glob(".partial-*")
     data = Dataset(prepare(DataSettings(path, label="y", **NO_SPLIT)))
     assert data.folder == remains.with_suffix("")
     assert contents(data)["a"] == ["p", None, "p"]
@@ -76,7 +77,7 @@ def test_a_full_disk_is_one_message_and_leaves_nothing(tmp_path, cache, monkeypa
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(preparation, "write_rows", full)
+    monkeypatch.setattr(job, "write_rows", full)
     with pytest.raises(UserError, match=r"No space left.*RECSYS_CACHE_DIR"):
         prepared(write(tmp_path / "a.csv", LOG))
     assert not any(path.is_dir() for path in (cache / "prepared").iterdir())

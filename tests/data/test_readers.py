@@ -10,9 +10,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from recsys.data import lines
-from recsys.data.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed, Reading
-from recsys.data.source import Source
+from recsys.data.cells.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed
+from recsys.data.read import lines
+from recsys.data.read.source import Source
+from recsys.data.settings import Reading
 from recsys.errors import UserError
 from tests.data.helpers import write
 

@@ -14,9 +14,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from recsys.errors import UserError
-from recsys.inference import Scorer
 from recsys.run import train
 from recsys.run.scoring import evaluate, export, predict, recommend
+from recsys.serving import Scorer
 from tests.models.planted import TASTES, planted_rows, write_data_config, write_log
 from tests.ranks import run_ranks
 

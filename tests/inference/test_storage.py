@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 
 from recsys.errors import UserError
-from recsys.inference.lookup import StoredTable, use_stored_tables
 from recsys.inference.output import table_writer
 from recsys.inference.tensor_file import TensorFile
+from recsys.serving.lookup import StoredTable, use_stored_tables
 
 
 def test_a_file_written_in_pieces_opens_with_safetensors(tmp_path):

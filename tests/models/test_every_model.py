@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from recsys.config import build_option, options
-from recsys.inference import Scorer
 from recsys.run import train
 from recsys.run.scoring import export, predict
+from recsys.serving import Scorer
 from tests.models.planted import write_data_config, write_log
 from tests.ranks import run_ranks
 

@@ -12,10 +12,10 @@ from recsys.batch import Batch
 from recsys.config import build_option, options
 from recsys.errors import SettingError, UserError
 from recsys.features import Features, IdFeature, Table, Task
-from recsys.inference.lookup import StoredTable, use_stored_tables
 from recsys.models import Inputs
 from recsys.models.base import build_model
 from recsys.models.spec import model_from_spec, model_spec
+from recsys.serving.lookup import StoredTable, use_stored_tables
 from recsys.sharding import table_shapes
 
 MODELS = [name for name in options("model") if name != "custom"]

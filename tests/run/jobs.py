@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from recsys import cli, run
-from recsys.training import Checkpoint
-from recsys.training.checkpoint.blocks import stored_dtype
-from recsys.training.checkpoint.storage import Parts, load_tensors
+from recsys.runs.checkpoint.blocks import stored_dtype
+from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.tensors import Parts, load_tensors
 from tests.ranks import run_ranks
 
 SMALL_DATA = ["data.rows=3000", "data.users=60", "data.items=40"]

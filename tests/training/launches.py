@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from recsys.training.record import read_journal
+from recsys.runs.record import read_journal
 
 
 class Launch:

@@ -4,19 +4,18 @@ import json
 import os
 import signal
 import warnings
-from contextlib import ExitStack
-from unittest import mock
 
 import numpy as np
 import torch
 
 from recsys import comm
+from recsys.config import compose
 from recsys.errors import UserError
-from recsys.run import train
-from recsys.training import Checkpoint, Trainer
-from recsys.training.checkpoint.blocks import stored_dtype
-from recsys.training.checkpoint.storage import Parts, load_tensors
-from recsys.training.checkpoint.store import CheckpointStore
+from recsys.run.training import open_trainer
+from recsys.runs.checkpoint.blocks import stored_dtype
+from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.store import CheckpointStore
+from recsys.runs.checkpoint.tensors import Parts, load_tensors
 
 TRAIN_ROWS = 72
 """Five steps an epoch, the last one short."""
@@ -40,26 +39,35 @@ def write_log(path, ids=("user", "item"), rows=90, first_id=0, seed=0):
     ]
 
 
-def run(settings, folder, *more, signal_at=None, number=signal.SIGTERM):
-    """The summary, or the `UserError` or `SystemExit` that ended the run.
-
-    With `signal_at`, the last rank alone gets a signal just before that step.
-    """
-    step = Trainer._step
-
-    def signalled_step(self, *batches):
-        if self._progress.step + 1 == signal_at and comm.rank() == comm.world_size() - 1:
-            os.kill(os.getpid(), number)
-        return step(self, *batches)
-
+def config_of(settings, folder, *more):
+    """A later setting replaces an earlier one of the same key."""
     by_key = {setting.partition("=")[0]: setting for setting in (*settings, *more)}
-    with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(Trainer, "_step", signalled_step))
-        patches.enter_context(mock.patch("recsys.run.training.write_report", lambda *_: None))
-        try:
-            return train([*by_key.values(), f"run_dir={folder}"])
-        except (UserError, SystemExit) as end:
-            return end
+    return compose([*by_key.values(), f"run_dir={folder}"])
+
+
+class SignalledStep:
+    """A training step before whose `number`-th turn the last rank alone gets a signal."""
+
+    def __init__(self, step, number, signal_number):
+        self._step, self._number, self._signal = step, number, signal_number
+
+    def __getattr__(self, name):
+        return getattr(self._step, name)
+
+    def take(self, number, *batches, **options):
+        if number == self._number and comm.rank() == comm.world_size() - 1:
+            os.kill(os.getpid(), self._signal)
+        return self._step.take(number, *batches, **options)
+
+
+def run(settings, folder, *more, signal_at=None, number=signal.SIGTERM):
+    """The summary, or the `UserError` or `SystemExit` that ended the run. It draws no report."""
+    try:
+        with open_trainer(config_of(settings, folder, *more)) as trainer:
+            trainer.step = SignalledStep(trainer.step, signal_at, number)
+            return trainer.fit()
+    except (UserError, SystemExit) as end:
+        return end
 
 
 def steps_saved(folder):

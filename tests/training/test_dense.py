@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from recsys.errors import UserError
-from recsys.training.checkpoint.manifest import Checkpoint
-from recsys.training.checkpoint.state import optimizer_snapshot, restore_optimizer
-from recsys.training.checkpoint.storage import save_tensors
+from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.state import optimizer_snapshot, restore_optimizer
+from recsys.runs.checkpoint.tensors import save_tensors
+from recsys.runs.progress import Progress
 from recsys.training.dense import DenseOptimizer
-from recsys.training.progress import Progress
 
 UNUSABLE = [torch.optim.LBFGS, torch.optim.SparseAdam]
 USABLE = [

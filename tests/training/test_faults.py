@@ -12,13 +12,16 @@ import torch
 
 from recsys import comm
 from recsys.errors import UserError
-from recsys.training import RunFolder, Trainer, best_checkpoint, new_run_dir
-from recsys.training.checkpoint import storage
+from recsys.run.training import open_trainer
+from recsys.runs.checkpoint import tensors
+from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
 from tests.training.runs import (
     assert_same_end,
     checkpoint_at,
+    config_of,
     flip_a_bit,
     lines_of,
     run,
@@ -80,10 +83,10 @@ def test_a_newer_format_is_refused_and_left_in_place(stopped):
 
 
 def _fill_the_disk_of_rank_one(settings, folder):
-    def data_file(draft, rank, real=storage.data_file):
+    def data_file(draft, rank, real=tensors.data_file):
         return Path("/dev/full") if rank == 1 else real(draft, rank)
 
-    with mock.patch.object(storage, "data_file", data_file):
+    with mock.patch.object(tensors, "data_file", data_file):
         failure = run(settings, folder, "checkpoint.keep=1")
     left = sorted(path.name for path in (folder / "checkpoints").iterdir())
     run(settings, folder)
@@ -121,7 +124,7 @@ def _interrupt_twice(settings, folder):
 
     with (
         mock.patch.object(Ranking, "evaluate", signalled),
-        mock.patch("recsys.training.trainer._EVALUATION_BATCHES_BETWEEN_VOTES", 1),
+        mock.patch("recsys.training.stopping.BATCHES_BETWEEN_VOTES", 1),
     ):
         second = run(settings, folder)
     progress = checkpoint_at(folder).progress
@@ -138,28 +141,27 @@ def test_a_validation_that_a_signal_cut_off_is_made_up(stopped):
 
 
 def _spoil_the_loss_of_rank_one(settings, folder):
-    loss, seen = Ranking.loss, []
+    loss = Ranking.loss
 
     def spoiled(self, module, batch):
         return loss(self, module, batch) * (torch.nan if comm.rank() == 1 else 1.0)
 
-    def step(self, *batches, real=Trainer._step):
-        before = [piece.tensor.clone() for piece in self._tables.pieces()]
-        try:
-            return real(self, *batches)
-        finally:
-            after = [piece.tensor for piece in self._tables.pieces()]
-            seen.append(all(map(torch.equal, before, after)))
-
-    with mock.patch.object(Ranking, "loss", spoiled), mock.patch.object(Trainer, "_step", step):
-        return run(settings, folder), seen
+    with (
+        mock.patch.object(Ranking, "loss", spoiled),
+        open_trainer(config_of(settings, folder)) as trainer,
+    ):
+        live = [piece.tensor for piece in trainer.step.tables.pieces()]
+        before = [tensor.clone() for tensor in live]
+        with pytest.raises(UserError) as end:
+            trainer.fit()
+        return end.value, all(map(torch.equal, before, live))
 
 
 def test_a_non_finite_loss_stops_all_ranks_before_the_tables_change(stopped):
     settings, folder, _ = stopped
     for end, unchanged in run_ranks(2, _spoil_the_loss_of_rank_one, settings, folder):
         assert isinstance(end, UserError) and "The loss of step 8 is nan" in str(end)
-        assert unchanged == [True]
+        assert unchanged
     assert steps_saved(folder) == [5, 7]
 
 

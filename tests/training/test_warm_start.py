@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from recsys import comm
-from recsys.data.encoder import Encoder
-from recsys.training import Trainer, best_checkpoint
+from recsys.data.encode.encoder import Encoder
+from recsys.errors import UserError
+from recsys.run.training import open_trainer
+from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.training.trainer import Trainer
 from tests.ranks import run_ranks
-from tests.training.runs import assert_same_end, run, write_log
+from tests.training.runs import assert_same_end, config_of, run, write_log
 
 MODEL = (
     *("optimizer=adam", "tables.item.optimizer=ensemble_rowwise_adagrad"),
@@ -23,8 +26,8 @@ def _state_before_training(settings, folder, *more):
     """The weights that evaluation sees at step 0, the stored pieces, and what was printed."""
     found = {}
 
-    def look(self, about=None):
-        tables = self._tables
+    def look(step):
+        tables = step.tables
         pieces = [(p.table, p.name, p.offsets, p.tensor.clone()) for p in tables.pieces()]
         for shard in tables.shards:
             offsets = (shard.row_start, shard.col_start)
@@ -36,11 +39,15 @@ def _state_before_training(settings, folder, *more):
             box = tuple(slice(at, at + n) for at, n in zip(offsets, tensor.shape, strict=True))
             whole[box] = tensor.float()
         found.update({f"dense.{k}": v.clone() for k, v in tables.dense_state().items()})
-        found.update(step=tables.step, optimizer=self._dense.state())
+        found.update(step=tables.step, optimizer=step.optimizer.state())
 
-    with mock.patch.object(Trainer, "fit", look), contextlib.redirect_stdout(io.StringIO()) as out:
-        end = run(settings, folder, *more)
-    return found, out.getvalue() + str(end)
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        try:
+            with open_trainer(config_of(settings, folder, *more)) as trainer:
+                look(trainer.step)
+        except UserError as error:
+            print(error)
+    return found, out.getvalue()
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from recsys.embedding import storage
+from recsys.embedding.allocation import allocate
 from recsys.embedding.bags import Bags
 from recsys.embedding.shard import Shard
 from recsys.embedding.spec import ShardSpec
@@ -61,7 +61,7 @@ class Backend(ABC):
     def _allocate(self, specs: Sequence[ShardSpec], site: Site) -> list[dict[str, Tensor]]:
         return [
             {
-                name: storage.allocate(array, site.device, site.folder(spec))
+                name: allocate(array, site.device, site.folder(spec))
                 for name, array in spec.arrays().items()
             }
             for spec in specs

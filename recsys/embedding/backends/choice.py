@@ -78,8 +78,8 @@ def _fbgemm_obstacle(spec: ShardSpec) -> str:
         return "FBGEMM has no bf16 with reproducible rounding"
     if any(array.place == "managed_cached" for name, array in arrays.items() if name != "weight"):
         return "FBGEMM caches weights only, so state can't be managed_cached"
-    # The ensemble's own arrays are ours, and can be anywhere.
-    theirs = {name: array for name, array in arrays.items() if name not in ("ema", "stamp")}
+    # What events maintain is ours, and can be anywhere.
+    theirs = {name: array for name, array in arrays.items() if not array.declared.by_events}
     for array in theirs.values():
         if array.place in ("host", "disk"):
             return f"FBGEMM can't reach the place {array.place}"

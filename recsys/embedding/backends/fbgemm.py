@@ -16,7 +16,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch import Tensor
 
 from recsys import optim
-from recsys.embedding import storage
+from recsys.embedding.allocation import allocate
 from recsys.embedding.backends.backend import Backend, Site
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
@@ -108,13 +108,13 @@ class FbgemmBackend(Backend):
             theirs = [weight, *state]
             arrays = {}
             for name, array in spec.arrays().items():
-                if name not in ("ema", "stamp"):
+                if not array.declared.by_events:
                     arrays[name] = theirs.pop(0).detach()[: spec.shape[0]]
                 elif array.place == "managed" and array.bytes:
                     like = torch.zeros(1, dtype=array.dtype, device=site.device)
                     arrays[name] = torch.ops.fbgemm.new_managed_tensor(like, array.shape).zero_()
                 else:
-                    arrays[name] = storage.allocate(array, site.device, site.folder(spec))
+                    arrays[name] = allocate(array, site.device, site.folder(spec))
             allocated.append(arrays)
         return allocated
 
@@ -173,15 +173,14 @@ class FbgemmBackend(Backend):
         return self._module(bags.ids, bags.offsets, bags.weights if self.pooled else None)
 
     def _catch_up(self, bags: Bags) -> None:
-        ensemble, step = self.shards[0].spec.ensemble, self.shards[0].step + 1
-        if ensemble is None:
+        timeline, step = self.shards[0].timeline, self.shards[0].step + 1
+        if timeline is None:
             return
-        events = ensemble.events_until(step)
         for index, shard in enumerate(self.shards):
             backlog = shard.backlog(training=True)
             assert backlog is not None
             if not self._cached:
                 shard.catch_up(self.touched_rows(index, bags)[0], backlog)
-            elif events != ensemble.events_until(step - 1):
+            elif timeline.has_event(step):
                 # We can't reach single rows behind the cache, so all of them stay up to date.
                 shard.sweep(backlog)

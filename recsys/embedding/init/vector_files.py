@@ -14,7 +14,7 @@ from recsys.errors import UserError, suggest
 
 _VALUES_PER_READ = 1 << 22
 
-Block = tuple[int, Tensor, Any]
+VectorBlock = tuple[int, Tensor, Any]
 """The first row's number, [rows, width] float32, and the rows' raw ids or None."""
 
 
@@ -31,7 +31,7 @@ class VectorFile:
             raise UserError(f"{path} holds the shape {list(shape)}; it must be [rows, width].")
         self.rows, self.width = shape
 
-    def blocks(self, wanted: range) -> Iterator[Block]:
+    def blocks(self, wanted: range) -> Iterator[VectorBlock]:
         """Blocks that cover at least the `wanted` rows of the file."""
         with self._reading():
             for start, vectors, ids in self._read(wanted):
@@ -84,7 +84,7 @@ class VectorFile:
             raise UserError(f"init.key={key}: must name the vectors in {self.path}. {hint}")
         return key
 
-    def _read(self, wanted: range) -> Iterator[Block]:
+    def _read(self, wanted: range) -> Iterator[VectorBlock]:
         if self._matrix is None:
             yield from self._read_parquet(wanted)
             return
@@ -94,7 +94,7 @@ class VectorFile:
                 block = torch.from_numpy(np.array(block, np.float32))
             yield wanted.start + start, block.float(), None
 
-    def _read_parquet(self, wanted: range) -> Iterator[Block]:
+    def _read_parquet(self, wanted: range) -> Iterator[VectorBlock]:
         import pyarrow.compute as pc
 
         columns = [self._column] + ([self._id_column] if self._id_column else [])

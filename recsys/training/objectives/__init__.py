@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from recsys.models import Model, TwoTower
+from recsys.models import Model, RetrievalModel
 from recsys.models.layers.head import require_tasks
-from recsys.training.objectives.base import Evaluation, Objective
+from recsys.training.objectives.base import Objective
 from recsys.training.objectives.ranking import Ranking
 from recsys.training.objectives.retrieval import Retrieval
 
 if TYPE_CHECKING:
-    from recsys.data.encoder import Encoder
+    from recsys.data.encode.encoder import Encoder
 
-__all__ = ["Evaluation", "Objective", "make_objective"]
+__all__ = ["Objective", "make_objective"]
 
 
 def make_objective(model: Model, encoder: Encoder | None = None) -> Objective:
     """The objective that suits `model`. Retrieval needs the encoder, for its catalogs."""
-    if isinstance(model, TwoTower):
+    if model.trained_on == "interactions":
         assert encoder is not None
-        return Retrieval(model, encoder)
+        return Retrieval(cast(RetrievalModel, model), encoder)
     return Ranking(require_tasks(model.inputs.features))

@@ -10,8 +10,8 @@ from recsys import comm
 from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.features import Task
+from recsys.inference.evaluation import Evaluation
 from recsys.models.outputs import evaluating, label_scale
-from recsys.training.objectives.base import Evaluation
 
 
 class Ranking:

@@ -13,13 +13,13 @@ from torch.nn.functional import cross_entropy
 from recsys import comm
 from recsys.batch import Batch
 from recsys.errors import UserError
-from recsys.models import TwoTower
+from recsys.inference.evaluation import Evaluation
+from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import SEARCH_BATCH, search
-from recsys.training.objectives.base import Evaluation
 
 if TYPE_CHECKING:
-    from recsys.data.encoder import Encoder
+    from recsys.data.encode.encoder import Encoder
 
 
 class Retrieval:
@@ -28,7 +28,7 @@ class Retrieval:
     Where the data has a binary label, only rows whose first such label is 1 are positives.
     """
 
-    def __init__(self, model: TwoTower, encoder: Encoder) -> None:
+    def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
         self.encoder = encoder
         self.top_k = model.top_k
         kinds = [task.kind for task in model.inputs.features.tasks]
@@ -39,7 +39,13 @@ class Retrieval:
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         assert batch.items is not None
-        vectors = module(batch)  # [B, 2, width]
+        vectors = module(batch)
+        found = list(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__
+        if len(found) != 3 or found[:2] != [len(batch.mask), 2]:
+            raise UserError(
+                f"model: forward must return a tensor of [rows, 2, width], here with "
+                f"{len(batch.mask)} rows, not {found}."
+            )
         self.log_q = self.log_q.to(vectors.device)
         real = slice(batch.total_rows)
         items = comm.gather_rows(batch.items)

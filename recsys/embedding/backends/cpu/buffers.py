@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.embedding.storage import huge_memory
+from recsys.embedding.allocation import huge_memory
 
 _SMALLEST = 1 << 18
 _KEPT = 2

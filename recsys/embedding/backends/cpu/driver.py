@@ -15,6 +15,7 @@ from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
 from recsys.kernels import simd
 from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
+from recsys.optim.backlog import SLOW
 from recsys.optim.rule import CompiledRule
 
 _IDS_PER_THREAD = 1024
@@ -22,7 +23,7 @@ _IDS_PER_THREAD = 1024
 _STREAM_ABOVE = 8 << 20
 """An output of more bytes would only push the tables out of the cache."""
 
-Task = tuple[int, int, int]
+Portion = tuple[int, int, int]
 
 
 class CpuBackend(Backend):
@@ -44,7 +45,8 @@ class CpuBackend(Backend):
 
     def _describe(self, index: int) -> None:
         shard, record = self.shards[index], self._records[index]
-        names = [name for name in shard.arrays if name != "stamp"]
+        declared = {name: array.declared for name, array in shard.spec.arrays().items()}
+        names = [name for name in declared if not declared[name].is_bookkeeping]
         for k, name in enumerate(names):
             array = shard.arrays[name]
             values, first, across = (
@@ -69,9 +71,9 @@ class CpuBackend(Backend):
         record["direct"] = all_float32 and shard.cols % simd.LANES == 0
         record["first_feature"], record["stop_feature"] = self.first_features[index : index + 2]
         record["constants"] = self._constants[index].ctypes.data
-        if ensemble := shard.spec.ensemble:
-            record["stamps"] = shard.arrays["stamp"].data_ptr()
-            record["ema_is_zero"] = ensemble.step_mode == "scaling"
+        if shard.timeline:
+            record["stamps"] = shard.stamps.data_ptr()
+            record["ema_is_zero"] = declared[SLOW].stays_zero
 
     def forward(self, bags: Bags, training: bool) -> Tensor:
         size, threads = bags.batch_size, self._threads(bags)
@@ -128,7 +130,7 @@ class CpuBackend(Backend):
     def _run(
         self,
         kernel: Callable[[int], None],
-        tasks: list[Task],
+        tasks: list[Portion],
         bags: Bags,
         vectors: Tensor,
         training: bool,

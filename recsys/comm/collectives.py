@@ -1,0 +1,71 @@
+"""The few collectives on tensors that we need beyond TorchRec's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from recsys.comm.joining import rank, world_size
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """The sum of all ranks' tensors; differentiable. All ranks must call."""
+    return tensor if world_size() == 1 else _SumOverRanks.apply(tensor)
+
+
+def start_sum(tensor: Tensor) -> Callable[[], Tensor]:
+    """Begin to sum all ranks' tensors in place; the result waits for it. All ranks must call."""
+    work = dist.all_reduce(tensor, async_op=True) if world_size() > 1 else None
+
+    def wait() -> Tensor:
+        if work is not None:
+            work.wait()
+        return tensor
+
+    return wait
+
+
+def gather_rows(tensor: Tensor) -> Tensor:
+    """All ranks' [B, ...] tensors as [world * B, ...]; differentiable. All ranks must call."""
+    return tensor if world_size() == 1 else _GatherRows.apply(tensor)
+
+
+def gather_uneven(tensor: Tensor, group: Any = None) -> list[Tensor]:
+    """Every rank's tensor, where their first dimensions may differ. All ranks must call."""
+    if world_size() == 1:
+        return [tensor]
+    ranks = dist.get_world_size(group)
+    sizes = torch.empty(ranks, dtype=torch.int64, device=tensor.device)
+    dist.all_gather(list(sizes.split(1)), sizes.new_tensor([len(tensor)]), group=group)
+    lengths = sizes.tolist()
+    padded = tensor.new_zeros(max(1, *lengths), *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    pieces = [torch.empty_like(padded) for _ in range(ranks)]
+    dist.all_gather(pieces, padded, group=group)
+    return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)]
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return sum_over_ranks(grad)
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        pieces = tensor.new_empty(world_size(), *tensor.shape)
+        dist.all_gather(list(pieces), tensor.contiguous())
+        return pieces.flatten(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return sum_over_ranks(grad).chunk(world_size())[rank()]

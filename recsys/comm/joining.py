@@ -1,0 +1,97 @@
+"""Joining the process group, and this rank's place in it."""
+
+import os
+import time
+import uuid
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from recsys.errors import UserError
+
+_patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_world_size() -> int:
+    """The number of ranks on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
+def start(device_type: str = "auto") -> torch.device:
+    """Join torchrun's group, or make one of a single rank, and return this rank's device.
+
+    Calling it again keeps the group. All ranks must call.
+    """
+    if device_type == "auto":
+        device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        if torch.cuda.device_count() < local_world_size():
+            raise UserError(
+                f"device=cuda needs a GPU for each of this machine's {local_world_size()} ranks, "
+                f"but torch sees {torch.cuda.device_count()}. Use fewer ranks, or device=cpu."
+            )
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+            store, index, size = next(dist.rendezvous("env://"))
+            store = _store_of_this_attempt(store, index, size)
+            dist.init_process_group(backend, store=store, rank=index, world_size=size)
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        _share_cores()
+    return device
+
+
+def _store_of_this_attempt(store: Any, index: int, size: int) -> dist.Store:
+    """A fresh corner of torchrun's store, which outlives restarts and holds dead ranks' addresses.
+
+    Machines disagree on the restart count, so rank 0 names the corner, in reply to each rank's
+    new greeting. Replies to the greetings of dead ranks are never read.
+    """
+    token = uuid.uuid4().hex
+    if index:
+        store.set(f"recsys/greeting/{index}", token)
+        token = store.get(f"recsys/reply/{token}").decode()
+        store.add(f"recsys/joined/{token}", 1)
+    else:
+        deadline = time.monotonic() + store.timeout.total_seconds()
+        greetings = [f"recsys/greeting/{other}" for other in range(1, size)]
+        while store.add(f"recsys/joined/{token}", 0) < size - 1:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"not all {size} ranks joined within {store.timeout}")
+            replies = [f"recsys/reply/{name.decode()}" for name in store.multi_get(greetings)]
+            store.multi_set(replies, [token] * len(replies))
+            time.sleep(0.01)
+    return dist.PrefixStore(token, store)
+
+
+def _share_cores() -> None:
+    """Split the machine's cores between its ranks, unless the user chose a number."""
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    # torchrun sets 1 by itself whenever it starts several ranks on a machine.
+    if chosen is None or (chosen == "1" and local_world_size() > 1):
+        affinity = getattr(os, "sched_getaffinity", None)
+        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // local_world_size()))
+
+
+def patient_group() -> Any:
+    """A gloo group that waits for slow work, yet fails at once when a peer's process ends."""
+    world = dist.group.WORLD
+    if world not in _patient_groups:
+        _patient_groups[world] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    return _patient_groups[world]

@@ -1,0 +1,1 @@
+"""One cell as an id, a list, a number or a time."""

@@ -1,0 +1,130 @@
+"""Rows as a reader hands them over: raw cells that remember where they came from."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.settings import Reading
+from recsys.errors import UserError
+
+MAX_LINE_BYTES = 16 * 2**20
+MAX_COLUMNS = 10_000
+MAX_LIST_LENGTH = 100_000
+CHUNK_ROWS = 65_536
+
+
+@dataclass
+class Notation:
+    """How one file spells numbers and dates, as far as its cells have shown."""
+
+    reading: Reading = field(default_factory=Reading)
+    decimal_hint: str | None = None
+    """The decimal mark that the file's first rows suggest."""
+    learned: dict[str, str] = field(default_factory=dict)
+    """Decimal marks and date orders, by column."""
+    elsewhere: dict[str, str] = field(default_factory=dict)
+    """What other files of the data set showed; it settles cells that are ambiguous here."""
+
+    def learn(self, key: str, value: str) -> None:
+        self.learned[key] = value
+        self.elsewhere.setdefault(key, value)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    table: pa.Table
+    locate: Callable[[int], str]
+    """From a row of the table to words such as `clicks.csv, line 7`."""
+    notation: Notation = field(default_factory=Notation)
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def column(self, name: str) -> pa.Array:
+        column = self.table[name]
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+    def slice(self, start: int, length: int) -> "Chunk":
+        table = self.table.slice(start, length)
+        return replace(self, table=table, locate=lambda row: self.locate(start + row))
+
+    def without(self, bad: np.ndarray) -> "Chunk":
+        kept = np.flatnonzero(~bad)
+        table = self.table.take(kept)
+        return replace(self, table=table, locate=lambda row: self.locate(int(kept[row])))
+
+
+class BadCells(Exception):
+    """Cells of one column that can't be read. `problem` follows the first one's value."""
+
+    def __init__(self, bad: np.ndarray, problem: str, skippable: bool = True) -> None:
+        super().__init__(problem)
+        self.bad = bad
+        self.problem = problem
+        self.skippable = skippable
+        """False where a setting is at fault, so that skipping would lose good rows."""
+        self.column = ""
+
+    def __str__(self) -> str:
+        return self.problem
+
+    def message(self, chunk: Chunk) -> str:
+        row = int(self.bad.argmax())
+        value = chunk.table[self.column][row].as_py()
+        shown = "an empty cell" if value in (None, "") else shorten(value)
+        return f"{chunk.locate(row)}, column {self.column!r}: {shown} {self.problem}"
+
+
+def refuse(bad: np.ndarray, problem: str, skippable: bool = True) -> None:
+    if bad.any():
+        raise BadCells(bad, problem, skippable)
+
+
+@dataclass
+class Malformed:
+    """What becomes of malformed rows, and a tally of those skipped."""
+
+    skip: bool = False
+    advice: str = ""
+    count: int = 0
+    example: str = ""
+
+    def report(self, message: Callable[[], str], rows: int = 1) -> None:
+        if not self.skip:
+            raise UserError(f"{message()}{self.advice}")
+        self.example = self.example or message()
+        self.count += rows
+
+
+def shorten(value: object, most: int = 60) -> str:
+    text = repr(value)
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def fold(name: str) -> str:
+    """A column's name without what people vary: case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def find_column(name: str, names: Sequence[str]) -> str | None:
+    if name in names:
+        return name
+    alike = [other for other in names if fold(other) == fold(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def check_names(names: Iterable[str], where: object) -> list[str]:
+    """Column names, trimmed, with blanks filled in."""
+    names = [name.strip() or f"column{i + 1}" for i, name in enumerate(names)]
+    if len(names) > MAX_COLUMNS:
+        raise UserError(f"{where} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}.")
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise UserError(f"{where} has two columns named {name!r}. Rename one of them.")
+        seen.add(name)
+    return names

@@ -1,0 +1,147 @@
+"""Raw cells as numbers and labels, with decimal commas and groups of thousands."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.chunk import Notation, refuse
+from recsys.data.cells.values import by_distinct, flags, matches, spell_ids, text
+from recsys.data.settings import Label
+
+_SPACES = " '\u00a0\u202f\u2019"
+_LARGEST = float(np.finfo(np.float32).max)
+POSITIVE = ("1", "+1", "true", "t", "yes", "y")
+NEGATIVE = ("0", "-1", "false", "f", "no", "n")
+
+
+def _pattern(mark: str, group: str) -> str:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)"
+    return rf"[-+−]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"  # noqa: RUF001
+
+
+_PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
+NUMBER = "|".join(_PATTERNS.values())
+
+
+def decimal_hint(columns: Iterable[Sequence[str]]) -> str | None:
+    """The decimal mark that a file's columns of numbers show, if they agree."""
+    point, comma = map(re.compile, _PATTERNS.values())
+    shown = set()
+    for column in columns:
+        cells = [cell.strip() for cell in column if "," in cell or "." in cell]
+        fits = {(bool(point.fullmatch(cell)), bool(comma.fullmatch(cell))) for cell in cells}
+        if (False, False) not in fits:
+            shown |= fits - {(True, True)}
+    return (
+        {(True, False): "point", (False, True): "comma"}[shown.pop()] if len(shown) == 1 else None
+    )
+
+
+def numbers(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+    """float64, with null or NaN where missing."""
+    kind = cells.type
+    mark = notation.reading.decimal or notation.learned.get(f"decimal of {column}")
+    values = None
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        values = cells.cast(pa.float64(), safe=False)
+    elif kind == pa.string() and (mark or notation.decimal_hint) != "comma":
+        values = _cast(cells)
+    if values is None:
+        spelled = by_distinct(cells, lambda distinct: _spelled(distinct, column, mark, notation))
+        values = spelled.dictionary_decode()
+    if codes := [float(word) for word in notation.reading.missing if _is_plain_number(word)]:
+        values = pc.if_else(pc.is_in(values, pa.array(codes)), None, values)
+    too_large = np.abs(values.to_numpy(zero_copy_only=False)) > _LARGEST
+    refuse(too_large, "is infinite or too large. Mend it, or list it in data.missing.")
+    return values
+
+
+def _is_plain_number(word: str) -> bool:
+    return re.fullmatch(r"[-+]?(\d+\.?\d*|inf|infinity)", word, re.IGNORECASE) is not None
+
+
+def _cast(cells: pa.Array) -> pa.Array | None:
+    try:
+        # A failing cast is slow, so try a little first.
+        cells[:64].cast(pa.float64())
+        return cells.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def _spelled(cells: pa.Array, column: str, mark: str | None, notation: Notation) -> pa.Array:
+    exact = pa.types.is_decimal(cells.type)
+    cells = text(cells, notation)
+    lower = pc.utf8_lower(cells)
+    cells = pc.if_else(pc.is_in(lower, pa.array(["-", "nan", "na", "null", "none"])), None, cells)
+    for word, digit in (("true", "1"), ("false", "0")):
+        cells = pc.if_else(pc.equal(lower, word), digit, cells)
+    cells = without_symbol(cells)
+    fits = {name: matches(cells, pattern) for name, pattern in _PATTERNS.items()}
+    mark = "point" if exact else mark or _decide_mark(cells, fits, column, notation)
+    other = fits["point" if mark == "comma" else "comma"] & ~fits[mark]
+    refuse(other, f"is not a number with a decimal {mark}, as the column's others are.")
+    problem = "is not a number. If the column holds ids, list it in data.ids."
+    refuse(flags(cells.is_valid()) & ~fits[mark], problem)
+    cells = pc.replace_substring_regex(cells, f"[{'.' if mark == 'comma' else ','}{_SPACES}+]", "")
+    return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast("f8")
+
+
+def without_symbol(cells: pa.Array) -> pa.Array:
+    """Drop a currency or percent sign, where the cells have only one kind."""
+    found = [symbol for symbol in "$€£¥₹%" if pc.match_substring(cells, symbol).true_count]
+    if len(found) != 1:
+        return cells
+    return pc.replace_substring_regex(cells, rf"^(-?)[{found[0]}]\pZ?|\pZ?[{found[0]}]$", r"\1")
+
+
+def _decide_mark(
+    cells: pa.Array, fits: dict[str, np.ndarray], column: str, notation: Notation
+) -> str:
+    key = f"decimal of {column}"
+    points = (fits["point"] & ~fits["comma"]).sum()
+    commas = (fits["comma"] & ~fits["point"]).sum()
+    if points or commas:
+        notation.learn(key, "point" if points >= commas else "comma")
+        return notation.learned[key]
+    if mark := notation.decimal_hint or notation.elsewhere.get(key):
+        return mark
+    problem = "could have a decimal comma or a thousands comma. Set data.decimal to comma or point."
+    refuse(fits["comma"] & flags(pc.match_substring(cells, ",")), problem, skippable=False)
+    return "point"
+
+
+def label_words(cells: pa.Array, notation: Notation) -> pa.Array:
+    """Labels without the case and final dot that vary between a data set's files."""
+    return pc.utf8_rtrim(pc.utf8_lower(spell_ids(cells, notation)), ".")
+
+
+def labels(cells: pa.Array, column: str, label: Label, notation: Notation) -> pa.Array:
+    """float64: the number itself for regression, else 1 or 0."""
+    if label.kind == "regression" or label.at_least is not None:
+        values = numbers(cells, column, notation).to_numpy(zero_copy_only=False)
+        refuse(np.isnan(values), "is a missing label.")
+        return pa.array(values if label.at_least is None else (values >= label.at_least) * 1.0)
+
+    def classes(distinct: pa.Array) -> pa.Array:
+        words = label_words(distinct, notation)
+        refuse(flags(pc.equal(words, "")), "is a missing label.")
+        if label.positive is not None:
+            return pc.is_in(words, label_words(pa.array([str(label.positive)]), notation))
+        words = pc.replace_substring(words, "\u2212", "-")
+        problem = (
+            "is not a binary label (0/1, -1/1, true/false or yes/no). For other values set "
+            "data.label_positive, data.label_at_least or data.label_kind=regression."
+        )
+        refuse(~flags(pc.is_in(words, pa.array(POSITIVE + NEGATIVE))), problem)
+        for word in ("0", "-1"):
+            here = flags(pc.equal(words, word))
+            if here.any() and notation.learned.setdefault(f"negative of {column}", word) != word:
+                problem = "makes three classes: -1, 0 and 1. Set data.label_at_least."
+                refuse(here, problem, skippable=False)
+        return pc.is_in(words, pa.array(POSITIVE))
+
+    return by_distinct(cells, classes).dictionary_decode().cast(pa.float64())

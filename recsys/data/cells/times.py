@@ -1,0 +1,157 @@
+"""Raw cells as times: microseconds since 1970, in UTC where the cell names a zone."""
+
+import re
+from datetime import UTC, date, datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.chunk import Notation, refuse
+from recsys.data.cells.numbers import NUMBER, numbers
+from recsys.data.cells.values import by_distinct, flags, matches, spell_ids, text
+
+SECOND = 10**6
+HOUR = 3600 * SECOND
+DAY = 24 * HOUR
+SPREADSHEET = "spreadsheet"
+_DAYS_TO_1970 = 25569
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*\\.?"
+_DATE = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
+    rf"|\d\d?[- ]{_MONTH}[-, ]+(?:\d{{4}}|\d\d)|{_MONTH} \d\d?,? \d{{4}}"
+)
+TIME = (
+    rf"(?i)(?:[a-z]{{3,9}}, )?(?P<date>{_DATE})"
+    r"(?:(?:T|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+    r" ?(?P<half>[ap]m)? ?(?:Z|UTC|GMT)?"
+    r"(?:(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?"
+)
+_NOT_A_TIME = "is not a date or time. For an unusual form set data.time_format, such as %d.%m.%y."
+
+
+def times(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+    """int64, with null where missing."""
+    kind = cells.type
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        unit = pa.timestamp("us", getattr(kind, "tz", None))
+        return cells.cast(unit, safe=False).cast(pa.int64())
+    return by_distinct(cells, lambda found: _spelled(found, column, notation)).dictionary_decode()
+
+
+def _spelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+    pattern = notation.reading.time_format
+    if pattern is None:
+        return _usual(text(cells, notation), column, notation)
+    cells = spell_ids(cells, notation)
+    if pattern == SPREADSHEET:
+        serial = pc.if_else(matches(cells, r"\d{1,6}([.,]\d+)?"), cells, None)
+        days = pc.subtract(pc.replace_substring(serial, ",", ".").cast("f8"), _DAYS_TO_1970)
+        parsed = pc.multiply(pc.round(pc.multiply(days, 86400)).cast("i8"), SECOND)
+    else:
+        parsed = pa.array([with_format(word, pattern) for word in cells.to_pylist()], "i8")
+    # The format is for the odd column; others may be written in a way that needs none.
+    left = flags(parsed.is_null()) & flags(pc.not_equal(cells, ""))
+    plain = matches(cells, r"\d{4}-\d\d-\d\d.*|\d{9,}")
+    refuse(left & ~plain, f"doesn't fit data.time_format={pattern}.")
+    return pc.coalesce(parsed, _usual(pc.if_else(left, cells, None), column, notation))
+
+
+def _usual(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+    counted = matches(cells, NUMBER)
+    written = _written(pc.if_else(counted, None, cells), column, notation)
+    if not counted.any():
+        return written
+    counts = numbers(pc.if_else(counted, cells, None), column, notation)
+    return pc.if_else(counted, _counted(counts.to_numpy(zero_copy_only=False)), written)
+
+
+def with_format(word: str, pattern: str) -> int | None:
+    try:
+        moment = datetime.strptime(word, pattern)
+    except (ValueError, re.error):
+        return None
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
+
+
+def _counted(values: np.ndarray) -> np.ndarray:
+    """Seconds, or milli-, micro- or nanoseconds, told by size; also dates such as 20240131."""
+    values = np.nan_to_num(values)
+    size = np.abs(values)
+    refuse(size >= 9e18, _NOT_A_TIME)
+    scale = np.select([size < 1e11, size < 1e14, size < 1e17], [1e6, 1e3, 1.0], 1e-3)
+    result = np.round(values * scale).astype(np.int64)
+    for low, pattern in ((19_000_101, "%Y%m%d"), (19_000_101 * 10**6, "%Y%m%d%H%M%S")):
+        for i in np.flatnonzero((values >= low) & (values < low * 1.11)):
+            moment = with_format(f"{values[i]:.0f}", pattern)
+            result[i] = result[i] if moment is None else moment
+    return result
+
+
+def _written(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+    if cells.null_count == len(cells):
+        return pa.nulls(len(cells), pa.int64())
+    found = pc.extract_regex(cells, f"^{TIME}$")
+    present = flags(cells.is_valid())
+    refuse(present & flags(found.is_null()), _NOT_A_TIME)
+
+    def part(name: str) -> np.ndarray:
+        digits = pc.utf8_lpad(pc.fill_null(pc.struct_field(found, name), ""), 1, "0")
+        return pc.replace_substring(digits, ",", ".").cast(pa.float64()).to_numpy()
+
+    def says(name: str, word: str) -> np.ndarray:
+        return flags(pc.equal(pc.utf8_lower(pc.struct_field(found, name)), word))
+
+    hour, minute, second = part("hour"), part("minute"), part("second")
+    refuse((hour > 24) | (minute > 59) | (second >= 61), "is not a real time of day.")
+    after_noon = says("half", "pm")
+    hour = np.where(after_noon | says("half", "am"), hour % 12 + 12 * after_noon, hour)
+    zone = (part("zone_hour") * 60 + part("zone_minute")) * np.where(says("sign", "-"), -1, 1)
+    clock = np.round(((hour * 60 + minute - zone) * 60 + second) * SECOND).astype(np.int64)
+    days = by_distinct(pc.struct_field(found, "date"), lambda d: _days(d, column, notation))
+    return pa.array(days.dictionary_decode().to_numpy() * DAY + clock, mask=~present)
+
+
+def _days(dates: pa.Array, column: str, notation: Notation) -> pa.Array:
+    words = dates.to_pylist()
+    readings = {
+        order: np.array([_day(word, order) if word else 0 for word in words], float)
+        for order in ("day first", "month first")
+    }
+    key = f"order of {column}"
+    day_first, month_first = (np.isnan(days).sum() for days in readings.values())
+    if key not in notation.learned and day_first != month_first:
+        notation.learn(key, "day first" if day_first < month_first else "month first")
+    order = notation.learned.get(key) or notation.elsewhere.get(key)
+    days = readings[order or "day first"]
+    refuse(np.isnan(days), f"is not a real date{f' with the {order}' if order else ''}.")
+    if order is None:
+        problem = (
+            "could have the day or the month first. Set data.time_format, such as "
+            "%d/%m/%Y or '%m/%d/%Y %H:%M'."
+        )
+        refuse(days != readings["month first"], problem, skippable=False)
+    return pa.array(days.astype(np.int64))
+
+
+def _day(word: str, order: str) -> float:
+    """Days since 1970, or NaN."""
+    pieces = re.findall(r"\d+", word)
+    values = [int(piece) for piece in pieces]
+    if name := re.search("[a-z]{3}", word.lower()):
+        (day, year), month = values, _MONTHS.index(name[0]) + 1
+    elif len(pieces[0]) == 4:
+        year, month, day = values
+    elif order == "day first" or "." in word:
+        day, month, year = values
+    else:
+        month, day, year = values
+    if year < 100 and len(pieces[0]) < 4:
+        year += 2000 if year < 69 else 1900
+    try:
+        return (date(year, month, day) - date(1970, 1, 1)).days
+    except ValueError:
+        return np.nan

@@ -1,0 +1,163 @@
+"""Raw cells as text, as exact ids, and as lists."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation, refuse
+from recsys.data.settings import Reading
+
+_BOOLEANS = ("True", "TRUE", "False", "FALSE")
+_LISTED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,\s]+)""")
+_BYTES = (pa.UuidArray, pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray)
+_BETWEEN = "\x1f"
+
+
+def flags(array: pa.Array) -> np.ndarray:
+    """A boolean Arrow array in NumPy, with null as False."""
+    return pc.fill_null(array, False).to_numpy(zero_copy_only=False)
+
+
+def matches(array: pa.Array, pattern: str) -> np.ndarray:
+    return flags(pc.match_substring_regex(array, f"^(?:{pattern})$"))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def text(cells: pa.Array, notation: Notation) -> pa.Array:
+    """Trimmed strings, with null for every spelling of a missing value."""
+    if isinstance(cells, _BYTES) and not pa.types.is_decimal(cells.type):
+        cells = pa.array(map(_bytes_as_text, cells.to_pylist()), pa.string())
+    elif cells.type != pa.string():
+        try:
+            cells = cells.cast(pa.string())
+        except pa.ArrowException:
+            refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
+            cells = pa.nulls(len(cells), pa.string())
+    cells = pc.utf8_trim_whitespace(cells)
+    missing = pc.is_in(cells, pa.array(["", *notation.reading.missing], pa.string()))
+    return pc.if_else(missing, None, cells) if missing.true_count else cells
+
+
+def _bytes_as_text(cell: bytes | UUID | None) -> str | None:
+    if not isinstance(cell, bytes):
+        return None if cell is None else str(cell)
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        return cell.hex()
+
+
+def by_distinct(cells: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.DictionaryArray:
+    """`convert`, run once for each distinct cell. Results may repeat in the dictionary."""
+    if pa.types.is_nested(cells.type):
+        refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
+        cells = pa.nulls(len(cells))
+    if pa.types.is_null(cells.type):
+        cells = cells.cast(pa.string())
+    elif isinstance(cells.type, pa.BaseExtensionType):
+        cells = text(cells, Notation(Reading(missing=())))
+    coded = pc.dictionary_encode(cells, null_encoding="encode")
+    try:
+        return pa.DictionaryArray.from_arrays(coded.indices, convert(coded.dictionary), safe=False)
+    except BadCells as error:
+        error.bad = error.bad[coded.indices.to_numpy()]
+        raise
+
+
+def ids(cells: pa.Array, notation: Notation) -> pa.DictionaryArray:
+    """Each id in its one spelling; the empty string stands for a missing one."""
+    return by_distinct(cells, lambda distinct: spell_ids(distinct, notation))
+
+
+def spell_ids(cells: pa.Array, notation: Notation) -> pa.Array:
+    if pa.types.is_floating(cells.type):
+        cells = _floats_as_text(cells)
+    cells = pc.fill_null(text(cells, notation), "")
+    content = cells.buffers()[2].to_pybytes() if cells.buffers()[2] else b""
+    if b"E+" in content:
+        problem = "is an id that a spreadsheet has rounded. Export the column as text."
+        refuse(matches(cells, r"\d[.,]\d+E\+\d\d"), problem, skippable=False)
+    if b".0" in content or b",0" in content:
+        # ",000" is left alone, since it may be a group of thousands.
+        cells = pc.replace_substring_regex(cells, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
+    if not content.isascii():
+        # An accent may be stored with its letter or after it; both are the same text.
+        accented = pc.match_substring_regex(cells, r"[\pM\x{1100}-\x{11FF}]")
+        composed = [unicodedata.normalize("NFC", c) for c in cells.filter(accented).to_pylist()]
+        cells = pc.replace_with_mask(cells, accented, pa.array(composed, pa.string()))
+    if b"T" in content or b"F" in content:
+        cells = pc.if_else(pc.is_in(cells, pa.array(_BOOLEANS)), pc.utf8_lower(cells), cells)
+    return cells
+
+
+def _floats_as_text(cells: pa.Array) -> pa.Array:
+    values = cells.to_numpy(zero_copy_only=False)
+    inexact = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    problem = "is an id stored as a float too large to be exact. Store it as an integer or text."
+    refuse(inexact, problem, skippable=False)
+    whole = values == np.floor(values)
+    integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
+    return pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))
+
+
+def lists(
+    cells: pa.Array,
+    separator: str,
+    notation: Notation,
+    convert: Callable[[pa.Array], pa.Array],
+) -> pa.LargeListArray:
+    """Lists of converted items, from list cells, `a|b` or `[a, b]`. A missing list is empty."""
+    if not is_list(cells.type):
+        if pa.types.is_floating(cells.type):
+            cells = _floats_as_text(cells)
+        cells = split(text(cells, notation), separator)
+    lengths = list_lengths(cells)
+    refuse(lengths > MAX_LIST_LENGTH, f"is a list longer than the limit of {MAX_LIST_LENGTH:,}.")
+    items = cells.flatten()
+    try:
+        items = convert(items.dictionary_decode() if pa.types.is_dictionary(items.type) else items)
+    except BadCells as error:
+        rows = np.repeat(np.arange(len(cells)), lengths)[error.bad]
+        error.bad = np.bincount(rows, minlength=len(cells)) > 0
+        error.problem = f"holds an item that {error.problem}"
+        raise
+    return pa.LargeListArray.from_arrays(offsets_of(lengths), items)
+
+
+def split(cells: pa.Array, separator: str) -> pa.ListArray:
+    bracketed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
+    if bracketed.true_count:
+        inside = pc.utf8_slice_codeunits(cells.filter(bracketed), 1, -1).to_pylist()
+        joined = [
+            _BETWEEN.join(map("".join, _LISTED_ITEM.findall(cell))) or None for cell in inside
+        ]
+        cells = pc.replace_substring(cells, separator, _BETWEEN)
+        cells = pc.replace_with_mask(cells, bracketed, pa.array(joined, pa.string()))
+        separator = _BETWEEN
+    if separator == " ":
+        return pc.utf8_split_whitespace(cells)
+    return pc.split_pattern(cells, separator)
+
+
+def list_lengths(cells: pa.Array) -> np.ndarray:
+    return pc.fill_null(pc.list_value_length(cells), 0).to_numpy().astype(np.int64)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The positions `start` to `start + length` of every range, one range after another."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])

@@ -1,0 +1,1 @@
+"""From raw values to rows. It is stored with each model."""

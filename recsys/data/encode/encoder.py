@@ -1,0 +1,215 @@
+"""What maps raw values to a model's inputs. It is stored with every run and export."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, find_column
+from recsys.data.encode.interactions import Events
+from recsys.data.encode.parsing import Parser, Side
+from recsys.data.encode.rows import Rows
+from recsys.data.encode.scaling import Scaler
+from recsys.data.encode.transforms import Transforms
+from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
+from recsys.data.read.files import find_files
+from recsys.data.read.source import Source
+from recsys.data.schema import Schema
+from recsys.errors import UserError, require_one_of, suggest
+from recsys.features import Features
+from recsys.storage import Format
+
+if TYPE_CHECKING:
+    from recsys.batch import Batch
+
+FORMAT = Format(1)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Consecutive rows of a file or data frame."""
+
+    rows: Rows
+    kept: pa.Table
+    """The raw columns that were asked for."""
+    unseen: dict[str, int]
+    """For each feature with a vocabulary, how many of its ids are not in it."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        """A rank's slices of global batches, in order."""
+        return self.rows.in_order(batch_size, rank, world_size)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Every user or every item of any part or side table."""
+
+    role: str
+    transforms: Transforms
+
+    def __len__(self) -> int:
+        return len(self.transforms.catalogs[self.role])
+
+    @property
+    def ids(self) -> pa.Array:
+        """Raw, as strings."""
+        return self.transforms.catalogs[self.role].ids
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many training rows each has."""
+        return self.transforms.catalogs[self.role].counts
+
+    def index_of(self, raw: pa.Array) -> np.ndarray:
+        """Positions in the catalog, -1 where unknown."""
+        return np.maximum(self.transforms.catalogs[self.role].rows_of(raw) - 1, -1)
+
+    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        """In order. Features that don't describe this role are empty bags and zeros."""
+        schema = self.transforms.schema
+        key = schema.role(self.role)
+        fields = [
+            f for f in schema.fields(False) if schema.joined.get(f.column, f.column) == key.column
+        ]
+        parser = Parser(schema, fields, self.transforms.sides)
+        stride = max(1, CHUNK_ROWS // batch_size) * batch_size
+        for start in range(0, len(self), stride):
+            table = pa.table({key.column: self.ids.slice(start, stride)})
+            chunk = Chunk(
+                table, lambda row: f"The catalog of {self.role}s", Notation(schema.reading)
+            )
+            rows, _ = self.transforms.encode(parser.parse(chunk, Malformed())[0], only=self.role)
+            yield from rows.in_order(batch_size, rank, world_size)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    transforms: Transforms
+    features: Features
+    fingerprint: str
+    """That of the data set it was fitted to."""
+
+    def read(
+        self, source: Any, *, labels: bool = False, keep: Sequence[str] = ()
+    ) -> Iterator[Encoded]:
+        """Encode a path, folder, glob or data frame: every row, in order, a piece at a time.
+
+        `labels` also reads labels, weights and groups. `keep` names raw columns to carry along.
+        """
+        schema = self.transforms.schema
+        parser = Parser(schema, schema.fields(labels), self.transforms.sides)
+        columns = list(dict.fromkeys([*parser.columns, *keep]))
+        if isinstance(source, str | os.PathLike):
+            opened = self._open(find_files(os.fspath(source), "file"), columns)
+        else:
+            opened = Source.of_frame(source, schema.reading)
+        opened.spellings.update(self.transforms.spellings)
+        for chunk in opened.chunks(columns, Malformed()):
+            rows, unseen = self.transforms.encode(parser.parse(chunk, Malformed())[0])
+            yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
+
+    def _open(self, files: list[Path], columns: list[str]) -> Source:
+        schema = self.transforms.schema
+        reading = schema.reading
+        optional = [str(label.column) for label in schema.labels.values()]
+        if reading.delimiter is not None:
+            # A delimiter that was set for the training files needn't be that of these.
+            with suppress(UserError):
+                given = Source.of_files(files, reading, columns, optional)
+                if all(find_column(column, given.names) for column in columns):
+                    return given
+        return Source.of_files(files, replace(reading, delimiter=None), columns, optional)
+
+    def vocabulary(self, table: str) -> Vocabulary:
+        vocabularies = self.transforms.vocabularies
+        if table not in vocabularies:
+            raise UserError(
+                f"Table {table!r} has no vocabulary of raw ids. {suggest(table, vocabularies)}"
+            )
+        return vocabularies[table]
+
+    def catalog(self, role: str, parts: Sequence[str] = ("train",)) -> Catalog:
+        """All users or all items. Built histories hold the users' events of `parts`."""
+        require_one_of("role", role, ("user", "item"))
+        events = self._events()
+        if role == "item":
+            return Catalog(role, self.transforms)
+        return Catalog(role, replace(self.transforms, events=events.of_parts(parts)))
+
+    def interactions(self, parts: Sequence[str] = ("train",)) -> tuple[np.ndarray, np.ndarray]:
+        """By catalog position: user `u` met `items[offsets[u] : offsets[u + 1]]` in `parts`."""
+        return self._events().of_parts(parts).distinct_items()
+
+    def _events(self) -> Events:
+        if self.transforms.events is None:
+            raise UserError("This needs data that was prepared with data.user and data.item.")
+        return self.transforms.events
+
+    def save(self, folder: Path) -> None:
+        """Write JSON, Arrow and NumPy files, none of which can hold code."""
+        fitted = self.transforms
+        folder.mkdir(parents=True, exist_ok=True)
+        for place, vocabulary in enumerate(fitted.vocabularies.values()):
+            write_table(vocabulary.table, folder / f"vocabulary-{place}.arrow")
+        for place, side in enumerate(fitted.sides):
+            write_table(side.table, folder / f"side-{place}.arrow")
+        for role, catalog in fitted.catalogs.items():
+            write_table(catalog.table, folder / f"{role}s.arrow")
+        if fitted.events is not None:
+            np.save(folder / "event-offsets.npy", fitted.events.offsets)
+            np.save(folder / "events.npy", fitted.events.events)
+        manifest = {
+            "fingerprint": self.fingerprint,
+            "features": self.features.to_json(),
+            "schema": fitted.schema.to_json(),
+            "spellings": fitted.spellings,
+            "vocabularies": list(fitted.vocabularies),
+            "sides": [side.key for side in fitted.sides],
+            "scalers": {name: asdict(scaler) for name, scaler in fitted.scalers.items()},
+            "edges": fitted.edges,
+        }
+        FORMAT.write(folder / "encoder.json", manifest, indent=1)
+
+    @classmethod
+    def load(cls, folder: Path) -> Encoder:
+        folder = Path(folder)
+        stored = FORMAT.read(folder / "encoder.json")
+        try:
+            features = Features.from_json(stored["features"])
+            return cls(_load_transforms(folder, stored), features, stored["fingerprint"])
+        except (OSError, EOFError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+            raise UserError(f"The encoder in {folder} is damaged: {error}") from None
+
+
+def _load_transforms(folder: Path, stored: dict[str, Any]) -> Transforms:
+    schema = Schema.from_json(stored["schema"])
+
+    def vocabulary(name: str) -> Vocabulary:
+        return Vocabulary(read_table(folder / f"{name}.arrow"), Notation(schema.reading))
+
+    def array(name: str) -> np.ndarray:
+        return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r", allow_pickle=False))
+
+    sides = enumerate(stored["sides"])
+    fitted = Transforms(
+        schema,
+        [Side(key, read_table(folder / f"side-{place}.arrow")) for place, key in sides],
+        stored["spellings"],
+        {name: vocabulary(f"vocabulary-{i}") for i, name in enumerate(stored["vocabularies"])},
+        {name: Scaler(**scaler) for name, scaler in stored["scalers"].items()},
+        stored["edges"],
+    )
+    if schema.has_catalogs:
+        fitted.catalogs = {role: vocabulary(f"{role}s") for role in ("user", "item")}
+        fitted.events = Events(array("event-offsets"), array("events"))
+    return fitted

@@ -1,0 +1,87 @@
+"""Who met which item when: the source of catalogs, seen items and built histories."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.cells.values import offsets_of, ranges
+from recsys.data.engine import SpilledTable
+from recsys.data.settings import PARTS
+from recsys.errors import require_one_of
+
+EVENT = np.dtype([("time", "<i8"), ("item", "<i4"), ("part", "i1"), ("positive", "?")])
+
+
+@dataclass(frozen=True)
+class Events:
+    offsets: np.ndarray
+    """User `u` has `events[offsets[u] : offsets[u + 1]]`, oldest first."""
+    events: np.ndarray
+
+    @cached_property
+    def positives(self) -> "Events":
+        return self._where(self.events["positive"])
+
+    def of_parts(self, parts: Sequence[str]) -> "Events":
+        for part in parts:
+            require_one_of("parts", part, PARTS)
+        return self._where(np.isin(self.events["part"], [PARTS.index(part) for part in parts]))
+
+    def _where(self, keep: np.ndarray) -> "Events":
+        kept = np.flatnonzero(keep)
+        return Events(np.searchsorted(kept, self.offsets), self.events[kept])
+
+    def distinct_items(self) -> tuple[np.ndarray, np.ndarray]:
+        """Offsets by user, and each user's items once each, ascending."""
+        users = len(self.offsets) - 1
+        owners = np.repeat(np.arange(users), np.diff(self.offsets))
+        pairs = np.unique(owners << 32 | self.events["item"])
+        return offsets_of(np.bincount(pairs >> 32, minlength=users)), pairs.astype(np.int32)
+
+    def before(
+        self, users: np.ndarray, times: np.ndarray, most: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Lengths and items of each user's last events strictly before a time; -1 has none."""
+        first = self.offsets[np.maximum(users, 0)]
+        low, high = first.copy(), self.offsets[users + 1]
+        while len(searching := np.flatnonzero(low < high)):
+            middle = (low[searching] + high[searching]) // 2
+            earlier = self.events["time"][middle] < times[searching]
+            low[searching[earlier]] = middle[earlier] + 1
+            high[searching[~earlier]] = middle[~earlier]
+        lengths = np.minimum(low - first, most)
+        return lengths, self.events["item"][ranges(low - lengths, lengths)]
+
+
+def sort_events(
+    chunks: Iterable[tuple[np.ndarray, np.ndarray]], users: int, scratch: Path
+) -> Events:
+    """From pairs of users and their `EVENT`s, in the log's order, to a memory-mapped file."""
+    names = list(EVENT.names or ())
+    types = {name: pa.from_numpy_dtype(EVENT[name]) for name in names}
+    schema = pa.schema({"owner": pa.int64(), "position": pa.int64(), **types})
+    spilled = SpilledTable(scratch / "events.parquet", schema)
+    counts = np.zeros(users, np.int64)
+    total = 0
+    for owners, events in chunks:
+        positions = np.arange(total, total + len(events))
+        spilled.append(owners, positions, *(np.ascontiguousarray(events[name]) for name in names))
+        np.add.at(counts, owners, 1)
+        total += len(events)
+    file = scratch / "events.bin"
+    with file.open("wb") as stream:
+        for batch in spilled.query('SELECT * FROM spilled ORDER BY owner, "time", position'):
+            events = np.empty(len(batch), EVENT)
+            for name in names:
+                events[name] = batch[name].to_numpy(zero_copy_only=False)
+            stream.write(events.data)
+    return Events(offsets_of(counts), mapped(file, EVENT))
+
+
+def mapped(file: Path, dtype: np.dtype) -> np.ndarray:
+    """A file of bare values as a read-only array."""
+    return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.zeros(0, dtype)

@@ -1,0 +1,168 @@
+"""Encoded rows, in memory or in files, and the batches made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from recsys.data.cells.values import offsets_of, ranges
+from recsys.errors import require
+
+if TYPE_CHECKING:
+    from recsys.batch import Batch
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """A row is one fixed-size record, so that a shuffled row costs one read. Bags lie apart."""
+
+    keys: list[str]
+    is_bag: list[bool]
+    numbers: int
+    tasks: int
+    weighted: bool
+    """Whether ids have weights."""
+    sample_weighted: bool
+    grouped: bool
+    cataloged: bool
+
+    @property
+    def dtype(self) -> np.dtype:
+        bags = sum(self.is_bag)
+        return np.dtype(
+            [
+                ("starts", "<i8", (bags,)),
+                ("group", "<i8", (int(self.grouped),)),
+                ("lengths", "<i4", (bags,)),
+                ("ids", "<i4", (len(self.keys) - bags,)),
+                ("user_item", "<i4", (2 * self.cataloged,)),
+                ("numbers", "<f4", (self.numbers,)),
+                ("labels", "<f4", (self.tasks,)),
+                ("weight", "<f4"),
+            ],
+            align=True,
+        )
+
+
+@dataclass(frozen=True)
+class Rows:
+    format: RowFormat
+    records: np.ndarray
+    values: np.ndarray
+    """The int32 ids of all bags; a record holds where its own start."""
+    weights: np.ndarray
+    """float32 beside `values`, where the format is weighted."""
+    absent: tuple[int, ...] = ()
+    """The keys, by position, that have no value at all."""
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        # NumPy copies records field by field, and plain bytes at once.
+        raw = self.records.view(np.uint8).reshape(len(self), self.records.itemsize)
+        return raw.take(rows, axis=0).view(self.records.dtype).reshape(-1)
+
+    def in_order(self, batch_size: int, rank: int, world_size: int) -> Iterator[Batch]:
+        check_slice(batch_size, rank, world_size)
+        for start in range(0, len(self), batch_size):
+            rows = np.arange(start, min(start + batch_size, len(self)))
+            yield self.batch(rows, batch_size, rank, world_size)
+
+    def batch(
+        self,
+        rows: np.ndarray,
+        batch_size: int,
+        rank: int,
+        world_size: int,
+        key: int = 0,
+        forget: np.ndarray | None = None,
+    ) -> Batch:
+        """A rank's slice of the global batch of `rows`.
+
+        `forget` gives, for each row, the position of a key whose first id becomes row 0, or -1.
+        """
+        # Preparing data needs no torch, which is slow to import.
+        import torch
+        from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+        from recsys.batch import Batch
+
+        size = -(-batch_size // world_size)
+        mine = slice(rank * size, (rank + 1) * size)
+        records = self.take(rows[mine])
+
+        def padded(column: np.ndarray, dtype: type, fill: int = 0) -> torch.Tensor:
+            whole: np.ndarray = np.full((size, *column.shape[1:]), fill, dtype)
+            whole[: len(column)] = column
+            return torch.from_numpy(whole)
+
+        values, weights, lengths = self._jagged(records, size)
+        totals = lengths.sum(axis=1)
+        if forget is not None and len(chosen := np.flatnonzero(forget[mine] >= 0)):
+            keys = forget[mine][chosen]
+            within = chosen.copy()
+            for place in {place for place in keys.tolist() if self.format.is_bag[place]}:
+                within[keys == place] = offsets_of(lengths[place])[chosen[keys == place]]
+            values[(offsets_of(totals)[keys] + within)[lengths[keys, chosen] > 0]] = 0
+        ids = KeyedJaggedTensor(
+            keys=self.format.keys,
+            values=torch.from_numpy(values),
+            weights=None if weights is None else torch.from_numpy(weights),
+            lengths=torch.from_numpy(lengths.ravel()),
+            stride=size,
+            length_per_key=totals.tolist(),
+        )
+        cataloged = self.format.cataloged
+        total_weight = float(len(rows))
+        if self.format.sample_weighted:
+            total_weight = float(self.records["weight"][rows].sum(dtype=np.float64))
+        return Batch(
+            ids=ids,
+            numbers=padded(records["numbers"], np.float32),
+            labels=padded(records["labels"], np.float32),
+            weights=padded(records["weight"], np.float32),
+            mask=padded(np.ones(len(records), bool), bool),
+            total_rows=len(rows),
+            total_weight=total_weight,
+            offset=rank * size,
+            key=key,
+            groups=padded(records["group"][:, 0], np.int64) if self.format.grouped else None,
+            users=padded(records["user_item"][:, 0], np.int64, -1) if cataloged else None,
+            items=padded(records["user_item"][:, 1], np.int64, -1) if cataloged else None,
+        )
+
+    def _jagged(
+        self, records: np.ndarray, size: int
+    ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        """Ids and their weights key by key, and [keys, size] lengths."""
+        is_bag = np.array(self.format.is_bag, bool)
+        lengths = np.zeros((len(is_bag), size), np.int32)
+        lengths[~is_bag, : len(records)] = 1
+        singles = records["ids"].T.astype(np.int64, order="C")
+        if not is_bag.any() and not self.absent:
+            return singles.ravel(), None, lengths
+        lengths[is_bag, : len(records)] = records["lengths"].T
+        lengths[list(self.absent)] = 0
+        ends = offsets_of(lengths.sum(axis=1))
+        values = np.empty(ends[-1], np.int64)
+        weights = np.ones(ends[-1], np.float32) if self.format.weighted else None
+        single, starts = iter(singles), iter(records["starts"].T)
+        for i, bag in enumerate(is_bag):
+            place = slice(ends[i], ends[i + 1])
+            if bag:
+                positions = ranges(next(starts), lengths[i, : len(records)])
+                values[place] = self.values[positions]
+                if weights is not None:
+                    weights[place] = self.weights[positions]
+            else:
+                values[place] = next(single)[: ends[i + 1] - ends[i]]
+        return values, weights, lengths
+
+
+def check_slice(batch_size: int, rank: int, world_size: int) -> None:
+    require(batch_size >= 1, "batch_size", batch_size, "must be at least 1")
+    require(0 <= rank < world_size, "rank", rank, f"must be from 0 to {world_size - 1}")

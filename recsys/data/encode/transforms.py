@@ -1,0 +1,209 @@
+"""Everything fitted to a data set, and the one path by which parsed fields become rows."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.times import DAY, HOUR
+from recsys.data.cells.values import flags, list_lengths, offsets_of
+from recsys.data.encode.interactions import Events
+from recsys.data.encode.parsing import Parsed, Side, floats, length_of
+from recsys.data.encode.rows import RowFormat, Rows
+from recsys.data.encode.scaling import Scaler, bucket_rows
+from recsys.data.encode.vocabulary import Vocabulary
+from recsys.data.engine import stable_hash
+from recsys.data.schema import BAG_KINDS, Schema, fields_of, is_built
+from recsys.data.settings import Feature
+
+_CLOCK_ROWS = {"hour": 25, "weekday": 8}
+
+
+@dataclass(frozen=True)
+class RawIds:
+    """The raw ids of one feature."""
+
+    ids: pa.DictionaryArray
+    lengths: np.ndarray | None = None
+    """None where each row has one id."""
+    weights: np.ndarray | None = None
+
+
+class _Found(NamedTuple):
+    """`RawIds`, with table rows for ids."""
+
+    rows: np.ndarray
+    lengths: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+
+def raw_ids(spec: Feature, parsed: Parsed) -> RawIds:
+    inputs = [parsed[field] for field in fields_of(spec)]
+    if spec.kind == "id":
+        return RawIds(inputs[0])
+    if spec.kind == "cross":
+        columns = [column.dictionary_decode() for column in inputs]
+        return RawIds(pc.binary_join_element_wise(*columns, "\x1f").dictionary_encode())
+    items = inputs[0].flatten()
+    rows = len(inputs[0])
+    kept = np.flatnonzero(flags(pc.not_equal(items, "")))
+    owners = np.repeat(np.arange(rows), list_lengths(inputs[0]))[kept]
+    lengths = np.bincount(owners, minlength=rows)
+    if spec.max_length is not None:
+        place = np.arange(len(kept)) - offsets_of(lengths)[owners]
+        place = lengths[owners] - 1 - place if spec.kind == "history" else place
+        kept, lengths = kept[place < spec.max_length], np.minimum(lengths, spec.max_length)
+    weights = floats(inputs[1].flatten())[kept] if spec.weights else None
+    return RawIds(items.take(kept).dictionary_encode(), lengths, weights)
+
+
+@dataclass
+class Transforms:
+    schema: Schema
+    sides: list[Side]
+    spellings: dict[str, str]
+    """The decimal marks and date orders of the files that this was fitted to."""
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+    scalers: dict[str, Scaler] = field(default_factory=dict)
+    edges: dict[str, list[float]] = field(default_factory=dict)
+    catalogs: dict[str, Vocabulary] = field(default_factory=dict)
+    """Every `user` and `item` of any part."""
+    events: Events | None = None
+
+    def table_rows(self, table: str) -> int:
+        spec = self.schema.tables[table]
+        if spec.kind == "buckets":
+            return len(self.edges[table]) + 2
+        return _CLOCK_ROWS.get(spec.kind) or spec.hash_rows or len(self.vocabularies[table]) + 1
+
+    @cached_property
+    def number_columns(self) -> list[tuple[str, Feature]]:
+        columns = []
+        for name, scaler in self.scalers.items():
+            names = [name, f"{name}:missing"] if scaler.flags_missing else [name]
+            columns += [(column, self.schema.features[name]) for column in names]
+        return columns
+
+    @cached_property
+    def row_format(self) -> RowFormat:
+        specs = self.schema.id_features
+        return RowFormat(
+            keys=list(specs),
+            is_bag=[spec.kind in BAG_KINDS for spec in specs.values()],
+            numbers=len(self.number_columns),
+            tasks=len(self.schema.labels),
+            weighted=any(spec.weights for spec in specs.values()),
+            sample_weighted="weight" in self.schema.roles,
+            grouped="group" in self.schema.roles,
+            cataloged=self.schema.has_catalogs,
+        )
+
+    def encode(self, parsed: Parsed, only: str | None = None) -> tuple[Rows, dict[str, int]]:
+        """The rows, and each feature's count of ids outside its vocabulary.
+
+        With `only`, just the features that describe that role, as they stand after all events.
+        """
+        records = np.zeros(length_of(parsed), self.row_format.dtype)
+        self._encode_roles(parsed, records)
+        self._encode_numbers(parsed, records, only)
+        unseen: dict[str, int] = {}
+        specs = self.schema.id_features
+        absent = [name for name in specs if only and self.schema.describes(specs[name]) != only]
+        singles, bags = [], []
+        for name, spec in specs.items():
+            if name in absent:
+                found = _Found(np.zeros(0, np.int32), np.zeros(len(records), np.int64))
+            else:
+                found = self._find(name, parsed, records)
+            if self.schema.table_of(name) in self.vocabularies and not is_built(spec):
+                unseen[name] = int(np.count_nonzero(found.rows == 0))
+            if spec.kind in BAG_KINDS:
+                bags.append(found)
+            else:
+                singles.append(np.zeros(len(records)) if name in absent else found.rows)
+        if singles:
+            records["ids"] = np.array(singles, np.int32).T
+        places = tuple(place for place, name in enumerate(specs) if name in absent)
+        return Rows(self.row_format, records, *self._pack(bags, records), places), unseen
+
+    def _find(self, name: str, parsed: Parsed, records: np.ndarray) -> _Found:
+        spec = self.schema.features[name]
+        if is_built(spec):
+            return self._history(spec, parsed, records)
+        if spec.kind in ("buckets", *_CLOCK_ROWS):
+            return _Found(self._binned(name, spec, parsed))
+        bags = raw_ids(spec, parsed)
+        rows = self._look_up(self.schema.table_of(name), bags.ids.dictionary)
+        return _Found(rows[bags.ids.indices.to_numpy()], bags.lengths, bags.weights)
+
+    def _pack(self, bags: list[_Found], records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """All bags' ids and weights, one feature after another, noting where in `records`."""
+        starts = offsets_of(np.array([len(bag.rows) for bag in bags], np.int64))
+        values = np.empty(starts[-1], np.int32)
+        weights = np.ones(starts[-1] if self.row_format.weighted else 0, np.float32)
+        for i, bag in enumerate(bags):
+            assert bag.lengths is not None
+            records["starts"][:, i] = starts[i] + offsets_of(bag.lengths)[:-1]
+            records["lengths"][:, i] = bag.lengths
+            values[starts[i] : starts[i + 1]] = bag.rows
+            if bag.weights is not None:
+                weights[starts[i] : starts[i + 1]] = bag.weights
+        return values, weights
+
+    def _encode_roles(self, parsed: Parsed, records: np.ndarray) -> None:
+        schema = self.schema
+        given = {
+            role: parsed[schema.role(role)] for role in schema.roles if schema.role(role) in parsed
+        }
+        records["weight"] = floats(given["weight"]) if "weight" in given else 1
+        for task, label in enumerate(schema.label_fields()):
+            if label in parsed:
+                records["labels"][:, task] = floats(parsed[label])
+        if "group" in given:
+            hashes = stable_hash(given["group"].dictionary).view(np.int64)
+            records["group"][:, 0] = hashes[given["group"].indices.to_numpy()]
+        for place, role in enumerate(("user", "item") if self.catalogs else ()):
+            known = self.catalogs[role].index.find(given[role]) if role in given else -1
+            records["user_item"][:, place] = known
+
+    def _encode_numbers(self, parsed: Parsed, records: np.ndarray, only: str | None) -> None:
+        columns: list[np.ndarray] = []
+        for name, scaler in self.scalers.items():
+            spec = self.schema.features[name]
+            if only and self.schema.describes(spec) != only:
+                columns += [np.zeros(len(records))] * (1 + scaler.flags_missing)
+            else:
+                columns += scaler.apply(floats(parsed[fields_of(spec)[0]]))
+        if columns:
+            records["numbers"] = np.array(columns, np.float32).T
+
+    def _look_up(self, table: str, ids: pa.Array) -> np.ndarray:
+        if rows := self.schema.tables[table].hash_rows:
+            return (stable_hash(ids) % np.uint64(rows)).astype(np.int32)
+        return (self.vocabularies[table].index.find(ids) + 1).astype(np.int32)
+
+    def _binned(self, name: str, spec: Feature, parsed: Parsed) -> np.ndarray:
+        values = parsed[fields_of(spec)[0]]
+        if spec.kind == "buckets":
+            return bucket_rows(floats(values), self.edges[name])
+        moments = values.fill_null(0).to_numpy()
+        # 1970 began on a Thursday, and Monday comes first.
+        bins = moments // HOUR % 24 if spec.kind == "hour" else (moments // DAY + 3) % 7
+        return np.where(flags(values.is_valid()), bins + 1, 0)
+
+    def _history(self, spec: Feature, parsed: Parsed, records: np.ndarray) -> _Found:
+        assert self.events is not None
+        assert spec.max_length is not None
+        events = self.events.positives if spec.positives_only else self.events
+        when = parsed.get(self.schema.role("time"))
+        times = np.full(len(records), 2**63 - 1) if when is None else when.to_numpy()
+        lengths, items = events.before(records["user_item"][:, 0], times, spec.max_length)
+        return _Found(self._item_rows[items], lengths)
+
+    @cached_property
+    def _item_rows(self) -> np.ndarray:
+        table = self.schema.table_of(str(self.schema.feature_of("item")))
+        return self._look_up(table, self.catalogs["item"].ids)

@@ -1,0 +1,1 @@
+"""Guessing and describing what a log's columns hold."""

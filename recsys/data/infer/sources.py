@@ -1,0 +1,117 @@
+"""The files that settings name, opened, and the columns that they offer together."""
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from recsys.data.cells.chunk import Malformed, find_column
+from recsys.data.read.delimited import DelimitedReader
+from recsys.data.read.files import find_files
+from recsys.data.read.source import Source
+from recsys.data.settings import PARTS, DataSettings, Join, Reading
+from recsys.errors import SettingError, require, suggest
+
+ROLES = ("user", "item", "time", "group", "weight")
+PATH_KEYS = dict(zip(PARTS, ("path", "valid_path", "test_path"), strict=True))
+
+
+def input_files(settings: DataSettings) -> dict[str, list[Path]]:
+    """The files behind each setting that names some."""
+    problem = "name the log: a file, a folder or a glob"
+    require(settings.path is not None, "path", settings.path, problem)
+    paths = {key: getattr(settings, key) for key in PATH_KEYS.values()}
+    paths |= {f"joins.{i}.path": join.path for i, join in enumerate(settings.joins)}
+    return {key: find_files(str(path), key) for key, path in paths.items() if path is not None}
+
+
+@dataclass(frozen=True)
+class SideInput:
+    source: Source
+    key: str
+    side_key: str
+    columns: list[str]
+
+
+class Sources:
+    def __init__(self, settings: DataSettings, files: dict[str, list[Path]]) -> None:
+        self.settings = settings
+        self.reading = Reading(**{key.name: getattr(settings, key.name) for key in fields(Reading)})
+        known = _mentioned(settings)
+        self.log = Source.of_files(files["path"], self.reading, known)
+        self.parts = {"train": self.log}
+        for part in ("valid", "test"):
+            if (key := PATH_KEYS[part]) in files:
+                self.parts[part] = Source.of_files(files[key], self.reading_of_later_files(), known)
+                self.parts[part].spellings = self.log.spellings
+        self.joined: dict[str, str] = {}
+        self.sides: list[SideInput] = []
+        for i, join in enumerate(settings.joins):
+            self.sides.append(self._open_side(join, files[f"joins.{i}.path"], f"joins.{i}"))
+        self.names = [*self.log.names, *self.joined]
+        self._check_text_settings()
+
+    def _check_text_settings(self) -> None:
+        if not any(source.has_delimited_text for source in self.parts.values()):
+            problem = f"only delimited text has this, and the log is {self.log.description}"
+            for key in ("header", "delimiter"):
+                require(
+                    getattr(self.settings, key) is None, key, getattr(self.settings, key), problem
+                )
+            for name in self.settings.columns:
+                problem = f"{self.log.description} names its own columns, and this is not one"
+                require(find_column(name, self.log.names) is not None, "columns", name, problem)
+
+    def reading_of_later_files(self) -> Reading:
+        """A log with no header lends its names, so that a file without the label isn't shifted."""
+        first = self.log.first
+        if isinstance(first, DelimitedReader) and not first.layout.has_header:
+            return replace(self.reading, columns=tuple(first.names))
+        return self.reading
+
+    def malformed(self) -> Malformed:
+        advice = " To skip such rows, set data.skip_malformed=true."
+        return Malformed(self.settings.skip_malformed, advice)
+
+    def column(self, key: str, name: str, joined: bool = True) -> str:
+        """The column that the setting `key` means by `name`; `joined` admits side tables'."""
+        if not joined and not find_column(name, self.log.names):
+            problem = "must be a column of the log itself, not of a side table"
+            require(not find_column(name, list(self.joined)), key, name, problem)
+        return _find(key, name, self.names if joined else self.log.names, self.log)
+
+    def _open_side(self, join: Join, files: list[Path], setting: str) -> SideInput:
+        key = _find(f"{setting}.key", join.key, self.log.names, self.log)
+        reading = replace(self.reading, columns=join.columns, header=None, delimiter=None)
+        source = Source.of_files(files, reading, [join.side_key or join.key])
+        side_key = _find(f"{setting}.side_key", join.side_key or join.key, source.names, source)
+        columns = []
+        for name in source.names:
+            if name == side_key:
+                continue
+            if name in self.log.names or name in self.joined:
+                problem = (
+                    f"its column {name!r} is also in the log or in another side table. Rename it, "
+                    f"or give the table's columns other names in data.{setting}.columns"
+                )
+                require(name in self.settings.ignore, f"{setting}.path", join.path, problem)
+            else:
+                columns.append(name)
+                self.joined[name] = key
+        return SideInput(source, key, side_key, columns)
+
+
+def _find(key: str, name: str, names: list[str], source: Source) -> str:
+    found = find_column(name, names)
+    if found is None:
+        unnamed = source.names[0] == "column1" and source.names[-1] == f"column{len(source.names)}"
+        hint = " It seems to have no header: name its columns in data.columns." if unnamed else ""
+        problem = f"{source.path} has no such column. {suggest(name, names)}{hint}"
+        raise SettingError(key, name, problem)
+    return found
+
+
+def _mentioned(settings: DataSettings) -> list[str]:
+    names = [*settings.ids, *settings.numbers, *settings.ignore]
+    names += [getattr(settings, role) for role in ROLES]
+    names += [label.column or name for name, label in settings.tasks().items()]
+    names += [spec.column or name for name, spec in settings.features.items()]
+    return [name for name in names if name]

@@ -1,0 +1,84 @@
+"""A prepared data set, opened for training."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.interactions import mapped
+from recsys.data.encode.rows import Rows
+from recsys.data.encode.vocabulary import Carried
+from recsys.data.load.loader import Loader
+from recsys.data.settings import PARTS
+from recsys.errors import UserError, require_one_of
+from recsys.storage import Format
+
+FORMAT = Format(1)
+
+
+class Dataset:
+    """The folder that `prepare` returned. Its rows are memory-mapped, never loaded."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(folder)
+        if not self.folder.is_dir():
+            raise UserError(
+                f"The prepared data set {folder} isn't on this machine. With several machines, "
+                "set RECSYS_CACHE_DIR to a folder that they all share."
+            )
+        self._stored = FORMAT.read(self.folder / "dataset.json")
+        self.encoder = Encoder.load(self.folder / "encoder")
+        self.features = self.encoder.features
+        self.fingerprint = self.encoder.fingerprint
+        self.identity: dict[str, str] = self._stored["identity"]
+        """The settings and file contents that it was made from, by the keys that users type."""
+        self.facts: dict[str, Any] = self._stored["facts"]
+        """What a run's summary should say of the data."""
+
+    def rows(self, part: str) -> int:
+        require_one_of("part", part, PARTS)
+        return int(self._stored["rows"][part])
+
+    def describe(self) -> str:
+        """Sizes, what was made of each column, and warnings."""
+        return str(self._stored["description"])
+
+    @cached_property
+    def carried(self) -> dict[str, Carried]:
+        """What became of each table of the encoder given to `prepare` as `previous`."""
+        return {
+            table: Carried(**counts, new_rows=np.load(self.folder / f"carried-{place}.npy"))
+            for place, (table, counts) in enumerate(self._stored["carried"].items())
+        }
+
+    def loader(
+        self,
+        part: str,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        shuffle: bool | None = None,
+    ) -> Loader:
+        """`batch_size` is global. By default only the training part is shuffled."""
+        require_one_of("part", part, PARTS)
+        form = self.encoder.transforms.row_format
+        rows = Rows(
+            form,
+            mapped(self.folder / f"{part}.bin", form.dtype),
+            mapped(self.folder / "values.bin", np.dtype("<i4")),
+            mapped(self.folder / "weights.bin", np.dtype("<f4")),
+        )
+        return Loader(
+            rows,
+            batch_size,
+            seed,
+            rank,
+            world_size,
+            shuffle=part == "train" if shuffle is None else shuffle,
+            unknown_keys=self._stored["unknown_keys"],
+            unknown_rate=self._stored["unknown_rate"],
+        )

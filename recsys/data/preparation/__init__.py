@@ -1,0 +1,1 @@
+"""From settings to a prepared data set."""

@@ -1,0 +1,129 @@
+"""Encoding the staged log into the files that the loader maps."""
+
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from recsys.data.encode.scaling import Moments
+from recsys.data.encode.transforms import Transforms
+from recsys.data.prefetch import ahead
+from recsys.data.preparation.staging import Staged
+from recsys.data.schema import BAG_KINDS
+from recsys.data.settings import PARTS
+from recsys.errors import UserError
+from recsys.features import Features, IdFeature, Table, Task
+
+
+class RowSummary:
+    """What the encoded rows came to."""
+
+    def __init__(self, fitted: Transforms) -> None:
+        self._fitted = fitted
+        specs = fitted.schema.id_features
+        self._bags = [name for name, spec in specs.items() if spec.kind in BAG_KINDS]
+        self._labels = {(part, task): Moments() for part in PARTS for task in fitted.schema.labels}
+        self._weights = dict.fromkeys(PARTS, 0.0)
+        self._ids: Counter[str] = Counter()
+        self._longest: Counter[str] = Counter()
+        self.rows: Counter[str] = Counter()
+
+    def add(self, part: str, records: np.ndarray) -> None:
+        self.rows[part] += len(records)
+        self._weights[part] += float(records["weight"].sum())
+        for task, labels in zip(self._fitted.schema.labels, records["labels"].T, strict=True):
+            self._labels[part, task].add(labels.astype(np.float64))
+        for name, lengths in zip(self._bags, records["lengths"].T, strict=True):
+            self._ids[name] += int(lengths.sum()) if part == "train" else 0
+            self._longest[name] = max(self._longest[name], int(lengths.max(initial=1)))
+
+    def check(self) -> None:
+        for (part, task), moments in self._labels.items():
+            label = self._fitted.schema.labels[task]
+            if not moments.count or moments.squares > 1e-9 * moments.mean**2:
+                continue
+            start = f"All {moments.count:,} rows of the {part} part have"
+            if label.kind == "binary":
+                rule = label.positive if label.at_least is None else f">= {label.at_least:g}"
+                raise UserError(
+                    f"{start} a {'positive' if moments.mean else 'negative'} label in column "
+                    f"{label.column!r}{f' (positive is {rule!r})' if rule else ''}, and both "
+                    f"classes are needed.{'' if part == 'train' else ' Hold out more rows.'}"
+                )
+            if part == "train":
+                raise UserError(f"{start} the label {moments.mean:g} in column {label.column!r}.")
+        for part, weight in self._weights.items():
+            if self.rows[part] and not weight:
+                raise UserError(f"Every row of the {part} part has weight 0. Check data.weight.")
+
+    def starved_keys(self, rate: float) -> list[int]:
+        """The id features, by position, whose table shows row 0 less often than `rate`."""
+        schema, vocabularies = self._fitted.schema, self._fitted.vocabularies
+        keys = []
+        for place, name in enumerate(schema.id_features):
+            table = schema.table_of(name)
+            # In an interaction log the item is the label, which must stay as it is.
+            if table in vocabularies and (schema.labels or name != schema.feature_of("item")):
+                sharing = [
+                    other
+                    for other, spec in schema.id_features.items()
+                    if schema.table_of(other) == table and (spec.column or spec.columns)
+                ]
+                total = sum(self._ids.get(other, self.rows["train"]) for other in sharing)
+                if name in sharing and total - vocabularies[table].counts.sum() < rate * total:
+                    keys.append(place)
+        return keys
+
+    def features(self) -> Features:
+        fitted, schema = self._fitted, self._fitted.schema
+        ids = [
+            IdFeature(
+                name,
+                schema.table_of(name),
+                mean_length=self._ids[name] / self.rows["train"] if name in self._bags else 1.0,
+                max_length=spec.max_length or self._longest.get(name, 1),
+                history_of=spec.of,
+                describes=schema.describes(spec),
+            )
+            for name, spec in schema.id_features.items()
+        ]
+        tasks = [
+            Task(task, label.kind, label.weight, moments.mean, moments.std)
+            for task, label in schema.labels.items()
+            for moments in [self._labels["train", task]]
+        ]
+        described = [schema.describes(spec) for _, spec in fitted.number_columns]
+        return Features(
+            tables=tuple(
+                Table(n, fitted.table_rows(n), t.pooling) for n, t in schema.tables.items()
+            ),
+            ids=tuple(ids),
+            numbers=tuple(name for name, _ in fitted.number_columns),
+            tasks=tuple(tasks),
+            weighted=fitted.row_format.weighted,
+            user=schema.feature_of("user"),
+            item=schema.feature_of("item"),
+            group=schema.roles.get("group"),
+            user_numbers=tuple(i for i, role in enumerate(described) if role == "user"),
+            item_numbers=tuple(i for i, role in enumerate(described) if role == "item"),
+        )
+
+
+def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
+    summary = RowSummary(fitted)
+    written = 0
+    with ExitStack() as stack:
+        names = (*PARTS, "values", "weights")
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
+        chunks = staged.chunks("encoding", last_time=True)
+        for rows, parts in ahead((fitted.encode(parsed)[0], parts) for parsed, parts in chunks):
+            rows.records["starts"] += written
+            written += len(rows.values)
+            files["values"].write(rows.values.data)
+            files["weights"].write(rows.weights.data)
+            for place, part in enumerate(PARTS):
+                records = rows.take(np.flatnonzero(parts == place))
+                files[part].write(records.view(np.uint8).data)
+                summary.add(part, records)
+    return summary

@@ -1,0 +1,145 @@
+"""The reader of CSV, TSV and their kin."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import islice
+
+import pyarrow as pa
+from pyarrow import csv
+
+from recsys.data.cells.chunk import MAX_LINE_BYTES, Chunk, Malformed
+from recsys.data.read.layout import detect_layout
+from recsys.data.read.lines import TextFile
+from recsys.data.read.records import Record, is_regular, records
+from recsys.data.settings import Reading
+
+_STAND_IN = b"\x1f"
+
+
+class DelimitedReader:
+    def __init__(
+        self,
+        file: TextFile,
+        head: str,
+        reading: Reading,
+        known: Collection[str],
+        optional: Collection[str],
+    ) -> None:
+        self.file = file
+        self.layout = detect_layout(file.path, head, reading, known, optional)
+        self.names = self.layout.names
+        header = self.layout.header
+        self._header_line = (
+            head[header.start :].partition("\n")[0].encode() + b"\n" if header else None
+        )
+        titles = self.layout.title_rows
+        self.description = (
+            f"text split by {self.layout.delimiter!r}, "
+            f"{'a' if self.layout.has_header else 'no'} header"
+            + (f", {titles} title row{'s' * (titles > 1)} skipped" if titles else "")
+        )
+
+    def chunks(self, names: list[str], malformed: Malformed) -> Iterator[Chunk]:
+        rest, rest_line = b"", 0
+        for line, block in self.file.blocks():
+            if (above := self.layout.first_line - line) > 0:
+                block = b"".join(block.split(b"\n", above)[above:])
+                line += above
+            if rest:
+                block, line = rest + block, rest_line
+            if not block:
+                continue
+            table = self._read_regular(block, names)
+            if table is not None:
+                rest = b""
+                yield Chunk(table, partial(self._locate, block, line))
+            else:
+                more = len(rest) <= MAX_LINE_BYTES
+                chunk, rest, rest_line = self._read_irregular(block, line, names, malformed, more)
+                yield chunk
+        if rest:
+            yield self._read_irregular(rest, rest_line, names, malformed, more=False)[0]
+
+    def _read_regular(self, block: bytes, names: list[str]) -> pa.Table | None:
+        # Files joined end to end repeat their header.
+        if self._header_line and self._header_line in block:
+            return None
+        delimiter = self.layout.delimiter.encode()
+        if len(delimiter) > 1:
+            if b'"' in block or _STAND_IN in block:
+                return None
+            block, delimiter = block.replace(delimiter, _STAND_IN), _STAND_IN
+        if not is_regular(block, delimiter):
+            return None
+        try:
+            return csv.read_csv(
+                pa.BufferReader(block),
+                csv.ReadOptions(
+                    column_names=self.names, block_size=len(block) + 1, use_threads=False
+                ),
+                csv.ParseOptions(delimiter=delimiter.decode(), newlines_in_values=b'"' in block),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()),
+                    include_columns=names,
+                    check_utf8=False,
+                    null_values=[""],
+                    strings_can_be_null=True,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+
+    def _read_irregular(
+        self, block: bytes, line: int, names: list[str], malformed: Malformed, more: bool
+    ) -> tuple[Chunk, bytes, int]:
+        """The block's rows, and the text and line of a last record that runs on."""
+        text = block.decode()
+        rest, rest_line = b"", 0
+        rows, lines = [], []
+        for record in records(text, self.layout.delimiter, line, more):
+            if record.unfinished:
+                rest, rest_line = text[record.start :].encode(), record.line
+            elif self._is_header(record):
+                continue
+            elif self._fits(record):
+                rows.append(record.cells)
+                lines.append(record.line)
+            else:
+                malformed.report(partial(self._complaint, record))
+        columns = {}
+        for name in names:
+            i = self.names.index(name)
+            cells = [(row[i] or None) if i < len(row) else None for row in rows]
+            columns[name] = pa.array(cells, pa.string())
+        chunk = Chunk(pa.table(columns), lambda row: f"{self.file.path}, line {lines[row]}")
+        return chunk, rest, rest_line
+
+    def _is_header(self, record: Record) -> bool:
+        header = self.layout.header
+        if header is None or record.cells[1:] != header.cells[1:]:
+            return False
+        return "".join(record.cells[:1]).lstrip("\ufeff") == header.cells[0]
+
+    def _fits(self, record: Record) -> bool:
+        """A delimiter at the end of the row, or of the header alone, is no fault."""
+        extra = len(record.cells) - len(self.names)
+        if record.open_quote:
+            return False
+        if extra == 1:
+            return not record.cells[-1].strip()
+        if extra == -1:
+            return self.layout.has_header and self.names[-1] == f"column{len(self.names)}"
+        return extra == 0
+
+    def _complaint(self, record: Record) -> str:
+        count, width = len(record.cells), len(self.names)
+        where = f"{self.file.path}, line {record.line}, column "
+        where += repr(self.names[count]) if count < width else str(width + 1)
+        if record.open_quote:
+            return f"{where}: a quote opens here and isn't closed at the end of a cell."
+        advice = f" Quote cells that hold {self.layout.delimiter!r}." if count > width else ""
+        return f"{where}: the row has {count} cell{'s' * (count > 1)}, not {width}.{advice}"
+
+    def _locate(self, block: bytes, line: int, row: int) -> str:
+        found = records(block.decode(), self.layout.delimiter, line)
+        return f"{self.file.path}, line {next(islice(found, row, None)).line}"

@@ -1,0 +1,1 @@
+"""Named public sets, and the synthetic log."""

@@ -1,0 +1,158 @@
+"""Named public data sets: found under `$RECSYS_DATA_DIR`, or else downloaded."""
+
+import os
+import zipfile
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import pooch
+
+from recsys.data.cache import build_once, cache_dir, digest_of
+from recsys.data.settings import DataSettings, Join
+from recsys.errors import SettingError, UserError
+
+
+@dataclass(frozen=True)
+class Download:
+    """One file to fetch. A zip archive is unpacked."""
+
+    url: str
+    """Where the publisher offers it."""
+    sha256: str | None = None
+    """Its checksum, where the publisher keeps it fixed."""
+
+
+@dataclass(frozen=True)
+class PublicSet(DataSettings):
+    """A data set whose paths are relative to its folder, unless they exist as given."""
+
+    folder: str = ""
+    """The set's folder: a name under `$RECSYS_DATA_DIR`, or a path."""
+    downloads: tuple[Download, ...] = ()
+    """What to fetch into the cache when the folder isn't there."""
+
+    def located(self) -> DataSettings:
+        values = {key.name: getattr(self, key.name) for key in fields(DataSettings)}
+        values |= {key: self._locate(values[key]) for key in ("path", "valid_path", "test_path")}
+        values["joins"] = tuple(replace(j, path=str(self._locate(j.path))) for j in self.joins)
+        return DataSettings(**values)
+
+    def _locate(self, path: str | None) -> str | None:
+        if path is None or Path(path).expanduser().is_absolute() or path.startswith(("./", "../")):
+            return path
+        folder = self._folder(fetch=False)
+        if not (folder and any(folder.glob(path))) and any(Path().glob(path)):
+            return path
+        return str(self._found() / path)
+
+    def _folder(self, fetch: bool) -> Path | None:
+        given = Path(self.folder).expanduser()
+        for folder in (Path(os.environ.get("RECSYS_DATA_DIR", "")).expanduser() / given, given):
+            if folder.is_dir():
+                return folder
+        if fetch and self.downloads:
+            name = digest_of([(download.url, download.sha256) for download in self.downloads])
+            return build_once(cache_dir() / "downloads" / name, self._download)
+        return None
+
+    def _found(self) -> Path:
+        folder = self._folder(fetch=True)
+        if folder is None:
+            root = os.environ.get("RECSYS_DATA_DIR")
+            where = (
+                f"under RECSYS_DATA_DIR={root}" if root else "here, and RECSYS_DATA_DIR is unset"
+            )
+            problem = f"no such folder {where}. Fetch the files yourself and give data.path"
+            raise SettingError("folder", self.folder, problem)
+        return folder
+
+    def _download(self, folder: Path) -> None:
+        pooch.get_logger().setLevel("WARNING")
+        for download in self.downloads:
+            name = download.url.rpartition("/")[2]
+            try:
+                fetch = pooch.HTTPDownloader(timeout=30)
+                pooch.retrieve(download.url, download.sha256, name, folder, downloader=fetch)
+                if name.endswith(".zip"):
+                    _unpack(folder / name)
+            except (OSError, ValueError, zipfile.BadZipFile) as error:
+                raise UserError(
+                    f"Could not download {download.url}: {error}\nFetch it yourself into a folder "
+                    f"named {self.folder}, and set RECSYS_DATA_DIR to the folder above that."
+                ) from None
+
+
+def _unpack(file: Path) -> None:
+    """Into the archive's own folder, without the folders inside it."""
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if not member.is_dir():
+                member.filename = Path(member.filename).name
+                archive.extract(member, file.parent)
+    file.unlink()
+
+
+_RATINGS = ("user", "movie", "rating", "time")
+_GENRES_100K = (
+    "unknown Action Adventure Animation Childrens Comedy Crime Documentary Drama Fantasy FilmNoir "
+    "Horror Musical Mystery Romance SciFi Thriller War Western"
+)
+
+
+@dataclass(frozen=True)
+class _Edition:
+    ratings: str
+    joins: tuple[Join, ...]
+    unused: tuple[str, ...] = ("title",)
+
+
+_LAYOUTS = (
+    _Edition("ratings.csv", (Join("movies.csv", "movie", columns=("movie", "title", "genres")),)),
+    _Edition(
+        "ratings.dat",
+        (
+            Join("movies.dat", "movie", columns=("movie", "title", "genres")),
+            Join("users.dat", "user", columns=("user", "gender", "age", "occupation", "zip")),
+        ),
+    ),
+    _Edition(
+        "u.data",
+        (
+            Join(
+                "u.item",
+                "movie",
+                columns=("movie", "title", "released", "video", "url", *_GENRES_100K.split()),
+            ),
+            Join("u.user", "user", columns=("user", "age", "gender", "occupation", "zip")),
+        ),
+        unused=("title", "released", "video", "url"),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class MovieLens(PublicSet):
+    """Any MovieLens folder, in the 100K, 1M or CSV layout, which `path` or `folder` names.
+
+    The columns are called user, movie, rating and time in all of them.
+    """
+
+    columns: tuple[str, ...] = _RATINGS
+
+    def located(self) -> DataSettings:
+        given = Path(self.path).expanduser() if self.path else self._found()
+        folder = given.parent if given.is_file() else given
+        for layout in _LAYOUTS:
+            if (folder / layout.ratings).is_file():
+                joins = [replace(join, path=str(folder / join.path)) for join in layout.joins]
+                joins = [join for join in joins if Path(join.path).is_file()]
+                unused = [name for name in layout.unused if any(name in j.columns for j in joins)]
+                return replace(
+                    PublicSet.located(replace(self, path=None)),
+                    path=str(given if given.is_file() else folder / layout.ratings),
+                    joins=(*joins, *self.joins),
+                    ignore=(*self.ignore, *unused),
+                )
+        names = ", ".join(layout.ratings for layout in _LAYOUTS)
+        key = "path" if self.path else "folder"
+        raise SettingError(key, str(given), f"not a MovieLens folder, which holds one of {names}")

@@ -1,0 +1,105 @@
+"""A trained model's metrics, on a raw file or on the parts of its run. All ranks must call."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import nn
+
+from recsys import comm
+from recsys.batch import Batch
+from recsys.data import Dataset
+from recsys.data.load.loader import Loader
+from recsys.errors import UserError
+from recsys.inference.predicting import say_unseen
+from recsys.inference.trained import Trained, from_export
+from recsys.serving.scorer import BATCH_SIZE
+
+DatasetOf = Callable[[Path], Dataset]
+"""The data set that a run trained on."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    """Those that are undefined on this data, such as AUC on one class, are left out."""
+    watched: str
+    """The metric that early stopping follows."""
+    score: float
+    """That metric, signed so that higher is better."""
+    curves: dict[str, Any] = field(default_factory=dict)
+    """For each binary task, `roc` and `calibration` in at most 200 points."""
+
+
+class Evaluator(Protocol):
+    def evaluate(
+        self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
+    ) -> Evaluation:
+        """The same on all ranks, which must all call, each with its slices of `part`."""
+        ...
+
+
+def evaluate_file(trained: Trained, evaluator: Evaluator, file: str | Path) -> dict[str, float]:
+    unseen: Counter[str] = Counter()
+
+    def batches() -> Iterator[Batch]:
+        for encoded in trained.encoder.read(file, labels=True):
+            unseen.update(encoded.unseen)
+            yield from encoded.batches(BATCH_SIZE, comm.rank(), comm.world_size())
+
+    metrics = evaluator.evaluate(trained.module, batches(), "test").metrics
+    comm.say(f"{file}: {figures(metrics, digits=5)}")
+    say_unseen(unseen)
+    return metrics
+
+
+def evaluate_parts(
+    trained: Trained, evaluator: Evaluator, dataset_of: DatasetOf
+) -> dict[str, dict[str, float]]:
+    """The metrics under `valid` and `test`, where the run has such rows."""
+    parts = {}
+    for part, loader in _loaders(trained, dataset_of).items():
+        parts[part] = evaluator.evaluate(trained.module, loader, part).metrics
+        comm.say(f"{part}: {figures(parts[part], digits=5)}")
+    return parts
+
+
+def say_int8_cost(
+    trained: Trained, evaluator: Evaluator, dataset_of: DatasetOf, folder: Path
+) -> None:
+    """Compare a run with its int8 export in `folder`, on the run's own held-out rows."""
+    try:
+        part, loader = _loaders(trained, dataset_of).popitem()
+    except UserError as error:
+        way_on = f"Use `recsys evaluate {folder} FILE`."
+        comm.say(f"What int8 costs was not measured: {error} {way_on}")
+        return
+    small = comm.together(lambda: from_export(folder, type(trained.model), trained.device))
+    before, after = (evaluator.evaluate(each.module, loader, part) for each in (trained, small))
+    name = before.watched
+    comm.say(
+        f"{part} {name}: {before.metrics[name]:.5f} in fp32, {after.metrics[name]:.5f} in int8, "
+        f"a loss of {before.score - after.score:.5f}."
+    )
+
+
+def figures(metrics: dict[str, float], digits: int = 4) -> str:
+    """Metrics on one line."""
+    return "  ".join(
+        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.{digits}f}"
+        for name, value in metrics.items()
+    )
+
+
+def _loaders(trained: Trained, dataset_of: DatasetOf) -> dict[str, Loader]:
+    if trained.run is None:
+        raise UserError("An export holds no rows to evaluate on. Name a file after it.")
+    dataset = dataset_of(trained.run)
+    names = [part for part in ("valid", "test") if dataset.rows(part)]
+    if not names:
+        raise UserError(f"{trained.run} has no validation or test rows. Name a file to evaluate.")
+    loader = partial(dataset.loader, rank=comm.rank(), world_size=comm.world_size())
+    return {part: loader(part, BATCH_SIZE) for part in names}

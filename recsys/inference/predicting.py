@@ -1,0 +1,81 @@
+"""Scores for a file's rows, and each user's best items, as files. All ranks must call."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from recsys import comm
+from recsys.errors import UserError, require
+from recsys.inference.output import table_writer
+from recsys.inference.trained import Trained
+from recsys.models.outputs import evaluating
+from recsys.models.retrieval import SEARCH_BATCH, search
+from recsys.serving.scorer import BATCH_SIZE
+
+
+def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str]) -> None:
+    rows, unseen = 0, Counter[str]()
+    names = trained.model.score_columns()
+    for name in keep:
+        require(name not in names, "--keep", name, "is the name of the scores' own column.")
+    with evaluating(trained.module) as device, table_writer(output) as write:
+        for encoded in trained.encoder.read(file, keep=tuple(dict.fromkeys(keep))):
+            pieces = [torch.zeros(0, len(names), dtype=torch.float64)]
+            for batch in encoded.batches(BATCH_SIZE, comm.rank(), comm.world_size()):
+                scores = trained.model.scores_from_outputs(trained.module(batch.to(device)))
+                pieces.append(comm.gather_rows(scores)[: batch.total_rows].cpu())
+            write(partial(_scored, encoded.kept, names, torch.cat(pieces)))
+            rows += len(encoded)
+            unseen.update(encoded.unseen)
+        if not rows:
+            raise UserError(f"{file} has no rows to score.")
+    comm.say(f"Wrote {rows:,} scored rows to {output}.")
+    say_unseen(unseen)
+
+
+def recommend(trained: Trained, output: Path, top_k: int) -> None:
+    if trained.model.trained_on != "interactions":
+        raise UserError(
+            f"{trained.source} holds a {type(trained.model).__name__}, which scores the rows it "
+            "is given: use `recsys predict`. To recommend, train with model=two_tower."
+        )
+    encoder, parts = trained.encoder, ("train", "valid", "test")
+    users, items = encoder.catalog("user", parts), encoder.catalog("item", parts)
+    slices = (SEARCH_BATCH, comm.rank(), comm.world_size())
+    catalogs = users.batches(*slices), items.batches(*slices)
+    with evaluating(trained.module) as device, table_writer(output) as write:
+        for found in search(trained.module, *catalogs, encoder.interactions(parts), top_k, device):
+            mine = (found.users, found.items, found.scores)
+            everyone = [torch.cat(comm.gather_uneven(x)).cpu().numpy() for x in mine]
+            write(partial(_recommended, users.ids, items.ids, *everyone))
+    comm.say(f"Wrote the top {top_k} of {len(items):,} items for {len(users):,} users to {output}.")
+
+
+def say_unseen(unseen: Counter[str]) -> None:
+    if counts := ", ".join(f"{name} {count:,}" for name, count in unseen.items() if count):
+        comm.say(f"Ids outside the vocabularies, scored as unknown: {counts}.")
+
+
+def _scored(kept: pa.Table, names: Sequence[str], scores: Tensor) -> pa.Table:
+    columns = dict(zip(kept.column_names, kept.columns, strict=True))
+    return pa.table(columns | dict(zip(names, scores.T.contiguous().numpy(), strict=True)))
+
+
+def _recommended(
+    user_ids: pa.Array, item_ids: pa.Array, users: np.ndarray, items: np.ndarray, scores: np.ndarray
+) -> pa.Table:
+    rows, places = np.nonzero(items >= 0)
+    return pa.table(
+        {
+            "user": user_ids.take(users[rows]),
+            "rank": places + 1,
+            "item": item_ids.take(items[rows, places]),
+            "score": scores[rows, places],
+        }
+    )

@@ -1,0 +1,112 @@
+"""A trained model ready to score, from a run or from an export."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from recsys import comm
+from recsys.data.encode.encoder import Encoder
+from recsys.embedding import Constant, Placement, TableOptions
+from recsys.errors import SettingError, UserError, require
+from recsys.models import Model
+from recsys.models.spec import model_from_spec
+from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
+from recsys.serving.export import is_export, read_export
+from recsys.serving.scorer import BATCH_SIZE
+from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
+
+PlacementsOf = Callable[[Path, Iterable[str]], dict[str, Placement]]
+"""Where a run kept the weights of each of these tables."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    source: Path
+    model: Model
+    module: nn.Module
+    """What to call: `model` itself, or its sharded form, which all ranks must call."""
+    encoder: Encoder
+    device: torch.device
+    run: Path | None = None
+    tables: ShardedTables | None = None
+
+
+@contextmanager
+def open_trained(
+    source: Path, model_class: str | None, device: torch.device, placements_of: PlacementsOf
+) -> Iterator[Trained]:
+    """A run's best weights sharded over the ranks, or an export on each. All ranks must call."""
+    cls = None if model_class is None else _import_class(model_class)
+    if is_export(source):
+        yield comm.together(lambda: from_export(source, cls, device))
+    else:
+        with _from_run(source, cls, device, placements_of) as trained:
+            yield trained
+
+
+def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
+    export = read_export(folder, cls)
+    # Marks the device for a model that has no dense weight.
+    export.model.register_buffer("_device_marker", torch.empty(0), persistent=False)
+    return Trained(folder, export.model, export.model.to(device), export.encoder, device)
+
+
+@contextmanager
+def _from_run(
+    source: Path, cls: type[Model] | None, device: torch.device, placements_of: PlacementsOf
+) -> Iterator[Trained]:
+    """The tables are frozen, so neither the run's rules nor its init policies are needed."""
+    checkpoint = comm.on_rank_zero(lambda: best_checkpoint(source))
+    run = checkpoint.folder.resolve().parents[1]
+    encoder = Encoder.load(checkpoint.encoder_folder)
+    model = model_from_spec(checkpoint.identity, encoder.features, cls)
+    options = {
+        name: TableOptions(
+            init=Constant(), placement=place, dtype=weight_dtypes(checkpoint, name), frozen=True
+        )
+        for name, place in placements_of(run, table_shapes(model)).items()
+    }
+    lengths = {feature.name: feature.mean_length for feature in encoder.features.ids}
+    # Tables on `disk` get files of their own: the run may be read-only, or still training.
+    with _scratch_folder(run) as scratch:
+        cluster = Cluster.current(device, Path(scratch))
+        plan = comm.on_rank_zero(
+            lambda: make_plan(
+                model, options, cluster=cluster, batch_size=BATCH_SIZE, ids_per_bag=lengths
+            )
+        )
+        module = apply_plan(model, plan, device=device, seed=0, directory=Path(scratch))
+        with closing(ShardedTables(module)) as tables:
+            load_weights(checkpoint, tables)
+            yield Trained(source, model, module, encoder, device, run, tables)
+
+
+def _scratch_folder(run: Path) -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix=".scoring-", dir=run)
+    except OSError:
+        return tempfile.TemporaryDirectory(prefix="recsys-scoring-")
+
+
+def _import_class(dotted: str) -> type[Model]:
+    """The class that the user named, which may lie in the current folder."""
+    module, _, name = dotted.rpartition(".")
+    valid = bool(module) and all(part.isidentifier() for part in dotted.split("."))
+    require(valid, "--model-class", dotted, "must be a dotted name, such as my_models.MyModel.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        cls = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise SettingError("--model-class", dotted, f"can't be imported: {error}.") from None
+    if not (isinstance(cls, type) and issubclass(cls, Model)):
+        raise UserError(f"--model-class {dotted}: must be a subclass of recsys.models.Model.")
+    return cls

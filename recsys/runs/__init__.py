@@ -1,0 +1,1 @@
+"""What a run stores, for whoever writes or reads it."""

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, and their tensors' way to disk and back."""

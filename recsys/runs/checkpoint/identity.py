@@ -1,0 +1,54 @@
+"""What a run cannot change when it continues, and naming the differences."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from recsys.runs.record import flatten
+from recsys.sharding import ShardedTables
+
+_MOST_NAMED = 12
+_UNSET = "unset"
+
+
+def identity_of(given: Mapping[str, Any], tables: ShardedTables) -> dict[str, Any]:
+    """`given` and the tables' settings, as flat JSON with dotted keys."""
+    tree = dict(given)
+    for name, (rows, dim) in tables.shapes.items():
+        options = tables.options[name]
+        tree[f"tables.{name}"] = {"rows": rows, "dim": dim, "frozen": options.frozen}
+        tree |= _described(f"tables.{name}.optimizer", options.optimizer)
+        tree |= _described(f"tables.{name}.init", options.init)
+    for (name, piece), (_, dtype) in tables.layout().items():
+        tree[f"tables.{name}.dtype.{piece}"] = str(dtype).removeprefix("torch.")
+    return json.loads(json.dumps(dict(flatten(tree, ".")), default=str))
+
+
+def _described(key: str, value: Any) -> dict[str, Any]:
+    """A dataclass as its name under `key`, and its fields below that."""
+    if not is_dataclass(value):
+        return {key: value}
+    described: dict[str, Any] = {key: type(value).__name__}
+    for field in fields(value):
+        described |= _described(f"{key}.{field.name}", getattr(value, field.name))
+    return described
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """One line for each change, leaving out those that follow from another."""
+    keys = [key for key in {**then, **now} if then.get(key, _UNSET) != now.get(key, _UNSET)]
+    # Another class brings other arguments, and another rule other state.
+    replaced = (
+        *(f"{key}." for key in keys),
+        *(key.removesuffix("_target_") for key in keys if key.endswith("._target_")),
+        *(key.removesuffix("optimizer") + "dtype." for key in keys if key.endswith(".optimizer")),
+    )
+    lines = [
+        f"  {key}: was {then.get(key, _UNSET)}, now {now.get(key, _UNSET)}"
+        for key in keys
+        if key.endswith("._target_") or not key.startswith(replaced)
+    ]
+    if len(lines) > _MOST_NAMED:
+        lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED} more"]
+    return lines

@@ -1,0 +1,104 @@
+"""A checkpoint's folder and the JSON manifest that describes it. Nothing in it is a pickle."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recsys.errors import UserError
+from recsys.runs.progress import Progress
+from recsys.storage import DamagedFileError, Format, checksum, checksums_of
+
+FORMAT = Format(1)
+MANIFEST = "manifest.json"
+ENCODER = "encoder"
+
+
+class DamagedCheckpointError(UserError):
+    """Bytes are missing or are not the ones that were written."""
+
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(folder, problem)
+
+    def __str__(self) -> str:
+        return f"The checkpoint {self.args[0]} is damaged: {self.args[1]}."
+
+
+@dataclass(frozen=True)
+class StoredBox:
+    """A box of a tensor, stored row by row, little-endian, at byte `start` of a rank's file."""
+
+    offsets: list[int]
+    sizes: list[int]
+    rank: int
+    start: int
+    block_rows: int
+    checksums: list[str]
+    """One for each block of `block_rows` rows, so that a part can be read and checked alone."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: list[int]
+    dtype: str
+    chunks: list[StoredBox]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    progress: Progress
+    identity: dict[str, Any]
+    """The settings and data that the run cannot change."""
+    values: dict[str, Any]
+    """The model's state that is not a tensor."""
+    tensors: dict[str, StoredTensor]
+    encoder_checksums: dict[str, str]
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def encoder_folder(self) -> Path:
+        """What maps raw values to rows, checked against its checksums."""
+        try:
+            found = checksums_of(self.folder / ENCODER)
+        except OSError as error:
+            raise DamagedCheckpointError(self.folder, str(error)) from None
+        for name, expected in self.encoder_checksums.items():
+            if found.get(name) != expected:
+                problem = "fails its checksum" if name in found else "is missing"
+                raise DamagedCheckpointError(self.folder, f"{ENCODER}/{name} {problem}")
+        return self.folder / ENCODER
+
+    def write_manifest(self) -> None:
+        content = {name: value for name, value in vars(self).items() if name != "folder"}
+        FORMAT.write(self.folder / MANIFEST, {"checksum": _checksum_of_json(content), **content})
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        try:
+            content = FORMAT.read(folder / MANIFEST)
+        except DamagedFileError as error:
+            raise DamagedCheckpointError(folder, f"{MANIFEST}: {error.problem}") from None
+        del content["format"]
+        if content.pop("checksum", None) != _checksum_of_json(content):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} fails its checksum")
+        try:
+            content["progress"] = Progress.from_json(content["progress"])
+            content["tensors"] = {
+                key: StoredTensor(t["shape"], t["dtype"], [StoredBox(**c) for c in t["chunks"]])
+                for key, t in content["tensors"].items()
+            }
+            return cls(folder, **content)
+        except (KeyError, TypeError, AttributeError):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} is not a manifest") from None
+
+
+def data_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank:d}.bin"
+
+
+def _checksum_of_json(content: dict[str, Any]) -> str:
+    return checksum(json.dumps(content, sort_keys=True, default=vars).encode())

@@ -1,0 +1,182 @@
+"""A run's `checkpoints/` folder: adding one whole, finding the newest good one, dropping old ones.
+
+A folder named `step-N` is complete at every moment.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from recsys import comm
+from recsys.comm import warn
+from recsys.errors import UserError
+from recsys.runs.checkpoint.manifest import (
+    ENCODER,
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpointError,
+)
+from recsys.runs.checkpoint.tensors import Parts, save_tensors
+from recsys.runs.progress import Progress
+from recsys.storage import Draft, checksums_of, discard_drafts, remove_whole, writing
+
+
+class Saveable(Protocol):
+    def save(self, folder: Path, /) -> object: ...
+
+
+class CheckpointStore:
+    def __init__(self, run: Path) -> None:
+        self.path = run / "checkpoints"
+
+    def folder(self, step: int) -> Path:
+        return self.path / f"step-{step:09d}"
+
+    def steps(self) -> list[int]:
+        """Oldest first."""
+        names = [path.name for path in self.path.glob("step-*")]
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{9,}", name))
+
+    def open(self, step: int) -> Checkpoint:
+        """All ranks must call, and all get the same checkpoint or the same error."""
+        outcomes = comm.gather_objects(_try_to_open(self.folder(step)))
+        for outcome in outcomes:
+            if outcome is not None:
+                raise outcome
+        return Checkpoint.open(self.folder(step))
+
+    def add(
+        self,
+        tensors: Mapping[str, Parts],
+        values: dict[str, Any],
+        progress: Progress,
+        identity: dict[str, Any],
+        encoder: Saveable | None,
+    ) -> None:
+        """Save a new checkpoint, or leave all as it was. All ranks must call."""
+        draft = comm.on_rank_zero(lambda: self._new_draft(progress.step))
+        try:
+            index = save_tensors(tensors, draft.path)
+            checkpoint = Checkpoint(draft.path, progress, identity, values, index, {})
+            comm.on_rank_zero(lambda: _publish(draft, checkpoint, encoder))
+        except UserError as error:
+            steps = comm.on_rank_zero(self._clean_up)
+            way_on = f"continues from step {steps[-1]}" if steps else "starts again"
+            raise UserError(
+                f"The checkpoint of step {progress.step} was not saved. {error} "
+                f"Once that is mended, run_dir={self.path.parent} {way_on}."
+            ) from None
+
+    def update(self, progress: Progress) -> None:
+        """Record new progress in the checkpoint of the same step. Rank 0 alone calls."""
+        replace(Checkpoint.open(self.folder(progress.step)), progress=progress).write_manifest()
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest checkpoints, and the best as each of those knows it. Rank 0 alone."""
+        steps = self.steps()
+        kept = set(steps[-keep:])
+        for step in steps[-keep:]:
+            with suppress(DamagedCheckpointError):
+                kept |= Checkpoint.open(self.folder(step)).progress.needed_steps()
+        for step in set(steps) - kept:
+            remove_whole(self.folder(step))
+
+    def load_newest(self, load: Callable[[Checkpoint], None]) -> Checkpoint | None:
+        """Load the newest checkpoint that is not damaged, if there is any. All ranks must call."""
+        damaged: dict[int, DamagedCheckpointError] = {}
+        for step in reversed(comm.on_rank_zero(self._clean_up)):
+            try:
+                checkpoint = self.open(step)
+                load(checkpoint)
+            except DamagedCheckpointError as error:
+                damaged[step] = error
+                continue
+            for newer, reason in damaged.items():
+                self.set_aside(newer, reason)
+            return checkpoint
+        if damaged:
+            reasons = " ".join(map(str, damaged.values()))
+            raise UserError(
+                f"No checkpoint of this run can be loaded. {reasons} "
+                "Restore one from a backup, or start again in another run_dir."
+            )
+        return None
+
+    def set_aside(self, step: int, reason: DamagedCheckpointError) -> None:
+        """All ranks must call."""
+
+        def rename() -> None:
+            folder = self.folder(step)
+            if not folder.exists():
+                warn(f"The checkpoint {folder} is gone.")
+                return
+            aside = folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}")
+            with writing(aside):
+                folder.rename(aside)
+            warn(f"{reason} It is kept as {aside.name}.")
+
+        comm.on_rank_zero(rename)
+
+    def _new_draft(self, step: int) -> Draft:
+        draft = Draft.of(self.folder(step))
+        with writing(draft.path):
+            (draft.path / ENCODER).mkdir(parents=True)
+        return draft
+
+    def _clean_up(self) -> list[int]:
+        """Delete what is half written or half deleted; return the steps that remain."""
+        discard_drafts(self.path)
+        return self.steps()
+
+
+def _publish(draft: Draft, checkpoint: Checkpoint, encoder: Saveable | None) -> None:
+    with writing(draft.path):
+        if encoder is not None:
+            encoder.save(draft.path / ENCODER)
+        replace(checkpoint, encoder_checksums=checksums_of(draft.path / ENCODER)).write_manifest()
+    draft.publish()
+
+
+def _try_to_open(folder: Path) -> UserError | None:
+    try:
+        checkpoint = Checkpoint.open(folder)
+        if comm.rank() == 0:
+            _ = checkpoint.encoder_folder
+    except UserError as error:
+        return error
+    return None
+
+
+def best_checkpoint(run: Path) -> Checkpoint:
+    """A run's best validation point, or its newest checkpoint if it has had no validation.
+
+    `run` may also be one checkpoint's own folder. This neither communicates nor writes.
+    """
+    if (run / MANIFEST).exists():
+        return Checkpoint.open(run)
+    store = CheckpointStore(run)
+    steps = store.steps()
+    if not steps:
+        problem = "has no checkpoint" if run.exists() else "does not exist"
+        raise UserError(f"{run} {problem}. Give the folder of a run, or of one checkpoint in it.")
+    for step in reversed(steps):
+        try:
+            newest = Checkpoint.open(store.folder(step))
+            break
+        except DamagedCheckpointError as error:
+            if step == steps[0]:
+                raise
+            warn(f"{error} Looking at the one before it.")
+    best = newest.progress.best()
+    if best is None:
+        return newest
+    if best.step not in steps:
+        raise UserError(
+            f"{store.folder(best.step)}, the run's best checkpoint, is gone. "
+            f"To use another, give its own folder, such as {newest.folder}."
+        )
+    return Checkpoint.open(store.folder(best.step))

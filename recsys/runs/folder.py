@@ -1,0 +1,154 @@
+"""The run folder: its name, its lock and the files that describe the run."""
+
+import itertools
+import os
+import re
+import socket
+import uuid
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from recsys import comm
+from recsys.errors import UserError
+from recsys.runs.checkpoint.store import CheckpointStore
+from recsys.runs.record import FORMAT, json_safe
+from recsys.sharding import Plan
+from recsys.storage import discard_drafts, write_whole, writing
+
+_calls = itertools.count()
+
+
+def new_run_dir(root: Path, label: str) -> Path:
+    """A new folder `root/<time>-<label>`, or after a torchrun restart the same one as before.
+
+    All ranks must call.
+    """
+    note = _note_for_restarts(next(_calls))
+    remembered = comm.gather_objects(note.read_text() if note and note.exists() else "")
+    chosen = next(filter(None, remembered), None)
+    path = Path(chosen) if chosen else comm.on_rank_zero(lambda: _make_unique(root, label))
+    if note and os.environ.get("LOCAL_RANK") == "0":
+        write_whole(note, str(path))
+    return path
+
+
+def _note_for_restarts(call: int) -> Path | None:
+    """A file in the launcher's own folder, which lasts exactly as long as the job."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    if len(error_file.parents) < 3 or not error_file.parents[1].name.startswith("attempt_"):
+        return None
+    return error_file.parents[2] / f"recsys-run-{call}"
+
+
+def _make_unique(root: Path, label: str) -> Path:
+    name = f"{datetime.now():%Y-%m-%d_%H-%M-%S}-{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)[:80]}"
+    path, number = root / name, 1
+    with writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+        while True:
+            try:
+                path.mkdir()
+                return path
+            except FileExistsError:
+                number += 1
+                path = root / f"{name}-{number}"
+
+
+class RunFolder:
+    """Held by one live job at a time. All ranks must enter, and all must call its methods."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = CheckpointStore(path)
+        # The system releases it when rank 0 ends, however that happens.
+        self._lock = FileLock(path / ".lock")
+
+    def __enter__(self) -> "RunFolder":
+        try:
+            token = comm.on_rank_zero(self._claim)
+            comm.together(lambda: self._check_shared(token))
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def describe(self, config: str, plan: Plan) -> None:
+        """Write `config.yaml`, `plan.txt` and, for the report, `plan.json`."""
+
+        def write() -> None:
+            write_whole(self.path / "config.yaml", config)
+            write_whole(self.path / "plan.txt", plan.render().rstrip("\n") + "\n")
+
+        comm.on_rank_zero(write)
+        shards = [asdict(shard) for shard in plan.shards]
+        self.write_json("plan.json", {"world_size": comm.world_size(), "shards": shards})
+
+    def write_json(
+        self, name: str, content: dict[str, Any], indent: int | None = None
+    ) -> dict[str, Any]:
+        """Write `content` with the format's version, and return what was written."""
+        content = json_safe({"format": FORMAT.version, **content})
+        comm.on_rank_zero(lambda: FORMAT.write(self.path / name, content, indent))
+        return content
+
+    def remove(self, *names: str) -> None:
+        def unlink() -> None:
+            with writing(self.path):
+                for name in names:
+                    (self.path / name).unlink(missing_ok=True)
+
+        comm.on_rank_zero(unlink)
+
+    def _claim(self) -> str:
+        owner = self.path / ".owner"
+        self._check_nothing_is_lost()
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(timeout=1)
+            except Timeout:
+                who = "another job"
+                with suppress(OSError, IndexError):
+                    who += f" ({owner.read_text().splitlines()[0]})"
+                raise UserError(
+                    f"run_dir={self.path} is in use by {who}. "
+                    "Wait for it, stop it, or choose another run_dir."
+                ) from None
+        discard_drafts(self.path)
+        token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
+        write_whole(owner, token)
+        return token
+
+    def _check_nothing_is_lost(self) -> None:
+        """With no checkpoint to continue from, a job starts over and replaces the run's files."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"run_dir={self.path} is a file. Give a folder, new or of a run.")
+        if self.checkpoints.steps():
+            return
+        ours = (self.path / ".owner").exists() or (self.path / "plan.json").exists()
+        names = ("config.yaml", "metrics.jsonl", "report.html") * (not ours) + ("summary.json",)
+        for name in names:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"run_dir={self.path} has no checkpoint to continue from, and a new run would "
+                    f"overwrite its {name}. Give a new or an empty folder."
+                )
+
+    def _check_shared(self, token: str) -> None:
+        with suppress(OSError):
+            # Listing the folder makes a network file system drop what it has cached about it.
+            list(self.path.iterdir())
+            if (self.path / ".owner").read_text() == token:
+                return
+        raise UserError(
+            f"Rank {comm.rank()} on {socket.gethostname()} does not see the same run folder "
+            f"{self.path} as rank 0. Put run_dir on storage that all machines share."
+        )

@@ -1,0 +1,88 @@
+"""Reading back what a run folder records. It needs no torch."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recsys.errors import UserError
+from recsys.storage import Format
+
+FORMAT = Format(1)
+JOURNAL = "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """A run that has not finished has no summary and no curves."""
+
+    path: Path
+    config: str
+    lines: list[dict[str, Any]]
+    summary: dict[str, Any]
+    curves: dict[str, Any]
+    plan: dict[str, Any]
+
+    @classmethod
+    def read(cls, run: Path) -> "RunRecord":
+        if not (run / JOURNAL).is_file():
+            problem = f"has no {JOURNAL}" if run.exists() else "does not exist"
+            raise UserError(f"{run} {problem}. Give the folder of a run.")
+        config = run / "config.yaml"
+        return cls(
+            run,
+            config.read_text("utf-8", errors="replace") if config.exists() else "",
+            read_journal(run),
+            *(_read_json(run / f"{name}.json") for name in ("summary", "curves", "plan")),
+        )
+
+    def series(self, *path: str) -> tuple[list[int], list[float]]:
+        """The steps and the values of one number in the lines, such as ("valid", "auc")."""
+        steps, values = [], []
+        for line in self.lines:
+            value: Any = line
+            for key in path:
+                value = value.get(key) if isinstance(value, dict) else None
+            if isinstance(value, int | float):
+                steps.append(line["step"])
+                values.append(value)
+        return steps, values
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return FORMAT.read(path) if path.exists() else {}
+
+
+def read_journal(run: Path) -> list[dict[str, Any]]:
+    """The lines up to the first that a kill has torn."""
+    lines = []
+    if (run / JOURNAL).exists():
+        for text in (run / JOURNAL).read_bytes().splitlines():
+            try:
+                line = json.loads(text)
+            except ValueError:
+                break
+            if not isinstance(line, dict) or "step" not in line:
+                break
+            lines.append(line)
+    return lines
+
+
+def flatten(tree: Mapping[str, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values in nested dictionaries, by their path."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, separator, f"{prefix}{key}{separator}")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,5 @@
+"""Reading exports, and scoring with them in one process."""
+
+from recsys.serving.scorer import Scorer
+
+__all__ = ["Scorer"]

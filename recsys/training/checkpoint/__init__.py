@@ -1,1 +1,0 @@
-"""Checkpoints: their format, their tensors' way to disk and back, and which of them to keep."""

@@ -1,0 +1,98 @@
+"""Saving and continuing one run. All ranks must call every method that touches the disk."""
+
+import copy
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from recsys import comm
+from recsys.errors import UserError
+from recsys.runs.checkpoint.identity import differences, identity_of
+from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
+from recsys.runs.checkpoint.state import restore
+from recsys.runs.checkpoint.store import Saveable
+from recsys.runs.folder import RunFolder
+from recsys.runs.progress import Progress, Validation
+from recsys.sharding import ShardedTables
+from recsys.training.dense import DenseOptimizer
+from recsys.training.settings import CheckpointSettings
+from recsys.training.snapshots import restore_optimizer, snapshot
+
+_MOST_SECONDS_UNSAVED = 15 * 60
+
+
+class Keeper:
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: CheckpointSettings,
+        tables: ShardedTables,
+        optimizer: DenseOptimizer,
+        identity: Mapping[str, Any],
+        encoder: Saveable,
+    ) -> None:
+        self.identity = identity_of(identity, tables)
+        self._run, self._store = folder.path, folder.checkpoints
+        self._settings, self._encoder = settings, encoder
+        self._tables, self._optimizer = tables, optimizer
+        self._saved: Progress | None = None
+        self._saved_at = time.monotonic()
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock alone."""
+        return time.monotonic() > self._saved_at + _MOST_SECONDS_UNSAVED
+
+    def is_due(self, step: int, at_validation: bool, overdue: bool) -> bool:
+        every = self._settings.every
+        return step % every == 0 if every else at_validation or overdue
+
+    def save(self, progress: Progress) -> None:
+        """Save, unless this step is on disk already; then only `progress` may be new."""
+        if self._saved is None or self._saved.step != progress.step:
+            tensors, values = snapshot(self._tables, self._optimizer)
+            self._store.add(tensors, values, progress, self.identity, self._encoder)
+        elif self._saved != progress:
+            comm.on_rank_zero(lambda: self._store.update(progress))
+        else:
+            return
+        comm.on_rank_zero(lambda: self._store.prune(self._settings.keep))
+        self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
+
+    def resume(self) -> Progress | None:
+        checkpoint = self._store.load_newest(self._load)
+        self._saved = checkpoint.progress if checkpoint else None
+        return copy.deepcopy(self._saved)
+
+    def load_best(self, progress: Progress) -> Validation | None:
+        """Load the best weights that survive. Call it right after `save`."""
+        holding: int | None = progress.step
+        while (best := progress.best()) and best.step != holding:
+            try:
+                restore(self._store.open(best.step), self._tables)
+                holding = best.step
+            except DamagedCheckpointError as error:
+                if best.step == progress.step:
+                    raise
+                self._store.set_aside(best.step, error)
+                holding, remaining = None, comm.on_rank_zero(self._store.steps)
+                for validation in progress.validations:
+                    validation.lost = validation.step not in remaining
+                self.save(progress)
+        if holding is None:
+            restore(self._store.open(progress.step), self._tables)
+        return best
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        if changed := differences(checkpoint.identity, self.identity):
+            raise UserError(
+                "\n".join(
+                    [
+                        f"run_dir={self._run} holds a run that cannot continue with these changes:",
+                        *changed,
+                        "Undo them, or choose a new run_dir. "
+                        f"Add init_from={self._run} to start that one from this run's weights.",
+                    ]
+                )
+            )
+        restore(checkpoint, self._tables)
+        restore_optimizer(checkpoint, self._optimizer)

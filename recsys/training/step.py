@@ -1,0 +1,108 @@
+"""One training step: forward, the ranks' vote, backward with the tables' update, dense update."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torchrec.distributed import DistributedModelParallel
+
+from recsys.batch import Batch
+from recsys.data.load.loader import Loader
+from recsys.errors import UserError
+from recsys.optim import Schedule
+from recsys.seeding import derive_key
+from recsys.sharding import ShardedTables
+from recsys.training.allocator import keep_freed_memory
+from recsys.training.dense import DenseOptimizer, MakeOptimizer
+from recsys.training.objectives import Objective
+from recsys.training.pipeline import on_device, with_next
+from recsys.training.settings import TrainerSettings
+from recsys.training.stopping import Stopping, Vote
+
+Phase = Callable[[str], AbstractContextManager[Any]]
+"""Marks a part of the step by name, for a profiler."""
+
+
+class TrainingStep:
+    """Changes the model, and writes nothing. All ranks must call every method."""
+
+    def __init__(
+        self,
+        *,
+        model: DistributedModelParallel,
+        objective: Objective,
+        loader: Loader,
+        make_optimizer: MakeOptimizer,
+        schedule: Schedule,
+        settings: TrainerSettings,
+    ) -> None:
+        self.model, self.objective, self.loader = model, objective, loader
+        self.device = torch.device(model.device)
+        if self.device.type == "cpu":
+            keep_freed_memory()
+        self.tables = ShardedTables(model)
+        parameters = self.tables.dense_parameters()
+        self.optimizer = DenseOptimizer(parameters, make_optimizer, settings.clip_grad_norm)
+        self.stopping = Stopping(self.device)
+        self.total = settings.total_steps(loader.steps_per_epoch)
+        self._schedule, self._bf16 = schedule, settings.precision == "bf16"
+
+    def batches(
+        self, done: int, last: int, phase: Phase = nullcontext
+    ) -> Iterator[tuple[int, Batch, Batch | None]]:
+        """The arguments of `take` for the steps after `done`, up to `last`."""
+        self.model.train()
+        pairs = with_next(on_device(self.loader.batches(done, last), self.device))
+        for number in range(done + 1, last + 1):
+            with phase("waiting for data"):
+                batch, upcoming = next(pairs)
+            yield number, batch, upcoming
+
+    def take(
+        self,
+        number: int,
+        batch: Batch,
+        upcoming: Batch | None = None,
+        *,
+        save_overdue: bool = False,
+        phase: Phase = nullcontext,
+    ) -> Vote:
+        """Train on `batch` as step `number`, counted from 1. `upcoming` is the next one's."""
+        factor = self.lr_factor(number)
+        self.tables.scale_lr(factor)
+        self.optimizer.scale_lr(factor)
+        self._seed_torch(batch)
+        with phase("forward"), torch.autocast(self.device.type, torch.bfloat16, self._bf16):
+            loss = self.objective.loss(self.model, batch)
+        count = self.stopping.start_vote(loss, save_overdue)
+        if upcoming is not None:
+            with phase("starting the next id exchange"):
+                self.tables.prefetch(upcoming.ids)
+        with phase("agreeing on the loss"):
+            vote = count()
+        if not math.isfinite(vote.loss):
+            raise diverged(f"The loss of step {number:,} is {vote.loss}")
+        with phase("backward, with the tables' update"):
+            loss.backward()
+        with phase("dense update"):
+            self.optimizer.step()
+        return vote
+
+    def lr_factor(self, number: int) -> float:
+        return self._schedule.factor(number, self.total)
+
+    def _seed_torch(self, batch: Batch) -> None:
+        """Our layers use `batch.key`. This lets a user's own `nn.Dropout` continue exactly too."""
+        seed = derive_key(batch.key, batch.offset)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+def diverged(symptom: str) -> UserError:
+    return UserError(
+        f"{symptom}, so training stopped before the next update. Start a new run with a lower "
+        "optimizer.lr or dense_optimizer.lr, with warm-up, or with trainer.clip_grad_norm."
+    )

@@ -1,0 +1,78 @@
+"""SIGTERM and Ctrl-C as a request that all ranks obey together, at the next safe moment."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recsys import comm
+from recsys.batch import Batch
+
+# Launchers and shells often deliver one keypress twice.
+_ECHO_SECONDS = 1.0
+BATCHES_BETWEEN_VOTES = 16
+
+
+class Vote(NamedTuple):
+    """What all ranks agree on, once a step."""
+
+    loss: float
+    signal: int
+    save_overdue: bool
+
+
+class Stopped(Exception):
+    """All ranks have agreed to obey a signal, whose number is the argument."""
+
+
+class Stopping:
+    """While entered, a signal only enters the next vote. A second Ctrl-C interrupts at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._number = 0
+        self._first = 0.0
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "Stopping":
+        self._number = 0
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def start_vote(self, loss: Tensor | None = None, overdue: bool = False) -> Callable[[], Vote]:
+        """The loop's one collective. Signals and clocks differ between ranks; this does not."""
+        mine = [0.0, self._number == signal.SIGTERM, self._number == signal.SIGINT, overdue]
+        votes = torch.tensor(mine, dtype=torch.float64, device=self._device)
+        if loss is not None:
+            votes[0] = loss.detach()
+        summed = comm.start_sum(votes)
+
+        def count() -> Vote:
+            total, terminate, interrupt, overdue = summed().tolist()
+            number = signal.SIGTERM if terminate else signal.SIGINT if interrupt else 0
+            return Vote(total / comm.world_size(), number, overdue > 0)
+
+        return count
+
+    def until_stopped(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """A long evaluation must not use up the seconds that a launcher allows for saving."""
+        for index, batch in enumerate(batches, start=1):
+            if index % BATCHES_BETWEEN_VOTES == 0 and (number := self.start_vote()().signal):
+                raise Stopped(number)
+            yield batch
+
+    def _handle(self, number: int, frame: object) -> None:
+        if not self._number:
+            self._number, self._first = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self._first + _ECHO_SECONDS:
+            raise KeyboardInterrupt

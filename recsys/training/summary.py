@@ -1,0 +1,59 @@
+"""The end of a run: what it prints, `summary.json` and `curves.json`. All ranks must call."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from recsys import comm
+from recsys.inference.evaluation import Evaluation, figures
+from recsys.runs.folder import RunFolder
+from recsys.runs.progress import Progress, Validation
+
+
+def of_training(
+    progress: Progress,
+    best: Validation | None,
+    total: int,
+    steps_per_epoch: int,
+    patience: int | None,
+) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "steps": progress.step,
+        "epochs": progress.step / steps_per_epoch,
+        "stopped_early": progress.step < total,
+        "best_step": best.step if best else progress.step,
+    }
+    if summary["stopped_early"]:
+        comm.say(f"Stopped early: no new best in {patience} validations.")
+    comm.say(f"{'Best' if best else 'Last'} weights: step {summary['best_step']:,}.")
+    if best:
+        summary |= {"watched": best.watched, "valid": best.metrics}
+        comm.say(f"valid  {figures(best.metrics)}")
+    return summary
+
+
+def of_held_out(
+    folder: RunFolder, parts: Collection[str], evaluate: Callable[[str], Evaluation]
+) -> dict[str, Any]:
+    """The test metrics. The curves are the validation part's where there is no other."""
+    if not parts:
+        return {}
+    part = "test" if "test" in parts else "valid"
+    result = evaluate(part)
+    folder.write_json("curves.json", {"part": part, "tasks": result.curves})
+    if part != "test":
+        return {}
+    comm.say(f"test   {figures(result.metrics)}")
+    return {"test": result.metrics}
+
+
+def write(
+    folder: RunFolder, progress: Progress, results: Mapping[str, Any], about: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Add the timing and the launch, and return what was written."""
+    timing = {
+        "rows_per_second": progress.overall.rows_per_second,
+        "seconds": progress.overall.seconds,
+    }
+    launch = {"world_size": comm.world_size(), "run_dir": str(folder.path)}
+    summary = {**results, **comm.gather_objects(timing)[0], **launch, **about}
+    return folder.write_json("summary.json", summary, indent=2)

@@ -1,0 +1,128 @@
+"""Starting a new run from an old one's weights and state, whose ids sat in other rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from recsys import comm
+from recsys.data.encode.vocabulary import Carried
+from recsys.errors import UserError
+from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
+from recsys.runs.checkpoint.state import (
+    check_nothing_left,
+    dense_parts,
+    table_key,
+)
+from recsys.runs.checkpoint.tensors import load_tensors
+from recsys.runs.checkpoint.weights import backlog_of, copy_rows
+from recsys.sharding import ShardedTables
+from recsys.training.dense import DenseOptimizer
+from recsys.training.snapshots import restore_optimizer
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    """How one table gets from the old run to the new."""
+
+    carried: Carried | None
+    """None where every row stays in its place."""
+    origins: dict[str, str]
+    """For each array that is filled, the old array that fills it."""
+    catch_up: Tensor | None
+    """The old ensemble's matrices by stamp, where the new table cannot take over its backlog."""
+    account: str
+
+
+def warm_start(
+    source: Checkpoint,
+    carried: Mapping[str, Carried],
+    tables: ShardedTables,
+    optimizer: DenseOptimizer,
+    identity: Mapping[str, Any],
+) -> str:
+    """Copy what the freshly built model shares with `source`, and return an account of it.
+
+    All ranks must call.
+    """
+    names = (key.removeprefix("tables.").removesuffix(".weight") for key in source.tensors)
+    old_tables = [name for name in names if table_key(name, "weight") in source.tensors]
+    shared = [name for name in tables.shapes if name in old_tables]
+    transfers = comm.together(
+        lambda: {name: _plan_transfer(source, name, carried, tables, identity) for name in shared}
+    )
+    lines = [f"Starting from {source.folder}:"]
+    lines += [f"  {name}: {transfer.account}" for name, transfer in transfers.items()]
+    lines += [f"  {name}: a new table" for name in tables.shapes if name not in transfers]
+    lines += [f"  {name}: not in this model" for name in old_tables if name not in transfers]
+
+    dense = dense_parts(tables)
+    try:
+        check_nothing_left(source, dense)
+        load_tensors(dense, source)
+    except DamagedCheckpointError:
+        raise
+    except UserError as error:
+        raise UserError(f"init_from needs the same dense model as the old run. {error}") from None
+    # Other arguments, such as `amsgrad` or `momentum`, decide which state there is.
+    if _changed(source.identity, identity, "dense_optimizer.") <= {"lr", "weight_decay"}:
+        restore_optimizer(source, optimizer)
+    else:
+        lines.append("  The dense optimizer has changed, so it starts afresh.")
+
+    def copy_tables() -> None:
+        for piece in tables.pieces():
+            transfer = transfers.get(piece.table)
+            if transfer and (origin := transfer.origins.get(piece.name)):
+                new_rows = transfer.carried.new_rows if transfer.carried else None
+                copy_rows(source, origin, piece, transfer.catch_up, new_rows)
+
+    # Adam's bias correction and the ensemble's stamps go with the old count of steps.
+    tables.start_at(source.values["table_step"])
+    comm.together(copy_tables)
+    tables.loaded()
+    return "\n".join(lines)
+
+
+def _changed(then: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> set[str]:
+    keys = [key for key in {*then, *now} if key.startswith(prefix)]
+    return {key.removeprefix(prefix) for key in keys if then.get(key) != now.get(key)}
+
+
+def _plan_transfer(
+    source: Checkpoint,
+    name: str,
+    maps: Mapping[str, Carried],
+    tables: ShardedTables,
+    identity: Mapping[str, Any],
+) -> _Transfer:
+    carried = maps.get(name) or maps.get(name.removesuffix("_linear"))
+    old_rows, old_dim = source.tensors[table_key(name, "weight")].shape
+    rows, dim = tables.shapes[name]
+    if old_dim != dim or old_rows != (len(carried.new_rows) if carried else rows):
+        raise UserError(
+            f"init_from: table {name} is {old_rows:,} x {old_dim} in {source.folder}, which does "
+            f"not map to {rows:,} x {dim} here. Use the old run's width and feature settings."
+        )
+    key = f"tables.{name}.optimizer"
+    rule = tables.options[name].rule
+    declared = rule.stored_arrays() if rule else {}
+    same_rule = source.identity[key] == identity[key]
+    changed = _changed(source.identity, identity, f"{key}.")
+    kept = {"weight"} | {
+        array
+        for array, stored in declared.items()
+        if same_rule and table_key(name, array) in source.tensors and not changed & stored.by_events
+    }
+    origins = {array: "weight" for array, stored in declared.items() if stored.starts_from_weights}
+    origins |= {array: array for array in kept}
+    keeps_backlog = any(declared[array].by_events for array in kept - {"weight"})
+    catch_up = None if keeps_backlog else backlog_of(source, name)
+
+    account = f"all {rows:,} rows kept"
+    if carried:
+        account = f"{carried.kept:,} kept, {carried.added:,} added, {carried.dropped:,} dropped"
+    if fresh := sorted(set(rule.states if rule else ()) - kept):
+        account += f"; the optimizer has changed, so its state {', '.join(fresh)} starts afresh"
+    return _Transfer(carried, origins, catch_up, account)
