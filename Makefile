@@ -5,8 +5,12 @@ BUILD ?= auto
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
+QUICK := config data embedding inference optim runs sharding released/test_plain.py \
+	models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
+	training/test_metrics.py training/test_trainer.py life_cycle/test_own.py
 
-.PHONY: help install demo test lint lint-docker test-wheel bench notebook reference
+.PHONY: help install demo test test-quick lint lint-docker test-wheel bench notebook reference
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -27,7 +31,11 @@ demo: install ## Train on 2 ranks, with no download
 		device=$$([ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge 2 ] && echo auto || echo cpu)
 
 test: lint ## Lint, types and tests
-	$(BIN)/pytest
+	$(PYTEST)
+
+# The parts alone, the loop, a few whole lives, and what users have stored.
+test-quick: install ## The tests that answer within two minutes
+	$(PYTEST) --exitfirst $(addprefix tests/,$(QUICK))
 
 lint: install ## Lint and types alone
 	$(BIN)/ruff check .

@@ -20,6 +20,15 @@ def pytest_configure():
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes a whole file, whose tests share fixtures. Lives go first, singly."""
+    items.sort(key=lambda item: item.path.parent.name != "life_cycle")
+    for item in items:
+        if item.path.parent.name != "life_cycle":
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -47,7 +47,8 @@ class OracleTable:
         warmup = t <= r.step_start
         periodic = r.step_start > 0 and t % r.step_start == 0
         reset = {"warmup": warmup, "periodic": periodic, "both": warmup or periodic}[r.ema_reset]
-        c = 0 if reset else r.coefficient
+        default = {"scaling": 0.02, "nesterov": -0.3, "ema": 0.5}[r.step_mode]
+        c = 0 if reset else default if r.step_ema_coef is None else r.step_ema_coef
         before = self.w.clone()
         if t % r.step_ema == 0:
             self.ema = c * self.ema + (1 - c) * before

@@ -1,6 +1,8 @@
 """Run a function on several ranks, each forked from a server that has imported torch once."""
 
+import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import tempfile
@@ -12,14 +14,22 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-PRELOAD = ["torch", "torchrec", "numba", "recsys.run", "recsys.training.metrics"]
+ROOT = Path(__file__).parents[1]
+
+
+def _context():
+    # Importing FBGEMM starts CUDA where there is a GPU, and a forked child can't use it then.
+    if torch.cuda.is_available():
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(["tests.preload"])
+    with contextlib.chdir(ROOT):  # The server imports from the folder that it starts in.
+        multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
 
 
 def run_ranks(world_size, work, *args, local_world_size=None, device="cpu", deadline=180):
     """Return `[work(*args) for each rank]`. `work` must be a module-level function."""
-    multiprocessing.set_forkserver_preload(PRELOAD)
-    # Importing FBGEMM starts CUDA where there is a GPU, and a forked child can't use it then.
-    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context = _context()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         setup = (world_size, local_world_size or world_size, device, folder, dict(os.environ))

@@ -62,7 +62,7 @@ def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None
         try:
             writer.write_table(table.cast(schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise UserError(f"Can't write a kept column to {path}: {error}") from None
+            raise UserError(f"Could not write a kept column to {path}: {error}") from None
 
     with staged(path) as draft:
         try:

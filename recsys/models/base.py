@@ -92,8 +92,8 @@ class RetrievalModel(Model):
         super().__init__(inputs)
         if inputs.features.user is None or inputs.features.item is None:
             raise UserError(
-                f"{type(self).__name__} must know the user's and the item's column. "
-                "Set data.user and data.item."
+                "A retrieval model, such as model=two_tower, must know the user's and the item's "
+                "column. Set data.user and data.item."
             )
         require(min(top_k, default=0) >= 1, "top_k", list(top_k), "needs values of 1 or more")
         self.top_k = list(top_k)

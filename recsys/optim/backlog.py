@@ -19,7 +19,7 @@ EVENTS_PER_SWEEP = 4096
 """After this many events all rows are caught up and stamped 0. Stored stamps depend on it."""
 
 
-class Events(Protocol):
+class EventSource(Protocol):
     def events_until(self, step: int) -> int: ...
 
     def event(self, step: int) -> np.ndarray: ...
@@ -40,7 +40,7 @@ class Backlog:
 class Timeline:
     """Backlogs as a function of the step alone, so that a checkpoint needs only the stamps."""
 
-    def __init__(self, rule: Events) -> None:
+    def __init__(self, rule: EventSource) -> None:
         self._rule = rule
         self._restart(0)
 

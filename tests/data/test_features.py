@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from recsys.data import DataSettings, Feature, Join, Label, source, vocabulary
+from recsys.data import DataSettings, Feature, Join, Label
+from recsys.data.encode import vocabulary
+from recsys.data.read import source
 from recsys.errors import SettingError, UserError
 from tests.data.helpers import bags, contents, prepared, write
 

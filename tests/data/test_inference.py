@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from recsys.config import compose
-from recsys.data import DataSettings, source, survey
+from recsys.data import DataSettings
+from recsys.data.infer import survey
 from recsys.data.infer.inspection import inspect_file
+from recsys.data.read import source
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write
 

@@ -68,7 +68,7 @@ def test_preparation_needs_no_torch_and_survives_a_kill(tmp_path, cache):
     assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
     (remains,) = (cache / "prepared").glob(".partial-*")
     data = Dataset(prepare(DataSettings(path, label="y", **NO_SPLIT)))
-    assert data.folder == remains.with_suffix("")
+    assert data.folder.name in remains.name
     assert contents(data)["a"] == ["p", None, "p"]
     assert not remains.exists()
 

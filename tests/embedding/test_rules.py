@@ -7,7 +7,6 @@ import torch
 
 from recsys import optim
 from recsys.embedding import Constant, Uniform
-from recsys.embedding.backends.choice import choose_backend
 from recsys.embedding.bags import Bags
 from recsys.errors import UserError
 from tests.embedding.lookups import (
@@ -20,7 +19,6 @@ from tests.embedding.lookups import (
     train,
     train_beside_oracle,
     weights_of,
-    whole_table,
 )
 from tests.oracle import RULES
 
@@ -38,14 +36,20 @@ VARIANTS = {name: rule(lr=0.1) for name, rule in RULES.items()} | {
 }
 
 
-def can_serve(where, rule, width=16):
-    try:
-        return choose_backend(
-            whole_table("t", 9, width, where[1], optimizer=rule, backend=where[0])
-        )
-    except UserError:
-        assert where[0] == "fbgemm"
-        return False
+WIDTHS = (1, 10, 16, 52, 128, 188)
+FBGEMM_ON_A_CPU = {"sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagrad", "busy_ensemble"}
+FBGEMM_SERVES = {
+    "cpu": FBGEMM_ON_A_CPU,
+    "cuda": set(VARIANTS) - {"ftrl", "ftrl_penalties"},
+}
+
+
+def widths_to_serve(where, variant):
+    """Our own backends serve everything."""
+    backend, device = where
+    if backend != "fbgemm":
+        return WIDTHS
+    return (16, 52, 128, 188) if variant in FBGEMM_SERVES[device] else ()
 
 
 def test_the_config_group_has_ten_rules_named_like_their_files():
@@ -57,10 +61,11 @@ def test_the_config_group_has_ten_rules_named_like_their_files():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_rule_matches_float64(where, variant):
     rule = VARIANTS[variant]
-    widths = [width for width in (1, 10, 16, 52, 128, 188) if can_serve(where, rule, width)]
-    if not widths:
+    widths = widths_to_serve(where, variant)
+    for width in set(WIDTHS) - set(widths):
         with pytest.raises(UserError, match="backend=fbgemm can't be used: FBGEMM"):
-            make_lookup(where, [(9, 16)], optimizer=rule)
+            make_lookup(where, [(9, width)], optimizer=rule)
+    if not widths:
         return
     shapes = [(0, 16), *((9, width) for width in widths)]
     counts = [1 + i % 2 for i in range(len(shapes))]

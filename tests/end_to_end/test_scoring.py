@@ -167,7 +167,7 @@ def test_mistakes_get_one_message_on_every_rank_and_lose_nothing(folder, tmp_pat
         "'usr'": (predict, (run, file, out), {"keep": ["usr"]}),
         "scores' own column": (predict, (run, file, out), {"keep": ["score"]}),
         "'x'": (predict, (run, tmp_path / "short.parquet", out), {}),
-        "Can't write": (predict, (folder / "export", file, out / "under.csv"), {}),
+        "Could not write": (predict, (folder / "export", file, out / "under.csv"), {}),
         "absent": (evaluate, (tmp_path / "absent",), {}),
         "Name a file": (evaluate, (folder / "export",), {}),
         "model=two_tower": (recommend, (folder / "export", out), {}),

@@ -51,11 +51,21 @@ def test_it_gives_the_stored_recommendations(source):
     assert found == wanted
 
 
+def _export_and_score(run):
+    export(run, "exported", device="cpu")
+    return scores_of(run), scores_of("exported")
+
+
+def test_a_run_with_a_frozen_table_is_exported():
+    from_run, from_export = run_ranks(2, _export_and_score, "frozen")[0]
+    assert from_export == pytest.approx(from_run, abs=1e-6) and len(set(from_run)) > 1
+
+
 def _recommend(source):
     recommend(source, "top.csv", top_k=3, device="cpu")
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if run != "frozen"])
+@pytest.mark.parametrize("run", RUNS)
 def test_a_run_evaluates_to_its_summary(run):
     found = run_ranks(1, evaluate, run)[0]
     for part, metrics in EXPECTED["metrics"][run].items():

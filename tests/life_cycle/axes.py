@@ -1,0 +1,153 @@
+"""What a life can vary, what the product must refuse, and a case's settings.
+
+The values come from the config groups and the settings' types, so a new option joins by existing.
+One that needs settings of its own fails here until it has an entry below.
+"""
+
+from typing import get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from recsys.config import options
+from recsys.data.settings import Kind, LabelKind
+from recsys.embedding.options import BackendName, Sharding
+from tests.life_cycle import own
+from tests.life_cycle.stages import Life
+from tests.oracle import RULES, group_classes
+
+WIDTH = 8
+AXES = {
+    "model": options("model"),
+    "optimizer": options("optimizer"),
+    "frozen": ["none", "one", "all"],
+    "init": ["null", *options("init")],
+    "dtype": options("dtype"),
+    "placement": options("placement"),
+    "backend": get_args(BackendName),
+    "sharding": get_args(Sharding),
+    "feature": get_args(Kind),
+    "label": [*get_args(LabelKind), "several", "none"],
+    "ranks": [1, 2, 3],
+}
+PLAIN = {
+    "model": "dcn_v2",
+    "optimizer": "adagrad",
+    "frozen": "none",
+    "init": "null",
+    "dtype": "fp32",
+    "placement": "device",
+    "backend": "auto",
+    "sharding": "auto",
+    "feature": "id",
+    "label": "binary",
+    "ranks": 2,
+}
+MODELS = group_classes("model") | {"custom": own.Ranker}
+_RULES = RULES | {"custom": own.Momentum}
+_FIRST_ORDER = ("fm", "deepfm", "wide_and_deep")
+_BY_COLUMN = ("column_wise", "table_column_wise", "grid")
+_FBGEMM_ON_A_CPU = ("sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagrad")
+
+REFUSED = [
+    ("label", ["none"], "model", [m for m in MODELS if MODELS[m].trained_on == "labels"]),
+    ("label", ["several"], "model", [*_FIRST_ORDER, "logistic_regression", "final_mlp"]),
+    ("sharding", _BY_COLUMN, "optimizer", [r for r in _RULES if not _RULES[r].elementwise]),
+    ("sharding", ["table_row_wise", "table_column_wise", "grid"], "model", ["din"]),
+    ("backend", ["cpu"], "optimizer", ["custom"]),
+    ("backend", ["fbgemm"], "optimizer", [r for r in _RULES if r not in _FBGEMM_ON_A_CPU]),
+    ("backend", ["fbgemm"], "dtype", ["bf16"]),
+    ("backend", ["fbgemm"], "placement", ["disk", "disk_state"]),
+    ("backend", ["fbgemm"], "model", ["logistic_regression"]),
+]
+
+_FEATURES = {
+    "id": "{kind:id,column:city,hash_rows:7}",
+    "list": "{kind:list,column:tags,weights:tag_weights}",
+    "number": "{kind:number,column:price}",
+    "buckets": "{kind:buckets,column:price,buckets:4}",
+    "hour": "{kind:hour,column:time}",
+    "weekday": "{kind:weekday,column:time}",
+    "cross": "{kind:cross,columns:[city,item]}",
+    "history": "{kind:history,max_length:4}",
+}
+_LABELS = {
+    "binary": ["data.label=clicked"],
+    "regression": ["data.label=spent", "data.label_kind=regression"],
+    "several": ["data.labels={clicked:{kind:binary},spent:{kind:regression}}"],
+    "none": [],
+}
+_NEEDS = {
+    ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
+    ("model", "din"): ["data.features.before={kind:history,max_length:3}"],
+    ("model", "two_tower"): ["model.top_k=[3]"],
+    ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
+    # Events in every stage, and between any two of them rows that lag.
+    ("optimizer", "ensemble_rowwise_adagrad"): ["optimizer.step_ema=1", "optimizer.step_swap=2"],
+    ("init", "constant"): ["init.value=0.1"],
+}
+
+
+def allowed(case):
+    return not any(case.get(a) in xs and case.get(b) in ys for a, xs, b, ys in REFUSED)
+
+
+def write_files(folder):
+    """`log.csv`, a later `test.csv` with one row for each user, and vectors for some items."""
+    rng = np.random.default_rng(0)
+
+    def write(name, users, times, items):
+        rows = len(users)
+        item = rng.integers(items, size=rows)
+        tags = [rng.choice(list("abcde"), rng.integers(4), replace=False) for _ in range(rows)]
+        columns = {
+            "user": [f"u{user}" for user in users],
+            "item": [f"i{number}" for number in item],
+            "time": 1_700_000_000 + 40_000 * times,
+            "city": rng.choice(["Oslo", "Lima", "Pune", ""], rows),
+            "tags": ["|".join(its) for its in tags],
+            "tag_weights": ["|".join(f"{rng.random():.2f}" for _ in its) for its in tags],
+            "price": rng.lognormal(size=rows).round(2),
+            "clicked": (item % 2) ^ (rng.random(rows) < 0.2),
+            "spent": (5 * item + rng.normal(size=rows)).round(2),
+        }
+        pyarrow.csv.write_csv(pa.table(columns), folder / name)
+
+    write("log.csv", rng.integers(20, size=120), np.arange(120), items=17)
+    write("test.csv", np.arange(23), np.full(23, 130), items=19)  # Some of both are new.
+    for width in (1, WIDTH):
+        vectors = rng.normal(0, 0.1, (12, width)).tolist()
+        table = pa.table({"id": [f"i{number}" for number in range(12)], "vector": vectors})
+        pyarrow.parquet.write_table(table, folder / f"vectors-{width}.parquet")
+
+
+def life_of(case, files, folder, *more, own_class=None):
+    own_class = own_class or (MODELS["custom"] if case["model"] == "custom" else None)
+    return Life([*settings_of(case, files), *more], folder, files / "test.csv", own_class, True)
+
+
+def settings_of(case, folder):
+    linear_only = case["model"] == "logistic_regression"
+    user, item = (name + "_linear" * linear_only for name in ("user", "item"))
+    settings = [
+        *("data=file", f"data.path={folder}/log.csv", f"data.test_path={folder}/test.csv"),
+        *("data.user=user", "data.item=item", "data.time=time", "data.infer=false"),
+        f"data.features.extra={_FEATURES[case['feature']]}",
+        *_LABELS[case["label"]],
+        *("device=cpu", "trainer.batch_size=10", "optimizer.lr=0.05"),
+        *[f"embedding_dim={WIDTH}"] * (not linear_only),
+        *(f"{key}={case[key]}" for key in ("model", "optimizer", "dtype", "placement")),
+        *(f"{key}={case[key]}" for key in ("backend", "sharding")),
+        *(setting for pair in case.items() for setting in _NEEDS.get(pair, [])),
+        *{"none": [], "one": [f"tables.{user}.frozen=true"], "all": ["tables.*.frozen=true"]}[
+            case["frozen"]
+        ],
+    ]
+    if case["backend"] == "fbgemm" and case["model"] in _FIRST_ORDER:
+        settings.append("tables.*_linear.backend=auto")  # FBGEMM has no tables of width 1.
+    if case["init"] != "pretrained":
+        return [*settings, f"init={case['init']}"]
+    vectors = f"{folder}/vectors-{1 if linear_only else WIDTH}.parquet"
+    return [*settings, f"tables.{item}.init={{_name_:pretrained,path:{vectors},id_column:id}}"]

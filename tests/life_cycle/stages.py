@@ -1,0 +1,151 @@
+"""A model's life: train, stop, continue on other ranks, evaluate, export, predict, warm-start."""
+
+import contextlib
+import io
+import math
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import torch
+
+import recsys
+from recsys import comm
+from recsys.data import Dataset
+from recsys.models.outputs import evaluating
+from recsys.run.scoring import evaluate, export, predict
+from recsys.run.training import open_trainer
+from recsys.runs.data_note import DataNote
+from tests.ranks import run_ranks
+from tests.training.runs import SignalledStep, config_of
+
+STOP, END = 3, 5
+
+
+@dataclass(frozen=True)
+class Life:
+    settings: list
+    folder: Path
+    rows: Path
+    """The raw file that is scored at every stage."""
+    own_class: type | None = None
+    rows_are_the_test_part: bool = False
+
+    @property
+    def model_class(self):
+        return self.own_class and f"{self.own_class.__module__}.{self.own_class.__name__}"
+
+    def open(self, run, *more):
+        short = [f"trainer.max_steps={END}", "trainer.eval_every=1000"]
+        return open_trainer(config_of(self.settings, self.folder / run, *short, *more))
+
+
+def live(lives, ranks):
+    """Several lives share each launch, which costs more than any of their stages."""
+    other = 2 if ranks == 1 else 1
+    launches = [(ranks, _train_and_stop), (other, _go_on), (ranks, _use), (other, _serve)]
+    stages = [run_ranks(size, _each, stage, lives, deadline=500)[0] for size, stage in launches]
+    for life, *found in zip(lives, *stages, strict=True):
+        with _named(life):
+            _check({name: value for stage in found for name, value in stage.items()}, life)
+
+
+def _check(found, life):
+    trained = found["trained"]
+    assert np.isfinite(trained).all() and len(trained) > 10
+    close = {"rtol": 2e-5, "atol": 2e-6}
+    np.testing.assert_allclose(found["continued"], found["stopped"], **close)
+    for stage in ("from the run", "from the export", "served", "warm"):
+        np.testing.assert_allclose(found[stage], trained, **close, err_msg=stage)
+    summary = found["summary"]
+    assert summary["steps"] == END and found["warm steps"] == END + 1
+    assert math.isfinite(found["warm loss"])
+    measured = {part: summary[part] for part in ("valid", "test") if part in summary}
+    assert found["evaluated"].keys() == measured.keys()
+    for part, metrics in measured.items():
+        assert found["evaluated"][part] == pytest.approx(metrics, rel=1e-4, abs=1e-5)
+    if life.rows_are_the_test_part:
+        assert found["export evaluated"] == pytest.approx(measured["test"], rel=1e-4, abs=1e-5)
+
+
+@contextlib.contextmanager
+def _named(life):
+    try:
+        yield
+    except BaseException as error:
+        error.add_note(f"In the life of: {' '.join(life.settings)}")
+        raise
+
+
+def _each(stage, lives):
+    found = []
+    for life in lives:
+        quiet = io.StringIO()
+        with _named(life), contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+            found.append(stage(life))
+    return found
+
+
+def _scores_in_training(trainer, life):
+    """What the model gives while it has its optimizer, past all that scoring does."""
+    encoder = Dataset(DataNote.read(trainer.folder.path).folder).encoder
+    sharded, scores = trainer.step.model, []
+    with evaluating(sharded):
+        for encoded in encoder.read(life.rows):
+            for batch in encoded.batches(len(encoded), comm.rank(), comm.world_size()):
+                outputs = comm.gather_rows(sharded(batch))[: batch.total_rows]
+                scores.append(sharded.module.scores_from_outputs(outputs))
+    return torch.cat(scores).numpy()
+
+
+def _predicted(life, source):
+    output = life.folder / f"{source}.parquet"
+    predict(life.folder / source, life.rows, output, model_class=life.model_class, device="cpu")
+    return np.stack(pyarrow.parquet.read_table(output).columns, axis=1)
+
+
+def _train_and_stop(life):
+    with life.open("run") as trainer:
+        trainer.step = SignalledStep(trainer.step, STOP, signal.SIGTERM)
+        with pytest.raises(SystemExit):
+            trainer.fit()
+        return {"stopped": _scores_in_training(trainer, life)}
+
+
+def _go_on(life):
+    with life.open("run") as trainer:
+        assert trainer.step.tables.step == STOP
+        return {
+            "continued": _scores_in_training(trainer, life),
+            "summary": trainer.fit(),
+            "trained": _scores_in_training(trainer, life),
+        }
+
+
+def _use(life):
+    run, how = life.folder / "run", {"model_class": life.model_class, "device": "cpu"}
+    found = {"evaluated": evaluate(run, **how)}
+    export(run, life.folder / "export", **how)
+    with life.open("warm", f"init_from={run}") as trainer:
+        step = trainer.step
+        found["warm"] = _scores_in_training(trainer, life)
+        found["warm loss"] = step.take(*next(step.batches(0, 1))).loss
+        found["warm steps"] = step.tables.step
+    return found
+
+
+def _serve(life):
+    exported = life.folder / "export"
+    served = recsys.Scorer.load(exported, life.own_class).score(life.rows)
+    found = {
+        "from the run": _predicted(life, "run"),
+        "from the export": _predicted(life, "export"),
+        "served": served.reshape(len(served), -1),
+    }
+    if life.rows_are_the_test_part:
+        how = {"model_class": life.model_class, "device": "cpu"}
+        found["export evaluated"] = evaluate(exported, life.rows, **how)
+    return found

@@ -1,0 +1,41 @@
+"""Every pair of options lives a whole life, or is refused before anything is trained."""
+
+from contextlib import suppress
+
+import pytest
+
+from recsys.errors import UserError
+from recsys.run.training import open_trainer
+from tests.life_cycle.axes import AXES, PLAIN, allowed, life_of, settings_of
+from tests.life_cycle.pairs import all_pairs, cover, pairs_in
+from tests.life_cycle.stages import live
+from tests.ranks import run_ranks
+from tests.training.runs import config_of
+
+CASES = cover(AXES, allowed, dear=[("ranks", 3)])
+
+
+def test_the_cases_hold_every_pair_that_is_allowed():
+    held = set().union(*map(pairs_in, CASES))
+    assert held == {frozenset(pair.items()) for pair in all_pairs(AXES) if allowed(pair)}
+
+
+@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("ranks", AXES["ranks"])
+def test_a_row_has_one_score_all_through_a_models_life(ranks, half, files, tmp_path):
+    cases = [case for case in CASES if case["ranks"] == ranks][half::2]
+    live([life_of(case, files, tmp_path / str(i)) for i, case in enumerate(cases)], ranks)
+
+
+def _pairs_that_start(pairs, files, folder):
+    started = []
+    for number, pair in enumerate(pairs):
+        settings = settings_of(PLAIN | pair, files)
+        with suppress(UserError), open_trainer(config_of(settings, folder / str(number))):
+            started.append(pair)
+    return started
+
+
+def test_each_pair_that_is_left_out_is_refused(files, tmp_path):
+    left_out = [pair for pair in all_pairs(AXES) if not allowed(pair)]
+    assert run_ranks(1, _pairs_that_start, [{}, *left_out], files, tmp_path) == [[{}]]
