@@ -203,7 +203,7 @@ class DataSettings:
     delimiter: str | None = None
     """What separates cells; detected by default."""
     encoding: str | None = None
-    """The encoding of text files; UTF-8, UTF-16 and Latin-1 are detected."""
+    """The encoding of text files; UTF-8, UTF-16 and Windows-1252 are detected."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark; detected by default."""
     time_format: str | None = None

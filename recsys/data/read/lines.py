@@ -1,10 +1,13 @@
 """Any text file as blocks of whole UTF-8 lines, whatever its compression and encoding."""
 
 import codecs
+import math
 from collections.abc import Iterator
-from itertools import chain
+from functools import cached_property
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
+import charset_normalizer
 import pyarrow as pa
 
 from recsys.data.cells.chunk import MAX_LINE_BYTES
@@ -18,12 +21,11 @@ _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# In order of preference. The library tries `utf_16` and `utf_32` only after a byte-order mark.
+_WIDE = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
+_NARROW = ["utf_8", "cp1252"]
+_SAMPLE_BYTES = 16 * 2**20
+_START_BYTES = 4096
 
 
 class TextFile:
@@ -31,7 +33,7 @@ class TextFile:
         self.path = path
         self.bytes_read = 0
         """Of the file as stored, for showing progress."""
-        self._encoding = encoding
+        self._given = encoding
 
     def head(self) -> str:
         """The first lines: enough of them to tell the layout."""
@@ -51,59 +53,59 @@ class TextFile:
 
     def blocks(self, size: int | None = None) -> Iterator[tuple[int, bytes]]:
         """The number of each block's first line, and its lines, which all end in LF."""
-        is_utf8 = None
         line = 1
-        for block in _whole_lines(self._transcoded(size or BLOCK_BYTES)):
-            if not 0 <= block.find(b"\n") <= MAX_LINE_BYTES:
-                raise UserError(
-                    f"{self.path}, line {line}: longer than the limit of "
-                    f"{MAX_LINE_BYTES // 2**20} MiB for a line."
-                )
-            if not block.isascii():
-                block, is_utf8 = self._as_utf8(block, line, is_utf8)
-            yield line, block
-            line += block.count(b"\n")
-
-    def _as_utf8(self, block: bytes, line: int, is_utf8: bool | None) -> tuple[bytes, bool]:
-        if is_utf8 is not False:
-            try:
-                block.decode()
-                return block, True
-            except UnicodeDecodeError as error:
-                text = block.decode(errors="replace")
-                broken = text.count("\ufffd")
-                intact = len(text) - len(text.encode("ascii", errors="ignore")) - broken
-                if is_utf8 or intact >= broken:
-                    line += block.count(b"\n", 0, error.start)
-                    raise UserError(
-                        f"{self.path}, line {line}: byte {block[error.start]:#x} is not UTF-8, "
-                        "as other lines are. Mend the file, or set data.encoding."
-                    ) from None
         try:
-            return block.decode("cp1252").encode(), False
-        except UnicodeDecodeError:
-            return block.decode("latin-1").encode(), False
+            for block in _whole_lines(self._transcoded(size or BLOCK_BYTES)):
+                if not 0 <= block.find(b"\n") <= MAX_LINE_BYTES:
+                    raise UserError(
+                        f"{self.path}, line {line}: longer than the limit of "
+                        f"{MAX_LINE_BYTES // 2**20} MiB for a line."
+                    )
+                yield line, block
+                line += block.count(b"\n")
+        except UnicodeError as error:
+            what = "the text"
+            if isinstance(error, UnicodeDecodeError):
+                what = f"byte {error.object[error.start]:#x}"
+            name = codecs.lookup(self._encoding).name.upper()
+            raise UserError(
+                f"{self.path}, line {line}: {what} is not {name}. "
+                "Mend the file, or set data.encoding to the encoding that it was saved in."
+            ) from None
 
     def _transcoded(self, size: int) -> Iterator[bytes]:
-        """Pieces in an encoding that extends ASCII, with no byte-order mark."""
+        """Pieces of UTF-8 with no byte-order mark, up to the first byte that can't be decoded."""
         pieces = self._decompressed(size)
         first = next(pieces, b"")
         for magic, what in _UNREADABLE.items():
             if first.startswith(magic):
                 raise UserError(f"{self.path} is {what}.")
-        encoding = _wide_encoding(first) or self._encoding
-        if first.startswith(codecs.BOM_UTF8):
-            first, encoding = first[3:], None
-        if encoding is None:
-            yield from chain([first], pieces)
-            return
-        try:
-            for text in codecs.iterdecode(chain([first], pieces), encoding):
-                yield text.encode()
-        except UnicodeError as error:
-            raise UserError(
-                f"{self.path} is not valid {encoding} ({error}). Check data.encoding."
-            ) from None
+        decoder = None
+        for piece in chain([first.removeprefix(codecs.BOM_UTF8)], pieces):
+            if decoder is None and self._given is None and _is_plain(piece):
+                yield piece
+                continue
+            decoder = decoder or codecs.getincrementaldecoder(self._encoding)()
+            try:
+                yield decoder.decode(piece).encode()
+            except UnicodeDecodeError as error:
+                # The lines before the fault are counted for the message.
+                yield decoder.decode(piece[: error.start - len(error.object)]).encode()
+                raise
+        if decoder:
+            yield decoder.decode(b"", final=True).encode()
+
+    @cached_property
+    def _encoding(self) -> str:
+        """One for the whole file. A byte-order mark, or UTF-16, overrules the setting."""
+        pieces = self._decompressed(_SAMPLE_BYTES // 2)
+        first = next(pieces, b"")
+        given = None if first.startswith(codecs.BOM_UTF8) else self._given
+        if b"\0" in first[:_START_BYTES]:
+            return _encoding_of(_whole_start(first), _WIDE) or given or "utf_8"
+        # ASCII tells nothing, however much of it comes first.
+        telling = dropwhile(bytes.isascii, chain([first.removeprefix(codecs.BOM_UTF8)], pieces))
+        return given or _encoding_of(b"".join(islice(telling, 2)), _NARROW) or "utf_8"
 
     def _decompressed(self, size: int) -> Iterator[bytes]:
         try:
@@ -119,14 +121,38 @@ class TextFile:
             raise UserError(f"{self.path} can't be read: {error}") from None
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[0:200:2].count(0), start[1:200:2].count(0)
-    if max(even, odd) > len(start[:200]) / 4 and min(even, odd) == 0:
-        return "utf-16-be" if even else "utf-16-le"
-    return None
+def _is_plain(piece: bytes) -> bool:
+    return piece.isascii() and b"\0" not in piece[:_START_BYTES]
+
+
+def _whole_start(piece: bytes) -> bytes:
+    """The start of UTF-16 or UTF-32 text, with no character cut in two."""
+    end = min(len(piece), _START_BYTES) // 4 * 4
+    while end > 4 and not piece[end - 2 : end].isascii():
+        end -= 4
+    return piece[:end]
+
+
+def _encoding_of(sample: bytes, candidates: list[str]) -> str | None:
+    """The first of the candidates that the sample may be in."""
+    # The library's scores are for prose: they reject a table of codes, or take it for Chinese.
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+    )
+    found = [match.encoding for match in matches if _is_believable(match)]
+    return min(found, key=candidates.index, default=None)
+
+
+def _is_believable(match: charset_normalizer.CharsetMatch) -> bool:
+    """Nearly any bytes decode as Windows-1252 or UTF-16. Damaged UTF-8 must not pass for them."""
+    if match.bom or match.encoding == "utf_8":
+        return True
+    if match.encoding == "cp1252":
+        intact = match.raw.decode(errors="ignore")
+        broken = len(match.raw.decode(errors="replace")) - len(intact)
+        return broken > len(intact) - len(intact.encode("ascii", errors="ignore"))
+    text = str(match)
+    return "\0" not in text and sum(map(str.isascii, text)) > len(text) / 8
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
