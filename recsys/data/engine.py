@@ -1,4 +1,4 @@
-"""DuckDB, for the counting and sorting that may not fit in memory."""
+"""DuckDB, for counting and sorting that may not fit in memory, and for hashing and parsing."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -50,6 +50,13 @@ class SpilledTable:
 @cache
 def _connection() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config={"threads": 1, **_OFFLINE})
+
+
+def select(sql: str, text: pa.Array, *parameters: object) -> pa.Table:
+    """The result of a query over `given`, whose one column is `text`. Rows keep their order."""
+    with _connection().cursor() as cursor:
+        cursor.register("given", pa.table({"text": text}))
+        return cursor.sql(sql, params=parameters).to_arrow_table()
 
 
 def _apply(function: str, strings: pa.Array) -> np.ndarray:

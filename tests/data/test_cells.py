@@ -148,6 +148,32 @@ def test_dates():
     assert read("time", [24031500], time_format="%y%m%d%H") == midnight
 
 
+@pytest.mark.parametrize(
+    ("pattern", "cell", "expected"),
+    [
+        ("%d.%m.%y", "5.3.68", "2068-03-05"),
+        ("%d %b %Y %I:%M %p", "15 mar 2024 12:05 am", "2024-03-15T00:05"),
+        ("%Y年%m月%d日 %S.%f", "2024年3月15日 07.5", "2024-03-15T00:00:07.5"),
+        ("%d/%m/%Y %H%z", "15/03/2024 14+01:30", "2024-03-15T12:30"),
+        ("%d/%m/%Y %H%z", "15/03/2024 14Z", "2024-03-15T14:00"),
+        ("%d/%m/%Y %H%M", "15/03/2024 930", "2024-03-15T09:30"),
+        ("%d/%m/%Y %I", "15/03/2024 12", "2024-03-15"),
+        ("%c", "Fri Mar 15 14:05:00 2024", "2024-03-15T14:05"),
+        ("%x", "03/15/24", "2024-03-15"),
+        ("%G %V %a", "2024 11 Fri", "2024-03-15"),
+    ],
+)
+def test_a_time_format_means_what_it_does_in_python(pattern, cell, expected):
+    microseconds = np.datetime64(expected, "us").astype(np.int64)
+    assert read("time", [cell, None], time_format=pattern) == [microseconds, None]
+
+
+@pytest.mark.parametrize("cell", ["1.2.24", "30.2.2024", "epoch", "infinity"])
+@pytest.mark.parametrize("pattern", ["%d.%m.%Y", "%Q", "%Y%"])
+def test_a_cell_that_does_not_fit_the_format_is_refused(pattern, cell):
+    refused("doesn't fit", 0, "time", [cell], time_format=pattern)
+
+
 def test_the_order_of_day_and_month_is_never_guessed():
     refused("day or the month first", 1, "time", ["1/1/2024", "01/02/2024"])
     assert read("time", ["01/02/2024", "13/02/2024"])[0] == read("time", ["2024-02-01"])[0]

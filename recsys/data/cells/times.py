@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import Notation, refuse
 from recsys.data.cells.numbers import NUMBER, numbers
 from recsys.data.cells.values import by_distinct, flags, matches, spell_ids, text
+from recsys.data.engine import select
 
 SECOND = 10**6
 HOUR = 3600 * SECOND
@@ -29,6 +30,16 @@ TIME = (
     r" ?(?P<half>[ap]m)? ?(?:Z|UTC|GMT)?"
     r"(?:(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
+_ONE_OR_TWO_DIGITS = r"(?:\d\d|\d\b)"
+# What DuckDB reads as Python does. Left to itself, it takes the `24` of `%Y` for the year 24.
+_DIRECTIVES = {
+    **dict.fromkeys(("%m", "%d", "%H", "%I", "%M", "%S"), _ONE_OR_TWO_DIGITS),
+    **dict.fromkeys(("%a", "%A", "%b", "%B", "%p"), "[A-Za-z]+"),
+    "%Y": r"[1-9]\d{3}",
+    "%y": r"\d\d",
+    "%f": r"(?:\d{6}|\d{1,5}\b)",
+    "%z": r"[-+][01]\d:?[0-5]\d\b",
+}
 _NOT_A_TIME = "is not a date or time. For an unusual form set data.time_format, such as %d.%m.%y."
 
 
@@ -51,7 +62,7 @@ def _spelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
         days = pc.subtract(pc.replace_substring(serial, ",", ".").cast("f8"), _DAYS_TO_1970)
         parsed = pc.multiply(pc.round(pc.multiply(days, 86400)).cast("i8"), SECOND)
     else:
-        parsed = pa.array([with_format(word, pattern) for word in cells.to_pylist()], "i8")
+        parsed = with_format(cells, pattern)
     # The format is for the odd column; others may be written in a way that needs none.
     left = flags(parsed.is_null()) & flags(pc.not_equal(cells, ""))
     plain = matches(cells, r"\d{4}-\d\d-\d\d.*|\d{9,}")
@@ -68,7 +79,27 @@ def _usual(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     return pc.if_else(counted, _counted(counts.to_numpy(zero_copy_only=False)), written)
 
 
-def with_format(word: str, pattern: str) -> int | None:
+def with_format(cells: pa.Array, pattern: str) -> pa.Array:
+    """int64, with null where a cell doesn't fit the pattern of Python's `strptime`.
+
+    DuckDB parses the common forms. Python keeps the rest, since DuckDB refuses some (`Z` for `%z`,
+    `930` for `%H%M`) and gives others another time (weeks, `%c`, `%x`, `%I` with no `%p`).
+    """
+    pieces = re.findall("%.?|[^%]+", pattern)
+    directives = {piece for piece in pieces if piece[0] == "%"}
+    parsed = pa.nulls(len(cells), pa.int64())
+    one_clock = directives & {"%H", "%I", "%p"} in (set(), {"%H"}, {"%I", "%p"})
+    if directives and directives <= _DIRECTIVES.keys() and one_clock:
+        form = "".join(_DIRECTIVES.get(piece) or re.escape(piece) for piece in pieces)
+        common = pc.if_else(matches(cells, form), cells, None)
+        sql = "SELECT epoch_us(try_strptime(text, ?)) FROM given"
+        parsed = select(sql, common, pattern)[0].combine_chunks()
+    left = parsed.is_null()
+    others = [_strptime(word or "", pattern) for word in cells.filter(left).to_pylist()]
+    return pc.replace_with_mask(parsed, left, pa.array(others, pa.int64()))
+
+
+def _strptime(word: str, pattern: str) -> int | None:
     try:
         moment = datetime.strptime(word, pattern)
     except (ValueError, re.error):
@@ -85,9 +116,10 @@ def _counted(values: np.ndarray) -> np.ndarray:
     scale = np.select([size < 1e11, size < 1e14, size < 1e17], [1e6, 1e3, 1.0], 1e-3)
     result = np.round(values * scale).astype(np.int64)
     for low, pattern in ((19_000_101, "%Y%m%d"), (19_000_101 * 10**6, "%Y%m%d%H%M%S")):
-        for i in np.flatnonzero((values >= low) & (values < low * 1.11)):
-            moment = with_format(f"{values[i]:.0f}", pattern)
-            result[i] = result[i] if moment is None else moment
+        at = np.flatnonzero((values >= low) & (values < low * 1.11))
+        if len(at):
+            words = pa.array(np.round(values[at]).astype(np.int64)).cast(pa.string())
+            result[at] = pc.coalesce(with_format(words, pattern), result[at]).to_numpy()
     return result
 
 

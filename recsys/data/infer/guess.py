@@ -164,8 +164,8 @@ def _is_time(name: str, distinct: pa.Array, survey: Survey) -> bool:
     if pattern == SPREADSHEET and _could_be_serial_dates(name, distinct):
         return True
     if pattern:
-        first = distinct[:200].to_pylist()
-        if sum(with_format(cell, pattern) is not None for cell in first) >= 0.9 * len(first):
+        first = distinct[:200]
+        if len(with_format(first, pattern).drop_null()) >= 0.9 * len(first):
             return True
     if matches(distinct, TIME).mean() >= 0.9:
         return True
