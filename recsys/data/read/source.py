@@ -1,5 +1,6 @@
 """Files of any format, or a data frame, as one stream of chunks."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,18 +8,15 @@ from typing import Any
 
 from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, find_column
 from recsys.data.read.delimited import DelimitedReader
+from recsys.data.read.json_lines import JsonLinesReader
 from recsys.data.read.lines import TextFile
-from recsys.data.read.structured import (
-    LIBFM_LINE,
-    FrameReader,
-    JsonLinesReader,
-    LibfmReader,
-    ParquetReader,
-)
+from recsys.data.read.structured import LIBFM_LINE, FrameReader, LibfmReader, ParquetReader
 from recsys.data.settings import Reading
 from recsys.errors import UserError, suggest
 
 Reader = DelimitedReader | ParquetReader | FrameReader | JsonLinesReader | LibfmReader
+# Taken for JSON Lines, such a file gets a message about its comment or Markdown fence.
+_JSON_BELOW_A_NOTE = re.compile(r'(?:(?:# |//|```).*\n+)+\{ *"[^\t\n]*\}\n')
 
 
 class Source:
@@ -119,6 +117,8 @@ def _open(
         return None
     if reading.delimiter is None:
         if start.startswith("{") and start[1:].lstrip().startswith(('"', "}")):
+            return JsonLinesReader(file)
+        if _JSON_BELOW_A_NOTE.match(start):
             return JsonLinesReader(file)
         if start.startswith("[") and start[1:].lstrip().startswith("{"):
             raise UserError(f"{path} is a JSON array. Save it as JSON Lines: one object a line.")

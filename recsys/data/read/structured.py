@@ -1,12 +1,12 @@
-"""The readers of data that has its own structure: Parquet, data frames, JSON Lines and libFM."""
+"""The readers of data that has its own structure: Parquet, data frames and libFM."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
@@ -14,6 +14,8 @@ from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, s
 from recsys.data.cells.values import is_list
 from recsys.data.read.lines import TextFile
 from recsys.errors import UserError
+
+LINE_BLOCK_BYTES = 4 * 2**20
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 LIBFM_LINE = re.compile(rf"\s*({_NUMBER})((?:[ \t]+\d+:{_NUMBER})*+)\s*(?:#.*)?")
@@ -94,10 +96,10 @@ def _to_arrow(values: Any) -> Any:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         # Mixed types, or integers too large for Arrow to guess a type for.
-        return _text_column([_as_text(value) for value in values])
+        return text_column([as_text(value) for value in values])
 
 
-def _as_text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
@@ -105,14 +107,14 @@ def _as_text(value: Any) -> Any:
     return str(value)
 
 
-def _text_column(values: list[Any]) -> pa.Array:
-    if not any(isinstance(value, list) for value in values):
+def text_column(values: list[Any], as_lists: bool = False) -> pa.Array:
+    if not as_lists and not any(isinstance(value, list) for value in values):
         return pa.array(values, pa.string())
     lists = [[value] if isinstance(value, str) else value for value in values]
     return pa.array(lists, pa.list_(pa.string()))
 
 
-class _LineReader:
+class LineReader:
     """A format with one row on each line."""
 
     names: list[str]
@@ -125,72 +127,37 @@ class _LineReader:
         raise NotImplementedError
 
     def chunks(self, names: list[str], malformed: Malformed) -> Iterator[Chunk]:
-        for first, block in self.file.blocks(2**22):
-            rows, lines = [], []
-            for line, text in enumerate(block.decode().split("\n"), first):
-                try:
-                    row = self.parse(text) if text.strip() else None
-                except ValueError as error:
-                    malformed.report(
-                        partial("{}, line {}, {}.".format, self.file.path, line, error)
-                    )
-                    continue
-                if row is not None:
-                    rows.append(row)
-                    lines.append(line)
-            table = pa.table(
-                {name: _text_column([row.get(name) for row in rows]) for name in names}
-            )
+        for first, block in self.file.blocks(LINE_BLOCK_BYTES):
+            table, lines = self._read(block, first, names, malformed)
             yield Chunk(table, partial(self._locate, lines))
 
-    def _locate(self, lines: list[int], row: int) -> str:
+    def _read(
+        self, block: bytes, first: int, names: list[str], malformed: Malformed
+    ) -> tuple[pa.Table, np.ndarray]:
+        """A block's rows, and the line of each."""
+        return self._parsed(enumerate(block.decode().split("\n"), first), names, malformed)
+
+    def _parsed(
+        self, numbered: Iterable[tuple[int, str]], names: list[str], malformed: Malformed
+    ) -> tuple[pa.Table, np.ndarray]:
+        rows, lines = [], []
+        for line, text in numbered:
+            try:
+                row = self.parse(text) if text.strip() else None
+            except ValueError as error:
+                malformed.report(partial("{}, line {}, {}.".format, self.file.path, line, error))
+                continue
+            if row is not None:
+                rows.append(row)
+                lines.append(line)
+        table = pa.table({name: text_column([row.get(name) for row in rows]) for name in names})
+        return table, np.array(lines, np.int64)
+
+    def _locate(self, lines: np.ndarray, row: int) -> str:
         return f"{self.file.path}, line {lines[row]}"
 
 
-class JsonLinesReader(_LineReader):
-    description = "JSON Lines"
-
-    def __init__(self, file: TextFile) -> None:
-        super().__init__(file)
-        # Numbers stay text, so that no id is rounded.
-        self._decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-        keys: dict[str, None] = {}
-        # A key may first appear on any line.
-        for _, block in file.blocks():
-            for text in block.decode().split("\n"):
-                try:
-                    keys.update(dict.fromkeys(self.parse(text)))
-                except ValueError:
-                    continue
-        if not keys:
-            raise UserError(f"{file.path} is not JSON Lines: no line holds one whole object.")
-        self.names = check_names(keys, file.path)
-
-    def parse(self, text: str) -> dict[str, Any]:
-        try:
-            row = self._decoder.decode(text)
-            if "\\ud" in text or "\\uD" in text:
-                json.dumps(row, ensure_ascii=False).encode()
-            if not isinstance(row, dict):
-                raise ValueError("column 1: each line must hold one JSON object")
-            return dict(_flatten(row, ""))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"column {error.colno}: not valid JSON ({error.msg})") from None
-        except UnicodeEncodeError:
-            raise ValueError("column 1: a string holds half of a surrogate pair") from None
-        except RecursionError:
-            raise ValueError("column 1: the JSON is nested too deeply") from None
-
-
-def _flatten(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in row.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield (prefix + key).strip(), _as_text(value)
-
-
-class LibfmReader(_LineReader):
+class LibfmReader(LineReader):
     description = "libFM"
 
     def __init__(self, file: TextFile) -> None:
