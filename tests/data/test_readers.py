@@ -48,6 +48,10 @@ SAVED = {
     "no final line end": CLEAN[:-1],
     "ctrl-z": CLEAN + "\x1a",
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "latin-1")},
+    **{name: CLEAN.encode(name) for name in ("utf-16-le", "utf-32", "cp1252")},
+    "utf-16 in gzip": gzip.compress(CLEAN.replace("\n", "\r\n").encode("utf-16")),
+    "cp1252 in gzip": gzip.compress(CLEAN.encode("cp1252")),
+    "cp1252 split by control characters": CLEAN.replace(",", "\x01").encode("cp1252"),
     "titles": "Click report, May\nexported 2024-05-01\n\n" + CLEAN,
     "padded titles": "Click report,,,\n,,,\n" + CLEAN,
     "files joined end to end": CLEAN.replace("\n8", "\n\ufeffuser,title,price,y\n8"),
@@ -128,6 +132,100 @@ def test_json_numbers_stay_exact_and_keys_may_come_late(tmp_path):
     assert rows == [["18446744073709551615", None], ["1", ["1", "x"]]]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("title", ["é", "ÀÉÎÕÜ", "€“—”", "é$$%%", "charset=latin-1 é"])
+@pytest.mark.parametrize("rows", [1, 500])
+def test_text_that_is_no_prose_keeps_its_characters(tmp_path, encoding, title, rows):
+    write(tmp_path / "log", ("y\n" + f"{title}\n" * rows).encode(encoding))
+    assert read(tmp_path / "log", ["y"]) == [[title]] * rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(tmp_path, encoding):
+    text = "title,y\n" + ("x" * 1000 + ",0\n") * 26_000 + "5 € café,1\n"
+    write(tmp_path / "log", text.encode(encoding))
+    assert read(tmp_path / "log", ["title"])[-1] == ["5 € café"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_sample_may_end_inside_a_character(tmp_path, monkeypatch, encoding, shift):
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 8192)
+    titles = ["\ufffd" + "x" * shift, "😀" * 5000]
+    write(tmp_path / "log", "\n".join(["y", *titles]).encode(encoding))
+    assert read(tmp_path / "log", ["y"]) == [[title] for title in titles]
+
+
+def test_a_late_byte_in_another_encoding_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 64)
+    write(tmp_path / "log", (CLEAN + BODY * 9).encode() + b"1,\xe9,2,1\n")
+    with pytest.raises(UserError, match="line 32: byte 0xe9 is not UTF-8"):
+        read(tmp_path / "log")
+
+
+@pytest.mark.parametrize("saved", ["cp1251", "utf-8-sig", "utf-16"])
+def test_a_given_encoding_yields_only_to_a_mark(tmp_path, saved):
+    write(tmp_path / "log", "y\nщи\n".encode(saved))
+    assert read(tmp_path / "log", ["y"], encoding="cp1251") == [["щи"]]
+
+
+@pytest.mark.parametrize(
+    "number", ["1" * 40, "-0", "1.10", "1e5", "1.23457E+18", "9007199254740993.0", "NaN"]
+)
+def test_json_numbers_keep_their_spelling(tmp_path, number):
+    write(tmp_path / "log", f'{{"a": {number}, "b": [{number},{number} ]}}\n')
+    assert read(tmp_path / "log", ["a", "b"], trim=False) == [[number, [number, number]]]
+
+
+def test_json_lines_of_every_shape_keep_their_order(tmp_path):
+    rows = {
+        '{"a": {"b": 1}, "c": "x"}': ["1", ["x"], None, None],
+        '{"a.b": 2, "c": [null, 3]}': ["2", [None, "3"], None, None],
+        '{"a": {"b": "1.50, 2"}, "c": []}': ["1.50, 2", [], None, None],
+        '{"c": 4, "c": 5, "C/~": 6}': [None, ["5"], None, "6"],
+        '{"c": {"0": 7}}': [None, None, "7", None],
+        '{"c": [[8]], "a": {}}': [None, ["['8']"], None, None],
+        '{"C/~": 9, "c": null}': [None, None, None, "9"],
+    }
+    write(tmp_path / "log", "\n\n".join(rows) + "\n")
+    source = Source.of_files([tmp_path / "log"], Reading())
+    assert source.names == ["a.b", "c", "C/~", "c.0"]
+    names = ["a.b", "c", "c.0", "C/~"]
+    assert read(tmp_path / "log", names, trim=False) == list(rows.values())
+    (chunk,) = source.chunks(names, Malformed())
+    assert [chunk.locate(i) for i in range(7)] == [
+        f"{tmp_path / 'log'}, line {line}" for line in range(1, 14, 2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"y": 1,}', "column [89]: not valid JSON"),
+        ('{"y": nan}', "column 7: not valid JSON"),
+        ('{"y": 01.5}', "column 8: not valid JSON"),
+        ('{"y": 1} {"y": 2}', "column 10: not valid JSON"),
+        ("[1]", "column 1: each line must hold one JSON object"),
+        ('{"y":' * 100_000 + "1" + "}" * 100_000, "column 1: the JSON is nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_json_line_is_placed_and_can_be_skipped(tmp_path, line, message):
+    write(tmp_path / "log", f'{{"y": 1}}\n\n{line}\n{{"y": 0}}\n')
+    with pytest.raises(UserError, match=f"line 3, {message}"):
+        read(tmp_path / "log", ["y"])
+    malformed = Malformed(skip=True)
+    assert read(tmp_path / "log", ["y"], malformed) == [["1"], ["0"]]
+    assert malformed.count == 1
+
+
+@pytest.mark.parametrize("width", [200, 201])
+def test_wide_json_lines(tmp_path, width):
+    row = {f"c{i}": i for i in range(width)}
+    write(tmp_path / "log", json.dumps(row) + "\n")
+    assert read(tmp_path / "log", list(row)) == [[str(i) for i in range(width)]]
+
+
 def test_libfm(tmp_path):
     write(tmp_path / "log", "1 3:1 10:0.5\n-1 4:2e0 # note\n1\n")
     rows = read(tmp_path / "log", ["label", "features", "values"], trim=False)
@@ -143,6 +241,11 @@ def test_libfm(tmp_path):
         (CLEAN + '1,"open,2,1\n2,b,3,0\n3,"c",3,0\n', r"line 5, column 'title': a quote opens"),
         (CLEAN + '1,"open,2,1\n', r"line 5, column 'title': a quote opens"),
         (CLEAN.encode() + b"1,\xe9,2,1\n", r"line 5: byte 0xe9 is not UTF-8"),
+        (b"user,title,price,y\n1,\xe9,2,1\n" + BODY.encode(), "line 2: byte 0xe9 is not UTF-8"),
+        (CLEAN.encode().replace(b"\n", b"\r") + b"1,\xe9,2,1\r", "line 5: byte 0xe9 is not UTF-8"),
+        (CLEAN.encode("cp1252") + b"1,\x81,2,1\n", "not UTF-8. Mend the file, or set data.enc"),
+        (CLEAN.encode("utf-16") + b"1", "line 5: byte 0x31 is not UTF-16"),
+        (CLEAN.encode() + b"\x001,a,2,1\n", "line 5: a NUL byte"),
         (gzip.compress(CLEAN.encode())[:-9], "can't be read"),
         (b"PK\x03\x04....", "zip archive or an Excel workbook"),
         (b"PAR1 and no more", "not a whole Parquet file"),
@@ -151,6 +254,8 @@ def test_libfm(tmp_path):
         ('[{"y": 1}]', "JSON array"),
         ('{"user":1,"title":1,"price":1,"y":1}\n{"y": }\n', "line 2, column 7: not valid JSON"),
         ('{"user":1,"title":1,"price":1,"y":1}\n{"y": "\\ud800"}\n', "line 2.*surrogate"),
+        ('# May\n{"user":1,"title":1,"price":1,"y":1}\n', "line 1, column 1: not valid JSON"),
+        ('```json\n{"user":1,"title":1,"price":1,"y":1}\n', "line 1, column 1: not valid JSON"),
         ("y,y\n1,2\n", "two columns named 'y'"),
         ("usr,title,price,y\n" + BODY, "no column 'user'. Did you mean 'usr'"),
     ],
