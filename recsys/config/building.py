@@ -1,4 +1,9 @@
-"""Turning a tree of settings into typed objects, guided by their signatures alone."""
+"""Turning a tree of settings into typed objects, guided by their signatures alone.
+
+Pydantic can't do these checks: its lax mode takes `true` for 1 and NaN for a number, its strict
+mode refuses `1e6` for a whole number, and neither takes one value for a list or reads a
+command-line `7` by its key's type. It also fails on users' hints that only a checker sees.
+"""
 
 import contextlib
 import dataclasses
