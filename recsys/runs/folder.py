@@ -20,6 +20,10 @@ from recsys.runs.record import FORMAT, json_safe
 from recsys.sharding import Plan
 from recsys.storage import discard_drafts, write_whole, writing
 
+_OWN_FILES = (
+    *(".owner", "config.yaml", "data.json", "plan.txt", "plan.json"),
+    *("metrics.jsonl", "curves.json", "summary.json"),
+)
 _calls = itertools.count()
 
 
@@ -122,7 +126,8 @@ class RunFolder:
                     f"run_dir={self.path} is in use by {who}. "
                     "Wait for it, stop it, or choose another run_dir."
                 ) from None
-        discard_drafts(self.path)
+        for name in _OWN_FILES:  # Another command may be writing its output here.
+            discard_drafts(self.path, name)
         token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
         write_whole(owner, token)
         return token

@@ -124,5 +124,7 @@ def _plan_transfer(
     if carried:
         account = f"{carried.kept:,} kept, {carried.added:,} added, {carried.dropped:,} dropped"
     if fresh := sorted(set(rule.states if rule else ()) - kept):
-        account += f"; the optimizer has changed, so its state {', '.join(fresh)} starts afresh"
+        was_frozen = source.identity[f"tables.{name}.frozen"]
+        cause = "it was frozen" if was_frozen else "the optimizer has changed"
+        account += f"; {cause}, so its state {', '.join(fresh)} starts afresh"
     return _Transfer(carried, origins, catch_up, account)

@@ -319,3 +319,27 @@ def test_round_trip_of_json_lines_and_parquet(tmp_path, rows):
     write(tmp_path / "log.parquet", {"a": [a for a, _ in rows], "b": [b for _, b in rows]})
     for name in ("log.jsonl", "log.parquet"):
         assert read(tmp_path / name, ["a", "b"], trim=False) == [list(row) for row in rows]
+
+
+def test_bytes_that_windows_1252_lacks_are_latin_1(tmp_path):
+    write(tmp_path / "log", b"y\nJos\xe9\nM\x81ller\n")
+    assert read(tmp_path / "log", ["y"]) == [["José"], ["M\x81ller"]]
+
+
+def test_a_late_euro_sign_is_windows_1252(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 64)
+    write(tmp_path / "log", ("y\n" + "café\n" * 50 + "5 €\n").encode("cp1252"))
+    assert read(tmp_path / "log", ["y"])[-1] == ["5 €"]
+
+
+def test_a_byte_order_mark_decides_whatever_follows(tmp_path):
+    write(tmp_path / "log", ("用" * 3000 + "\na\n").encode("utf-16"))
+    assert Source.of_files([tmp_path / "log"], Reading(header=True)).names == ["用" * 3000]
+    write(tmp_path / "log", "y\na\n\ud800b\n".encode("utf-16", "surrogatepass"))
+    with pytest.raises(UserError, match="is not UTF-16"):
+        read(tmp_path / "log")
+
+
+def test_of_a_repeated_key_the_last_counts_however_it_is_spaced(tmp_path):
+    write(tmp_path / "log", '{"a":1,"a" :2}\n')
+    assert read(tmp_path / "log", ["a"]) == [["2"]]

@@ -39,7 +39,7 @@ class Life:
         return self.own_class and f"{self.own_class.__module__}.{self.own_class.__name__}"
 
     def open(self, run, *more):
-        short = [f"trainer.max_steps={END}", "trainer.eval_every=1000"]
+        short = [f"trainer.max_steps={END}", "trainer.eval_every=2", "trainer.patience=null"]
         return open_trainer(config_of(self.settings, self.folder / run, *short, *more))
 
 
@@ -60,8 +60,11 @@ def _check(found, life):
     np.testing.assert_allclose(found["continued"], found["stopped"], **close)
     for stage in ("from the run", "from the export", "served", "warm"):
         np.testing.assert_allclose(found[stage], trained, **close, err_msg=stage)
+    # Ranks sum in another order, which may tip a bf16 rounding. Lost state does far more.
+    moved, apart = (np.linalg.norm(found["unbroken"] - found[it]) for it in ("stopped", "last"))
+    assert apart <= 0.02 * moved + 1e-5
     summary = found["summary"]
-    assert summary["steps"] == END and found["warm steps"] == END + 1
+    assert summary["steps"] == END and found["warm steps"] == summary["best_step"] + 1
     assert math.isfinite(found["warm loss"])
     measured = {part: summary[part] for part in ("valid", "test") if part in summary}
     assert found["evaluated"].keys() == measured.keys()
@@ -102,7 +105,7 @@ def _scores_in_training(trainer, life):
 
 
 def _predicted(life, source):
-    output = life.folder / f"{source}.parquet"
+    output = life.folder / f"{Path(source).name}.parquet"
     predict(life.folder / source, life.rows, output, model_class=life.model_class, device="cpu")
     return np.stack(pyarrow.parquet.read_table(output).columns, axis=1)
 
@@ -112,7 +115,10 @@ def _train_and_stop(life):
         trainer.step = SignalledStep(trainer.step, STOP, signal.SIGTERM)
         with pytest.raises(SystemExit):
             trainer.fit()
-        return {"stopped": _scores_in_training(trainer, life)}
+        stopped = _scores_in_training(trainer, life)
+        for arguments in trainer.step.batches(STOP, END):
+            trainer.step.take(*arguments)
+        return {"stopped": stopped, "unbroken": _scores_in_training(trainer, life)}
 
 
 def _go_on(life):
@@ -142,6 +148,7 @@ def _serve(life):
     served = recsys.Scorer.load(exported, life.own_class).score(life.rows)
     found = {
         "from the run": _predicted(life, "run"),
+        "last": _predicted(life, f"run/checkpoints/step-{END:09d}"),
         "from the export": _predicted(life, "export"),
         "served": served.reshape(len(served), -1),
     }

@@ -1,8 +1,16 @@
 """Users' own classes live a whole life, where they differ most from ours."""
 
+from dataclasses import replace
+
+import pytest
+
+from recsys.errors import UserError
+from recsys.run.scoring import evaluate
+from recsys.runs.checkpoint.store import best_checkpoint
 from tests.life_cycle import own
 from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import live
+from tests.ranks import run_ranks
 
 
 def test_an_ensemble_with_its_own_events_and_a_retrieval_model(files, tmp_path):
@@ -16,3 +24,20 @@ def test_an_ensemble_with_its_own_events_and_a_retrieval_model(files, tmp_path):
         life_of(retrieval, files, tmp_path / "mf", factorization, own_class=own.Factorization),
     ]
     live(lives, ranks=2)
+
+
+def _train_and_lose_the_matrices(life):
+    with life.open("run") as trainer:
+        trainer.fit()
+    checkpoint = best_checkpoint(life.folder / "run")
+    kept = {key: t for key, t in checkpoint.tensors.items() if not key.startswith("backlogs.")}
+    replace(checkpoint, tensors=kept).write_manifest()
+    with pytest.raises(UserError) as refusal:
+        evaluate(life.folder / "run")
+    return str(refusal.value)
+
+
+def test_events_that_a_checkpoint_does_not_hold_are_not_guessed(files, tmp_path):
+    shrinking = "optimizer._target_=tests.life_cycle.own.Shrinking"
+    life = life_of(PLAIN | {"optimizer": "custom"}, files, tmp_path, shrinking)
+    assert "its own optimizer, Shrinking" in run_ranks(1, _train_and_lose_the_matrices, life)[0]

@@ -16,6 +16,7 @@ from recsys.run.training import open_trainer
 from recsys.runs.checkpoint import tensors
 from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.folder import RunFolder, new_run_dir
+from recsys.storage import Draft, drafting
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
 from tests.training.runs import (
@@ -111,6 +112,15 @@ def test_what_a_kill_leaves_half_written_is_dropped(stopped):
     run_ranks(2, run, settings, folder)
     assert not list(folder.glob("checkpoints/.*"))
     assert lines_of(folder) == lines_of(straight)
+
+
+def test_a_run_leaves_alone_what_another_command_is_writing_into_its_folder(stopped):
+    _, folder, _ = stopped
+    Draft.of(folder / "summary.json").path.touch()
+    with drafting(folder / "scores.csv") as draft:
+        draft.write_text("score")
+        with RunFolder(folder):
+            assert list(folder.glob(".partial-*")) == [draft]
 
 
 def _interrupt_twice(settings, folder):

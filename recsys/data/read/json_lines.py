@@ -22,8 +22,9 @@ from recsys.errors import UserError
 _ODD = -1
 # DuckDB searches a line anew for each key, so on wider files Python is faster.
 _MOST_COLUMNS = 200
-# DuckDB allows a comma before a bracket and `nan`, and has no limit on nesting.
-_LAX = r",\s*[}\]]|[:,\[]\s*-?(?i:nan|inf)|\\u0000|(?:[\[{][^\[{]*){200}"
+# DuckDB allows a comma before a bracket and `nan`, and has no limit on nesting. A space before a
+# colon would hide a repeated key.
+_LAX = r"\"\s+:|,\s*[}\]]|[:,\[]\s*-?(?i:nan|inf)|\\u0000|(?:[\[{][^\[{]*){200}"
 _LIST_OF_MORE_THAN_VALUES = r'\[(?:[\[{]|"JSON")'
 # DuckDB keeps integers of any length, but would respell `1.10` and round a long fraction. Quotes
 # keep them. Put inside a string, the quotes spoil its line, which then goes to Python.

@@ -23,7 +23,7 @@ _UNREADABLE = {
 }
 # In order of preference. The library tries `utf_16` and `utf_32` only after a byte-order mark.
 _WIDE = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
-_NARROW = ["utf_8", "cp1252"]
+_NARROW = ["utf_8", "cp1252", "latin_1"]  # The last for the five bytes that cp1252 lacks.
 _SAMPLE_BYTES = 16 * 2**20
 _START_BYTES = 4096
 
@@ -101,6 +101,8 @@ class TextFile:
         pieces = self._decompressed(_SAMPLE_BYTES // 2)
         first = next(pieces, b"")
         given = None if first.startswith(codecs.BOM_UTF8) else self._given
+        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return _encoding_of(_whole_start(first), _WIDE) or "utf_16"
         if b"\0" in first[:_START_BYTES]:
             return _encoding_of(_whole_start(first), _WIDE) or given or "utf_8"
         # ASCII tells nothing, however much of it comes first.
@@ -139,7 +141,7 @@ def _encoding_of(sample: bytes, candidates: list[str]) -> str | None:
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
-    found = [match.encoding for match in matches if _is_believable(match)]
+    found = [name for m in matches if _is_believable(m) for name in m.could_be_from_charset]
     return min(found, key=candidates.index, default=None)
 
 
@@ -147,7 +149,7 @@ def _is_believable(match: charset_normalizer.CharsetMatch) -> bool:
     """Nearly any bytes decode as Windows-1252 or UTF-16. Damaged UTF-8 must not pass for them."""
     if match.bom or match.encoding == "utf_8":
         return True
-    if match.encoding == "cp1252":
+    if match.encoding in _NARROW:
         intact = match.raw.decode(errors="ignore")
         broken = len(match.raw.decode(errors="replace")) - len(intact)
         return broken > len(intact) - len(intact.encode("ascii", errors="ignore"))

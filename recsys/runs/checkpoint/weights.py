@@ -6,6 +6,7 @@ from torch import Tensor
 
 from recsys import comm
 from recsys.embedding import Dtypes
+from recsys.errors import UserError
 from recsys.optim.backlog import SLOW, STAMP
 from recsys.optim.ensemble_rowwise_adagrad import EVENT_SETTINGS, EnsembleRowwiseAdagrad
 from recsys.runs.checkpoint.blocks import Block, blocks
@@ -35,6 +36,12 @@ def load_weights(source: Checkpoint, tables: ShardedTables) -> None:
     check_shapes(weights, source)
     lagging = [name for name in tables.shapes if _lags(source, name)]
     for name in lagging:
+        rule = source.identity[f"tables.{name}.optimizer"]
+        if backlog_key(name) not in source.tensors and rule != EnsembleRowwiseAdagrad.__name__:
+            raise UserError(
+                f"Table {name} of {source.folder} can be read only with its own optimizer, {rule}. "
+                f"Start a run with that and init_from={source.folder}, and use the new run."
+            )
         del weights[table_key(name, "weight")]
     load_tensors(weights | dense, source)
 
