@@ -30,7 +30,8 @@ MISSING = (
 Kind = Literal["id", "list", "number", "buckets", "hour", "weekday", "cross", "history"]
 Transform = Literal["auto", "standard", "log", "none"]
 LabelKind = Literal["binary", "regression"]
-Split = Literal["random", "time", "user_time"]
+Split = Literal["random", "stable", "time", "user_time"]
+TIME_SPLITS = ("time", "user_time")
 
 TABLE_KEYS = ("min_count", "max_ids", "hash_rows", "pooling")
 _ID_KEYS = ("table", "min_count", "max_ids", "hash_rows")
@@ -183,13 +184,13 @@ class DataSettings:
     weight: str | None = None
     """A column of sample weights."""
     split: Split = "random"
-    """Hold out random rows, the latest rows, or each user's latest rows."""
+    """Hold out random rows, rows chosen by their own cells, the latest, or each user's latest."""
     valid_fraction: float | None = None
     """The share of `path` to validate on: by default 0.1, unless `valid_path` is given."""
     test_fraction: float | None = None
     """The share of `path` to test on: by default 0.1, unless either other path is given."""
     split_seed: int = 0
-    """Seeds the random split, which the run's `seed` leaves alone."""
+    """Seeds the random or stable split, which the run's `seed` leaves alone."""
     min_count: int = 2
     """Ids seen fewer times in the training part share the out-of-vocabulary row."""
     max_ids: int | None = None
@@ -270,8 +271,8 @@ class DataSettings:
         require(valid + test < 1, "test_fraction", test, problem)
         used = self.valid_path is None or test > 0 or (self.split, self.split_seed) == ("random", 0)
         require(used, "split", self.split, "nothing is split off when data.valid_path is given")
-        seeded = self.split == "random" or self.split_seed == 0
-        require(seeded, "split_seed", self.split_seed, "only data.split=random has a seed")
+        seeded = self.split not in TIME_SPLITS or self.split_seed == 0
+        require(seeded, "split_seed", self.split_seed, "a split by time has no seed")
         if self.split == "user_time":
             require(self.user is not None, "split", self.split, "needs data.user")
 

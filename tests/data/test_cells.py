@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from recsys.data import Label
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Chunk, Notation
-from recsys.data.encode.parsing import convert
+from recsys.data.encode.fields import convert
 from recsys.data.schema import Field
 from recsys.data.settings import Reading
 

@@ -89,7 +89,9 @@ def test_folders_and_globs(tmp_path):
         write(tmp_path / name, LOG)
 
     def found(pattern):
-        return [str(f.relative_to(tmp_path)) for f in find_files(f"{tmp_path}/{pattern}", "path")]
+        return [
+            str(f.relative_to(tmp_path)) for f in find_files(f"{tmp_path}/{pattern}", "path").files
+        ]
 
     assert found("") == found("**/*.csv") == ["day_2.csv", "day_10.csv", "more/day_1.csv"]
     assert found("day_?.csv") == ["day_2.csv"]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from recsys.data.cells.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed
 from recsys.data.read import lines
+from recsys.data.read.files import Listing
 from recsys.data.read.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
@@ -26,7 +27,7 @@ reuses_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixtu
 
 def read(path, names=NAMES, malformed=None, known=("y",), trim=True, **reading):
     paths = path if isinstance(path, list) else [path]
-    source = Source.of_files(paths, Reading(**reading), known)
+    source = Source.of_files(Listing(paths), Reading(**reading), known)
     rows = []
     for chunk in source.chunks(names, malformed or Malformed()):
         rows += zip(*(chunk.column(name).to_pylist() for name in names), strict=True)
@@ -188,7 +189,7 @@ def test_json_lines_of_every_shape_keep_their_order(tmp_path):
         '{"C/~": 9, "c": null}': [None, None, None, "9"],
     }
     write(tmp_path / "log", "\n\n".join(rows) + "\n")
-    source = Source.of_files([tmp_path / "log"], Reading())
+    source = Source.of_files(Listing([tmp_path / "log"]), Reading())
     assert source.names == ["a.b", "c", "C/~", "c.0"]
     names = ["a.b", "c", "c.0", "C/~"]
     assert read(tmp_path / "log", names, trim=False) == list(rows.values())
@@ -334,7 +335,7 @@ def test_a_late_euro_sign_is_windows_1252(tmp_path, monkeypatch):
 
 def test_a_byte_order_mark_decides_whatever_follows(tmp_path):
     write(tmp_path / "log", ("用" * 3000 + "\na\n").encode("utf-16"))
-    assert Source.of_files([tmp_path / "log"], Reading(header=True)).names == ["用" * 3000]
+    assert Source.of_files(Listing([tmp_path / "log"]), Reading(header=True)).names == ["用" * 3000]
     write(tmp_path / "log", "y\na\n\ud800b\n".encode("utf-16", "surrogatepass"))
     with pytest.raises(UserError, match="is not UTF-16"):
         read(tmp_path / "log")

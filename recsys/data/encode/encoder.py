@@ -19,7 +19,7 @@ from recsys.data.encode.rows import Rows
 from recsys.data.encode.scaling import Scaler
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
-from recsys.data.read.files import find_files
+from recsys.data.read.files import Listing, find_files
 from recsys.data.read.source import Source
 from recsys.data.schema import Schema
 from recsys.errors import UserError, require_one_of, suggest
@@ -118,7 +118,7 @@ class Encoder:
             rows, unseen = self.transforms.encode(parser.parse(chunk, Malformed())[0])
             yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
 
-    def _open(self, files: list[Path], columns: list[str]) -> Source:
+    def _open(self, files: Listing, columns: list[str]) -> Source:
         schema = self.transforms.schema
         reading = schema.reading
         optional = [str(label.column) for label in schema.labels.values()]

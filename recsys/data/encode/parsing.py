@@ -9,46 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, refuse
-from recsys.data.cells.numbers import labels, numbers
-from recsys.data.cells.times import times
-from recsys.data.cells.values import flags, ids, list_lengths, lists, spell_ids
+from recsys.data.cells.values import flags, list_lengths
+from recsys.data.encode.fields import Parsed, convert, floats
 from recsys.data.encode.vocabulary import IdIndex
 from recsys.data.read.source import Source
 from recsys.data.schema import Field, Schema, fields_of
 from recsys.errors import UserError
-
-Parsed = dict[Field, pa.Array]
-"""Ids are dictionary-encoded strings, lists are lists of strings, and the rest is numeric."""
-
-
-def floats(array: pa.Array) -> np.ndarray:
-    """With NaN where missing."""
-    return array.to_numpy(zero_copy_only=False)
-
-
-def length_of(parsed: Parsed) -> int:
-    return len(next(iter(parsed.values())))
-
-
-def convert(field: Field, chunk: Chunk) -> pa.Array:
-    cells, column, notation = chunk.column(field.column), field.column, chunk.notation
-    if field.label is not None:
-        return labels(cells, column, field.label, notation)
-    if field.kind == "id":
-        return ids(cells, notation)
-    if field.kind == "number":
-        return numbers(cells, column, notation)
-    if field.kind == "time":
-        return times(cells, column, notation)
-    if field.kind == "list":
-        return lists(cells, field.separator, notation, partial(spell_ids, notation=notation))
-
-    def weights(items: pa.Array) -> pa.Array:
-        values = numbers(items, column, notation)
-        refuse(np.isnan(floats(values)), "is a missing weight.")
-        return values
-
-    return lists(cells, field.separator, notation, weights)
 
 
 @dataclass(frozen=True)

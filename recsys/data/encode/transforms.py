@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.times import DAY, HOUR
 from recsys.data.cells.values import flags, list_lengths, offsets_of
+from recsys.data.encode.fields import Parsed, floats, length_of
 from recsys.data.encode.interactions import Events
-from recsys.data.encode.parsing import Parsed, Side, floats, length_of
+from recsys.data.encode.parsing import Side
 from recsys.data.encode.rows import RowFormat, Rows
 from recsys.data.encode.scaling import Scaler, bucket_rows
 from recsys.data.encode.vocabulary import Vocabulary

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, fold, shorten
-from recsys.data.cells.numbers import NEGATIVE, POSITIVE, label_words
+from recsys.data.cells.labels import NEGATIVE, POSITIVE, label_words
 from recsys.data.infer.describe import aligned, printable, uses
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, input_files

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import BadCells, Chunk
-from recsys.data.encode.parsing import convert, floats
+from recsys.data.encode.fields import convert, floats
 from recsys.data.infer.survey import Survey
 from recsys.data.schema import Field, Schema, fields_of
 

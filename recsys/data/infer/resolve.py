@@ -23,7 +23,7 @@ from recsys.data.schema import (
     public_name,
     table_of,
 )
-from recsys.data.settings import TABLE_KEYS, DataSettings, Feature, Label
+from recsys.data.settings import TABLE_KEYS, TIME_SPLITS, DataSettings, Feature, Label
 from recsys.errors import SettingError, UserError, require, require_one_of
 
 DEFAULT_HISTORY = 50
@@ -58,7 +58,7 @@ def resolve(
     surveys = _surveys(sources, set(wanted), whole, report)
     inferred = _infer(sources, unsettled, surveys, roles, earlier)
     builds = any(map(is_built, declared.values())) and {"user", "item"} <= set(roles)
-    if "time" not in roles and (settings.split != "random" or builds):
+    if "time" not in roles and (settings.split in TIME_SPLITS or builds):
         roles["time"] = _only_time(settings, inferred, sources)
     if "user" in roles:
         roles.setdefault("group", roles["user"])
@@ -204,7 +204,7 @@ def _only_time(settings: DataSettings, inferred: dict[str, Decision], sources: S
     times = [
         n for n, found in inferred.items() if found.reason == "times" and n not in sources.joined
     ]
-    need = "a built history" if settings.split == "random" else f"data.split={settings.split}"
+    need = f"data.split={settings.split}" if settings.split in TIME_SPLITS else "a built history"
     problem = f"{need} needs the column that orders the rows, from: "
     require(len(times) == 1, "time", None, problem + ", ".join(times or sources.log.names[:50]))
     return times[0]

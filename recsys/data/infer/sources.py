@@ -1,11 +1,10 @@
 """The files that settings name, opened, and the columns that they offer together."""
 
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 
 from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.read.delimited import DelimitedReader
-from recsys.data.read.files import find_files
+from recsys.data.read.files import Listing, find_files
 from recsys.data.read.source import Source
 from recsys.data.settings import PARTS, DataSettings, Join, Reading
 from recsys.errors import SettingError, require, suggest
@@ -14,13 +13,15 @@ ROLES = ("user", "item", "time", "group", "weight")
 PATH_KEYS = dict(zip(PARTS, ("path", "valid_path", "test_path"), strict=True))
 
 
-def input_files(settings: DataSettings) -> dict[str, list[Path]]:
-    """The files behind each setting that names some."""
+def input_files(settings: DataSettings, released: bool = False) -> dict[str, Listing]:
+    """The files behind each setting that names some. For `released`, see `find_files`."""
     problem = "name the log: a file, a folder or a glob"
     require(settings.path is not None, "path", settings.path, problem)
     paths = {key: getattr(settings, key) for key in PATH_KEYS.values()}
     paths |= {f"joins.{i}.path": join.path for i, join in enumerate(settings.joins)}
-    return {key: find_files(str(path), key) for key, path in paths.items() if path is not None}
+    return {
+        key: find_files(str(path), key, released) for key, path in paths.items() if path is not None
+    }
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class SideInput:
 
 
 class Sources:
-    def __init__(self, settings: DataSettings, files: dict[str, list[Path]]) -> None:
+    def __init__(self, settings: DataSettings, files: dict[str, Listing]) -> None:
         self.settings = settings
         self.reading = Reading(**{key.name: getattr(settings, key.name) for key in fields(Reading)})
         known = _mentioned(settings)
@@ -78,7 +79,7 @@ class Sources:
             require(not find_column(name, list(self.joined)), key, name, problem)
         return _find(key, name, self.names if joined else self.log.names, self.log)
 
-    def _open_side(self, join: Join, files: list[Path], setting: str) -> SideInput:
+    def _open_side(self, join: Join, files: Listing, setting: str) -> SideInput:
         key = _find(f"{setting}.key", join.key, self.log.names, self.log)
         reading = replace(self.reading, columns=join.columns, header=None, delimiter=None)
         source = Source.of_files(files, reading, [join.side_key or join.key])

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.values import flags
+from recsys.data.encode.fields import floats
 from recsys.data.encode.interactions import EVENT, sort_events
-from recsys.data.encode.parsing import floats
 from recsys.data.encode.scaling import NumberSummary
 from recsys.data.encode.transforms import Transforms, raw_ids
 from recsys.data.encode.vocabulary import (

@@ -20,6 +20,7 @@ from recsys.data.preparation.fitting import fit
 from recsys.data.preparation.staging import Staged
 from recsys.data.preparation.writing import write_rows
 from recsys.data.progress import Report, reporting
+from recsys.data.read.files import Listing
 from recsys.data.schema import Schema
 from recsys.data.settings import DataSettings
 from recsys.errors import SettingError, UserError, require
@@ -61,13 +62,13 @@ def prepare(
         ) from None
 
 
-def _identity(settings: DataSettings, files: dict[str, list[Path]]) -> dict[str, str]:
+def _identity(settings: DataSettings, files: dict[str, Listing]) -> dict[str, str]:
     """Files count by content, not name, and defaults not at all, so that new keys can come."""
     values, defaults = asdict(settings), asdict(DataSettings())
     for join in values["joins"]:
         del join["path"]
     changed = {key: json.dumps(values[key]) for key in defaults if values[key] != defaults[key]}
-    changed |= {key: f"content {content_digest(paths)}" for key, paths in files.items()}
+    changed |= {key: f"content {content_digest(found.files)}" for key, found in files.items()}
     return {f"data.{key}": value for key, value in changed.items()}
 
 
@@ -75,7 +76,7 @@ def _identity(settings: DataSettings, files: dict[str, list[Path]]) -> dict[str,
 class _Job:
     settings: DataSettings
     located: DataSettings
-    files: dict[str, list[Path]]
+    files: dict[str, Listing]
     identity: dict[str, str]
     earlier: Transforms | None
     drop_after: int | None

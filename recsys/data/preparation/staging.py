@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import CHUNK_ROWS, Malformed
-from recsys.data.encode.parsing import Parsed, Parser, Side, length_of
+from recsys.data.encode.fields import Parsed, length_of
+from recsys.data.encode.parsing import Parser, Side
 from recsys.data.engine import SpilledTable
 from recsys.data.infer.sources import PATH_KEYS, Sources
 from recsys.data.prefetch import ahead

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,23 @@ from recsys.errors import SettingError, suggest
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e).*|.*\.(md|crc)", re.IGNORECASE)
 
 
-def find_files(pattern: str, key: str) -> list[Path]:
-    """The files of a path, folder or glob, in natural order. `key` names the setting."""
+@dataclass(frozen=True)
+class Listing:
+    """What a path, folder or glob stands for."""
+
+    files: list[Path]
+    """In natural order."""
+    partitions: dict[Path, dict[str, str]] = field(default_factory=dict)
+    """The columns that folder names give a file, where it has any."""
+    notes: list[str] = field(default_factory=list)
+    """Lines for the user, about what was passed over."""
+
+
+def find_files(pattern: str, key: str, released: bool = False) -> Listing:
+    """`key` names the setting. `released` asks for the rule that runs of format 1 were read by."""
     path = Path(pattern).expanduser()
     if path.is_file():
-        return [path]
+        return Listing([path])
     # Path.glob takes no absolute pattern.
     matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     files = set()
@@ -25,7 +38,7 @@ def find_files(pattern: str, key: str) -> list[Path]:
             files.add(match)
     if not files or not pattern:
         raise SettingError(key, pattern, _why_nothing(path))
-    return sorted(files, key=lambda file: natural_order(str(file)))
+    return Listing(sorted(files, key=lambda file: natural_order(str(file))))
 
 
 def _data_files(folder: Path) -> list[Path]:

@@ -6,8 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, find_column
 from recsys.data.read.delimited import DelimitedReader
+from recsys.data.read.files import Listing
 from recsys.data.read.json_lines import JsonLinesReader
 from recsys.data.read.lines import TextFile
 from recsys.data.read.structured import LIBFM_LINE, FrameReader, LibfmReader, ParquetReader
@@ -31,23 +34,27 @@ class Source:
         self.has_delimited_text = any(isinstance(r, DelimitedReader) for r in readers.values())
         self.spellings: dict[str, str] = {}
         """Decimal marks and date orders that cells have shown, by column."""
+        self.index_columns: set[str] = set()
+        """The columns that the files mark as a mere numbering of their rows."""
+        self.warnings: list[str] = []
+        """What the last pass over the rows has to tell the user."""
 
     @classmethod
     def of_files(
         cls,
-        files: list[Path],
+        listing: Listing,
         reading: Reading,
         known: Collection[str] = (),
         optional: Collection[str] = (),
     ) -> "Source":
         """`known` columns help to find headers. A file with none may lack the `optional` ones."""
         readers: dict[Path, Reader] = {}
-        for path in files:
+        for path in listing.files:
             if reader := _open(path, reading, known, optional):
                 known = known if readers else (*known, *reader.names)
                 readers[path] = reader
         if not readers:
-            raise UserError(f"{files[0]} is empty.")
+            raise UserError(f"{listing.files[0]} is empty.")
         return cls(readers, reading)
 
     @classmethod
@@ -66,15 +73,22 @@ class Source:
         names: Sequence[str],
         malformed: Malformed,
         advance: Callable[[float], None] = lambda share: None,
+        optional: Collection[str] = (),
     ) -> Iterator[Chunk]:
-        """The columns `names`, under those names. `advance` hears the share read so far."""
-        matched = {path: _match(names, path, reader) for path, reader in self._readers.items()}
+        """The columns `names`, under those names. `advance` hears the share read so far.
+
+        Those that are `optional` are null in a file that lacks them.
+        """
+        matched = {
+            path: _match(names, optional, path, reader) for path, reader in self._readers.items()
+        }
         for done, (path, reader) in enumerate(self._readers.items()):
             hint = reader.layout.decimal_hint if isinstance(reader, DelimitedReader) else None
             notation = Notation(self.reading, hint, elsewhere=self.spellings)
             rows = 0
-            for chunk in reader.chunks(list(dict.fromkeys(matched[path])), malformed):
-                table = chunk.table.select(matched[path]).rename_columns(list(names))
+            for chunk in reader.chunks(list(dict.fromkeys(filter(None, matched[path]))), malformed):
+                columns = [chunk.table[it] if it else pa.nulls(len(chunk)) for it in matched[path]]
+                table = pa.table(columns, names=list(names))
                 chunk = replace(chunk, table=table, notation=notation)
                 rows += len(chunk)
                 advance((done + _share_read(reader, rows)) / len(self._readers))
@@ -90,11 +104,13 @@ def _share_read(reader: Reader, rows: int) -> float:
     return reader.file.bytes_read / reader.file.path.stat().st_size
 
 
-def _match(names: Sequence[str], path: Path, reader: Reader) -> list[str]:
+def _match(
+    names: Sequence[str], optional: Collection[str], path: Path, reader: Reader
+) -> list[str | None]:
     matched = []
     for name in names:
         found = find_column(name, reader.names)
-        if found is None:
+        if found is None and name not in optional:
             raise UserError(f"{path} has no column {name!r}. {suggest(name, reader.names)}")
         matched.append(found)
     return matched
