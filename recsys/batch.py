@@ -22,7 +22,7 @@ class Batch:
     numbers: Tensor
     """[B, numbers] float32, transformed and finite."""
     labels: Tensor
-    """[B, tasks] float32."""
+    """[B, tasks] float32; NaN where a row has no label for one of several tasks."""
     weights: Tensor
     """[B] float32 sample weights; 0 for padding."""
     mask: Tensor
@@ -40,6 +40,12 @@ class Batch:
     """[B] int64 positions in the catalog of users; -1 for padding and for strangers."""
     items: Tensor | None = None
     """[B] int64 positions in the catalog of items; -1 for padding and for strangers."""
+    labelled: tuple[tuple[int, float], ...] = ()
+    """Empty unless labels are missing. For each task, its global rows and their weight."""
+
+    def totals_of(self, task: int) -> tuple[int, float]:
+        """`total_rows` and `total_weight`, of the rows that have this task's label."""
+        return self.labelled[task] if self.labelled else (self.total_rows, self.total_weight)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         return replace(

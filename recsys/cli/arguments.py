@@ -110,6 +110,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="runs' folders")
     _with_output(report, "the page to write (default: RUN/report.html, or comparison.html)", False)
 
+    add("cache", "RECSYS_CACHE_DIR chooses the folder.").add_argument(
+        "--prune", action="store_true", help="remove the entries that no existing run uses"
+    )
+
     add("doctor")
     return parser, dict(subparsers.choices)
 

@@ -94,6 +94,14 @@ def report(runs: list[Path], output: Path | None) -> None:
         print(f"Wrote {write_report(runs, output or default)}")
 
 
+def cache(prune: bool) -> None:
+    """List the prepared data and downloads, or remove what no run uses."""
+    from recsys.cli.cache import describe_cache, prune_cache
+
+    if _is_first_rank():
+        print(prune_cache() if prune else describe_cache())
+
+
 def doctor() -> int:
     """Check versions, devices and a collective."""
     from recsys.cli.doctor import examine
@@ -105,13 +113,13 @@ def doctor() -> int:
 
 def _offer_config(path: Path, text: str) -> str:
     """Write a data config, but never over one that may hold a user's edits."""
-    try:
+    from recsys.storage import writing
+
+    with writing(path):
         if path.exists() and path.read_bytes() != text.encode():
             return f"\n{path} exists and is left as it is. For a fresh config add --output NEW.yaml"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8", newline="")
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}. Try --output.") from None
     return f"\nWrote {path}. Edit it, then: recsys train {shlex.quote(f'data={path}')}"
 
 

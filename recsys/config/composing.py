@@ -52,7 +52,17 @@ def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None)
     experiment = typed.pop("experiment", None)
     if not isinstance(experiment, str | None):
         raise SettingError("experiment", parsed(experiment), "must name one recipe.")
-    return _assemble([*library.layers(experiment), typed, *_table_layers(assignments)], library)
+    layers = library.layers(experiment)
+    layers += [_own_folder(experiment, layers), typed, *_table_layers(assignments)]
+    return _assemble(layers, library)
+
+
+def _own_folder(experiment: str | None, layers: Sequence[Tree]) -> Tree:
+    """A run's `config.yaml` stands for the run that it lies in, also after a copy or a move."""
+    path = Path(experiment or "").expanduser()
+    in_a_run = any((path.parent / name).exists() for name in ("checkpoints", "plan.json"))
+    stored = path.name == "config.yaml" and any("format" in layer for layer in layers)
+    return {"run_dir": str(path.parent)} if stored and in_a_run else {}
 
 
 def compose_data(path: str, arguments: Sequence[str], config_dir: str | Path | None = None) -> Any:

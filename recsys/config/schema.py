@@ -12,6 +12,7 @@ from recsys.embedding import Dtypes, Init, Placement
 from recsys.embedding.options import BackendName, Sharding
 from recsys.errors import require
 from recsys.optim import Rule, Schedule
+from recsys.storage import require_local
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 
 _WIDEST_TABLE = 65536
@@ -115,6 +116,8 @@ class Settings:
     def __post_init__(self) -> None:
         require_width("embedding_dim", self.embedding_dim)
         require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
+        for key, path in (("run_dir", self.run_dir), ("init_from", self.init_from)):
+            require_local(key, path or Path())
         if (runs := self.drop_ids_after) is not None:
             require(runs >= 1, "drop_ids_after", runs, "must be at least 1.")
             require(self.init_from is not None, "drop_ids_after", runs, "needs init_from=RUN.")

@@ -6,18 +6,31 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pooch
 from filelock import FileLock
 
-from recsys.storage import discard_drafts, drafting
+from recsys.data.progress import warn
+from recsys.storage import (
+    DamagedFileError,
+    Seal,
+    checksum_of_file,
+    discard_drafts,
+    drafting,
+    require_local,
+)
+
+_RUNS = "runs"
+_ALWAYS_READ_BYTES = 16 * 2**20
 
 
 def cache_dir() -> Path:
-    return (
-        Path(os.environ.get("RECSYS_CACHE_DIR") or pooch.os_cache("recsys")).expanduser().absolute()
-    )
+    folder = Path(os.environ.get("RECSYS_CACHE_DIR") or pooch.os_cache("recsys"))
+    require_local("RECSYS_CACHE_DIR", folder)
+    return folder.expanduser().absolute()
 
 
 def digest_of(value: object) -> str:
@@ -26,51 +39,90 @@ def digest_of(value: object) -> str:
 
 
 def content_digest(files: list[Path]) -> str:
-    return digest_of([_file_digest(file) for file in files])
+    return digest_of([_remembered(file, _sha256) for file in files])
 
 
-def _file_digest(file: Path) -> str:
-    """SHA-256, remembered for as long as the file's inode and times stay the same."""
-    status = file.stat()
-    stamp = (str(file.resolve()), status.st_ino, status.st_size, status.st_ctime_ns)
-    note = cache_dir() / "digests" / digest_of([*stamp, status.st_mtime_ns])
-    if note.exists() and len(known := note.read_text()) == 64:
-        return known
+def _sha256(file: Path) -> str:
     with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _remembered(file: Path, compute: Callable[[Path], str], ours: bool = False) -> str:
+    """A large file is read again only once its inode, size or times have changed."""
+    status = file.stat()
     # A file written just now could change again within one tick of the file system's clock.
-    if time.time() - status.st_ctime > 2:
+    settled = ours or time.time() - status.st_ctime > 2
+    if status.st_size <= _ALWAYS_READ_BYTES or not settled:
+        return compute(file)
+    stamp = [status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns]
+    return str(noted([compute.__name__, file.name, *stamp], lambda: compute(file)))
+
+
+def noted(key: object, compute: Callable[[], Any], folder: str = "digests") -> Any:
+    """A small value that JSON can hold, computed unless the cache has it under `key`."""
+    note = cache_dir() / folder / digest_of(key)
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_bytes())
+    value = compute()
+    with suppress(OSError):  # The cache may be read-only.
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
-    return digest
+        note.write_text(json.dumps(value))
+    return value
+
+
+def note_use(run: Path) -> None:
+    """Let `recsys cache` know of a run, whose own folder says which data it needs."""
+    path = str(run.resolve())
+    noted(path, lambda: path, _RUNS)
+
+
+def runs_noted() -> list[Path]:
+    runs = []
+    for note in sorted((cache_dir() / _RUNS).glob("*")):
+        with suppress(OSError, ValueError):
+            runs.append(Path(json.loads(note.read_bytes())))
+    return runs
+
+
+def verify(folder: Path) -> None:
+    """Raise `DamagedFileError` unless an entry is as it was made."""
+    try:
+        # Entries of format 1 have sizes, and no checksums.
+        seal = Seal(folder, json.loads((folder / "sizes.json").read_bytes()), {})
+    except (OSError, ValueError):
+        seal = Seal.of(folder)
+    seal.verify(lambda file: _remembered(file, checksum_of_file))
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        verify(folder)
+    except DamagedFileError:
+        return False
+    return True
+
+
+def lock_of(folder: Path) -> FileLock:
+    """Held by whoever makes or removes the entry."""
+    return FileLock(folder.with_suffix(".lock"))
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
     """Have `build` fill `folder`, unless that was done. It appears whole or not at all."""
-    if _is_whole(folder):
+    if is_whole(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if _is_whole(folder):
+    with lock_of(folder):
+        try:
+            verify(folder)
             return folder
+        except DamagedFileError as error:
+            if folder.exists():
+                warn(f"{error} It is made again.")
         discard_drafts(folder.parent, folder.name)
         shutil.rmtree(folder, ignore_errors=True)
         with drafting(folder) as draft:
             draft.mkdir()
             build(draft)
-            _note_sizes(draft)
+            Seal.put_on(draft, checksum_of=lambda it: _remembered(it, checksum_of_file, ours=True))
     return folder
-
-
-def _note_sizes(folder: Path) -> None:
-    files = [file for file in folder.rglob("*") if file.is_file()]
-    sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
-    (folder / "sizes.json").write_text(json.dumps(sizes))
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        sizes = json.loads((folder / "sizes.json").read_text())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False

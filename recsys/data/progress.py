@@ -1,5 +1,6 @@
-"""How far preparation has got: a bar on a terminal, and a line now and then elsewhere."""
+"""What the data stages tell the user: how far they have got, and warnings."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +15,24 @@ Report = Callable[[str, float], None]
 _SECONDS_BETWEEN_LINES = 10
 
 
+def tell(text: str) -> None:
+    """On the first rank alone, since all ranks may read the same file."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    tell(f"Warning: {text}")
+
+
+def printable(text: str) -> str:
+    """Users' text, unable to steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 @contextmanager
 def reporting(shown: bool) -> Iterator[Report]:
+    """A bar on a terminal, and a line now and then elsewhere."""
     if not shown:
         yield lambda stage, share: None
     elif sys.stderr.isatty():

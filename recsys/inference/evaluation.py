@@ -32,6 +32,16 @@ class Evaluation:
     """That metric, signed so that higher is better."""
     curves: dict[str, Any] = field(default_factory=dict)
     """For each binary task, `roc` and `calibration` in at most 200 points."""
+    collapsed: list[str] = field(default_factory=list)
+    """The tasks for which all rows got one score."""
+
+    def warn_if_collapsed(self, rows: object) -> None:
+        if self.collapsed:
+            comm.warn(
+                f"The model gives every row of {rows} the same score for "
+                f"{', '.join(self.collapsed)}. Look for a learning rate that is 0 or far too high, "
+                "a constant init, or ids that are all unknown."
+            )
 
 
 class Evaluator(Protocol):
@@ -50,10 +60,11 @@ def evaluate_file(trained: Trained, evaluator: Evaluator, file: str | Path) -> d
             unseen.update(encoded.unseen)
             yield from encoded.batches(BATCH_SIZE, comm.rank(), comm.world_size())
 
-    metrics = evaluator.evaluate(trained.module, batches(), "test").metrics
-    comm.say(f"{file}: {figures(metrics, digits=5)}")
+    result = evaluator.evaluate(trained.module, batches(), "test")
+    comm.say(f"{file}: {figures(result.metrics, digits=5)}")
     say_unseen(unseen)
-    return metrics
+    result.warn_if_collapsed(file)
+    return result.metrics
 
 
 def evaluate_parts(
@@ -62,8 +73,10 @@ def evaluate_parts(
     """The metrics under `valid` and `test`, where the run has such rows."""
     parts = {}
     for part, loader in _loaders(trained, dataset_of).items():
-        parts[part] = evaluator.evaluate(trained.module, loader, part).metrics
+        result = evaluator.evaluate(trained.module, loader, part)
+        parts[part] = result.metrics
         comm.say(f"{part}: {figures(parts[part], digits=5)}")
+        result.warn_if_collapsed(f"the {part} part")
     return parts
 
 

@@ -1,6 +1,7 @@
 """Writing an export, which `serving` reads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from recsys.models.spec import model_spec
 from recsys.serving.export import ENCODER, FORMAT, MANIFEST, WEIGHTS, table_layout
 from recsys.serving.lookup import StoredTable
 from recsys.sharding import ShardedTables
+from recsys.storage import Seal
 
 _VALUES_AT_ONCE = 2**23
 
@@ -30,6 +32,7 @@ def export(trained: Trained, folder: Path, int8: bool) -> None:
     on_writer(folder, _require_unused, folder)
     with staged(folder) as draft:
         _write(draft, trained.model, trained.tables, trained.encoder, int8)
+        on_writer(folder, Seal.put_on, draft, [WEIGHTS])
     size = on_writer(folder, lambda: (folder / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
 
@@ -56,7 +59,7 @@ def _write(folder: Path, model: Model, tables: ShardedTables, encoder: Encoder, 
         folder.mkdir()
         manifest = {"model": model_spec(model), "int8": sorted(small)}
         FORMAT.write(folder / MANIFEST, manifest, indent=2)
-        encoder.save(folder / ENCODER)
+        replace(encoder, trained_on=None).save(folder / ENCODER)
         file = TensorFile(folder / WEIGHTS, layout)
         for name, tensor in dense.items():
             file.append(name, tensor)
@@ -64,7 +67,7 @@ def _write(folder: Path, model: Model, tables: ShardedTables, encoder: Encoder, 
     def append(name: str, rows: Tensor) -> None:
         table = StoredTable.quantized(rows) if name in small else StoredTable(rows)
         for part, tensor in vars(table).items():
-            if tensor is not None:
+            if isinstance(tensor, Tensor):
                 file.append(f"tables.{name}.{part}", tensor)
 
     on_writer(folder, begin)

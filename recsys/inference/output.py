@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from recsys import comm
 from recsys.errors import UserError
-from recsys.storage import Draft, writing
+from recsys.storage import Draft, require_local, writing
 
 T = TypeVar("T")
 
@@ -29,6 +29,7 @@ def on_writer(path: Path, work: Callable[..., T], *args: Any) -> T:
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A path for rank 0 to write to, which becomes `path` on success. All ranks must call."""
+    require_local("The output", path)
     draft = comm.on_rank_zero(lambda: Draft.of(path.resolve()))
     try:
         yield draft.path

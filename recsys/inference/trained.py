@@ -21,6 +21,7 @@ from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.export import is_export, read_export
 from recsys.serving.scorer import BATCH_SIZE
+from recsys.serving.weight_file import AT_ONCE
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 
 PlacementsOf = Callable[[Path, Iterable[str]], dict[str, Placement]]
@@ -54,6 +55,8 @@ def open_trained(
 
 def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
     export = read_export(folder, cls)
+    if export.verified != AT_ONCE:
+        comm.say(f"{folder} is verified {export.verified}.")
     # Marks the device for a model that has no dense weight.
     export.model.register_buffer("_device_marker", torch.empty(0), persistent=False)
     return Trained(folder, export.model, export.model.to(device), export.encoder, device)

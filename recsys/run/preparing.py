@@ -1,6 +1,8 @@
 """From the `data` settings to a prepared data set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from recsys import comm, data
@@ -8,7 +10,14 @@ from recsys.comm import say
 from recsys.config import Config, DescribedData, compose
 from recsys.config.building import blame
 from recsys.data.encode.encoder import Encoder
+from recsys.data.preparation.job import one_message, parentage, prepare_again, prepare_pinned
+from recsys.data.preparation.origin import Origin
+from recsys.data.preparation.pinning import IdColumn
+from recsys.embedding import Pretrained
+from recsys.embedding.init.vector_files import VectorFile
 from recsys.errors import SettingError, UserError
+from recsys.run.stored import stored_data
+from recsys.runs.checkpoint.identity import require_same
 from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.store import best_checkpoint
 
@@ -25,24 +34,57 @@ def prepare(overrides: Sequence[str] = (), *, config_dir: str | Path | None = No
 
 def prepared_folder(config: Config) -> Path:
     """Prepare on rank 0, unless the cache has the result. All ranks must call."""
-    folder = comm.on_rank_zero(
-        lambda: prepare_here(config.data, config.init_from, config.drop_ids_after)
-    )
+    folder = comm.on_rank_zero(lambda: _prepare_here(config))
     comm.together(lambda: _require_visible(folder))
     return folder
 
 
-def prepare_here(
-    settings: data.DataSettings | DescribedData, init_from: Path | None, drop_after: int | None
-) -> Path:
+def _prepare_here(config: Config) -> Path:
+    settings = config.data
     if isinstance(settings, DescribedData):
         raise UserError(
             "data=described has sizes but no rows, which is enough for `recsys plan` only. "
             "To train, choose a data set, such as data=file data.path=FILE data.label=COLUMN."
         )
-    previous = Encoder.load(starting_point(init_from).encoder_folder) if init_from else None
+    if (run := config.run_dir) and (begun := stored_data(run)):
+        encoder, then = begun
+        with blame("data"), one_message():
+            origin = Origin.of(settings, encoder.released)
+        require_same(run, then, origin.identity | _parent_now(config, then))
+        with blame("data"):
+            return prepare_again(origin, then, encoder)
+    previous = _encoder_of(config.init_from) if config.init_from else None
+    vectors = partial(_vectors_by_id, config)
     with blame("data"):
-        return data.prepare(settings, previous=previous, drop_after=drop_after)
+        return prepare_pinned(settings, previous, config.drop_ids_after, vectors)
+
+
+def _parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
+    """A run that has a checkpoint needs its parent no more. But it can't be given another."""
+    before = then.get("init_from")
+    if config.init_from is None:
+        return {"init_from": before} if before else {}
+    try:
+        return {"init_from": parentage(_encoder_of(config.init_from), config.drop_ids_after)}
+    except UserError:
+        same = before and before.endswith(f"drop_after={config.drop_ids_after}")
+        given = f"{config.init_from}, drop_after={config.drop_ids_after}"
+        return {"init_from": before if before and same else given}
+
+
+def _encoder_of(init_from: Path) -> Encoder:
+    return Encoder.load(starting_point(init_from).encoder_folder)
+
+
+def _vectors_by_id(config: Config, table: str) -> list[IdColumn]:
+    columns = []
+    for name in (table, f"{table}_linear"):
+        with suppress(UserError):  # Planning reports it, if the model has such a table.
+            init = config.tables[name].init
+            if isinstance(init, Pretrained) and init.id_column is not None:
+                path = VectorFile(init.path, init.key, init.id_column).path
+                columns.append(IdColumn(path, init.id_column))
+    return columns
 
 
 def starting_point(init_from: Path) -> Checkpoint:

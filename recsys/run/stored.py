@@ -1,15 +1,22 @@
-"""What scoring needs from a run's folder beside its checkpoints."""
+"""What scoring and continuing need from a run's folder beside its weights."""
 
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
 from recsys import comm
+from recsys.config.building import blame
 from recsys.config.stored import StoredConfig
 from recsys.data import Dataset
+from recsys.data.cache import cache_dir, is_whole, note_use
+from recsys.data.encode.encoder import Encoder
+from recsys.data.preparation.job import one_message, prepare_again
+from recsys.data.preparation.origin import Origin
 from recsys.embedding import Placement
 from recsys.errors import UserError
-from recsys.run.preparing import prepare_here
+from recsys.runs.checkpoint.identity import of_data
+from recsys.runs.checkpoint.manifest import ENCODER
+from recsys.runs.checkpoint.store import CheckpointStore
 from recsys.runs.data_note import DataNote
 
 
@@ -26,17 +33,39 @@ def placements_of(run: Path, tables: Iterable[str]) -> dict[str, Placement]:
     return {name: stored.placement(name) for name in tables}
 
 
+def stored_data(run: Path) -> tuple[Encoder, dict[str, str]] | None:
+    """The encoder of a run that has begun, and the identity of its data. One rank calls."""
+    store = CheckpointStore(run)
+    if checkpoint := store.stored_encoder():
+        return Encoder.load(checkpoint.folder / ENCODER), of_data(checkpoint.identity)
+    if checkpoint := store.newest():
+        with contextlib.suppress(UserError):
+            return Dataset(DataNote.read(run).folder).encoder, of_data(checkpoint.identity)
+    return None
+
+
 def _find_dataset(run: Path) -> Path:
     note = DataNote.read(run)
-    folder, start = note.folder, note.working_directory
-    if not folder.is_dir():
-        stored = StoredConfig((run / "config.yaml").resolve())
-        with contextlib.chdir(start if start.is_dir() else Path.cwd()):
-            settings = map(stored.setting, ("data", "init_from", "drop_ids_after"))
-            folder = prepare_here(*settings).resolve()
-    if Dataset(folder).fingerprint != note.fingerprint:
-        raise UserError(
-            f"The data that {run} trained on has changed since, so its parts cannot be told "
-            "apart any more. Name a file to work on instead."
-        )
-    return folder
+    note_use(run)
+    for folder in (note.folder, cache_dir() / "prepared" / note.folder.name):
+        if is_whole(folder) and Dataset(folder).fingerprint == note.fingerprint:
+            return folder
+    if (begun := stored_data(run)) is None:
+        raise UserError(f"{run} has no whole checkpoint to prepare its data again from.")
+    encoder, then = begun
+    settings = StoredConfig(run / "config.yaml").setting("data")
+    problems = []
+    # Relative paths start from where the run was launched, unless it has moved with its data.
+    for start in filter(Path.is_dir, (note.working_directory, Path.cwd())):
+        try:
+            with contextlib.chdir(start), blame("data"), one_message():
+                origin = Origin.of(settings, encoder.released)
+                if origin.identity == {key: then[key] for key in then if key != "init_from"}:
+                    return prepare_again(origin, then, encoder)
+            problems.append("has changed since")
+        except UserError as error:
+            problems.append(f"can't be read ({error})")
+    raise UserError(
+        f"The data that {run} trained on {problems[0]}, so its parts cannot be told apart any "
+        "more. Name a file to work on instead."
+    )

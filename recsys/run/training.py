@@ -9,6 +9,7 @@ from recsys import comm
 from recsys.comm import say
 from recsys.config import Config, compose
 from recsys.data import Dataset
+from recsys.data.cache import note_use
 from recsys.data.load.loader import Loader
 from recsys.models.spec import model_spec
 from recsys.run.planning import make_model, plan_tables, this_cluster
@@ -92,6 +93,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 folder.describe(config.to_yaml(tables.shapes, folder.path), plan)
                 note = DataNote(data_folder.resolve(), dataset.fingerprint, Path.cwd())
                 comm.on_rank_zero(lambda: note.write(folder.path))
+                comm.on_rank_zero(lambda: note_use(folder.path))
                 say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
                 yield trainer
 

@@ -1,6 +1,6 @@
 """Read-only tables, and stand-ins for TorchRec's collections that look rows up in them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +26,8 @@ class StoredTable:
     weight: Tensor
     scale: Tensor | None = None
     offset: Tensor | None = None
+    before_reading: Callable[[Tensor], None] | None = None
+    """Hears which rows are about to be read, and raises if they are damaged."""
 
     @classmethod
     def quantized(cls, weight: Tensor) -> "StoredTable":
@@ -38,6 +40,8 @@ class StoredTable:
     def rows(self, ids: Tensor) -> Tensor:
         """[ids, width] on the ids' device. The table itself stays in its mapped file."""
         index = ids.to(self.weight.device)
+        if self.before_reading is not None:
+            self.before_reading(index)
         rows = self.weight.index_select(0, index)
         if self.scale is not None and self.offset is not None:
             rows = rows * self.scale[index, None] + self.offset[index, None]

@@ -22,9 +22,15 @@ class Scorer:
         self._model, self._encoder = export.model, export.encoder
 
     @classmethod
-    def load(cls, folder: str | Path, model_class: type[Model] | None = None) -> "Scorer":
-        """Tables are mapped, not read. A model of your own needs its class handed in."""
-        return cls(read_export(Path(folder), model_class))
+    def load(
+        cls, folder: str | Path, model_class: type[Model] | None = None, *, verify_all: bool = False
+    ) -> "Scorer":
+        """Tables are mapped, not read. A model of your own needs its class handed in.
+
+        A damaged file raises `UserError`. Above 1 GiB of weights, a table's rows are verified
+        when `score` first needs them, or here with `verify_all`.
+        """
+        return cls(read_export(Path(folder), model_class, verify_all))
 
     @property
     def tasks(self) -> list[str]:

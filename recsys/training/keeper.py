@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recsys import comm
-from recsys.errors import UserError
-from recsys.runs.checkpoint.identity import differences, identity_of
+from recsys.runs.checkpoint.identity import identity_of, require_same
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.state import restore
 from recsys.runs.checkpoint.store import Saveable
@@ -59,6 +58,7 @@ class Keeper:
         self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
 
     def resume(self) -> Progress | None:
+        comm.on_rank_zero(lambda: self._store.mend_encoders(self._encoder))
         checkpoint = self._store.load_newest(self._load)
         self._saved = checkpoint.progress if checkpoint else None
         return copy.deepcopy(self._saved)
@@ -83,16 +83,6 @@ class Keeper:
         return best
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        if changed := differences(checkpoint.identity, self.identity):
-            raise UserError(
-                "\n".join(
-                    [
-                        f"run_dir={self._run} holds a run that cannot continue with these changes:",
-                        *changed,
-                        "Undo them, or choose a new run_dir. "
-                        f"Add init_from={self._run} to start that one from this run's weights.",
-                    ]
-                )
-            )
+        require_same(self._run, checkpoint.identity, self.identity)
         restore(checkpoint, self._tables)
         restore_optimizer(checkpoint, self._optimizer)

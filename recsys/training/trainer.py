@@ -53,6 +53,7 @@ class Trainer:
         self._total, self._epoch = step.total, step.loader.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch
         self._progress = Progress()
+        self._collapsed: list[str] = []
 
     def resume(self) -> bool:
         """Load the run's newest good checkpoint. False if it has none."""
@@ -175,6 +176,9 @@ class Trainer:
         result = step.objective.evaluate(step.model, batches, part)
         if not math.isfinite(result.score):
             raise diverged(f"The model's outputs on the {part} part are not finite")
+        if result.collapsed != self._collapsed:
+            result.warn_if_collapsed(f"the {part} part")
+        self._collapsed = result.collapsed
         return result
 
     def _save(self) -> None:

@@ -1,6 +1,8 @@
 """The cache, the synthetic log and the named sets."""
 
 import hashlib
+import math
+import os
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,8 +20,8 @@ from sklearn.metrics import roc_auc_score
 
 from recsys.config import build_option
 from recsys.data import Dataset, DataSettings, Download, PublicSet, Synthetic, prepare
+from recsys.data import cache as caching
 from recsys.data.preparation import job
-from recsys.data.read.files import find_files
 from recsys.errors import UserError
 from tests.data.helpers import NO_SPLIT, contents, prepared, write
 
@@ -42,10 +45,50 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, cache):
         assert [k for k, v in other.identity.items() if first.identity.get(k) != v] == [key]
 
 
-def test_a_damaged_cache_is_made_again(tmp_path, cache):
-    first = prepared(write(tmp_path / "a.csv", LOG))
-    (first.folder / "train.bin").write_bytes(b"")
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: bytes(len(data)), None])
+@pytest.mark.parametrize("name", ["train.bin", "encoder/vocabulary-0.arrow", "checksums.json"])
+def test_a_damaged_cache_is_made_again(tmp_path, cache, capsys, name, damage):
+    folder = prepared(write(tmp_path / "a.csv", LOG)).folder
+    file = folder / name
+    file.write_bytes(damage(file.read_bytes().rstrip(b"\n"))) if damage else file.unlink()
+    with pytest.raises(UserError, match=name):
+        Dataset(folder)
     assert contents(prepared(tmp_path / "a.csv"))["a"] == ["p", "q", "p"]
+    assert f"{name} is damaged or missing" in capsys.readouterr().err
+
+
+def test_a_large_file_is_verified_again_only_once_it_has_been_touched(tmp_path, cache, monkeypatch):
+    read, checksum_of_file = [], caching.checksum_of_file
+    monkeypatch.setattr(caching, "_ALWAYS_READ_BYTES", -1)
+    monkeypatch.setattr(caching, "time", SimpleNamespace(time=lambda: math.inf))
+    monkeypatch.setattr(
+        caching, "checksum_of_file", lambda f: read.append(f.name) or checksum_of_file(f)
+    )
+    folder = prepared(write(tmp_path / "a.csv", LOG)).folder
+    assert prepared(tmp_path / "a.csv").folder == folder and read.count("train.bin") == 1
+    (folder / "train.bin").write_bytes(bytes((folder / "train.bin").stat().st_size))
+    os.utime(folder / "train.bin", (0, 0))
+    with pytest.raises(UserError, match=r"train\.bin.*fails its checksum"):
+        Dataset(folder)
+
+
+@pytest.mark.parametrize("then", [LOG + "r,1\n", LOG.replace("q", "r"), LOG + '"r', None])
+def test_a_file_that_changes_while_it_is_read_leaves_no_entry(tmp_path, cache, monkeypatch, then):
+    path, staged = tmp_path / "a.csv", job.Staged
+
+    def change_first(*arguments):
+        status = path.stat()
+        if then is None:
+            path.unlink()
+        else:
+            write(path, then)
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return staged(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while it was"):
+        patch.setattr(job, "Staged", change_first)
+        prepared(write(path, LOG))
+    assert contents(prepared(write(path, LOG)))["a"] == ["p", "q", "p"]
 
 
 def test_jobs_that_start_together_prepare_once(tmp_path, cache, monkeypatch):
@@ -81,22 +124,6 @@ def test_a_full_disk_is_one_message_and_leaves_nothing(tmp_path, cache, monkeypa
     with pytest.raises(UserError, match=r"No space left.*RECSYS_CACHE_DIR"):
         prepared(write(tmp_path / "a.csv", LOG))
     assert not any(path.is_dir() for path in (cache / "prepared").iterdir())
-
-
-def test_folders_and_globs(tmp_path):
-    (tmp_path / "more").mkdir()
-    for name in ("day_10.csv", "day_2.csv", "more/day_1.csv", "_SUCCESS", ".hidden", "README.txt"):
-        write(tmp_path / name, LOG)
-
-    def found(pattern):
-        return [
-            str(f.relative_to(tmp_path)) for f in find_files(f"{tmp_path}/{pattern}", "path").files
-        ]
-
-    assert found("") == found("**/*.csv") == ["day_2.csv", "day_10.csv", "more/day_1.csv"]
-    assert found("day_?.csv") == ["day_2.csv"]
-    with pytest.raises(UserError, match=r"no such file.*Did you mean 'day_2.csv'"):
-        found("dey_2.csv")
 
 
 def test_the_synthetic_log_knows_its_best_auc():

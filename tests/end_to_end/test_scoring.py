@@ -17,6 +17,7 @@ from recsys.errors import UserError
 from recsys.run import train
 from recsys.run.scoring import evaluate, export, predict, recommend
 from recsys.serving import Scorer
+from recsys.storage import Seal
 from tests.models.planted import TASTES, planted_rows, write_data_config, write_log
 from tests.ranks import run_ranks
 
@@ -183,11 +184,18 @@ def test_mistakes_get_one_message_on_every_rank_and_lose_nothing(folder, tmp_pat
     assert out.read_text() == "earlier"
 
 
+def seal_again(folder):
+    """As whoever hands over a foreign export can."""
+    (folder / "checksums.json").unlink()
+    Seal.put_on(folder, ["model.safetensors"])
+
+
 def edit_manifest(change):
     def edit(folder):
         manifest = json.loads((folder / "model.json").read_text())
         change(manifest)
         (folder / "model.json").write_text(json.dumps(manifest))
+        seal_again(folder)
 
     return edit
 
@@ -196,12 +204,13 @@ def drop_a_tensor(folder):
     tensors = load_file(folder / "model.safetensors")
     del tensors["dense.head.linear.bias"]
     save_file(tensors, folder / "model.safetensors")
+    seal_again(folder)
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest(lambda m: m.update(format=2)), "Upgrade recsys"),
+        (edit_manifest(lambda m: m.update(format=3)), "Upgrade recsys"),
         (
             edit_manifest(lambda m: m["model"].update({"model._target_": "planted_code.X"})),
             "never imports",
@@ -210,7 +219,8 @@ def drop_a_tensor(folder):
         (edit_manifest(lambda m: m["model"].update({"tables.user.dim": 8})), "tables.user.weight"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "damaged"),
         (lambda folder: (folder / "model.json").write_text("[]"), "damaged"),
-        (lambda folder: (folder / "model.json").unlink(), "not an export"),
+        (lambda folder: (folder / "model.json").unlink(), "model.json is damaged or missing"),
+        (shutil.rmtree, "not an export"),
         (drop_a_tensor, "dense.head.linear.bias"),
     ],
 )

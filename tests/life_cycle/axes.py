@@ -12,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recsys.config import options
-from recsys.data.settings import Kind, LabelKind
+from recsys.data.settings import Kind, LabelKind, Split
 from recsys.embedding.options import BackendName, Sharding
 from tests.life_cycle import own
 from tests.life_cycle.stages import Life
@@ -29,7 +29,8 @@ AXES = {
     "backend": get_args(BackendName),
     "sharding": get_args(Sharding),
     "feature": get_args(Kind),
-    "label": [*get_args(LabelKind), "several", "none"],
+    "label": [*get_args(LabelKind), "several", "some missing", "none"],
+    "split": get_args(Split),
     "ranks": [1, 2, 3],
 }
 PLAIN = {
@@ -43,6 +44,7 @@ PLAIN = {
     "sharding": "auto",
     "feature": "id",
     "label": "binary",
+    "split": "random",
     "ranks": 2,
 }
 MODELS = group_classes("model") | {"custom": own.Ranker}
@@ -53,7 +55,12 @@ _FBGEMM_ON_A_CPU = ("sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagr
 
 REFUSED = [
     ("label", ["none"], "model", [m for m in MODELS if MODELS[m].trained_on == "labels"]),
-    ("label", ["several"], "model", [*_FIRST_ORDER, "logistic_regression", "final_mlp"]),
+    (
+        "label",
+        ["several", "some missing"],
+        "model",
+        [*_FIRST_ORDER, "logistic_regression", "final_mlp"],
+    ),
     ("sharding", _BY_COLUMN, "optimizer", [r for r in _RULES if not _RULES[r].elementwise]),
     ("sharding", ["table_row_wise", "table_column_wise", "grid"], "model", ["din"]),
     ("backend", ["cpu"], "optimizer", ["custom"]),
@@ -77,6 +84,7 @@ _LABELS = {
     "binary": ["data.label=clicked"],
     "regression": ["data.label=spent", "data.label_kind=regression"],
     "several": ["data.labels={clicked:{kind:binary},spent:{kind:regression}}"],
+    "some missing": ["data.labels={clicked:{kind:binary},stayed:{kind:regression}}"],
     "none": [],
 }
 _NEEDS = {
@@ -113,6 +121,7 @@ def write_files(folder):
             "clicked": (item % 2) ^ (rng.random(rows) < 0.2),
             "spent": (5 * item + rng.normal(size=rows)).round(2),
         }
+        columns["stayed"] = pa.array(columns["spent"], mask=columns["clicked"] == 0)
         pyarrow.csv.write_csv(pa.table(columns), folder / name)
 
     write("log.csv", rng.integers(20, size=120), np.arange(120), items=17)
@@ -136,7 +145,10 @@ def settings_of(case, folder):
         *("data.user=user", "data.item=item", "data.time=time", "data.infer=false"),
         f"data.features.extra={_FEATURES[case['feature']]}",
         *_LABELS[case["label"]],
+        f"data.split={case['split']}",
         *("device=cpu", "trainer.batch_size=10", "optimizer.lr=0.05"),
+        # Where all rows look alike the gradients are mere rounding, which Adam would blow up.
+        "dense_optimizer.eps=1e-3",
         *[f"embedding_dim={WIDTH}"] * (not linear_only),
         *(f"{key}={case[key]}" for key in ("model", "optimizer", "dtype", "placement")),
         *(f"{key}={case[key]}" for key in ("backend", "sharding")),

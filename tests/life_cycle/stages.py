@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,7 +119,10 @@ def _train_and_stop(life):
         stopped = _scores_in_training(trainer, life)
         for arguments in trainer.step.batches(STOP, END):
             trainer.step.take(*arguments)
-        return {"stopped": stopped, "unbroken": _scores_in_training(trainer, life)}
+        unbroken = _scores_in_training(trainer, life)
+    # The run must go on with what it has stored itself.
+    comm.on_rank_zero(lambda: shutil.rmtree(DataNote.read(trainer.folder.path).folder))
+    return {"stopped": stopped, "unbroken": unbroken}
 
 
 def _go_on(life):

@@ -19,28 +19,30 @@ def label_words(cells: pa.Array, notation: Notation) -> pa.Array:
 
 
 def labels(cells: pa.Array, column: str, label: Label, notation: Notation) -> pa.Array:
-    """float64: the number itself for regression, else 1 or 0."""
+    """float64: the number itself for regression, else 1 or 0. NaN where missing."""
     if label.kind == "regression" or label.at_least is not None:
         values = numbers(cells, column, notation).to_numpy(zero_copy_only=False)
-        refuse(np.isnan(values), "is a missing label.")
-        return pa.array(values if label.at_least is None else (values >= label.at_least) * 1.0)
+        if label.at_least is not None:
+            values = np.where(np.isnan(values), np.nan, values >= label.at_least)
+        return pa.array(values)
 
     def classes(distinct: pa.Array) -> pa.Array:
         words = label_words(distinct, notation)
-        refuse(flags(pc.equal(words, "")), "is a missing label.")
+        missing = flags(pc.equal(words, ""))
         if label.positive is not None:
-            return pc.is_in(words, label_words(pa.array([str(label.positive)]), notation))
+            positive = pc.is_in(words, label_words(pa.array([str(label.positive)]), notation))
+            return pa.array(np.where(missing, np.nan, flags(positive)))
         words = pc.replace_substring(words, "\u2212", "-")
         problem = (
             "is not a binary label (0/1, -1/1, true/false or yes/no). For other values set "
             "data.label_positive, data.label_at_least or data.label_kind=regression."
         )
-        refuse(~flags(pc.is_in(words, pa.array(POSITIVE + NEGATIVE))), problem)
+        refuse(~missing & ~flags(pc.is_in(words, pa.array(POSITIVE + NEGATIVE))), problem)
         for word in ("0", "-1"):
             here = flags(pc.equal(words, word))
             if here.any() and notation.learned.setdefault(f"negative of {column}", word) != word:
                 problem = "makes three classes: -1, 0 and 1. Set data.label_at_least."
                 refuse(here, problem, skippable=False)
-        return pc.is_in(words, pa.array(POSITIVE))
+        return pa.array(np.where(missing, np.nan, flags(pc.is_in(words, pa.array(POSITIVE)))))
 
-    return by_distinct(cells, classes).dictionary_decode().cast(pa.float64())
+    return by_distinct(cells, classes).dictionary_decode()

@@ -14,11 +14,13 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, find_column
 from recsys.data.encode.interactions import Events
-from recsys.data.encode.parsing import Parser, Side
+from recsys.data.encode.parsing import Parser, Side, parser_for
+from recsys.data.encode.row_sample import RowSample
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.scaling import Scaler
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
+from recsys.data.progress import tell, warn
 from recsys.data.read.files import Listing, find_files
 from recsys.data.read.source import Source
 from recsys.data.schema import Schema
@@ -29,7 +31,7 @@ from recsys.storage import Format
 if TYPE_CHECKING:
     from recsys.batch import Batch
 
-FORMAT = Format(1)
+FORMAT = Format(2)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,11 @@ class Encoder:
     features: Features
     fingerprint: str
     """That of the data set it was fitted to."""
+    log_columns: Sequence[str] = ()
+    trained_on: RowSample | None = None
+    """Of the training rows of this data set and of those that it was warm-started from."""
+    released: bool = False
+    """Whether it was fitted in format 1, which had other rules for its files and rows."""
 
     def read(
         self, source: Any, *, labels: bool = False, keep: Sequence[str] = ()
@@ -107,16 +114,25 @@ class Encoder:
         `labels` also reads labels, weights and groups. `keep` names raw columns to carry along.
         """
         schema = self.transforms.schema
-        parser = Parser(schema, schema.fields(labels), self.transforms.sides)
-        columns = list(dict.fromkeys([*parser.columns, *keep]))
         if isinstance(source, str | os.PathLike):
-            opened = self._open(find_files(os.fspath(source), "file"), columns)
+            files = find_files(os.fspath(source), "file")
+            for note in files.notes:
+                tell(note)
+            needed = Parser(schema, schema.fields(labels), self.transforms.sides).columns
+            opened = self._open(files, list(dict.fromkeys([*needed, *keep])))
         else:
             opened = Source.of_frame(source, schema.reading)
+        parser = parser_for(opened, schema, self.transforms.sides, labels, set(self.log_columns))
+        if labels and parser.counts_once:
+            tell(
+                f"{opened.path} has no column {schema.roles['weight']!r}, so each row counts once."
+            )
         opened.spellings.update(self.transforms.spellings)
-        for chunk in opened.chunks(columns, Malformed()):
+        for chunk in opened.chunks(list(dict.fromkeys([*parser.columns, *keep])), Malformed()):
             rows, unseen = self.transforms.encode(parser.parse(chunk, Malformed())[0])
             yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
+        for warning in opened.warnings:
+            warn(warning)
 
     def _open(self, files: Listing, columns: list[str]) -> Source:
         schema = self.transforms.schema
@@ -126,7 +142,8 @@ class Encoder:
             # A delimiter that was set for the training files needn't be that of these.
             with suppress(UserError):
                 given = Source.of_files(files, reading, columns, optional)
-                if all(find_column(column, given.names) for column in columns):
+                weight = schema.roles.get("weight")
+                if all(find_column(name, given.names) for name in columns if name != weight):
                     return given
         return Source.of_files(files, replace(reading, delimiter=None), columns, optional)
 
@@ -177,6 +194,9 @@ class Encoder:
             "sides": [side.key for side in fitted.sides],
             "scalers": {name: asdict(scaler) for name, scaler in fitted.scalers.items()},
             "edges": fitted.edges,
+            "log_columns": list(self.log_columns),
+            "trained_on": self.trained_on and self.trained_on.save(folder),
+            "released": self.released,
         }
         FORMAT.write(folder / "encoder.json", manifest, indent=1)
 
@@ -186,7 +206,19 @@ class Encoder:
         stored = FORMAT.read(folder / "encoder.json")
         try:
             features = Features.from_json(stored["features"])
-            return cls(_load_transforms(folder, stored), features, stored["fingerprint"])
+            fitted, sample = _load_transforms(folder, stored), stored.get("trained_on")
+            known = {
+                *fitted.schema.inferred,
+                *(field.column for field in fitted.schema.fields(True)),
+            }
+            return cls(
+                fitted,
+                features,
+                stored["fingerprint"],
+                stored.get("log_columns") or sorted(known - set(fitted.schema.joined)),
+                RowSample.load(folder, sample) if sample else None,
+                stored["format"] == 1 or stored["released"],
+            )
         except (OSError, EOFError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise UserError(f"The encoder in {folder} is damaged: {error}") from None
 

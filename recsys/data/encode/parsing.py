@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import BadCells, Chunk, Malformed, refuse
-from recsys.data.cells.values import flags, list_lengths
+from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
+from recsys.data.cells.values import flags, is_list, list_lengths
 from recsys.data.encode.fields import Parsed, convert, floats
 from recsys.data.encode.vocabulary import IdIndex
 from recsys.data.read.source import Source
@@ -48,16 +48,31 @@ def _stored_name(field: Field) -> str:
 
 
 class Parser:
-    def __init__(self, schema: Schema, fields: Sequence[Field], sides: Sequence[Side] = ()) -> None:
-        """Fields of joined columns come from `sides`, where there are any."""
-        self._sides = sides
+    def __init__(
+        self,
+        schema: Schema,
+        fields: Sequence[Field],
+        sides: Sequence[Side] = (),
+        offered: Sequence[str] = (),
+        every_label: bool = False,
+    ) -> None:
+        """Fields of joined columns come from `sides`, where there are any.
+
+        Where the rows' own columns, `offered`, hold a value for one, that takes its place.
+        A row needs one of its labels, or with `every_label` all of them.
+        """
+        self._sides, self._every_label = sides, every_label
+        pairs = (fields_of(spec) for spec in schema.features.values() if spec.weights)
+        self._weighted = {weights: listed for listed, weights in pairs}
         self._joined = [field for field in fields if sides and field.column in schema.joined]
-        self._fields = [field for field in fields if field not in self._joined]
+        given = {field for field in self._joined if find_column(field.column, offered)}
+        given |= {it for pair in self._weighted.items() if given & set(pair) for it in pair}
+        self._fields = [field for field in fields if field not in self._joined or field in given]
+        self.counts_once = "weight" in schema.roles and schema.role("weight") not in fields
+        """Whether the rows go without the weights that the schema has."""
         self.columns = list(dict.fromkeys(field.column for field in self._fields))
         needed = ["time", "weight", *(() if schema.labels else ("user", "item"))]
         self._roles = {schema.role(role): role for role in needed if role in schema.roles}
-        pairs = (fields_of(spec) for spec in schema.features.values() if spec.weights)
-        self._weighted = {weights: listed for listed, weights in pairs}
 
     def parse(self, chunk: Chunk, malformed: Malformed) -> tuple[Parsed, Chunk]:
         """The chunk's fields, and the chunk without the rows that were skipped."""
@@ -72,7 +87,8 @@ class Parser:
                 chunk = chunk.without(error.bad)
         for side in self._sides:
             if (key := Field("id", side.key)) in parsed:
-                parsed |= side.look_up(parsed[key], self._joined)
+                for field, stored in side.look_up(parsed[key], self._joined).items():
+                    parsed[field] = _filled(field, parsed.get(field), stored)
         return parsed, chunk
 
     def _convert(self, chunk: Chunk) -> Parsed:
@@ -89,7 +105,55 @@ class Parser:
             except BadCells as error:
                 error.column = field.column
                 raise
+        self._check_labels(parsed)
         return parsed
+
+    def _check_labels(self, parsed: Parsed) -> None:
+        missing = {field: np.isnan(floats(parsed[field])) for field in parsed if field.label}
+        unlabelled = np.logical_and.reduce(list(missing.values()))
+        alone = self._every_label or len(missing) == 1
+        for field, here in missing.items():
+            if (bad := here if alone else unlabelled).any():
+                others = "" if alone else ", and the row has none for another task"
+                error = BadCells(bad, f"is a missing label{others}.")
+                error.column = field.column
+                raise error
+
+
+def parser_for(
+    source: Source,
+    schema: Schema,
+    sides: Sequence[Side],
+    labels: bool,
+    log_columns: Collection[str],
+    released: bool = False,
+) -> Parser:
+    """For any rows of a data set. `released` reads them as those of format 1 were trained on.
+
+    None of the training log's own columns stands for a side table's, however alike their names.
+    """
+    fields = schema.fields(labels)
+    if released:
+        return Parser(schema, fields, sides, every_label=True)
+    weight = schema.roles.get("weight") if labels else None
+    lacking = weight is not None and not find_column(weight, list(source.all_names()))
+    if lacking and schema.role("weight") not in schema.fields(labels=False):
+        fields.remove(schema.role("weight"))
+    return Parser(schema, fields, sides, [name for name in source.names if name not in log_columns])
+
+
+def _filled(field: Field, given: pa.Array | None, stored: pa.Array) -> pa.Array:
+    """`given`, with `stored` in the rows where it is missing or empty."""
+    if given is None:
+        return stored
+    if field.kind == "id":
+        given, stored = given.dictionary_decode(), stored.dictionary_decode()
+        return pc.if_else(pc.equal(given, ""), stored, given).dictionary_encode()
+    missing = (
+        list_lengths(given) == 0 if is_list(given.type) else flags(given.is_null(nan_is_null=True))
+    )
+    both = pa.concat_arrays([given, stored.cast(given.type)])
+    return both.take(np.arange(len(given)) + missing * len(given))
 
 
 def _check_role(role: str, values: pa.Array) -> None:

@@ -128,12 +128,19 @@ class Rows:
             mask=padded(np.ones(len(records), bool), bool),
             total_rows=len(rows),
             total_weight=total_weight,
+            labelled=self._labelled(rows),
             offset=rank * size,
             key=key,
             groups=padded(records["group"][:, 0], np.int64) if self.format.grouped else None,
             users=padded(records["user_item"][:, 0], np.int64, -1) if cataloged else None,
             items=padded(records["user_item"][:, 1], np.int64, -1) if cataloged else None,
         )
+
+    def _labelled(self, rows: np.ndarray) -> tuple[tuple[int, float], ...]:
+        if self.format.tasks < 2 or (known := ~np.isnan(self.records["labels"][rows])).all():
+            return ()
+        weights = self.records["weight"][rows].astype(np.float64) @ known
+        return tuple(zip(known.sum(axis=0).tolist(), weights.tolist(), strict=True))
 
     def _jagged(
         self, records: np.ndarray, size: int

@@ -17,6 +17,7 @@ from recsys.errors import UserError
 
 # Arrow builds its hash table anew for every call, which is quick only for so many ids.
 _FEW_IDS = 100_000
+_PINNED = -1
 
 
 class IdIndex:
@@ -104,6 +105,10 @@ class IdCounter:
         self._waiting: list[tuple[np.ndarray, pa.Array, np.ndarray]] = []
         self._waiting_rows = 0
 
+    def pin(self, table: str, ids: pa.Array) -> None:
+        """These are kept however few they are."""
+        self.add(table, ids, np.full(len(ids), _PINNED))
+
     def add(self, table: str, ids: pa.Array, counts: np.ndarray) -> None:
         self._waiting.append((np.full(len(ids), self._places[table], np.int32), ids, counts))
         self._waiting_rows += len(ids)
@@ -129,10 +134,10 @@ class IdCounter:
 
     def _runs(self) -> Iterator[pa.RecordBatch]:
         sql = """
-            SELECT place, id, sum(n)::BIGINT AS total FROM spilled GROUP BY place, id
-            HAVING total >= ($1::BIGINT[])[place + 1] ORDER BY place, total DESC, id
+            SELECT place, id, sum(greatest(n, 0))::BIGINT AS total FROM spilled GROUP BY place, id
+            HAVING total >= ($1::BIGINT[])[place + 1] OR min(n) = $2 ORDER BY place, total DESC, id
         """
-        for batch in self._spilled.query(sql, list(self._min_counts.values())):
+        for batch in self._spilled.query(sql, list(self._min_counts.values()), _PINNED):
             _, starts, lengths = np.unique(batch["place"], return_index=True, return_counts=True)
             yield from map(batch.slice, starts, lengths)
 
@@ -149,11 +154,16 @@ class Carried:
 
 
 def carry_over(
-    old: Vocabulary, seen: np.ndarray, new: Vocabulary, drop_after: int | None, max_ids: int | None
+    old: Vocabulary,
+    seen: np.ndarray,
+    new: Vocabulary,
+    drop_after: int | None,
+    max_ids: int | None,
 ) -> tuple[Vocabulary, Carried]:
     """Old ids in their order, then new ones. `seen` counts the old ids in the new training part."""
     idle = np.where(seen > 0, 0, old.table["idle"].to_numpy() + 1)
-    kept = np.flatnonzero(idle < (drop_after or np.inf))
+    # An id that is in `new` without having been seen is one with a pretrained vector.
+    kept = np.flatnonzero((idle < (drop_after or np.inf)) | (new.index.find(old.ids) >= 0))
     if max_ids is not None:
         kept = np.sort(kept[np.lexsort((-seen[kept], idle[kept]))[:max_ids]])
     room = None if max_ids is None else max_ids - len(kept)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from recsys.data.cache import verify
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.interactions import mapped
 from recsys.data.encode.rows import Rows
@@ -15,7 +16,8 @@ from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of
 from recsys.storage import Format
 
-FORMAT = Format(1)
+FORMAT = Format(2)
+"""Format 1 had no checksums and no missing labels."""
 
 
 class Dataset:
@@ -29,6 +31,7 @@ class Dataset:
                 "set RECSYS_CACHE_DIR to a folder that they all share."
             )
         self._stored = FORMAT.read(self.folder / "dataset.json")
+        verify(self.folder)
         self.encoder = Encoder.load(self.folder / "encoder")
         self.features = self.encoder.features
         self.fingerprint = self.encoder.fingerprint

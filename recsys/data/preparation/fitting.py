@@ -1,6 +1,6 @@
 """Fitting vocabularies and transforms to the training part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from recsys.data.encode.transforms import Transforms, raw_ids
 from recsys.data.encode.vocabulary import (
     Carried,
     IdCounter,
+    IdIndex,
     Vocabulary,
     carry_over,
     read_table,
@@ -35,8 +36,12 @@ def fit(
     scratch: Path,
     earlier: Transforms | None,
     drop_after: int | None,
+    pinned: Mapping[str, pa.Array],
 ) -> dict[str, Carried]:
-    """Fill in `fitted`, keeping what an `earlier` run fitted, and say what became of its tables."""
+    """Fill in `fitted`, keeping what an `earlier` run fitted, and say what became of its tables.
+
+    A table keeps all its `pinned` ids, provided that the log shows one of them.
+    """
     schema = fitted.schema
     min_counts = {name: t.min_count for name, t in schema.tables.items() if t.kind == "vocabulary"}
     old = {
@@ -50,6 +55,7 @@ def fit(
     numeric = [f for f in schema.fields(labels=False) if f.kind == "number"]
     sample = min(_SAMPLE_ROWS, _SAMPLE_VALUES // max(len(numeric), 1))
     summaries = {field: NumberSummary(-(-staged.rows["train"] // sample)) for field in numeric}
+    unmet = {table: IdIndex(ids) for table, ids in pinned.items()}
 
     for parsed, parts in staged.chunks("counting ids"):
         training = parts == 0
@@ -58,6 +64,8 @@ def fit(
         for name, spec in schema.id_features.items():
             if (table := schema.table_of(name)) in min_counts and not is_built(spec):
                 bags = raw_ids(spec, parsed)
+                if table in unmet and (unmet[table].find(bags.ids.dictionary) >= 0).any():
+                    counter.pin(table, unmet.pop(table).ids)
                 counts = _counts(
                     bags.ids, training if bags.lengths is None else training.repeat(bags.lengths)
                 )

@@ -1,32 +1,37 @@
 """From settings to a prepared data set in the cache."""
 
-import json
 import shutil
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from recsys.data.cache import build_once, cache_dir, content_digest, digest_of
+from recsys.data.cache import build_once, cache_dir, digest_of, is_whole, noted
+from recsys.data.cells.chunk import Malformed, Notation
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.parsing import read_side
 from recsys.data.encode.transforms import Transforms
-from recsys.data.infer.describe import describe_columns, printable
-from recsys.data.infer.resolve import resolve
-from recsys.data.infer.sources import Sources, input_files
+from recsys.data.encode.vocabulary import Carried
+from recsys.data.infer.resolve import Resolved, resolve
+from recsys.data.infer.sources import Sources
 from recsys.data.load.dataset import FORMAT
+from recsys.data.preparation.description import describe
 from recsys.data.preparation.fitting import fit
+from recsys.data.preparation.origin import Origin
+from recsys.data.preparation.overlap import Overlap
+from recsys.data.preparation.pinning import IdColumn, PinnedOf
 from recsys.data.preparation.staging import Staged
-from recsys.data.preparation.writing import write_rows
-from recsys.data.progress import Report, reporting
-from recsys.data.read.files import Listing
+from recsys.data.preparation.writing import RowSummary, write_rows
+from recsys.data.progress import Report, reporting, tell
 from recsys.data.schema import Schema
 from recsys.data.settings import DataSettings
 from recsys.errors import SettingError, UserError, require
 
 # Raised whenever the same files and settings would give other rows, to leave old caches unused.
-_REVISION = 2
+_REVISION = 3
 
 
 def prepare(
@@ -41,20 +46,58 @@ def prepare(
     With `previous`, that encoder's ids, guesses and transforms are kept and new ids are added.
     Ids that `drop_after` runs in a row have not seen are dropped.
     """
+    return prepare_pinned(settings, previous, drop_after, None, progress)
+
+
+def prepare_pinned(
+    settings: DataSettings,
+    previous: Encoder | None,
+    drop_after: int | None,
+    pinned_of: PinnedOf | None,
+    progress: bool = True,
+) -> Path:
+    """`prepare`, for tables that may have pretrained vectors."""
     usable = drop_after is None or (previous is not None and drop_after >= 1)
     require(usable, "drop_after", drop_after, "must be at least 1, and needs an earlier run")
+    with one_message(), reporting(progress) as report:
+        report("checking the files", 0)
+        origin = Origin.of(settings)
+        identity = dict(origin.identity)
+        if previous is not None:
+            identity["init_from"] = parentage(previous, drop_after)
+        job = _Job(origin, identity, report, previous)
+        name = digest_of([FORMAT.version, _REVISION, type(settings).__name__, identity])
+        pinned = {}
+        if pinned_of is not None:
+            # The entry's name depends on the tables, which it takes a pass over the log to know.
+            tables = noted(["tables", name], job.vocabulary_tables)
+            pinned = {table: columns for table in tables if (columns := pinned_of(table))}
+        if pinned:
+            name = digest_of([name, {t: [c.digest() for c in its] for t, its in pinned.items()}])
+        return job.run(name, partial(job.fit_and_write, name, drop_after, pinned))
+
+
+def prepare_again(origin: Origin, identity: dict[str, str], encoder: Encoder) -> Path:
+    """The data set that `encoder` was fitted to. Nothing is guessed or fitted a second time."""
+    name = encoder.fingerprint
+    if encoder.released:
+        name = digest_of([1, 2, type(origin.settings).__name__, identity])
+    with one_message(), reporting(True) as report:
+        if is_whole(first := cache_dir() / "prepared" / name):
+            return first
+        # Under a name of its own, since it lacks what a new warm start needs.
+        job = _Job(origin, identity, report)
+        return job.run(digest_of([name, "again"]), partial(job.write_with, encoder))
+
+
+def parentage(previous: Encoder, drop_after: int | None) -> str:
+    return f"data {previous.fingerprint}, drop_after={drop_after}"
+
+
+@contextmanager
+def one_message() -> Iterator[None]:
     try:
-        with reporting(progress) as report:
-            located = settings.located()
-            files = input_files(located)
-            report("checking the files", 0)
-            identity = _identity(located, files)
-            if previous is not None:
-                identity["init_from"] = f"data {previous.fingerprint}, drop_after={drop_after}"
-            earlier = previous.transforms if previous else None
-            job = _Job(settings, located, files, identity, earlier, drop_after, report)
-            name = digest_of([FORMAT.version, _REVISION, type(settings).__name__, identity])
-            return build_once(cache_dir() / "prepared" / name, job.build)
+        yield
     except OSError as error:
         raise UserError(
             f"The data could not be prepared in {cache_dir()}: {error}. "
@@ -62,69 +105,151 @@ def prepare(
         ) from None
 
 
-def _identity(settings: DataSettings, files: dict[str, Listing]) -> dict[str, str]:
-    """Files count by content, not name, and defaults not at all, so that new keys can come."""
-    values, defaults = asdict(settings), asdict(DataSettings())
-    for join in values["joins"]:
-        del join["path"]
-    changed = {key: json.dumps(values[key]) for key in defaults if values[key] != defaults[key]}
-    changed |= {key: f"content {content_digest(found.files)}" for key, found in files.items()}
-    return {f"data.{key}": value for key, value in changed.items()}
-
-
-@dataclass(frozen=True)
 class _Job:
-    settings: DataSettings
-    located: DataSettings
-    files: dict[str, Listing]
-    identity: dict[str, str]
-    earlier: Transforms | None
-    drop_after: int | None
-    report: Report
+    def __init__(
+        self,
+        origin: Origin,
+        identity: dict[str, str],
+        report: Report,
+        previous: Encoder | None = None,
+    ) -> None:
+        self._origin, self._identity, self._report = origin, identity, report
+        self._previous = previous
+        self._earlier = previous.transforms if previous else None
+        for listing in origin.files.values():
+            for note in listing.notes:
+                tell(note)
 
-    def build(self, folder: Path) -> None:
-        scratch = folder / "scratch"
-        scratch.mkdir()
-        sources = Sources(self.located, self.files)
-        resolved = resolve(sources, self.report, self.earlier.schema if self.earlier else None)
-        schema = resolved.schema
-        _check_trainable(schema, sources)
-        malformed = sources.malformed()
+    @cached_property
+    def _sources(self) -> Sources:
+        return Sources(self._origin.located, self._origin.files)
+
+    @cached_property
+    def _malformed(self) -> Malformed:
+        return self._sources.malformed()
+
+    @cached_property
+    def _resolved(self) -> Resolved:
+        resolved = resolve(
+            self._sources, self._report, self._earlier.schema if self._earlier else None
+        )
+        _check_trainable(resolved.schema, self._sources)
+        return resolved
+
+    def vocabulary_tables(self) -> list[str]:
+        with self._on_unchanged_files():
+            tables = self._resolved.schema.tables
+        return [name for name, table in tables.items() if table.kind == "vocabulary"]
+
+    def run(self, name: str, write: Callable[[Path, Path], None]) -> Path:
+        def build(folder: Path) -> None:
+            (scratch := folder / "scratch").mkdir()
+            with self._on_unchanged_files():
+                write(folder, scratch)
+            shutil.rmtree(scratch)
+
+        return build_once(cache_dir() / "prepared" / name, build)
+
+    @contextmanager
+    def _on_unchanged_files(self) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, OSError):
+            self._origin.require_unchanged()  # That would be the cause.
+            raise
+        self._origin.require_unchanged()
+
+    def fit_and_write(
+        self,
+        fingerprint: str,
+        drop_after: int | None,
+        pinned: Mapping[str, list[IdColumn]],
+        folder: Path,
+        scratch: Path,
+    ) -> None:
+        sources, schema, malformed = self._sources, self._resolved.schema, self._malformed
         sides = [
             read_side(s.source, s.key, s.side_key, s.columns, schema, malformed)
             for s in sources.sides
         ]
-        staged = Staged(sources, schema, sides, malformed, scratch, self.report)
+        staged = Staged(sources, schema, sides, malformed, scratch, self._report)
         fitted = Transforms(schema, sides, sources.log.spellings)
-        carried = fit(fitted, staged, scratch, self.earlier, self.drop_after)
+        notation = Notation(schema.reading)
+        ids = {
+            table: pa.chunked_array([column.ids(notation) for column in columns]).unique()
+            for table, columns in pinned.items()
+        }
+        carried = fit(fitted, staged, scratch, self._earlier, drop_after, ids)
         summary = write_rows(fitted, staged, folder)
         summary.check()
-        Encoder(fitted, summary.features(), digest_of(self.identity)).save(folder / "encoder")
+        overlap = Overlap(staged)
+        warnings = [*self._resolved.warnings, *overlap.of_copies()]
+        if self._previous is not None:
+            warnings += overlap.of_warm_start(self._previous, self._origin.located)
+        encoder = Encoder(
+            fitted,
+            summary.features(),
+            fingerprint,
+            sources.log.names,
+            overlap.trained_on(self._previous),
+        )
+        self._finish(folder, encoder, staged, summary, carried, warnings)
+
+    def write_with(self, encoder: Encoder, folder: Path, scratch: Path) -> None:
+        sources, fitted = self._sources, encoder.transforms
+        sources.log.spellings.update(fitted.spellings)
+        staged = Staged(
+            sources,
+            fitted.schema,
+            fitted.sides,
+            self._malformed,
+            scratch,
+            self._report,
+            encoder.released,
+        )
+        summary = write_rows(fitted, staged, folder)
+        warnings = []
+        if not summary.agrees_with(encoder.features):
+            warnings.append(
+                "This release reads other rows from the files than the run was trained on, so its "
+                "parts are not quite what they were."
+            )
+        self._finish(folder, encoder, staged, summary, {}, warnings)
+
+    def _finish(
+        self,
+        folder: Path,
+        encoder: Encoder,
+        staged: Staged,
+        summary: RowSummary,
+        carried: Mapping[str, Carried],
+        warnings: list[str],
+    ) -> None:
+        encoder.save(folder / "encoder")
         for place, table in enumerate(carried.values()):
             np.save(folder / f"carried-{place}.npy", table.new_rows)
-
-        facts = self.settings.facts(staged.parts)
-        warnings = [*resolved.warnings, *_join_warnings(sources, staged)]
-        if malformed.count:
-            facts["skipped_rows"] = malformed.count
+        facts = self._origin.settings.facts(staged.parts)
+        if skipped := self._malformed.count:
+            facts["skipped_rows"] = skipped
             warnings.append(
-                f"{malformed.count:,} malformed rows skipped, such as {malformed.example}"
+                f"{skipped:,} malformed rows skipped, such as {self._malformed.example}"
             )
-        lines = [_heading(sources, staged, facts), *describe_columns(sources.names, fitted)]
+        notes, rate = summary.notes_on_labels(), self._origin.located.unknown_rate
         manifest = {
             "rows": staged.rows,
-            "identity": self.identity,
+            "identity": self._identity,
             "facts": facts,
-            "description": "\n".join(lines + [f"Warning: {printable(w)}" for w in warnings]),
-            "unknown_keys": summary.starved_keys(self.located.unknown_rate),
-            "unknown_rate": self.located.unknown_rate,
+            "description": describe(
+                self._sources, staged, encoder.transforms, facts, notes, warnings
+            ),
+            "unknown_keys": summary.starved_keys(rate),
+            "unknown_rate": rate,
             "carried": {
                 name: {"kept": table.kept, "added": table.added, "dropped": table.dropped}
                 for name, table in carried.items()
             },
         }
         FORMAT.write(folder / "dataset.json", manifest, indent=1)
-        shutil.rmtree(scratch)
 
 
 def _check_trainable(schema: Schema, sources: Sources) -> None:
@@ -144,25 +269,3 @@ def _check_trainable(schema: Schema, sources: Sources) -> None:
             f"No column of {sources.log.path} gives a feature{f' ({reasons})' if reasons else ''}. "
             "List some in data.ids or data.numbers."
         )
-
-
-def _join_warnings(sources: Sources, staged: Staged) -> list[str]:
-    warnings = []
-    for i, (side, count) in enumerate(zip(sources.sides, staged.unmatched, strict=True)):
-        problem = f"no row of the log has a {side.key!r} that {side.source.path.name} knows"
-        require(count < len(staged.parts), f"joins.{i}.key", side.key, problem)
-        if count:
-            warnings.append(
-                f"{count:,} rows have a {side.key!r} that {side.source.path.name} lacks; "
-                "its columns are missing there."
-            )
-    return warnings
-
-
-def _heading(sources: Sources, staged: Staged, facts: dict[str, Any]) -> str:
-    sizes = ", ".join(f"{rows:,} {part}" for part, rows in staged.rows.items() if rows)
-    split = f" ({sources.settings.split} split)" if any(sources.settings.fractions()) else ""
-    if not facts.get("synthetic"):
-        return f"Data: {sizes} rows{split}, from {sources.log.description}"
-    best = ", ".join(f"{auc:.4f} on {part}" for part, auc in facts["best_auc"].items())
-    return f"Data: SYNTHETIC clicks, {sizes} rows{split}. The best possible AUC is {best}"

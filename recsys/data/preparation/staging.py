@@ -1,26 +1,32 @@
 """The parsed log on disk, with each row's part, so that files are parsed only once."""
 
-import math
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Malformed
-from recsys.data.encode.fields import Parsed, length_of
-from recsys.data.encode.parsing import Parser, Side
-from recsys.data.engine import SpilledTable
+from recsys.data.cells.chunk import Malformed
+from recsys.data.encode.fields import Parsed
+from recsys.data.encode.interactions import mapped
+from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.infer.sources import PATH_KEYS, Sources
 from recsys.data.prefetch import ahead
+from recsys.data.preparation.hashing import hash_cells, hash_fields
+from recsys.data.preparation.splitting import (
+    count_parts,
+    deciding_columns,
+    split_at_random,
+    split_by_time,
+    stable_parts,
+)
 from recsys.data.progress import Report
 from recsys.data.schema import Field, Schema
 from recsys.data.settings import PARTS, DataSettings
-from recsys.data.shuffle import permute
-from recsys.errors import SettingError, UserError
-from recsys.seeding import derive_key
+from recsys.errors import UserError
+
+_STABLE, _HASHES = "stable-parts", "row-hashes"
 
 
 class Staged:
@@ -32,38 +38,68 @@ class Staged:
         malformed: Malformed,
         scratch: Path,
         report: Report,
+        released: bool = False,
     ) -> None:
-        self._scratch = scratch
-        self._report = report
+        """For `released`, see `parser_for`."""
+        self._sources, self._schema, self._sides = sources, schema, sides
+        self._scratch, self._report = scratch, report
         self._fields = schema.fields(labels=True)
         self._files: list[Path] = []
         self.unmatched = [0] * len(sides)
         """For each side table, the rows whose key it lacks."""
-        parser = Parser(schema, self._fields, sides)
+        self.notes: list[str] = []
+        weight = schema.role("weight") if "weight" in schema.roles else None
+        self.hashed = [f for f in self._fields if f.column not in schema.joined and f != weight]
+        """The fields that `hashes` are made of."""
         sizes = dict.fromkeys(PARTS, 0)
         for part, source in sources.parts.items():
-            advance = partial(report, f"reading data.{PATH_KEYS[part]}")
-            # The reader's thread keeps its own tally.
-            unreadable = sources.malformed()
-            for chunk in ahead(source.chunks(parser.columns, unreadable, advance)):
-                parsed, chunk = parser.parse(chunk, malformed)
-                if len(chunk):
-                    self._write(parsed, sides)
-                    sizes[part] += len(chunk)
-            malformed.count += unreadable.count
-            malformed.example = malformed.example or unreadable.example
-            if not sizes[part]:
-                skipped = f" that can be read. {malformed.example}" if malformed.count else "."
-                raise UserError(f"{source.path} holds no rows{skipped}")
+            parser = parser_for(source, schema, sides, True, set(sources.log.names), released)
+            sizes[part] = self._read(part, parser, malformed)
+        self.hashes = mapped(scratch / _HASHES, np.dtype(np.uint64))
+        """Each row's, equal where two rows are."""
         self.parts = np.memmap(scratch / "parts", np.int8, "w+", shape=sum(sizes.values()))
         """Each row's position in `PARTS`."""
         self.parts[sizes["train"] :] = 1
         self.parts[sizes["train"] + sizes["valid"] :] = 2
-        self._split(sources.settings, schema, sizes["train"])
-        self.rows = self._count(sources.settings, sizes["train"])
+        if any(sources.settings.fractions()):
+            self._split(sources.settings, schema, sizes["train"])
+        self.rows = count_parts(self.parts, sources.settings, sizes["train"])
 
-    def _write(self, parsed: Parsed, sides: Sequence[Side]) -> None:
-        for i, side in enumerate(sides):
+    def _read(self, part: str, parser: Parser, malformed: Malformed) -> int:
+        schema, settings, source = self._schema, self._sources.settings, self._sources.parts[part]
+        stable = part == "train" and settings.split == "stable"
+        deciding = deciding_columns(source, schema) if stable else []
+        optional = [name for name in deciding if name not in parser.columns]
+        advance = partial(self._report, f"reading data.{PATH_KEYS[part]}")
+        unreadable = self._sources.malformed()  # The reader's thread keeps its own tally.
+        rows = 0
+        for chunk in ahead(
+            source.chunks([*parser.columns, *optional], unreadable, advance, optional)
+        ):
+            parsed, chunk = parser.parse(chunk, malformed)
+            if not len(chunk):
+                continue
+            if parser.counts_once:
+                parsed[schema.role("weight")] = pa.array(np.ones(len(chunk)))
+            if stable:
+                self._append(_STABLE, stable_parts(hash_cells(chunk, deciding), settings))
+            self._append(_HASHES, hash_fields(parsed, self.hashed))
+            self._write(parsed)
+            rows += len(chunk)
+        malformed.count += unreadable.count
+        malformed.example = malformed.example or unreadable.example
+        if not rows:
+            skipped = f" that can be read. {malformed.example}" if malformed.count else "."
+            raise UserError(f"{source.path} holds no rows{skipped}")
+        if parser.counts_once:
+            weight = schema.roles["weight"]
+            self.notes.append(
+                f"data.{PATH_KEYS[part]} has no column {weight!r}, so each of its rows counts once."
+            )
+        return rows
+
+    def _write(self, parsed: Parsed) -> None:
+        for i, side in enumerate(self._sides):
             if (keys := parsed.get(Field("id", side.key))) is not None:
                 self.unmatched[i] += int((side.keys.find(keys) < 0).sum())
         names = [str(place) for place in range(len(self._fields))]
@@ -89,60 +125,15 @@ class Staged:
             start += len(batch)
 
     def _split(self, settings: DataSettings, schema: Schema, rows: int) -> None:
-        """Of n ordered rows, the first floor(n * (1 - valid - test)) train and the last test."""
-        valid, test = (Fraction(share).limit_denominator(10**9) for share in settings.fractions())
-        cuts = (1 - valid - test, 1 - test)
-        if not valid + test:
-            return
+        parts = self.parts[:rows]
         if settings.split == "random":
-            key = derive_key(settings.split_seed, "split")
-            for start in range(0, rows, CHUNK_ROWS):
-                stop = min(start + CHUNK_ROWS, rows)
-                places = permute(key, np.arange(start, stop), rows)
-                self.parts[start:stop] = np.digitize(places, [math.floor(c * rows) for c in cuts])
-            return
-        columns = pa.schema({"position": pa.int64(), "moment": pa.int64(), "owner": pa.string()})
-        spilled = SpilledTable(self._scratch / "order.parquet", columns)
-        by_user = settings.split == "user_time"
-        start = 0
-        for parsed, _ in self.chunks("splitting"):
-            if start == rows:
-                break
-            size = length_of(parsed)
-            owners = parsed[schema.role("user")] if by_user else pa.nulls(size)
-            spilled.append(
-                np.arange(start, start + size),
-                parsed[schema.role("time")],
-                owners.cast(pa.string()),
-            )
-            start += size
-        each = "PARTITION BY owner" if by_user else ""
-        sql = f"""
-            SELECT position,
-                (place >= n * $1 // $2)::TINYINT + (place >= n * $3 // $4)::TINYINT AS part
-            FROM (
-                SELECT position, row_number() OVER ({each} ORDER BY moment, position) - 1 AS place,
-                    {f"count(*) OVER ({each})" if by_user else rows}::HUGEINT AS n
-                FROM spilled
-            ) WHERE part > 0
-        """
-        for batch in spilled.query(sql, *cuts[0].as_integer_ratio(), *cuts[1].as_integer_ratio()):
-            self.parts[batch["position"].to_numpy()] = batch["part"].to_numpy()
+            split_at_random(parts, settings)
+        elif settings.split == "stable":
+            parts[:] = mapped(self._scratch / _STABLE, np.dtype(np.int8))
+        else:
+            log = (parsed for parsed, _ in self.chunks("splitting"))
+            split_by_time(parts, settings, schema, log, self._scratch)
 
-    def _count(self, settings: DataSettings, rows: int) -> dict[str, int]:
-        pieces = (self.parts[start : start + 2**22] for start in range(0, len(self.parts), 2**22))
-        totals = np.sum([np.bincount(piece, minlength=3) for piece in pieces], axis=0)
-        counts = dict(zip(PARTS, totals.tolist(), strict=True))
-        valid, test = settings.fractions()
-        for part, key, share in (
-            ("train", "test", test),
-            ("valid", "valid", valid),
-            ("test", "test", test),
-        ):
-            if not counts[part] and (share or part == "train"):
-                problem = (
-                    f"with data.split={settings.split}, the {part} part gets none of the {rows:,} "
-                    "rows. Give more data, or other fractions"
-                )
-                raise SettingError(f"{key}_fraction", share, problem)
-        return counts
+    def _append(self, name: str, values: np.ndarray) -> None:
+        with (self._scratch / name).open("ab") as file:
+            file.write(values.data)

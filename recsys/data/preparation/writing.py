@@ -33,7 +33,7 @@ class RowSummary:
         self.rows[part] += len(records)
         self._weights[part] += float(records["weight"].sum())
         for task, labels in zip(self._fitted.schema.labels, records["labels"].T, strict=True):
-            self._labels[part, task].add(labels.astype(np.float64))
+            self._labels[part, task].add(labels[~np.isnan(labels)].astype(np.float64))
         for name, lengths in zip(self._bags, records["lengths"].T, strict=True):
             self._ids[name] += int(lengths.sum()) if part == "train" else 0
             self._longest[name] = max(self._longest[name], int(lengths.max(initial=1)))
@@ -41,9 +41,12 @@ class RowSummary:
     def check(self) -> None:
         for (part, task), moments in self._labels.items():
             label = self._fitted.schema.labels[task]
+            if part == "train" and not moments.count:
+                raise UserError(f"No row of the train part has a label in column {label.column!r}.")
             if not moments.count or moments.squares > 1e-9 * moments.mean**2:
                 continue
-            start = f"All {moments.count:,} rows of the {part} part have"
+            some = "labelled " * (moments.count < self.rows[part])
+            start = f"All {moments.count:,} {some}rows of the {part} part have"
             if label.kind == "binary":
                 rule = label.positive if label.at_least is None else f">= {label.at_least:g}"
                 raise UserError(
@@ -56,6 +59,15 @@ class RowSummary:
         for part, weight in self._weights.items():
             if self.rows[part] and not weight:
                 raise UserError(f"Every row of the {part} part has weight 0. Check data.weight.")
+
+    def notes_on_labels(self) -> list[str]:
+        total = self.rows["train"]
+        return [
+            f"{moments.count:,} of the {total:,} training rows have a label for {task!r}. "
+            "The others count for the other tasks alone."
+            for (part, task), moments in self._labels.items()
+            if part == "train" and moments.count < total
+        ]
 
     def starved_keys(self, rate: float) -> list[int]:
         """The id features, by position, whose table shows row 0 less often than `rate`."""
@@ -74,6 +86,14 @@ class RowSummary:
                 if name in sharing and total - vocabularies[table].counts.sum() < rate * total:
                     keys.append(place)
         return keys
+
+    def agrees_with(self, then: Features) -> bool:
+        """Whether these look like the training rows that gave `then`."""
+        ours, theirs = (
+            [task.label_mean for task in it.tasks] + [feature.mean_length for feature in it.ids]
+            for it in (self.features(), then)
+        )
+        return bool(np.allclose(ours, theirs, rtol=1e-9, atol=1e-12))
 
     def features(self) -> Features:
         fitted, schema = self._fitted, self._fitted.schema

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
+from recsys.errors import UserError
 from recsys.runs.record import flatten
 from recsys.sharding import ShardedTables
 
@@ -33,6 +35,25 @@ def _described(key: str, value: Any) -> dict[str, Any]:
     for field in fields(value):
         described |= _described(f"{key}.{field.name}", getattr(value, field.name))
     return described
+
+
+def require_same(run: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if changed := differences(then, now):
+        raise UserError(
+            "\n".join(
+                [
+                    f"run_dir={run} holds a run that cannot continue with these changes:",
+                    *changed,
+                    "Undo them, or choose a new run_dir. "
+                    f"Add init_from={run} to start that one from this run's weights.",
+                ]
+            )
+        )
+
+
+def of_data(identity: Mapping[str, Any]) -> dict[str, str]:
+    """The part that came from the data set."""
+    return {key: v for key, v in identity.items() if key.startswith("data.") or key == "init_from"}
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -4,8 +4,9 @@ A folder named `step-N` is complete at every moment.
 """
 
 import re
+import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +63,7 @@ class CheckpointStore:
         try:
             index = save_tensors(tensors, draft.path)
             checkpoint = Checkpoint(draft.path, progress, identity, values, index, {})
-            comm.on_rank_zero(lambda: _publish(draft, checkpoint, encoder))
+            comm.on_rank_zero(lambda: self._publish(draft, checkpoint, encoder))
         except UserError as error:
             steps = comm.on_rank_zero(self._clean_up)
             way_on = f"continues from step {steps[-1]}" if steps else "starts again"
@@ -121,6 +122,54 @@ class CheckpointStore:
 
         comm.on_rank_zero(rename)
 
+    def stored_encoder(self) -> Checkpoint | None:
+        """The newest checkpoint whose encoder is whole. This neither communicates nor writes."""
+        for checkpoint in self._newest_first():
+            with suppress(DamagedCheckpointError):
+                _ = checkpoint.encoder_folder
+                return checkpoint
+        return None
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whose manifest is whole. This neither communicates nor writes."""
+        return next(self._newest_first(), None)
+
+    def mend_encoders(self, encoder: Saveable) -> None:
+        """Checkpoints share their encoder's files, so one fault spoils all. Rank 0 alone calls."""
+        if not self.steps() or self.stored_encoder():
+            return
+        draft = self._new_draft(0)
+        with writing(self.path):
+            encoder.save(fresh := draft.path / ENCODER)
+            checksums = checksums_of(fresh)
+            for checkpoint in self._newest_first():
+                if checkpoint.encoder_checksums == checksums:
+                    shutil.rmtree(checkpoint.folder / ENCODER, ignore_errors=True)
+                    _link(fresh, checkpoint.folder / ENCODER, checksums)
+                    warn(f"The encoder of {checkpoint.folder} was damaged, and has been restored.")
+        draft.discard()
+
+    def _newest_first(self) -> Iterator[Checkpoint]:
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = Checkpoint.open(self.folder(step))
+            except DamagedCheckpointError:
+                continue
+            yield checkpoint
+
+    def _publish(self, draft: Draft, checkpoint: Checkpoint, encoder: Saveable | None) -> None:
+        """A run's encoder never changes, so only its first checkpoint writes it."""
+        with writing(draft.path):
+            if earlier := self.stored_encoder():
+                checksums = earlier.encoder_checksums
+                _link(earlier.folder / ENCODER, draft.path / ENCODER, checksums)
+            else:
+                if encoder is not None:
+                    encoder.save(draft.path / ENCODER)
+                checksums = checksums_of(draft.path / ENCODER)
+            replace(checkpoint, encoder_checksums=checksums).write_manifest()
+        draft.publish()
+
     def _new_draft(self, step: int) -> Draft:
         draft = Draft.of(self.folder(step))
         with writing(draft.path):
@@ -133,12 +182,14 @@ class CheckpointStore:
         return self.steps()
 
 
-def _publish(draft: Draft, checkpoint: Checkpoint, encoder: Saveable | None) -> None:
-    with writing(draft.path):
-        if encoder is not None:
-            encoder.save(draft.path / ENCODER)
-        replace(checkpoint, encoder_checksums=checksums_of(draft.path / ENCODER)).write_manifest()
-    draft.publish()
+def _link(source: Path, target: Path, names: Iterable[str]) -> None:
+    """By hard links, so that each checkpoint stays whole when it is moved or another is deleted."""
+    target.mkdir(exist_ok=True)
+    for name in names:
+        try:
+            (target / name).hardlink_to(source / name)
+        except OSError:  # Some file systems have none.
+            shutil.copyfile(source / name, target / name)
 
 
 def _try_to_open(folder: Path) -> UserError | None:

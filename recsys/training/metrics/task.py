@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recsys import comm
 from recsys.batch import Batch
 from recsys.features import Task
 from recsys.models.outputs import to_scores
@@ -22,16 +23,29 @@ class TaskMetrics:
             device
         )
         self.grouped = GroupedAUC()
+        self.rows, self.weight = 0, 0.0
+        """Of the rows that have the task's label, on all ranks."""
+        self._extremes = torch.full((2,), -torch.inf, device=device)
 
-    def update(self, outputs: Tensor, labels: Tensor, batch: Batch) -> None:
-        outputs, labels, weights = (x[batch.mask] for x in (outputs, labels, batch.weights))
+    def update(self, outputs: Tensor, batch: Batch, place: int) -> None:
+        """`place` is the task's column of the batch's labels."""
+        labels, (rows, weight) = batch.labels[:, place], batch.totals_of(place)
+        self.rows, self.weight = self.rows + rows, self.weight + weight
+        counted = batch.mask & ~labels.isnan()
+        both_ways = torch.stack([outputs, -outputs]).masked_fill(~counted, -torch.inf)
+        self._extremes = self._extremes.maximum(both_ways.amax(1))
+        outputs, labels, weights = (x[counted] for x in (outputs, labels, batch.weights))
         if isinstance(self.overall, RegressionMetrics):
             self.overall.update(to_scores(outputs[:, None], [self.task])[:, 0], labels, weights)
             return
-        self.overall.update(outputs, labels, weights, batch.total_rows)
+        self.overall.update(outputs, labels, weights, rows)
         if batch.groups is not None:
-            groups = batch.groups[batch.mask]
-            self.grouped.update(outputs, labels, weights, groups, batch.total_rows)
+            self.grouped.update(outputs, labels, weights, batch.groups[counted], rows)
+
+    def has_one_score(self) -> bool:
+        """Whether the outputs differ by rounding at most. All ranks must call."""
+        highest, negated_lowest = comm.gather_rows(self._extremes[None]).amax(0).tolist()
+        return self.rows > 1 and highest + negated_lowest <= 1e-6 * max(1.0, abs(highest))
 
     def compute(self) -> dict[str, Any]:
         if isinstance(self.overall, RegressionMetrics):

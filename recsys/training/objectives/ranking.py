@@ -15,7 +15,7 @@ from recsys.models.outputs import evaluating, label_scale
 
 
 class Ranking:
-    """The tasks' losses, each a weighted mean over real rows, summed by the tasks' weights.
+    """The tasks' losses, each a weighted mean over the rows with its label, summed by weight.
 
     A regression's error is in standard deviations of its label, to be comparable with the rest.
     """
@@ -26,12 +26,16 @@ class Ranking:
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         outputs = self._outputs(module, batch)
         terms = []
-        for task, output, label in zip(self.tasks, outputs.T, batch.labels.T, strict=True):
+        for place, (task, output) in enumerate(zip(self.tasks, outputs.T, strict=True)):
+            label, weights, factor = batch.labels[:, place], batch.weights, task.weight
+            if batch.labelled:
+                label, weights = label.nan_to_num(), weights * ~label.isnan()
+                factor *= batch.total_weight / (batch.totals_of(place)[1] or 1.0)
             if task.kind == "binary":
                 losses = binary_cross_entropy_with_logits(output, label, reduction="none")
             else:
                 losses = (output - (label - task.label_mean) / label_scale(task)).square()
-            terms.append((losses * batch.weights).sum() * task.weight)
+            terms.append((losses * weights).sum() * factor)
         # Ranks' gradients are averaged, and they hold different numbers of real rows.
         return sum(terms[1:], terms[0]) * (comm.world_size() / (batch.total_weight or 1.0))
 
@@ -46,20 +50,22 @@ class Ranking:
             for batch in batches:
                 batch = batch.to(device)
                 outputs = self._outputs(module, batch)
-                for meter, output, label in zip(meters, outputs.T, batch.labels.T, strict=True):
-                    meter.update(output, label, batch)
+                for place, meter in enumerate(meters):
+                    meter.update(outputs[:, place], batch, place)
                 rows, weight = rows + batch.total_rows, weight + batch.total_weight
         if not weight > 0:
             raise UserError(f"The {part} data has no row with a weight above 0 to evaluate.")
-        results = {meter.task: meter.compute() for meter in meters}
+        results = {meter.task: meter.compute() for meter in meters if meter.weight > 0}
         figures = {task: result["metrics"] for task, result in results.items()}
-        metrics = figures[self.tasks[0]] if len(figures) == 1 else _combined(figures)
+        metrics = figures[self.tasks[0]] if len(self.tasks) == 1 else _combined(figures)
+        metrics |= {f"{meter.task.name}/rows": meter.rows for meter in meters if meter.rows < rows}
         watched = next(name for name in ("auc", "loss", "rmse", "logloss") if name in metrics)
         return Evaluation(
             {**metrics, "rows": rows},
             watched,
             score=metrics[watched] if watched == "auc" else -metrics[watched],
             curves={task.name: r["curves"] for task, r in results.items() if r["curves"]},
+            collapsed=[meter.task.name for meter in meters if meter.has_one_score()],
         )
 
     def _outputs(self, module: nn.Module, batch: Batch) -> Tensor:

@@ -1,41 +1,38 @@
-"""Files and folders that appear whole or not at all, their versions and their checksums.
+"""Files and folders that appear whole or not at all.
 
 Whatever is stored is first written under a hidden name beside its target, and renamed once it is
 on the disk. So a kill or a power cut leaves the old content or the new.
 """
 
 import glob
-import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import xxhash
 
 from recsys.errors import UserError
 
 _DRAFT = ".partial-"
 
 
-class DamagedFileError(UserError):
-    """A stored file is missing, or is not what was written."""
-
-    def __init__(self, path: Path, problem: str) -> None:
-        super().__init__(path, problem)
-        self.path, self.problem = path, problem
-
-    def __str__(self) -> str:
-        return f"{self.path} is damaged or missing: {self.problem}."
+def require_local(name: str, path: Path) -> None:
+    """An address such as `s3://bucket/run` must not become a folder named `s3:`."""
+    if address := re.match(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)", str(path)):
+        # The rest of it may hold a password.
+        raise UserError(
+            f"{name} is an address that starts with {address[0]}//, and only paths on a file "
+            "system can be used. Mount the store, or copy the files."
+        )
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a missing permission into one message."""
+    require_local("The output", path)
     try:
         yield
     except OSError as error:
@@ -116,53 +113,3 @@ def _delete(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
-
-
-@dataclass(frozen=True)
-class Format:
-    """The version of one kind of stored thing. A release reads its own and all earlier ones."""
-
-    version: int
-
-    def require_readable(self, found: object, source: str | Path) -> None:
-        if type(found) is not int or not 1 <= found <= self.version:
-            raise UserError(
-                f"{source} has format {found!r}, and this release reads formats up to "
-                f"{self.version}. Upgrade recsys to open it."
-            )
-
-    def write(self, path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
-        """Store a JSON object, with the version under `format`. Dataclasses become objects."""
-        stamped = {"format": self.version, **content}
-        write_whole(path, json.dumps(stamped, indent=indent, default=vars) + "\n")
-
-    def read(self, path: Path) -> dict[str, Any]:
-        try:
-            content = json.loads(path.read_bytes())
-        except PermissionError as error:
-            raise UserError(f"Could not read {path}: {error.strerror}.") from None
-        except OSError as error:
-            raise DamagedFileError(path, error.strerror or str(error)) from None
-        except ValueError:
-            raise DamagedFileError(path, "it is not JSON") from None
-        found = content.get("format") if isinstance(content, dict) else None
-        if type(found) is not int or found < 1:
-            raise DamagedFileError(path, "it names no format")
-        self.require_readable(found, path)
-        return content
-
-
-def checksum(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
-
-
-def checksums_of(folder: Path) -> dict[str, str]:
-    """The checksum of every file below `folder`, by its relative path."""
-    checksums = {}
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        digest = xxhash.xxh3_64()
-        with path.open("rb") as file:
-            while data := file.read(1 << 20):
-                digest.update(data)
-        checksums[path.relative_to(folder).as_posix()] = digest.hexdigest()
-    return checksums

@@ -1,0 +1,99 @@
+"""`recsys cache`: what the cache holds, and removing what no run uses."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from filelock import Timeout
+
+from recsys.data.cache import cache_dir, lock_of, runs_noted
+from recsys.data.encode.encoder import FORMAT
+from recsys.data.infer.describe import aligned
+from recsys.errors import UserError
+from recsys.runs.data_note import DataNote
+from recsys.storage import discard_drafts, remove_whole, writing
+
+_KINDS = ("prepared", "synthetic", "downloads")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    folder: Path
+    size: int
+    made: datetime
+    runs: list[Path]
+    """Those that exist, and were trained on it."""
+
+    @property
+    def is_unused(self) -> bool:
+        """A download is never made again for nothing, so it stays."""
+        return not self.runs and self.folder.parent.name != "downloads"
+
+    def line(self) -> list[str]:
+        name = self.folder.relative_to(cache_dir()).as_posix()
+        more = f" and {len(self.runs) - 1} more" * (len(self.runs) > 1)
+        use = f"{self.runs[0]}{more}" if self.runs else "unused" if self.is_unused else "kept"
+        return [name, _megabytes(self.size).rjust(12), f"{self.made:%Y-%m-%d %H:%M}", use]
+
+
+def describe_cache() -> str:
+    entries = _entries()
+    if not entries:
+        return f"{cache_dir()} is empty."
+    header = ["entry", "size".rjust(12), "made", "used by"]
+    unused = [entry for entry in entries if entry.is_unused]
+    lines = [f"{cache_dir()} holds {_total(entries)}:"]
+    lines += aligned([header, *(entry.line() for entry in entries)])
+    if unused:
+        lines.append(f"`recsys cache --prune` removes {_total(unused)}.")
+    return "\n".join(lines)
+
+
+def prune_cache() -> str:
+    """What is being made just now is left alone. What a killed job left half made goes."""
+    removed = []
+    with writing(cache_dir()):
+        for entry in _entries():
+            with suppress(Timeout), lock_of(entry.folder).acquire(timeout=0):
+                if entry.is_unused:
+                    remove_whole(entry.folder)
+                    removed.append(entry)
+        for lock in (lock for kind in _KINDS for lock in (cache_dir() / kind).glob("*.lock")):
+            with suppress(Timeout), lock_of(lock).acquire(timeout=0):
+                discard_drafts(lock.parent, lock.stem)
+    return f"Removed {_total(removed)}.\n{describe_cache()}"
+
+
+def _entries() -> list[_Entry]:
+    runs: dict[str, list[Path]] = {}
+    for run in runs_noted():
+        with suppress(UserError):
+            runs.setdefault(DataNote.read(run).fingerprint, []).append(run)
+    folders = [it for kind in _KINDS for it in (cache_dir() / kind).glob("[!.]*") if it.is_dir()]
+    entries = [
+        _Entry(
+            folder,
+            sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()),
+            datetime.fromtimestamp(folder.stat().st_mtime),
+            runs.get(_fingerprint(folder), []),
+        )
+        for folder in folders
+    ]
+    return sorted(entries, key=lambda entry: entry.made)
+
+
+def _fingerprint(folder: Path) -> str:
+    try:
+        return str(FORMAT.read(folder / "encoder" / "encoder.json").get("fingerprint"))
+    except UserError:
+        return folder.name
+
+
+def _total(entries: list[_Entry]) -> str:
+    size = _megabytes(sum(entry.size for entry in entries))
+    return f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'} of {size}"
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

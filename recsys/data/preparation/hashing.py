@@ -1,0 +1,67 @@
+"""A uint64 for each row, from what it holds. Stable splits and stored samples rest on these."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.chunk import BadCells, Chunk, Notation, fold
+from recsys.data.cells.values import flags, is_list, list_lengths, matches, offsets_of, text
+from recsys.data.encode.fields import Parsed, floats, length_of
+from recsys.data.engine import stable_hash
+from recsys.data.schema import Field
+from recsys.data.shuffle import random_bits
+from recsys.seeding import derive_key
+
+# Longer whole numbers would lose digits.
+_FLOAT = r"-?(?:\d{1,15}|\d*\.\d+|\d+(?:\.\d+)?e[-+]?\d{1,2})"
+
+
+def hash_cells(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
+    """Whatever the columns' order and types. An empty cell is as good as no column."""
+    total = np.zeros(len(chunk), np.uint64)
+    for name in columns:
+        try:
+            cells = _spelled(chunk.column(name), chunk.notation)
+        except (BadCells, pa.ArrowException):
+            continue  # Such as a map, which no feature can read either.
+        hashes = random_bits(derive_key(0, fold(name)), stable_hash(cells.dictionary))
+        total += (hashes * flags(pc.not_equal(cells.dictionary, "")))[cells.indices.to_numpy()]
+    return total
+
+
+def _spelled(cells: pa.Array, notation: Notation) -> pa.DictionaryArray:
+    if is_list(cells.type):
+        cells = pc.binary_join(cells.cast(pa.list_(pa.string())), "|")
+    coded = text(cells, notation).fill_null("").dictionary_encode()
+    words = pc.utf8_lower(coded.dictionary)
+    numeric = pa.array(matches(words, _FLOAT))
+    by_value = words.filter(numeric).cast(pa.float64()).cast(pa.string())
+    return pa.DictionaryArray.from_arrays(
+        coded.indices, pc.replace_with_mask(words, numeric, by_value)
+    )
+
+
+def name_of(field: Field) -> str:
+    return f"{field.kind}:{fold(field.column)}"
+
+
+def hash_fields(parsed: Parsed, fields: Sequence[Field]) -> np.ndarray:
+    total = np.zeros(length_of(parsed), np.uint64)
+    for field in fields:
+        total += random_bits(derive_key(0, name_of(field)), _hashes(parsed[field]))
+    return total
+
+
+def _hashes(values: pa.Array) -> np.ndarray:
+    if pa.types.is_string(values.type):
+        values = values.dictionary_encode()
+    if isinstance(values, pa.DictionaryArray):
+        return stable_hash(values.dictionary)[values.indices.to_numpy()]
+    if is_list(values.type):
+        sums = np.cumsum(np.append(np.uint64(0), random_bits(0, _hashes(values.flatten()))))
+        return np.diff(sums[offsets_of(list_lengths(values))])
+    if pa.types.is_integer(values.type):
+        return values.fill_null(0).to_numpy().astype(np.uint64)
+    return np.nan_to_num(floats(values), nan=np.inf).view(np.uint64)

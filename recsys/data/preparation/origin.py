@@ -1,0 +1,63 @@
+"""What a prepared data set is made from: settings, and files as they are at one moment."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from recsys.data.cache import content_digest, digest_of
+from recsys.data.infer.sources import input_files
+from recsys.data.read.files import Listing
+from recsys.data.settings import DataSettings
+from recsys.errors import UserError
+
+
+@dataclass(frozen=True)
+class Origin:
+    settings: DataSettings
+    located: DataSettings
+    files: dict[str, Listing]
+    identity: dict[str, str]
+    """By the keys that users type. Files count by content, not name, and defaults not at all."""
+    stamps: dict[Path, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, settings: DataSettings, released: bool = False) -> "Origin":
+        """For `released`, see `find_files`."""
+        located = settings.located()
+        files = input_files(located, released)
+        stamps = {file: _stamp(file) for listing in files.values() for file in listing.files}
+        values, defaults = asdict(located), asdict(DataSettings())
+        for join in values["joins"]:
+            del join["path"]
+        changed = {key: json.dumps(values[key]) for key in defaults if values[key] != defaults[key]}
+        changed |= {key: _content(listing) for key, listing in files.items()}
+        identity = {f"data.{key}": value for key, value in changed.items()}
+        return cls(settings, located, files, identity, stamps)
+
+    def require_unchanged(self) -> None:
+        """Rows that were read from a changing file must not be stored under its old content."""
+        changed = [str(file) for file, stamp in self.stamps.items() if _stamp(file) != stamp]
+        changed = changed or [
+            f"A file of data.{key}"
+            for key, listing in self.files.items()
+            if _content(listing) != self.identity[f"data.{key}"]
+        ]
+        if changed:
+            raise UserError(
+                f"{changed[0]} changed while it was being read. Start again once it is complete, "
+                "or train on a copy of it."
+            )
+
+
+def _content(listing: Listing) -> str:
+    content = content_digest(listing.files)
+    partitions = [listing.partitions.get(file) for file in listing.files]
+    return f"content {digest_of([content, partitions]) if any(partitions) else content}"
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns

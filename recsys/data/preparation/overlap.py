@@ -1,0 +1,108 @@
+"""Noticing held-out rows that this run trains on, or that an earlier one did."""
+
+import math
+
+import numpy as np
+
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.row_sample import RowSample
+from recsys.data.preparation.hashing import name_of
+from recsys.data.preparation.staging import Staged
+from recsys.data.settings import PARTS, DataSettings
+
+_SAMPLE_ROWS = 2**18
+_PIECE_ROWS = 2**22
+_FEWEST_ROWS = 10
+
+
+class Overlap:
+    """How often each of a sample of distinct rows occurs in each part.
+
+    Rows of few columns are often equal by chance, so each check first works out how often.
+    """
+
+    def __init__(self, staged: Staged) -> None:
+        rows = len(staged.hashes)
+        limit = min(2**64 * _SAMPLE_ROWS // rows, 2**64 - 1)
+        self._hashes, self._counts = np.zeros(0, np.uint64), np.zeros((0, len(PARTS)))
+        for start in range(0, rows, _PIECE_ROWS):
+            hashes, parts = (a[start : start + _PIECE_ROWS] for a in (staged.hashes, staged.parts))
+            chosen = hashes <= np.uint64(limit)
+            self._add(hashes[chosen], np.eye(len(PARTS))[parts[chosen]])
+        self._trained = self._counts[:, 0]
+        fields = sorted(map(name_of, staged.hashed))
+        trained = self._hashes[self._trained > 0]
+        self._sample = RowSample.of(trained, limit, staged.rows["train"], fields)
+
+    def _add(self, hashes: np.ndarray, counts: np.ndarray) -> None:
+        self._hashes, places = np.unique(np.append(self._hashes, hashes), return_inverse=True)
+        columns = np.concatenate([self._counts, counts]).T
+        self._counts = np.stack([np.bincount(places, column) for column in columns], axis=1)
+
+    def trained_on(self, previous: Encoder | None) -> RowSample:
+        earlier = self._comparable(previous)
+        return self._sample.joined_with(earlier) if earlier else self._sample
+
+    def of_copies(self) -> list[str]:
+        """Warnings about held-out rows that this run trains on."""
+        by_chance = _share(self._trained, self._trained > 1)
+        repeated = self._looks_repeated()
+        found = []
+        for part, held in zip(PARTS[1:], self._counts.T[1:], strict=True):
+            share = _share(held, self._trained > 0)
+            if _is_above(share, 0 if repeated else 1.5 * by_chance, held.sum()):
+                found.append(f"{share:.0%} of the {part} rows")
+        if not found:
+            return []
+        return [
+            f"{' and '.join(found)} are copies of training rows, more than chance explains, so "
+            "the metrics will look too good. Remove the duplicate rows or files."
+        ]
+
+    def _looks_repeated(self) -> bool:
+        """Whether rows come twice or three times more often than independent draws allow.
+
+        However common each row is, the numbers n[k] of rows that are drawn k times obey
+        n[k + 1] >= n[k]^2 / n[k - 1] * k / (k + 1), by the Cauchy-Schwarz inequality.
+        """
+        n = np.bincount(self._counts.sum(axis=1).astype(np.int64).clip(max=5), minlength=6)
+        at_most = n + 2 * np.sqrt(n) + 2
+        return any(n[k] ** 2 / at_most[k - 1] * k / (k + 1) > 2 * at_most[k + 1] for k in (2, 3))
+
+    def of_warm_start(self, previous: Encoder, settings: DataSettings) -> list[str]:
+        """Warnings about held-out rows that the runs behind `previous` trained on."""
+        moves = settings.split == "random" and any(settings.fractions())
+        remedy = (
+            "A random split moves as the log grows: use data.split=stable, in the first run too."
+            if moves
+            else "Hold out rows that are newer, or use data.split=stable with one seed in all runs."
+        )
+        if (earlier := self._comparable(previous)) is None:
+            doubt = "If this log holds rows that the earlier run trained on, some are now held out."
+            return [f"{doubt} {remedy}"] * moves
+        judged = self._hashes <= np.uint64(earlier.limit)
+        held = self._counts[:, 1:].sum(axis=1) * judged
+        share = _share(held, np.isin(self._hashes, earlier.hashes))
+        times_as_many = max(1.0, earlier.rows / self._sample.rows)
+        by_chance = 1 - (1 - _share(held, self._trained > 0)) ** times_as_many
+        if not _is_above(share, by_chance, held.sum()):
+            return []
+        return [
+            f"The earlier run trained on {share:.0%} of the rows that are now held out, so the "
+            f"metrics will look too good. {remedy}"
+        ]
+
+    def _comparable(self, previous: Encoder | None) -> RowSample | None:
+        earlier = previous.trained_on if previous else None
+        return earlier if earlier and earlier.fields == self._sample.fields else None
+
+
+def _share(counts: np.ndarray, chosen: np.ndarray) -> float:
+    return float(counts[chosen].sum() / max(counts.sum(), 1))
+
+
+def _is_above(share: float, by_chance: float, rows: float) -> bool:
+    """By a hundredth, and by four standard errors."""
+    if share * rows < _FEWEST_ROWS or by_chance >= 1:
+        return False
+    return share > by_chance + 0.01 + 4 * math.sqrt(by_chance * (1 - by_chance) / rows)

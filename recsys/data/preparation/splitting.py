@@ -1,0 +1,96 @@
+"""Which rows of `data.path` are held out."""
+
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.cells.chunk import CHUNK_ROWS
+from recsys.data.encode.fields import Parsed, length_of
+from recsys.data.engine import SpilledTable
+from recsys.data.read.source import Source
+from recsys.data.schema import Schema
+from recsys.data.settings import PARTS, DataSettings
+from recsys.data.shuffle import permute, random_bits
+from recsys.errors import SettingError
+from recsys.seeding import derive_key
+
+
+def _cuts(settings: DataSettings) -> tuple[Fraction, Fraction]:
+    """Of n ordered rows, the first floor(n * (1 - valid - test)) train and the last test."""
+    valid, test = (Fraction(share).limit_denominator(10**9) for share in settings.fractions())
+    return 1 - valid - test, 1 - test
+
+
+def split_at_random(parts: np.ndarray, settings: DataSettings) -> None:
+    rows, key = len(parts), derive_key(settings.split_seed, "split")
+    for start in range(0, rows, CHUNK_ROWS):
+        stop = min(start + CHUNK_ROWS, rows)
+        places = permute(key, np.arange(start, stop), rows)
+        parts[start:stop] = np.digitize(places, [math.floor(c * rows) for c in _cuts(settings)])
+
+
+def deciding_columns(log: Source, schema: Schema) -> list[str]:
+    """For a stable split: all that say which row it is, used or not, and none of its outcome."""
+    outcome = {label.column for label in schema.labels.values()} | {schema.roles.get("weight")}
+    return [name for name in log.names if name not in outcome | log.index_columns]
+
+
+def stable_parts(hashes: np.ndarray, settings: DataSettings) -> np.ndarray:
+    draws = (random_bits(derive_key(settings.split_seed, "split"), hashes) >> 11) / 2**53
+    return np.digitize(draws, [float(cut) for cut in _cuts(settings)]).astype(np.int8)
+
+
+def split_by_time(
+    parts: np.ndarray, settings: DataSettings, schema: Schema, log: Iterable[Parsed], scratch: Path
+) -> None:
+    rows, cuts = len(parts), _cuts(settings)
+    columns = pa.schema({"position": pa.int64(), "moment": pa.int64(), "owner": pa.string()})
+    spilled = SpilledTable(scratch / "order.parquet", columns)
+    by_user = settings.split == "user_time"
+    start = 0
+    for parsed in log:
+        if start == rows:
+            break
+        size = length_of(parsed)
+        owners = parsed[schema.role("user")] if by_user else pa.nulls(size)
+        spilled.append(
+            np.arange(start, start + size),
+            parsed[schema.role("time")],
+            owners.cast(pa.string()),
+        )
+        start += size
+    each = "PARTITION BY owner" if by_user else ""
+    sql = f"""
+        SELECT position,
+            (place >= n * $1 // $2)::TINYINT + (place >= n * $3 // $4)::TINYINT AS part
+        FROM (
+            SELECT position, row_number() OVER ({each} ORDER BY moment, position) - 1 AS place,
+                {f"count(*) OVER ({each})" if by_user else rows}::HUGEINT AS n
+            FROM spilled
+        ) WHERE part > 0
+    """
+    for batch in spilled.query(sql, *cuts[0].as_integer_ratio(), *cuts[1].as_integer_ratio()):
+        parts[batch["position"].to_numpy()] = batch["part"].to_numpy()
+
+
+def count_parts(parts: np.ndarray, settings: DataSettings, rows: int) -> dict[str, int]:
+    pieces = (parts[start : start + 2**22] for start in range(0, len(parts), 2**22))
+    totals = np.sum([np.bincount(piece, minlength=3) for piece in pieces], axis=0)
+    counts = dict(zip(PARTS, totals.tolist(), strict=True))
+    valid, test = settings.fractions()
+    for part, key, share in (
+        ("train", "test", test),
+        ("valid", "valid", valid),
+        ("test", "test", test),
+    ):
+        if not counts[part] and (share or part == "train"):
+            problem = (
+                f"with data.split={settings.split}, the {part} part gets none of the {rows:,} "
+                "rows. Give more data, or other fractions"
+            )
+            raise SettingError(f"{key}_fraction", share, problem)
+    return counts

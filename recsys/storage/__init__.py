@@ -1,0 +1,32 @@
+"""Whole-or-nothing writes, with versions and checksums."""
+
+from recsys.storage.checksums import Blocks, Seal, checksum, checksum_of_file, checksums_of
+from recsys.storage.drafts import (
+    Draft,
+    discard_drafts,
+    drafting,
+    remove_whole,
+    require_local,
+    sync,
+    write_whole,
+    writing,
+)
+from recsys.storage.formats import DamagedFileError, Format
+
+__all__ = [
+    "Blocks",
+    "DamagedFileError",
+    "Draft",
+    "Format",
+    "Seal",
+    "checksum",
+    "checksum_of_file",
+    "checksums_of",
+    "discard_drafts",
+    "drafting",
+    "remove_whole",
+    "require_local",
+    "sync",
+    "write_whole",
+    "writing",
+]

@@ -1,0 +1,116 @@
+"""Telling that stored bytes are still the ones that were written. All checksums are XXH3-64."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from recsys.errors import UserError
+from recsys.storage.formats import DamagedFileError, Format
+
+_SEAL = "checksums.json"
+_SEAL_FORMAT = Format(1)
+_BLOCK_BYTES = 2**16
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def checksum_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def checksums_of(folder: Path) -> dict[str, str]:
+    """The checksum of every file below `folder`, by its relative path."""
+    return {name: checksum_of_file(folder / name) for name in _files_in(folder)}
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [p.relative_to(folder).as_posix() for p in sorted(folder.rglob("*")) if p.is_file()]
+
+
+@dataclass(frozen=True)
+class Seal:
+    """A folder's `checksums.json`: the size and checksum of each of its files."""
+
+    folder: Path
+    sizes: dict[str, int]
+    checksums: dict[str, str]
+
+    @classmethod
+    def put_on(
+        cls,
+        folder: Path,
+        by_blocks: Collection[str] = (),
+        checksum_of: Callable[[Path], str] = checksum_of_file,
+    ) -> None:
+        """The files named in `by_blocks` get a size alone, and `Blocks` of their own."""
+        for name in by_blocks:
+            Blocks.write_for(folder / name)
+        names = _files_in(folder)
+        sizes = {name: (folder / name).stat().st_size for name in names}
+        sums = {name: checksum_of(folder / name) for name in names if name not in by_blocks}
+        _SEAL_FORMAT.write(folder / _SEAL, {"sizes": sizes, "checksums": sums}, indent=1)
+
+    @classmethod
+    def of(cls, folder: Path) -> "Seal":
+        stored = _SEAL_FORMAT.read(folder / _SEAL)
+        sizes, checksums = stored.get("sizes"), stored.get("checksums")
+        if not (isinstance(sizes, dict) and isinstance(checksums, dict)):
+            raise DamagedFileError(folder / _SEAL, "it lists no files")
+        return cls(folder, sizes, checksums)
+
+    def verify(self, checksum_of: Callable[[Path], str] = checksum_of_file) -> None:
+        for name, size in self.sizes.items():
+            with _reading(path := self.folder / name):
+                if (found := path.stat().st_size) != size:
+                    raise DamagedFileError(path, f"it has {found:,} bytes instead of {size:,}")
+        for name, expected in self.checksums.items():
+            with _reading(path := self.folder / name):
+                if checksum_of(path) != expected:
+                    raise DamagedFileError(path, "it fails its checksum")
+
+
+class Blocks:
+    """A file too large to verify at once: `<name>.blocks` has a checksum for each 64 KiB."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _reading(path):
+            self._bytes = np.memmap(path, np.uint8, "r").data
+            self._expected = np.memmap(f"{path}.blocks", "<u8", "r")
+        self._verified = np.zeros(len(self._expected), bool)
+
+    @staticmethod
+    def write_for(path: Path) -> None:
+        with path.open("rb") as file:
+            blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
+            np.fromiter(map(xxhash.xxh3_64_intdigest, blocks), "<u8").tofile(f"{path}.blocks")
+
+    def verify(self, starts: np.ndarray, length: int) -> None:
+        """Verify `length` bytes from each of `starts`. No block is read twice."""
+        reach = np.append(np.arange(0, length, _BLOCK_BYTES), max(length - 1, 0))
+        blocks = (starts[:, None] + reach).ravel() // _BLOCK_BYTES
+        for block in np.unique(blocks[~self._verified[blocks]]).tolist():
+            start = block * _BLOCK_BYTES
+            found = xxhash.xxh3_64_intdigest(self._bytes[start : start + _BLOCK_BYTES])
+            if found != self._expected[block]:
+                raise DamagedFileError(self._path, f"it fails its checksum from byte {start:,} on")
+            self._verified[block] = True
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UserError(f"Could not read {path}: {error.strerror}.") from None
+    except OSError as error:
+        raise DamagedFileError(path, error.strerror or str(error)) from None

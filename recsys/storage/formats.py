@@ -1,0 +1,55 @@
+"""The versions of stored things."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recsys.errors import UserError
+from recsys.storage.drafts import write_whole
+
+
+class DamagedFileError(UserError):
+    """A stored file is missing, or is not what was written."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path, self.problem = path, problem
+
+    def __str__(self) -> str:
+        return f"{self.path} is damaged or missing: {self.problem}."
+
+
+@dataclass(frozen=True)
+class Format:
+    """The version of one kind of stored thing. A release reads its own and all earlier ones."""
+
+    version: int
+
+    def require_readable(self, found: object, source: str | Path) -> None:
+        if type(found) is not int or not 1 <= found <= self.version:
+            raise UserError(
+                f"{source} has format {found!r}, and this release reads formats up to "
+                f"{self.version}. Upgrade recsys to open it."
+            )
+
+    def write(self, path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
+        """Store a JSON object, with the version under `format`. Dataclasses become objects."""
+        stamped = {"format": self.version, **content}
+        write_whole(path, json.dumps(stamped, indent=indent, default=vars) + "\n")
+
+    def read(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_bytes())
+        except PermissionError as error:
+            raise UserError(f"Could not read {path}: {error.strerror}.") from None
+        except OSError as error:
+            raise DamagedFileError(path, error.strerror or str(error)) from None
+        except ValueError:
+            raise DamagedFileError(path, "it is not JSON") from None
+        found = content.get("format") if isinstance(content, dict) else None
+        if type(found) is not int or found < 1:
+            raise DamagedFileError(path, "it names no format")
+        self.require_readable(found, path)
+        return content
