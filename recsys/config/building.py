@@ -80,7 +80,7 @@ class Builder:
     trust_code: bool = True
 
     def build(self, hint: Any, value: Any, key: str) -> Built:
-        if isinstance(value, str) and value == REQUIRED:
+        if type(value) is str and value == REQUIRED:
             raise UserError(f"{key} has no default. Set it with {key}=...")
         if hint in (Any, object):
             return Built(parsed(value), parsed(value))

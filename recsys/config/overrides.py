@@ -5,6 +5,7 @@ with brackets or accents, say) is taken as typed.
 """
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +82,7 @@ def _grammar(text: str) -> Override | None:
 def _value(key: str, text: str) -> Any:
     override = _grammar(text)
     if override is None:
-        return _flow_collection(text)
+        return _flow_collection(key, text)
     if override.is_sweep_override():
         raise UserError(
             f"{key}={text} has several values. For a list write {key}=[{text}], for one text "
@@ -92,18 +93,39 @@ def _value(key: str, text: str) -> Any:
         word = Word(text)
         word.parsed = value
         return word
+    typed = text[1:-1].split(",")
+    if isinstance(value, list) and len(typed) == len(value) and not set(text[1:-1]) & set("[{'\"("):
+        # The grammar respells items: 007 as 7.
+        pairs = zip(typed, value, strict=True)
+        return [
+            _value(key, word.strip()) if isinstance(it, int | float) else it for word, it in pairs
+        ]
     quoted = isinstance(override._value, QuotedString)
     return text if isinstance(value, str) and not quoted else value
 
 
-def _flow_collection(text: str) -> Any:
+def _flow_collection(key: str, text: str) -> Any:
     """A list or dictionary whose items the grammar cannot read, or else the text itself."""
     if text[:1] + text[-1:] not in ("[]", "{}"):
         return text
+    # The grammar knows only ASCII, so other letters pass through it as their numbers.
+    spelled = re.sub(r"[^\0-\x7f]|@", lambda letter: f"@{ord(letter[0])}@", text)
+    if not text.isascii() and _grammar(spelled) is not None:
+        return _with_letters(_value(key, spelled))
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError:
         return text
+
+
+def _with_letters(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_letters(name): _with_letters(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_letters(item) for item in value]
+    if type(value) is not str:
+        return value
+    return re.sub(r"@(\d+)@", lambda number: chr(int(number[1])), value)
 
 
 def _choices(key: str, text: str) -> list[str]:

@@ -12,6 +12,7 @@ from recsys.config.building import Builder
 from recsys.config.library import Library
 from recsys.config.schema import GROUP_OF, Settings
 from recsys.config.signatures import keys_of
+from recsys.config.tree import unescape
 from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.storage import Format
@@ -44,6 +45,6 @@ class StoredConfig:
 
     def _build(self, hint: Any, value: Any, key: str) -> Any:
         try:
-            return self._builder.build(hint, value, key).value
+            return self._builder.build(hint, unescape(value), key).value
         except UserError as error:
             raise UserError(f"{self._path}: {error}") from None

@@ -1,5 +1,6 @@
 """`tables.<name>.*`: one table's settings, on top of the defaults for all."""
 
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -7,9 +8,10 @@ from fnmatch import fnmatchcase
 from recsys.config.building import Builder, Built, unknown_key
 from recsys.config.schema import require_width
 from recsys.config.signatures import keys_of
-from recsys.config.tree import TARGET, Tree, interpolate, parsed
+from recsys.config.tree import TARGET, Tree, escape, interpolate, parsed
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError, require, suggest
+from recsys.models.layers.tables import LINEAR_SUFFIX
 from recsys.optim import Rule
 
 SHARED_KEYS = ("optimizer", "init", "placement", "dtype", "sharding", "backend")
@@ -36,7 +38,9 @@ class Tables:
 
     def __init__(self, entries: Sequence[tuple[str, Tree]], root: Tree, builder: Builder) -> None:
         self._entries = sorted(entries, key=lambda entry: not _is_glob(entry[0]))
-        self._root = root
+        # It has been filled in once, and must come through a second time unchanged.
+        self._root = escape(root)
+        self._former: dict[str, str] = {}
         self._builder = builder
         self._built: dict[str, Built] = {}
         self._default = self._build({}, "")
@@ -46,10 +50,16 @@ class Tables:
     def __getitem__(self, name: str) -> TableSettings:
         return self._entry(name).value
 
+    def accept(self, former_names: Mapping[str, str]) -> None:
+        """Let entries match each of these tables by its other name too."""
+        linear = {new + LINEAR_SUFFIX: old + LINEAR_SUFFIX for new, old in former_names.items()}
+        self._former = {**linear, **former_names}
+        self._built.clear()
+
     def require_widths(self, widths: Mapping[str, int]) -> None:
         """Refuse a `dim` that the model took for no table. Some tables have a fixed width."""
         for pattern, values in self._entries:
-            names = [name for name in widths if fnmatchcase(name, pattern)]
+            names = [name for name in widths if self._matches(name, pattern)]
             if names and "dim" in values:
                 taken = any(self[name].dim in (None, widths[name]) for name in names)
                 problem = f"this model needs {names[0]} to be {widths[names[0]]} wide."
@@ -57,7 +67,7 @@ class Tables:
 
     def require_matches(self, names: Collection[str]) -> None:
         for pattern, _ in self._entries:
-            if not any(fnmatchcase(name, pattern) for name in names):
+            if not any(self._matches(name, pattern) for name in names):
                 hint = suggest(pattern, names, most=60)
                 raise UserError(f"tables.{pattern} matches no table. {hint}")
 
@@ -69,6 +79,10 @@ class Tables:
             for name in names
         }
         return {name: values for name, values in differences.items() if values}
+
+    def _matches(self, name: str, pattern: str) -> bool:
+        pattern = unicodedata.normalize("NFC", pattern)
+        return fnmatchcase(name, pattern) or fnmatchcase(self._former.get(name, name), pattern)
 
     def _check_early(self, pattern: str, values: Tree) -> None:
         """Catch what can be caught before the data tells which tables there are."""
@@ -82,7 +96,7 @@ class Tables:
 
     def _entry(self, name: str) -> Built:
         if name not in self._built:
-            matches = [values for pattern, values in self._entries if fnmatchcase(name, pattern)]
+            matches = [values for pattern, values in self._entries if self._matches(name, pattern)]
             self._built[name] = self._build(matches, f"tables.{name}") if matches else self._default
         return self._built[name]
 

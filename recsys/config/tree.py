@@ -1,11 +1,12 @@
 """Settings as plain dictionaries, lists and scalars, before they are checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from recsys.data.infer.escaping import escaped, is_literal, unescaped
 from recsys.errors import UserError
 
 Tree = dict[str, Any]
@@ -23,6 +24,10 @@ class Word(str):
     """
 
     parsed: bool | int | float
+
+
+class Verbatim(str):
+    """A `???` that is text, such as a column's name, and not the mark of a missing value."""
 
 
 def nest(path: Sequence[str], value: Any) -> Any:
@@ -73,7 +78,32 @@ def parsed(value: Any) -> Any:
         return {name: parsed(item) for name, item in value.items()}
     if isinstance(value, list):
         return [parsed(item) for item in value]
+    if isinstance(value, Verbatim):
+        return str(value)
     return value.parsed if isinstance(value, Word) else value
+
+
+def escape(value: Any) -> Any:
+    """`value` as a config file must hold it for `interpolate` to give it back unchanged."""
+    return _with_text(value, escaped)
+
+
+def unescape(value: Any) -> Any:
+    """The reverse of `escape`, which fills nothing in."""
+    return _with_text(value, _unescaped)
+
+
+def _unescaped(text: str) -> str:
+    plain = unescaped(text)
+    return Verbatim(plain) if plain == REQUIRED else plain
+
+
+def _with_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_text(item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) and not isinstance(value, Word) else value
 
 
 def interpolate(value: Any, context: Tree, key: str = "") -> Any:
@@ -82,8 +112,10 @@ def interpolate(value: Any, context: Tree, key: str = "") -> Any:
         return {name: interpolate(item, context, join(key, name)) for name, item in value.items()}
     if isinstance(value, list):
         return [interpolate(item, context, join(key, i)) for i, item in enumerate(value)]
-    if not (isinstance(value, str) and "${" in value):
+    if not isinstance(value, str):
         return value
+    if is_literal(value):
+        return value if unescaped(value) == value else unescape(value)
     try:
         root = OmegaConf.create(parsed(context))
         OmegaConf.update(root, key, value, merge=False)

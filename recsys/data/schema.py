@@ -1,12 +1,18 @@
 """What is read from which column, once settings and inference have settled it."""
 
 import re
-from dataclasses import asdict, dataclass
+import unicodedata
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from recsys.data.settings import Feature, Label, Reading
 
 BAG_KINDS = ("list", "history")
+REVISION = 2
+"""Of the rules by which cells are read and features named. A schema keeps the one it began with."""
+
+Aspect = Literal["mark", "order", "time", "ids", "lists", "padding"]
+_TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 
 
 class Field(NamedTuple):
@@ -16,6 +22,8 @@ class Field(NamedTuple):
     column: str
     separator: str = ""
     label: Label | None = None
+    weighs: str = ""
+    """For weights: the column of their ids."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,11 @@ class Schema:
     """For each column of a side table, the log's column that it is joined by."""
     reading: Reading
     inferred: dict[str, Decision]
+    revision: int = REVISION
+    notation: dict[str, dict[Aspect, str]] = field(default_factory=dict)
+    """How the training files write each column. `recsys.data.infer.notation` lists the values."""
+    former_names: dict[str, str] = field(default_factory=dict)
+    """What revision 1 calls a feature or table, where that differs. Configs may use either."""
 
     @property
     def has_catalogs(self) -> bool:
@@ -96,8 +109,14 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
+        revision = stored.get("revision", 1)
+
         def features(specs: dict[str, Any]) -> dict[str, Feature]:
-            return {name: Feature(**_with_tuples(spec)) for name, spec in specs.items()}
+            found = {name: Feature(**_with_tuples(spec)) for name, spec in specs.items()}
+            return {
+                name: replace(spec, table=spec.table and public_name(spec.table, revision))
+                for name, spec in found.items()
+            }
 
         return cls(
             features(stored["features"]),
@@ -110,6 +129,9 @@ class Schema:
                 column: Decision(features(decision["features"]), decision["reason"])
                 for column, decision in stored["inferred"].items()
             },
+            revision,
+            stored.get("notation", {}),
+            stored.get("former_names", {}),
         )
 
 
@@ -117,8 +139,20 @@ def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
 
 
-def public_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+def split_type(column: str) -> tuple[str, str | None]:
+    """The name and the type in a header such as `user:token`."""
+    match = _TYPED.fullmatch(column)
+    return (match[1], match[2]) if match else (column, None)
+
+
+def public_name(name: str, revision: int = REVISION) -> str:
+    """Letters and digits of any script, `-` and `_`, so that it can be a key and a file's name."""
+    if revision == 1:
+        return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return "".join(
+        letter if unicodedata.category(letter)[0] in "LMN" or letter == "-" else "_"
+        for letter in unicodedata.normalize("NFC", name)
+    )
 
 
 def id_feature_of(column: str | None, features: dict[str, Feature]) -> str | None:
@@ -128,7 +162,7 @@ def id_feature_of(column: str | None, features: dict[str, Feature]) -> str | Non
 
 def table_of(name: str, features: dict[str, Feature]) -> str:
     owner = features[name].of or name
-    return public_name(features[owner].table or owner)
+    return features[owner].table or owner
 
 
 def is_built(spec: Feature) -> bool:
@@ -140,8 +174,10 @@ def fields_of(spec: Feature) -> list[Field]:
         return [Field("id", column) for column in spec.columns]
     if spec.kind in BAG_KINDS:
         separator = spec.separator or "|"
-        weights = [Field("weights", spec.weights, separator)] if spec.weights else []
-        return [Field("list", spec.column, separator), *weights]
+        fields = [Field("list", spec.column, separator)]
+        if spec.weights:
+            fields.append(Field("weights", spec.weights, separator, weighs=spec.column))
+        return fields
     if spec.kind in ("hour", "weekday"):
         return [Field("time", spec.column)]
     return [Field("id" if spec.kind == "id" else "number", spec.column)]

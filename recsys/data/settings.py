@@ -208,7 +208,9 @@ class DataSettings:
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark; detected by default."""
     time_format: str | None = None
-    """For unusual times: a strptime format such as `%d/%m/%Y`, or `spreadsheet` for day counts."""
+    """For unusual times: a strptime format such as `%d/%m/%Y`, a unit or `spreadsheet`."""
+    padding: str | None = None
+    """The id that fills lists up to one length, or `none`; detected by default."""
     missing: tuple[str, ...] = MISSING
     """What means a missing value, beside an empty cell."""
     skip_malformed: bool = False

@@ -1,12 +1,14 @@
 """Rows as a reader hands them over: raw cells that remember where they came from."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.schema import Aspect, split_type
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 
@@ -27,10 +29,29 @@ class Notation:
     """Decimal marks and date orders, by column."""
     elsewhere: dict[str, str] = field(default_factory=dict)
     """What other files of the data set showed; it settles cells that are ambiguous here."""
+    bare_numbers: bool = False
+    """Whether the format has its own way to write a number, as JSON has."""
+
+    @property
+    def revision(self) -> int:
+        return int(self.elsewhere.get("revision", 1))
+
+    def settled(self, aspect: Aspect, column: str) -> str | None:
+        """One entry of the schema's notation."""
+        return self.elsewhere.get(f"{aspect} of {column}")
 
     def learn(self, key: str, value: str) -> None:
         self.learned[key] = value
         self.elsewhere.setdefault(key, value)
+
+
+def as_spellings(revision: int, notation: Mapping[str, Mapping[Aspect, str]]) -> dict[str, str]:
+    """A schema's revision and notation, as `Notation.elsewhere` holds them."""
+    return {"revision": str(revision)} | {
+        f"{aspect} of {column}": value
+        for column, aspects in notation.items()
+        for aspect, value in aspects.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -106,14 +127,21 @@ def shorten(value: object, most: int = 60) -> str:
 
 
 def fold(name: str) -> str:
-    """A column's name without what people vary: case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    """A column's name without what people vary: case, spaces, hyphens, underscores and `:type`."""
+    return _loosely(split_type(name.strip())[0])
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
 def find_column(name: str, names: Sequence[str]) -> str | None:
     if name in names:
         return name
-    alike = [other for other in names if fold(other) == fold(name)]
+    wanted = fold(name)
+    alike = [other for other in names if fold(other) == wanted]
+    if len(alike) > 1:
+        alike = [other for other in alike if _loosely(other) == _loosely(name)]
     return alike[0] if len(alike) == 1 else None
 
 

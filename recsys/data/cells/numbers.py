@@ -41,10 +41,11 @@ def numbers(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     """float64, with null or NaN where missing."""
     kind = cells.type
     mark = notation.reading.decimal or notation.learned.get(f"decimal of {column}")
+    likely = _likely_mark(column, notation)
     values = None
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         values = cells.cast(pa.float64(), safe=False)
-    elif kind == pa.string() and (mark or notation.decimal_hint) != "comma":
+    elif kind == pa.string() and (mark or likely) != "comma":
         values = _cast(cells)
     if values is None:
         spelled = by_distinct(cells, lambda distinct: _spelled(distinct, column, mark, notation))
@@ -54,6 +55,27 @@ def numbers(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     too_large = np.abs(values.to_numpy(zero_copy_only=False)) > _LARGEST
     refuse(too_large, "is infinite or too large. Mend it, or list it in data.missing.")
     return values
+
+
+def _likely_mark(column: str, notation: Notation) -> str | None:
+    """For cells such as `1.250`: the mark of training, unless this file is written another way."""
+    trained, hint = notation.settled("mark", column), notation.decimal_hint
+    if trained is None:
+        return hint
+    shown = hint or ("point" if notation.bare_numbers else None)
+    return shown if shown and shown not in trained.split(" beside ") else trained.split()[0]
+
+
+def marks_shown(cells: pa.Array) -> set[str]:
+    """The decimal marks that some cell of this text can't do without."""
+    point, comma = (matches(without_symbol(cells), pattern) for pattern in _PATTERNS.values())
+    only = {"point": point & ~comma, "comma": comma & ~point}
+    return {mark for mark, needed in only.items() if needed.any()}
+
+
+def share_readable(cells: pa.Array) -> float:
+    """The share of this text that is numbers with one and the same decimal mark."""
+    return max(float(matches(cells, pattern).mean()) for pattern in _PATTERNS.values())
 
 
 def _is_plain_number(word: str) -> bool:
@@ -104,7 +126,7 @@ def _decide_mark(
     if points or commas:
         notation.learn(key, "point" if points >= commas else "comma")
         return notation.learned[key]
-    if mark := notation.decimal_hint or notation.elsewhere.get(key):
+    if mark := _likely_mark(column, notation) or notation.elsewhere.get(key):
         return mark
     problem = "could have a decimal comma or a thousands comma. Set data.decimal to comma or point."
     refuse(fits["comma"] & flags(pc.match_substring(cells, ",")), problem, skippable=False)

@@ -16,6 +16,10 @@ SECOND = 10**6
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
 SPREADSHEET = "spreadsheet"
+UNITS = {"seconds": 1e6, "milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3}
+DIGIT_FORMATS = {"%Y%m%d": 8, "%y%m%d%H": 8, "%Y%m%d%H": 10, "%Y%m%d%H%M": 12, "%Y%m%d%H%M%S": 14}
+"""Dates that are written as one whole number, with their lengths."""
+SINCE_1970 = " since 1970"
 _DAYS_TO_1970 = 25569
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -54,7 +58,7 @@ def times(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
 
 def _spelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     pattern = notation.reading.time_format
-    if pattern is None:
+    if pattern is None or pattern in UNITS:
         return _usual(text(cells, notation), column, notation)
     cells = spell_ids(cells, notation)
     if pattern == SPREADSHEET:
@@ -76,7 +80,10 @@ def _usual(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     if not counted.any():
         return written
     counts = numbers(pc.if_else(counted, cells, None), column, notation)
-    return pc.if_else(counted, _counted(counts.to_numpy(zero_copy_only=False)), written)
+    unit = notation.reading.time_format
+    form = unit if unit in UNITS else notation.settled("time", column)
+    values = np.nan_to_num(counts.to_numpy(zero_copy_only=False))
+    return pc.if_else(counted, _counted(values, form), written)
 
 
 def with_format(cells: pa.Array, pattern: str) -> pa.Array:
@@ -108,19 +115,59 @@ def _strptime(word: str, pattern: str) -> int | None:
     return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
 
 
-def _counted(values: np.ndarray) -> np.ndarray:
-    """Seconds, or milli-, micro- or nanoseconds, told by size; also dates such as 20240131."""
-    values = np.nan_to_num(values)
-    size = np.abs(values)
-    refuse(size >= 9e18, _NOT_A_TIME)
-    scale = np.select([size < 1e11, size < 1e14, size < 1e17], [1e6, 1e3, 1.0], 1e-3)
-    result = np.round(values * scale).astype(np.int64)
-    for low, pattern in ((19_000_101, "%Y%m%d"), (19_000_101 * 10**6, "%Y%m%d%H%M%S")):
-        at = np.flatnonzero((values >= low) & (values < low * 1.11))
-        if len(at):
-            words = pa.array(np.round(values[at]).astype(np.int64)).cast(pa.string())
-            result[at] = pc.coalesce(with_format(words, pattern), result[at]).to_numpy()
-    return result
+def _counted(values: np.ndarray, form: str | None) -> np.ndarray:
+    """Numbers in the column's form. Where it has none, each number speaks for itself."""
+    refuse(np.abs(values) >= 9e18, _NOT_A_TIME)
+    if form is None:
+        return _each_alone(values)
+    if form in DIGIT_FORMATS:
+        fitting = has_digits(values, DIGIT_FORMATS[form])
+        dates = from_digits(values, fitting, form)
+        refuse(fitting & flags(dates.is_null()), f"doesn't fit {form}, as the column's others do.")
+        return pc.coalesce(dates, _each_alone(np.where(fitting, 0, values))).to_numpy()
+    moments = values * UNITS[form.removesuffix(SINCE_1970)]
+    if form.endswith(SINCE_1970) and not is_modern(moments[values != 0]).all():
+        # Among dates of our age, one in another unit can't be mistaken.
+        alone = _each_alone(values)
+        moments = np.where(is_modern(alone), alone, moments)
+    refuse(np.abs(moments) >= 9e18, f"is too large for {form}, the unit of the column's others.")
+    return np.round(moments).astype(np.int64)
+
+
+def is_modern(moments: np.ndarray) -> np.ndarray:
+    """From 1980 to 2100."""
+    return (moments >= 3652 * DAY) & (moments < 47482 * DAY)
+
+
+def unit_by_size(values: np.ndarray) -> np.ndarray:
+    """For each number, the position in `UNITS` of the first that keeps it before the year 5138."""
+    return np.digitize(np.abs(values), [1e11, 1e14, 1e17])
+
+
+def in_own_unit(values: np.ndarray) -> np.ndarray:
+    return np.round(values * np.array([*UNITS.values()])[unit_by_size(values)]).astype(np.int64)
+
+
+def has_digits(values: np.ndarray, digits: int) -> np.ndarray:
+    return (values >= 10 ** (digits - 1)) & (values < 10**digits)
+
+
+def from_digits(values: np.ndarray, chosen: np.ndarray, pattern: str) -> pa.Array:
+    """int64, with null where a number is not chosen or doesn't fit the pattern."""
+    nulls = pa.nulls(len(values), pa.int64())
+    if not chosen.any():
+        return nulls
+    words = pa.array(np.round(values[chosen]).astype(np.int64)).cast(pa.string())
+    return pc.replace_with_mask(nulls, pa.array(chosen), with_format(words, pattern))
+
+
+def _each_alone(values: np.ndarray) -> np.ndarray:
+    """Seconds to nanoseconds, told by size; also dates such as 20240131."""
+    dates = [
+        from_digits(values, (values >= low) & (values < low * 1.11), pattern)
+        for low, pattern in ((19_000_101, "%Y%m%d"), (19_000_101 * 10**6, "%Y%m%d%H%M%S"))
+    ]
+    return pc.coalesce(*dates, in_own_unit(values)).to_numpy()
 
 
 def _written(cells: pa.Array, column: str, notation: Notation) -> pa.Array:

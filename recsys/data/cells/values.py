@@ -31,9 +31,15 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
 def text(cells: pa.Array, notation: Notation) -> pa.Array:
     """Trimmed strings, with null for every spelling of a missing value."""
-    if isinstance(cells, _BYTES) and not pa.types.is_decimal(cells.type):
+    if pa.types.is_decimal(cells.type):
+        cells = _decimals_as_text(cells) if notation.revision > 1 else cells.cast(pa.string())
+    elif isinstance(cells, _BYTES):
         cells = pa.array(map(_bytes_as_text, cells.to_pylist()), pa.string())
     elif cells.type != pa.string():
         try:
@@ -44,6 +50,15 @@ def text(cells: pa.Array, notation: Notation) -> pa.Array:
     cells = pc.utf8_trim_whitespace(cells)
     missing = pc.is_in(cells, pa.array(["", *notation.reading.missing], pa.string()))
     return pc.if_else(missing, None, cells) if missing.true_count else cells
+
+
+def _decimals_as_text(cells: pa.Array) -> pa.Array:
+    """By value. Arrow writes all of the type's places, and zero as `0E-10`."""
+    words = cells.cast(pa.string())
+    exponent = pc.fill_null(pc.match_substring(words, "E"), False)
+    plain = [format(value, "f") for value in cells.filter(exponent).to_pylist()]
+    words = pc.replace_with_mask(words, exponent, pa.array(plain, pa.string()))
+    return pc.replace_substring_regex(words, r"\.0*$|(\.\d*[1-9])0+$", r"\1")
 
 
 def _bytes_as_text(cell: bytes | UUID | None) -> str | None:
@@ -72,12 +87,8 @@ def by_distinct(cells: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.
         raise
 
 
-def ids(cells: pa.Array, notation: Notation) -> pa.DictionaryArray:
-    """Each id in its one spelling; the empty string stands for a missing one."""
-    return by_distinct(cells, lambda distinct: spell_ids(distinct, notation))
-
-
 def spell_ids(cells: pa.Array, notation: Notation) -> pa.Array:
+    """Each id in its one spelling; the empty string stands for a missing one."""
     if pa.types.is_floating(cells.type):
         cells = _floats_as_text(cells)
     cells = pc.fill_null(text(cells, notation), "")
@@ -145,6 +156,14 @@ def split(cells: pa.Array, separator: str) -> pa.ListArray:
     if separator == " ":
         return pc.utf8_split_whitespace(cells)
     return pc.split_pattern(cells, separator)
+
+
+def at_the_ends(marked: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Of the `marked` items of lists with these lengths, those that no other item encloses."""
+    others = offsets_of(~marked)
+    offsets = offsets_of(lengths)
+    first, last = (np.repeat(others[ends], lengths) for ends in (offsets[:-1], offsets[1:]))
+    return marked & ((others[1:] == first) | (others[1:] == last))
 
 
 def list_lengths(cells: pa.Array) -> np.ndarray:

@@ -1,15 +1,15 @@
 """From a column's raw cells to the typed values of one field."""
 
-from functools import partial
-
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import Chunk, refuse
 from recsys.data.cells.labels import labels
 from recsys.data.cells.numbers import numbers
+from recsys.data.cells.respelling import column_ids, id_lists, with_separator
 from recsys.data.cells.times import times
-from recsys.data.cells.values import ids, lists, spell_ids
+from recsys.data.cells.values import flags, list_lengths, lists
 from recsys.data.schema import Field
 
 Parsed = dict[Field, pa.Array]
@@ -30,17 +30,28 @@ def convert(field: Field, chunk: Chunk) -> pa.Array:
     if field.label is not None:
         return labels(cells, column, field.label, notation)
     if field.kind == "id":
-        return ids(cells, notation)
+        return column_ids(cells, column, notation)
     if field.kind == "number":
         return numbers(cells, column, notation)
     if field.kind == "time":
         return times(cells, column, notation)
     if field.kind == "list":
-        return lists(cells, field.separator, notation, partial(spell_ids, notation=notation))
+        return id_lists(cells, column, field.separator, notation)
+    return _weights(field, chunk)
 
-    def weights(items: pa.Array) -> pa.Array:
-        values = numbers(items, column, notation)
-        refuse(np.isnan(floats(values)), "is a missing weight.")
-        return values
 
-    return lists(cells, field.separator, notation, weights)
+def _weights(field: Field, chunk: Chunk) -> pa.Array:
+    """A weight may be missing where its id is missing or is padding."""
+    column, notation = field.column, chunk.notation
+    cells = with_separator(chunk.column(column), column, field.separator, notation)
+    weights = lists(cells, field.separator, notation, lambda it: numbers(it, column, notation))
+    missing = np.isnan(floats(weights.flatten()))
+    if missing.any():
+        lengths = list_lengths(weights)
+        listed = id_lists(chunk.column(field.weighs), field.weighs, field.separator, notation)
+        if notation.revision > 1 and np.array_equal(lengths, list_lengths(listed)):
+            missing &= flags(pc.not_equal(listed.flatten(), ""))
+        rows = np.repeat(np.arange(len(cells)), lengths)[missing]
+        problem = "holds an item that is a missing weight."
+        refuse(np.bincount(rows, minlength=len(cells)) > 0, problem)
+    return weights

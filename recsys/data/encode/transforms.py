@@ -66,7 +66,7 @@ class Transforms:
     schema: Schema
     sides: list[Side]
     spellings: dict[str, str]
-    """The decimal marks and date orders of the files that this was fitted to."""
+    """The schema's notation, and what else the files that this was fitted to have shown."""
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     scalers: dict[str, Scaler] = field(default_factory=dict)
     edges: dict[str, list[float]] = field(default_factory=dict)
@@ -189,7 +189,10 @@ class Transforms:
     def _binned(self, name: str, spec: Feature, parsed: Parsed) -> np.ndarray:
         values = parsed[fields_of(spec)[0]]
         if spec.kind == "buckets":
-            return bucket_rows(floats(values), self.edges[name])
+            # A number that now arrives as float32 must stay on its side of an edge.
+            precision = np.float32 if self.schema.revision > 1 else np.float64
+            edges = np.array(self.edges[name], precision).tolist()
+            return bucket_rows(floats(values).astype(precision), edges)
         moments = values.fill_null(0).to_numpy()
         # 1970 began on a Thursday, and Monday comes first.
         bins = moments // HOUR % 24 if spec.kind == "hour" else (moments // DAY + 3) % 7

@@ -1,87 +1,81 @@
-"""Guessing what a column holds from its name and a sample of its cells."""
+"""Guessing what a column holds from its type, its name, a sample of its cells and the labels."""
 
-import re
-import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.numbers import NUMBER, without_symbol
-from recsys.data.cells.times import SPREADSHEET, TIME, with_format
-from recsys.data.cells.values import flags, list_lengths, matches, split
+from recsys.data.cells.numbers import NUMBER, marks_shown, without_symbol
+from recsys.data.cells.times import DAY, SPREADSHEET, TIME, UNITS, with_format
+from recsys.data.cells.values import flags, matches
+from recsys.data.infer.evidence import weigh
+from recsys.data.infer.lists import items_of, separator_of, separator_of_whole_numbers
+from recsys.data.infer.notation import digit_format, plain_numbers, sampled_times
 from recsys.data.infer.survey import Survey
-from recsys.data.schema import Decision
-from recsys.data.settings import Feature
+from recsys.data.infer.wording import (
+    named_as_amount,
+    named_as_code,
+    named_as_id,
+    named_as_time,
+    says_nothing,
+)
+from recsys.data.schema import Decision, split_type
+from recsys.data.settings import Feature, Kind
 
-_CODE_WORDS = (
-    "id ids uid uuid guid key code codes idx index row unnamed zip zipcode postcode postal hash "
-    "sku isbn upc ean ip type category cat class"
-)
-_ENTITY_WORDS = (
-    "user item movie product customer member visitor session ad advertiser campaign creative "
-    "publisher site app device channel store shop seller merchant brand author artist song track "
-    "video article book query page city country region genre occupation os slot segment"
-)
-_AMOUNT_WORDS = (
-    "n num count cnt total sum avg mean min max age price amount cost score rate ratio size "
-    "length duration seconds minutes hours days years clicks views quantity qty rating per "
-    "weeks weight height width distance gain loss income salary revenue value"
-)
-_TIME_WORDS = "time timestamp ts date datetime at epoch dt unixtime day"
-_SEPARATORS = ("|", "^", ";", ",", " ")
-_FEW_VALUES = 20
+FEW_VALUES = 20
 _ENOUGH_ROWS = 20
+_SUFFIXES = {"id": "as_id", "number": "as_number", "buckets": "bucket"}
 
 
-def words_of(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
-def _says(words: list[str], vocabulary: str) -> bool:
-    return not set(words).isdisjoint(vocabulary.split())
-
-
-def _named_as_code(name: str) -> bool:
-    words = words_of(name)
-    if _says(words[-1:], _CODE_WORDS) or _says(words[:1], "id unnamed"):
-        return True
-    stems = "|".join(_ENTITY_WORDS.split())
-    ends = re.fullmatch(rf"(?:{stems})(?:id|no)?|[a-z]id", "".join(words[-1:]))
-    return ends is not None and not _says(words, _AMOUNT_WORDS)
-
-
-def guess(name: str, survey: Survey) -> Decision:
+def guess(name: str, survey: Survey, labels: Sequence[np.ndarray] = ()) -> Decision:
+    """`labels` holds each task's label for the sampled rows, with NaN where unknown."""
     cells = survey.sample[name].drop_null()
     if name in survey.constant:
         return Decision({}, "constant" if len(cells) else "empty, or not plain values")
     if not len(cells):
         return Decision({}, "almost always empty")
-    distinct = pc.unique(cells)
-    if name in survey.listed:
+    stored, declared = survey.stored.get(name), split_type(name)[1]
+    if declared == "float_seq":
+        return Decision({}, "declared as float_seq, which only serves as a list's weights")
+    if stored == "list":
         return _listed(name, cells, "|", "stored as lists")
-    if _is_time(name, distinct, survey):
-        return _time(name, distinct, survey)
+    if declared == "token_seq":
+        spec = Feature("list", name, separator=separator_of(name, survey))
+        return Decision({name: spec}, "declared as token_seq")
+    if declared == "token":
+        return _read_as(name, "declared as token", "id")
+    if is_time(name, survey):
+        return as_times(name, survey)
+    if declared == "float":
+        return _with_buckets(name, cells, _read_as(name, "declared as float", "number"))
+    if separator := separator_of_whole_numbers(name, survey):
+        return _listed(name, cells, separator, f"whole numbers split by {separator!r}")
     if _is_numeric(bare := without_symbol(cells)):
+        if stored == "category":
+            return _read_as(name, "stored as categories", "id")
         if not bare.equals(cells):
-            return Decision({name: Feature("number", name)}, "amounts with a symbol")
-        return _with_buckets(
-            name, cells, _numeric(name, cells.filter(matches(cells, NUMBER)), survey)
-        )
-    if separator := separator_of(cells):
+            return _read_as(name, "amounts with a symbol", "number")
+        return _with_buckets(name, cells, _numeric(name, survey, labels))
+    if separator := separator_of(name, survey):
         return _listed(name, cells, separator, f"split by {separator!r}")
     if _is_unique(cells, survey):
         return Decision({}, "hardly ever repeats")
-    return Decision({name: Feature("id", name)}, "text")
+    return _read_as(name, "text", "id")
+
+
+def _read_as(name: str, reason: str, first: Kind, *others: Kind) -> Decision:
+    more = {f"{name}_{_SUFFIXES[kind]}": Feature(kind, name) for kind in others}
+    return Decision({name: Feature(first, name), **more}, reason)
 
 
 def _with_buckets(name: str, cells: pa.Array, decision: Decision) -> Decision:
     """Where most of a number's cells are alike, scaling squeezes the rest together."""
     counts = pc.value_counts(cells).field("counts").to_numpy()
-    spiky = len(counts) > _FEW_VALUES and counts.max() > 0.8 * len(cells)
-    if not spiky or decision.features != {name: Feature("number", name)}:
+    spiky = len(counts) > FEW_VALUES and counts.max() > 0.8 * len(cells)
+    if not spiky or decision.features.get(name) != Feature("number", name):
         return decision
-    buckets = {f"{name}_bucket": Feature("buckets", name, buckets=64)}
+    buckets = {f"{name}_{_SUFFIXES['buckets']}": Feature("buckets", name, buckets=64)}
     return Decision(decision.features | buckets, f"{decision.reason}, mostly one value")
 
 
@@ -106,43 +100,73 @@ def _is_numeric(cells: pa.Array) -> bool:
     return bool(mostly and flags(pc.is_in(cells, distinct.filter(numeric))).mean() >= 0.9)
 
 
-def _numeric(name: str, cells: pa.Array, survey: Survey) -> Decision:
-    number, code = {name: Feature("number", name)}, {name: Feature("id", name)}
-    comma = (survey.notation.reading.decimal or survey.notation.decimal_hint) == "comma"
-    zeros, group = (r",0+", r"[. ]") if comma else (r"\.0*", "[, ]")
-    cells = pc.replace_substring(cells, "\u2212", "-")
+def _numeric(name: str, survey: Survey, labels: Sequence[np.ndarray]) -> Decision:
+    numeric = matches(survey.sample[name], NUMBER)
+    cells = pc.replace_substring(survey.sample[name].filter(numeric), "\u2212", "-")
+    notation = survey.notation
+    marks = {notation.reading.decimal} - {None} or marks_shown(cells) or {notation.decimal_hint}
+    zeros, group = (r",0+", r"[. ]") if marks == {"comma"} else (r"\.0*", "[, ]")
     if not matches(cells, rf"[-+]?(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)({zeros})?").all():
-        if _says(words_of(name)[-1:], "id ids"):
-            return (
-                _listed(name, cells, ",", "split by ','")
-                if name.lower().endswith("s")
-                else Decision(code, "named as an id")
-            )
-        return Decision(number, "has fractions")
+        if named_as_id(name):
+            return _read_as(name, "named as an id", "id")
+        return _read_as(name, "has fractions", "number")
     digits = pc.replace_substring_regex(cells, f"{zeros}$|{group}|[+]", "")
     values = digits.cast(pa.float64()).to_numpy()
-    named = _named_as_code(name)
     if _is_unique(digits, survey):
         steps = np.diff(values)
         rows = np.diff(survey.positions)
         if len(steps) == len(rows) and (steps == rows).mean() > 0.9:
             return Decision({}, "a row number")
-        if named:
+        if named_as_code(name):
             return Decision({}, "hardly ever repeats")
-    if named:
-        return Decision(code, "whole numbers, named as a code")
-    if _says(words_of(name), _AMOUNT_WORDS):
-        return Decision(number, "whole numbers, named as an amount")
-    if matches(digits, r"0\d+").any():
-        return Decision(code, "has leading zeros")
-    if np.abs(values).max() >= 1e14 or np.median(values) >= 1e9:
-        return Decision(code, "too long to be amounts")
-    kinds = len(np.unique(values))
-    if 2 < kinds <= min(_FEW_VALUES, len(values) / 10):
-        return Decision(code, f"only {kinds} whole numbers")
-    if _repeat_like_codes(values):
-        return Decision(code, "whole numbers that repeat like codes")
-    return Decision(number, "whole numbers")
+    if named_as_code(name):
+        return _read_as(name, "whole numbers, named as a code", "id")
+    if not named_as_amount(name):
+        if matches(digits, r"0\d+").any():
+            return _read_as(name, "has leading zeros", "id")
+        if np.abs(values).max() >= 1e14 or np.median(values) >= 1e9:
+            return _read_as(name, "too long to be amounts", "id")
+    return _whole_numbers(name, values, survey, [label[numeric] for label in labels])
+
+
+def _whole_numbers(
+    name: str, values: np.ndarray, survey: Survey, labels: Sequence[np.ndarray]
+) -> Decision:
+    """Codes or amounts? What the label shows comes first, and what stays in doubt is both."""
+    counts = np.unique(values, return_counts=True)[1]
+    as_text = survey.stored.get(name) == "text"
+    if len(counts) <= 2 and not as_text:
+        return _read_as(name, "two whole numbers", "number")
+    shown = weigh(values, labels)
+    # A table learns little of a value that the whole log holds only a few times.
+    others = np.average(np.minimum(counts - 1, 5), weights=counts)
+    repeat = others * survey.rows / len(survey.positions) >= 3
+    if named_as_amount(name):
+        if repeat and (shown.by_value or as_text):
+            why = "the label varies by value" if shown.by_value else "stored as text"
+            return _read_as(name, f"named as an amount, but {why}", "number", "id")
+        return _read_as(name, "whole numbers, named as an amount", "number")
+
+    few = len(counts) <= min(FEW_VALUES, len(values) / 10)
+    if as_text:
+        sign = "digits stored as text"
+    elif few:
+        sign = f"only {len(counts)} whole numbers"
+    else:
+        sign = "whole numbers that repeat like codes" if _repeat_like_codes(values) else ""
+    if shown.only_smooth and not (few or as_text):
+        return _read_as(name, "the label varies smoothly with them", "number")
+    if shown.by_value and not shown.smooth and (repeat or sign):
+        return _read_as(name, "the label varies by value", "id")
+    if sign and shown.smooth:
+        return _read_as(name, f"{sign}, but the label has a trend", "id", "number")
+    if sign:
+        return _read_as(name, sign, "id")
+    if shown.by_value:
+        return _read_as(name, "the label varies by value, and may have a trend", "number", "id")
+    if repeat:
+        return _read_as(name, "whole numbers that may be codes", "number", "id")
+    return _read_as(name, "whole numbers that seldom repeat", "number")
 
 
 def _repeat_like_codes(values: np.ndarray) -> bool:
@@ -159,87 +183,58 @@ def _repeat_like_codes(values: np.ndarray) -> bool:
     return bool(flat or uneven)
 
 
-def _is_time(name: str, distinct: pa.Array, survey: Survey) -> bool:
-    pattern = survey.notation.reading.time_format
-    if pattern == SPREADSHEET and _could_be_serial_dates(name, distinct):
+def is_time(name: str, survey: Survey, orders_rows: bool = False) -> bool:
+    """Whether the cells are dates or moments. A column that `orders_rows` needs no telling name."""
+    cells = survey.sample[name].drop_null()
+    distinct = pc.unique(cells)
+    if name in survey.constant or not len(cells):
+        return False
+    if survey.stored.get(name) == "time" or matches(distinct, TIME).mean() >= 0.9:
         return True
-    if pattern:
+    named = orders_rows or named_as_time(name)
+    pattern = survey.notation.reading.time_format
+    if pattern in UNITS:
+        if orders_rows:
+            return True
+    elif pattern == SPREADSHEET:
+        if named and could_be_serial_dates(distinct):
+            return True
+    elif pattern:
         first = distinct[:200]
         if len(with_format(first, pattern).drop_null()) >= 0.9 * len(first):
             return True
-    if matches(distinct, TIME).mean() >= 0.9:
+    declared = split_type(name)[1] or survey.stored.get(name) == "category"
+    if not named and (declared or named_as_code(name) or named_as_amount(name)):
+        return False
+    values = plain_numbers(distinct)
+    if len(values) < 0.9 * len(distinct):
+        return False
+    # A few numbers can be dates by chance, and so can a short run of codes.
+    if (named or (len(values) > FEW_VALUES and np.ptp(values) > 31)) and digit_format(name, values):
         return True
-    since_1970 = r"([3-9]\d{8}|[1-3]\d{9})(\d{3}){0,3}([.,]\d+)?"
-    compact = r"(19|20)\d\d[01]\d[0-3]\d(\d{6})?"
-    named = _says(words_of(name), _TIME_WORDS) or name.lower().endswith(("time", "stamp"))
-    if named and not _says(words_of(name)[-1:], _CODE_WORDS):
-        return bool(matches(distinct, f"{since_1970}|{compact}").mean() >= 0.9)
-    # With no header to go by, only the size of the numbers tells.
-    recent = r"(9\d{8}|1\d{9})(\d{3})?"
-    return re.fullmatch(r"column\d+", name) is not None and bool(matches(distinct, recent).all())
+    if named:
+        since_1970 = r"([3-9]\d{8}|[1-3]\d{9})(\d{3}){0,3}([.,]\d+)?"
+        return bool(matches(distinct, f"{since_1970}|0|-1").mean() >= 0.9 and values.max() > 0)
+    # With no name to go by, only the size of the numbers tells.
+    recent = matches(distinct, r"([89]\d{8}|1\d{9})(\d{3})?").all()
+    return bool(recent and (says_nothing(name) or _is_unique(cells, survey)))
 
 
-def _could_be_serial_dates(name: str, distinct: pa.Array) -> bool:
-    named = _says(words_of(name), _TIME_WORDS)
-    return named and bool(matches(distinct, r"[345]\d{4}([.,]\d+)?").all())
+def could_be_serial_dates(distinct: pa.Array) -> bool:
+    return bool(matches(distinct, r"[345]\d{4}([.,]\d+)?").all())
 
 
-def doubts(name: str, survey: Survey) -> list[str]:
-    """Warnings of cells that may not mean what they are taken for."""
-    distinct = pc.unique(survey.sample[name].drop_null())
-    if not len(distinct):
-        return []
-    if _could_be_serial_dates(name, distinct) and not survey.notation.reading.time_format:
-        return [
-            f"if column {name!r} holds a spreadsheet's dates, set data.time_format=spreadsheet."
-        ]
-    if len(distinct) > _FEW_VALUES and matches(distinct, rf"({NUMBER})\pZ\pL{{1,7}}").mean() > 0.9:
-        return [
-            f"column {name!r} holds amounts with units, such as {distinct[0].as_py()!r}. "
-            "They are taken as text; remove the units to make numbers of them."
-        ]
-    spellings: dict[str, str] = {}
-    for word in distinct.to_pylist() if len(distinct) <= 1000 else ():
-        plain = unicodedata.normalize("NFKC", word).casefold().rstrip(".")
-        other = spellings.setdefault(plain, word)
-        composed = unicodedata.is_normalized("NFC", other + word)
-        if other != word and composed and len(plain) > 1 and plain not in ("true", "false"):
-            return [f"column {name!r} has both {other!r} and {word!r}, which are different ids."]
-    return []
-
-
-def _time(name: str, distinct: pa.Array, survey: Survey) -> Decision:
+def as_times(name: str, survey: Survey) -> Decision:
     features = {f"{name}_weekday": Feature("weekday", name)}
-    midnight = r"\d{8}|[^:]*[-/. ][^:]*[-/. ][^:]*|.*[T ]00:00(:00(\.0+)?)?(Z|\+00:?00)?"
-    if survey.notation.reading.time_format or not matches(distinct, midnight).all():
+    moments, _ = sampled_times(name, survey)
+    if not len(moments) or (moments % DAY).any() or survey.notation.reading.time_format:
         features = {f"{name}_hour": Feature("hour", name), **features}
     return Decision(features, "times")
 
 
-def separator_of(cells: pa.Array, sure: bool = False) -> str | None:
-    """What separates the cells' items. Unless they are `sure` to be lists, that must show."""
-    distinct = pc.unique(cells)[:2000]
-    if matches(distinct, r"(?s)\[.*\]").mean() > 0.9:
-        return "|"
-    for separator in _SEPARATORS:
-        share = flags(pc.match_substring(distinct, separator)).mean()
-        if share > 0 and sure:
-            return separator
-        if share < 0.05:
-            continue
-        pieces = split(distinct, separator)
-        items = pc.utf8_trim_whitespace(pieces.flatten())
-        # Names and titles hold commas and spaces too, but their pieces seldom repeat.
-        recombined = len(pc.unique(items)) < 0.7 * len(distinct)
-        varied = len(np.unique(list_lengths(pieces))) > 1
-        coded = varied and matches(items, r"[\w.-]*\d[\w.-]*").mean() > 0.95
-        if separator in "|^" or coded or (recombined and separator != " "):
-            return separator
-    return None
-
-
 def _listed(name: str, cells: pa.Array, separator: str, reason: str) -> Decision:
-    items = split(cells[:2000], separator).flatten()
+    items, _ = items_of(cells, separator)
+    items = items.filter(~matches(items, r"(0(\.0*)?)?"))
     if matches(items, r"-?\d*\.\d*[1-9]\d*(e-?\d+)?").sum() > len(items) / 2:
         return Decision({}, "lists of fractions, which only serve as a list's weights")
     return Decision({name: Feature("list", name, separator=separator)}, reason)

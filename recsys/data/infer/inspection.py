@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import BadCells, fold, shorten
 from recsys.data.cells.labels import NEGATIVE, POSITIVE, label_words
 from recsys.data.infer.describe import aligned, printable, uses
+from recsys.data.infer.escaping import escaped
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, input_files
 from recsys.data.infer.survey import Survey
@@ -112,7 +113,7 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         keys = {"kind": spec.kind, **changed_fields(spec)}
         if spec.column == name and spec.kind != "history":
             del keys["column"]
-        lines.append(f"  {_yaml(name)}: {_yaml(keys)}")
+        lines.append(f"  {_text(name)}: {_yaml(keys)}")
     return "\n".join(lines) + "\n"
 
 
@@ -124,16 +125,18 @@ def _yaml(value: Any) -> str:
     if is_dataclass(value):
         value = changed_fields(value)  # type: ignore[arg-type]
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_yaml(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_text(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple | list):
         return "[" + ", ".join(map(_yaml, value)) + "]"
     if not isinstance(value, str):
         return json.dumps(value)
+    return _text(escaped(value))
+
+
+def _text(value: str) -> str:
     if (
         re.fullmatch(r"[A-Za-z_/][\w/.-]*", value, re.ASCII)
         and value.lower() not in _NOT_TEXT_IN_YAML
     ):
         return value
-    # The config loader would run `${...}`; it reads a backslash before it as an escape.
-    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return printable(json.dumps(escaped, ensure_ascii=False))
+    return printable(json.dumps(value, ensure_ascii=False))

@@ -2,20 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import parquet
 
 from recsys.data.cells.chunk import BadCells, Malformed, Notation
-from recsys.data.cells.values import is_list, text
+from recsys.data.cells.values import flags, is_list, is_number, list_lengths, offsets_of, text
 from recsys.data.prefetch import ahead
 from recsys.data.read.source import Source
+from recsys.data.read.structured import ParquetReader
 from recsys.data.shuffle import random_bits
 from recsys.errors import UserError
 
 _SAMPLE_ROWS = 30_000
-_SAMPLE_CELLS = 2_000_000
+_SAMPLE_BYTES = 64 * 2**20
+_BYTES_BESIDE_A_CELL = 24
+# Of a longer cell only the ends are kept, so that it doesn't crowd out the other columns' rows.
+_LONGEST_CELL = 2048
+
+Stored = Literal["list", "category", "text", "number", "time"]
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,45 @@ class Survey:
     """The row that each sampled one is."""
     constant: set[str]
     """The columns that hold one value in all rows, sampled or not."""
-    listed: set[str]
-    """The columns that are stored as lists."""
+    stored: dict[str, Stored]
+    """What the files' own types say, for the columns that have one."""
     notation: Notation
+
+
+class _Sample:
+    """The rows with the lowest random draws, as many as fit."""
+
+    def __init__(self) -> None:
+        self._threshold = 2**64 - 1
+        self._tables: list[pa.Table] = []
+        self._positions: list[np.ndarray] = []
+        self._rows = self._bytes = 0
+
+    def wants(self, positions: np.ndarray) -> np.ndarray:
+        return random_bits(0, positions) <= self._threshold
+
+    def add(self, table: pa.Table, positions: np.ndarray) -> None:
+        self._tables.append(table)
+        self._positions.append(positions)
+        self._rows += len(table)
+        self._bytes += table.nbytes + _BYTES_BESIDE_A_CELL * len(table) * table.num_columns
+        if self._rows > _SAMPLE_ROWS / 2 or self._bytes > _SAMPLE_BYTES / 2:
+            self.thinned()
+
+    def thinned(self) -> tuple[pa.Table, np.ndarray]:
+        table, positions = pa.concat_tables(self._tables), np.concatenate(self._positions)
+        sizes = np.full(len(table), _BYTES_BESIDE_A_CELL * table.num_columns)
+        for column in table.columns:
+            sizes += pc.binary_length(column).fill_null(0).to_numpy()
+        draws = random_bits(0, positions)
+        order = np.argsort(draws)
+        most = min(_SAMPLE_ROWS, int(np.searchsorted(sizes[order].cumsum(), _SAMPLE_BYTES)) + 1)
+        if most < len(table):
+            self._threshold = int(draws[order[most - 1]])
+        kept = draws <= self._threshold
+        self._tables, self._positions = [table.filter(kept).combine_chunks()], [positions[kept]]
+        self._rows = self._bytes = 0
+        return self._tables[0], self._positions[0]
 
 
 def survey(
@@ -40,49 +84,72 @@ def survey(
     advance: Callable[[float], None] = lambda share: None,
 ) -> Survey:
     """Without `whole`, only the first chunk is read."""
-    most = max(500, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(columns)))
     values: dict[str, set[str | None]] = {name: set() for name in columns}
-    listed: set[str] = set()
-    sample = pa.table({name: pa.array([], pa.string()) for name in columns})
-    positions = np.zeros(0, np.int64)
-    rows, threshold, hint = 0, 2**64 - 1, None
+    stored: dict[str, Stored] = {}
+    sample = _Sample()
+    rows, hint, bare = 0, None, False
+    typed = isinstance(source.first, ParquetReader)
     chunks = source.chunks(columns, malformed, advance)
     for chunk in ahead(chunks) if whole else chunks:
-        hint = hint or chunk.notation.decimal_hint
-        listed |= {name for name in columns if is_list(chunk.table[name].type)}
+        hint, bare = hint or chunk.notation.decimal_hint, bare or chunk.notation.bare_numbers
         for name, seen in values.items():
+            kind = _stored_as(chunk.table[name].type, typed and not rows)
+            if kind and (kind == "list" or name not in stored):
+                stored[name] = kind
             if len(seen) < 2:
                 seen.update(pc.unique(_as_text(chunk.column(name), chunk.notation))[:2].to_pylist())
         here = np.arange(rows, rows + len(chunk))
         rows += len(chunk)
-        # A row is sampled when its random draw is among the lowest so far.
-        draws = random_bits(0, np.concatenate([positions, here]))
-        if len(draws) > most:
-            threshold = min(threshold, int(np.partition(draws, most - 1)[most - 1]))
-        old, new = np.split(draws <= threshold, [len(positions)])
-        chosen = chunk.without(~new)
-        texts = pa.table({name: _as_text(chosen.column(name), chunk.notation) for name in columns})
-        sample = pa.concat_tables([sample.filter(old), texts]).combine_chunks()
-        positions = np.concatenate([positions[old], here[new]])
-        if not whole:
+        if (wanted := sample.wants(here)).any():
+            chosen = chunk if wanted.all() else chunk.without(~wanted)
+            texts = [_clipped(_as_text(chosen.column(name), chunk.notation)) for name in columns]
+            sample.add(pa.table(texts, names=columns), here[wanted])
+        if rows and not whole:
             break
     if not rows:
         skipped = f" that can be read. {malformed.example}" if malformed.count else "."
         raise UserError(f"{source.path} holds no rows{skipped}")
+    for name in _categories(source) if typed else ():
+        stored[name] = "category"
+    table, positions = sample.thinned()
     return Survey(
         rows,
-        {name: sample[name].combine_chunks() for name in columns},
+        {name: table[name].chunk(0) for name in columns},
         positions,
         {name for name, seen in values.items() if len(seen) < 2},
-        listed,
-        Notation(source.reading, hint, elsewhere=source.spellings),
+        stored,
+        Notation(source.reading, hint, elsewhere=source.spellings, bare_numbers=bare),
     )
+
+
+def _stored_as(kind: pa.DataType, typed: bool) -> Stored | None:
+    """Strings say nothing unless the format is `typed`."""
+    if is_list(kind):
+        return "list"
+    if pa.types.is_dictionary(kind):
+        return "category"
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return "time"
+    if is_number(kind):
+        return "number"
+    return "text" if typed and kind in (pa.string(), pa.large_string()) else None
+
+
+def _categories(source: Source) -> list[str]:
+    """Parquet stores categories of numbers as plain numbers; only pandas' note tells them apart."""
+    try:
+        columns = parquet.read_schema(source.path).pandas_metadata["columns"]
+        return [str(it["name"]).strip() for it in columns if it["pandas_type"] == "categorical"]
+    except (TypeError, KeyError, ValueError):
+        return []
 
 
 def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:
     try:
         if is_list(cells.type):
-            cells = pc.binary_join(cells.cast(pa.list_(pa.string())), "|")
+            items = _as_text(cells.flatten(), notation).fill_null("")
+            offsets = offsets_of(list_lengths(cells))
+            cells = pc.binary_join(pa.LargeListArray.from_arrays(offsets, items), "|")
         elif pa.types.is_floating(cells.type):
             # Arrow writes large whole floats with an exponent, which hides that they are whole.
             values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -92,3 +159,22 @@ def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:
         return text(cells, notation)
     except (BadCells, pa.ArrowException):
         return pa.nulls(len(cells), pa.string())
+
+
+def _clipped(cells: pa.Array) -> pa.Array:
+    long = flags(pc.greater(pc.binary_length(cells), _LONGEST_CELL))
+    if not long.any():
+        return cells
+    ends = [_ends_of(cell.as_py()) for cell in cells.filter(long)]
+    return pc.replace_with_mask(cells, pa.array(long), pa.array(ends, pa.string()))
+
+
+def _ends_of(cell: str) -> str:
+    """Cut between items, where the cell has any."""
+    if len(cell) <= _LONGEST_CELL:
+        return cell
+    head, tail = cell[: _LONGEST_CELL // 2], cell[-_LONGEST_CELL // 2 :]
+    for mark in "|^;, ":
+        if mark in head and mark in tail:
+            return head[: head.rindex(mark)] + tail[tail.index(mark) :]
+    return head + tail

@@ -1,0 +1,80 @@
+"""A column's ids and lists as training spelled them, whatever type they now arrive in."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.chunk import Notation
+from recsys.data.cells.values import (
+    at_the_ends,
+    by_distinct,
+    flags,
+    is_list,
+    is_number,
+    list_lengths,
+    lists,
+    matches,
+    spell_ids,
+    text,
+)
+
+ISO_TIME = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)?)?"
+ENCLOSED = r"\{([^{}:]*)\}|\(([^():]*)\)"
+"""A list as SQL writes an array, or Python a tuple."""
+_SHORTER_TIMES = (
+    ("T", " "),
+    (r"(?:Z|\+00:?00)$", ""),
+    (r"([-+]\d\d):(\d\d)$", r"\1\2"),
+    (r"(?:\.0+|(\.\d*[1-9])0*)($|[-+])", r"\1\2"),
+    (" 00:00:00$", ""),
+)
+
+
+def column_ids(cells: pa.Array, column: str, notation: Notation) -> pa.DictionaryArray:
+    return by_distinct(cells, lambda distinct: _respelled(distinct, column, notation))
+
+
+def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+    ids = spell_ids(cells, notation)
+    match (notation.settled("ids", column) or "").split():
+        case ["booleans", *words]:
+            place = pc.index_in(ids, pa.array(["false", "true", "0", "1"]))
+            return pc.coalesce(pa.array(words * 2).take(place), ids)
+        case ["times"]:
+            short = ids
+            for pattern, replacement in _SHORTER_TIMES:
+                short = pc.replace_substring_regex(short, pattern, replacement)
+            return pc.if_else(matches(ids, ISO_TIME), short, ids)
+        # Text is exact, but a number can't hold the zeros that it was written with.
+        case ["digits", width] if is_number(cells.type):
+            return pc.if_else(matches(ids, r"\d+"), pc.utf8_lpad(ids, int(width), "0"), ids)
+        case ["places", places] if is_number(cells.type):
+            for short_by in range(1, int(places)):
+                fraction = rf"(\.\d{{{int(places) - short_by}}})$"
+                ids = pc.replace_substring_regex(ids, fraction, r"\1" + "0" * short_by)
+    return ids
+
+
+def id_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
+    """Padding becomes missing ids, which keep their places beside their weights."""
+    cells = with_separator(cells, column, separator, notation)
+    found = lists(cells, separator, notation, lambda items: _respelled(items, column, notation))
+    if (padding := notation.settled("padding", column)) is None:
+        return found
+    items = found.flatten()
+    padded = at_the_ends(flags(pc.equal(items, padding)), list_lengths(found))
+    return pa.LargeListArray.from_arrays(found.offsets, pc.if_else(padded, "", items))
+
+
+def with_separator(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
+    """Text in a form that `lists` splits: with `separator`, or in square brackets."""
+    form = notation.settled("lists", column)
+    if form is None or is_list(cells.type) or is_number(cells.type):
+        return cells
+    cells = pc.replace_substring_regex(text(cells, notation), f"^(?:{ENCLOSED})$", r"[\1\2]")
+    if marks := form.partition(":")[2]:
+        between = rf"\s*[{re.escape(marks)}]\s*"
+        joined = pc.replace_substring_regex(cells, between, separator.replace("\\", "\\\\"))
+        cells = pc.if_else(pc.starts_with(cells, "["), cells, joined)
+    return cells

@@ -1,0 +1,111 @@
+"""Telling lists in a sample of text: what separates their items, and what pads them."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.numbers import share_readable
+from recsys.data.cells.respelling import ENCLOSED
+from recsys.data.cells.values import at_the_ends, flags, list_lengths, matches, split
+from recsys.data.infer.survey import Survey
+from recsys.data.infer.wording import words_of
+from recsys.data.schema import split_type
+
+SEPARATORS = ("|", "^", ";", ",", " ")
+_LOOKED_AT = 2000
+_USUAL_PADDING = r"(?i)0|-1|[<\[_]*pad(ding)?[>\]_]*"
+_WHOLE_OR_NONE = r"(?i)-?\d+(\.0+)?|nan?|null|none|"
+
+
+def is_enclosed(cells: pa.Array) -> bool:
+    """Whether the cells are SQL arrays or tuples."""
+    return bool(len(cells)) and matches(cells, ENCLOSED).mean() > 0.9
+
+
+def items_of(cells: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
+    """The items of some of the cells, and those lists' lengths."""
+    cells = cells[:: -(-len(cells) // _LOOKED_AT) or 1]
+    if is_enclosed(cells):
+        cells = pc.replace_substring_regex(cells, f"^(?:{ENCLOSED})$", r"[\1\2]")
+    pieces = split(cells, separator)
+    return pc.utf8_trim_whitespace(pieces.flatten()), list_lengths(pieces)
+
+
+def separator_of(name: str, survey: Survey, sure: bool = False) -> str | None:
+    """What separates a column's items. Unless it is `sure` to hold lists, that must show."""
+    distinct = pc.unique(survey.sample[name].drop_null())[:_LOOKED_AT]
+    if not len(distinct):
+        return None
+    if matches(distinct, r"(?s)\[.*\]").mean() > 0.9:
+        return "|"
+    shares = {mark: flags(pc.match_substring(distinct, mark)).mean() for mark in SEPARATORS}
+    if is_enclosed(distinct) and (sure or shares[","]):
+        return "|"
+    if split_type(name)[1] in ("token_seq", "float_seq"):
+        # Such files separate by spaces, and their words may end in a comma.
+        return max((" ", *SEPARATORS), key=shares.__getitem__)
+    for separator, share in shares.items():
+        if share > 0 and sure:
+            return separator
+        if share >= 0.05 and _has_items(distinct, separator):
+            return separator
+    return None
+
+
+def _has_items(distinct: pa.Array, separator: str) -> bool:
+    items, lengths = items_of(distinct, separator)
+    # Names and titles hold commas and spaces too, but their pieces seldom repeat.
+    recombined = len(pc.unique(items)) < 0.7 * len(distinct)
+    varied = len(np.unique(lengths)) > 1
+    coded = matches(items, r"[\w.-]*\d[\w.-]*").mean() > 0.95
+    if separator in "|^" or (coded and varied) or (recombined and (coded or separator != " ")):
+        return True
+    return padding_of(items, lengths) is not None
+
+
+def separator_of_whole_numbers(name: str, survey: Survey) -> str | None:
+    """For lists that could pass for numbers, as `7`, `12,305` and `4 180` can."""
+    distinct = pc.unique(survey.sample[name].drop_null())
+    for separator in SEPARATORS:
+        joined = distinct.filter(pc.match_substring(distinct, separator))
+        if not len(joined):
+            continue
+        items, lengths = items_of(joined, separator)
+        if not matches(items, _WHOLE_OR_NONE).all():
+            return None
+        if words_of(name)[-1:] == ["ids"]:
+            return separator
+        later = pc.unique(items.filter(~np.isin(np.arange(len(items)), lengths.cumsum() - lengths)))
+        # A tenth of all fractions and groups of thousands begin with a zero.
+        zeros = matches(later, r"0\d+").any()
+        if (readable := share_readable(joined)) < 1:
+            lakhs = matches(joined, r"\d\d?(,\d\d)*,\d{3}").all()
+            varied = len(joined) < len(distinct) or len(np.unique(lengths)) > 1
+            return separator if varied and not lakhs and (readable < 0.9 or not zeros) else None
+        # Numbers are written either with a fixed count of places or with no zero at the end.
+        ragged = matches(later, r"\d").any() and matches(later, r"\d+0").any()
+        free = survey.notation.reading.decimal is None and not zeros
+        return separator if free and (ragged or len(later) >= 50) else None
+    return None
+
+
+def padding_of(items: pa.Array, lengths: np.ndarray) -> str | None:
+    """The id that fills lists up: it comes in runs, at their ends and hardly anywhere else."""
+    items = pc.replace_substring_regex(items, r"^(-?\d+)\.0+$", r"\1")
+    counts = pc.value_counts(items.filter(pc.not_equal(items, "")))
+    if len(counts) < 3:
+        return None
+    even = len(np.unique(lengths[lengths > 0])) == 1
+    usual = matches(counts.field("values"), _USUAL_PADDING)
+    if not (even or usual.any()):
+        return None
+    for place in np.lexsort((-counts.field("counts").to_numpy(), ~usual))[: usual.sum() + even]:
+        candidate = counts.field("values")[place]
+        marked = flags(pc.equal(items, candidate))
+        ends = at_the_ends(marked, lengths)
+        runs = np.bincount(np.repeat(np.arange(len(lengths)), lengths), ends, len(lengths))
+        # A real item may stand first or last too, but it doesn't come in runs of every length.
+        filling = len(np.unique(runs[runs > 0])) > 1 or (even and usual[place])
+        if filling and ends.sum() >= 0.95 * marked.sum() > 0:
+            return str(candidate.as_py())
+    return None
