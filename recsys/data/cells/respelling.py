@@ -2,19 +2,21 @@
 
 import re
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import Notation
 from recsys.data.cells.values import (
-    at_the_ends,
     by_distinct,
+    end_runs,
     flags,
     is_list,
     is_number,
     list_lengths,
     lists,
     matches,
+    ranges,
     spell_ids,
     text,
 )
@@ -63,7 +65,10 @@ def id_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -
     if (padding := notation.settled("padding", column)) is None:
         return found
     items = found.flatten()
-    padded = at_the_ends(flags(pc.equal(items, padding)), list_lengths(found))
+    leading, trailing = end_runs(flags(pc.equal(items, padding)), list_lengths(found))
+    offsets = found.offsets.to_numpy()
+    padded = np.zeros(len(items), bool)
+    padded[ranges(offsets[:-1], leading)] = padded[ranges(offsets[1:] - trailing, trailing)] = True
     return pa.LargeListArray.from_arrays(found.offsets, pc.if_else(padded, "", items))
 
 

@@ -158,12 +158,13 @@ def split(cells: pa.Array, separator: str) -> pa.ListArray:
     return pc.split_pattern(cells, separator)
 
 
-def at_the_ends(marked: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Of the `marked` items of lists with these lengths, those that no other item encloses."""
-    others = offsets_of(~marked)
+def end_runs(marked: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For lists of these lengths: how many `marked` items each begins with, and ends with."""
     offsets = offsets_of(lengths)
-    first, last = (np.repeat(others[ends], lengths) for ends in (offsets[:-1], offsets[1:]))
-    return marked & ((others[1:] == first) | (others[1:] == last))
+    others = np.concatenate([[-1], np.flatnonzero(~marked), [len(marked)]])
+    places = np.searchsorted(others, offsets)
+    leading, trailing = others[places[:-1]] - offsets[:-1], offsets[1:] - 1 - others[places[1:] - 1]
+    return np.minimum(leading, lengths), np.minimum(trailing, lengths)
 
 
 def list_lengths(cells: pa.Array) -> np.ndarray:

@@ -140,7 +140,9 @@ def _whole_numbers(
     shown = weigh(values, labels)
     # A table learns little of a value that the whole log holds only a few times.
     others = np.average(np.minimum(counts - 1, 5), weights=counts)
-    repeat = others * survey.rows / len(survey.positions) >= 3
+    others *= survey.rows / len(survey.positions)
+    numbered = len(counts) > np.ptp(values) / 10
+    repeat = others >= 3 or (shown.by_value and (others >= 2 or numbered))
     if named_as_amount(name):
         if repeat and (shown.by_value or as_text):
             why = "the label varies by value" if shown.by_value else "stored as text"
@@ -162,7 +164,7 @@ def _whole_numbers(
         return _read_as(name, f"{sign}, but the label has a trend", "id", "number")
     if sign:
         return _read_as(name, sign, "id")
-    if shown.by_value:
+    if shown.by_value and repeat:
         return _read_as(name, "the label varies by value, and may have a trend", "number", "id")
     if repeat:
         return _read_as(name, "whole numbers that may be codes", "number", "id")
@@ -209,9 +211,11 @@ def is_time(name: str, survey: Survey, orders_rows: bool = False) -> bool:
     values = plain_numbers(distinct)
     if len(values) < 0.9 * len(distinct):
         return False
-    # A few numbers can be dates by chance, and so can a short run of codes.
-    if (named or (len(values) > FEW_VALUES and np.ptp(values) > 31)) and digit_format(name, values):
-        return True
+    if digit_format(name, values):
+        # Codes can be dates by chance, but then don't go round the month or the clock.
+        ends = len(np.unique(values % 100))
+        if named or (ends >= FEW_VALUES and np.ptp(values) > 31):
+            return True
     if named:
         since_1970 = r"([3-9]\d{8}|[1-3]\d{9})(\d{3}){0,3}([.,]\d+)?"
         return bool(matches(distinct, f"{since_1970}|0|-1").mean() >= 0.9 and values.max() > 0)

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.numbers import share_readable
 from recsys.data.cells.respelling import ENCLOSED
-from recsys.data.cells.values import at_the_ends, flags, list_lengths, matches, split
+from recsys.data.cells.values import end_runs, flags, list_lengths, matches, split
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import words_of
 from recsys.data.schema import split_type
@@ -66,46 +66,50 @@ def _has_items(distinct: pa.Array, separator: str) -> bool:
 def separator_of_whole_numbers(name: str, survey: Survey) -> str | None:
     """For lists that could pass for numbers, as `7`, `12,305` and `4 180` can."""
     distinct = pc.unique(survey.sample[name].drop_null())
-    for separator in SEPARATORS:
-        joined = distinct.filter(pc.match_substring(distinct, separator))
-        if not len(joined):
-            continue
-        items, lengths = items_of(joined, separator)
-        if not matches(items, _WHOLE_OR_NONE).all():
-            return None
-        if words_of(name)[-1:] == ["ids"]:
-            return separator
-        later = pc.unique(items.filter(~np.isin(np.arange(len(items)), lengths.cumsum() - lengths)))
-        # A tenth of all fractions and groups of thousands begin with a zero.
-        zeros = matches(later, r"0\d+").any()
-        if (readable := share_readable(joined)) < 1:
-            lakhs = matches(joined, r"\d\d?(,\d\d)*,\d{3}").all()
-            varied = len(joined) < len(distinct) or len(np.unique(lengths)) > 1
-            return separator if varied and not lakhs and (readable < 0.9 or not zeros) else None
-        # Numbers are written either with a fixed count of places or with no zero at the end.
-        ragged = matches(later, r"\d").any() and matches(later, r"\d+0").any()
-        free = survey.notation.reading.decimal is None and not zeros
-        return separator if free and (ragged or len(later) >= 50) else None
-    return None
+    separator = next((it for it in SEPARATORS if pc.match_substring(distinct, it).true_count), None)
+    if separator is None or is_enclosed(distinct) or matches(distinct, r"\[.*\]").any():
+        return None
+    joined = distinct.filter(pc.match_substring(distinct, separator))
+    items, lengths = items_of(joined, separator)
+    if not matches(items, _WHOLE_OR_NONE).all():
+        return None
+    if words_of(name)[-1:] == ["ids"]:
+        return separator
+    leading = np.isin(np.arange(len(items)), lengths.cumsum() - lengths)
+    first, later = items.filter(leading), items.filter(~leading)
+    # A tenth of all fractions and groups of thousands begin with a zero, and no whole number does.
+    zeros = matches(later, r"0\d.*").any()
+    if (readable := share_readable(joined)) < 1:
+        lakhs = zeros and matches(joined, r"\d\d?(,\d\d)*,\d{3}").all()
+        varied = len(joined) < len(distinct) or len(np.unique(lengths)) > 1
+        return separator if varied and not lakhs and (readable < 0.9 or not zeros) else None
+    if zeros or survey.notation.reading.decimal or not matches(items, r"\d+").all():
+        return None
+    # Numbers are written either with a fixed count of places or with no zero at the end.
+    ragged = matches(later, r"\d").any() and matches(later, r"\d+0").any()
+    low, high = np.quantile(later.cast(pa.float64()), [0.2, 0.8])
+    alike = low <= np.median(first.cast(pa.float64())) <= high
+    return separator if alike and (ragged or len(pc.unique(later)) >= 50) else None
 
 
 def padding_of(items: pa.Array, lengths: np.ndarray) -> str | None:
-    """The id that fills lists up: it comes in runs, at their ends and hardly anywhere else."""
+    """The id that fills lists up: it comes in runs, at one end and hardly anywhere else."""
     items = pc.replace_substring_regex(items, r"^(-?\d+)\.0+$", r"\1")
     counts = pc.value_counts(items.filter(pc.not_equal(items, "")))
     if len(counts) < 3:
         return None
+    ids = counts.field("values")
     even = len(np.unique(lengths[lengths > 0])) == 1
-    usual = matches(counts.field("values"), _USUAL_PADDING)
-    if not (even or usual.any()):
-        return None
-    for place in np.lexsort((-counts.field("counts").to_numpy(), ~usual))[: usual.sum() + even]:
-        candidate = counts.field("values")[place]
+    usual = ids.filter(matches(ids, _USUAL_PADDING)).to_pylist()
+    commonest = [ids[int(counts.field("counts").to_numpy().argmax())].as_py()] if even else []
+    for candidate in dict.fromkeys([*usual, *commonest]):
         marked = flags(pc.equal(items, candidate))
-        ends = at_the_ends(marked, lengths)
-        runs = np.bincount(np.repeat(np.arange(len(lengths)), lengths), ends, len(lengths))
-        # A real item may stand first or last too, but it doesn't come in runs of every length.
-        filling = len(np.unique(runs[runs > 0])) > 1 or (even and usual[place])
-        if filling and ends.sum() >= 0.95 * marked.sum() > 0:
-            return str(candidate.as_py())
+        for trailing, runs in zip((False, True), end_runs(marked, lengths), strict=True):
+            # A real id stands first in sorted lists, but it doesn't come in long runs.
+            long = runs.max() >= 3 and marked.mean() >= 0.1
+            likely = (
+                candidate in usual and even and (runs.max() > 1 or trailing or candidate != "0")
+            )
+            if runs.sum() >= 0.95 * marked.sum() and (long or likely):
+                return str(candidate)
     return None
