@@ -21,6 +21,7 @@ from recsys.config.tree import (
     REQUIRED,
     TARGET,
     Tree,
+    Verbatim,
     Word,
     interpolate,
     join,
@@ -129,7 +130,7 @@ class Builder:
         built: Tree = {}
         stored: Tree = {}
         for given, value in values.items():
-            name = self.build(name_hint, given, key).value
+            name = self.build(name_hint, Verbatim(given) if given == REQUIRED else given, key).value
             # Layers merge, so null is the way to take out an entry of an earlier one.
             if value is None and hint is not Any:
                 stored[name] = None

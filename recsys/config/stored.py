@@ -1,8 +1,9 @@
-"""A finished run's `config.yaml`, which may come from anywhere.
+"""A run's `config.yaml`: its text, and reading one that may come from anywhere.
 
 Reading it imports nothing from outside the package and fills in no `${...}`.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,30 @@ from recsys.config.building import Builder
 from recsys.config.library import Library
 from recsys.config.schema import GROUP_OF, Settings
 from recsys.config.signatures import keys_of
-from recsys.config.tree import unescape
+from recsys.config.tree import Tree, escape, unescape
 from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.storage import Format
 
 FORMAT = Format(1)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Loaders disagree on what else is a number, and only double quotes hold any character.
+        plain = re.fullmatch(r"([^\W\d]|/)[\w./-]*", data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def as_yaml(tree: Tree) -> str:
+    """Text in which every name and value stays text, for `compose` and for `StoredConfig`."""
+    return yaml.dump(escape(tree), Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
 class StoredConfig:
