@@ -6,14 +6,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from recsys.config import overrides
 from recsys.config.building import Builder, unknown_key
 from recsys.config.library import Library
 from recsys.config.schema import GROUP_OF, Settings
 from recsys.config.signatures import keys_of
-from recsys.config.stored import FORMAT
+from recsys.config.stored import FORMAT, as_yaml
 from recsys.config.tables import Tables
 from recsys.config.tree import NAME, Tree, interpolate, merge, parsed
 from recsys.data import DataSettings
@@ -41,7 +39,7 @@ class Config(Settings):
         """A run's `config.yaml`. Given as `experiment`, it continues that run."""
         tree = {"format": FORMAT.version, **self.stored, "run_dir": str(run_dir)}
         tree["tables"] = self.tables.stored(table_names)
-        return OmegaConf.to_yaml(tree)
+        return as_yaml(tree)
 
 
 def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
