@@ -1,6 +1,6 @@
 """What a prepared data set offers a model: its tables, id features, numbers and tasks."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 _MODULE_PREFIX = "table:"
@@ -72,6 +72,14 @@ class Features:
     """The columns of `Batch.numbers` that are a function of the user's id."""
     item_numbers: tuple[int, ...] = ()
     """The columns of `Batch.numbers` that are a function of the item's id."""
+    former_names: dict[str, str] = field(default_factory=dict, compare=False)
+    """For some features and tables, a second spelling that settings may use."""
+
+    def meant_by(self, name: str) -> str:
+        """The id feature or number that a setting means by either spelling."""
+        stem, colon, suffix = name.partition(":")
+        current = {former: now for now, former in self.former_names.items()}
+        return current.get(stem, stem) + colon + suffix
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

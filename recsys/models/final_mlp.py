@@ -51,7 +51,8 @@ class FinalMLP(Model):
         columns = columns_of(self.embeddings, inputs.features.numbers)
         width = self.embeddings.width + len(inputs.features.numbers)
         self.gates = nn.ModuleList()
-        for key, names in (("first_context", first_context), ("second_context", second_context)):
+        for key, given in (("first_context", first_context), ("second_context", second_context)):
+            names = [inputs.features.meant_by(name) for name in given]
             for name in names:
                 require_one_of(key, name, columns)
             context = [column for name in names for column in columns[name]]

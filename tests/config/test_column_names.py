@@ -12,6 +12,8 @@ from recsys.config.tree import escape
 from recsys.data import DataSettings, Feature, Join, Label
 from recsys.data.infer.inspection import inspect_file
 from recsys.errors import UserError
+from recsys.run.planning import make_model
+from recsys.sharding import table_shapes
 from tests.data.helpers import encoded, prepared, write
 
 AWKWARD = [
@@ -98,3 +100,13 @@ def test_a_name_stays_text_in_a_runs_config(tmp_path, name):
 
 def quoted(tree):
     return yaml.safe_dump(tree, default_style='"')
+
+
+@pytest.mark.parametrize(
+    ("model", "key"), [("two_tower", "item_side"), ("final_mlp", "first_context")]
+)
+def test_a_model_takes_the_former_names(tmp_path, model, key):
+    path = table_of(tmp_path, ["user:token", "item:token", "marché"])
+    features = prepared(path, user="user", item="item").features
+    config = compose([f"model={model}", f"model.{key}=[march_]", "tables.march_.dim=4"])
+    assert table_shapes(make_model(config, features))["marché"] == (3, 4)

@@ -156,3 +156,8 @@ def test_an_encoder_with_no_notation_reads_each_cell_alone(tmp_path):
     assert [table.name for table in warm.features.tables] == ["x", "t", "caf_"]
     assert contents(warm)["x"] == [list("1200"), list("3000")]
     assert (contents(warm)["t"], contents(warm)["d"]) == (found["t"], ["0E-10", "1"])
+
+
+def test_a_json_number_has_a_decimal_point(tmp_path):
+    encoder = trained(tmp_path, ["1,5", "2,25"], AS_IT_IS["x"]).encoder
+    assert encoded(encoder, write(tmp_path / "new.jsonl", '{"x": 1.125}\n'))["x"] == [1.125]

@@ -227,7 +227,8 @@ def _load_transforms(folder: Path, stored: dict[str, Any]) -> Transforms:
     schema = Schema.from_json(stored["schema"])
 
     def vocabulary(name: str) -> Vocabulary:
-        return Vocabulary(read_table(folder / f"{name}.arrow"), Notation(schema.reading))
+        notation = Notation(schema.reading, elsewhere=stored["spellings"])
+        return Vocabulary(read_table(folder / f"{name}.arrow"), notation)
 
     def array(name: str) -> np.ndarray:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r", allow_pickle=False))

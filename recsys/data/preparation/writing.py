@@ -48,6 +48,8 @@ class RowSummary:
             some = "labelled " * (moments.count < self.rows[part])
             start = f"All {moments.count:,} {some}rows of the {part} part have"
             if label.kind == "binary":
+            start = f"All {moments.count:,} rows of the {part} part have"
+            if label.kind == "binary" and part != "test":
                 rule = label.positive if label.at_least is None else f">= {label.at_least:g}"
                 raise UserError(
                     f"{start} a {'positive' if moments.mean else 'negative'} label in column "
@@ -67,6 +69,12 @@ class RowSummary:
             "The others count for the other tasks alone."
             for (part, task), moments in self._labels.items()
             if part == "train" and moments.count < total
+    def warnings(self) -> list[str]:
+        return [
+            f"all rows of the test part have the same label {task!r}, so it has no AUC."
+            for task, label in self._fitted.schema.labels.items()
+            for moments in [self._labels["test", task]]
+            if label.kind == "binary" and moments.count and moments.mean in (0, 1)
         ]
 
     def starved_keys(self, rate: float) -> list[int]:
@@ -127,6 +135,7 @@ class RowSummary:
             group=schema.roles.get("group"),
             user_numbers=tuple(i for i, role in enumerate(described) if role == "user"),
             item_numbers=tuple(i for i, role in enumerate(described) if role == "item"),
+            former_names=schema.former_names,
         )
 
 
