@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, find_column
+from recsys.data.cells.chunk import Malformed, Notation, find_column
+from recsys.data.encode.catalog import Catalog
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.encode.row_sample import RowSample
@@ -50,48 +51,6 @@ class Encoded:
     def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
         """A rank's slices of global batches, in order."""
         return self.rows.in_order(batch_size, rank, world_size)
-
-
-@dataclass(frozen=True)
-class Catalog:
-    """Every user or every item of any part or side table."""
-
-    role: str
-    transforms: Transforms
-
-    def __len__(self) -> int:
-        return len(self.transforms.catalogs[self.role])
-
-    @property
-    def ids(self) -> pa.Array:
-        """Raw, as strings."""
-        return self.transforms.catalogs[self.role].ids
-
-    @property
-    def counts(self) -> np.ndarray:
-        """How many training rows each has."""
-        return self.transforms.catalogs[self.role].counts
-
-    def index_of(self, raw: pa.Array) -> np.ndarray:
-        """Positions in the catalog, -1 where unknown."""
-        return np.maximum(self.transforms.catalogs[self.role].rows_of(raw) - 1, -1)
-
-    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
-        """In order. Features that don't describe this role are empty bags and zeros."""
-        schema = self.transforms.schema
-        key = schema.role(self.role)
-        fields = [
-            f for f in schema.fields(False) if schema.joined.get(f.column, f.column) == key.column
-        ]
-        parser = Parser(schema, fields, self.transforms.sides)
-        stride = max(1, CHUNK_ROWS // batch_size) * batch_size
-        for start in range(0, len(self), stride):
-            table = pa.table({key.column: self.ids.slice(start, stride)})
-            chunk = Chunk(
-                table, lambda row: f"The catalog of {self.role}s", Notation(schema.reading)
-            )
-            rows, _ = self.transforms.encode(parser.parse(chunk, Malformed())[0], only=self.role)
-            yield from rows.in_order(batch_size, rank, world_size)
 
 
 @dataclass(frozen=True)
