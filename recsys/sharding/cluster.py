@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import resource
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,33 +51,42 @@ class Cluster:
     def node_size(self) -> int:
         return self.ranks_per_node or self.world_size
 
+    @property
+    def rank_bytes(self) -> int:
+        """The memory that one rank computes in: its GPU's, or its share of the RAM."""
+        return int(
+            GIB * (self.device_gb if self.device == "cuda" else self.host_gb / self.node_size)
+        )
+
     @classmethod
     def current(cls, device: torch.device, directory: Path | str = ".") -> "Cluster":
         """This job, as this rank sees it. `directory` is where `disk` files would go."""
         folder = Path(directory).expanduser().absolute()
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         on_gpu = device.type == "cuda"
+        node_size = min(comm.local_world_size(), comm.world_size())
         return cls(
             comm.world_size(),
-            min(comm.local_world_size(), comm.world_size()),
+            node_size,
             "cuda" if on_gpu else "cpu",
             torch.cuda.get_device_properties(device).total_memory / GIB if on_gpu else 0.0,
-            _memory_limit() / GIB,
+            _memory_limit(node_size) / GIB,
             shutil.disk_usage(existing).free / GIB,
         )
 
 
-def _memory_limit() -> int:
+def _memory_limit(ranks: int) -> int:
     """Total rather than free memory, so that the same launch gets the same plan."""
     limit = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return limit
+    each, _ = resource.getrlimit(resource.RLIMIT_AS)  # as set by `ulimit -v`
+    return limit if each == resource.RLIM_INFINITY else min(limit, each * ranks)
 
 
 def format_bytes(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
-    return f"{size:.1f} TiB"
+    return f"{size:,.1f} PiB" if size < 1e9 else f"{size:.1e} PiB"

@@ -158,6 +158,12 @@ def declared_tables(model: nn.Module) -> dict[str, DeclaredTable]:
     return found
 
 
+def dense_weights(model: nn.Module) -> list[nn.Parameter]:
+    """The weights outside the tables."""
+    tables = {id(table.weight) for table in declared_tables(model).values()}
+    return [weight for weight in model.parameters() if id(weight) not in tables]
+
+
 def table_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
     """Each table's (rows, width), by its public name."""
     return {name: table.shape for name, table in declared_tables(model).items()}

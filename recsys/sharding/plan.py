@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -112,10 +113,9 @@ def make_plan(
         if init := final[name].init:
             init.check(name, table.shape)
     problem = Problem(model, final, cluster, batch_size, ids_per_bag or {})
-    sharders = make_sharders(final)
-    solved = problem.solve(sharders)
+    solved = problem.solve()
     if solved is None:
-        raise shortfall.explain(problem, sharders)
+        raise shortfall.explain(problem)
     shards: list[PlannedShard] = []
     notes: dict[str, list[str]] = {}
     for path, collection in collections_of(model):
@@ -138,16 +138,20 @@ def _describe(
     optimizer = options.rule.name if options.rule else "frozen"
     shards = []
     remarks: dict[str, None] = {}
-    for rank, offsets, sizes in placed_shards(table, chosen, cluster.world_size):
-        spec = table.shard(options, cluster.device, offsets, sizes)
+
+    @cache
+    def backend_and_bytes(*sizes: int) -> tuple[str, dict[str, int]]:
+        spec = table.shard(options, cluster.device, sizes=sizes)
         backend, reason = choose_backend(spec)
         if reason:
             remarks[f"backend=auto takes {backend}, because {reason}"] = None
+        return backend, spec.bytes_by_place()
+
+    for rank, offsets, sizes in placed_shards(table, chosen, cluster.world_size):
+        backend, by_place = backend_and_bytes(*sizes)
         extent = offsets[0], sizes[0], offsets[1], sizes[1]
         shards.append(
-            PlannedShard(
-                table.name, rank, *extent, sharding, backend, optimizer, spec.bytes_by_place()
-            )
+            PlannedShard(table.name, rank, *extent, sharding, backend, optimizer, dict(by_place))
         )
     asked = options.placement
     for name, array in table.shard(options, cluster.device).arrays().items():

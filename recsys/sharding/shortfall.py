@@ -1,49 +1,58 @@
 """Why no plan fits, and what would."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
+
+from torchrec.distributed.planner.types import Storage
 
 from recsys.embedding.options import Place
 from recsys.errors import UserError
-from recsys.features import table_name
+from recsys.sharding.candidates import TIERS, storage_of
 from recsys.sharding.cluster import format_bytes
-from recsys.sharding.search import TIERS, Problem
+from recsys.sharding.declared import declared_tables
+from recsys.sharding.search import Problem
 
 
-def explain(problem: Problem, sharders: list[Any]) -> UserError:
-    remedies = [text for text, other in _alternatives(problem) if other.solve(sharders) is not None]
+def explain(problem: Problem) -> UserError:
+    remedies = [
+        text for text, other in _alternatives(problem) if _has_the_bytes(other) and other.fits()
+    ]
     cluster = problem.cluster
     for factor in (2, 4, 8, 16, 32):
-        larger = replace(
-            cluster, world_size=cluster.world_size * factor, ranks_per_node=cluster.node_size
-        )
-        if replace(problem, cluster=larger).solve(sharders) is not None:
-            remedies.append(f"{larger.world_size} ranks, {cluster.node_size} to a node")
+        ranks = cluster.world_size * factor
+        larger = replace(cluster, world_size=ranks, ranks_per_node=cluster.node_size)
+        other = replace(problem, cluster=larger)
+        if _has_the_bytes(other) and other.fits():
+            remedies.append(f"{ranks} ranks, {cluster.node_size} to a node")
             break
     advice = "; or ".join(remedies) or "none of the usual changes; make the tables smaller"
     return UserError(f"The tables don't fit. {_shortfall(problem)}\nWhat would fit: {advice}.")
 
 
-def _shortfall(problem: Problem) -> str:
-    room, ranks = problem.room(), problem.cluster.world_size
-    by_table: dict[str, list[Any]] = {}
-    for candidate in problem.candidates():
-        by_table.setdefault(table_name(candidate.name), []).append(candidate)
+def _has_the_bytes(problem: Problem) -> bool:
+    """Whether all ranks together could hold the tables, which is far quicker to tell than how."""
+    cluster = problem.cluster
+    left = Storage(*(size * cluster.world_size for size in astuple(problem.room)))
+    for name, table in declared_tables(problem.model).items():
+        left -= storage_of(table.shard(problem.options[name], cluster.device))
+    return min(astuple(left)) >= 0
 
-    def least(combine: Any, tier: str) -> dict[str, int]:
+
+def _shortfall(problem: Problem) -> str:
+    room, ranks = problem.room, problem.cluster.world_size
+
+    def least(measure: str, tier: str) -> dict[str, int]:
         return {
-            name: min(
-                combine(getattr(s.storage, tier) for s in option.shards) for option in options
-            )
-            for name, options in by_table.items()
+            name: min(getattr(candidate, measure)[tier] for candidate in candidates)
+            for name, candidates in problem.candidates.items()
         }
 
     def fullness(tier: str) -> float:
-        return sum(least(sum, tier).values()) / max(1, getattr(room, tier))
+        return sum(least("total", tier).values()) / max(1, getattr(room, tier))
 
     tier = max(TIERS, key=fullness)
-    totals, each = least(sum, tier), getattr(room, tier)
+    totals, each = least("total", tier), getattr(room, tier)
     needed, largest = sum(totals.values()), max(totals, key=totals.__getitem__)
     overall = (
         f"They need {format_bytes(needed)} of {TIERS[tier]}, and {ranks} "
@@ -53,7 +62,7 @@ def _shortfall(problem: Problem) -> str:
     if needed > each * ranks:
         return f"{overall}: {format_bytes(needed - each * ranks)} too little. {biggest}"
     for tier, words in TIERS.items():
-        for name, size in least(max, tier).items():
+        for name, size in least("largest", tier).items():
             if size > (limit := getattr(room, tier)):
                 return (
                     f"With sharding={problem.options[name].sharding}, table {name} needs "
