@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,9 @@ from recsys import comm
 from recsys.errors import UserError, require
 from recsys.inference.output import table_writer
 from recsys.inference.trained import Trained
+from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
-from recsys.models.retrieval import SEARCH_BATCH, search
+from recsys.models.retrieval import search
 from recsys.serving.scorer import BATCH_SIZE
 
 
@@ -45,16 +47,17 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
             f"{trained.source} holds a {type(trained.model).__name__}, which scores the rows it "
             "is given: use `recsys predict`. To recommend, train with model=two_tower."
         )
+    if warning := cast(RetrievalModel, trained.model).ranking_warning():
+        comm.warn(warning)
     encoder, parts = trained.encoder, ("train", "valid", "test")
     users, items = encoder.catalog("user", parts), encoder.catalog("item", parts)
-    slices = (SEARCH_BATCH, comm.rank(), comm.world_size())
-    catalogs = users.batches(*slices), items.batches(*slices)
     with evaluating(trained.module) as device, table_writer(output) as write:
-        for found in search(trained.module, *catalogs, encoder.interactions(parts), top_k, device):
+        for found in search(trained.module, users, np.arange(len(users)), items, top_k, device):
             mine = (found.users, found.items, found.scores)
             everyone = [torch.cat(comm.gather_uneven(x)).cpu().numpy() for x in mine]
             write(partial(_recommended, users.ids, items.ids, *everyone))
-    comm.say(f"Wrote the top {top_k} of {len(items):,} items for {len(users):,} users to {output}.")
+    top = min(top_k, len(items))
+    comm.say(f"Wrote the top {top} of {len(items):,} items for {len(users):,} users to {output}.")
 
 
 def say_unseen(unseen: Counter[str]) -> None:

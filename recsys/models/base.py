@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from recsys.batch import Batch
 from recsys.errors import UserError, require
@@ -49,6 +50,8 @@ class Model(nn.Module):
     """What the loss and the metrics compare the model's outputs with."""
 
     _given: tuple[tuple[Any, ...], dict[str, Any]]
+    _looked_up: Sequence[str] = ()
+    """Its tables' features, noted before sharding or an export swaps the collections."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Model":
         # Remembered so that an export can rebuild the model without a config.
@@ -102,6 +105,34 @@ class RetrievalModel(Model):
         """[B, 2, width]: each row's user vector and item vector."""
         raise NotImplementedError
 
+    def read_by_towers(self) -> dict[str, str | None]:
+        """Each feature that the model reads, with its tower, `user` or `item`, where that is known.
+
+        By default, the id features of its tables. A model that reads numbers should add them.
+        """
+        return dict.fromkeys(self._looked_up)
+
+    def ranking_warning(self) -> str | None:
+        """Names the features that are empty when a user or an item is known by its id alone."""
+        features = self.inputs.features
+        known = {feature.name: feature.describes for feature in features.ids}
+        known |= {features.numbers[column]: "user" for column in features.user_numbers}
+        known |= {features.numbers[column]: "item" for column in features.item_numbers}
+        histories = {feature.name for feature in features.ids if feature.history_of}
+        empty = []
+        for name, tower in self.read_by_towers().items():
+            if known.get(name) is None or tower not in (None, known[name]):
+                why = "a history column" if name in histories else tower and f"model.{tower}_side"
+                empty.append(f"{name} ({why})" if why else name)
+        if not empty:
+            return None
+        return (
+            f"Recall, NDCG and `recsys recommend` leave {', '.join(empty)} empty, though training "
+            "and `recsys predict` read them from each row, so their scores differ. They know a "
+            "user or an item only by its id, by columns joined on that id (data.joins), and by "
+            "histories that are built from the log."
+        )
+
     def score_columns(self) -> list[str]:
         return ["score"]
 
@@ -118,4 +149,11 @@ def build_model(factory: Callable[[Inputs], Model], inputs: Inputs, seed: int) -
         raise UserError(
             f"model: {type(model).__qualname__} must be a subclass of recsys.models.Model."
         )
+    configs = []
+    for module in model.modules():
+        if isinstance(module, EmbeddingBagCollection):
+            configs += module.embedding_bag_configs()
+        elif isinstance(module, EmbeddingCollection):
+            configs += module.embedding_configs()
+    model._looked_up = [name for config in configs for name in config.feature_names]
     return model

@@ -1,7 +1,11 @@
-"""Exact search for each user's best items under a retrieval model."""
+"""Exact search for each user's best items under a retrieval model.
 
-from collections.abc import Iterable, Iterator
+Of items with equal scores, the one that stands earlier in the catalog comes first.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,9 +13,24 @@ from torch import Tensor, nn
 
 from recsys import comm
 from recsys.batch import Batch
+from recsys.errors import UserError
 
-SEARCH_BATCH = 1024
-_SCORES_AT_ONCE = 2**24
+_ROWS_ON_A_RANK = 1024
+_SCORES_AT_ONCE = 2**22
+
+
+class Items(Protocol):
+    def __len__(self) -> int: ...
+
+    def batches(self, batch_size: int, rank: int, world_size: int) -> Iterator[Batch]: ...
+
+
+class Users(Protocol):
+    def batches(
+        self, batch_size: int, rank: int, world_size: int, only: np.ndarray
+    ) -> Iterator[Batch]: ...
+
+    def items_met(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 @dataclass
@@ -29,43 +48,80 @@ class BestItems:
 
 
 def search(
-    module: nn.Module,
-    users: Iterable[Batch],
-    items: Iterable[Batch],
-    seen: tuple[np.ndarray, np.ndarray],
-    k: int,
-    device: torch.device,
+    module: nn.Module, users: Users, chosen: np.ndarray, items: Items, k: int, device: torch.device
 ) -> Iterator[BestItems]:
-    """Rank all items for this rank's users, leaving out `seen` (offsets by user, and items).
+    """Rank all items for this rank's share of the `chosen` users, leaving out those they met.
 
-    The batches are this rank's slices of the two catalogs. Every rank holds all item vectors.
+    Every rank holds all item vectors. A large `k` takes fewer users at a time, not more memory.
     All ranks must call, inside `evaluating`, and iterate to the end.
     """
-    catalog = torch.cat(
-        [comm.gather_rows(module(batch.to(device))[:, 1])[: batch.total_rows] for batch in items]
-    )
-    start = 0
-    for batch in users:
-        vectors = module(batch.to(device))[:, 0][batch.mask.to(device)]
-        first, last = start + batch.offset, start + batch.offset + len(vectors)
-        start += batch.total_rows
-        offsets = seen[0][min(first, start) : min(last, start) + 1]
-        rows = np.repeat(np.arange(len(vectors)), np.diff(offsets))
-        left_out = torch.tensor(np.stack([rows, seen[1][offsets[0] : offsets[-1]]]), device=device)
+    catalog = _item_vectors(module, items, device)
+    k, ranks = min(k, len(items)), comm.world_size()
+    size = min(_ROWS_ON_A_RANK, max(1, _SCORES_AT_ONCE // max(k, 1)))
+    for index, batch in enumerate(users.batches(size * ranks, comm.rank(), ranks, chosen)):
+        vectors = _vectors(module, batch, "user", device)[batch.mask.to(device)]
+        mine = chosen[index * size * ranks + batch.offset :][: len(vectors)]
+        offsets, met = users.items_met(mine)
+        rows = np.repeat(np.arange(len(mine)), np.diff(offsets))
+        left_out = torch.tensor(np.stack([rows, met]), device=device)
         scores, best = _best(vectors, catalog, left_out, k)
-        yield BestItems(torch.arange(first, last, device=device), best, scores, left_out)
+        yield BestItems(torch.tensor(mine, device=device), best, scores, left_out)
+
+
+def _item_vectors(module: nn.Module, items: Items, device: torch.device) -> Tensor:
+    catalog, ranks = torch.empty(0, device=device), comm.world_size()
+    # Batches of one shape on any number of ranks, so that they meet the same kernels.
+    size = _ROWS_ON_A_RANK * ranks
+    for index, batch in enumerate(items.batches(size, comm.rank(), ranks)):
+        vectors = comm.gather_rows(_vectors(module, batch, "item", device))
+        if index == 0:
+            catalog = vectors.new_empty(len(items), vectors.shape[1])
+        catalog[index * size :][:size] = vectors[: batch.total_rows]
+    return catalog
+
+
+def _vectors(module: nn.Module, batch: Batch, role: str, device: torch.device) -> Tensor:
+    batch = batch.to(device)
+    vectors = module(batch)[:, int(role == "item")]
+    if comm.sum_over_ranks((~vectors[batch.mask].isfinite()).sum()):
+        raise UserError(
+            f"The model's {role} vectors are not finite, so items can't be ranked. Start a new run "
+            "with a lower optimizer.lr or dense_optimizer.lr."
+        )
+    return vectors
 
 
 def _best(vectors: Tensor, catalog: Tensor, left_out: Tensor, k: int) -> tuple[Tensor, Tensor]:
     seen_rows, seen_items = left_out
-    scores, items = vectors[:, :0], seen_items.new_zeros(len(vectors), 0)
-    step = _SCORES_AT_ONCE // max(len(vectors), 1)
+    items = seen_items.new_zeros(len(vectors), k)
+    scores = torch.full_like(items, -torch.inf, dtype=torch.float32)
+    step = max(1, _SCORES_AT_ONCE // max(vectors.shape))
     for start in range(0, len(catalog), step):
-        block = vectors @ catalog[start : start + step].T
+        # A float32 sum would round by the block's shape, and so tell equal items apart.
+        block = (vectors.double() @ catalog[start : start + step].double().T).float()
         here = (seen_items >= start) & (seen_items < start + step)
         block[seen_rows[here], seen_items[here] - start] = -torch.inf
-        top = block.topk(min(k, block.shape[1]))
-        scores = torch.cat([scores, top.values], dim=1)
-        scores, kept = scores.topk(min(k, scores.shape[1]))
-        items = torch.cat([items, top.indices + start], dim=1).gather(1, kept)
-    return scores, items.masked_fill(~scores.isfinite(), -1)
+        columns = _top_columns(block, k)
+        scores = torch.cat([scores, block.gather(1, columns)], dim=1)
+        scores, order = scores.sort(dim=1, descending=True, stable=True)
+        scores, items = (
+            scores[:, :k],
+            torch.cat([items, columns + start], 1).gather(1, order[:, :k]),
+        )
+    return scores, items.masked_fill(scores == -torch.inf, -1)
+
+
+def _top_columns(block: Tensor, k: int) -> Tensor:
+    """Each row's `k` highest, in ascending order of column. The first of equal ones are taken."""
+    if block.shape[1] <= k:
+        return torch.arange(block.shape[1], device=block.device).expand_as(block)
+    values, columns = block.topk(k + 1)
+    columns = columns[:, :k].sort(dim=1).values
+    # `topk` chooses freely among those that tie for the last place.
+    tied = values[:, k - 1] == values[:, k]
+    rows, last = block[tied], values[tied, k, None]
+    places_left = (values[tied, :k] == last).sum(1, keepdim=True)
+    equal = rows == last
+    taken = (rows > last) | (equal & (equal.cumsum(1, dtype=torch.int32) <= places_left))
+    columns[tied] = taken.nonzero()[:, 1].view(-1, k)
+    return columns

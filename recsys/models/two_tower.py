@@ -72,6 +72,9 @@ class TwoTower(RetrievalModel):
             return vectors
         return normalize(vectors.to(x.dtype), dim=2, eps=1e-6) * self.temperature**-0.5
 
+    def read_by_towers(self) -> dict[str, str | None]:
+        return dict(self.sides)
+
     def warnings(self) -> list[str]:
         features = self.inputs.features
         names = [*(feature.name for feature in features.ids), *features.numbers]

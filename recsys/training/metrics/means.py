@@ -43,9 +43,9 @@ class RetrievalMetrics(Metric):
     def update(self, hits: Tensor, wanted: Tensor) -> None:
         """`hits`: [users, k] bool, best first. `wanted`: [users], each one's held-out items."""
         hits, wanted = hits[wanted > 0].double(), wanted[wanted > 0]
-        places = torch.arange(max(self.top_k), dtype=torch.float64, device=hits.device)
-        gains = 1 / torch.log2(places + 2)
-        for sums, k in zip(self.sums, self.top_k, strict=True):
+        most = max([hits.shape[1], *wanted.tolist()])  # Any larger k gives the same figures.
+        gains = 1 / torch.log2(torch.arange(most, dtype=torch.float64, device=hits.device) + 2)
+        for sums, k in zip(self.sums, (min(k, most) for k in self.top_k), strict=True):
             top = hits[:, :k]
             ideal = gains.cumsum(0)[wanted.clamp(max=k) - 1]
             sums[0] += (top.sum(1) / wanted).sum()

@@ -16,7 +16,7 @@ from recsys.errors import UserError
 from recsys.inference.evaluation import Evaluation
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
-from recsys.models.retrieval import SEARCH_BATCH, search
+from recsys.models.retrieval import search
 
 if TYPE_CHECKING:
     from recsys.data.encode.encoder import Encoder
@@ -28,9 +28,14 @@ class Retrieval:
     Where the data has a binary label, only rows whose first such label is 1 are positives.
     """
 
+    BYTES_PER_LOGIT = 13
+    """At the start of backward: the log-probabilities, two gradients and a mask."""
+
     def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
         self.encoder = encoder
         self.top_k = model.top_k
+        if warning := model.ranking_warning():
+            comm.warn(warning)
         kinds = [task.kind for task in model.inputs.features.tasks]
         self.label = kinds.index("binary") if "binary" in kinds else None
         # An item enters a batch in proportion to its count; the constant factor cancels.
@@ -58,7 +63,7 @@ class Retrieval:
         usable[:, real] = batch.items.unsqueeze(1) != items[real]
         usable.scatter_(1, own.unsqueeze(1), True)
         losses = cross_entropy(logits.masked_fill_(~usable, -torch.inf), own, reduction="none")
-        weights = self._positive_weights(batch)
+        weights = batch.weights * self._positives(batch)
         total = comm.sum_over_ranks(weights.sum()).clamp(min=1e-30)
         return (losses * weights).sum() * comm.world_size() / total
 
@@ -69,7 +74,6 @@ class Retrieval:
 
         past = ("train",) if part == "valid" else ("train", "valid")
         users, items = self.encoder.catalog("user", past), self.encoder.catalog("item", past)
-        slices = (SEARCH_BATCH, comm.rank(), comm.world_size())
         with evaluating(module) as device:
             pairs, wanted, counts = self._held_out(batches, len(users), len(items), device)
 
@@ -78,10 +82,8 @@ class Retrieval:
                 return (pairs[torch.searchsorted(pairs, keys)] == keys) & (item >= 0)
 
             metric = RetrievalMetrics(self.top_k).to(device)
-            seen, k = self.encoder.interactions(past), max(self.top_k)
-            for found in search(
-                module, users.batches(*slices), items.batches(*slices), seen, k, device
-            ):
+            chosen = wanted.nonzero()[:, 0].cpu().numpy()
+            for found in search(module, users, chosen, items, max(self.top_k), device):
                 # A repeat of a seen item is never offered, so it is not asked for either.
                 rows, seen_items = found.left_out
                 repeats = rows[is_held_out(found.users[rows], seen_items)]
@@ -94,18 +96,18 @@ class Retrieval:
             )
         return Evaluation(metrics | counts, watched, metrics[watched])
 
-    def _positive_weights(self, batch: Batch) -> Tensor:
-        return batch.weights if self.label is None else batch.weights * batch.labels[:, self.label]
+    def _positives(self, batch: Batch) -> Tensor:
+        return batch.mask if self.label is None else batch.mask & (batch.labels[:, self.label] > 0)
 
     def _held_out(
         self, batches: Iterable[Batch], users: int, items: int, device: torch.device
     ) -> tuple[Tensor, Tensor, dict[str, float]]:
-        """Sorted keys of the distinct (user, item) pairs, how many each user has, and counts."""
+        """Sorted keys of the (user, item) pairs, each user's distinct items, and counts of rows."""
         rows, pieces = 0, [torch.zeros(0, 2, dtype=torch.int64)]
         for batch in batches:
             assert batch.users is not None and batch.items is not None
             both = torch.stack([batch.users, batch.items], dim=1)
-            pieces.append(both[self._positive_weights(batch) > 0].cpu())
+            pieces.append(both[self._positives(batch)].cpu())
             rows += batch.total_rows
         user, item = torch.cat(comm.gather_uneven(torch.cat(pieces).to(device))).T
         counts: dict[str, float] = {"rows": rows}
@@ -113,6 +115,7 @@ class Retrieval:
             counts["rows_of_unknown_users"] = strangers
         pairs = (user * items + item)[(user >= 0) & (item >= 0)].unique()
         # An item that is in no catalog can't be found, so it counts as a miss.
-        owners = torch.cat([pairs // items, user[(user >= 0) & (item < 0)]])
+        misses = (user * 2**32 - item)[(user >= 0) & (item < 0)].unique()
+        owners = torch.cat([pairs // items, misses // 2**32])
         last = pairs.new_full((1,), users * items)  # so that every search lands on an element
         return torch.cat([pairs, last]), owners.bincount(minlength=users), counts
