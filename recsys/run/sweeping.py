@@ -53,9 +53,14 @@ def sweep(
     return [summary for _, summary in results]
 
 
+def _headline(summary: dict[str, Any]) -> list[str]:
+    """The watched metric; with no validation part, the first of the test part's."""
+    return [summary["watched"]] if "watched" in summary else list(summary.get("test", ()))[:1]
+
+
 def compare(results: Sequence[Trial]) -> str:
     """A row for each run. The test figures are shown, but choose by the validation ones."""
-    shown = [summary["watched"] for _, summary in results] + ["logloss"]
+    shown = [name for _, summary in results for name in _headline(summary)] + ["logloss"]
     metrics = [
         (part, name)
         for part in ("valid", "test")

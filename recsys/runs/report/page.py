@@ -15,7 +15,7 @@ from recsys.runs.record import RunRecord, flatten
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
 from recsys.storage import write_whole, writing
 
-_COUNTS = ("rows", "users")
+_COUNTS = ("rows", "users", "rows_of_unknown_users")
 _PLACES = dict(zip(("device", "host", "disk", "managed", "managed_cached"), COLORS, strict=False))
 
 
@@ -28,6 +28,10 @@ class _Run:
     @property
     def metrics(self) -> list[str]:
         return [name for part in ("valid", "test") for name in self.record.summary.get(part, ())]
+
+    @property
+    def validated(self) -> bool:
+        return any("valid" in line for line in self.record.lines)
 
     @property
     def steps(self) -> int:
