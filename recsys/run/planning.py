@@ -20,30 +20,45 @@ from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
 from recsys.run.preparing import prepared_folder
+from recsys.run.sizing import checked_sketch
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
 
 
 def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> Plan:
     """Where each table would go, on this job's ranks or on the machines that `cluster` describes.
 
-    It needs no GPU and allocates no table.
+    It needs no GPU and allocates no weights.
     """
     config = compose(overrides, config_dir)
     comm.start("cpu")
     cluster = _described_cluster(config)
+    data: Dataset | Features
     if isinstance(config.data, DescribedData):
-        features, encoder = _described_features(config.data), None
+        data, encoder = _described_features(config.data), None
     else:
-        dataset = Dataset(prepared_folder(config))
-        features, encoder = dataset.features, dataset.encoder
-    return plan_tables(config, make_model(config, features), encoder, cluster)
+        data = Dataset(prepared_folder(config))
+        encoder = data.encoder
+    sketch = checked_sketch(config, data, comm.on_rank_zero(lambda: cluster))
+    model = _built(config, data) if sketch is None else sketch
+    return plan_tables(config, _reviewed(config, model), encoder, cluster)
 
 
-def make_model(config: Config, features: Features) -> Model:
-    """The model with its tables on `meta`, at the widths that the config asks for."""
+def make_model(config: Config, data: Dataset | Features) -> Model:
+    """The model with its tables on `meta`, unless its sizes can't fit. All ranks must call."""
+    cluster = this_cluster(config.cluster, comm.start(config.device), Path.cwd())
+    checked_sketch(config, data, comm.on_rank_zero(lambda: cluster))
+    return _reviewed(config, _built(config, data))
+
+
+def _built(config: Config, data: Dataset | Features) -> Model:
+    features = data.features if isinstance(data, Dataset) else data
     inputs = Inputs(features, config.embedding_dim, config.dim_of)
     # The config knows only that it is a module; build_model checks the rest.
-    model = build_model(cast("Factory[Model]", config.model), inputs, config.seed)
+    return build_model(cast("Factory[Model]", config.model), inputs, config.seed)
+
+
+def _reviewed(config: Config, model: Model) -> Model:
+    """Refuse or warn of the settings that `model` did not take up."""
     widths = {name: width for name, (_, width) in table_shapes(model).items()}
     config.tables.require_widths(widths)
     if config.embedding_dim not in (Config.embedding_dim, *widths.values()):

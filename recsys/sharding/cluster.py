@@ -89,4 +89,4 @@ def format_bytes(size: float) -> str:
         if size < 1024:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
-    return f"{size:,.1f} PiB" if size < 1e9 else f"{size:.1e} PiB"
+    return f"{size:,.1f} PiB" if size < 1e6 else f"{size:.1e} PiB"

@@ -58,7 +58,11 @@ def _shortfall(problem: Problem) -> str:
         f"They need {format_bytes(needed)} of {TIERS[tier]}, and {ranks} "
         f"{'rank has' if ranks == 1 else 'ranks have'} {format_bytes(each * ranks)} for tables"
     )
-    biggest = f"The largest is {largest}, with {format_bytes(totals[largest])}."
+    width = problem.candidates[largest][0].table.shape[1]
+    biggest = (
+        f"The largest is {largest}, with {format_bytes(totals[largest])} at width "
+        f"{width:,} (embedding_dim or tables.{largest}.dim)."
+    )
     if needed > each * ranks:
         return f"{overall}: {format_bytes(needed - each * ranks)} too little. {biggest}"
     for tier, words in TIERS.items():
