@@ -60,18 +60,23 @@ def trace_step(model: Model, rows: int, real_rows: float) -> tuple[int, int, tor
     """
     given: list[Tensor] = []
     kept: list[Tensor] = []
+    passed: list[Tensor] = []
     shape = None
 
     def keep(tensor: Tensor) -> Tensor:
         kept.append(tensor)
         return tensor
 
+    def note(tensor: Tensor) -> Tensor:
+        passed.append(tensor)
+        return tensor
+
     for module in model.modules():
         stand_in: Any = module
         if isinstance(module, EmbeddingBagCollection):
-            stand_in.forward = partial(_pooled, module, keep)
+            stand_in.forward = partial(_pooled, module, note)
         elif isinstance(module, EmbeddingCollection):
-            stand_in.forward = partial(_unpooled, module, keep)
+            stand_in.forward = partial(_unpooled, module, note)
         elif isinstance(module, DotInteraction):
             # Its fused kernel keeps none of what the plain form would.
             stand_in.forward = partial(_without_keeping, module.forward)
@@ -79,13 +84,14 @@ def trace_step(model: Model, rows: int, real_rows: float) -> tuple[int, int, tor
         batch = _batch(model.inputs.features, rows, real_rows)
         given += [batch.ids.values(), batch.ids.lengths(), batch.numbers, batch.labels]
         given += [batch.weights, batch.mask]
-        shape = keep(model.eval()(batch)).shape  # In training, batch norm would communicate.
+        shape = note(model.eval()(batch)).shape  # In training, batch norm would communicate.
     others = {
         tensor.untyped_storage() for tensor in chain(model.parameters(), model.buffers(), given)
     }
     sizes = [each.nbytes() for each in {tensor.untyped_storage() for tensor in kept} - others]
-    # The largest is alive together with its gradient.
-    return sum(t.nbytes for t in given), max(sum(sizes), 2 * max(sizes, default=0)), shape
+    # The largest is alive together with its gradient, or with the copy that is made of it.
+    largest = max([*sizes, *(tensor.nbytes for tensor in passed)], default=0)
+    return sum(tensor.nbytes for tensor in given), max(sum(sizes), 2 * largest), shape
 
 
 @contextmanager
@@ -130,20 +136,20 @@ def _vectors(rows: int, width: int) -> Tensor:
     return torch.empty(rows, width, device=META, requires_grad=True).clone()
 
 
-def _pooled(bags: Any, keep: Callable[[Tensor], Tensor], features: Any) -> KeyedTensor:
+def _pooled(bags: Any, note: Callable[[Tensor], Tensor], features: Any) -> KeyedTensor:
     configs = bags.embedding_bag_configs()
     keys = list(chain(*get_embedding_names_by_table(configs)))
     widths = [config.embedding_dim for config in configs for _ in config.feature_names]
-    return KeyedTensor(keys, widths, keep(_vectors(features.stride(), sum(widths))))
+    return KeyedTensor(keys, widths, note(_vectors(features.stride(), sum(widths))))
 
 
-def _unpooled(tables: Any, keep: Callable[[Tensor], Tensor], features: Any) -> dict[str, Any]:
+def _unpooled(tables: Any, note: Callable[[Tensor], Tensor], features: Any) -> dict[str, Any]:
     found = {}
     named = zip(tables.embedding_configs(), tables.embedding_names_by_table(), strict=True)
     for config, keys in named:
         for feature, key in zip(config.feature_names, keys, strict=True):
             ids = features[feature]
-            vectors = keep(_vectors(len(ids.values()), config.embedding_dim))
+            vectors = note(_vectors(len(ids.values()), config.embedding_dim))
             found[key] = JaggedTensor(vectors, lengths=ids.lengths())
     return found
 

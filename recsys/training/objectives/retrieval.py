@@ -28,8 +28,8 @@ class Retrieval:
     Where the data has a binary label, only rows whose first such label is 1 are positives.
     """
 
-    BYTES_PER_LOGIT = 13
-    """At the start of backward: the log-probabilities, two gradients and a mask."""
+    BYTES_PER_LOGIT = 12
+    """At the start of backward: the log-probabilities and two gradients, in float32."""
 
     def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
         self.encoder = encoder

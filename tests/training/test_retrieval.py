@@ -1,0 +1,227 @@
+"""Recall, NDCG and `recommend`, against plain loops over the scores of an export."""
+
+import contextlib
+import io
+import math
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import recsys
+from recsys.data import Dataset, DataSettings, Feature, Join, prepare
+from recsys.models import Inputs, RetrievalModel, TwoTower, retrieval
+from recsys.models.base import build_model
+from recsys.models.layers import Embeddings
+from recsys.run import scoring
+from recsys.training.objectives import make_objective
+from tests.ranks import run_ranks
+from tests.run.jobs import commands
+
+KS = [5, 1, 37, 10**12]
+
+
+def rows(random, count, users, items):
+    return pd.DataFrame(
+        {
+            "user": [f"u{n}" for n in random.integers(*users, count)],
+            "item": [f"i{n}" for n in random.integers(*items, count)],
+            "liked": (random.random(count) < 0.8).astype(int),
+            "w": random.choice([0, 1, 7], count),
+        }
+    )
+
+
+def _train(overrides):
+    summary = recsys.train([*overrides, "run_dir=run"])
+    scoring.export("run", "export")
+    return summary
+
+
+def _in(folder, work, *args):
+    with contextlib.chdir(folder):
+        return work(*args)
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """Items from i30 on have no training rows, so those of one genre tie for every user."""
+    folder, random = tmp_path_factory.mktemp("shop"), np.random.default_rng(0)
+    parts = {
+        "train": rows(random, 300, (0, 25), (0, 30)),
+        "valid": rows(random, 60, (0, 25), (0, 50)),
+        "test": rows(random, 150, (10, 30), (0, 70)),
+        "later": rows(random, 120, (15, 35), (0, 80)),
+    }
+    for name in ("test", "later"):
+        parts[name] = pd.concat([parts[name], parts[name][:40], parts["train"][:30]])
+    parts["later"] = parts["later"].replace({"item": {f"i{n}": "new" for n in range(60, 80)}})
+    items = pd.DataFrame({"item": [f"i{n}" for n in range(60)], "genre": list("abc") * 20})
+    for name, frame in {**parts, "items": items}.items():
+        frame.to_csv(folder / f"{name}.csv", index=False)
+    data = "data=file data.path=train.csv data.valid_path=valid.csv data.test_path=test.csv"
+    roles = "data.user=user data.item=item data.label=liked data.weight=w data.min_count=1"
+    model = f"model=two_tower model.top_k={str(KS).replace(' ', '')} trainer.max_steps=3"
+    overrides = f"{data} {roles} data.joins=[{{path:items.csv,key:item}}] {model}".split()
+    [summary] = run_ranks(1, _in, folder, _train, overrides)
+    log = pd.concat([parts[name] for name in ("train", "valid", "test")])
+    counts = parts["train"].item.value_counts()
+    catalog = sorted({*log.item, *items.item}, key=lambda item: (-counts.get(item, 0), item))
+    grid = pd.DataFrame(product(sorted(set(log.user)), catalog), columns=["user", "item"])
+    grid["score"] = recsys.Scorer.load(folder / "export").score(grid)
+    assert grid.duplicated(["user", "score"]).mean() > 0.3
+    return folder, parts, grid, summary
+
+
+def plain_lists(grid, past):
+    """Each user's unseen items, best first. The sort is stable, and the grid in catalog order."""
+    seen = set(zip(past.user, past.item, strict=True))
+    lists = {}
+    for user, item, _ in sorted(grid.itertuples(index=False), key=lambda row: -row.score):
+        if (user, item) not in seen:
+            lists.setdefault(user, []).append(item)
+    return lists
+
+
+def plain_metrics(grid, past, held_out):
+    lists, liked = plain_lists(grid, past), held_out[held_out.liked == 1]
+    by_user = []
+    for user, its in liked[liked.user.isin(lists)].groupby("user"):
+        if wanted := set(its.item) - set(past.item[past.user == user]):
+            figures = {}
+            for k in KS:
+                places = [n for n, item in enumerate(lists[user][:k]) if item in wanted]
+                ideal = sum(1 / math.log2(n + 2) for n in range(min(k, len(wanted))))
+                figures[f"recall@{k}"] = len(places) / len(wanted)
+                figures[f"ndcg@{k}"] = sum(1 / math.log2(n + 2) for n in places) / ideal
+            by_user.append(figures)
+    metrics = {**pd.DataFrame(by_user).mean(), "users": len(by_user), "rows": len(held_out)}
+    strangers = (~liked.user.isin(lists)).sum()
+    return metrics | ({"rows_of_unknown_users": strangers} if strangers else {})
+
+
+def _measure(source, scores_at_once, output):
+    retrieval._SCORES_AT_ONCE = scores_at_once
+    for k in (4, 10**12):
+        scoring.recommend(source, output / f"{k}.csv", top_k=k)
+    return {name: scoring.evaluate(source, f"{name}.csv") for name in ("test", "later")}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "source", "scores_at_once"), [(1, "export", 2**22), (2, "run", 64 * 7)]
+)
+def test_metrics_and_lists_equal_plain_loops(shop, tmp_path, ranks, source, scores_at_once):
+    folder, parts, grid, summary = shop
+    train, earlier = parts["train"], pd.concat([parts["train"], parts["valid"]])
+    assert summary["valid"] == pytest.approx(plain_metrics(grid, train, parts["valid"]))
+    assert summary["test"] == pytest.approx(plain_metrics(grid, earlier, parts["test"]))
+    for found in run_ranks(ranks, _in, folder, _measure, source, scores_at_once, tmp_path):
+        for name, metrics in found.items():
+            assert metrics == pytest.approx(plain_metrics(grid, earlier, parts[name]))
+        assert found["later"]["rows_of_unknown_users"] > 0
+        assert found["later"][f"recall@{KS[-1]}"] < 1 == found["test"][f"recall@{KS[-1]}"]
+    lists = plain_lists(grid, pd.concat([earlier, parts["test"]]))
+    for k in (4, 10**12):
+        top = pd.read_csv(tmp_path / f"{k}.csv")
+        assert top.groupby("user").item.agg(list).to_dict() == {u: v[:k] for u, v in lists.items()}
+        both = top.merge(grid, on=["user", "item"])
+        np.testing.assert_allclose(both.score_x, both.score_y, atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [1, 3, 7, 64])
+@pytest.mark.parametrize("k", [1, 4, 40])
+def test_ties_fall_to_the_earlier_item_in_blocks_of_any_size(monkeypatch, step, k):
+    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 9 * step)
+    random = torch.Generator().manual_seed(0)
+    users, items = (torch.randint(-1, 2, (n, 2), generator=random).float() for n in (9, 40))
+    seen = torch.rand(9, 40, generator=random) < 0.3
+    scores, order = (
+        (users @ items.T).masked_fill(seen, -torch.inf).sort(stable=True, descending=True)
+    )
+    found = retrieval._best(users, items, seen.nonzero().T, k)
+    assert torch.equal(found[0], scores[:, :k])
+    assert torch.equal(found[1], order.masked_fill(scores.isinf(), -1)[:, :k])
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("log"), np.random.default_rng(0)
+    log = rows(random, 400, (0, 100), (0, 30))[["user", "item"]]
+    log = log.assign(genre="g" + log.item.str[-1], price=random.random(400), earlier="i1|i2")
+    log.to_csv(folder / "log.csv", index=False)
+    log[:3].assign(item="i29").to_csv(folder / "valid.csv", index=False)
+    items = {"item": [f"i{n}" for n in range(30)], "brand": list("ab") * 15}
+    pd.DataFrame(items).assign(size=random.random(30)).to_csv(folder / "items.csv", index=False)
+    settings = DataSettings(
+        str(folder / "log.csv"),
+        str(folder / "valid.csv"),
+        user="user",
+        item="item",
+        joins=(Join(str(folder / "items.csv"), "item"),),
+        features={"earlier": Feature("history", column="earlier")},
+    )
+    return Dataset(prepare(settings, progress=False))
+
+
+class Constant(torch.nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.value, self.users = value, []
+
+    def forward(self, batch):
+        self.users += batch.users[batch.users >= 0].tolist()
+        return torch.full((len(batch.mask), 2, 3), self.value)
+
+
+def test_only_users_with_held_out_rows_are_ranked(dataset):
+    objective, module = (
+        make_objective(TwoTower(Inputs(dataset.features)), dataset.encoder),
+        Constant(1.0),
+    )
+    [batch] = dataset.loader("valid", 3)
+    objective.evaluate(module, [batch])
+    assert module.users == sorted(set(batch.users.tolist()))
+    with pytest.raises(recsys.UserError, match="vectors are not finite"):
+        objective.evaluate(Constant(math.nan), [batch])
+
+
+def test_a_warning_names_just_the_features_that_ranking_leaves_empty(dataset):
+    def warning(factory):
+        with contextlib.redirect_stderr(io.StringIO()) as text:
+            make_objective(build_model(factory, Inputs(dataset.features), 0), dataset.encoder)
+        return text.getvalue().partition(" leave ")[2].partition(" empty")[0]
+
+    def own(*names):
+        def factory(inputs):
+            model = RetrievalModel(inputs)
+            model.tables = Embeddings(inputs, [f for f in inputs.features.ids if f.name in names])
+            return model
+
+        return factory
+
+    history = "earlier (a history column)"
+    assert warning(lambda x: TwoTower(x, item_side=["brand", "size"])) == history
+    assert warning(lambda x: TwoTower(x, item_side=["genre"], user_side=["price", "size"])) == (
+        f"{history}, price (model.user_side), size (model.user_side), genre (model.item_side)"
+    )
+    assert warning(own("user", "item", "brand")) == ""
+    assert warning(own("user", "item", "genre")) == "genre"
+
+
+def test_training_evaluating_and_recommending_each_warn_once(tmp_path):
+    log = rows(np.random.default_rng(0), 300, (0, 20), (0, 60))[["user", "item"]]
+    log.assign(genre="g" + log.item.str[-1]).to_csv(tmp_path / "log.csv", index=False)
+    data = ["data=file", f"data.path={tmp_path}/log.csv", "data.user=user", "data.item=item"]
+    model, run = ["model=two_tower", "model.item_side=[genre]"], tmp_path / "run"
+    [results] = commands(
+        1,
+        ["train", *data, *model, "trainer.max_steps=1", f"run_dir={run}"],
+        ["evaluate", run],
+        ["recommend", run, "--output", tmp_path / "top.csv"],
+    )
+    found = [
+        (status, err.count("leave genre (model.item_side) empty")) for status, _, err in results
+    ]
+    assert found == [(0, 1)] * 3
