@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from recsys import comm
 from recsys.batch import Batch
 from recsys.errors import UserError
+from recsys.models.top_items import SCORES_AT_ONCE, top_items
 
 _ROWS_ON_A_RANK = 1024
-_SCORES_AT_ONCE = 2**22
 
 
 class Items(Protocol):
@@ -57,14 +57,14 @@ def search(
     """
     catalog = _item_vectors(module, items, device)
     k, ranks = min(k, len(items)), comm.world_size()
-    size = min(_ROWS_ON_A_RANK, max(1, _SCORES_AT_ONCE // max(k, 1)))
+    size = min(_ROWS_ON_A_RANK, max(1, SCORES_AT_ONCE // max(k, 1)))
     for index, batch in enumerate(users.batches(size * ranks, comm.rank(), ranks, chosen)):
         vectors = _vectors(module, batch, "user", device)[batch.mask.to(device)]
         mine = chosen[index * size * ranks + batch.offset :][: len(vectors)]
         offsets, met = users.items_met(mine)
         rows = np.repeat(np.arange(len(mine)), np.diff(offsets))
         left_out = torch.tensor(np.stack([rows, met]), device=device)
-        scores, best = _best(vectors, catalog, left_out, k)
+        scores, best = top_items(vectors, catalog, left_out, k)
         yield BestItems(torch.tensor(mine, device=device), best, scores, left_out)
 
 
@@ -89,39 +89,3 @@ def _vectors(module: nn.Module, batch: Batch, role: str, device: torch.device) -
             "with a lower optimizer.lr or dense_optimizer.lr."
         )
     return vectors
-
-
-def _best(vectors: Tensor, catalog: Tensor, left_out: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    seen_rows, seen_items = left_out
-    items = seen_items.new_zeros(len(vectors), k)
-    scores = torch.full_like(items, -torch.inf, dtype=torch.float32)
-    step = max(1, _SCORES_AT_ONCE // max(vectors.shape))
-    for start in range(0, len(catalog), step):
-        # A float32 sum would round by the block's shape, and so tell equal items apart.
-        block = (vectors.double() @ catalog[start : start + step].double().T).float()
-        here = (seen_items >= start) & (seen_items < start + step)
-        block[seen_rows[here], seen_items[here] - start] = -torch.inf
-        columns = _top_columns(block, k)
-        scores = torch.cat([scores, block.gather(1, columns)], dim=1)
-        scores, order = scores.sort(dim=1, descending=True, stable=True)
-        scores, items = (
-            scores[:, :k],
-            torch.cat([items, columns + start], 1).gather(1, order[:, :k]),
-        )
-    return scores, items.masked_fill(scores == -torch.inf, -1)
-
-
-def _top_columns(block: Tensor, k: int) -> Tensor:
-    """Each row's `k` highest, in ascending order of column. The first of equal ones are taken."""
-    if block.shape[1] <= k:
-        return torch.arange(block.shape[1], device=block.device).expand_as(block)
-    values, columns = block.topk(k + 1)
-    columns = columns[:, :k].sort(dim=1).values
-    # `topk` chooses freely among those that tie for the last place.
-    tied = values[:, k - 1] == values[:, k]
-    rows, last = block[tied], values[tied, k, None]
-    places_left = (values[tied, :k] == last).sum(1, keepdim=True)
-    equal = rows == last
-    taken = (rows > last) | (equal & (equal.cumsum(1, dtype=torch.int32) <= places_left))
-    columns[tied] = taken.nonzero()[:, 1].view(-1, k)
-    return columns

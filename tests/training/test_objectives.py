@@ -14,7 +14,7 @@ from recsys import comm
 from recsys.data import Dataset, DataSettings, prepare
 from recsys.errors import UserError
 from recsys.features import Task
-from recsys.models import Inputs, TwoTower, retrieval
+from recsys.models import Inputs, TwoTower, top_items
 from recsys.training.objectives import make_objective
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
@@ -56,7 +56,7 @@ def log(request, tmp_path_factory):
 
 
 def loss_gradient_and_metrics(folder):
-    retrieval._SCORES_AT_ONCE = 13 * 5  # Several blocks of items.
+    top_items.SCORES_AT_ONCE = 13 * 5  # Several blocks of items.
     dataset, module = Dataset(folder), Known()
     model = TwoTower(Inputs(dataset.features), top_k=[3, 20])
     objective = make_objective(model, dataset.encoder)

@@ -12,7 +12,7 @@ import torch
 
 import recsys
 from recsys.data import Dataset, DataSettings, Feature, Join, prepare
-from recsys.models import Inputs, RetrievalModel, TwoTower, retrieval
+from recsys.models import Inputs, RetrievalModel, TwoTower, retrieval, top_items
 from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
 from recsys.run import scoring
@@ -103,7 +103,7 @@ def plain_metrics(grid, past, held_out):
 
 
 def _measure(source, scores_at_once, output):
-    retrieval._SCORES_AT_ONCE = scores_at_once
+    retrieval.SCORES_AT_ONCE = top_items.SCORES_AT_ONCE = scores_at_once
     for k in (4, 10**12):
         scoring.recommend(source, output / f"{k}.csv", top_k=k)
     return {name: scoring.evaluate(source, f"{name}.csv") for name in ("test", "later")}
@@ -133,16 +133,30 @@ def test_metrics_and_lists_equal_plain_loops(shop, tmp_path, ranks, source, scor
 @pytest.mark.parametrize("step", [1, 3, 7, 64])
 @pytest.mark.parametrize("k", [1, 4, 40])
 def test_ties_fall_to_the_earlier_item_in_blocks_of_any_size(monkeypatch, step, k):
-    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 9 * step)
+    monkeypatch.setattr(top_items, "SCORES_AT_ONCE", 9 * step)
     random = torch.Generator().manual_seed(0)
     users, items = (torch.randint(-1, 2, (n, 2), generator=random).float() for n in (9, 40))
     seen = torch.rand(9, 40, generator=random) < 0.3
     scores, order = (
         (users @ items.T).masked_fill(seen, -torch.inf).sort(stable=True, descending=True)
     )
-    found = retrieval._best(users, items, seen.nonzero().T, k)
+    found = top_items.top_items(users, items, seen.nonzero().T, k)
     assert torch.equal(found[0], scores[:, :k])
     assert torch.equal(found[1], order.masked_fill(scores.isinf(), -1)[:, :k])
+
+
+@pytest.mark.parametrize("step", [97, 250, 1000])
+def test_copies_of_a_vector_tie_though_float32_sums_round_by_position(monkeypatch, step):
+    monkeypatch.setattr(top_items, "SCORES_AT_ONCE", 64 * step)
+    random = torch.Generator().manual_seed(0)
+    users, distinct = (torch.randn(n, 64, generator=random) for n in (33, 400))
+    copies = torch.randint(400, (503,), generator=random)
+    seen = torch.rand(33, 503, generator=random) < 0.2
+    scores = (users.double() @ distinct.double().T).float()[:, copies].masked_fill(seen, -torch.inf)
+    scores, order = scores.sort(stable=True, descending=True)
+    found = top_items.top_items(users, distinct[copies], seen.nonzero().T, 5)
+    assert torch.equal(found[0], scores[:, :5])
+    assert torch.equal(found[1], order[:, :5])
 
 
 @pytest.fixture(scope="module")
