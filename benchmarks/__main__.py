@@ -21,6 +21,7 @@ def main() -> None:
     for name, *arguments in [
         *([*command, "--device", device] for command in ON_A_DEVICE),
         ["data"],
+        ["planner"],
     ]:
         print(f"\n$ python -m benchmarks.{name}", *arguments, flush=True)
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

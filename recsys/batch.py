@@ -39,7 +39,7 @@ class Batch:
     users: Tensor | None = None
     """[B] int64 positions in the catalog of users; -1 for padding and for strangers."""
     items: Tensor | None = None
-    """[B] int64 positions in the catalog of items; -1 for padding and for strangers."""
+    """[B] int64 positions in the catalog of items; -1 for padding, a hash below it if unknown."""
     labelled: tuple[tuple[int, float], ...] = ()
     """Empty unless labels are missing. For each task, its global rows and their weight."""
 

@@ -211,7 +211,7 @@ def to_plain(value: Any, hint: Any = Any, sparse: bool = False) -> Any:
         target = {} if cls in arms_of(hint) else {TARGET: dotted_name(cls)}
         return target | {
             name: to_plain(getattr(value, name), key.hint, sparse)
-            for name, key in keys_of(cls).items()
+            for name, key in keys_of(cls).items()  # type: ignore[arg-type]
             if not (sparse and getattr(value, name) == key.default)
         }
     if isinstance(value, Mapping):

@@ -13,7 +13,7 @@ from recsys.config.schema import GROUP_OF, Settings
 from recsys.config.signatures import keys_of
 from recsys.config.stored import FORMAT, as_yaml
 from recsys.config.tables import Tables
-from recsys.config.tree import NAME, Tree, interpolate, merge, parsed
+from recsys.config.tree import NAME, Tree, escape, interpolate, merge, parsed
 from recsys.data import DataSettings
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
@@ -60,7 +60,7 @@ def _own_folder(experiment: str | None, layers: Sequence[Tree]) -> Tree:
     path = Path(experiment or "").expanduser()
     in_a_run = any((path.parent / name).exists() for name in ("checkpoints", "plan.json"))
     stored = path.name == "config.yaml" and any("format" in layer for layer in layers)
-    return {"run_dir": str(path.parent)} if stored and in_a_run else {}
+    return escape({"run_dir": str(path.parent)}) if stored and in_a_run else {}
 
 
 def compose_data(path: str, arguments: Sequence[str], config_dir: str | Path | None = None) -> Any:

@@ -1,6 +1,7 @@
 """Finding the class behind a `_target_`, and reading its keys from its signature."""
 
 import dataclasses
+import functools
 import inspect
 import pkgutil
 import sys
@@ -20,6 +21,7 @@ class Key:
     default: Any
 
 
+@functools.cache
 def keys_of(cls: type, skip: int = 0) -> dict[str, Key]:
     """The arguments that `cls` takes by name, after the first `skip`."""
     fields = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}

@@ -91,7 +91,7 @@ def _sides(inputs: Inputs, user_side: Sequence[str], item_side: Sequence[str]) -
     sides |= {features.user: "user", features.item: "item"}
     known = [*(feature.name for feature in features.ids), *features.numbers]
     for side, names in (("user", user_side), ("item", item_side)):
-        for name in names:
+        for name in map(features.meant_by, names):
             require_one_of(f"{side}_side", name, known)
             held = sides.setdefault(name, side)
             require(held == side, f"{side}_side", name, f"is in the {held}'s tower")

@@ -16,6 +16,7 @@ from recsys.data.preparation.pinning import IdColumn
 from recsys.embedding import Pretrained
 from recsys.embedding.init.vector_files import VectorFile
 from recsys.errors import SettingError, UserError
+from recsys.models.layers.tables import LINEAR_SUFFIX
 from recsys.run.stored import stored_data
 from recsys.runs.checkpoint.identity import require_same
 from recsys.runs.checkpoint.manifest import Checkpoint
@@ -76,9 +77,10 @@ def _encoder_of(init_from: Path) -> Encoder:
     return Encoder.load(starting_point(init_from).encoder_folder)
 
 
-def _vectors_by_id(config: Config, table: str) -> list[IdColumn]:
+def _vectors_by_id(config: Config, table: str, former: str) -> list[IdColumn]:
+    config.tables.accept({table: former})
     columns = []
-    for name in (table, f"{table}_linear"):
+    for name in (table, table + LINEAR_SUFFIX):
         with suppress(UserError):  # Planning reports it, if the model has such a table.
             init = config.tables[name].init
             if isinstance(init, Pretrained) and init.id_column is not None:

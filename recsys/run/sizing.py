@@ -32,6 +32,7 @@ class _Sizing:
         self._config, self._cluster = config, cluster
         self._dataset = data if isinstance(data, Dataset) else None
         self._features = features = data.features if isinstance(data, Dataset) else data
+        config.tables.accept(features.former_names)
         values: dict[str, Any] = {_BATCH: config.trainer.batch_size, _WIDTH: config.embedding_dim}
         defaults: dict[str, Any] = {
             _BATCH: TrainerSettings.batch_size,

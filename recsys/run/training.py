@@ -54,7 +54,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         data_folder = prepared_folder(config)
         dataset = Dataset(data_folder)
         say(dataset.describe())
-        model = make_model(config, dataset.features)
+        model = make_model(config, dataset)
         objective = make_objective(model, dataset.encoder)
         plan = plan_tables(config, model, dataset.encoder, cluster)
         identity = _identity(config, dataset) | model_spec(model)

@@ -207,8 +207,6 @@ def test_labels(cells, label):
 
 def test_bad_labels():
     refused("label_at_least", 1, "label", [1, 5], label=Label())
-    refused("missing label", 1, "label", ["1", ""], label=Label())
-    refused("missing label", 0, "label", [None, 2.0], label=Label(kind="regression"))
     refused("three classes", 2, "label", [1, 0, -1], label=Label())
 
 

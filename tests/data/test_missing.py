@@ -34,6 +34,11 @@ def test_a_row_without_one_label_keeps_the_others(tmp_path, name, label, cells, 
 
 
 def test_a_row_needs_one_label_and_a_task_one_row(tmp_path):
+    for settings in ({}, {"label_at_least": 1}, {"label_kind": "regression"}):
+        with pytest.raises(
+            UserError, match=r"line 3, column 'y': an empty cell is a missing label\."
+        ):
+            prepared(write(tmp_path / "a.csv", "a,y\np,1\nq,\np,0\n"), **settings)
     path = write(tmp_path / "a.csv", "a,y,z\np,1,0\nq,0,1\np,,\n")
     with pytest.raises(UserError, match=r"line 4, column 'y'.*missing label, and the row has none"):
         prepared(path, label=None, labels=TASKS)

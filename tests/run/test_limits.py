@@ -35,6 +35,7 @@ TOO_LARGE = [
     ("model.hidden", "model.hidden=[1000000,1000000] model.dropout=0.1"),
     ("model.hidden", f"model.hidden=[{10**25}]"),
     ("model.hidden", "model.hidden=[300000] trainer.batch_size=2048"),
+    ("model.output_dim", "model=two_tower model.output_dim=400000 trainer.batch_size=1"),
     ("model.rank", "model.rank=1000000000"),
     ("model.cross_layers", "model.cross_layers=1000000000"),
     ("model.experts", "model=mmoe model.experts=100000000"),

@@ -57,7 +57,6 @@ def shop(tmp_path_factory):
     }
     for name in ("test", "later"):
         parts[name] = pd.concat([parts[name], parts[name][:40], parts["train"][:30]])
-    parts["later"] = parts["later"].replace({"item": {f"i{n}": "new" for n in range(60, 80)}})
     items = pd.DataFrame({"item": [f"i{n}" for n in range(60)], "genre": list("abc") * 20})
     for name, frame in {**parts, "items": items}.items():
         frame.to_csv(folder / f"{name}.csv", index=False)

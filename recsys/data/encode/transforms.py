@@ -169,6 +169,12 @@ class Transforms:
         for place, role in enumerate(("user", "item") if self.catalogs else ()):
             known = self.catalogs[role].index.find(given[role]) if role in given else -1
             records["user_item"][:, place] = known
+        if self.catalogs and "item" in given:
+            # Recall counts a user's distinct items, so strangers must be told apart.
+            strangers = np.flatnonzero(records["user_item"][:, 1] < 0)
+            if len(strangers):
+                hashes = stable_hash(given["item"].take(strangers).dictionary_decode())
+                records["user_item"][strangers, 1] = -2 - (hashes >> np.uint64(34)).astype(np.int32)
 
     def _encode_numbers(self, parsed: Parsed, records: np.ndarray, only: str | None) -> None:
         columns: list[np.ndarray] = []

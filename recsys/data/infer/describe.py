@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from recsys.data.encode.transforms import Transforms
+from recsys.data.progress import printable
 from recsys.data.schema import Schema, fields_of, is_built
 from recsys.data.settings import Feature, Label
 
@@ -12,11 +13,6 @@ OVERRULE = (
     "`recsys inspect FILE` writes a config to edit."
 )
 _MOST_LINES = 60
-
-
-def printable(text: str) -> str:
-    """Users' text, unable to steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, fold, shorten
 from recsys.data.cells.labels import NEGATIVE, POSITIVE, label_words
-from recsys.data.infer.describe import aligned, printable, uses
+from recsys.data.infer.describe import aligned, uses
 from recsys.data.infer.escaping import escaped
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, input_files
 from recsys.data.infer.survey import Survey
-from recsys.data.progress import reporting
+from recsys.data.progress import printable, reporting
 from recsys.data.settings import DataSettings, changed_fields
 
 _LABEL_NAMES = re.compile(r"(is|has)?(label|target|y|click|clicked|converted|conversion|rating)")

@@ -71,7 +71,7 @@ def prepare_pinned(
         if pinned_of is not None:
             # The entry's name depends on the tables, which it takes a pass over the log to know.
             tables = noted(["tables", name], job.vocabulary_tables)
-            pinned = {table: columns for table in tables if (columns := pinned_of(table))}
+            pinned = {table: its for table in tables if (its := pinned_of(table, tables[table]))}
         if pinned:
             name = digest_of([name, {t: [c.digest() for c in its] for t, its in pinned.items()}])
         return job.run(name, partial(job.fit_and_write, name, drop_after, pinned))
@@ -136,10 +136,12 @@ class _Job:
         _check_trainable(resolved.schema, self._sources)
         return resolved
 
-    def vocabulary_tables(self) -> list[str]:
+    def vocabulary_tables(self) -> dict[str, str]:
+        """Each with its former name."""
         with self._on_unchanged_files():
-            tables = self._resolved.schema.tables
-        return [name for name, table in tables.items() if table.kind == "vocabulary"]
+            schema = self._resolved.schema
+        names = (name for name, table in schema.tables.items() if table.kind == "vocabulary")
+        return {name: schema.former_names.get(name, name) for name in names}
 
     def run(self, name: str, write: Callable[[Path, Path], None]) -> Path:
         def build(folder: Path) -> None:
@@ -174,7 +176,7 @@ class _Job:
         ]
         staged = Staged(sources, schema, sides, malformed, scratch, self._report)
         fitted = Transforms(schema, sides, sources.log.spellings)
-        notation = Notation(schema.reading)
+        notation = Notation(schema.reading, elsewhere=fitted.spellings)
         ids = {
             table: pa.chunked_array([column.ids(notation) for column in columns]).unique()
             for table, columns in pinned.items()
@@ -183,7 +185,7 @@ class _Job:
         summary = write_rows(fitted, staged, folder)
         summary.check()
         overlap = Overlap(staged)
-        warnings = [*self._resolved.warnings, *overlap.of_copies()]
+        warnings = [*self._resolved.warnings, *summary.warnings(), *overlap.of_copies()]
         if self._previous is not None:
             warnings += overlap.of_warm_start(self._previous, self._origin.located)
         encoder = Encoder(

@@ -36,5 +36,5 @@ class IdColumn:
         return ids.filter(pc.not_equal(ids, ""))
 
 
-PinnedOf = Callable[[str], list[IdColumn]]
-"""From a table's name."""
+PinnedOf = Callable[[str, str], list[IdColumn]]
+"""From a table's name and its former name."""

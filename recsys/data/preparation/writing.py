@@ -47,8 +47,6 @@ class RowSummary:
                 continue
             some = "labelled " * (moments.count < self.rows[part])
             start = f"All {moments.count:,} {some}rows of the {part} part have"
-            if label.kind == "binary":
-            start = f"All {moments.count:,} rows of the {part} part have"
             if label.kind == "binary" and part != "test":
                 rule = label.positive if label.at_least is None else f">= {label.at_least:g}"
                 raise UserError(
@@ -69,6 +67,8 @@ class RowSummary:
             "The others count for the other tasks alone."
             for (part, task), moments in self._labels.items()
             if part == "train" and moments.count < total
+        ]
+
     def warnings(self) -> list[str]:
         return [
             f"all rows of the test part have the same label {task!r}, so it has no AUC."
