@@ -1,6 +1,8 @@
 """The files that settings name, opened, and the columns that they offer together."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
+from itertools import combinations
 
 from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.read.delimited import DelimitedReader
@@ -14,14 +16,29 @@ PATH_KEYS = dict(zip(PARTS, ("path", "valid_path", "test_path"), strict=True))
 
 
 def input_files(settings: DataSettings, released: bool = False) -> dict[str, Listing]:
-    """The files behind each setting that names some. For `released`, see `find_files`."""
+    """The files behind each setting that names some. For `released`, see `find_files`.
+
+    A file has one use: it is a side table, or else it tests, or else it validates, or it trains.
+    """
     problem = "name the log: a file, a folder or a glob"
     require(settings.path is not None, "path", settings.path, problem)
     paths = {key: getattr(settings, key) for key in PATH_KEYS.values()}
     paths |= {f"joins.{i}.path": join.path for i, join in enumerate(settings.joins)}
-    return {
+    files = {
         key: find_files(str(path), key, released) for key, path in paths.items() if path is not None
     }
+    if released:
+        return files
+    for key, other in combinations(files, 2):
+        if key in PATH_KEYS.values() and (shared := files[key].shared_with(files[other])):
+            problem = (
+                f"all of its files, such as {shared[0]}, are in data.{other} too, and a file can "
+                "serve only one of them. Give each its own files, or set only one"
+            )
+            require(len(shared) < len(files[key].files), key, str(paths[key]), problem)
+            why = f"Left out of data.{key}, since data.{other} names the same"
+            files[key] = files[key].without(shared, why)
+    return files
 
 
 @dataclass(frozen=True)
@@ -33,16 +50,23 @@ class SideInput:
 
 
 class Sources:
-    def __init__(self, settings: DataSettings, files: dict[str, Listing]) -> None:
+    def __init__(
+        self, settings: DataSettings, files: dict[str, Listing], used: Collection[str] = ()
+    ) -> None:
+        """`used` are the columns of an earlier schema, which a side table offers in any case."""
         self.settings = settings
         self.reading = Reading(**{key.name: getattr(settings, key.name) for key in fields(Reading)})
         known = _mentioned(settings)
         self.log = Source.of_files(files["path"], self.reading, known)
+        self.log.keep_whole(settings.ignore)
+        self._asked_for = [*known, *used]
         self.parts = {"train": self.log}
         for part in ("valid", "test"):
             if (key := PATH_KEYS[part]) in files:
                 self.parts[part] = Source.of_files(files[key], self.reading_of_later_files(), known)
                 self.parts[part].spellings = self.log.spellings
+                if self.log.is_sparse:
+                    self.parts[part].sparse_columns.update(self.log.names)
         self.joined: dict[str, str] = {}
         self.sides: list[SideInput] = []
         for i, join in enumerate(settings.joins):
@@ -59,7 +83,12 @@ class Sources:
                 )
             for name in self.settings.columns:
                 problem = f"{self.log.description} names its own columns, and this is not one"
-                require(find_column(name, self.log.names) is not None, "columns", name, problem)
+                require(
+                    bool(find_column(name, self.log.names) or self.log.first.find(name)),
+                    "columns",
+                    name,
+                    problem,
+                )
 
     def reading_of_later_files(self) -> Reading:
         """A log with no header lends its names, so that a file without the label isn't shifted."""
@@ -83,11 +112,17 @@ class Sources:
         key = _find(f"{setting}.key", join.key, self.log.names, self.log)
         reading = replace(self.reading, columns=join.columns, header=None, delimiter=None)
         source = Source.of_files(files, reading, [join.side_key or join.key])
+        source.keep_whole(self.settings.ignore)
         side_key = _find(f"{setting}.side_key", join.side_key or join.key, source.names, source)
         columns = []
         for name in source.names:
-            if name == side_key:
+            taken = name in self.log.names or name in self.joined
+            # Row numbers, and a folder such as `day=7` around the whole table, tell nothing.
+            idle = name in source.index_columns or source.is_one_partition(name)
+            if name == side_key or (idle and (taken or not find_column(name, self._asked_for))):
                 continue
+            if name in self.log.names and name != key and self.log.is_one_partition(name):
+                self.log.names.remove(name)
             if name in self.log.names or name in self.joined:
                 problem = (
                     f"its column {name!r} is also in the log or in another side table. Rename it, "
@@ -103,7 +138,8 @@ class Sources:
 def _find(key: str, name: str, names: list[str], source: Source) -> str:
     found = find_column(name, names)
     if found is None:
-        unnamed = source.names[0] == "column1" and source.names[-1] == f"column{len(source.names)}"
+        stored = source.first.names
+        unnamed = stored[:1] == ["column1"] and stored[-1] == f"column{len(stored)}"
         hint = " It seems to have no header: name its columns in data.columns." if unnamed else ""
         problem = f"{source.path} has no such column. {suggest(name, names)}{hint}"
         raise SettingError(key, name, problem)

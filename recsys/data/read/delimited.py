@@ -1,8 +1,10 @@
 """The reader of CSV, TSV and their kin."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import csv
@@ -10,13 +12,43 @@ from pyarrow import csv
 from recsys.data.cells.chunk import MAX_LINE_BYTES, Chunk, Malformed
 from recsys.data.read.layout import detect_layout
 from recsys.data.read.lines import TextFile
-from recsys.data.read.records import Record, is_regular, records
+from recsys.data.read.reader import Remarks, TextReader
+from recsys.data.read.records import Record, all_records, is_regular, records
 from recsys.data.settings import Reading
 
 _STAND_IN = b"\x1f"
 
 
-class DelimitedReader:
+@dataclass
+class _EmptyRows:
+    """Tells of the rows that are passed over for holding nothing, since later rows move up."""
+
+    path: Path
+    remarks: Remarks
+    one_column: bool
+    """Only then can a blank line be a row."""
+    _blank: range = range(0)
+
+    def add(self, line: int, has_cells: bool) -> None:
+        if has_cells:
+            self.row_follows()
+            self._tell(line)
+        elif self.one_column:
+            self._blank = range(self._blank.start or line, line + 1)
+
+    def row_follows(self) -> None:
+        """So the blank lines before it don't just end the file."""
+        if self._blank:
+            for line in self._blank:
+                self._tell(line)
+            self._blank = range(0)
+
+    def _tell(self, line: int) -> None:
+        sentence = f"{self.path}, line {line} holds only empty cells and was passed over."
+        self.remarks.add("empty rows", sentence)
+
+
+class DelimitedReader(TextReader):
     def __init__(
         self,
         file: TextFile,
@@ -25,9 +57,10 @@ class DelimitedReader:
         known: Collection[str],
         optional: Collection[str],
     ) -> None:
-        self.file = file
+        super().__init__(file)
         self.layout = detect_layout(file.path, head, reading, known, optional)
         self.names = self.layout.names
+        self.decimal_hint = self.layout.decimal_hint
         header = self.layout.header
         self._header_line = (
             head[header.start :].partition("\n")[0].encode() + b"\n" if header else None
@@ -39,7 +72,13 @@ class DelimitedReader:
             + (f", {titles} title row{'s' * (titles > 1)} skipped" if titles else "")
         )
 
-    def chunks(self, names: list[str], malformed: Malformed) -> Iterator[Chunk]:
+    def index_columns(self) -> list[str]:
+        return [*self.names[: self.layout.index_width], *super().index_columns()]
+
+    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+        if self.layout.doubt:
+            remarks.add("files with a short header", self.layout.doubt)
+        empty = _EmptyRows(self.file.path, remarks, len(self.names) == 1)
         rest, rest_line = b"", 0
         for line, block in self.file.blocks():
             if (above := self.layout.first_line - line) > 0:
@@ -52,17 +91,23 @@ class DelimitedReader:
             table = self._read_regular(block, names)
             if table is not None:
                 rest = b""
+                if len(table):
+                    empty.row_follows()
                 yield Chunk(table, partial(self._locate, block, line))
             else:
                 more = len(rest) <= MAX_LINE_BYTES
-                chunk, rest, rest_line = self._read_irregular(block, line, names, malformed, more)
+                chunk, rest, rest_line = self._read_irregular(
+                    block, line, names, malformed, empty, more
+                )
                 yield chunk
         if rest:
-            yield self._read_irregular(rest, rest_line, names, malformed, more=False)[0]
+            yield self._read_irregular(rest, rest_line, names, malformed, empty, more=False)[0]
 
     def _read_regular(self, block: bytes, names: list[str]) -> pa.Table | None:
         # Files joined end to end repeat their header.
         if self._header_line and self._header_line in block:
+            return None
+        if len(self.names) == 1 and b"\n\n" in b"\n" + block:
             return None
         delimiter = self.layout.delimiter.encode()
         if len(delimiter) > 1:
@@ -90,13 +135,25 @@ class DelimitedReader:
             return None
 
     def _read_irregular(
-        self, block: bytes, line: int, names: list[str], malformed: Malformed, more: bool
+        self,
+        block: bytes,
+        line: int,
+        names: list[str],
+        malformed: Malformed,
+        empty: _EmptyRows,
+        more: bool,
     ) -> tuple[Chunk, bytes, int]:
         """The block's rows, and the text and line of a last record that runs on."""
         text = block.decode()
         rest, rest_line = b"", 0
         rows, lines = [], []
-        for record in records(text, self.layout.delimiter, line, more):
+        for record in all_records(text, self.layout.delimiter, line, more):
+            if record.is_empty:
+                shown = text[record.start : text.index("\n", record.start)]
+                has_cells = '"' in shown or (len(record.cells) > 1 and bool(shown.strip(" ")))
+                empty.add(record.line, has_cells)
+                continue
+            empty.row_follows()
             if record.unfinished:
                 rest, rest_line = text[record.start :].encode(), record.line
             elif self._is_header(record):
@@ -106,9 +163,9 @@ class DelimitedReader:
                 lines.append(record.line)
             else:
                 malformed.report(partial(self._complaint, record))
-        columns = {}
+        columns, places = {}, {name: i for i, name in enumerate(self.names)}
         for name in names:
-            i = self.names.index(name)
+            i = places[name]
             cells = [(row[i] or None) if i < len(row) else None for row in rows]
             columns[name] = pa.array(cells, pa.string())
         chunk = Chunk(pa.table(columns), lambda row: f"{self.file.path}, line {lines[row]}")

@@ -5,23 +5,33 @@ gets the malformed lines, to say where the fault is, and those that DuckDB would
 """
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Malformed, check_names
+from recsys.data.cells.chunk import Chunk, Malformed, check_names
 from recsys.data.cells.values import flags, is_list
 from recsys.data.engine import select
 from recsys.data.read.lines import TextFile
-from recsys.data.read.structured import LINE_BLOCK_BYTES, LineReader, as_text, text_column
+from recsys.data.read.reader import LINE_BLOCK_BYTES, LineReader, Remarks, as_text, text_column
 from recsys.errors import UserError
 
+# Numbers stay text, so that no id is rounded.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _ODD = -1
 # DuckDB searches a line anew for each key, so on wider files Python is faster.
 _MOST_COLUMNS = 200
+# Below this, setting up DuckDB's queries takes longer than Python does for the lines.
+_FEWEST_BYTES = 2**16
+_NOTE = r" *(?:(?P<fence>```|~~~)|#|//|/\*|--)"
+_OBJECT_BELOW_A_NOTE = re.compile(
+    rf'(?:.*\n){{0,3}}?{_NOTE}(?:.*\n){{1,1000}}? *\{{ *"[^"\t\n][^\t\n]*\}} *\n'
+)
 # DuckDB allows a comma before a bracket and `nan`, and has no limit on nesting. A space before a
 # colon would hide a repeated key.
 _LAX = r"\"\s+:|,\s*[}\]]|[:,\[]\s*-?(?i:nan|inf)|\\u0000|(?:[\[{][^\[{]*){200}"
@@ -34,38 +44,71 @@ _LIST = """CASE WHEN kinds[{0}] = 'ARRAY' THEN from_json(cells[{0}], '["VARCHAR"
     WHEN kinds[{0}] NOT IN ('OBJECT', 'NULL') THEN [cells[{0}]] END"""
 
 
+def is_json_lines(start: str) -> bool:
+    """Also under a comment or a Markdown fence, so that the message can be about that line."""
+    return bool(re.match(r'\{\s*["}]', start) or _OBJECT_BELOW_A_NOTE.match(start))
+
+
 class JsonLinesReader(LineReader):
     description = "JSON Lines"
+    is_sparse = True
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file)
-        # Numbers stay text, so that no id is rounded.
-        self._decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+        self.oddities: dict[str, str] = {}
+        self._collisions: dict[str, int] = {}
+        """For a name that two keys of one object give, the first such line."""
         keys: dict[str, None] = {}
         # A key may first appear on any line.
-        for _, block in file.blocks(LINE_BLOCK_BYTES):
-            lines = _split(block)
-            shapes = _shapes(lines)
-            telling = np.union1d(_examples(shapes), np.flatnonzero(shapes == _ODD))
-            for text in lines.take(telling).to_pylist():
-                try:
-                    keys.update(dict.fromkeys(self.parse(text)))
-                except ValueError:
-                    continue
+        for first, block in file.blocks(LINE_BLOCK_BYTES):
+            for row, text in _telling(block):
+                with suppress(ValueError):
+                    keys.update(self._examine(text, first + row))
+            self.names = check_names(keys, file.path)
         if not keys:
             raise UserError(f"{file.path} is not JSON Lines: no line holds one whole object.")
-        self.names = check_names(keys, file.path)
+
+    def _examine(self, text: str, line: int) -> dict[str, None]:
+        """The columns of a line. Notes what is amiss with them."""
+        names: dict[str, None] = {}
+        for name, _, value in self._values(text):
+            if name in names:
+                self._collisions.setdefault(name, line)
+            elif isinstance(value, list) and any(isinstance(it, dict | list) for it in value):
+                self.oddities.setdefault(
+                    name,
+                    f"{self.file.path}, column {name!r} holds lists of objects or of lists, each "
+                    "of which counts as one id. Store what you need of it as plain lists.",
+                )
+            names[name] = None
+        return names
+
+    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+        for name in filter(self._collisions.__contains__, names):
+            raise UserError(
+                f"{self.file.path}, line {self._collisions[name]}: two keys both give the column "
+                f"{name!r}, since nested keys are joined by dots and spaces are trimmed. Rename "
+                "one, or list the column in data.ignore."
+            )
+        return super().chunks(names, malformed, remarks)
 
     def parse(self, text: str) -> dict[str, Any]:
+        return {name: as_text(value) for name, _, value in self._values(text)}
+
+    def _values(self, text: str) -> list[tuple[str, tuple[str, ...], Any]]:
         try:
-            row = self._decoder.decode(text)
+            row = _DECODER.decode(text)
             if "\\ud" in text or "\\uD" in text:
                 json.dumps(row, ensure_ascii=False).encode()
             if not isinstance(row, dict):
                 raise ValueError("column 1: each line must hold one JSON object")
-            return {name: as_text(value) for name, _, value in _flatten(row)}
+            return list(_flatten(row))
         except json.JSONDecodeError as error:
-            raise ValueError(f"column {error.colno}: not valid JSON ({error.msg})") from None
+            why = error.msg
+            if note := re.match(_NOTE, text):
+                what = "Markdown fence" if note["fence"] else "comment"
+                why = f"the file is JSON Lines, which allows no {what}; remove this line"
+            raise ValueError(f"column {error.colno}: not valid JSON ({why})") from None
         except UnicodeEncodeError:
             raise ValueError("column 1: a string holds half of a surrogate pair") from None
         except RecursionError:
@@ -74,7 +117,7 @@ class JsonLinesReader(LineReader):
     def _read(
         self, block: bytes, first: int, names: list[str], malformed: Malformed
     ) -> tuple[pa.Table, np.ndarray]:
-        if not 0 < len(names) <= _MOST_COLUMNS:
+        if len(names) > _MOST_COLUMNS or len(block) < _FEWEST_BYTES:
             return super()._read(block, first, names, malformed)
         lines = _split(block)
         paths, lists, usual = self._layout(lines)
@@ -100,7 +143,7 @@ class JsonLinesReader(LineReader):
         lists = set()
         odd = [_ODD]
         for row in _examples(shapes):
-            for name, path, value in _flatten(self._decoder.decode(lines[row].as_py())):
+            for name, path, value in _flatten(_DECODER.decode(lines[row].as_py())):
                 # On another line, a key such as "0" would pick an item of a list.
                 if any(map(str.isdigit, path[1:])) or paths.setdefault(name, path) != path:
                     odd.append(shapes[row])
@@ -111,6 +154,16 @@ class JsonLinesReader(LineReader):
 
 def _split(block: bytes) -> pa.Array:
     return pc.split_pattern(pa.array([block[:-1]]).cast(pa.string()), "\n").values
+
+
+def _telling(block: bytes) -> Iterable[tuple[int, str]]:
+    """Lines that between them show all keys of a block, each after its row."""
+    if len(block) < _FEWEST_BYTES:
+        return enumerate(block[:-1].decode().split("\n"))
+    lines = _split(block)
+    shapes = _shapes(lines)
+    rows = np.union1d(_examples(shapes), np.flatnonzero(shapes == _ODD))
+    return zip(rows.tolist(), lines.take(rows).to_pylist(), strict=True)
 
 
 def _shapes(lines: pa.Array) -> np.ndarray:

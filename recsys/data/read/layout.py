@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from recsys.data.cells.chunk import check_names, fold
 from recsys.data.cells.numbers import decimal_hint
+from recsys.data.read.reader import folded
 from recsys.data.read.records import Record, records
 from recsys.data.settings import Reading
 from recsys.errors import UserError
@@ -28,6 +29,10 @@ class Layout:
     """Where the data starts."""
     title_rows: int
     decimal_hint: str | None
+    index_width: int
+    """How many cells at the start of a row the header leaves without a name."""
+    doubt: str | None
+    """A sentence for the user, where the cells may belong to other names."""
 
     @property
     def has_header(self) -> bool:
@@ -62,7 +67,7 @@ def detect_layout(
     path: Path, head: str, reading: Reading, known: Collection[str], optional: Collection[str]
 ) -> Layout:
     """`known` columns help to find the header. A file with none may lack the `optional` ones."""
-    expected = _Expected(set(map(fold, known)) - {""}, list(map(fold, reading.columns)))
+    expected = _Expected(set(map(folded, known)) - {""}, list(map(fold, reading.columns)))
     delimiter, rows = _split(head, reading, expected)
     if not rows:
         raise UserError(f"{path} holds no rows.")
@@ -82,16 +87,45 @@ def detect_layout(
         names = _given_names(path, reading.columns, optional, width, body)
     else:
         names = [""] * width
+    index_width, doubt = 0, None
+    if has_header and _has_row_names(head, first, body):
+        names, width = ["", *names], width + 1
+        if [row.cells[0] for row in body[:3]] not in (list("012"), list("123")):
+            doubt = (
+                f"{path} has one name fewer in its header than cells in a row, so the first cell "
+                "is taken for a row name. If it isn't one, complete the header."
+            )
+    if has_header and any(map(str.strip, names)):
+        index_width = next(i for i, name in enumerate(names) if name.strip())
     after_header = first.line + 1 + sum(cell.count("\n") for cell in first.cells)
     columns = zip(*(row.cells for row in body if len(row.cells) == width), strict=True)
     return Layout(
         delimiter,
         check_names(names, path),
         first if has_header else None,
-        first_line=after_header if has_header else rows[start].line,
+        first_line=after_header if has_header else rows[start].line if start else 1,
         title_rows=start,
         decimal_hint=decimal_hint(columns),
+        index_width=index_width,
+        doubt=doubt,
     )
+
+
+def _has_row_names(head: str, header: Record, body: list[Record]) -> bool:
+    """R starts each row with a name that the header lacks: a number, or quoted text.
+
+    Rows with a stray delimiter must not pass for that, since every cell would move.
+    """
+    longer = [row for row in body if len(row.cells) == len(header.cells) + 1]
+    if len(longer) <= 0.9 * len(body) or not any(row.cells[-1].strip() for row in longer):
+        return False
+    names = [row.cells[0] for row in longer]
+    distinct = len(set(names)) == len(names)
+    if not all(re.fullmatch("[0-9]{1,18}", name) for name in names):
+        return distinct and all(head[row.start] == '"' for row in (header, *longer))
+    # Frames that were joined end to end count their rows anew.
+    counting = sum(int(b) == int(a) + 1 for a, b in pairwise(names)) > len(names) / 2
+    return counting or (distinct and (len(names) > 1 or int(names[0]) < 2))
 
 
 def _split(head: str, reading: Reading, expected: _Expected) -> tuple[str, list[Record]]:
@@ -115,10 +149,13 @@ def _split(head: str, reading: Reading, expected: _Expected) -> tuple[str, list[
     if reading.delimiter is not None:
         delimiter = "\t" if reading.delimiter in ("\\t", "tab") else reading.delimiter
         return delimiter, rows_with(delimiter)
-    candidates = [mark for mark in _DELIMITERS if mark in head]
-    splits = {mark: rows_with(mark) for mark in (*candidates, ",", " ")}
-    best = max([*candidates, ","], key=merit)
-    if merit(" ")[0] > merit(best)[0] + 1 or (merit(best) == (0, 0) and merit(" ")[1] == 1):
+    candidates = dict.fromkeys([*(mark for mark in _DELIMITERS if mark in head), ","])
+    if len(candidates) == 1 and " " not in head:
+        return ",", rows_with(",")
+    splits = {mark: rows_with(mark) for mark in (*candidates, " ")}
+    merits = {mark: merit(mark) for mark in splits}
+    best = max(candidates, key=merits.__getitem__)
+    if merits[" "][0] > merits[best][0] + 1 or (merits[best] == (0, 0) and merits[" "][1] == 1):
         best = " "
     return best, splits[best]
 
@@ -129,29 +166,30 @@ def _usual_width(rows: list[Record]) -> int:
 
 
 def _values(row: Record) -> int:
-    return sum(bool(_VALUE.fullmatch(cell.strip())) for cell in row.cells)
+    return sum(map(bool, map(_VALUE.fullmatch, map(str.strip, row.cells))))
 
 
 def _filled(row: Record) -> int:
-    return sum(bool(cell.strip()) for cell in row.cells)
+    return sum(map(bool, map(str.strip, row.cells)))
 
 
 def _find_start(rows: list[Record], expected: _Expected) -> int:
     """The first row that isn't a title: titles and notes fill few of a table's cells."""
     width = _usual_width(rows)
-    usual = sorted(map(_filled, rows))[len(rows) // 2]
+    filled = list(map(_filled, rows))
+    usual = sorted(filled)[len(rows) // 2]
     top = rows[:_MAX_TITLE_ROWS]
-    full = [
-        i for i, row in enumerate(top) if len(row.cells) >= width - 1 and _filled(row) > usual / 2
-    ]
+    full = [i for i, row in enumerate(top) if len(row.cells) >= width - 1 and filled[i] > usual / 2]
     # A title may hold a year, but no header comes after much data, whatever a cell happens to say.
     named, data_rows = [0] * len(top), 0
     for i, row in enumerate(top):
-        if not data_rows or (data_rows <= 3 and not _values(row)):
+        if data_rows > 3:
+            break
+        if not data_rows or not _values(row):
             named[i] = expected.count(row)
         data_rows += i in full and _values(row) > 0
     if max(named):
-        return max(range(len(top)), key=lambda i: (named[i], _filled(top[i]), -i))
+        return max(range(len(top)), key=lambda i: (named[i], filled[i], -i))
     return full[0] if full else 0
 
 

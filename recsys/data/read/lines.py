@@ -31,7 +31,7 @@ _START_BYTES = 4096
 class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        self.bytes_read = 0
+        self.share_read = 0.0
         """Of the file as stored, for showing progress."""
         self._given = encoding
 
@@ -111,13 +111,15 @@ class TextFile:
 
     def _decompressed(self, size: int) -> Iterator[bytes]:
         try:
-            with pa.OSFile(str(self.path)) as stored:
-                magic = stored.read(4)
+            with pa.OSFile(bytes(self.path)) as stored:
+                magic, length = stored.read(4), stored.size()
                 stored.seek(0)
                 kind = next((v for k, v in _COMPRESSIONS.items() if magic.startswith(k)), None)
                 stream = pa.CompressedInputStream(stored, kind) if kind else stored
+                # Arrow sets aside all that is asked for, which costs more than a small file does.
+                size = min(size, max(2**16, length * (32 if kind else 1)))
                 while piece := stream.read(size):
-                    self.bytes_read = stored.tell()
+                    self.share_read = stored.tell() / max(length, 1)
                     yield piece
         except OSError as error:
             raise UserError(f"{self.path} can't be read: {error}") from None

@@ -21,9 +21,17 @@ class Record(NamedTuple):
     unfinished: bool = False
     """A quoted cell runs on past the end of the text."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.open_quote or self.unfinished or any(map(str.strip, self.cells)))
+
 
 def records(text: str, delimiter: str, line: int = 1, more: bool = False) -> Iterator[Record]:
-    """The records that aren't blank. `text` ends in LF; `more` says that the file goes on."""
+    """The records that hold something. `text` ends in LF; `more` says that the file goes on."""
+    return (record for record in all_records(text, delimiter, line, more) if not record.is_empty)
+
+
+def all_records(text: str, delimiter: str, line: int, more: bool) -> Iterator[Record]:
     padding = "" if delimiter == " " else " *"
     ends = rf"(?={re.escape(delimiter)}|\n)"
     cell = re.compile(rf'{padding}"({_INSIDE_QUOTES})"{padding}{ends}|(.*?){ends}')
@@ -33,12 +41,11 @@ def records(text: str, delimiter: str, line: int = 1, more: bool = False) -> Ite
     while start < len(text):
         end = text.index("\n", start)
         if text.find('"', start, end) < 0:
-            cells = text[start:end].split(delimiter)
-            if any(map(str.strip, cells)):
-                yield Record(line, cells, start)
+            yield Record(line, text[start:end].split(delimiter), start)
             start, line = end + 1, line + 1
             continue
-        cells, position, open_quote = [], start, False
+        cells: list[str] = []
+        position, open_quote = start, False
         while match := cell.match(text, position):
             quoted, plain = match.groups()
             if quoted is None and plain.lstrip(" ").startswith('"'):
@@ -52,8 +59,7 @@ def records(text: str, delimiter: str, line: int = 1, more: bool = False) -> Ite
             if text[position] == "\n":
                 break
             position += len(delimiter)
-        if open_quote or any(map(str.strip, cells)):
-            yield Record(line, cells, start, open_quote)
+        yield Record(line, cells, start, open_quote)
         end = text.index("\n", position)
         start, line = end + 1, line + text.count("\n", start, end + 1)
 

@@ -1,43 +1,56 @@
 """Files of any format, or a data frame, as one stream of chunks."""
 
-import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, find_column
+from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, check_names, find_column
 from recsys.data.read.delimited import DelimitedReader
 from recsys.data.read.files import Listing
-from recsys.data.read.json_lines import JsonLinesReader
-from recsys.data.read.lines import TextFile
-from recsys.data.read.structured import LIBFM_LINE, FrameReader, LibfmReader, ParquetReader
+from recsys.data.read.formats import open_file
+from recsys.data.read.merging import Trial, merged
+from recsys.data.read.reader import Reader, Remarks, folded
+from recsys.data.read.typed import FrameReader
 from recsys.data.settings import Reading
 from recsys.errors import UserError, suggest
 
-Reader = DelimitedReader | ParquetReader | FrameReader | JsonLinesReader | LibfmReader
-# Taken for JSON Lines, such a file gets a message about its comment or Markdown fence.
-_JSON_BELOW_A_NOTE = re.compile(r'(?:(?:# |//|```).*\n+)+\{ *"[^\t\n]*\}\n')
+_Partitions = Mapping[Path, Mapping[str, str]]
 
 
 class Source:
-    """The first file names the columns; the others may hold them in any order."""
+    """The first file and the folder names give the columns; other files hold them in any order."""
 
-    def __init__(self, readers: dict[Path, Reader], reading: Reading) -> None:
+    def __init__(
+        self, readers: dict[Path, Reader], reading: Reading, partitions: _Partitions | None = None
+    ) -> None:
         self._readers = readers
+        self._partitions = {
+            path: {folded(name): value for name, value in values.items()}
+            for path, values in (partitions or {}).items()
+        }
         self.reading = reading
         self.path, self.first = next(iter(readers.items()))
-        self.names = self.first.names
         self.description = self.first.description
         self.has_delimited_text = any(isinstance(r, DelimitedReader) for r in readers.values())
+        self.index_columns = {name for r in readers.values() for name in r.index_columns()}
+        """The columns that the files mark as a mere numbering of their rows."""
+        self.is_sparse = all(reader.is_sparse for reader in readers.values())
+        stored = list(self._stored_names()) if self.is_sparse else self.first.names
+        in_folders = {folded(n): n for values in (partitions or {}).values() for n in values}
+        self._in_folders = set(in_folders)
+        unstored = self._in_folders - set(map(folded, stored))
+        self.partition_columns = [name for key, name in in_folders.items() if key in unstored]
+        self.names = check_names([*stored, *self.partition_columns], self.path)
+        self.sparse_columns = set(self.names)
+        """Those that are missing, and no fault, in a sparse file that never names them."""
         self.spellings: dict[str, str] = {}
         """Decimal marks and date orders that cells have shown, by column."""
-        self.index_columns: set[str] = set()
-        """The columns that the files mark as a mere numbering of their rows."""
         self.warnings: list[str] = []
         """What the last pass over the rows has to tell the user."""
+        self._oddities: dict[str, str] = {}
 
     @classmethod
     def of_files(
@@ -50,23 +63,35 @@ class Source:
         """`known` columns help to find headers. A file with none may lack the `optional` ones."""
         readers: dict[Path, Reader] = {}
         for path in listing.files:
-            if reader := _open(path, reading, known, optional):
+            if reader := open_file(path, reading, known, optional):
                 known = known if readers else (*known, *reader.names)
                 readers[path] = reader
         if not readers:
             raise UserError(f"{listing.files[0]} is empty.")
-        return cls(readers, reading)
+        return cls(readers, reading, listing.partitions)
 
     @classmethod
     def of_frame(cls, frame: Any, reading: Reading) -> "Source":
         return cls({Path("The data frame"): FrameReader(frame)}, reading)
 
     def all_names(self) -> dict[str, Path]:
-        """Every column of any file, with the first file that has it."""
+        """Every column of any file, with the first file that has it. Later indexes don't count."""
         names = dict.fromkeys(self.names, self.path)
-        for path, reader in self._readers.items():
-            names |= {name: path for name in reader.names if not find_column(name, list(names))}
-        return names
+        known = set(map(folded, [*self.names, *self.first.names, *self.index_columns]))
+        return names | {
+            n: path for n, path in self._stored_names().items() if folded(n) not in known
+        }
+
+    def keep_whole(self, names: Collection[str]) -> None:
+        """Offer the structs among `names` in the place of their fields."""
+        for name in filter(None, map(self.first.find, names)):
+            if name in self.first.holders and name not in self.names:
+                self.names = [*(it for it in self.names if not it.startswith(f"{name}.")), name]
+
+    def is_one_partition(self, name: str) -> bool:
+        """Whether a column comes from folder names alone, and they all give it the same value."""
+        values = (self._partitions.get(path, {}).get(folded(name)) for path in self._readers)
+        return name in self.partition_columns and len(set(values)) == 1
 
     def chunks(
         self,
@@ -74,72 +99,113 @@ class Source:
         malformed: Malformed,
         advance: Callable[[float], None] = lambda share: None,
         optional: Collection[str] = (),
+        trial: Trial | None = None,
     ) -> Iterator[Chunk]:
         """The columns `names`, under those names. `advance` hears the share read so far.
 
-        Those that are `optional` are null in a file that lacks them.
+        Those that are `optional` are null in a file that lacks them. Given a `trial`, small files
+        that pass it together share a chunk.
         """
-        matched = {
-            path: _match(names, optional, path, reader) for path, reader in self._readers.items()
-        }
+        remarks = Remarks()
+        found = self._read(list(names), malformed, advance, optional, remarks)
+        chunks: Iterator[Chunk] = (chunk for chunk, _ in found)
+        if trial is not None:
+            # A trial teaches nothing, and doesn't depend on how far another thread has parsed.
+            spellings = dict(self.spellings)
+
+            def apart(chunk: Chunk) -> object:
+                notation = replace(chunk.notation, learned={}, elsewhere=dict(spellings))
+                return trial(replace(chunk, notation=notation))
+
+            chunks = merged(found, apart, CHUNK_ROWS)
+        for chunk in chunks:
+            for start in range(0, len(chunk), CHUNK_ROWS):
+                yield chunk.slice(start, CHUNK_ROWS)
+        for sentence in self._oddities.values():
+            remarks.add("columns like this", sentence)
+        self.warnings = remarks.lines()
+
+    def _read(
+        self,
+        names: list[str],
+        malformed: Malformed,
+        advance: Callable[[float], None],
+        optional: Collection[str],
+        remarks: Remarks,
+    ) -> Iterator[tuple[Chunk, bool]]:
+        """Each chunk, and whether it is a whole file."""
+        matched = {path: self._match(names, optional, path, remarks) for path in self._readers}
         for done, (path, reader) in enumerate(self._readers.items()):
-            hint = reader.layout.decimal_hint if isinstance(reader, DelimitedReader) else None
-            notation = Notation(self.reading, hint, elsewhere=self.spellings)
-            rows = 0
-            for chunk in reader.chunks(list(dict.fromkeys(filter(None, matched[path]))), malformed):
-                columns = [chunk.table[it] if it else pa.nulls(len(chunk)) for it in matched[path]]
-                table = pa.table(columns, names=list(names))
+            notation = Notation(self.reading, reader.decimal_hint, elsewhere=self.spellings)
+            # Some column has to be read, to count the rows.
+            stored = list(dict.fromkeys(filter(None, matched[path]))) or reader.names[:1]
+            rows, perhaps_all = 0, None
+            for chunk in filter(len, reader.chunks(stored, malformed, remarks)):
+                table = chunk.table
+                if stored != names:
+                    table = pa.table(
+                        list(self._columns(table, names, matched[path], path)), names=names
+                    )
                 chunk = replace(chunk, table=table, notation=notation)
                 rows += len(chunk)
-                advance((done + _share_read(reader, rows)) / len(self._readers))
-                for start in range(0, len(chunk), CHUNK_ROWS):
-                    yield chunk.slice(start, CHUNK_ROWS)
+                share = reader.share_read(rows)
+                advance((done + share) / len(self._readers))
+                if perhaps_all is not None:
+                    yield perhaps_all, False
+                perhaps_all = chunk if share >= 1 and rows == len(chunk) else None
+                if perhaps_all is None:
+                    yield chunk, False
+            if perhaps_all is not None:
+                yield perhaps_all, True
 
+    def _columns(
+        self, table: pa.Table, names: list[str], matched: list[str | None], path: Path
+    ) -> Iterator[pa.Array]:
+        in_folders = self._partitions.get(path, {})
+        blank = pa.nulls(len(table), pa.string())
+        for name, stored in zip(names, matched, strict=True):
+            if stored:
+                yield table[stored]
+            elif value := in_folders.get(folded(name)):
+                yield pa.repeat(pa.scalar(value, pa.string()), len(table))
+            else:
+                yield blank
 
-def _share_read(reader: Reader, rows: int) -> float:
-    if isinstance(reader, FrameReader):
-        return 1.0
-    if isinstance(reader, ParquetReader):
-        return rows / max(reader.rows, 1)
-    return reader.file.bytes_read / reader.file.path.stat().st_size
+    def _match(
+        self, names: list[str], optional: Collection[str], path: Path, remarks: Remarks
+    ) -> list[str | None]:
+        """The file's own name for each column, or None where it doesn't store it."""
+        reader = self._readers[path]
+        matched = list(map(reader.find, names))
+        lacking = []
+        for name, stored in zip(names, matched, strict=True):
+            if stored and stored in reader.oddities:
+                self._oddities.setdefault(name, reader.oddities[stored])
+            if stored or name in optional or name in self.index_columns:
+                continue
+            if folded(name) in self._partitions.get(path, {}):
+                continue
+            if not self._may_lack(reader, name):
+                raise UserError(f"{path} has no column {name!r}. {suggest(name, reader.names)}")
+            lacking.append(name)
+        if lacking:
+            more = f" or {len(lacking) - 1:,} other columns" if lacking[1:] else ""
+            sentence = f"{path} has no {lacking[0]!r}{more}, so its rows get missing values."
+            remarks.add("files that lack a column", sentence)
+        return matched
 
+    def _may_lack(self, reader: Reader, name: str) -> bool:
+        """Whether the format has no other way to say that all of a column's cells are missing."""
+        if (reader.is_sparse and name in self.sparse_columns) or folded(name) in self._in_folders:
+            return True
+        outer = (name[:i] for i, mark in enumerate(name) if mark == ".")
+        return any(find_column(it, reader.holders) for it in outer)
 
-def _match(
-    names: Sequence[str], optional: Collection[str], path: Path, reader: Reader
-) -> list[str | None]:
-    matched = []
-    for name in names:
-        found = find_column(name, reader.names)
-        if found is None and name not in optional:
-            raise UserError(f"{path} has no column {name!r}. {suggest(name, reader.names)}")
-        matched.append(found)
-    return matched
-
-
-def _open(
-    path: Path, reading: Reading, known: Collection[str], optional: Collection[str]
-) -> Reader | None:
-    """A reader chosen by content, since names mislead; None for an empty file."""
-    try:
-        with path.open("rb") as stream:
-            if stream.read(4) == b"PAR1":
-                return ParquetReader(path)
-    except OSError as error:
-        raise UserError(f"{path} can't be read: {error.strerror}.") from None
-    file = TextFile(path, reading.encoding)
-    head = file.head()
-    start = head.lstrip()
-    if not start:
-        return None
-    if reading.delimiter is None:
-        if start.startswith("{") and start[1:].lstrip().startswith(('"', "}")):
-            return JsonLinesReader(file)
-        if _JSON_BELOW_A_NOTE.match(start):
-            return JsonLinesReader(file)
-        if start.startswith("[") and start[1:].lstrip().startswith("{"):
-            raise UserError(f"{path} is a JSON array. Save it as JSON Lines: one object a line.")
-        lines = [line for line in start.split("\n", 20)[:20] if line and line[0] != "#"]
-        libfm = [match for line in lines if (match := LIBFM_LINE.fullmatch(line))]
-        if len(libfm) >= len(lines) / 2 and any(match[2] for match in libfm):
-            return LibfmReader(file)
-    return DelimitedReader(file, head, reading, known, optional)
+    def _stored_names(self) -> dict[str, Path]:
+        names: dict[str, Path] = {}
+        known: set[str] = set()
+        for path, reader in self._readers.items():
+            new = [name for name in reader.names if folded(name) not in known]
+            names |= dict.fromkeys(new, path)
+            known.update(map(folded, new))
+        return names

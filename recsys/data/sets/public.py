@@ -8,6 +8,8 @@ from pathlib import Path
 import pooch
 
 from recsys.data.cache import build_once, cache_dir, digest_of
+from recsys.data.infer.sources import PATH_KEYS
+from recsys.data.read.files import has_files, refuse_address
 from recsys.data.settings import DataSettings, Join
 from recsys.errors import SettingError, UserError
 
@@ -33,19 +35,24 @@ class PublicSet(DataSettings):
 
     def located(self) -> DataSettings:
         values = {key.name: getattr(self, key.name) for key in fields(DataSettings)}
-        values |= {key: self._locate(values[key]) for key in ("path", "valid_path", "test_path")}
-        values["joins"] = tuple(replace(j, path=str(self._locate(j.path))) for j in self.joins)
+        values |= {key: self._locate(values[key], key) for key in PATH_KEYS.values()}
+        values["joins"] = tuple(
+            replace(join, path=str(self._locate(join.path, f"joins.{i}.path")))
+            for i, join in enumerate(self.joins)
+        )
         return DataSettings(**values)
 
-    def _locate(self, path: str | None) -> str | None:
+    def _locate(self, path: str | None, key: str) -> str | None:
+        refuse_address(path or "", key)
         if path is None or Path(path).expanduser().is_absolute() or path.startswith(("./", "../")):
             return path
         folder = self._folder(fetch=False)
-        if not (folder and any(folder.glob(path))) and any(Path().glob(path)):
+        if not (folder and has_files(folder / path)) and has_files(Path(path)):
             return path
         return str(self._found() / path)
 
     def _folder(self, fetch: bool) -> Path | None:
+        refuse_address(self.folder, "folder")
         given = Path(self.folder).expanduser()
         for folder in (Path(os.environ.get("RECSYS_DATA_DIR", "")).expanduser() / given, given):
             if folder.is_dir():
@@ -140,6 +147,7 @@ class MovieLens(PublicSet):
     columns: tuple[str, ...] = _RATINGS
 
     def located(self) -> DataSettings:
+        refuse_address(self.path or "", "path")
         given = Path(self.path).expanduser() if self.path else self._found()
         folder = given.parent if given.is_file() else given
         for layout in _LAYOUTS:

@@ -1,0 +1,48 @@
+"""Telling a file's format by its content, since names mislead."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from recsys.data.read.delimited import DelimitedReader
+from recsys.data.read.json_lines import JsonLinesReader, is_json_lines
+from recsys.data.read.lines import TextFile
+from recsys.data.read.reader import Reader
+from recsys.data.read.structured import LibfmReader, is_libfm, kin_of_libfm
+from recsys.data.read.typed import ParquetReader
+from recsys.data.settings import Reading
+from recsys.errors import UserError
+
+_TELLING_LINES = 20
+
+
+def open_file(
+    path: Path, reading: Reading, known: Collection[str], optional: Collection[str]
+) -> Reader | None:
+    """None for an empty file. For `known` and `optional`, see `detect_layout`."""
+    try:
+        with path.open("rb") as stream:
+            if stream.read(4) == b"PAR1":
+                return ParquetReader(path)
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}.") from None
+    file = TextFile(path, reading.encoding)
+    head = file.head()
+    start = head.lstrip()
+    if not start:
+        return None
+    if reading.delimiter is None:
+        if is_json_lines(start):
+            return JsonLinesReader(file)
+        if start.startswith("[") and start[1:].lstrip().startswith("{"):
+            raise UserError(f"{path} is a JSON array. Save it as JSON Lines: one object a line.")
+        lines = start.split("\n", _TELLING_LINES)[:_TELLING_LINES]
+        lines = [line for line in lines if line and line[0] != "#"]
+        if is_libfm(lines):
+            return LibfmReader(file)
+        if not reading.columns and (name := kin_of_libfm(lines)):
+            raise UserError(
+                f"{path} is in the format of {name}, which is not read. Save it as libFM "
+                "(`label index:value ...`), or as a table with a column for each field. If it is "
+                "a table already, set data.delimiter."
+            )
+    return DelimitedReader(file, head, reading, known, optional)

@@ -1,0 +1,201 @@
+"""The readers of typed columns: Parquet files and data frames. A struct's fields are columns."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+
+from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, shorten
+from recsys.data.cells.values import is_list
+from recsys.data.read.reader import Reader, Remarks, as_text, text_column
+from recsys.errors import UserError
+
+Keys = tuple[str, ...]
+_FRAME = "The data frame"
+
+
+class _TypedReader(Reader):
+    def __init__(self, columns: list[tuple[str, pa.DataType]], where: object) -> None:
+        self.holders: list[str] = []
+        self.oddities: dict[str, str] = {}
+        self._where = where
+        names = check_names((stored for stored, _ in columns), where)
+        self._keys: dict[str, Keys] = {
+            name: (stored,) for name, (stored, _) in zip(names, columns, strict=True)
+        }
+        """What leads to each column: the stored one's name, then those of fields."""
+        offered = [self._offer(name, kind) for name, (_, kind) in zip(names, columns, strict=True)]
+        self.names = check_names((name for some in offered for name in some), where)
+
+    def _offer(self, name: str, kind: pa.DataType) -> list[str]:
+        """The columns that one of this type gives. Of two with one name, the outer one keeps it."""
+        if pa.types.is_struct(kind) or pa.types.is_null(kind):
+            self.holders.append(name)
+        if pa.types.is_map(kind) or (is_list(kind) and pa.types.is_nested(kind.value_type)):
+            what = "maps" if pa.types.is_map(kind) else "lists of structs or of lists"
+            self.oddities[name] = (
+                f"{self._where}, column {name!r} holds {what}, which give no feature. "
+                "Store what you need of it as plain columns, lists or structs."
+            )
+        if not pa.types.is_struct(kind) or not kind.num_fields:
+            return [name]
+        names = []
+        for field in kind:
+            inner = f"{name}.{field.name}".strip()
+            if inner in self._keys:
+                self.oddities[inner] = (
+                    f"{self._where} has a column {inner!r}, so the field {field.name!r} of "
+                    f"{name!r} is not read. Rename one of them."
+                )
+            else:
+                self._keys[inner] = (*self._keys[name], field.name)
+                names += self._offer(inner, field.type)
+        return names
+
+
+class ParquetReader(_TypedReader):
+    description = "Parquet"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with pa.OSFile(bytes(path)) as stream, parquet.ParquetFile(stream) as file:
+                schema, self.rows = file.schema_arrow, file.metadata.num_rows
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from None
+        self._ranges = _named_ranges(schema, self.rows)
+        columns = [(field.name, field.type) for field in schema]
+        super().__init__(columns + [(name, pa.int64()) for name in self._ranges], path)
+
+    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+        keys = [self._keys[name] for name in names]
+        stored = list(dict.fromkeys(".".join(it) for it in keys if it[0] not in self._ranges))
+        start = 0
+        try:
+            with (
+                pa.OSFile(bytes(self.path)) as stream,
+                parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
+            ):
+                for batch in file.iter_batches(CHUNK_ROWS, columns=stored, use_threads=False):
+                    table = pa.table([self._column(batch, start, it) for it in keys], names=names)
+                    yield Chunk(table, partial(self._locate, start))
+                    start += len(batch)
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from None
+
+    def share_read(self, rows: int) -> float:
+        return rows / max(self.rows, 1)
+
+    def _column(self, batch: pa.RecordBatch, start: int, keys: Keys) -> pa.Array:
+        if keys[0] in self._ranges:
+            return pa.array(self._ranges[keys[0]][start : start + len(batch)], pa.int64())
+        return _to_arrow(_field(batch[keys[0]], keys[1:]))
+
+    def _locate(self, start: int, row: int) -> str:
+        return f"{self.path}, row {start + row + 1}"
+
+    def _damaged(self, error: Exception) -> UserError:
+        return UserError(f"{self.path} is not a whole Parquet file: {error}")
+
+
+class FrameReader(_TypedReader):
+    """A pandas data frame, a dict of lists, or anything else that Arrow makes a table of."""
+
+    description = "a data frame"
+
+    def __init__(self, frame: Any) -> None:
+        try:
+            columns = _columns_of(frame)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"Expected a path or a data frame: {error}") from None
+        super().__init__([(name, _nesting(values)) for name, values in columns], _FRAME)
+        self._columns = dict(columns)
+
+    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+        keys = [self._keys[name] for name in names]
+        try:
+            columns = [_to_arrow(_field(self._columns[it[0]], it[1:])) for it in keys]
+            table = pa.table(columns, names=names)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{_FRAME}'s columns can't be read: {error}") from None
+        yield Chunk(table, lambda row: f"{_FRAME}, row {row} (counting from 0)")
+
+
+def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """Of an index that counts evenly, pandas stores only the ends, in the metadata."""
+    # The metadata is only a hint: other tools pass it on unchanged, or write their own.
+    with suppress(ValueError, LookupError, TypeError):
+        (index,) = schema.pandas_metadata["index_columns"]
+        values = range(index["start"], index["stop"], index["step"])
+        if index["name"] and str(index["name"]) not in schema.names and len(values) == rows:
+            return {str(index["name"]): values}
+    return {}
+
+
+def _columns_of(frame: Any) -> list[tuple[str, Any]]:
+    if isinstance(frame, list):
+        keys = dict.fromkeys(key for row in frame for key in row.keys())  # noqa: SIM118
+        return [(str(key), [row.get(key) for row in frame]) for key in keys]
+    if not hasattr(frame, "keys"):
+        table = pa.table(frame)
+        ranges = _named_ranges(table.schema, len(table))
+        return [*zip(table.column_names, table.columns, strict=True), *ranges.items()]
+    columns = [(str(key), frame[key]) for key in frame]
+    for level, name in enumerate(getattr(getattr(frame, "index", None), "names", ())):
+        if name is not None and name not in frame:
+            columns.append((str(name), frame.index.get_level_values(level)))
+    return columns
+
+
+def _nesting(values: Any) -> pa.DataType:
+    """A column's type, as far as it tells of fields. Python's values are not converted for it."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.type
+    dtype = getattr(values, "dtype", None)
+    if isinstance(values, list | tuple) or str(dtype) == "object":
+        kinds = set(map(type, values))
+        if any(issubclass(kind, Mapping) for kind in kinds):
+            cells = [cell for cell in values if isinstance(cell, Mapping)]
+            keys = dict.fromkeys(key for cell in cells for key in cell if isinstance(key, str))
+            return pa.struct({key: _nesting([cell.get(key) for cell in cells]) for key in keys})
+        if kinds <= {type(None)}:
+            return pa.null()
+    return getattr(dtype, "pyarrow_dtype", pa.string())
+
+
+def _field(values: Any, keys: Keys) -> Any:
+    """The field that `keys` lead to, which is missing where its struct is."""
+    if not keys:
+        return values
+    if hasattr(getattr(values, "dtype", None), "pyarrow_dtype"):
+        values = pa.array(values)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return pc.struct_field(values, list(keys))
+    inner = [cell.get(keys[0]) if isinstance(cell, Mapping) else None for cell in values]
+    return _field(inner, keys[1:])
+
+
+def _without_views(cells: Any) -> Any:
+    """Polars stores text as views, which most of Arrow's functions don't take."""
+    if cells.type == pa.string_view():
+        return cells.cast(pa.string())
+    if is_list(cells.type) and cells.type.value_type == pa.string_view():
+        return cells.cast(pa.list_(pa.string()))
+    return cells
+
+
+def _to_arrow(values: Any) -> Any:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return _without_views(values)
+    if isinstance(values, str | Mapping):
+        raise TypeError(f"{shorten(values)} is one value, not a column of them")
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        # Mixed types, or integers too large for Arrow to guess a type for.
+        return text_column([as_text(value) for value in values])
