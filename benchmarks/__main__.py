@@ -22,6 +22,7 @@ def main() -> None:
         *([*command, "--device", device] for command in ON_A_DEVICE),
         ["data"],
         ["planner"],
+        ["files"],
     ]:
         print(f"\n$ python -m benchmarks.{name}", *arguments, flush=True)
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

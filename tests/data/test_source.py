@@ -162,9 +162,11 @@ def test_a_field_that_no_row_has_is_missing(device):
 
 
 def test_a_struct_can_be_ignored_as_a_whole(log):
-    parquet.write_table(pa.Table.from_pylist([{**row, "a": "p"} for row in NESTED] * 9), log / "a")
+    rows = [{**row, "device.id": "p"} for row in NESTED] * 9
+    parquet.write_table(pa.Table.from_pylist(rows), log / "a")
     assert contents(prepared(log))["device_os"][:3:2] == ["a", "b"]
-    assert list(contents(prepared(log, ids=("a",), ignore=("device",)))) == ["a", "y"]
+    data = prepared(log, ids=("device.id",), ignore=("device",))
+    assert list(contents(data)) == ["device_id", "y"]
 
 
 def test_columns_that_give_no_feature_are_named(log):
@@ -226,6 +228,7 @@ def test_sparse_keys_come_in_chunks_of_few_cells(log, monkeypatch):
         ('#May\n\n{"y": 1}\n', "line 1.*JSON Lines, which allows no comment"),
         ('/* May\n   2024 */\n{"y": 1}\n', "line 1.*JSON Lines, which allows no comment"),
         ('~~~json\n{"y": 1}\n~~~\n', "line 1.*JSON Lines, which allows no Markdown fence"),
+        ("```csv\na,y\np,1\nq,0\n```\n", "line 5: a Markdown fence"),
         ('{"y": 1}\n// the end\n', "line 2.*JSON Lines, which allows no comment"),
     ],
 )
@@ -239,6 +242,16 @@ def test_other_formats_are_named(log, text, name):
 )
 def test_tables_that_resemble_them_are_read(log, line):
     assert opened(write(log / "a", f"{line}\n" * 3)).has_delimited_text
+
+
+def test_later_rows_of_a_list_may_bring_keys():
+    source = Source.of_frame([{"a": "p"}, {"a": 7, "b": "q"}], Reading())
+    assert columns(source) == {"a": ["p", "7"], "b": [None, "q"]}
+
+
+def test_a_mapping_is_no_column():
+    with pytest.raises(UserError, match="is one value, not a column"):
+        columns(Source.of_frame({"user": {0: "u1"}}, Reading()))
 
 
 def test_a_file_name_need_not_be_text(log):

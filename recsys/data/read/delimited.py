@@ -190,6 +190,8 @@ class DelimitedReader(TextReader):
 
     def _complaint(self, record: Record) -> str:
         count, width = len(record.cells), len(self.names)
+        if count == 1 and record.cells[0].startswith(("```", "~~~")):
+            return f"{self.file.path}, line {record.line}: a Markdown fence. Remove this line."
         where = f"{self.file.path}, line {record.line}, column "
         where += repr(self.names[count]) if count < width else str(width + 1)
         if record.open_quote:

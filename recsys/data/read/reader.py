@@ -70,6 +70,9 @@ class Reader:
     def index_columns(self) -> list[str]:
         return list(filter(_INDEX_NAME.fullmatch, self.names))
 
+    def fields_of(self, holder: str) -> set[str]:
+        return set()
+
     def find(self, name: str) -> str | None:
         """This reader's spelling of a column's name."""
         return find_column(name, self._alike.get(folded(name), ()))

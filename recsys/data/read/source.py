@@ -86,7 +86,8 @@ class Source:
         """Offer the structs among `names` in the place of their fields."""
         for name in filter(None, map(self.first.find, names)):
             if name in self.first.holders and name not in self.names:
-                self.names = [*(it for it in self.names if not it.startswith(f"{name}.")), name]
+                fields = self.first.fields_of(name)
+                self.names = [*(it for it in self.names if it not in fields), name]
 
     def is_one_partition(self, name: str) -> bool:
         """Whether a column comes from folder names alone, and they all give it the same value."""

@@ -32,6 +32,10 @@ class _TypedReader(Reader):
         offered = [self._offer(name, kind) for name, (_, kind) in zip(names, columns, strict=True)]
         self.names = check_names((name for some in offered for name in some), where)
 
+    def fields_of(self, holder: str) -> set[str]:
+        outer = self._keys[holder]
+        return {name for name, keys in self._keys.items() if keys[: len(outer)] == outer}
+
     def _offer(self, name: str, kind: pa.DataType) -> list[str]:
         """The columns that one of this type gives. Of two with one name, the outer one keeps it."""
         if pa.types.is_struct(kind) or pa.types.is_null(kind):
