@@ -7,13 +7,11 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import parquet
 
 from recsys.data.cells.chunk import BadCells, Malformed, Notation
 from recsys.data.cells.values import flags, is_list, is_number, list_lengths, offsets_of, text
 from recsys.data.prefetch import ahead
 from recsys.data.read.source import Source
-from recsys.data.read.structured import ParquetReader
 from recsys.data.shuffle import random_bits
 from recsys.errors import UserError
 
@@ -88,12 +86,11 @@ def survey(
     stored: dict[str, Stored] = {}
     sample = _Sample()
     rows, hint, bare = 0, None, False
-    typed = isinstance(source.first, ParquetReader)
     chunks = source.chunks(columns, malformed, advance)
     for chunk in ahead(chunks) if whole else chunks:
         hint, bare = hint or chunk.notation.decimal_hint, bare or chunk.notation.bare_numbers
         for name, seen in values.items():
-            kind = _stored_as(chunk.table[name].type, typed and not rows)
+            kind = _stored_as(chunk.table[name].type, source.first.is_typed and not rows)
             if kind and (kind == "list" or name not in stored):
                 stored[name] = kind
             if len(seen) < 2:
@@ -109,7 +106,7 @@ def survey(
     if not rows:
         skipped = f" that can be read. {malformed.example}" if malformed.count else "."
         raise UserError(f"{source.path} holds no rows{skipped}")
-    for name in _categories(source) if typed else ():
+    for name in source.first.categories:
         stored[name] = "category"
     table, positions = sample.thinned()
     return Survey(
@@ -133,15 +130,6 @@ def _stored_as(kind: pa.DataType, typed: bool) -> Stored | None:
     if is_number(kind):
         return "number"
     return "text" if typed and kind in (pa.string(), pa.large_string()) else None
-
-
-def _categories(source: Source) -> list[str]:
-    """Parquet stores categories of numbers as plain numbers; only pandas' note tells them apart."""
-    try:
-        columns = parquet.read_schema(source.path).pandas_metadata["columns"]
-        return [str(it["name"]).strip() for it in columns if it["pandas_type"] == "categorical"]
-    except (TypeError, KeyError, ValueError):
-        return []
 
 
 def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:

@@ -51,7 +51,7 @@ def is_json_lines(start: str) -> bool:
 
 class JsonLinesReader(LineReader):
     description = "JSON Lines"
-    is_sparse = True
+    is_sparse = bare_numbers = True
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file)

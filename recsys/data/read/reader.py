@@ -59,6 +59,12 @@ class Reader:
     is_sparse = False
     """Whether a column that no row fills goes unnamed."""
     decimal_hint: str | None = None
+    bare_numbers = False
+    """Whether the format's own numbers arrive as text, and so have a decimal point."""
+    is_typed = False
+    """Whether a column of strings says that its cells are text."""
+    categories: Sequence[str] = ()
+    """The columns that the file declares to be categories, whatever their type."""
 
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         raise NotImplementedError

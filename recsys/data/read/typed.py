@@ -64,6 +64,7 @@ class _TypedReader(Reader):
 
 class ParquetReader(_TypedReader):
     description = "Parquet"
+    is_typed = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -73,6 +74,7 @@ class ParquetReader(_TypedReader):
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
         self._ranges = _named_ranges(schema, self.rows)
+        self.categories = _categories(schema)
         columns = [(field.name, field.type) for field in schema]
         super().__init__(columns + [(name, pa.int64()) for name in self._ranges], path)
 
@@ -139,6 +141,14 @@ def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
         if index["name"] and str(index["name"]) not in schema.names and len(values) == rows:
             return {str(index["name"]): values}
     return {}
+
+
+def _categories(schema: pa.Schema) -> list[str]:
+    """Parquet stores categories of numbers as plain numbers; only pandas' note tells them apart."""
+    with suppress(ValueError, LookupError, TypeError):
+        columns = schema.pandas_metadata["columns"]
+        return [str(it["name"]).strip() for it in columns if it["pandas_type"] == "categorical"]
+    return []
 
 
 def _columns_of(frame: Any) -> list[tuple[str, Any]]:
