@@ -11,7 +11,7 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import product
 from pathlib import Path
 
@@ -40,7 +40,7 @@ def small_files(folder: Path, files: int) -> int:
     draw = random.Random(0)
     for i in range(files):
         clicks = [_click(draw) for _ in range(ROWS_IN_A_FILE)]
-        rows = [list(clicks[0]), *(list(click.values()) for click in clicks)]
+        rows: list[Iterable[object]] = [clicks[0], *(click.values() for click in clicks)]
         file = folder / f"day{i // 100}" / f"part{i}.csv"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
