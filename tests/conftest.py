@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 # The tests of embedding/ and optim/ run on GPU machines that lack our other dependencies.
 with contextlib.suppress(ImportError):
     from hypothesis import settings

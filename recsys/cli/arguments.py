@@ -80,12 +80,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     _with_settings(add("prepare"))
     _with_settings(add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80"))
 
-    evaluate = _with_model(add("evaluate"))
+    evaluate = _with_histories(_with_model(add("evaluate")))
     evaluate.add_argument(
         "file", metavar="FILE", nargs="?", help="labelled rows (default: the run's own)"
     )
 
-    predict = _with_model(add("predict"))
+    predict = _with_histories(_with_model(add("predict")))
     predict.add_argument("file", metavar="FILE", help="rows to score; no label is needed")
     _with_output(predict, "a .csv or .parquet file; the scores are in column `score`")
     predict.add_argument(
@@ -105,6 +105,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     export = _with_model(add("export"), "RUN", "a run's folder")
     export.add_argument("folder", metavar="FOLDER", type=Path, help="the folder to write")
     export.add_argument("--int8", action="store_true", help="store the tables in 8 bits")
+    export.add_argument(
+        "--replace", action="store_true", help="take the place of an export in FOLDER, at once"
+    )
+    export.add_argument(
+        "--faiss", action="store_true", help="add an approximate index, for millions of items"
+    )
+
+    vectors = add("vectors", "example: recsys vectors exported item --output items.parquet")
+    vectors.add_argument("folder", metavar="EXPORT", type=Path, help="a retrieval model's export")
+    vectors.add_argument("role", choices=("item", "user"), help="whose vectors")
+    _with_output(vectors, "a .parquet file, with the columns `id` and `vector`")
 
     report = add("report")
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="runs' folders")
@@ -144,6 +155,15 @@ def _with_model(
     )
     parser.add_argument(
         "--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: auto)"
+    )
+    return parser
+
+
+def _with_histories(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument(
+        "--extend-histories",
+        action="store_true",
+        help="add FILE's own earlier rows to each row's built history, as a run's test part does",
     )
     return parser
 

@@ -85,6 +85,14 @@ def export(source: Path, folder: Path, **options: Any) -> None:
     scoring.export(source, folder, **options)
 
 
+def vectors(folder: Path, role: str, output: Path) -> None:
+    """Write each item's or user's vector, for a vector database."""
+    from recsys.serving import Scorer
+
+    if _is_first_rank():
+        print(f"Wrote {Scorer.load(folder).write_vectors(role, output):,} vectors to {output}.")
+
+
 def report(runs: list[Path], output: Path | None) -> None:
     """Write an HTML page about a run, or one that compares several."""
     from recsys.runs.report import write_report

@@ -1,10 +1,18 @@
-"""From a user's files to batches: readers, features, the prepared data set and its loader."""
+"""From a user's files to batches: readers, features, the prepared data set and its loader.
 
-from recsys.data.load.dataset import Dataset
-from recsys.data.preparation.job import prepare
-from recsys.data.sets.public import Download, MovieLens, PublicSet
-from recsys.data.sets.synthetic import Synthetic
+Most names load on first use, so that serving, which only encodes, imports none of the rest.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from recsys.data.settings import DataSettings, Feature, Join, Label
+
+if TYPE_CHECKING:
+    from recsys.data.load.dataset import Dataset
+    from recsys.data.preparation.job import prepare
+    from recsys.data.sets.public import Download, MovieLens, PublicSet
+    from recsys.data.sets.synthetic import Synthetic
 
 __all__ = [
     "DataSettings",
@@ -18,3 +26,22 @@ __all__ = [
     "Synthetic",
     "prepare",
 ]
+
+_HOMES = {
+    "Dataset": "load.dataset",
+    "Download": "sets.public",
+    "MovieLens": "sets.public",
+    "PublicSet": "sets.public",
+    "Synthetic": "sets.synthetic",
+    "prepare": "preparation.job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'recsys.data' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"recsys.data.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,13 +1,20 @@
-"""DuckDB, for counting and sorting that may not fit in memory, and for hashing and parsing."""
+"""DuckDB, for counting and sorting that may not fit in memory, and for hashing and parsing.
+
+It is imported on first use, since a process that only answers requests seldom needs it.
+"""
 
 from collections.abc import Iterator
 from functools import cache
+from hashlib import md5
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
+
+if TYPE_CHECKING:
+    import duckdb
 
 MEMORY_LIMIT = "1GB"
 # Each thread needs its own share of the memory limit.
@@ -29,6 +36,8 @@ class SpilledTable:
         self._writer.write_table(pa.table(list(columns), schema=self._schema))
 
     def query(self, sql: str, *parameters: object) -> Iterator[pa.RecordBatch]:
+        import duckdb
+
         self._writer.close()
         config = {
             "memory_limit": MEMORY_LIMIT,
@@ -48,7 +57,9 @@ class SpilledTable:
 
 
 @cache
-def _connection() -> duckdb.DuckDBPyConnection:
+def _connection() -> "duckdb.DuckDBPyConnection":
+    import duckdb
+
     return duckdb.connect(config={"threads": 1, **_OFFLINE})
 
 
@@ -59,17 +70,13 @@ def select(sql: str, text: pa.Array, *parameters: object) -> pa.Table:
         return cursor.sql(sql, params=parameters).to_arrow_table()
 
 
-def _apply(function: str, strings: pa.Array) -> np.ndarray:
-    with _connection().cursor() as cursor:
-        relation = cursor.from_arrow(pa.table({"id": strings}))
-        return relation.project(f"{function}(id) AS value").fetchnumpy()["value"].astype(np.uint64)
-
-
 def stable_hash(strings: pa.Array) -> np.ndarray:
     """The last 8 bytes of each string's MD5, as a little-endian uint64."""
-    return _apply("md5_number_lower", strings)
+    with _connection().cursor() as cursor:
+        relation = cursor.from_arrow(pa.table({"id": strings})).project("md5_number_lower(id) AS n")
+        return relation.fetchnumpy()["n"].astype(np.uint64)
 
 
-def quick_hash(strings: pa.Array) -> np.ndarray:
-    """A uint64 that may change with DuckDB's version, so it is never stored."""
-    return _apply("hash", strings)
+def stable_hash_of(text: str) -> int:
+    """`stable_hash` for one string."""
+    return int.from_bytes(md5(text.encode(), usedforsecurity=False).digest()[8:], "little")

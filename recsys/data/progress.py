@@ -6,9 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import Progress
-
 Report = Callable[[str, float], None]
 """Hears a stage's name and the share of it that is done."""
 
@@ -36,6 +33,10 @@ def reporting(shown: bool) -> Iterator[Report]:
     if not shown:
         yield lambda stage, share: None
     elif sys.stderr.isatty():
+        # Here, so that serving needs no `rich`.
+        from rich.console import Console
+        from rich.progress import Progress
+
         with Progress(console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task("Preparing data", total=1)
 

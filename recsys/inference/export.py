@@ -25,7 +25,7 @@ from recsys.storage import Seal
 _VALUES_AT_ONCE = 2**23
 
 
-def export(trained: Trained, folder: Path, int8: bool) -> None:
+def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: bool) -> None:
     """Write a self-contained model to a new or empty folder. All ranks must call."""
     if trained.tables is None:
         raise UserError(f"{trained.source} is an export already. Name the run's folder.")

@@ -23,6 +23,7 @@ def evaluate(
     source: str | Path,
     file: str | Path | None = None,
     *,
+    extend_histories: bool = False,
     model_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
@@ -40,6 +41,7 @@ def predict(
     output: str | Path,
     *,
     keep: Sequence[str] = (),
+    extend_histories: bool = False,
     model_class: str | None = None,
     device: str = "auto",
 ) -> None:
@@ -69,12 +71,14 @@ def export(
     folder: str | Path,
     *,
     int8: bool = False,
+    replace: bool = False,
+    faiss: bool = False,
     model_class: str | None = None,
     device: str = "auto",
 ) -> None:
     """Write a self-contained model. With `int8`, print what that costs on the run's own data."""
     with _opened(run, model_class, device) as trained:
-        exporting.export(trained, Path(folder), int8)
+        exporting.export(trained, Path(folder), int8, replace, faiss)
         if int8:
             objective = make_objective(trained.model, trained.encoder)
             evaluation.say_int8_cost(trained, objective, dataset_of, Path(folder))

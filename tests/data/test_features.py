@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import DataSettings, Feature, Join, Label
-from recsys.data.encode import vocabulary
+from recsys.data.encode import id_index
 from recsys.data.read import source
 from recsys.errors import SettingError, UserError
 from tests.data.helpers import bags, contents, prepared, write
@@ -33,7 +33,7 @@ def test_a_vocabulary_holds_the_common_ids_of_the_training_part(tmp_path):
 
 def test_counts_add_up_over_chunks_and_large_vocabularies_are_exact(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "CHUNK_ROWS", 64)
-    monkeypatch.setattr(vocabulary, "_FEW_IDS", 10)
+    monkeypatch.setattr(id_index, "_FEW_IDS", 10)
     ids = [f"id{i}" for i in np.random.default_rng(0).integers(0, 300, 600)]
     lists = [ids[i : i + i % 3] for i in range(600)]
     path = log(tmp_path, a=ids, b=["|".join(bag) for bag in lists])

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import Malformed, Notation, find_column
 from recsys.data.encode.catalog import Catalog
+from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.encode.row_sample import RowSample
@@ -131,16 +132,25 @@ class Encoder:
             raise UserError("This needs data that was prepared with data.user and data.item.")
         return self.transforms.events
 
-    def save(self, folder: Path) -> None:
-        """Write JSON, Arrow and NumPy files, none of which can hold code."""
+    def save(self, folder: Path, indexed: bool = False) -> None:
+        """Write JSON, Arrow and NumPy files, none of which can hold code.
+
+        If `indexed`, each table of ids gets its hash table, so that loading needn't build it.
+        """
         fitted = self.transforms
         folder.mkdir(parents=True, exist_ok=True)
+
+        def store(name: str, table: pa.Table, index: IdIndex) -> None:
+            write_table(table, folder / f"{name}.arrow")
+            if indexed:
+                index.save(folder / f"{name}-slots.npy")
+
         for place, vocabulary in enumerate(fitted.vocabularies.values()):
-            write_table(vocabulary.table, folder / f"vocabulary-{place}.arrow")
+            store(f"vocabulary-{place}", vocabulary.table, vocabulary.index)
         for place, side in enumerate(fitted.sides):
-            write_table(side.table, folder / f"side-{place}.arrow")
+            store(f"side-{place}", side.table, side.keys)
         for role, catalog in fitted.catalogs.items():
-            write_table(catalog.table, folder / f"{role}s.arrow")
+            store(f"{role}s", catalog.table, catalog.index)
         if fitted.events is not None:
             np.save(folder / "event-offsets.npy", fitted.events.offsets)
             np.save(folder / "events.npy", fitted.events.events)
@@ -160,12 +170,13 @@ class Encoder:
         FORMAT.write(folder / "encoder.json", manifest, indent=1)
 
     @classmethod
-    def load(cls, folder: Path) -> Encoder:
+    def load(cls, folder: Path, verified: bool = False) -> Encoder:
+        """Files whose checksums are `verified` are mapped without being read."""
         folder = Path(folder)
         stored = FORMAT.read(folder / "encoder.json")
         try:
             features = Features.from_json(stored["features"])
-            fitted, sample = _load_transforms(folder, stored), stored.get("trained_on")
+            fitted, sample = _load_transforms(folder, stored, verified), stored.get("trained_on")
             known = {
                 *fitted.schema.inferred,
                 *(field.column for field in fitted.schema.fields(True)),
@@ -182,12 +193,18 @@ class Encoder:
             raise UserError(f"The encoder in {folder} is damaged: {error}") from None
 
 
-def _load_transforms(folder: Path, stored: dict[str, Any]) -> Transforms:
+def _load_transforms(folder: Path, stored: dict[str, Any], verified: bool) -> Transforms:
     schema = Schema.from_json(stored["schema"])
+
+    def table(name: str) -> pa.Table:
+        return read_table(folder / f"{name}.arrow", verified)
+
+    def side(name: str, key: str) -> Side:
+        return Side(key, table(name), folder / f"{name}-slots.npy")
 
     def vocabulary(name: str) -> Vocabulary:
         notation = Notation(schema.reading, elsewhere=stored["spellings"])
-        return Vocabulary(read_table(folder / f"{name}.arrow"), notation)
+        return Vocabulary(table(name), notation, folder / f"{name}-slots.npy")
 
     def array(name: str) -> np.ndarray:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r", allow_pickle=False))
@@ -195,7 +212,7 @@ def _load_transforms(folder: Path, stored: dict[str, Any]) -> Transforms:
     sides = enumerate(stored["sides"])
     fitted = Transforms(
         schema,
-        [Side(key, read_table(folder / f"side-{place}.arrow")) for place, key in sides],
+        [side(f"side-{place}", key) for place, key in sides],
         stored["spellings"],
         {name: vocabulary(f"vocabulary-{i}") for i, name in enumerate(stored["vocabularies"])},
         {name: Scaler(**scaler) for name, scaler in stored["scalers"].items()},

@@ -1,8 +1,8 @@
 """From raw chunks to typed fields, with side tables joined."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,31 +11,30 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import flags, is_list, list_lengths
 from recsys.data.encode.fields import Parsed, convert, floats
-from recsys.data.encode.vocabulary import IdIndex
+from recsys.data.encode.id_index import IdIndex
+from recsys.data.encode.vocabulary import whole
 from recsys.data.read.source import Source
 from recsys.data.schema import Field, Schema, fields_of
 from recsys.errors import UserError
 
 
-@dataclass(frozen=True)
 class Side:
-    """A side table, parsed and held in memory."""
+    """A side table, parsed."""
 
-    key: str
-    """The log's column."""
-    table: pa.Table
-    """The keys, then one column for each of the fields that it supplies."""
-
-    @cached_property
-    def keys(self) -> IdIndex:
-        return IdIndex(self.table["key"].combine_chunks())
+    def __init__(self, key: str, table: pa.Table, slots: Path | None = None) -> None:
+        """For `slots`, see `IdIndex`."""
+        self.key = key
+        """The log's column."""
+        self.table = table
+        """The keys, then one column for each of the fields that it supplies."""
+        self.keys = IdIndex(whole(table["key"]), slots)
 
     def look_up(self, keys: pa.DictionaryArray, fields: Sequence[Field]) -> Parsed:
         found = self.keys.find(keys)
         rows = pa.array(found, mask=found < 0)
         parsed = {}
         for field in fields:
-            if (name := _stored_name(field)) in self.table.column_names:
+            if (name := stored_name(field)) in self.table.column_names:
                 values = self.table[name].take(rows).combine_chunks()
                 parsed[field] = (
                     values.fill_null("").dictionary_encode() if field.kind == "id" else values
@@ -43,7 +42,7 @@ class Side:
         return parsed
 
 
-def _stored_name(field: Field) -> str:
+def stored_name(field: Field) -> str:
     return f"{field.kind}:{field.separator}:{field.column}"
 
 
@@ -175,7 +174,7 @@ def read_side(
     """Parse what the schema needs of `columns`. Rows may repeat, but a key has one meaning."""
     fields = [field for field in schema.fields(labels=False) if field.column in columns]
     parser = Parser(schema, [Field("id", side_key), *fields])
-    names = ["key", *map(_stored_name, fields)]
+    names = ["key", *map(stored_name, fields)]
     chunks, tables = [], []
     for chunk in source.chunks(parser.columns, malformed):
         parsed, chunk = parser.parse(chunk, malformed)

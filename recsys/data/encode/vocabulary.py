@@ -2,60 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, Notation
-from recsys.data.cells.values import flags, spell_ids
-from recsys.data.engine import SpilledTable, quick_hash
+from recsys.data.cells.values import spell_ids
+from recsys.data.encode.id_index import IdIndex
+from recsys.data.engine import SpilledTable
 from recsys.errors import UserError
 
-# Arrow builds its hash table anew for every call, which is quick only for so many ids.
-_FEW_IDS = 100_000
 _PINNED = -1
-
-
-class IdIndex:
-    """Finds strings in an array of distinct ones."""
-
-    def __init__(self, ids: pa.Array) -> None:
-        self.ids = ids
-
-    def find(self, wanted: pa.Array) -> np.ndarray:
-        """int64 positions, -1 where absent."""
-        if isinstance(wanted, pa.DictionaryArray):
-            return self.find(wanted.dictionary)[wanted.indices.to_numpy()]
-        wanted = wanted.cast(self.ids.type)
-        if len(self.ids) <= _FEW_IDS or self._by_hash is None:
-            return pc.index_in(wanted, self.ids).fill_null(-1).to_numpy().astype(np.int64)
-        hashes, positions = self._by_hash
-        keys = quick_hash(wanted)
-        order = np.argsort(keys)
-        nearest = np.empty(len(keys), np.int64)
-        nearest[order] = positions.take(np.searchsorted(hashes, keys[order]), mode="clip")
-        return np.where(flags(pc.equal(self.ids.take(nearest), wanted)), nearest, -1)
-
-    @cached_property
-    def _by_hash(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """None in the rare case that two of the ids have one hash."""
-        hashes = quick_hash(self.ids)
-        positions = np.argsort(hashes).astype(np.int32)
-        hashes = hashes[positions]
-        return None if (hashes[1:] == hashes[:-1]).any() else (hashes, positions)
 
 
 class Vocabulary:
     """A table's known ids. Row 0 is for all others, so `ids[i]` is row `i + 1`."""
 
-    def __init__(self, table: pa.Table, notation: Notation | None = None) -> None:
+    def __init__(
+        self, table: pa.Table, notation: Notation | None = None, slots: Path | None = None
+    ) -> None:
+        """For `slots`, see `IdIndex`."""
         self.table = table
         """`id`; `count` in the training part; `idle`, the runs since it was last seen there."""
         self._notation = notation or Notation()
+        self.index = IdIndex(whole(table["id"]), slots)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -67,11 +39,6 @@ class Vocabulary:
     @property
     def counts(self) -> np.ndarray:
         return self.table["count"].to_numpy().astype(np.int64)
-
-    @cached_property
-    def index(self) -> IdIndex:
-        column = self.table["id"]
-        return IdIndex(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
 
     def rows_of(self, raw: pa.Array) -> np.ndarray:
         """The int64 row of each raw id of any type, -1 where it is unknown."""
@@ -183,8 +150,13 @@ def write_table(table: pa.Table, file: Path) -> None:
         writer.write_table(table)
 
 
-def read_table(file: Path) -> pa.Table:
-    """Memory-mapped."""
+def read_table(file: Path, verified: bool = False) -> pa.Table:
+    """Memory-mapped. Unless its checksum is `verified`, all of it is read to check its form."""
     table = pa.ipc.open_file(pa.memory_map(str(file))).read_all()
-    table.validate(full=True)
+    table.validate(full=not verified)
     return table
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    """As one array, with no copy of a column that is one already."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

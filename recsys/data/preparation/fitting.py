@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.values import flags
 from recsys.data.encode.fields import floats
+from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.interactions import EVENT, sort_events
 from recsys.data.encode.scaling import NumberSummary
 from recsys.data.encode.transforms import Transforms, raw_ids
 from recsys.data.encode.vocabulary import (
     Carried,
     IdCounter,
-    IdIndex,
     Vocabulary,
     carry_over,
     read_table,

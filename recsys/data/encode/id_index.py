@@ -1,0 +1,87 @@
+"""Finding strings in an array of distinct ones, through a hash table that can be mapped."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from xxhash import xxh3_64_intdigest
+
+from recsys.data.cells.values import flags
+
+# Arrow builds its hash table anew for every call, which is quick only for so many ids.
+_FEW_IDS = 100_000
+_HASHED_AT_ONCE = 2**18
+
+
+class IdIndex:
+    """An id lies in the first free slot from its XXH3-64 modulo `2 * len(ids) + 1` on.
+
+    A slot holds a position in `ids`, or -1. The last one is always free, so no search wraps.
+    """
+
+    def __init__(self, ids: pa.Array, stored: Path | None = None) -> None:
+        """`stored` is the file that `save` may have written for these ids."""
+        self.ids = ids
+        self._homes = 2 * len(ids) + 1
+        if stored is not None and stored.exists():
+            self._slots = np.asarray(np.load(stored, mmap_mode="r", allow_pickle=False))
+
+    def save(self, file: Path) -> None:
+        np.save(file, self._slots)
+
+    def find(self, wanted: pa.Array) -> np.ndarray:
+        """int64 positions, -1 where absent."""
+        if isinstance(wanted, pa.DictionaryArray):
+            return self.find(wanted.dictionary)[wanted.indices.to_numpy()]
+        wanted = wanted.cast(self.ids.type)
+        if len(self.ids) <= _FEW_IDS:
+            return pc.index_in(wanted, self.ids).fill_null(-1).to_numpy().astype(np.int64)
+        found = np.full(len(wanted), -1, np.int64)
+        searching, slots = np.arange(len(wanted)), self._home_of(wanted)
+        while len(searching):
+            held = self._slots[slots]
+            searching, slots, held = searching[held >= 0], slots[held >= 0], held[held >= 0]
+            same = flags(pc.equal(self.ids.take(held), wanted.take(searching)))
+            found[searching[same]] = held[same]
+            searching, slots = searching[~same], slots[~same] + 1
+        return found
+
+    def position(self, wanted: str) -> int:
+        """`find` for one id, in about a microsecond."""
+        slots, offsets, content = self._views
+        key = wanted.encode()
+        slot = xxh3_64_intdigest(key) % self._homes
+        while (held := slots[slot]) >= 0 and content[offsets[held] : offsets[held + 1]] != key:
+            slot += 1
+        return held
+
+    def id_at(self, position: int) -> str:
+        _, offsets, content = self._views
+        return str(content[offsets[position] : offsets[position + 1]], "utf-8")
+
+    @cached_property
+    def _views(self) -> tuple[memoryview, memoryview, memoryview]:
+        _, offsets, content = self.ids.buffers()
+        kind = np.int64 if pa.types.is_large_string(self.ids.type) else np.int32
+        starts = np.frombuffer(offsets or b"", kind)[self.ids.offset :]
+        return self._slots.data, starts.data, np.frombuffer(content or b"", np.uint8).data
+
+    @cached_property
+    def _slots(self) -> np.ndarray:
+        homes = self._home_of(self.ids)
+        order, count = np.argsort(homes, kind="stable"), np.arange(len(homes))
+        places = np.maximum.accumulate(homes[order] - count) + count
+        slots = np.full(places.max(initial=self._homes) + 2, -1, np.int32)
+        slots[places] = order
+        return slots
+
+    def _home_of(self, ids: pa.Array) -> np.ndarray:
+        homes = np.empty(len(ids), np.int64)
+        for start in range(0, len(ids), _HASHED_AT_ONCE):
+            some = ids.slice(start, _HASHED_AT_ONCE).fill_null("").cast(pa.large_binary())
+            keys = some.to_numpy(zero_copy_only=False)
+            hashes = np.fromiter(map(xxh3_64_intdigest, keys), np.uint64, len(keys))
+            homes[start : start + len(keys)] = hashes % np.uint64(self._homes)
+        return homes
