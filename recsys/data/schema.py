@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from recsys.data.settings import Feature, Label, Reading
 
 BAG_KINDS = ("list", "history")
+CATALOGS = ("user", "item")
 REVISION = 2
 """Of the rules by which cells are read and features named. A schema keeps the one it began with."""
 
@@ -24,6 +25,8 @@ class Field(NamedTuple):
     label: Label | None = None
     weighs: str = ""
     """For weights: the column of their ids."""
+    spelled_as: str = ""
+    """For a list: another column, whose notation of ids its items follow."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,10 @@ class Schema:
     def id_features(self) -> dict[str, Feature]:
         return {name: spec for name, spec in self.features.items() if spec.kind != "number"}
 
+    @property
+    def built_histories(self) -> dict[str, Feature]:
+        return {name: spec for name, spec in self.features.items() if is_built(spec)}
+
     def table_of(self, feature: str) -> str:
         return table_of(feature, self.features)
 
@@ -89,9 +96,17 @@ class Schema:
             fields += [*self.label_fields(), *map(self.role, self.roles)]
         elif self.has_catalogs:
             fields += [self.role("user"), self.role("item")]
-        if any(map(is_built, self.features.values())):
+        if self.built_histories:
             fields.append(self.role("time"))
         return list(dict.fromkeys(fields))
+
+    def log_fields(self) -> list[Field]:
+        """What scoring reads from the log's own columns."""
+        return [field for field in self.fields(labels=False) if field.column not in self.joined]
+
+    def given_history(self, name: str) -> Field:
+        """The list under which a row may give a built history, in place of the stored one."""
+        return Field("list", name, "|", spelled_as=self.roles["item"])
 
     def describes(self, spec: Feature) -> Literal["user", "item"] | None:
         if is_built(spec):

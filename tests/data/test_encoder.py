@@ -104,7 +104,7 @@ def test_the_training_files_settle_an_ambiguous_date(tmp_path):
     assert encoded(data.encoder, {"day": ["02/01/2024"]})["day_weekday"] == [2]
 
 
-def test_catalogs_hold_everyone_with_their_own_features(encoder):
+def test_catalogs_hold_everyone_with_their_own_features(data, encoder):
     items = encoder.catalog("item")
     names = items.ids.to_pylist()
     assert dict(zip(names, items.counts, strict=True)) == {"p": 3, "q": 2, "r": 1, "new": 0, "s": 0}
@@ -114,7 +114,9 @@ def test_catalogs_hold_everyone_with_their_own_features(encoder):
     assert batch.items.tolist() == [0, 1, 2, 3, 4, -1, -1, -1]
     assert found["item"] == ["p", "q", "r", None, None]
     assert found["tags"] == [["a", "b"], ["b"], [], ["a"], []]
-    assert (found["user"], found["past"], found["x"]) == ([()] * 5, [[]] * 5, [0] * 5)
+    assert (found["user"], found["past"]) == ([()] * 5, [[]] * 5)
+    x = contents(data)["x"] + contents(data, "test")["x"]
+    assert found["x"] == [x[5], x[4], x[3], 0, x[7]]
     assert found["price"][:4] == [1.5, 2.5, 3.5, 4.5]
     assert [encoder.features.numbers[i] for i in encoder.features.item_numbers] == ["price"]
     users = decoded(encoder, next(encoder.catalog("user").batches(2)))

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation
+from recsys.data.cells.chunk import CHUNK_ROWS
 from recsys.data.cells.values import offsets_of, ranges
 from recsys.data.encode.interactions import Events
-from recsys.data.encode.parsing import Parser
+from recsys.data.encode.parsing import join_sides, stored_values
+from recsys.data.encode.rows import Rows
 from recsys.data.encode.transforms import Transforms
 
 if TYPE_CHECKING:
@@ -43,24 +44,29 @@ class Catalog:
         """Positions in the catalog, -1 where unknown."""
         return np.maximum(self.transforms.catalogs[self.role].rows_of(raw) - 1, -1)
 
+    def chunks(self, only: np.ndarray | None = None, size: int = CHUNK_ROWS) -> Iterator[Rows]:
+        """A row for each, in order, or for `only` these positions.
+
+        It holds the latest known values. What describes the other role is left empty.
+        """
+        fitted, schema = self.transforms, self.transforms.schema
+        positions = np.arange(len(self)) if only is None else np.asarray(only, np.int64)
+        for start in range(0, len(positions), size):
+            rows = positions[start : start + size]
+            parsed = {}
+            if fitted.latest:
+                parsed = stored_values(fitted.latest[self.role], rows, schema.log_fields())
+            parsed[schema.role(self.role)] = (
+                self.ids.take(rows).cast(pa.string()).dictionary_encode()
+            )
+            join_sides(parsed, fitted.sides, schema.fields(labels=False))
+            yield fitted.encode(parsed, only=self.role)[0]
+
     def batches(
         self, batch_size: int, rank: int = 0, world_size: int = 1, only: np.ndarray | None = None
     ) -> Iterator[Batch]:
-        """In order, or `only` these positions. What doesn't describe this role is left empty."""
-        ids = self.ids if only is None else self.ids.take(only)
-        schema = self.transforms.schema
-        key = schema.role(self.role)
-        fields = [
-            f for f in schema.fields(False) if schema.joined.get(f.column, f.column) == key.column
-        ]
-        parser = Parser(schema, fields, self.transforms.sides)
-        stride = max(1, CHUNK_ROWS // batch_size) * batch_size
-        for start in range(0, len(ids), stride):
-            table = pa.table({key.column: ids.slice(start, stride)})
-            chunk = Chunk(
-                table, lambda row: f"The catalog of {self.role}s", Notation(schema.reading)
-            )
-            rows, _ = self.transforms.encode(parser.parse(chunk, Malformed())[0], only=self.role)
+        """A rank's slices of global batches of `chunks`."""
+        for rows in self.chunks(only, max(1, CHUNK_ROWS // batch_size) * batch_size):
             yield from rows.in_order(batch_size, rank, world_size)
 
     def items_met(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

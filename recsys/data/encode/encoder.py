@@ -25,7 +25,8 @@ from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
 from recsys.data.progress import tell, warn
 from recsys.data.read.files import Listing, find_files
 from recsys.data.read.source import Source
-from recsys.data.schema import Schema
+from recsys.data.schema import CATALOGS, Schema
+from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of, suggest
 from recsys.features import Features
 from recsys.storage import Format
@@ -116,12 +117,13 @@ class Encoder:
         return vocabularies[table]
 
     def catalog(self, role: str, parts: Sequence[str] = ("train",)) -> Catalog:
-        """All users or all items. Built histories hold the users' events of `parts`."""
-        require_one_of("role", role, ("user", "item"))
-        events = self._events()
-        if role == "item":
-            return Catalog(role, self.transforms)
-        return Catalog(role, replace(self.transforms, events=events.of_parts(parts)))
+        """All users or all items, as `parts` show them: by their events and latest values there."""
+        require_one_of("role", role, CATALOGS)
+        fitted, events = self.transforms, self._events()
+        unknown = next((part for part in PARTS[1:] if part not in parts), "")
+        latest = fitted.latest_before.get(unknown, fitted.latest)
+        events = events.of_parts(parts) if role == "user" else events
+        return Catalog(role, replace(fitted, events=events, latest=latest))
 
     def interactions(self, parts: Sequence[str] = ("train",)) -> tuple[np.ndarray, np.ndarray]:
         """By catalog position: user `u` met `items[offsets[u] : offsets[u + 1]]` in `parts`."""
@@ -154,6 +156,11 @@ class Encoder:
         if fitted.events is not None:
             np.save(folder / "event-offsets.npy", fitted.events.offsets)
             np.save(folder / "events.npy", fitted.events.events)
+        for role, table in fitted.latest.items():
+            write_table(table, folder / f"latest-{role}s.arrow")
+        for part, tables in fitted.latest_before.items():
+            for role, table in tables.items():
+                write_table(table, folder / f"latest-{role}s-before-{part}.arrow")
         manifest = {
             "fingerprint": self.fingerprint,
             "features": self.features.to_json(),
@@ -163,6 +170,9 @@ class Encoder:
             "sides": [side.key for side in fitted.sides],
             "scalers": {name: asdict(scaler) for name, scaler in fitted.scalers.items()},
             "edges": fitted.edges,
+            "latest": list(fitted.latest),
+            "latest_before": list(fitted.latest_before),
+            "follows": fitted.follows,
             "log_columns": list(self.log_columns),
             "trained_on": self.trained_on and self.trained_on.save(folder),
             "released": self.released,
@@ -219,6 +229,12 @@ def _load_transforms(folder: Path, stored: dict[str, Any], verified: bool) -> Tr
         stored["edges"],
     )
     if schema.has_catalogs:
-        fitted.catalogs = {role: vocabulary(f"{role}s") for role in ("user", "item")}
+        fitted.catalogs = {role: vocabulary(f"{role}s") for role in CATALOGS}
         fitted.events = Events(array("event-offsets"), array("events"))
+        fitted.latest = {role: table(f"latest-{role}s") for role in stored.get("latest", ())}
+        fitted.latest_before = {
+            part: {role: table(f"latest-{role}s-before-{part}") for role in CATALOGS}
+            for part in stored.get("latest_before", ())
+        }
+        fitted.follows = stored.get("follows", {})
     return fitted

@@ -25,6 +25,22 @@ def length_of(parsed: Parsed) -> int:
     return len(next(iter(parsed.values())))
 
 
+def plain(values: pa.Array) -> pa.Array:
+    """As a table stores them: ids as strings."""
+    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+
+
+def has_value(field: Field, values: pa.Array) -> np.ndarray:
+    """For parsed or stored values. An empty list has none."""
+    if field.kind in ("list", "weights"):
+        return list_lengths(values) > 0
+    if isinstance(values, pa.DictionaryArray):
+        return has_value(field, values.dictionary)[values.indices.to_numpy()]
+    if field.kind == "id":
+        return flags(pc.not_equal(values, ""))
+    return ~flags(values.is_null(nan_is_null=True))
+
+
 def convert(field: Field, chunk: Chunk) -> pa.Array:
     cells, column, notation = chunk.column(field.column), field.column, chunk.notation
     if field.label is not None:
@@ -36,7 +52,7 @@ def convert(field: Field, chunk: Chunk) -> pa.Array:
     if field.kind == "time":
         return times(cells, column, notation)
     if field.kind == "list":
-        return id_lists(cells, column, field.separator, notation)
+        return id_lists(cells, field.spelled_as or column, field.separator, notation)
     return _weights(field, chunk)
 
 

@@ -1,15 +1,13 @@
 """Who met which item when: the source of catalogs, seen items and built histories."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from recsys.data.cells.values import offsets_of, ranges
-from recsys.data.engine import SpilledTable
 from recsys.data.settings import PARTS
 from recsys.errors import require_one_of
 
@@ -29,6 +27,8 @@ class Events:
     def of_parts(self, parts: Sequence[str]) -> "Events":
         for part in parts:
             require_one_of("parts", part, PARTS)
+        if set(parts) == set(PARTS):
+            return self
         return self._where(np.isin(self.events["part"], [PARTS.index(part) for part in parts]))
 
     def _where(self, keep: np.ndarray) -> "Events":
@@ -55,31 +55,6 @@ class Events:
             high[searching[~earlier]] = middle[~earlier]
         lengths = np.minimum(low - first, most)
         return lengths, self.events["item"][ranges(low - lengths, lengths)]
-
-
-def sort_events(
-    chunks: Iterable[tuple[np.ndarray, np.ndarray]], users: int, scratch: Path
-) -> Events:
-    """From pairs of users and their `EVENT`s, in the log's order, to a memory-mapped file."""
-    names = list(EVENT.names or ())
-    types = {name: pa.from_numpy_dtype(EVENT[name]) for name in names}
-    schema = pa.schema({"owner": pa.int64(), "position": pa.int64(), **types})
-    spilled = SpilledTable(scratch / "events.parquet", schema)
-    counts = np.zeros(users, np.int64)
-    total = 0
-    for owners, events in chunks:
-        positions = np.arange(total, total + len(events))
-        spilled.append(owners, positions, *(np.ascontiguousarray(events[name]) for name in names))
-        np.add.at(counts, owners, 1)
-        total += len(events)
-    file = scratch / "events.bin"
-    with file.open("wb") as stream:
-        for batch in spilled.query('SELECT * FROM spilled ORDER BY owner, "time", position'):
-            events = np.empty(len(batch), EVENT)
-            for name in names:
-                events[name] = batch[name].to_numpy(zero_copy_only=False)
-            stream.write(events.data)
-    return Events(offsets_of(counts), mapped(file, EVENT))
 
 
 def mapped(file: Path, dtype: np.dtype) -> np.ndarray:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import flags, is_list, list_lengths
-from recsys.data.encode.fields import Parsed, convert, floats
+from recsys.data.encode.fields import Parsed, convert, floats, plain
 from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.vocabulary import whole
 from recsys.data.read.source import Source
@@ -29,17 +29,30 @@ class Side:
         """The keys, then one column for each of the fields that it supplies."""
         self.keys = IdIndex(whole(table["key"]), slots)
 
-    def look_up(self, keys: pa.DictionaryArray, fields: Sequence[Field]) -> Parsed:
-        found = self.keys.find(keys)
-        rows = pa.array(found, mask=found < 0)
-        parsed = {}
-        for field in fields:
-            if (name := stored_name(field)) in self.table.column_names:
-                values = self.table[name].take(rows).combine_chunks()
-                parsed[field] = (
-                    values.fill_null("").dictionary_encode() if field.kind == "id" else values
-                )
-        return parsed
+
+def stored_table(parsed: Parsed, rows: np.ndarray, fields: Sequence[Field]) -> pa.Table:
+    return pa.table({stored_name(field): plain(parsed[field].take(rows)) for field in fields})
+
+
+def stored_values(table: pa.Table, rows: np.ndarray, fields: Sequence[Field]) -> Parsed:
+    """Those of `fields` that the table has. Row -1 holds missing values."""
+    taken = pa.array(rows, mask=rows < 0)
+    parsed = {}
+    for field in fields:
+        if (name := stored_name(field)) in table.column_names:
+            values = whole(table[name]).take(taken)
+            parsed[field] = (
+                values.fill_null("").dictionary_encode() if field.kind == "id" else values
+            )
+    return parsed
+
+
+def join_sides(parsed: Parsed, sides: Sequence[Side], fields: Sequence[Field]) -> None:
+    """Fill in `fields` from each side table whose key is in `parsed`."""
+    for side in sides:
+        if (keys := parsed.get(Field("id", side.key))) is not None:
+            for field, stored in stored_values(side.table, side.keys.find(keys), fields).items():
+                parsed[field] = _filled(field, parsed.get(field), stored)
 
 
 def stored_name(field: Field) -> str:
@@ -84,10 +97,7 @@ class Parser:
                     raise UserError(error.message(chunk)) from None
                 malformed.report(partial(error.message, chunk), int(error.bad.sum()))
                 chunk = chunk.without(error.bad)
-        for side in self._sides:
-            if (key := Field("id", side.key)) in parsed:
-                for field, stored in side.look_up(parsed[key], self._joined).items():
-                    parsed[field] = _filled(field, parsed.get(field), stored)
+        join_sides(parsed, self._sides, self._joined)
         return parsed, chunk
 
     def _convert(self, chunk: Chunk) -> Parsed:
@@ -178,7 +188,7 @@ def read_side(
     chunks, tables = [], []
     for chunk in source.chunks(parser.columns, malformed):
         parsed, chunk = parser.parse(chunk, malformed)
-        arrays = [v.dictionary_decode() if f.kind == "id" else v for f, v in parsed.items()]
+        arrays = list(map(plain, parsed.values()))
         chunks.append(chunk)
         tables.append(pa.table(arrays, names=names))
     if not sum(map(len, tables)):

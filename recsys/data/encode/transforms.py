@@ -17,7 +17,7 @@ from recsys.data.encode.rows import RowFormat, Rows
 from recsys.data.encode.scaling import Scaler, bucket_rows
 from recsys.data.encode.vocabulary import Vocabulary
 from recsys.data.engine import stable_hash
-from recsys.data.schema import BAG_KINDS, Schema, fields_of, is_built
+from recsys.data.schema import BAG_KINDS, CATALOGS, Schema, fields_of, is_built
 from recsys.data.settings import Feature
 
 _CLOCK_ROWS = {"hour": 25, "weekday": 8}
@@ -73,6 +73,12 @@ class Transforms:
     catalogs: dict[str, Vocabulary] = field(default_factory=dict)
     """Every `user` and `item` of any part."""
     events: Events | None = None
+    latest: dict[str, pa.Table] = field(default_factory=dict)
+    """By role and catalog position, the latest known values of the schema's `log_fields`."""
+    latest_before: dict[str, dict[str, pa.Table]] = field(default_factory=dict)
+    """By held-out part: `latest` without that part's rows and later parts', where there are any."""
+    follows: dict[str, str] = field(default_factory=dict)
+    """For each column of the log that is a property of the `user` or of the `item`, that role."""
 
     def table_rows(self, table: str) -> int:
         spec = self.schema.tables[table]
@@ -105,20 +111,22 @@ class Transforms:
     def encode(self, parsed: Parsed, only: str | None = None) -> tuple[Rows, dict[str, int]]:
         """The rows, and each feature's count of ids outside its vocabulary.
 
-        With `only`, just the features that describe that role, as they stand after all events.
+        With `only`, the rows stand for users or for items, as they are after all events.
         """
         records = np.zeros(length_of(parsed), self.row_format.dtype)
-        self._encode_roles(parsed, records)
+        self._encode_roles(parsed, records, only)
         self._encode_numbers(parsed, records, only)
         unseen: dict[str, int] = {}
         specs = self.schema.id_features
-        absent = [name for name in specs if only and self.schema.describes(specs[name]) != only]
+        absent = [name for name in specs if self._is_left_out(specs[name], only)]
         singles, bags = [], []
         for name, spec in specs.items():
             if name in absent:
                 found = _Found(np.zeros(0, np.int32), np.zeros(len(records), np.int64))
+            elif is_built(spec):
+                found = self._history(spec, {} if only else parsed, records)
             else:
-                found = self._find(name, parsed, records)
+                found = self._find(name, parsed)
             if self.schema.table_of(name) in self.vocabularies and not is_built(spec):
                 unseen[name] = int(np.count_nonzero(found.rows == 0))
             if spec.kind in BAG_KINDS:
@@ -130,10 +138,13 @@ class Transforms:
         places = tuple(place for place, name in enumerate(specs) if name in absent)
         return Rows(self.row_format, records, *self._pack(bags, records), places), unseen
 
-    def _find(self, name: str, parsed: Parsed, records: np.ndarray) -> _Found:
+    def _is_left_out(self, spec: Feature, only: str | None) -> bool:
+        """The other role's features are, and the log's columns where no values of them are kept."""
+        described = self.schema.describes(spec)
+        return only is not None and described != only and (described is not None or not self.latest)
+
+    def _find(self, name: str, parsed: Parsed) -> _Found:
         spec = self.schema.features[name]
-        if is_built(spec):
-            return self._history(spec, parsed, records)
         if spec.kind in ("buckets", *_CLOCK_ROWS):
             return _Found(self._binned(name, spec, parsed))
         bags = raw_ids(spec, parsed)
@@ -154,11 +165,10 @@ class Transforms:
                 weights[starts[i] : starts[i + 1]] = bag.weights
         return values, weights
 
-    def _encode_roles(self, parsed: Parsed, records: np.ndarray) -> None:
+    def _encode_roles(self, parsed: Parsed, records: np.ndarray, only: str | None) -> None:
         schema = self.schema
-        given = {
-            role: parsed[schema.role(role)] for role in schema.roles if schema.role(role) in parsed
-        }
+        fields = {role: schema.role(role) for role in ([only] if only else schema.roles)}
+        given = {role: parsed[field] for role, field in fields.items() if field in parsed}
         records["weight"] = floats(given["weight"]) if "weight" in given else 1
         for task, label in enumerate(schema.label_fields()):
             if label in parsed:
@@ -166,7 +176,7 @@ class Transforms:
         if "group" in given:
             hashes = stable_hash(given["group"].dictionary).view(np.int64)
             records["group"][:, 0] = hashes[given["group"].indices.to_numpy()]
-        for place, role in enumerate(("user", "item") if self.catalogs else ()):
+        for place, role in enumerate(CATALOGS if self.catalogs else ()):
             known = self.catalogs[role].index.find(given[role]) if role in given else -1
             records["user_item"][:, place] = known
         if self.catalogs and "item" in given:
@@ -180,7 +190,7 @@ class Transforms:
         columns: list[np.ndarray] = []
         for name, scaler in self.scalers.items():
             spec = self.schema.features[name]
-            if only and self.schema.describes(spec) != only:
+            if self._is_left_out(spec, only):
                 columns += [np.zeros(len(records))] * (1 + scaler.flags_missing)
             else:
                 columns += scaler.apply(floats(parsed[fields_of(spec)[0]]))

@@ -1,6 +1,7 @@
 """Fitting vocabularies and transforms to the training part."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ import pyarrow.compute as pc
 from recsys.data.cells.values import flags
 from recsys.data.encode.fields import floats
 from recsys.data.encode.id_index import IdIndex
-from recsys.data.encode.interactions import EVENT, sort_events
 from recsys.data.encode.scaling import NumberSummary
 from recsys.data.encode.transforms import Transforms, raw_ids
 from recsys.data.encode.vocabulary import (
@@ -21,8 +21,12 @@ from recsys.data.encode.vocabulary import (
     read_table,
     write_table,
 )
+from recsys.data.preparation.following import followed_roles
+from recsys.data.preparation.latest import latest_values
+from recsys.data.preparation.meetings import in_pieces, meetings_of, sort_events
 from recsys.data.preparation.staging import Staged
 from recsys.data.schema import fields_of, is_built
+from recsys.data.settings import PARTS
 
 _SAMPLE_ROWS = 200_000
 _SAMPLE_VALUES = 10_000_000
@@ -96,7 +100,7 @@ def fit(
     fitted.vocabularies = {table: found[table] for table in min_counts}
     fitted.catalogs = {role: found[table] for table, role in catalogs.items()}
     if catalogs:
-        fitted.events = sort_events(_events(fitted, staged), len(found["@user"]), scratch)
+        _fit_catalogs(fitted, staged, scratch)
 
     for name, spec in schema.features.items():
         then = earlier.schema.features.get(name) if earlier else None
@@ -122,19 +126,14 @@ def _counts(ids: pa.DictionaryArray, counted: np.ndarray) -> np.ndarray:
     return np.bincount(ids.indices.to_numpy()[counted], minlength=len(ids.dictionary))
 
 
-def _events(fitted: Transforms, staged: Staged) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    schema = fitted.schema
-    for parsed, parts in staged.chunks("sorting interactions"):
-        users, items = (
-            fitted.catalogs[r].index.find(parsed[schema.role(r)]) for r in ("user", "item")
-        )
-        events = np.zeros(len(parts), EVENT)
-        events["item"], events["part"] = items, parts
-        events["positive"] = floats(parsed[schema.label_fields()[0]]) > 0 if schema.labels else True
-        if "time" in schema.roles:
-            events["time"] = parsed[schema.role("time")].to_numpy()
-        named = (users >= 0) & (items >= 0)
-        yield users[named], events[named]
+def _fit_catalogs(fitted: Transforms, staged: Staged, scratch: Path) -> None:
+    meetings = meetings_of(fitted, staged.chunks("sorting interactions"), scratch)
+    fitted.events = sort_events(in_pieces(meetings), len(fitted.catalogs["user"]), scratch)
+    log = partial(staged.placed, "finding the latest values")
+    last = max(place for place, part in enumerate(PARTS) if staged.rows[part])
+    *earlier, fitted.latest = latest_values(fitted, log, meetings, {}, range(last + 1), scratch)
+    fitted.latest_before = dict(zip(PARTS[1:], earlier, strict=False))
+    fitted.follows = followed_roles(fitted.schema, log, meetings)
 
 
 def _unchanged(fitted: Transforms, earlier: Transforms) -> dict[str, Carried]:

@@ -50,17 +50,17 @@ def name_of(field: Field) -> str:
 def hash_fields(parsed: Parsed, fields: Sequence[Field]) -> np.ndarray:
     total = np.zeros(length_of(parsed), np.uint64)
     for field in fields:
-        total += random_bits(derive_key(0, name_of(field)), _hashes(parsed[field]))
+        total += random_bits(derive_key(0, name_of(field)), hash_values(parsed[field]))
     return total
 
 
-def _hashes(values: pa.Array) -> np.ndarray:
+def hash_values(values: pa.Array) -> np.ndarray:
     if pa.types.is_string(values.type):
         values = values.dictionary_encode()
     if isinstance(values, pa.DictionaryArray):
         return stable_hash(values.dictionary)[values.indices.to_numpy()]
     if is_list(values.type):
-        sums = np.cumsum(np.append(np.uint64(0), random_bits(0, _hashes(values.flatten()))))
+        sums = np.cumsum(np.append(np.uint64(0), random_bits(0, hash_values(values.flatten()))))
         return np.diff(sums[offsets_of(list_lengths(values))])
     if pa.types.is_integer(values.type):
         return values.fill_null(0).to_numpy().astype(np.uint64)

@@ -31,7 +31,7 @@ from recsys.data.settings import DataSettings
 from recsys.errors import SettingError, UserError, require
 
 # Raised whenever the same files and settings would give other rows, to leave old caches unused.
-_REVISION = 3
+_REVISION = 4
 
 
 def prepare(

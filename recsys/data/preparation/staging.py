@@ -14,6 +14,7 @@ from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.infer.sources import PATH_KEYS, Sources
 from recsys.data.prefetch import ahead
 from recsys.data.preparation.hashing import hash_cells, hash_fields
+from recsys.data.preparation.scratch import Spool
 from recsys.data.preparation.splitting import (
     count_parts,
     deciding_columns,
@@ -43,13 +44,13 @@ class Staged:
         """For `released`, see `parser_for`."""
         self._sources, self._schema, self._sides = sources, schema, sides
         self._scratch, self._report = scratch, report
-        self._fields = schema.fields(labels=True)
-        self._files: list[Path] = []
+        fields = schema.fields(labels=True)
+        self._spool = Spool([*fields, *map(schema.given_history, schema.built_histories)], scratch)
         self.unmatched = [0] * len(sides)
         """For each side table, the rows whose key it lacks."""
         self.notes: list[str] = []
         weight = schema.role("weight") if "weight" in schema.roles else None
-        self.hashed = [f for f in self._fields if f.column not in schema.joined and f != weight]
+        self.hashed = [f for f in fields if f.column not in schema.joined and f != weight]
         """The fields that `hashes` are made of."""
         sizes = dict.fromkeys(PARTS, 0)
         for part, source in sources.parts.items():
@@ -102,27 +103,18 @@ class Staged:
         for i, side in enumerate(self._sides):
             if (keys := parsed.get(Field("id", side.key))) is not None:
                 self.unmatched[i] += int((side.keys.find(keys) < 0).sum())
-        names = [str(place) for place in range(len(self._fields))]
-        batch = pa.record_batch([parsed[field] for field in self._fields], names=names)
-        self._files.append(self._scratch / f"chunk-{len(self._files)}.arrow")
-        with (
-            pa.OSFile(str(self._files[-1]), "wb") as sink,
-            pa.ipc.new_stream(sink, batch.schema) as writer,
-        ):
-            writer.write_batch(batch)
+        self._spool.append(parsed)
+
+    def placed(self, stage: str, last_time: bool = False) -> Iterator[tuple[Parsed, slice]]:
+        """See `Spool.chunks`."""
+        for done, chunk in enumerate(self._spool.chunks(last_time)):
+            self._report(stage, done / len(self._spool))
+            yield chunk
 
     def chunks(self, stage: str, last_time: bool = False) -> Iterator[tuple[Parsed, np.ndarray]]:
-        """Parsed rows and their parts, in order. The `last_time` frees the disk as it goes."""
-        start = 0
-        for done, file in enumerate(self._files):
-            self._report(stage, done / len(self._files))
-            with pa.OSFile(str(file)) as stream:
-                batch = pa.ipc.open_stream(stream).read_next_batch()
-            if last_time:
-                file.unlink()
-            parts = np.asarray(self.parts[start : start + len(batch)])
-            yield dict(zip(self._fields, batch.columns, strict=True)), parts
-            start += len(batch)
+        """Parsed rows and their parts, in order."""
+        for parsed, place in self.placed(stage, last_time):
+            yield parsed, np.asarray(self.parts[place])
 
     def _split(self, settings: DataSettings, schema: Schema, rows: int) -> None:
         parts = self.parts[:rows]
