@@ -15,8 +15,7 @@ from recsys.data import Dataset
 from recsys.data.load.loader import Loader
 from recsys.errors import UserError
 from recsys.inference.predicting import say_unseen
-from recsys.inference.trained import Trained, from_export
-from recsys.serving.scorer import BATCH_SIZE
+from recsys.inference.trained import BATCH_SIZE, Trained, from_export
 
 DatasetOf = Callable[[Path], Dataset]
 """The data set that a run trained on."""

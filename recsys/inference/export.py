@@ -1,6 +1,5 @@
 """Writing an export, which `serving` reads."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,16 @@ from torch import Tensor
 from recsys import comm
 from recsys.data.encode.encoder import Encoder
 from recsys.errors import UserError
+from recsys.inference.finishing import finish
 from recsys.inference.output import on_writer, staged
 from recsys.inference.tensor_file import TensorFile
 from recsys.inference.trained import Trained
-from recsys.models import Model
 from recsys.models.spec import model_spec
-from recsys.serving.export import ENCODER, FORMAT, MANIFEST, WEIGHTS, table_layout
-from recsys.serving.lookup import StoredTable
+from recsys.serving.approximate import require_faiss
+from recsys.serving.eager.model import STORED_TYPES
+from recsys.serving.export import CONTENTS, ENCODER, WEIGHTS, is_export
+from recsys.serving.tables import StoredTable
+from recsys.serving.weight_file import table_layout
 from recsys.sharding import ShardedTables
 from recsys.storage import Seal
 
@@ -29,27 +31,40 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
     """Write a self-contained model to a new or empty folder. All ranks must call."""
     if trained.tables is None:
         raise UserError(f"{trained.source} is an export already. Name the run's folder.")
-    on_writer(folder, _require_unused, folder)
-    with staged(folder) as draft:
-        _write(draft, trained.model, trained.tables, trained.encoder, int8)
+    if faiss:
+        if trained.model.trained_on != "interactions":
+            raise UserError("--faiss is for retrieval models, such as model=two_tower.")
+        comm.on_rank_zero(lambda: bool(require_faiss()))
+    on_writer(folder, _require_unused, folder, replacing)
+    shapes = dict(trained.tables.shapes)
+    # A row's scale and offset take 8 bytes, more than int8 saves on two values.
+    small = sorted(name for name, (_, width) in shapes.items() if int8 and width > 2)
+    manifest = {"model": model_spec(trained.model), "int8": small}
+    with staged(folder, replacing) as draft:
+        _write(draft, trained.tables, trained.encoder, small)
+        notes = on_writer(folder, finish, draft, manifest, type(trained.model), shapes, faiss)
         on_writer(folder, Seal.put_on, draft, [WEIGHTS])
     size = on_writer(folder, lambda: (folder / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
+    for note in notes:
+        comm.say(note)
 
 
-def _require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+def _require_unused(folder: Path, replacing: bool) -> None:
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not is_export(folder):
         raise UserError(f"{folder} exists already. Name a new or empty folder, or remove it.")
+    if not replacing:
+        raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
+    if others := sorted(path.name for path in folder.iterdir() if path.name not in CONTENTS):
+        raise UserError(f"{folder} holds {others[0]}, which --replace would delete. Move it first.")
 
 
-def _write(folder: Path, model: Model, tables: ShardedTables, encoder: Encoder, int8: bool) -> None:
+def _write(folder: Path, tables: ShardedTables, encoder: Encoder, small: list[str]) -> None:
     """Rank 0 writes, holding a few rows at a time."""
     dense = {f"dense.{name}": tensor for name, tensor in tables.dense_state().items()}
-    layout: dict[str, tuple[Sequence[int], torch.dtype]] = {
-        name: (tensor.shape, tensor.dtype) for name, tensor in dense.items()
-    }
-    # A row's scale and offset take 8 bytes, more than int8 saves on two values.
-    small = {name for name, (_, width) in tables.shapes.items() if int8 and width > 2}
+    layout = {name: (list(t.shape), STORED_TYPES[t.dtype]) for name, t in dense.items()}
     for name, shape in tables.shapes.items():
         layout |= table_layout(name, shape, name in small)
     file: TensorFile
@@ -57,18 +72,16 @@ def _write(folder: Path, model: Model, tables: ShardedTables, encoder: Encoder, 
     def begin() -> None:
         nonlocal file
         folder.mkdir()
-        manifest = {"model": model_spec(model), "int8": sorted(small)}
-        FORMAT.write(folder / MANIFEST, manifest, indent=2)
-        replace(encoder, trained_on=None).save(folder / ENCODER)
+        replace(encoder, trained_on=None).save(folder / ENCODER, indexed=True)
         file = TensorFile(folder / WEIGHTS, layout)
         for name, tensor in dense.items():
-            file.append(name, tensor)
+            file.append(name, tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
 
     def append(name: str, rows: Tensor) -> None:
-        table = StoredTable.quantized(rows) if name in small else StoredTable(rows)
-        for part, tensor in vars(table).items():
-            if isinstance(tensor, Tensor):
-                file.append(f"tables.{name}.{part}", tensor)
+        table = (StoredTable.quantized if name in small else StoredTable)(rows.numpy())
+        for part, array in vars(table).items():
+            if array is not None:
+                file.append(f"tables.{name}.{part}", array)
 
     on_writer(folder, begin)
     for name, (rows, width) in tables.shapes.items():

@@ -27,13 +27,13 @@ def on_writer(path: Path, work: Callable[..., T], *args: Any) -> T:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
     """A path for rank 0 to write to, which becomes `path` on success. All ranks must call."""
     require_local("The output", path)
     draft = comm.on_rank_zero(lambda: Draft.of(path.resolve()))
     try:
         yield draft.path
-        comm.on_rank_zero(draft.publish)
+        comm.on_rank_zero(lambda: draft.publish(replacing))
     finally:
         if comm.rank() == 0:
             draft.discard()

@@ -14,11 +14,10 @@ from torch import Tensor
 from recsys import comm
 from recsys.errors import UserError, require
 from recsys.inference.output import table_writer
-from recsys.inference.trained import Trained
+from recsys.inference.trained import BATCH_SIZE, Trained
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import search
-from recsys.serving.scorer import BATCH_SIZE
 
 
 def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str]) -> None:

@@ -5,23 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
-TensorForms = Mapping[str, tuple[Sequence[int], torch.dtype]]
+TensorForms = Mapping[str, tuple[Sequence[int], str]]
+"""Each tensor's shape, and its type as safetensors names it."""
 
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+
+def _size_of(dtype: str) -> int:
+    return 1 if dtype == "BOOL" else int(dtype.lstrip("BFIU")) // 8
 
 
 class TensorFile:
@@ -31,10 +22,10 @@ class TensorFile:
         self.path = path
         header, starts, size = {}, {}, 0
         # The format allows no gaps, so the widest types go first to keep all of them aligned.
-        for name, (shape, dtype) in sorted(layout.items(), key=lambda item: -item[1][1].itemsize):
-            starts[name], size = size, size + math.prod(shape) * dtype.itemsize
+        for name, (shape, dtype) in sorted(layout.items(), key=lambda item: -_size_of(item[1][1])):
+            starts[name], size = size, size + math.prod(shape) * _size_of(dtype)
             header[name] = {
-                "dtype": _DTYPES[dtype],
+                "dtype": dtype,
                 "shape": list(shape),
                 "data_offsets": [starts[name], size],
             }
@@ -43,8 +34,8 @@ class TensorFile:
         path.write_bytes(len(text).to_bytes(8, "little") + text)
         self._next = {name: 8 + len(text) + start for name, start in starts.items()}
 
-    def append(self, name: str, rows: Tensor) -> None:
-        data = rows.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    def append(self, name: str, rows: np.ndarray) -> None:
+        data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
         with self.path.open("r+b") as file:
             file.seek(self._next[name])
             self._next[name] += file.write(data.data)

@@ -19,10 +19,12 @@ from recsys.models import Model
 from recsys.models.spec import model_from_spec
 from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
-from recsys.serving.export import is_export, read_export
-from recsys.serving.scorer import BATCH_SIZE
+from recsys.serving.eager.model import model_of
+from recsys.serving.export import is_export, reading_export
 from recsys.serving.weight_file import AT_ONCE
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
+
+BATCH_SIZE = 4096
 
 PlacementsOf = Callable[[Path, Iterable[str]], dict[str, Placement]]
 """Where a run kept the weights of each of these tables."""
@@ -54,12 +56,13 @@ def open_trained(
 
 
 def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
-    export = read_export(folder, cls)
-    if export.verified != AT_ONCE:
-        comm.say(f"{folder} is verified {export.verified}.")
+    with reading_export(folder) as export:
+        model = model_of(export, cls)
+    if export.weights.verified != AT_ONCE:
+        comm.say(f"{folder} is verified {export.weights.verified}.")
     # Marks the device for a model that has no dense weight.
-    export.model.register_buffer("_device_marker", torch.empty(0), persistent=False)
-    return Trained(folder, export.model, export.model.to(device), export.encoder, device)
+    model.register_buffer("_device_marker", torch.empty(0), persistent=False)
+    return Trained(folder, model, model.to(device), export.encoder, device)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Reading exports, and scoring with them in one process."""
+"""Reading exports, and answering requests with them. Only `eager` needs torch."""
 
 from recsys.serving.scorer import Scorer
 

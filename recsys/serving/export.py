@@ -1,91 +1,92 @@
-"""The export folder: `model.json`, `model.safetensors`, `encoder/` and their checksums."""
+"""The export folder, opened: verified, mapped, and with no further need of its path."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-
-import torch
-from safetensors import SafetensorError
+from typing import Any
 
 from recsys.data.encode.encoder import Encoder
 from recsys.errors import UserError
-from recsys.models import Model
-from recsys.models.spec import model_from_spec
-from recsys.serving.lookup import StoredTable, use_stored_tables
 from recsys.serving.weight_file import WeightFile
-from recsys.sharding import table_shapes
-from recsys.sharding.noise import quietly
-from recsys.storage import DamagedFileError, Format, Seal
+from recsys.storage import SEAL, DamagedFileError, Format, Seal, checksum
 
 FORMAT = Format(2)
-"""Format 1 had no checksums."""
+"""Format 1 had no checksums and no graph."""
 MANIFEST = "model.json"
 WEIGHTS = "model.safetensors"
+GRAPH = "model.onnx"
 ENCODER = "encoder"
+VECTORS, NORMS, INDEX = "item-vectors.npy", "item-norms.npy", "items.faiss"
+CONTENTS = {MANIFEST, WEIGHTS, GRAPH, ENCODER, VECTORS, NORMS, INDEX, SEAL, f"{WEIGHTS}.blocks"}
 
 
 @dataclass(frozen=True)
 class Export:
-    model: Model
-    """In evaluation mode, with its tables mapped from the file."""
+    folder: Path
+    manifest: dict[str, Any]
     encoder: Encoder
-    verified: str
-    """In words, when its bytes are compared with their checksums."""
+    weights: WeightFile
+    identity: str
+    """A checksum of its checksums. Format 1 has one of its files' sizes and times."""
 
 
 def is_export(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() or (folder / WEIGHTS).is_file()
 
 
-def table_layout(
-    name: str, shape: Sequence[int], int8: bool
-) -> Mapping[str, tuple[Sequence[int], torch.dtype]]:
-    per_row = {f"tables.{name}.{part}": (shape[:1], torch.float32) for part in ("scale", "offset")}
-    weight = {f"tables.{name}.weight": (shape, torch.int8 if int8 else torch.float32)}
-    return {**weight, **(per_row if int8 else {})}
+@contextmanager
+def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
+    """The block may open further files of it; all that it opens are of one and the same export.
 
-
-def read_export(
-    folder: Path, model_class: type[Model] | None = None, verify_all: bool = False
-) -> Export:
-    """No communication, no pickle and no import of anything that the folder names."""
+    There is no communication, no pickle and no import of anything that the folder names.
+    """
     if not is_export(folder):
         raise UserError(
             f"{folder} is not an export: it has no {MANIFEST}. "
             "Make one with `recsys export RUN FOLDER`."
         )
-    try:
+    with _unchanged(folder), _one_message(folder):
         manifest = FORMAT.read(folder / MANIFEST)
         if sealed := manifest["format"] > 1:
-            Seal.of(folder).verify()
+            (seal := Seal.of(folder)).verify()
+            content: object = seal.checksums
+        else:
+            content = _stamp(folder / WEIGHTS)[1:]
         weights = WeightFile(folder / WEIGHTS, sealed, verify_all)
-        encoder = Encoder.load(folder / ENCODER)
-        with quietly():
-            model = model_from_spec(manifest["model"], encoder.features, model_class)
-        _load_weights(model, weights, manifest["int8"])
+        encoder = Encoder.load(folder / ENCODER, verified=sealed)
+        yield Export(folder, manifest, encoder, weights, checksum(repr(content).encode())[:12])
+
+
+@contextmanager
+def _one_message(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except DamagedFileError as error:
         raise UserError(f"{error} Copy the export again, or export the run again.") from None
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         problem = f"{type(error).__name__}: {error}"
         raise UserError(f"{folder} is damaged ({problem}). Export the run again.") from None
-    return Export(model.eval(), encoder, weights.verified)
 
 
-def _load_weights(model: Model, weights: WeightFile, int8: Sequence[str]) -> None:
-    tables = {}
-    for name, shape in table_shapes(model).items():
-        layout = table_layout(name, shape, name in int8)
-        parts = {
-            key.rpartition(".")[2]: weights.take(key, *form, by_rows=True)
-            for key, form in layout.items()
-        }
-        tables[name] = StoredTable(
-            **parts, before_reading=partial(weights.verify_rows, list(layout))
-        )
-    use_stored_tables(model, tables)
-    dense = model.state_dict().items()
-    model.load_state_dict({key: weights.take(f"dense.{key}", t.shape, t.dtype) for key, t in dense})
-    weights.require_all_taken()
+@contextmanager
+def _unchanged(folder: Path) -> Iterator[None]:
+    def stamps() -> list[tuple[int, ...]]:
+        return [_stamp(folder / name) for name in (MANIFEST, WEIGHTS, ENCODER)]
+
+    before = stamps()
+    try:
+        yield
+    finally:
+        if stamps() != before:
+            raise UserError(f"{folder} was replaced while it was being opened. Try again.")
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,52 +1,124 @@
-"""Scoring raw rows from an export, in one process."""
+"""Scoring and recommending from an export, in one process."""
 
+import threading
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+import pyarrow as pa
+from pyarrow import parquet
 
-from recsys.models import Model
-from recsys.serving.export import Export, read_export
-
-BATCH_SIZE = 4096
+from recsys.data.progress import tell, warn
+from recsys.errors import require, require_one_of
+from recsys.serving.served import Ranked, Served
+from recsys.storage import drafting, require_local, writing
 
 
 class Scorer:
-    """A model from `recsys export`. It needs no process group and no launcher.
+    """A model from `recsys export`. It needs no torch, and many threads may share it.
 
-    scores = Scorer.load("exported").score(frame)
+    scores = Scorer.load("exported").score({"item": ["a", "b"]}, context={"user": "u1"})
     """
 
-    def __init__(self, export: Export) -> None:
-        self._model, self._encoder = export.model, export.encoder
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._unknown: Counter[str] = Counter()
+        self._counting = threading.Lock()
 
     @classmethod
     def load(
-        cls, folder: str | Path, model_class: type[Model] | None = None, *, verify_all: bool = False
+        cls,
+        folder: str | Path,
+        model_class: type | None = None,
+        *,
+        verify_all: bool = False,
+        exact: bool = False,
     ) -> "Scorer":
-        """Tables are mapped, not read. A model of your own needs its class handed in.
+        """Tables, vocabularies and histories are mapped, not read.
 
         A damaged file raises `UserError`. Above 1 GiB of weights, a table's rows are verified
-        when `score` first needs them, or here with `verify_all`.
+        when they are first needed, or here with `verify_all`. `exact` passes over a FAISS index.
+        A model of your own needs its `model_class` only if the export has no ONNX graph.
         """
-        return cls(read_export(Path(folder), model_class, verify_all))
+        served = Served.open(Path(folder), model_class, verify_all=verify_all, exact=exact)
+        for note in served.notes:
+            tell(note)
+        return cls(served)
 
     @property
     def tasks(self) -> list[str]:
         """The labels' names, in the order of the scores' columns."""
-        return [task.name for task in self._encoder.features.tasks]
+        return [task.name for task in self._served.encoder.features.tasks]
 
-    def score(self, rows: Any) -> np.ndarray:
-        """Score a pandas frame, an Arrow table, a dict of lists or a file, with raw columns.
+    @property
+    def unknown(self) -> dict[str, int]:
+        """For each feature, how many of the ids given so far were outside its vocabulary."""
+        with self._counting:
+            return dict(self._unknown)
 
-        Returns float64 [rows], or [rows, tasks] for several tasks: probabilities, predictions of
-        a regression label, or a retrieval model's dot products.
+    def score(self, rows: Any, context: Mapping[str, Any] | None = None) -> np.ndarray:
+        """Score a pandas frame, an Arrow table, a dict of lists, a list of dicts or a file.
+
+        `context` holds one value for each column that all rows share. Returns float64 [rows], or
+        [rows, tasks] for several tasks: probabilities, predictions of a regression label, or a
+        retrieval model's dot products.
         """
-        pieces = [torch.zeros(0, len(self._model.score_columns()), dtype=torch.float64)]
-        with torch.no_grad():
-            for encoded in self._encoder.read(rows):
-                for batch in encoded.batches(max(1, min(BATCH_SIZE, len(encoded)))):
-                    outputs = self._model(batch)[: batch.total_rows]
-                    pieces.append(self._model.scores_from_outputs(outputs))
-        return torch.cat(pieces).squeeze(1).numpy()
+        scores, unknown = self._served.score(rows, context)
+        self._count(unknown)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def recommend(
+        self, context: Mapping[str, Any], top_k: int = 10, *, exclude_seen: bool = True
+    ) -> pa.Table:
+        """`rank`, `item` and `score` for one user, who is named or described by a history."""
+        return self._table(self._served.recommend(context, top_k, exclude_seen=exclude_seen))
+
+    def similar_items(self, item: Any, top_k: int = 10) -> pa.Table:
+        """`rank`, `item` and `score` of the other items, by the cosine of their vectors."""
+        return self._table(self._served.similar(item, top_k))
+
+    def item_vectors(self) -> tuple[list[str], np.ndarray]:
+        """All items' raw ids, and their read-only float32 [items, width] vectors."""
+        vectors = self._served.item_vectors.vectors.view()
+        vectors.flags.writeable = False
+        return self._served.encoder.catalog("item").ids.to_pylist(), vectors
+
+    def user_vectors(self, rows: Any) -> np.ndarray:
+        """float32 [rows, width]. Each row describes a user as the context of `recommend` does."""
+        vectors, unknown = self._served.user_vectors(rows)
+        self._count(unknown)
+        return vectors
+
+    def write_vectors(self, role: str, path: str | Path) -> int:
+        """Write every `item` or `user` to Parquet as `id` and `vector`, and return their number."""
+        require_one_of("role", role, ("item", "user"))
+        require_local("The output", path := Path(path))
+        require(path.suffix == ".parquet", "output", str(path), "must end in .parquet")
+        width = self._served.item_vectors.vectors.shape[1]
+        ids, written = self._served.encoder.transforms.catalogs[role].ids, 0
+        schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})
+        with drafting(path) as draft, writing(path), parquet.ParquetWriter(draft, schema) as writer:
+            for vectors in self._served.catalog_vectors(role):
+                lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
+                writer.write_table(pa.table([ids.slice(written, len(lists)), lists], schema=schema))
+                written += len(lists)
+        return written
+
+    def _table(self, ranked: Ranked) -> pa.Table:
+        self._count(ranked.unknown)
+        ranks, items = np.arange(1, len(ranked.items) + 1), pa.array(ranked.items, pa.string())
+        return pa.table({"rank": ranks, "item": items, "score": ranked.scores})
+
+    def _count(self, unknown: Mapping[str, int]) -> None:
+        if not unknown:
+            return
+        with self._counting:
+            first = [f"{name} {n:,}" for name, n in unknown.items() if name not in self._unknown]
+            self._unknown.update(unknown)
+        if first:
+            warn(
+                f"Ids outside the vocabularies, scored as unknown: {', '.join(first)}. This is "
+                "said once for each feature; `scorer.unknown` keeps count."
+            )

@@ -1,79 +1,90 @@
-"""An export's safetensors file, mapped. No byte of it is used before it has been verified."""
+"""An export's safetensors file, mapped. No byte of it is used before it has been verified.
+
+The library's own mapping is private, which the kernel refuses for a file larger than memory, and
+it doesn't say where a tensor lies.
+"""
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-from safetensors import safe_open
-from torch import Tensor
 
 from recsys.errors import UserError
-from recsys.storage import Blocks
+from recsys.serving.tables import StoredTable
+from recsys.storage import Blocks, DamagedFileError
 
 AT_ONCE = "when it is opened"
 _MOST_BYTES_AT_ONCE = 2**30
 """In a larger file, a table's rows are verified when they are first looked up."""
 _START = np.zeros(1, np.int64)
+_NUMPY_TYPES = {"F32": np.float32, "I8": np.int8}
+
+
+def table_layout(name: str, shape: Sequence[int], int8: bool) -> dict[str, tuple[list[int], str]]:
+    """The shape and type of each tensor that a table is stored as."""
+    per_row = {f"tables.{name}.{part}": ([shape[0]], "F32") for part in ("scale", "offset")}
+    weight = {f"tables.{name}.weight": (list(shape), "I8" if int8 else "F32")}
+    return {**weight, **(per_row if int8 else {})}
 
 
 class WeightFile:
     def __init__(self, path: Path, sealed: bool, verify_all: bool) -> None:
         self._path = path
-        self._blocks = Blocks(path) if sealed else None
-        self._spans: dict[str, tuple[int, int]] = {}
-        """Each tensor's first byte and length, where it is yet to be verified."""
-        self._row_bytes: dict[str, int] = {}
-        size = path.stat().st_size
-        if self._blocks is None:
+        self._bytes = np.asarray(np.memmap(path, np.uint8, "r"))
+        self._unverified = Blocks(path) if sealed else None
+        if self._unverified is None:
             self.verified = "never, as format 1 has no checksums; export the run again to get them"
-        elif verify_all or size <= _MOST_BYTES_AT_ONCE:
-            self._blocks.verify(_START, size)
-            self.verified = AT_ONCE
+        elif verify_all or len(self._bytes) <= _MOST_BYTES_AT_ONCE:
+            self._unverified.verify(_START, len(self._bytes))
+            self._unverified, self.verified = None, AT_ONCE
         else:
-            self._spans = self._read_header(self._blocks)
             self.verified = f"{AT_ONCE}, and its tables' rows when they are first looked up"
-        with safe_open(path, framework="pt") as file:
-            names = file.keys()
-            self._tensors = {name: file.get_tensor(name) for name in names}
+        length = int.from_bytes(self._read(0, 8), "little")
+        self._header = json.loads(self._read(8, length).tobytes())
+        self._spans = {
+            name: (8 + length + start, stop - start)
+            for name, tensor in self._header.items()
+            for start, stop in [tensor["data_offsets"]]
+        }
+        if max(map(sum, self._spans.values()), default=0) > len(self._bytes):
+            raise DamagedFileError(path, "it is cut short")
 
-    def take(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, by_rows: bool = False
-    ) -> Tensor:
-        """With `by_rows`, the caller undertakes to call `verify_rows` before it reads any."""
-        tensor = self._tensors.pop(name, None)
-        if tensor is None or (list(tensor.shape), tensor.dtype) != (list(shape), dtype):
-            found = "nothing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+    def tensor_bytes(self, name: str, shape: Sequence[int], dtype: str) -> np.ndarray:
+        self._require(name, shape, dtype)
+        return self._read(*self._spans[name])
+
+    def table(self, name: str, shape: Sequence[int], int8: bool) -> StoredTable:
+        layout, parts = table_layout(name, shape, int8), {}
+        for key, (size, dtype) in layout.items():
+            self._require(key, size, dtype)
+            start, length = self._spans[key]
+            values = self._bytes[start : start + length].view(_NUMPY_TYPES[dtype])
+            parts[key.rpartition(".")[2]] = values.reshape(size)
+        lazily = partial(self._verify_rows, list(layout), shape[0]) if self._unverified else None
+        return StoredTable(**parts, before_reading=lazily)
+
+    def require_nothing_but(self, names: Sequence[str]) -> None:
+        if left := ", ".join(sorted(self._header.keys() - set(names))):
+            raise UserError(f"{self._path} doesn't fit its model, which has no {left}.")
+
+    def _require(self, name: str, shape: Sequence[int], dtype: str) -> None:
+        tensor = self._header.get(name)
+        if tensor is None or (tensor["shape"], tensor["dtype"]) != (list(shape), dtype):
+            found = "nothing" if tensor is None else f"{tensor['dtype']} {tensor['shape']}"
             raise UserError(
                 f"{self._path} doesn't fit its model: {name} should be {dtype} {list(shape)}, "
                 f"and the file has {found}."
             )
-        if self._blocks and self._spans and tensor.numel():
-            start, length = self._spans[name]
-            if by_rows:
-                self._row_bytes[name] = length // len(tensor)
-            else:
-                self._blocks.verify(_START + start, length)
-        return tensor
 
-    def verify_rows(self, names: Sequence[str], rows: Tensor) -> None:
-        if self._blocks and self._spans:
-            for name in names:
-                width = self._row_bytes[name]
-                self._blocks.verify(self._spans[name][0] + rows.long().numpy() * width, width)
+    def _read(self, start: int, length: int) -> np.ndarray:
+        if self._unverified and length:
+            self._unverified.verify(_START + start, length)
+        return self._bytes[start : start + length]
 
-    def require_all_taken(self) -> None:
-        if left := ", ".join(self._tensors):
-            raise UserError(f"{self._path} doesn't fit its model, which has no {left}.")
-
-    def _read_header(self, blocks: Blocks) -> dict[str, tuple[int, int]]:
-        """The library doesn't say where a tensor lies."""
-        with self._path.open("rb") as file:
-            blocks.verify(_START, 8)
-            length = int.from_bytes(file.read(8), "little")
-            blocks.verify(_START + 8, length)
-            offsets = {
-                name: it["data_offsets"] for name, it in json.loads(file.read(length)).items()
-            }
-        return {name: (8 + length + start, stop - start) for name, (start, stop) in offsets.items()}
+    def _verify_rows(self, names: Sequence[str], count: int, rows: np.ndarray) -> None:
+        assert self._unverified is not None
+        for start, length in map(self._spans.__getitem__, names):
+            width = length // count
+            self._unverified.verify(start + rows.astype(np.int64) * width, width)

@@ -1,6 +1,6 @@
 """Whole-or-nothing writes, with versions and checksums."""
 
-from recsys.storage.checksums import Blocks, Seal, checksum, checksum_of_file, checksums_of
+from recsys.storage.checksums import SEAL, Blocks, Seal, checksum, checksum_of_file, checksums_of
 from recsys.storage.drafts import (
     Draft,
     discard_drafts,
@@ -14,6 +14,7 @@ from recsys.storage.drafts import (
 from recsys.storage.formats import DamagedFileError, Format
 
 __all__ = [
+    "SEAL",
     "Blocks",
     "DamagedFileError",
     "Draft",

@@ -1,6 +1,8 @@
 """Telling that stored bytes are still the ones that were written. All checksums are XXH3-64."""
 
 import hashlib
+import os
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +15,8 @@ import xxhash
 from recsys.errors import UserError
 from recsys.storage.formats import DamagedFileError, Format
 
-_SEAL = "checksums.json"
-_SEAL_FORMAT = Format(1)
+SEAL = "checksums.json"
+_FORMAT = Format(1)
 _BLOCK_BYTES = 2**16
 
 
@@ -57,14 +59,14 @@ class Seal:
         names = _files_in(folder)
         sizes = {name: (folder / name).stat().st_size for name in names}
         sums = {name: checksum_of(folder / name) for name in names if name not in by_blocks}
-        _SEAL_FORMAT.write(folder / _SEAL, {"sizes": sizes, "checksums": sums}, indent=1)
+        _FORMAT.write(folder / SEAL, {"sizes": sizes, "checksums": sums}, indent=1)
 
     @classmethod
     def of(cls, folder: Path) -> "Seal":
-        stored = _SEAL_FORMAT.read(folder / _SEAL)
+        stored = _FORMAT.read(folder / SEAL)
         sizes, checksums = stored.get("sizes"), stored.get("checksums")
         if not (isinstance(sizes, dict) and isinstance(checksums, dict)):
-            raise DamagedFileError(folder / _SEAL, "it lists no files")
+            raise DamagedFileError(folder / SEAL, "it lists no files")
         return cls(folder, sizes, checksums)
 
     def verify(self, checksum_of: Callable[[Path], str] = checksum_of_file) -> None:
@@ -84,7 +86,9 @@ class Blocks:
     def __init__(self, path: Path) -> None:
         self._path = path
         with _reading(path):
-            self._bytes = np.memmap(path, np.uint8, "r").data
+            # Read, not mapped, so that verified bytes don't count as the process's memory.
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
             self._expected = np.memmap(f"{path}.blocks", "<u8", "r")
         self._verified = np.zeros(len(self._expected), bool)
 
@@ -100,7 +104,7 @@ class Blocks:
         blocks = (starts[:, None] + reach).ravel() // _BLOCK_BYTES
         for block in np.unique(blocks[~self._verified[blocks]]).tolist():
             start = block * _BLOCK_BYTES
-            found = xxhash.xxh3_64_intdigest(self._bytes[start : start + _BLOCK_BYTES])
+            found = xxhash.xxh3_64_intdigest(os.pread(self._descriptor, _BLOCK_BYTES, start))
             if found != self._expected[block]:
                 raise DamagedFileError(self._path, f"it fails its checksum from byte {start:,} on")
             self._verified[block] = True

@@ -4,6 +4,7 @@ Whatever is stored is first written under a hidden name beside its target, and r
 on the disk. So a kill or a power cut leaves the old content or the new.
 """
 
+import ctypes
 import glob
 import os
 import re
@@ -53,12 +54,18 @@ class Draft:
             target.parent.mkdir(parents=True, exist_ok=True)
         return cls(target, target.parent / f"{_prefix(target.name)}{uuid.uuid4().hex[:16]}")
 
-    def publish(self) -> None:
-        """Take the place of a file, of an empty folder or of nothing."""
+    def publish(self, replacing: bool = False) -> None:
+        """Take the place of a file, of an empty folder or of nothing.
+
+        If `replacing`, also that of a full folder, which is left under the draft's name.
+        """
         with writing(self.target):
             for path in (*self.path.rglob("*"), self.path):
                 sync(path)
-            self.path.replace(self.target)
+            if replacing and self.target.is_dir():
+                _exchange(self.path, self.target)
+            else:
+                self.path.replace(self.target)
             sync(self.target.parent)
 
     def discard(self) -> None:
@@ -102,6 +109,19 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _exchange(one: Path, other: Path) -> None:
+    """Swap two names in one step, or in three renames on a file system that can't, such as NFS."""
+    here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    if ctypes.CDLL(None).renameat2(here, bytes(one), here, bytes(other), exchange):
+        aside = other.rename(Draft.of(other).path)
+        try:
+            one.rename(other)
+        except OSError:
+            aside.rename(other)
+            raise
+        aside.rename(one)
 
 
 def _prefix(name: str) -> str:

@@ -9,7 +9,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from recsys.errors import UserError
 from recsys.inference.output import table_writer
 from recsys.inference.tensor_file import TensorFile
-from recsys.serving.lookup import StoredTable, use_stored_tables
+from recsys.serving.eager.lookup import use_stored_tables
+from recsys.serving.eager.model import STORED_TYPES
+from recsys.serving.tables import StoredTable
 
 
 def test_a_file_written_in_pieces_opens_with_safetensors(tmp_path):
@@ -19,17 +21,19 @@ def test_a_file_written_in_pieces_opens_with_safetensors(tmp_path):
         "half": torch.randn(3).bfloat16(),
         "none": torch.zeros(0, 2),
     }
-    file = TensorFile(tmp_path / "t", {name: (t.shape, t.dtype) for name, t in tensors.items()})
+    file = TensorFile(
+        tmp_path / "t", {name: (t.shape, STORED_TYPES[t.dtype]) for name, t in tensors.items()}
+    )
     for rows in (slice(2), slice(2, None)):
         for name, tensor in tensors.items():
-            file.append(name, tensor[rows])
+            file.append(name, tensor[rows].flatten().view(torch.uint8).numpy())
     torch.testing.assert_close(load_file(tmp_path / "t"), tensors, rtol=0, atol=0)
 
 
 @given(st.lists(st.floats(-1e4, 1e4, width=32), min_size=1, max_size=20))
 def test_int8_keeps_each_value_within_half_a_level(values):
     row = torch.tensor([values])
-    back = StoredTable.quantized(row).rows(torch.tensor([0]))
+    back = torch.from_numpy(StoredTable.quantized(row.numpy()).rows([0]))
     rounding = 1e-6 * max(1, row.abs().max())
     assert (back - row).abs().max() <= (row.max() - row.min()) / 510 + rounding
 
@@ -48,7 +52,7 @@ def test_stored_tables_pool_as_torchrec_does(pooling, weighted):
     ids = KeyedJaggedTensor(["a", "b"], values, torch.rand(5) if weighted else None, lengths)
     wanted = holder(ids)
     bags = holder[0].embedding_bags
-    use_stored_tables(holder, {name: StoredTable(bag.weight) for name, bag in bags.items()})
+    use_stored_tables(holder, {name: bag.weight.__getitem__ for name, bag in bags.items()})
     assert holder(ids).keys() == wanted.keys()
     torch.testing.assert_close(holder(ids).values(), wanted.values())
 

@@ -15,7 +15,7 @@ from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs
 from recsys.models.base import build_model
 from recsys.models.spec import model_from_spec, model_spec
-from recsys.serving.lookup import StoredTable, use_stored_tables
+from recsys.serving.eager.lookup import use_stored_tables
 from recsys.sharding import table_shapes
 
 MODELS = [name for name in options("model") if name != "custom"]
@@ -59,7 +59,7 @@ def runnable(factory, features, widths=None):
         name: torch.randn(shape, generator=random, requires_grad=True)
         for name, shape in table_shapes(model).items()
     }
-    use_stored_tables(model, {name: StoredTable(weight) for name, weight in tables.items()})
+    use_stored_tables(model, {name: weight.__getitem__ for name, weight in tables.items()})
     return model, tables
 
 

@@ -11,7 +11,7 @@ from recsys.data.cells.chunk import Notation, refuse
 from recsys.data.cells.values import by_distinct, flags, matches, text
 
 _SPACES = " '\u00a0\u202f\u2019"
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def _pattern(mark: str, group: str) -> str:
@@ -50,9 +50,9 @@ def numbers(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     if values is None:
         spelled = by_distinct(cells, lambda distinct: _spelled(distinct, column, mark, notation))
         values = spelled.dictionary_decode()
-    if codes := [float(word) for word in notation.reading.missing if _is_plain_number(word)]:
+    if codes := missing_codes(notation):
         values = pc.if_else(pc.is_in(values, pa.array(codes)), None, values)
-    too_large = np.abs(values.to_numpy(zero_copy_only=False)) > _LARGEST
+    too_large = np.abs(values.to_numpy(zero_copy_only=False)) > LARGEST
     refuse(too_large, "is infinite or too large. Mend it, or list it in data.missing.")
     return values
 
@@ -78,8 +78,10 @@ def share_readable(cells: pa.Array) -> float:
     return max(float(matches(cells, pattern).mean()) for pattern in _PATTERNS.values())
 
 
-def _is_plain_number(word: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+\.?\d*|inf|infinity)", word, re.IGNORECASE) is not None
+def missing_codes(notation: Notation) -> list[float]:
+    """The numbers that stand for a missing value."""
+    plain = re.compile(r"[-+]?(\d+\.?\d*|inf|infinity)", re.IGNORECASE)
+    return [float(word) for word in notation.reading.missing if plain.fullmatch(word)]
 
 
 def _cast(cells: pa.Array) -> pa.Array | None:

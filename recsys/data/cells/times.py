@@ -83,7 +83,7 @@ def _usual(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     unit = notation.reading.time_format
     form = unit if unit in UNITS else notation.settled("time", column)
     values = np.nan_to_num(counts.to_numpy(zero_copy_only=False))
-    return pc.if_else(counted, _counted(values, form), written)
+    return pc.if_else(counted, counted_times(values, form), written)
 
 
 def with_format(cells: pa.Array, pattern: str) -> pa.Array:
@@ -115,7 +115,7 @@ def _strptime(word: str, pattern: str) -> int | None:
     return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
 
 
-def _counted(values: np.ndarray, form: str | None) -> np.ndarray:
+def counted_times(values: np.ndarray, form: str | None) -> np.ndarray:
     """Numbers in the column's form. Where it has none, each number speaks for itself."""
     refuse(np.abs(values) >= 9e18, _NOT_A_TIME)
     if form is None:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation, refuse
 from recsys.data.settings import Reading
 
-_BOOLEANS = ("True", "TRUE", "False", "FALSE")
+BOOLEANS = ("True", "TRUE", "False", "FALSE")
 _LISTED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,\s]+)""")
 _BYTES = (pa.UuidArray, pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray)
 _BETWEEN = "\x1f"
@@ -105,7 +105,7 @@ def spell_ids(cells: pa.Array, notation: Notation) -> pa.Array:
         composed = [unicodedata.normalize("NFC", c) for c in cells.filter(accented).to_pylist()]
         cells = pc.replace_with_mask(cells, accented, pa.array(composed, pa.string()))
     if b"T" in content or b"F" in content:
-        cells = pc.if_else(pc.is_in(cells, pa.array(_BOOLEANS)), pc.utf8_lower(cells), cells)
+        cells = pc.if_else(pc.is_in(cells, pa.array(BOOLEANS)), pc.utf8_lower(cells), cells)
     return cells
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -65,6 +65,10 @@ class Rows:
         # NumPy copies records field by field, and plain bytes at once.
         raw = self.records.view(np.uint8).reshape(len(self), self.records.itemsize)
         return raw.take(rows, axis=0).view(self.records.dtype).reshape(-1)
+
+    def pieces(self, size: int) -> Iterator[Rows]:
+        for start in range(0, len(self), size):
+            yield self if len(self) <= size else replace(self, records=self.records[start:][:size])
 
     def in_order(self, batch_size: int, rank: int, world_size: int) -> Iterator[Batch]:
         check_slice(batch_size, rank, world_size)

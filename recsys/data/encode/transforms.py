@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,11 @@ class _Found(NamedTuple):
     rows: np.ndarray
     lengths: np.ndarray | None = None
     weights: np.ndarray | None = None
+
+
+def clock_rows(kind: str, moments: Any) -> Any:
+    """Of the `hour` or `weekday`. 1970 began on a Thursday, and Monday comes first."""
+    return 1 + (moments // HOUR % 24 if kind == "hour" else (moments // DAY + 3) % 7)
 
 
 def raw_ids(spec: Feature, parsed: Parsed) -> RawIds:
@@ -205,14 +210,14 @@ class Transforms:
     def _binned(self, name: str, spec: Feature, parsed: Parsed) -> np.ndarray:
         values = parsed[fields_of(spec)[0]]
         if spec.kind == "buckets":
-            # A number that now arrives as float32 must stay on its side of an edge.
-            precision = np.float32 if self.schema.revision > 1 else np.float64
-            edges = np.array(self.edges[name], precision).tolist()
-            return bucket_rows(floats(values).astype(precision), edges)
-        moments = values.fill_null(0).to_numpy()
-        # 1970 began on a Thursday, and Monday comes first.
-        bins = moments // HOUR % 24 if spec.kind == "hour" else (moments // DAY + 3) % 7
-        return np.where(flags(values.is_valid()), bins + 1, 0)
+            return self.bucket_rows(name, floats(values))
+        rows = clock_rows(spec.kind, values.fill_null(0).to_numpy())
+        return np.where(flags(values.is_valid()), rows, 0)
+
+    def bucket_rows(self, name: str, values: np.ndarray) -> np.ndarray:
+        # A number that now arrives as float32 must stay on its side of an edge.
+        precision = np.float32 if self.schema.revision > 1 else np.float64
+        return bucket_rows(values.astype(precision), np.array(self.edges[name], precision).tolist())
 
     def _history(self, spec: Feature, parsed: Parsed, records: np.ndarray) -> _Found:
         assert self.events is not None

@@ -100,7 +100,7 @@ class ParquetReader(_TypedReader):
     def _column(self, batch: pa.RecordBatch, start: int, keys: Keys) -> pa.Array:
         if keys[0] in self._ranges:
             return pa.array(self._ranges[keys[0]][start : start + len(batch)], pa.int64())
-        return _to_arrow(_field(batch[keys[0]], keys[1:]))
+        return to_arrow(_field(batch[keys[0]], keys[1:]))
 
     def _locate(self, start: int, row: int) -> str:
         return f"{self.path}, row {start + row + 1}"
@@ -116,7 +116,7 @@ class FrameReader(_TypedReader):
 
     def __init__(self, frame: Any) -> None:
         try:
-            columns = _columns_of(frame)
+            columns = columns_of(frame)
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"Expected a path or a data frame: {error}") from None
         super().__init__([(name, _nesting(values)) for name, values in columns], _FRAME)
@@ -125,7 +125,7 @@ class FrameReader(_TypedReader):
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
         try:
-            columns = [_to_arrow(_field(self._columns[it[0]], it[1:])) for it in keys]
+            columns = [to_arrow(_field(self._columns[it[0]], it[1:])) for it in keys]
             table = pa.table(columns, names=names)
         except (TypeError, ValueError) as error:
             raise UserError(f"{_FRAME}'s columns can't be read: {error}") from None
@@ -151,7 +151,7 @@ def _categories(schema: pa.Schema) -> list[str]:
     return []
 
 
-def _columns_of(frame: Any) -> list[tuple[str, Any]]:
+def columns_of(frame: Any) -> list[tuple[str, Any]]:
     if isinstance(frame, list):
         keys = dict.fromkeys(key for row in frame for key in row.keys())  # noqa: SIM118
         return [(str(key), [row.get(key) for row in frame]) for key in keys]
@@ -203,7 +203,7 @@ def _without_views(cells: Any) -> Any:
     return cells
 
 
-def _to_arrow(values: Any) -> Any:
+def to_arrow(values: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return _without_views(values)
     if isinstance(values, str | Mapping):

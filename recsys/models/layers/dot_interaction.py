@@ -27,5 +27,5 @@ class DotInteraction(nn.Module):
             return FusedDot.apply(dense, fields)
         vectors = fields if dense is None else join(dense.unsqueeze(1), fields)
         products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-        products = products.gather(1, self.pairs.expand(len(products), -1))
+        products = products.gather(1, self.pairs.expand(products.shape[0], -1))
         return products if dense is None else join(dense, products)

@@ -134,7 +134,8 @@ class FusedDot(torch.autograd.Function):
     @staticmethod
     def suits(dense: Tensor, fields: Tensor) -> bool:
         float32 = dense.dtype == fields.dtype == torch.float32
-        return float32 and dense.is_cpu and dense.shape[1] % LANES == 0
+        runs_here = dense.is_cpu and not torch.compiler.is_exporting()
+        return float32 and runs_here and dense.shape[1] % LANES == 0
 
     @staticmethod
     def forward(ctx: Any, dense: Tensor, fields: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def linear_relu(x: Tensor, layer: nn.Linear, follows_relu: bool) -> Tensor:
     float32 = x.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled(
         "cpu"
     )
-    fits = x.dim() == 2 and x.shape[1] == layer.in_features
+    fits = x.dim() == 2 and x.shape[1] == layer.in_features and not torch.compiler.is_exporting()
     if suits_processor and float32 and fits and len(x) * layer.weight.numel() >= _SMALLEST:
         return LinearReLU.apply(x, layer.weight, layer.bias, follows_relu)
     return torch.relu_(layer(x))

@@ -28,7 +28,7 @@ class Entries:
 
     def weighted_sum(self, weights: Tensor | float) -> Tensor:
         """[B, width], given [entries, 1]."""
-        total = self.vectors.new_zeros(len(self.lengths), self.vectors.shape[1])
+        total = self.vectors.new_zeros(self.lengths.shape[0], self.vectors.shape[1])
         return total.index_add_(0, self.rows, self.vectors * weights)
 
     def pool(self) -> Tensor:
@@ -73,6 +73,6 @@ class Sequences(nn.Module):
             vectors, ids = found[name].values(), batch.ids[name]
             if self.weighted:
                 vectors = vectors * ids.weights().unsqueeze(1)
-            rows = torch.repeat_interleave(ids.lengths().long(), output_size=len(vectors))
+            rows = torch.repeat_interleave(ids.lengths().long(), output_size=vectors.shape[0])
             entries[name] = Entries(vectors, rows, ids.lengths(), name in self.means)
         return entries

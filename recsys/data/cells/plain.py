@@ -1,0 +1,118 @@
+"""Python values that need no reading, taken as they are.
+
+Arrow's functions cost microseconds a call however few the cells, and a column takes dozens of
+calls. Each function here gives what its general reader would, or None where it can't be sure.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation
+from recsys.data.cells.numbers import LARGEST, missing_codes
+from recsys.data.cells.times import UNITS, counted_times
+from recsys.data.cells.values import BOOLEANS
+
+_NONE = type(None)
+# In cells that each stand between two NULs.
+_RESPELLED = re.compile(r"[.,]0+\0|E\+|\s\0|\0\s")
+_ISO = re.compile(
+    r"[12]\d{3}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?(?:Z|[-+]\d\d:[0-5]\d)?)?",
+    re.ASCII,
+)
+_START = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class PlainCells:
+    """For one column, in the notation of training."""
+
+    def __init__(self, column: str, notation: Notation, spelled_as: str = "") -> None:
+        self._notation = notation
+        self._missing = frozenset(notation.reading.missing)
+        self._special = self._missing.union(BOOLEANS) - {""}
+        self._codes = frozenset(missing_codes(notation))
+        self._ids = (notation.settled("ids", spelled_as or column) or "as written").split()
+        self._marks = (notation.settled("lists", column) or "").partition(":")[2]
+        self._padding = notation.settled("padding", column)
+        pattern = notation.reading.time_format
+        self._time = pattern if pattern in UNITS else notation.settled("time", column)
+
+    def ids(self, cells: Sequence[Any]) -> list[str] | None:
+        kinds = set(map(type, cells))
+        how, *words = self._ids
+        if kinds == {str}:
+            ids = list(cells)
+        elif kinds <= {str, _NONE}:
+            ids = [cell or "" for cell in cells]
+        elif kinds - {_NONE} in ({int}, {bool}) and how != "digits":
+            ids = ["" if cell is None else str(cell).lower() for cell in cells]
+        else:
+            return None
+        text = "\0" + "\0".join(ids) + "\0"
+        if how == "times" or _RESPELLED.search(text) or not self._special.isdisjoint(ids):
+            return None
+        if not text.isascii():
+            composed = unicodedata.is_normalized("NFC", text)
+            if not (composed and all(map(str.isprintable, ids))):
+                return None
+        if how == "booleans":
+            spelled = dict(zip(("false", "true", "0", "1"), words * 2, strict=True))
+            return [spelled.get(id_, id_) for id_ in ids]
+        return ids
+
+    def id_lists(self, cells: Sequence[Any], separator: str) -> list[list[str] | None] | None:
+        """A missing cell stays None."""
+        kinds = set(map(type, cells)) - {_NONE}
+        if kinds == {str} and separator != " " and not self._marks:
+            if any(cell[0] in "[{(" for cell in cells if cell) or self.ids(cells) != list(cells):
+                return None
+            cells = [cell.split(separator) if cell else None for cell in cells]
+        elif not kinds <= {list}:
+            return None
+        lengths = [len(cell or ()) for cell in cells]
+        if max(lengths, default=0) > MAX_LIST_LENGTH:
+            return None
+        items = self.ids(list(chain.from_iterable(filter(None, cells))))
+        if items is None or self._padding in items:
+            return None
+        ends = pairwise(accumulate(lengths, initial=0))
+        return [None if c is None else items[a:b] for c, (a, b) in zip(cells, ends, strict=True)]
+
+    def numbers(self, cells: Sequence[Any]) -> list[float] | None:
+        """NaN where missing."""
+        kinds = set(map(type, cells))
+        if not kinds <= {int, float, _NONE}:
+            return None
+        if any(abs(cell) > LARGEST for cell in cells if cell) or not self._codes.isdisjoint(cells):
+            return None
+        return [math.nan if cell is None else float(cell) for cell in cells]
+
+    def weights(self, cells: Sequence[Any]) -> list[list[float] | None] | None:
+        if set(map(type, cells)) != {list}:
+            return None
+        found = [self.numbers(cell) for cell in cells]
+        return None if any(it is None or math.isnan(sum(it)) for it in found) else found
+
+    def times(self, cells: Sequence[Any]) -> list[int | None] | None:
+        if self._notation.reading.time_format not in (None, *UNITS):
+            return None
+        if not self._missing.isdisjoint(map(str, cells)):
+            return None
+        kinds = set(map(type, cells))
+        try:
+            if kinds == {str} and all(map(_ISO.fullmatch, cells)):
+                moments = map(datetime.fromisoformat, cells)
+                zoned = (it if it.tzinfo else it.replace(tzinfo=UTC) for it in moments)
+                return [(moment - _START) // _MICROSECOND for moment in zoned]
+            if kinds == {int} and (counts := self.numbers(cells)):
+                return counted_times(np.array(counts), self._time).tolist()
+        except (ValueError, BadCells):
+            return None
+        return [None] * len(cells) if kinds == {_NONE} else None

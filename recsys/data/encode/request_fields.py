@@ -1,0 +1,169 @@
+"""A request's columns as Python values, field by field.
+
+A list of one value stands for all rows, so what the rows share is worked on once.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.cells.chunk import BadCells, Chunk, Malformed, Notation, find_column, shorten
+from recsys.data.cells.plain import PlainCells
+from recsys.data.cells.values import flags, is_list, text
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.fields import convert
+from recsys.data.read.source import Source
+from recsys.data.read.typed import to_arrow
+from recsys.data.schema import CATALOGS, Field, fields_of
+from recsys.errors import UserError, suggest
+
+Values = dict[Field, list[Any]]
+"""Ids as strings, numbers as floats, times as microseconds or None, and lists or None."""
+MISSING = {"id": "", "number": math.nan, "time": None, "list": None, "weights": None}
+CONTEXT = "The context"
+
+
+@dataclass(frozen=True)
+class Input:
+    """A column that a request can give."""
+
+    kind: Literal["id", "list", "weights", "number", "time", "label"]
+    required: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    """Columns under the sender's names."""
+
+    rows: Mapping[str, Any]
+    count: int
+    context: Mapping[str, Any]
+    first_row: int = 0
+    """Of a request that is worked on in pieces."""
+
+
+class RequestParser:
+    def __init__(self, encoder: Encoder) -> None:
+        schema = encoder.transforms.schema
+        self._schema, self._spellings = schema, encoder.transforms.spellings
+        self._log_columns = encoder.log_columns
+        built = schema.built_histories
+        self.fields = [*schema.fields(labels=False), *map(schema.given_history, built)]
+        self._stored = {*schema.joined, *built}
+        featured = {field.column for spec in schema.features.values() for field in fields_of(spec)}
+        keys = {*schema.joined.values(), *map(schema.roles.get, CATALOGS)}
+        required = (featured | keys) - self._stored
+        self.inputs: dict[str, Input] = {}
+        for field in self.fields:
+            self.inputs.setdefault(field.column, Input(field.kind, field.column in required))
+        notation = self._notation()
+        self._plain = {f: PlainCells(f.column, notation, f.spelled_as) for f in self.fields}
+        self._known = [*self.inputs, *self._log_columns, *schema.joined]
+        self._holders = [c[:i] for c in self._known for i, mark in enumerate(c) if mark == "."]
+        self.names_in = lru_cache(256)(self._names_in)
+        self.knows = lru_cache(4096)(self._knows)
+
+    def _knows(self, name: str) -> bool:
+        """Whether training met a column, or a struct, of this name."""
+        return any(find_column(known, [name]) for known in (*self._known, *self._holders))
+
+    def require_known(self, names: Sequence[str], where: str) -> None:
+        for name in names:
+            if not (isinstance(name, str) and self.knows(name)):
+                hint = suggest(str(name), self.inputs)
+                raise UserError(f"{where} has {shorten(name)}, which is no column. {hint}")
+
+    def _names_in(self, given: tuple[str, ...]) -> dict[str, str]:
+        """For each input among `given`, its name there."""
+        # None of the log's own columns stands for a stored one, however alike their names.
+        others = [name for name in given if name not in self._log_columns]
+        found = {c: find_column(c, others if c in self._stored else given) for c in self.inputs}
+        return {column: name for column, name in found.items() if name is not None}
+
+    def parse(self, request: Request) -> Values:
+        """The fields whose columns the request has."""
+        context = {name: [value] for name, value in request.context.items()}
+        shared, own = self._inputs_of(context), self._inputs_of(request.rows)
+        for column in shared.keys() & own.keys():
+            raise UserError(f"{column!r} is both in the context and in the rows. Give it once.")
+        values: Values = {}
+        for columns, start in ((shared, None), (own, request.first_row)):
+            for field in self.fields:
+                if field.column in columns:
+                    found = self._plainly(field, columns[field.column])
+                    values[field] = found or self._generally(field, columns, start)
+        return values
+
+    def _inputs_of(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        found = {column: columns[name] for column, name in self.names_in(tuple(columns)).items()}
+        if self._holders and (holders := {find_column(h, list(columns)) for h in self._holders}):
+            structs = {name: columns[name] for name in holders if name is not None}
+            inside = [c for c in self.inputs if c not in found and _is_inside(c, list(structs))]
+            if inside:
+                source = Source.of_frame(structs, self._schema.reading)
+                table = pa.concat_tables(c.table for c in source.chunks(inside, Malformed()))
+                found |= dict(zip(inside, table.columns, strict=True))
+        return found
+
+    def _plainly(self, field: Field, column: Any) -> list[Any] | None:
+        if isinstance(column, pa.Array | pa.ChunkedArray):
+            column = column.to_pylist()
+        elif getattr(getattr(column, "dtype", None), "kind", "M") in "OUbiuf":
+            column = column.tolist()
+        elif not isinstance(column, list | tuple):
+            return None
+        plain = self._plain[field]
+        if field.kind == "list":
+            return plain.id_lists(column, field.separator)
+        if field.kind == "weights":
+            return plain.weights(column)
+        return {"id": plain.ids, "number": plain.numbers, "time": plain.times}[field.kind](column)
+
+    def _generally(self, field: Field, columns: dict[str, Any], start: int | None) -> list[Any]:
+        """As a file's cells are read."""
+
+        def locate(row: int) -> str:
+            return CONTEXT if start is None else f"Row {start + row} (counting from 0)"
+
+        names = [field.column, *[field.weighs] * bool(field.weighs)]
+        try:
+            cells = {name: to_arrow(columns[name]) for name in names}
+            chunk = Chunk(pa.table(cells), locate, self._notation())
+            found = convert(field, chunk).to_pylist()
+        except BadCells as error:
+            error.column = field.column
+            raise UserError(error.message(chunk)) from None
+        except KeyError:
+            raise UserError(f"{field.column!r} must come together with {field.weighs!r}.") from None
+        except (TypeError, ValueError, RecursionError, pa.ArrowException) as error:
+            raise UserError(f"Column {field.column!r} can't be read: {error}") from None
+        if field.kind not in ("list", "weights"):
+            return [MISSING[field.kind] if value is None else value for value in found]
+        raw = chunk.column(field.column)
+        given = flags((raw if is_list(raw.type) else text(raw, chunk.notation)).is_valid())
+        return [value if here else None for value, here in zip(found, given, strict=True)]
+
+    def _notation(self) -> Notation:
+        """A fresh one each time, so that no request teaches another."""
+        return Notation(self._schema.reading, elsewhere=dict(self._spellings))
+
+
+def _is_inside(column: str, structs: list[str]) -> bool:
+    return any(find_column(column[:i], structs) for i, mark in enumerate(column) if mark == ".")
+
+
+def taken(column: pa.ChunkedArray, positions: list[int], missing: Any) -> list[Any]:
+    """Stored values, with `missing` for nulls and for the position -1."""
+    if len(positions) == 1 or not len(column):
+        found = [column[position].as_py() if position >= 0 else None for position in positions]
+    else:
+        # `pa.array` would import pandas, where that is installed.
+        buffer = pa.py_buffer(np.maximum(positions, 0))
+        found = column.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, buffer]))
+        found = found.to_pylist()
+    return [missing if p < 0 or v is None else v for p, v in zip(positions, found, strict=True)]

@@ -1,0 +1,184 @@
+"""From a request's values to rows: what `Transforms.encode` gives, at a few rows' cost.
+
+Nothing here reads more of a vocabulary, a side table or the events than the request names.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recsys.data.encode.parsing import stored_name
+from recsys.data.encode.request_fields import MISSING, Values, taken
+from recsys.data.encode.rows import Rows
+from recsys.data.encode.transforms import Transforms, clock_rows
+from recsys.data.engine import stable_hash_of
+from recsys.data.schema import BAG_KINDS, Field, fields_of, is_built
+from recsys.data.settings import Feature
+from recsys.errors import UserError
+
+
+class _Bag(NamedTuple):
+    rows: list[int]
+    weights: list[float] | None = None
+    unknown: int = 0
+
+
+class RequestEncoder:
+    def __init__(self, fitted: Transforms) -> None:
+        self._fitted, self._schema = fitted, fitted.schema
+        schema = fitted.schema
+        self._dtype = fitted.row_format.dtype
+        self._fields = {name: fields_of(spec) for name, spec in schema.features.items()}
+        self._tables = {name: schema.table_of(name) for name in schema.id_features}
+        self.counted = [
+            name for name, table in self._tables.items() if table in fitted.vocabularies
+        ]
+        """The features whose ids can be unknown."""
+        joined = [field for field in schema.fields(labels=False) if field.column in schema.joined]
+        self._joins = [
+            (side, [(f, side.table[stored_name(f)]) for f in joined if stored_name(f) in names])
+            for side in fitted.sides
+            for names in [side.table.column_names]
+        ]
+
+    def positions(self, role: str, values: Values) -> list[int]:
+        """In the catalog; -1 for a stranger."""
+        ids = values.get(self._schema.role(role), [""])
+        return list(map(self._fitted.catalogs[role].index.position, ids))
+
+    def add_latest(self, values: Values, role: str, fields: Iterable[Field]) -> None:
+        """Fill in whole fields with what was last known of each row's user or item."""
+        if (latest := self._fitted.latest.get(role)) is not None:
+            positions, names = self.positions(role, values), set(latest.column_names)
+            for field in fields:
+                if field not in values and (name := stored_name(field)) in names:
+                    values[field] = taken(latest[name], positions, MISSING[field.kind])
+
+    def encode(self, values: Values, count: int, now: bool = False) -> tuple[Rows, dict[str, int]]:
+        """The rows, and their unknown ids by feature. A feature that lacks a field is left empty.
+
+        With `now`, built histories hold all events, whatever the rows' time.
+        """
+        values = self._joined(values)
+        records = np.zeros(count, self._dtype)
+        records["weight"], records["user_item"] = 1, -1
+        self._add_numbers(values, records["numbers"])
+        singles = iter(records["ids"].T)
+        places = zip(records["starts"].T, records["lengths"].T, strict=True)
+        ids: list[int] = []
+        weights: list[float] = []
+        unknown, absent = {}, []
+        for place, name in enumerate(self._tables):
+            spec, fields = self._schema.features[name], self._fields[name]
+            target: Any = next(places) if spec.kind in BAG_KINDS else next(singles)
+            if not all(field in values for field in fields):
+                absent.append(place)
+                continue
+            if spec.kind in BAG_KINDS:
+                bags = self._bags(name, spec, values, now)
+                lengths = [len(bag.rows) for bag in bags]
+                target[0][:], target[1][:] = [*accumulate(lengths[:-1], initial=len(ids))], lengths
+                ids += chain.from_iterable(bag.rows for bag in bags)
+                for bag in bags if self._fitted.row_format.weighted else ():
+                    weights += bag.weights or [1.0] * len(bag.rows)
+                strangers = sum(bag.unknown for bag in bags) * (count // len(bags))
+            else:
+                target[:] = found = self._singles(name, spec, [values[f] for f in fields])
+                strangers = found.count(0) * (count // len(found))
+            if strangers and name in self.counted:
+                unknown[name] = strangers
+        arrays = np.array(ids, np.int32), np.array(weights, np.float32)
+        return Rows(self._fitted.row_format, records, *arrays, tuple(absent)), unknown
+
+    def _joined(self, given: Values) -> Values:
+        values = dict(given)
+        for side, columns in self._joins:
+            if (keys := values.get(Field("id", side.key))) is None:
+                continue
+            positions = list(map(side.keys.position, keys))
+            for field, column in columns:
+                values[field] = taken(column, positions, MISSING[field.kind])
+                if field in given:
+                    pairs = _beside(given[field], values[field])
+                    values[field] = [stored if _is_missing(own) else own for own, stored in pairs]
+        return values
+
+    def _add_numbers(self, values: Values, numbers: np.ndarray) -> None:
+        place = 0
+        for name, scaler in self._fitted.scalers.items():
+            if (cells := values.get(self._fields[name][0])) is not None:
+                for i, column in enumerate(scaler.apply(np.array(cells))):
+                    numbers[:, place + i] = column
+            place += 1 + scaler.flags_missing
+
+    def _singles(self, name: str, spec: Feature, inputs: list[list[Any]]) -> list[int]:
+        if spec.kind == "buckets":
+            return self._fitted.bucket_rows(name, np.array(inputs[0])).tolist()
+        if spec.kind in ("hour", "weekday"):
+            return [0 if it is None else clock_rows(spec.kind, it) for it in inputs[0]]
+        ids = map("\x1f".join, _beside(*inputs)) if spec.kind == "cross" else inputs[0]
+        return self._look_up(self._tables[name], ids)
+
+    def _bags(self, name: str, spec: Feature, values: Values, now: bool) -> list[_Bag]:
+        if not is_built(spec):
+            cells = _beside(*(values[field] for field in self._fields[name]))
+            return [self._listed(name, spec, *cell) for cell in cells]
+        given = values.get(self._schema.given_history(name), [None])
+        times = [None] if now else values.get(self._schema.role("time"), [None])
+        stored: dict[tuple[int, int | None], _Bag] = {}
+        bags = []
+        for ids, user, time in _beside(given, self.positions("user", values), times):
+            if ids is None and (user, time) not in stored:
+                stored[user, time] = self._history(name, spec, user, time)
+            bags.append(stored[user, time] if ids is None else self._listed(name, spec, ids))
+        return bags
+
+    def _listed(
+        self, name: str, spec: Feature, ids: list[str] | None, weights: list[float] | None = None
+    ) -> _Bag:
+        ids = ids or []
+        if spec.weights and len(weights or ()) != len(ids):
+            raise UserError(
+                f"Column {spec.weights!r}: {weights} doesn't hold one weight for each id of "
+                f"{spec.column!r}."
+            )
+        kept = [place for place, id_ in enumerate(ids) if id_]
+        if spec.max_length is not None:
+            kept = kept[-spec.max_length :] if spec.kind == "history" else kept[: spec.max_length]
+        rows = self._look_up(self._tables[name], [ids[place] for place in kept])
+        return _Bag(rows, weights and [weights[place] for place in kept], rows.count(0))
+
+    def _history(self, name: str, spec: Feature, user: int, time: int | None) -> _Bag:
+        events = self.events_of(user)
+        if time is not None:
+            events = events[: bisect_left(events["time"], time)]
+        items = events["item"][events["positive"]] if spec.positives_only else events["item"]
+        assert spec.max_length is not None
+        ids = map(self._fitted.catalogs["item"].index.id_at, items[-spec.max_length :].tolist())
+        return _Bag(self._look_up(self._tables[name], ids))
+
+    def events_of(self, user: int) -> np.ndarray:
+        log = self._fitted.events
+        assert log is not None
+        return (
+            log.events[log.offsets[user] : log.offsets[user + 1]] if user >= 0 else log.events[:0]
+        )
+
+    def _look_up(self, table: str, ids: Iterable[str]) -> list[int]:
+        if rows := self._schema.tables[table].hash_rows:
+            return [stable_hash_of(id_) % rows for id_ in ids]
+        position = self._fitted.vocabularies[table].index.position
+        return [position(id_) + 1 for id_ in ids]
+
+
+def _beside(*columns: list[Any]) -> Iterable[tuple[Any, ...]]:
+    """Row by row, where a column of one value stands for all rows."""
+    count = max(map(len, columns))
+    return zip(*(it if len(it) == count else it * count for it in columns), strict=True)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value == "" or value != value

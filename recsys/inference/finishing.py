@@ -1,0 +1,121 @@
+"""What an export gets once its weights are written: its graph, item vectors and their index.
+
+All of it is computed from the export's own files, so an int8 export agrees with itself.
+"""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recsys.data.cells.values import offsets_of
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.rows import Rows
+from recsys.errors import UserError
+from recsys.inference.tracing import trace
+from recsys.models import Model
+from recsys.serving.approximate import describe_index, write_index
+from recsys.serving.eager.model import EagerRunner, model_of
+from recsys.serving.export import ENCODER, FORMAT, GRAPH, MANIFEST, WEIGHTS, Export
+from recsys.serving.graph import Runner
+from recsys.serving.runners import graph_of
+from recsys.serving.served import Served
+from recsys.serving.weight_file import WeightFile
+
+_TOLERANCE = 1e-5
+_TRIAL_SIZES = (1, 1, 2, 7, 64, 500)
+_USERS_FOR_THE_INDEX = 1000
+
+
+def finish(
+    folder: Path,
+    manifest: dict[str, Any],
+    model_class: type[Model],
+    shapes: dict[str, tuple[int, int]],
+    faiss: bool,
+) -> list[str]:
+    """Write the rest, the manifest last, and return what the user should hear."""
+    weights = WeightFile(folder / WEIGHTS, sealed=False, verify_all=False)
+    export = Export(folder, manifest, Encoder.load(folder / ENCODER, verified=True), weights, "")
+    model, notes = model_of(export, model_class), []
+    try:
+        manifest = manifest | {"graph": _write_graph(export, model, shapes)}
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # A user's model can fail in any way under the tracer.
+        manifest = manifest | {"no_graph": f"ONNX can't express its model ({_cause(error)})"}
+        notes.append(f"This export will score through torch, because {manifest['no_graph']}.")
+    if model.trained_on == "interactions":
+        served = Served(replace(export, manifest=manifest), model_class)
+        served.item_vectors.save(folder)
+        manifest["item_vectors"] = True
+        if faiss:
+            manifest["faiss"] = write_index(folder, served.item_vectors, _some_users(served))
+            notes.append(describe_index(manifest["faiss"]))
+    FORMAT.write(folder / MANIFEST, manifest, indent=2)
+    return notes
+
+
+def _write_graph(
+    export: Export, model: Model, shapes: dict[str, tuple[int, int]]
+) -> dict[str, Any]:
+    onnx, feeds = trace(model, {name: width for name, (_, width) in shapes.items()})
+    facts = {
+        "score_columns": model.score_columns(),
+        "retrieves": model.trained_on == "interactions",
+        "tables": shapes,
+        "feeds": [asdict(feed) for feed in feeds],
+    }
+    _require_equal(graph_of(export, onnx, facts), EagerRunner(model), export.encoder)
+    (export.folder / GRAPH).write_bytes(onnx)
+    return facts
+
+
+def _require_equal(graph: Runner, eager: Runner, encoder: Encoder) -> None:
+    random = np.random.default_rng(0)
+    for trial, size in enumerate(_TRIAL_SIZES):
+        rows = _random_rows(encoder, size, random, empty_bags=trial == 0)
+        found, wanted = graph(rows).scores, eager(rows).scores
+        if not np.isfinite(wanted).all():
+            found, wanted = found[np.isfinite(wanted)], wanted[np.isfinite(wanted)]
+        gap = np.abs(found - wanted).max(initial=0)
+        if not gap <= _TOLERANCE * np.abs(wanted).max(initial=1):
+            raise UserError(f"on {size} trial rows, its scores are {gap:.1e} from torch's")
+
+
+def _random_rows(
+    encoder: Encoder, size: int, random: np.random.Generator, empty_bags: bool
+) -> Rows:
+    form, features = encoder.transforms.row_format, encoder.features
+    table_rows = {table.name: table.rows for table in features.tables}
+    records = np.zeros(size, form.dtype)
+    records["weight"], records["user_item"] = 1, -1
+    records["numbers"] = random.normal(size=records["numbers"].shape)
+    singles = iter(records["ids"].T)
+    bags = zip(records["starts"].T, records["lengths"].T, strict=True)
+    values = np.zeros(0, np.int32)
+    for feature, is_bag in zip(features.ids, form.is_bag, strict=True):
+        if not is_bag:
+            next(singles)[:] = random.integers(table_rows[feature.table], size=size)
+            continue
+        starts, lengths = next(bags)
+        lengths[:] = (
+            0 if empty_bags else random.integers(min(feature.max_length, 50) + 1, size=size)
+        )
+        starts[:] = len(values) + offsets_of(lengths)[:-1]
+        drawn = random.integers(table_rows[feature.table], size=lengths.sum(), dtype=np.int32)
+        values = np.append(values, drawn)
+    return Rows(form, records, values, random.random(len(values) * form.weighted, np.float32))
+
+
+def _some_users(served: Served) -> np.ndarray:
+    count = len(served.encoder.transforms.catalogs["user"])
+    chosen = np.random.default_rng(0).choice(count, min(count, _USERS_FOR_THE_INDEX), replace=False)
+    return np.concatenate(list(served.catalog_vectors("user", chosen)))
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")

@@ -1,0 +1,185 @@
+"""A model's dense part as an ONNX graph, whose inputs are the vectors that its tables give."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec import JaggedTensor, KeyedTensor
+
+from recsys.batch import Batch
+from recsys.features import Features
+from recsys.models import Model
+from recsys.serving.eager.lookup import PooledLookup, UnpooledLookup
+from recsys.serving.graph import OUTPUTS, Feed
+
+# Sizes that no layer is likely to have, so that none is taken for another.
+_ROWS, _ENTRIES_A_ROW = 13, 3
+_BY_ENTRY = ("vectors", "ids", "weights")
+
+
+def trace(model: Model, widths: dict[str, int]) -> tuple[bytes, list[Feed]]:
+    """For a model with stored tables of these widths. What the tracer can't follow raises."""
+    features = model.inputs.features
+    dense = _DensePart(model)
+    rows = torch.export.Dim("rows")
+    entries = {f.name: torch.export.Dim(f"entries{i}") for i, f in enumerate(features.ids)}
+    with _silence(), torch.no_grad():
+        dense.drop_unread([_example(feed, features, widths) for feed in dense.feeds])
+        examples = [_example(feed, features, widths) for feed in dense.feeds]
+        shapes = [{0: entries[f.features[0]] if f.kind in _BY_ENTRY else rows} for f in dense.feeds]
+        program = torch.export.export(dense, tuple(examples), dynamic_shapes=(tuple(shapes),))
+        converted = torch.onnx.export(
+            program,
+            input_names=[feed.name for feed in dense.feeds],
+            output_names=OUTPUTS,
+            custom_translation_table={torch.ops.aten.repeat_interleave.Tensor: _owners},
+            verbose=False,
+        )
+    assert converted is not None
+    graph = converted.model.graph
+    for unused in [value for value in graph.inputs if not value.uses()]:
+        graph.inputs.remove(unused)
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # They hold the paths and lines of the model's source.
+    used = {value.name for value in graph.inputs}
+    return converted.model_proto.SerializeToString(), [f for f in dense.feeds if f.name in used]
+
+
+def _example(feed: Feed, features: Features, widths: dict[str, int]) -> Tensor:
+    size = _ROWS * (_ENTRIES_A_ROW if feed.kind in _BY_ENTRY else 1)
+    if feed.kind in ("pooled", "vectors"):
+        return torch.zeros(size, sum(widths[table] for table in feed.tables))
+    if feed.kind == "numbers":
+        return torch.zeros(size, len(features.numbers))
+    if feed.kind == "lengths":
+        return torch.full((size,), _ENTRIES_A_ROW, dtype=torch.int32)
+    types = {"mask": torch.bool, "ids": torch.int64, "weights": torch.float32}
+    return torch.ones(size, dtype=types[feed.kind])
+
+
+def _owners(repeats: Any, output_size: Any = None) -> Any:
+    """`repeat_interleave`, in time that grows with its result. torch's own takes its square."""
+    from onnxscript import opset18 as op
+
+    ends = op.CumSum(op.Cast(repeats, to=7), op.Constant(value_int=0))
+    zero, one, last = (op.Constant(value_ints=[value]) for value in (0, 1, -1))
+    marks = op.Expand(zero, op.Add(op.Gather(ends, last), one))
+    marks = op.ScatterElements(marks, ends, op.Expand(one, op.Shape(ends)), reduction="add")
+    return op.Slice(op.CumSum(marks, op.Constant(value_int=0)), zero, last)
+
+
+class _DensePart(nn.Module):
+    """Tensors in the order of `feeds` -> the model's outputs and scores."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self._features = features = model.inputs.features
+        self.feeds = [Feed("mask", "mask"), Feed("numbers", "numbers")]
+        for place, feature in enumerate(features.ids):
+            self.feeds += [
+                Feed(f"{kind}{place}", kind, [feature.name])
+                for kind in ("ids", "lengths", "weights")
+            ]
+        lookups = [m for m in model.modules() if isinstance(m, PooledLookup | UnpooledLookup)]
+        # The copy has a stand-in wherever the model has a lookup.
+        self.model = deepcopy(model, {id(lookup): self._stand_in(lookup) for lookup in lookups})
+
+    def _stand_in(self, lookup: PooledLookup | UnpooledLookup) -> nn.Module:
+        if isinstance(lookup, PooledLookup):
+            names, tables, means = zip(*lookup.lookups, strict=True)
+            feed = Feed(f"pooled{len(self.feeds)}", "pooled", names, tables, means, lookup.weighted)
+            self.feeds.append(feed)
+            return _GivenPooled(feed.name, lookup.keys, lookup.widths)
+        given = {}
+        for key, (feature, table) in lookup.lookups.items():
+            self.feeds.append(Feed(f"vectors{len(self.feeds)}", "vectors", [feature], [table]))
+            given[key] = (feature, self.feeds[-1].name)
+        return _GivenVectors(given, lookup.need_indices)
+
+    def drop_unread(self, tensors: Sequence[Tensor]) -> None:
+        """Most models ask for no feature's ids, and every input slows the tracer."""
+        ids = _GivenIds(self._features, self.feeds, tensors)
+        self._run(ids)
+        of_ids = [feed for feed in self.feeds if feed.kind in ("ids", "lengths", "weights")]
+        unread = {feed.name for feed in of_ids if feed.features[0] not in ids.asked_for}
+        self.feeds = [feed for feed in self.feeds if feed.name not in unread]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        return self._run(_GivenIds(self._features, self.feeds, tensors))
+
+    def _run(self, ids: "_GivenIds") -> tuple[Tensor, Tensor]:
+        given, mask = ids.given, ids.given["mask"]
+        rows = mask.shape[0]
+        labels = torch.zeros(rows, len(self._features.tasks))
+        outputs = self.model(Batch(ids, given["numbers"], labels, mask.float(), mask, rows, rows))
+        return outputs, self.model.scores_from_outputs(outputs)
+
+
+class _GivenIds:
+    """What a model may ask of `Batch.ids`, feature by feature."""
+
+    def __init__(
+        self, features: Features, feeds: Sequence[Feed], tensors: Sequence[Tensor]
+    ) -> None:
+        self.given = {feed.name: tensor for feed, tensor in zip(feeds, tensors, strict=True)}
+        self.asked_for: set[str] = set()
+        self._places = {feature.name: place for place, feature in enumerate(features.ids)}
+        self._weighted = features.weighted
+
+    def __getitem__(self, name: str) -> JaggedTensor:
+        self.asked_for.add(name)
+        place = self._places[name]
+        ids, weights, lengths = (self.given[f"{it}{place}"] for it in ("ids", "weights", "lengths"))
+        # Left to itself, it would get the offsets from an operator of FBGEMM's.
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
+        return JaggedTensor(ids, weights if self._weighted else None, lengths, offsets)
+
+    def keys(self) -> list[str]:
+        return list(self._places)
+
+    def to_dict(self) -> dict[str, JaggedTensor]:
+        return {name: self[name] for name in self._places}
+
+    def stride(self) -> int:
+        return self.given["mask"].shape[0]
+
+
+class _GivenPooled(nn.Module):
+    def __init__(self, name: str, keys: Sequence[str], widths: Sequence[int]) -> None:
+        super().__init__()
+        self.name, self.keys, self.widths = name, keys, widths
+
+    def forward(self, features: _GivenIds) -> KeyedTensor:
+        return KeyedTensor(self.keys, self.widths, features.given[self.name])
+
+
+class _GivenVectors(nn.Module):
+    def __init__(self, lookups: dict[str, tuple[str, str]], need_indices: bool) -> None:
+        super().__init__()
+        self.lookups, self.need_indices = lookups, need_indices
+
+    def forward(self, features: _GivenIds) -> dict[str, JaggedTensor]:
+        found = {}
+        for key, (feature, name) in self.lookups.items():
+            ids = features[feature]
+            indices = ids.values() if self.need_indices else None
+            found[key] = JaggedTensor(features.given[name], indices, ids.lengths(), ids.offsets())
+        return found
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """The exporter reports its progress, its deprecations, and pages of graph where it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

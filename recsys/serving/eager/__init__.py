@@ -1,0 +1,1 @@
+"""An export as a torch model. Nothing else in `serving` imports torch."""

@@ -1,0 +1,46 @@
+"""Whatever holds a caller's rows, as requests of a bounded size."""
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+from recsys.data.cells.chunk import check_names, shorten
+from recsys.data.encode.request_fields import Request
+from recsys.data.read.typed import columns_of
+from recsys.errors import UserError
+
+ROWS_AT_ONCE = 4096
+
+
+def request_of(rows: Any, context: Any) -> Request:
+    """`rows` is a data frame, an Arrow table, a dict of columns or a list of dicts."""
+    if not isinstance(context, Mapping | None):
+        raise UserError(f"The context must map names to values, and is {shorten(context)}.")
+    try:
+        named = columns_of(rows)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"Expected a path or a data frame: {error}") from None
+    names = check_names((name for name, _ in named), "The data frame")
+    columns = {name: column for name, (_, column) in zip(names, named, strict=True)}
+    count = len(rows) if isinstance(rows, list) else None
+    for name, column in columns.items():
+        if isinstance(column, str | Mapping) or not isinstance(column, Sized):
+            raise UserError(
+                f"Column {name!r}: {shorten(column)} is one value, not a column of them. Put it in "
+                "a list, or in the context."
+            )
+        count = len(column) if count is None else count
+        if len(column) != count:
+            raise UserError(
+                f"Column {name!r} has {len(column):,} values, and {names[0]!r} has {count:,}."
+            )
+    return Request(columns, count or 0, context or {})
+
+
+def pieces_of(request: Request) -> Iterator[Request]:
+    if 0 < request.count <= ROWS_AT_ONCE:
+        yield request
+        return
+    for start in range(0, request.count, ROWS_AT_ONCE):
+        stop = min(start + ROWS_AT_ONCE, request.count)
+        rows = {name: getattr(it, "iloc", it)[start:stop] for name, it in request.rows.items()}
+        yield Request(rows, stop - start, request.context, start)

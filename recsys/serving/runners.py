@@ -1,0 +1,43 @@
+"""What computes an export's scores: its ONNX graph, or else its model in torch."""
+
+from typing import Any, NamedTuple
+
+from recsys.errors import UserError
+from recsys.serving.export import GRAPH, Export
+from recsys.serving.graph import Feed, Graph, Runner
+
+
+class Opened(NamedTuple):
+    runner: Runner
+    score_columns: list[str]
+    retrieves: bool
+    notes: list[str]
+
+
+def open_runner(export: Export, model_class: Any) -> Opened:
+    if graph := export.manifest.get("graph"):
+        stored = export.manifest["model"]["model._target_"]
+        if model_class is not None and model_class.__name__ != stored.rpartition(".")[2]:
+            raise UserError(
+                f"The model's class is {stored!r}, but {model_class.__name__!r} was given."
+            )
+        runner = graph_of(export, (export.folder / GRAPH).read_bytes(), graph)
+        return Opened(runner, graph["score_columns"], graph["retrieves"], [])
+    why = export.manifest.get("no_graph", "it is of format 1; export the run again")
+    note = f"{export.folder} scores through torch, which is slower and heavier, because {why}."
+    try:
+        from recsys.serving.eager.model import EagerRunner, model_of
+    except ImportError as error:
+        raise UserError(f"{note} That needs the full install of recsys ({error}).") from None
+    model = model_of(export, model_class)
+    retrieves = model.trained_on == "interactions"
+    return Opened(EagerRunner(model), model.score_columns(), retrieves, [note])
+
+
+def graph_of(export: Export, onnx: bytes, facts: dict[str, Any]) -> Graph:
+    int8 = export.manifest["int8"]
+    tables = {
+        name: export.weights.table(name, shape, name in int8)
+        for name, shape in facts["tables"].items()
+    }
+    return Graph(onnx, [Feed(**feed) for feed in facts["feeds"]], tables)

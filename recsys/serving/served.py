@@ -1,0 +1,236 @@
+"""An export that answers requests, for `Scorer` and for the server. Any thread may call."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recsys.data.encode.request_fields import CONTEXT, Request, RequestParser, Values
+from recsys.data.encode.request_rows import RequestEncoder
+from recsys.data.encode.rows import Rows
+from recsys.data.schema import is_built
+from recsys.data.settings import PARTS
+from recsys.errors import UserError, require, suggest
+from recsys.serving.approximate import describe_index, read_index
+from recsys.serving.export import Export, reading_export
+from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
+from recsys.serving.runners import open_runner
+from recsys.serving.search import ItemVectors, require_finite
+from recsys.serving.weight_file import AT_ONCE
+
+
+class Scored(NamedTuple):
+    scores: np.ndarray
+    """float64 [rows, score columns]."""
+    unknown: dict[str, int]
+    """For each feature that had some, its ids outside the vocabulary, counted in every row."""
+
+
+class Ranked(NamedTuple):
+    items: list[str]
+    scores: np.ndarray
+    unknown: dict[str, int]
+
+
+class Served:
+    def __init__(self, export: Export, model_class: type | None, exact: bool = False) -> None:
+        self._folder, self.encoder, self.identity = export.folder, export.encoder, export.identity
+        self._fitted, self._schema = export.encoder.transforms, export.encoder.transforms.schema
+        self.runner, self.score_columns, self.retrieves, self.notes = open_runner(
+            export, model_class
+        )
+        if export.weights.verified != AT_ONCE:
+            self.notes.append(f"{export.folder} is verified {export.weights.verified}.")
+        self._parser, self._rows = RequestParser(export.encoder), RequestEncoder(self._fitted)
+        self.inputs, self.counted = self._parser.inputs, self._rows.counted
+        self.knows = self._parser.knows
+        self._required = [
+            field for field in self._parser.fields if self.inputs[field.column].required
+        ]
+        if export.manifest.get("item_vectors"):
+            index = None if exact else export.manifest.get("faiss")
+            self.notes += [describe_index(index)] if index else []
+            self.item_vectors = ItemVectors.load(export.folder, index and read_index(export.folder))
+
+    @classmethod
+    def open(
+        cls,
+        folder: Path,
+        model_class: type | None = None,
+        *,
+        verify_all: bool = False,
+        exact: bool = False,
+    ) -> "Served":
+        """Its files stay mapped, and none is opened later."""
+        with reading_export(Path(folder), verify_all) as export:
+            return cls(export, model_class, exact)
+
+    def score(self, rows: Any, context: Any = None, *, strict: bool = False) -> Scored:
+        """If `strict`, a row may hold no name that training never met, and lack none it needs."""
+        if isinstance(rows, str | os.PathLike):
+            require(not context, "context", context, "goes with rows in memory, not with a file")
+            return self._scored(self._read(rows))
+        request = self._request(rows, context)
+        if strict:
+            self._parser.require_known(list(request.rows), "A row")
+            self._require_in_every_row(rows, request)
+        if request.count > ROWS_AT_ONCE and not context:
+            return self._scored(self._read(rows))
+        if not request.count:
+            return self._scored(iter(()))
+        return self._scored(
+            self._rows.encode(self._complete(self._parser.parse(piece), piece), piece.count)
+            for piece in pieces_of(request)
+        )
+
+    def rank(self, items: list[str], context: Any) -> Scored:
+        """What the context lacks comes from the latest values of the item or user it follows."""
+        if "item" not in self._schema.roles:
+            raise UserError(f"{self._folder} can't rank items: train it with data.item set.")
+        context = {name: value for name, value in (context or {}).items() if self.knows(name)}
+        request = self._request({self._schema.roles["item"]: items}, context)
+
+        def encoded(piece: Request) -> tuple[Rows, dict[str, int]]:
+            values = self._parser.parse(piece)
+            if "user" in self._schema.roles:
+                values.setdefault(self._schema.role("user"), [""])
+            for role in self._fitted.catalogs:
+                its = [f for f in self._required if self._fitted.follows.get(f.column) == role]
+                self._rows.add_latest(values, role, its)
+            return self._rows.encode(self._complete(values, piece), piece.count)
+
+        return self._scored(map(encoded, pieces_of(request)))
+
+    def recommend(self, context: Any, top_k: int, *, exclude_seen: bool = True) -> Ranked:
+        _require_top_k(top_k)
+        items = self.item_vectors
+        values = self._parser.parse(self._request([{}], context))
+        if self._schema.role("item") in values:
+            item = self._schema.roles["item"]
+            raise UserError(f"{CONTEXT} has {item!r}, which is what a recommendation chooses.")
+        if not values:
+            user = self._schema.roles["user"]
+            raise UserError(f"{CONTEXT} needs {user!r}, or a history. For a stranger, give null.")
+        seen = self._seen(values) if exclude_seen else np.zeros(0, np.int64)
+        vectors, unknown = self._user_vectors(values, 1)
+        return self._ranked(*items.best(vectors[0], top_k, seen), unknown)
+
+    def similar(self, item: Any, top_k: int) -> Ranked:
+        _require_top_k(top_k)
+        items, column = self.item_vectors, self._schema.roles["item"]
+        (position,) = self._rows.positions(
+            "item", self._parser.parse(Request({}, 1, {column: item}))
+        )
+        require(position >= 0, "item", item, "is not among the export's items")
+        found = items.best(items.vectors[position], top_k, np.array([position]), cosine=True)
+        return self._ranked(*found, {})
+
+    def user_vectors(self, rows: Any) -> tuple[np.ndarray, dict[str, int]]:
+        found = [self.item_vectors.vectors[:0]]
+        unknown: Counter[str] = Counter()
+        for piece in pieces_of(self._request(rows, None)):
+            if not (values := self._parser.parse(piece)):
+                raise self._lacking(self._schema.roles["user"], piece)
+            vectors, strangers = self._user_vectors(values, piece.count)
+            found.append(vectors)
+            unknown.update(strangers)
+        return np.concatenate(found), dict(unknown)
+
+    def catalog_vectors(self, role: str, only: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """Of all users or items in the catalog's order, or of `only` these, piece by piece."""
+        self._require_retrieval()
+        for rows in self.encoder.catalog(role, PARTS).chunks(only):
+            for piece in rows.pieces(ROWS_AT_ONCE):
+                yield self.runner(piece).outputs[:, int(role == "item")]
+
+    @cached_property
+    def item_vectors(self) -> ItemVectors:
+        """Computed, where the export holds none."""
+        return ItemVectors.of(np.concatenate(list(self.catalog_vectors("item"))))
+
+    def _require_retrieval(self) -> None:
+        if not self.retrieves:
+            raise UserError(
+                f"{self._folder} holds a model that scores the rows it is given, and has no "
+                "vectors to search. To recommend, train with model=two_tower."
+            )
+
+    def _request(self, rows: Any, context: Any) -> Request:
+        request = request_of(rows, context)
+        self._parser.require_known(list(request.context), CONTEXT)
+        return request
+
+    def _require_in_every_row(self, rows: Any, request: Request) -> None:
+        names = self._parser.names_in(tuple(request.rows))
+        needed = {name for column, name in names.items() if self.inputs[column].required}
+        for place, row in enumerate(rows if isinstance(rows, list) else ()):
+            if not needed <= row.keys() and (lacking := needed - set(map(str.strip, row))):
+                raise UserError(
+                    f"Row {place} (counting from 0) has no {min(lacking)!r}. For a missing value, "
+                    "give null."
+                )
+
+    def _complete(self, values: Values, request: Request) -> Values:
+        for field in self._required:
+            if field not in values:
+                raise self._lacking(field.column, request)
+        return values
+
+    def _lacking(self, column: str, request: Request) -> UserError:
+        given = [*request.rows, *request.context]
+        hint = f" {suggest(column, given)}" if given else ""
+        return UserError(f"The request has no column {column!r}.{hint}")
+
+    def _read(self, source: Any) -> Iterator[tuple[Rows, dict[str, int]]]:
+        return ((encoded.rows, encoded.unseen) for encoded in self.encoder.read(source))
+
+    def _scored(self, encoded: Iterator[tuple[Rows, Mapping[str, int]]]) -> Scored:
+        scores, unknown = [], dict[str, int]()
+        for rows, strangers in encoded:
+            scores += [self.runner(piece).scores for piece in rows.pieces(ROWS_AT_ONCE)]
+            unknown |= {name: unknown.get(name, 0) + n for name, n in strangers.items() if n}
+        scores = scores or [np.zeros((0, len(self.score_columns)))]
+        return Scored(scores[0] if len(scores) == 1 else np.concatenate(scores), unknown)
+
+    def _user_vectors(self, given: Values, count: int) -> tuple[np.ndarray, dict[str, int]]:
+        """Only ids that were given count as unknown."""
+        schema = self._schema
+        values = {schema.role("user"): [""], **given}
+        others = [field for field in self._parser.fields if field != schema.role("item")]
+        self._rows.add_latest(values, "user", others)
+        now = "time" not in schema.roles or schema.role("time") not in given
+        rows, unknown = self._rows.encode(values, count, now)
+        vectors = self.runner(rows).outputs[:, 0]
+        require_finite(vectors, "user")
+        named = {field.column for field in given}
+        return vectors, {
+            name: n
+            for name, n in unknown.items()
+            if (schema.features[name].column or name) in named
+        }
+
+    def _seen(self, values: Values) -> np.ndarray:
+        """The user's stored items, and those of the histories that were given."""
+        schema, items = self._schema, self._fitted.catalogs["item"].index
+        (user,) = self._rows.positions("user", values)
+        histories = {
+            name if is_built(spec) else spec.column
+            for name, spec in schema.features.items()
+            if spec.kind == "history" and spec.of == schema.feature_of("item")
+        }
+        lists = [values[f][0] or () for f in values if f.kind == "list" and f.column in histories]
+        given = np.array([items.position(id_) for ids in lists for id_ in ids], np.int64)
+        return np.union1d(self._rows.events_of(user)["item"], given[given >= 0])
+
+    def _ranked(self, items: np.ndarray, scores: np.ndarray, unknown: dict[str, int]) -> Ranked:
+        ids = map(self._fitted.catalogs["item"].index.id_at, items.tolist())
+        return Ranked(list(ids), scores, unknown)
+
+
+def _require_top_k(top_k: Any) -> None:
+    whole = isinstance(top_k, int | np.integer) and not isinstance(top_k, bool)
+    require(whole and top_k >= 1, "top_k", top_k, "must be a whole number of 1 or more")
