@@ -161,3 +161,36 @@ def test_an_encoder_with_no_notation_reads_each_cell_alone(tmp_path):
 def test_a_json_number_has_a_decimal_point(tmp_path):
     encoder = trained(tmp_path, ["1,5", "2,25"], AS_IT_IS["x"]).encoder
     assert encoded(encoder, write(tmp_path / "new.jsonl", '{"x": 1.125}\n'))["x"] == [1.125]
+
+
+@pytest.mark.parametrize("rows", [1, 5000])
+@pytest.mark.parametrize("decimal", [None, "comma"])
+def test_unquoted_json_numbers_are_numbers(tmp_path, decimal, rows):
+    path = write(tmp_path / "log.csv", "x;q;z;p;y\n1,5;1,5;02134;1.50;0\n2,5;2,5;10001;2.25;1\n")
+    features = AS_IT_IS | {"q": AS_IT_IS["x"]}
+    encoder = prepared(path, features=features, ids=("z", "p"), decimal=decimal).encoder
+    last = {"x": 1.125, "q": "1,125", "z": 2134, "p": 1.5}
+    given = [dict.fromkeys(last, "")] * rows + [last]
+    later = write(tmp_path / "new.jsonl", "".join(json.dumps(row) + "\n" for row in given))
+    for source in (later, given):
+        found = encoded(encoder, source)
+        assert [found[name][-1] for name in last] == [1.125, 1.125, "02134", "1.50"]
+
+
+def test_a_json_side_table_beside_a_log_with_decimal_commas(tmp_path):
+    side = write(tmp_path / "side.jsonl", '{"item": 7, "x": 1.125}\n{"item": 123, "x": 2.5}\n')
+    path = write(tmp_path / "log.csv", "item;z;y\n007;0,5;0\n123;1,5;1\n")
+    data = prepared(path, joins=(Join(side, "item"),), features=AS_IT_IS, decimal="comma")
+    assert contents(data)["x"] == [1.125, 2.5]
+
+
+@pytest.mark.parametrize(
+    "later",
+    ["x,z,y\n1.125,0.5,0\n2.375,1,1\n", '{"x": 1.125, "y": 0}\n{"x": 2.375, "y": 1}\n'],
+)
+def test_a_warm_start_reads_a_file_as_scoring_does(tmp_path, later):
+    previous = trained(tmp_path, ["1,5", "2,5"], AS_IT_IS["x"]).encoder
+    path = write(tmp_path / "later", later)
+    data = prepared(path, previous, features=AS_IT_IS)
+    assert contents(data)["x"] == encoded(previous, path)["x"] == [1.125, 2.375]
+    assert data.encoder.transforms.schema.notation == previous.transforms.schema.notation

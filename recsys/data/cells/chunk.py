@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,8 @@ MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 100_000
 CHUNK_ROWS = 65_536
 
+Bare = Literal["whole", "fractions"]
+
 
 @dataclass
 class Notation:
@@ -29,8 +32,8 @@ class Notation:
     """Decimal marks and date orders, by column."""
     elsewhere: dict[str, str] = field(default_factory=dict)
     """What other files of the data set showed; it settles cells that are ambiguous here."""
-    bare_numbers: bool = False
-    """Whether the format has its own way to write a number, as JSON has."""
+    bare: Mapping[str, Bare] = field(default_factory=dict)
+    """The columns whose text stands for typed numbers, as that of JSON's unquoted ones does."""
 
     @property
     def revision(self) -> int:
@@ -39,6 +42,11 @@ class Notation:
     def settled(self, aspect: Aspect, column: str) -> str | None:
         """One entry of the schema's notation."""
         return self.elsewhere.get(f"{aspect} of {column}")
+
+    def fixed_mark(self, column: str) -> str | None:
+        """The decimal mark that the column's type leaves, or else the one that is set."""
+        typed = self.bare.get(column) == "fractions" and self.revision > 1
+        return "point" if typed else self.reading.decimal
 
     def learn(self, key: str, value: str) -> None:
         self.learned[key] = value

@@ -40,7 +40,7 @@ def decimal_hint(columns: Iterable[Sequence[str]]) -> str | None:
 def numbers(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     """float64, with null or NaN where missing."""
     kind = cells.type
-    mark = notation.reading.decimal or notation.learned.get(f"decimal of {column}")
+    mark = notation.fixed_mark(column) or notation.learned.get(f"decimal of {column}")
     likely = _likely_mark(column, notation)
     values = None
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
@@ -62,8 +62,7 @@ def _likely_mark(column: str, notation: Notation) -> str | None:
     trained, hint = notation.settled("mark", column), notation.decimal_hint
     if trained is None:
         return hint
-    shown = hint or ("point" if notation.bare_numbers else None)
-    return shown if shown and shown not in trained.split(" beside ") else trained.split()[0]
+    return hint if hint and hint not in trained.split(" beside ") else trained.split()[0]
 
 
 def marks_shown(cells: pa.Array) -> set[str]:

@@ -39,6 +39,7 @@ def column_ids(cells: pa.Array, column: str, notation: Notation) -> pa.Dictionar
 
 def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     ids = spell_ids(cells, notation)
+    numeric = is_number(cells.type) or column in notation.bare
     match (notation.settled("ids", column) or "").split():
         case ["booleans", *words]:
             place = pc.index_in(ids, pa.array(["false", "true", "0", "1"]))
@@ -49,9 +50,9 @@ def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
                 short = pc.replace_substring_regex(short, pattern, replacement)
             return pc.if_else(matches(ids, ISO_TIME), short, ids)
         # Text is exact, but a number can't hold the zeros that it was written with.
-        case ["digits", width] if is_number(cells.type):
+        case ["digits", width] if numeric:
             return pc.if_else(matches(ids, r"\d+"), pc.utf8_lpad(ids, int(width), "0"), ids)
-        case ["places", places] if is_number(cells.type):
+        case ["places", places] if numeric:
             for short_by in range(1, int(places)):
                 fraction = rf"(\.\d{{{int(places) - short_by}}})$"
                 ids = pc.replace_substring_regex(ids, fraction, r"\1" + "0" * short_by)

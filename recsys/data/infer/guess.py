@@ -104,7 +104,7 @@ def _numeric(name: str, survey: Survey, labels: Sequence[np.ndarray]) -> Decisio
     numeric = matches(survey.sample[name], NUMBER)
     cells = pc.replace_substring(survey.sample[name].filter(numeric), "\u2212", "-")
     notation = survey.notation
-    marks = {notation.reading.decimal} - {None} or marks_shown(cells) or {notation.decimal_hint}
+    marks = {notation.fixed_mark(name)} - {None} or marks_shown(cells) or {notation.decimal_hint}
     zeros, group = (r",0+", r"[. ]") if marks == {"comma"} else (r"\.0*", "[, ]")
     if not matches(cells, rf"[-+]?(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)({zeros})?").all():
         if named_as_id(name):

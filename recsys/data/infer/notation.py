@@ -58,11 +58,14 @@ def settle_notation(
             aspects["padding"] = str(padding)
             if padding == "none":
                 del aspects["padding"]
-    marked = {name: aspects for name, aspects in notation.items() if "mark" in aspects}
+    marked = {
+        name: aspects
+        for name, aspects in notation.items()
+        if "mark" in aspects and not find_column(name, known)
+    }
     shown = {aspects["mark"].split()[0] for aspects in marked.values()}
     for name, aspects in marked.items():
-        file = surveys[name].notation
-        beside = {*shown, file.decimal_hint, "point" if file.bare_numbers else None}
+        beside = {*shown, surveys[name].notation.decimal_hint}
         if aspects["mark"] in beside and (others := beside - {aspects["mark"], None}):
             aspects["mark"] += f" beside {others.pop()}"
     usable = padding is None or any(field.kind == "list" for field in fields)

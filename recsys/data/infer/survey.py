@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import BadCells, Malformed, Notation
+from recsys.data.cells.chunk import BadCells, Bare, Malformed, Notation
 from recsys.data.cells.values import flags, is_list, is_number, list_lengths, offsets_of, text
 from recsys.data.prefetch import ahead
 from recsys.data.read.source import Source
@@ -85,14 +85,17 @@ def survey(
     values: dict[str, set[str | None]] = {name: set() for name in columns}
     stored: dict[str, Stored] = {}
     sample = _Sample()
-    rows, hint, bare = 0, None, False
+    bare: dict[str, Bare] = {}
+    rows, hint = 0, None
     chunks = source.chunks(columns, malformed, advance)
     for chunk in ahead(chunks) if whole else chunks:
-        hint, bare = hint or chunk.notation.decimal_hint, bare or chunk.notation.bare_numbers
+        hint = hint or chunk.notation.decimal_hint
         for name, seen in values.items():
             kind = _stored_as(chunk.table[name].type, source.first.is_typed and not rows)
             if kind and (kind == "list" or name not in stored):
                 stored[name] = kind
+            if kind == "number" or chunk.notation.bare.get(name) == "fractions":
+                bare[name] = "fractions"
             if len(seen) < 2:
                 seen.update(pc.unique(_as_text(chunk.column(name), chunk.notation))[:2].to_pylist())
         here = np.arange(rows, rows + len(chunk))
@@ -115,7 +118,7 @@ def survey(
         positions,
         {name for name, seen in values.items() if len(seen) < 2},
         stored,
-        Notation(source.reading, hint, elsewhere=source.spellings, bare_numbers=bare),
+        Notation(source.reading, hint, elsewhere=source.spellings, bare=bare),
     )
 
 

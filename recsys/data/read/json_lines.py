@@ -14,15 +14,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Chunk, Malformed, check_names
-from recsys.data.cells.values import flags, is_list
+from recsys.data.cells.chunk import Bare, Chunk, Malformed, check_names
+from recsys.data.cells.values import flags, is_list, list_lengths, ranges
 from recsys.data.engine import select
 from recsys.data.read.lines import TextFile
-from recsys.data.read.reader import LINE_BLOCK_BYTES, LineReader, Remarks, as_text, text_column
+from recsys.data.read.reader import (
+    LINE_BLOCK_BYTES,
+    LineReader,
+    Remarks,
+    as_text,
+    bare_numbers_in,
+    text_column,
+)
 from recsys.errors import UserError
 
 # Numbers stay text, so that no id is rounded.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+# For telling types. Python refuses to convert a very long integer, and any will do.
+_TYPED_DECODER = json.JSONDecoder(parse_int=len, parse_constant=str)
 _ODD = -1
 # DuckDB searches a line anew for each key, so on wider files Python is faster.
 _MOST_COLUMNS = 200
@@ -51,13 +60,14 @@ def is_json_lines(start: str) -> bool:
 
 class JsonLinesReader(LineReader):
     description = "JSON Lines"
-    is_sparse = bare_numbers = True
+    is_sparse = True
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file)
         self.oddities: dict[str, str] = {}
         self._collisions: dict[str, int] = {}
         """For a name that two keys of one object give, the first such line."""
+        self._bare: dict[str, Bare] = {}
         keys: dict[str, None] = {}
         # A key may first appear on any line.
         for first, block in file.blocks(LINE_BLOCK_BYTES):
@@ -71,7 +81,10 @@ class JsonLinesReader(LineReader):
     def _examine(self, text: str, line: int) -> dict[str, None]:
         """The columns of a line. Notes what is amiss with them."""
         names: dict[str, None] = {}
-        for name, _, value in self._values(text):
+        for name, _, value in self._values(text, _TYPED_DECODER):
+            bare = bare_numbers_in(value if isinstance(value, list) else [value])
+            if bare and self._bare.get(name) != "fractions":
+                self._bare[name] = bare
             if name in names:
                 self._collisions.setdefault(name, line)
             elif isinstance(value, list) and any(isinstance(it, dict | list) for it in value):
@@ -83,6 +96,9 @@ class JsonLinesReader(LineReader):
             names[name] = None
         return names
 
+    def bare_numbers(self, name: str) -> Bare | None:
+        return self._bare.get(name)
+
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         for name in filter(self._collisions.__contains__, names):
             raise UserError(
@@ -93,11 +109,13 @@ class JsonLinesReader(LineReader):
         return super().chunks(names, malformed, remarks)
 
     def parse(self, text: str) -> dict[str, Any]:
-        return {name: as_text(value) for name, _, value in self._values(text)}
+        return {name: as_text(value) for name, _, value in self._values(text, _DECODER)}
 
-    def _values(self, text: str) -> list[tuple[str, tuple[str, ...], Any]]:
+    def _values(
+        self, text: str, decoder: json.JSONDecoder
+    ) -> list[tuple[str, tuple[str, ...], Any]]:
         try:
-            row = _DECODER.decode(text)
+            row = decoder.decode(text)
             if "\\ud" in text or "\\uD" in text:
                 json.dumps(row, ensure_ascii=False).encode()
             if not isinstance(row, dict):
@@ -138,7 +156,7 @@ class JsonLinesReader(LineReader):
 
     def _layout(self, lines: pa.Array) -> tuple[dict[str, tuple[str, ...]], set[str], np.ndarray]:
         """The keys that lead to each column, the columns with lists, and the lines that agree."""
-        shapes = _shapes(lines)
+        shapes = _shapes(lines, _structures(lines))
         paths: dict[str, tuple[str, ...]] = {}
         lists = set()
         odd = [_ODD]
@@ -157,20 +175,34 @@ def _split(block: bytes) -> pa.Array:
 
 
 def _telling(block: bytes) -> Iterable[tuple[int, str]]:
-    """Lines that between them show all keys of a block, each after its row."""
+    """Lines that between them show all of a block's keys and their types, each after its row."""
     if len(block) < _FEWEST_BYTES:
         return enumerate(block[:-1].decode().split("\n"))
     lines = _split(block)
-    shapes = _shapes(lines)
-    rows = np.union1d(_examples(shapes), np.flatnonzero(shapes == _ODD))
+    structures = _structures(lines)
+    shapes = _shapes(lines, structures)
+    rows = _examples(np.where(shapes == _ODD, _ODD, structures.indices.fill_null(_ODD)))
+    # Types combine in many ways, but one line for each type in each place of a shape is enough.
+    pieces = pc.split_pattern(structures.take(rows).dictionary_decode(), ",")
+    lengths = list_lengths(pieces)
+    rows = np.repeat(rows, lengths)
+    places = ranges(np.zeros_like(lengths), lengths)
+    kinds = pieces.flatten().dictionary_encode().indices
+    typed = pa.table({"shape": shapes[rows], "place": places, "kind": kinds, "row": rows})
+    firsts = typed.group_by(["shape", "place", "kind"]).aggregate([("row", "min")])["row_min"]
+    rows = np.union1d(firsts.to_numpy(), np.flatnonzero(shapes == _ODD))
     return zip(rows.tolist(), lines.take(rows).to_pylist(), strict=True)
 
 
-def _shapes(lines: pa.Array) -> np.ndarray:
-    """A number shared by the lines with the same keys and lists, or `_ODD` for Python's lines."""
+def _structures(lines: pa.Array) -> pa.DictionaryArray:
+    """Each line with types in the place of its values, or null where DuckDB can't be trusted."""
     strict = pc.if_else(pc.match_substring_regex(lines, _LAX), None, lines)
     sql = "SELECT CASE WHEN json_valid(text) THEN json_structure(text) END FROM given"
-    coded = select(sql, strict)[0].combine_chunks().cast(pa.string()).dictionary_encode()
+    return select(sql, strict)[0].combine_chunks().cast(pa.string()).dictionary_encode()
+
+
+def _shapes(lines: pa.Array, coded: pa.DictionaryArray) -> np.ndarray:
+    """A number shared by the lines with the same keys and lists, or `_ODD` for Python's lines."""
     found = coded.dictionary
     flat = flags(pc.starts_with(found, "{"))
     flat &= ~flags(pc.match_substring_regex(found, _LIST_OF_MORE_THAN_VALUES))

@@ -1,9 +1,11 @@
 """What every reader offers, and the base of those with one row on each line."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import Chunk, Malformed, find_column, fold
+from recsys.data.cells.chunk import Bare, Chunk, Malformed, find_column, fold
 from recsys.data.read.lines import TextFile
 
 LINE_BLOCK_BYTES = 4 * 2**20
@@ -59,8 +61,6 @@ class Reader:
     is_sparse = False
     """Whether a column that no row fills goes unnamed."""
     decimal_hint: str | None = None
-    bare_numbers = False
-    """Whether the format's own numbers arrive as text, and so have a decimal point."""
     is_typed = False
     """Whether a column of strings says that its cells are text."""
     categories: Sequence[str] = ()
@@ -72,6 +72,10 @@ class Reader:
     def share_read(self, rows: int) -> float:
         """How far `chunks` has come, when it has given so many rows."""
         return 1.0
+
+    def bare_numbers(self, name: str) -> Bare | None:
+        """Which typed numbers a column holds, if they arrive as text."""
+        return None
 
     def index_columns(self) -> list[str]:
         return list(filter(_INDEX_NAME.fullmatch, self.names))
@@ -161,6 +165,16 @@ def _spread(cells: dict[int, Any], rows: int) -> pa.Array:
     places = np.full(rows, -1, np.int32)
     places[list(cells)] = np.arange(len(cells))
     return values.take(pa.array(places, mask=places < 0))
+
+
+def bare_numbers_in(values: Iterable[Any]) -> Bare | None:
+    found: Bare | None = None
+    for value in values:
+        if isinstance(value, float | np.floating | Decimal) and not math.isnan(value):
+            return "fractions"
+        if isinstance(value, int | np.integer) and not isinstance(value, bool):
+            found = "whole"
+    return found
 
 
 def as_text(value: Any) -> Any:

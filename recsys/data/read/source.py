@@ -137,12 +137,12 @@ class Source:
         """Each chunk, and whether it is a whole file."""
         matched = {path: self._match(names, optional, path, remarks) for path in self._readers}
         for done, (path, reader) in enumerate(self._readers.items()):
-            notation = Notation(
-                self.reading,
-                reader.decimal_hint,
-                elsewhere=self.spellings,
-                bare_numbers=reader.bare_numbers,
-            )
+            bare = {
+                name: kind
+                for name, own in zip(names, matched[path], strict=True)
+                if own and (kind := reader.bare_numbers(own))
+            }
+            notation = Notation(self.reading, reader.decimal_hint, {}, self.spellings, bare)
             # Some column has to be read, to count the rows.
             stored = list(dict.fromkeys(filter(None, matched[path]))) or reader.names[:1]
             rows, perhaps_all = 0, None

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, shorten
+from recsys.data.cells.chunk import CHUNK_ROWS, Bare, Chunk, Malformed, check_names, shorten
 from recsys.data.cells.values import is_list
-from recsys.data.read.reader import Reader, Remarks, as_text, text_column
+from recsys.data.read.reader import Reader, Remarks, as_text, bare_numbers_in, text_column
 from recsys.errors import UserError
 
 Keys = tuple[str, ...]
@@ -122,6 +122,14 @@ class FrameReader(_TypedReader):
         super().__init__([(name, _nesting(values)) for name, values in columns], _FRAME)
         self._columns = dict(columns)
 
+    def bare_numbers(self, name: str) -> Bare | None:
+        outer, *inner = self._keys[name]
+        if not _holds_objects(self._columns[outer]):
+            return None
+        values = _field(self._columns[outer], tuple(inner))
+        kinds = set(map(type, values))
+        return bare_numbers_in(values) if str in kinds and len(kinds) > 1 else None
+
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
         try:
@@ -170,8 +178,7 @@ def _nesting(values: Any) -> pa.DataType:
     """A column's type, as far as it tells of fields. Python's values are not converted for it."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values.type
-    dtype = getattr(values, "dtype", None)
-    if isinstance(values, list | tuple) or str(dtype) == "object":
+    if _holds_objects(values):
         kinds = set(map(type, values))
         if any(issubclass(kind, Mapping) for kind in kinds):
             cells = [cell for cell in values if isinstance(cell, Mapping)]
@@ -179,7 +186,11 @@ def _nesting(values: Any) -> pa.DataType:
             return pa.struct({key: _nesting([cell.get(key) for cell in cells]) for key in keys})
         if kinds <= {type(None)}:
             return pa.null()
-    return getattr(dtype, "pyarrow_dtype", pa.string())
+    return getattr(getattr(values, "dtype", None), "pyarrow_dtype", pa.string())
+
+
+def _holds_objects(values: Any) -> bool:
+    return isinstance(values, list | tuple) or str(getattr(values, "dtype", None)) == "object"
 
 
 def _field(values: Any, keys: Keys) -> Any:
