@@ -169,6 +169,43 @@ def test_a_struct_can_be_ignored_as_a_whole(log):
     assert list(contents(data)) == ["device_id", "y"]
 
 
+def nested(path, rows):
+    if path.suffix == ".jsonl":
+        return write(path, jsonl(*rows))
+    parquet.write_table(pa.Table.from_pylist(rows), path)
+    return str(path)
+
+
+DEVICES = [
+    {"u": f"u{i % 30}", "d": {"os": "ab"[i % 2], "v": {"m": f"m{i % 7}"}}, "y": i % 3 % 2}
+    for i in range(210)
+]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("more", [[], [{"u": "u1", "d": None, "y": 0}]])
+def test_objects_are_ignored_as_structs_are(log, name, more):
+    path = nested(log / name, DEVICES + more)
+    assert opened(path).names == ["u", "d.os", "d.v.m", "y"]
+    assert list(contents(prepared(path, ignore=("d",)))) == ["u", "y"]
+    assert list(contents(prepared(path, ignore=("d.v",)))) == ["d_os", "u", "y"]
+    assert list(contents(prepared(path, ignore=("d",), ids=("d.os",)))) == ["d_os", "u", "y"]
+    held = [contents(prepared(path, split="stable", ignore=it), "test") for it in ((), ("d",))]
+    assert held[0]["u"] == held[1]["u"]
+
+
+@pytest.mark.parametrize("fewest", [0, 2**30])
+@pytest.mark.parametrize(("cell", "system"), [(None, None), ({}, None), ({"os": "a"}, "a")])
+def test_an_object_may_lack_its_fields(log, monkeypatch, fewest, cell, system):
+    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", fewest)
+    source = opened(write(log / "a", jsonl({"u": "u1", "d": cell})))
+    assert columns(source, ["d.os", "d.v.m"]) == {"d.os": [system], "d.v.m": [None]}
+    assert "missing values" in source.warnings[0]
+    source = opened(write(log / "a", jsonl({"d": None}, {"d": "phone"})))
+    with pytest.raises(UserError, match=r"no column 'd\.os'"):
+        columns(source, ["d.os"])
+
+
 def test_columns_that_give_no_feature_are_named(log):
     maps = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int64()))
     cells = {"m": maps, "seen": [[{"item": 1}]], "a": [{"b": 1, "c": 2}], "a.b": [3]}

@@ -51,12 +51,14 @@ def resolve(
     labels = declared_labels(sources)
     given = {role: name for role in ROLES if (name := getattr(settings, role)) is not None}
     roles = {role: sources.column(role, name, joined=False) for role, name in given.items()}
-    ignored = {sources.column("ignore", name) for name in settings.ignore}
+    ignored, in_ignored = sources.ignored()
     targets = {str(label.column) for label in labels.values()}
     declared = declared_features(sources, roles, ignored, targets, names)
     fields = [field for spec in declared.values() for field in fields_of(spec)]
     settled = {f.column for s in declared.values() if s.kind != "cross" for f in fields_of(s)}
     settled |= {*ignored, *targets, roles.get("weight", "")}
+    # In revision 1, ignoring a JSON key that is sometimes null left its object's keys in use.
+    settled |= in_ignored if names.revision > 1 else set()
     unsettled = [name for name in sources.names if name not in settled and settings.infer]
 
     wanted = {*unsettled, *(field.column for field in fields), *targets, *roles.values()}

@@ -58,7 +58,6 @@ class Sources:
         self.reading = Reading(**{key.name: getattr(settings, key.name) for key in fields(Reading)})
         known = _mentioned(settings)
         self.log = Source.of_files(files["path"], self.reading, known)
-        self.log.keep_whole(settings.ignore)
         self._asked_for = [*known, *used]
         self.parts = {"train": self.log}
         for part in ("valid", "test"):
@@ -108,11 +107,24 @@ class Sources:
             require(not find_column(name, list(self.joined)), key, name, problem)
         return _find(key, name, self.names if joined else self.log.names, self.log)
 
+    def ignored(self) -> tuple[set[str], set[str]]:
+        """The columns that `data.ignore` names, and the fields of the structs that it names."""
+        columns, inner = set(), set()
+        sources = [self.log, *(side.source for side in self.sides)]
+        for name in self.settings.ignore:
+            structs = [it for source in sources if (it := source.fields_of(name)) is not None]
+            inner.update(*structs)
+            if not structs or find_column(name, self.names):
+                columns.add(self.column("ignore", name))
+        return columns, inner
+
     def _open_side(self, join: Join, files: Listing, setting: str) -> SideInput:
         key = _find(f"{setting}.key", join.key, self.log.names, self.log)
         reading = replace(self.reading, columns=join.columns, header=None, delimiter=None)
         source = Source.of_files(files, reading, [join.side_key or join.key])
-        source.keep_whole(self.settings.ignore)
+        ignored = {*self.settings.ignore}.union(
+            *filter(None, map(source.fields_of, self.settings.ignore))
+        )
         side_key = _find(f"{setting}.side_key", join.side_key or join.key, source.names, source)
         columns = []
         for name in source.names:
@@ -128,7 +140,7 @@ class Sources:
                     f"its column {name!r} is also in the log or in another side table. Rename it, "
                     f"or give the table's columns other names in data.{setting}.columns"
                 )
-                require(name in self.settings.ignore, f"{setting}.path", join.path, problem)
+                require(name in ignored, f"{setting}.path", join.path, problem)
             else:
                 columns.append(name)
                 self.joined[name] = key

@@ -6,6 +6,7 @@ gets the malformed lines, to say where the fault is, and those that DuckDB would
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -68,6 +69,9 @@ class JsonLinesReader(LineReader):
         self._collisions: dict[str, int] = {}
         """For a name that two keys of one object give, the first such line."""
         self._bare: dict[str, Bare] = {}
+        self._fields: dict[str, set[str]] = defaultdict(set)
+        """For each key that holds an object, the columns that come of it."""
+        self._filled: set[str] = set()
         keys: dict[str, None] = {}
         # A key may first appear on any line.
         for first, block in file.blocks(LINE_BLOCK_BYTES):
@@ -77,11 +81,21 @@ class JsonLinesReader(LineReader):
             self.names = check_names(keys, file.path)
         if not keys:
             raise UserError(f"{file.path} is not JSON Lines: no line holds one whole object.")
+        nulls = keys.keys() - self._filled
+        self.holders = sorted({*self._fields, *nulls})
+        absent = {key for key in nulls if keys.keys() & self.fields_of(key) - {key}}
+        self.names = check_names((key for key in keys if key not in absent), file.path)
 
     def _examine(self, text: str, line: int) -> dict[str, None]:
         """The columns of a line. Notes what is amiss with them."""
         names: dict[str, None] = {}
-        for name, _, value in self._values(text, _TYPED_DECODER):
+        for name, path, value in self._values(text, _TYPED_DECODER):
+            for depth in range(1, len(path) + (value == {})):
+                self._fields[".".join(path[:depth]).strip()].add(name)
+            if value == {}:
+                continue
+            if value is not None:
+                self._filled.add(name)
             bare = bare_numbers_in(value if isinstance(value, list) else [value])
             if bare and self._bare.get(name) != "fractions":
                 self._bare[name] = bare
@@ -96,6 +110,9 @@ class JsonLinesReader(LineReader):
             names[name] = None
         return names
 
+    def fields_of(self, holder: str) -> set[str]:
+        return self._fields.get(holder, set())
+
     def bare_numbers(self, name: str) -> Bare | None:
         return self._bare.get(name)
 
@@ -109,7 +126,8 @@ class JsonLinesReader(LineReader):
         return super().chunks(names, malformed, remarks)
 
     def parse(self, text: str) -> dict[str, Any]:
-        return {name: as_text(value) for name, _, value in self._values(text, _DECODER)}
+        values = self._values(text, _DECODER)
+        return {name: as_text(value) for name, _, value in values if value != {}}
 
     def _values(
         self, text: str, decoder: json.JSONDecoder
@@ -239,10 +257,10 @@ def _extract(
 def _flatten(
     row: dict[str, Any], path: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    """Each value, after its column's name and the keys that lead to it."""
+    """Each value or empty object, after its column's name and the keys that lead to it."""
     for key, value in row.items():
         keys = (*path, key)
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             yield from _flatten(value, keys)
         else:
             yield ".".join(keys).strip(), keys, value

@@ -55,7 +55,7 @@ class Reader:
     names: list[str]
     """The columns on offer."""
     holders: Sequence[str] = ()
-    """Columns whose cells hold named fields. They can be read whole, though not on offer."""
+    """Columns whose cells hold named fields, or are all null and so might."""
     oddities: Mapping[str, str] = MappingProxyType({})
     """For a column that isn't read as the user may expect, a sentence that says so."""
     is_sparse = False
@@ -81,6 +81,7 @@ class Reader:
         return list(filter(_INDEX_NAME.fullmatch, self.names))
 
     def fields_of(self, holder: str) -> set[str]:
+        """The columns that a holder's cells give."""
         return set()
 
     def find(self, name: str) -> str | None:
@@ -89,7 +90,7 @@ class Reader:
 
     @cached_property
     def _alike(self) -> dict[str, list[str]]:
-        return _by_folded_name((*self.names, *self.holders))
+        return _by_folded_name(tuple(self.names))
 
 
 @lru_cache(16)

@@ -82,12 +82,14 @@ class Source:
             n: path for n, path in self._stored_names().items() if folded(n) not in known
         }
 
-    def keep_whole(self, names: Collection[str]) -> None:
-        """Offer the structs among `names` in the place of their fields."""
-        for name in filter(None, map(self.first.find, names)):
-            if name in self.first.holders and name not in self.names:
-                fields = self.first.fields_of(name)
-                self.names = [*(it for it in self.names if it not in fields), name]
+    def fields_of(self, name: str) -> set[str] | None:
+        """The columns that come of a struct or JSON object, or None where no file has one."""
+        found = [
+            reader.fields_of(holder)
+            for reader in self._readers.values()
+            if (holder := find_column(name, reader.holders))
+        ]
+        return set(self.names) & set().union(*found) if found else None
 
     def is_one_partition(self, name: str) -> bool:
         """Whether a column comes from folder names alone, and they all give it the same value."""

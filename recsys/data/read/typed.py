@@ -10,7 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Bare, Chunk, Malformed, check_names, shorten
+from recsys.data.cells.chunk import (
+    CHUNK_ROWS,
+    Bare,
+    Chunk,
+    Malformed,
+    check_names,
+    find_column,
+    shorten,
+)
 from recsys.data.cells.values import is_list
 from recsys.data.read.reader import Reader, Remarks, as_text, bare_numbers_in, text_column
 from recsys.errors import UserError
@@ -31,6 +39,11 @@ class _TypedReader(Reader):
         """What leads to each column: the stored one's name, then those of fields."""
         offered = [self._offer(name, kind) for name, (_, kind) in zip(names, columns, strict=True)]
         self.names = check_names((name for some in offered for name in some), where)
+
+    def find(self, name: str) -> str | None:
+        """A struct can be read whole too, though it is not on offer."""
+        whole = name if name in self._keys else None
+        return whole or super().find(name) or find_column(name, self.holders)
 
     def fields_of(self, holder: str) -> set[str]:
         outer = self._keys[holder]
