@@ -194,3 +194,20 @@ def test_a_warm_start_reads_a_file_as_scoring_does(tmp_path, later):
     data = prepared(path, previous, features=AS_IT_IS)
     assert contents(data)["x"] == encoded(previous, path)["x"] == [1.125, 2.375]
     assert data.encoder.transforms.schema.notation == previous.transforms.schema.notation
+
+
+@pytest.mark.parametrize(
+    ("cells", "items"),
+    [
+        (["[Sci Fi, War]", "[Sci Fi]"], [["Sci Fi", "War"], ["Sci Fi"]]),
+        (["[a b]", "[b]"], [["a", "b"], ["b"]]),
+        (["['Sci Fi' 'War']", "['War']"], [["Sci Fi", "War"], ["War"]]),
+        ([json.dumps(["Zürich", 'a"b']), json.dumps(["東京"])], [["Zürich", 'a"b'], ["東京"]]),
+        (["[np.int64(30), np.int64(7)]", "[np.str_('a')]"], [["30", "7"], ["a"]]),
+        (["{'a', 'b'}", "set()"], [["a", "b"], []]),
+    ],
+)
+def test_lists_as_other_tools_print_them(tmp_path, cells, items):
+    data = trained(tmp_path, cells, LIST)
+    assert contents(data)["x"] == encoded(data.encoder, {"x": items})["x"] == items
+    assert encoded(trained(tmp_path, pa.array(items), LIST).encoder, {"x": cells})["x"] == items

@@ -22,8 +22,8 @@ from recsys.data.cells.values import (
 )
 
 ISO_TIME = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)?)?"
-ENCLOSED = r"\{([^{}:]*)\}|\(([^():]*)\)"
-"""A list as SQL writes an array, or Python a tuple."""
+ENCLOSED = r"\{([^{}:]*)\}|(?:set)?\(([^():]*)\)"
+"""A list as SQL writes an array, or Python a tuple or a set."""
 _SHORTER_TIMES = (
     ("T", " "),
     (r"(?:Z|\+00:?00)$", ""),
@@ -62,7 +62,9 @@ def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
 def id_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
     """Padding becomes missing ids, which keep their places beside their weights."""
     cells = with_separator(cells, column, separator, notation)
-    found = lists(cells, separator, notation, lambda items: _respelled(items, column, notation))
+    stored, _, free = (notation.settled("lists", column) or "").partition(":")
+    phrases = stored == "stored" and " " not in free
+    found = lists(cells, separator, notation, lambda it: _respelled(it, column, notation), phrases)
     if (padding := notation.settled("padding", column)) is None:
         return found
     items = found.flatten()

@@ -1,8 +1,10 @@
 """Raw cells as text, as exact ids, and as lists."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from uuid import UUID
 
 import numpy as np
@@ -13,7 +15,10 @@ from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation, refuse
 from recsys.data.settings import Reading
 
 _BOOLEANS = ("True", "TRUE", "False", "FALSE")
-_LISTED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,\s]+)""")
+_QUOTED = r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'"""
+_LISTED_ITEM = re.compile(rf"{_QUOTED}|([^,\s]+)")
+_LISTED_PHRASE = re.compile(rf"""{_QUOTED}|([^,\s]+(?: +[^,\s'"][^,\s]*)*)""")
+_NUMPY_ITEM = r"\bnp\.(?:u?int\d+|float\d+|str_)\(([^()]*)\)"
 _BYTES = (pa.UuidArray, pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray)
 _BETWEEN = "\x1f"
 
@@ -124,12 +129,13 @@ def lists(
     separator: str,
     notation: Notation,
     convert: Callable[[pa.Array], pa.Array],
+    phrases: bool = False,
 ) -> pa.LargeListArray:
     """Lists of converted items, from list cells, `a|b` or `[a, b]`. A missing list is empty."""
     if not is_list(cells.type):
         if pa.types.is_floating(cells.type):
             cells = _floats_as_text(cells)
-        cells = split(text(cells, notation), separator)
+        cells = split(text(cells, notation), separator, phrases, notation.revision)
     lengths = list_lengths(cells)
     refuse(lengths > MAX_LIST_LENGTH, f"is a list longer than the limit of {MAX_LIST_LENGTH:,}.")
     items = cells.flatten()
@@ -143,19 +149,31 @@ def lists(
     return pa.LargeListArray.from_arrays(offsets_of(lengths), items)
 
 
-def split(cells: pa.Array, separator: str) -> pa.ListArray:
+def split(cells: pa.Array, separator: str, phrases: bool, revision: int) -> pa.ListArray:
+    """In brackets, spaces separate items as commas do, unless the items are `phrases`."""
     bracketed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
     if bracketed.true_count:
-        inside = pc.utf8_slice_codeunits(cells.filter(bracketed), 1, -1).to_pylist()
-        joined = [
-            _BETWEEN.join(map("".join, _LISTED_ITEM.findall(cell))) or None for cell in inside
-        ]
+        inside = pc.utf8_slice_codeunits(cells.filter(bracketed), 1, -1)
+        spell: Callable[[tuple[str, ...]], str] = "".join
+        if revision > 1:
+            inside = pc.replace_substring_regex(inside, _NUMPY_ITEM, r"\1")
+            spell = _unescaped if pc.match_substring(inside, "\\").true_count else spell
+        item = _LISTED_PHRASE if phrases else _LISTED_ITEM
+        joined = [_BETWEEN.join(map(spell, item.findall(it))) or None for it in inside.to_pylist()]
         cells = pc.replace_substring(cells, separator, _BETWEEN)
         cells = pc.replace_with_mask(cells, bracketed, pa.array(joined, pa.string()))
         separator = _BETWEEN
     if separator == " ":
         return pc.utf8_split_whitespace(cells)
     return pc.split_pattern(cells, separator)
+
+
+def _unescaped(groups: tuple[str, ...]) -> str:
+    """An item of a list. In double quotes it is JSON, which escapes all but ASCII by default."""
+    with suppress(ValueError):
+        if "\\" in groups[0]:
+            return str(json.loads(f'"{groups[0]}"').encode().decode())
+    return "".join(groups)
 
 
 def end_runs(marked: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from recsys.data.cells.respelling import ENCLOSED
 from recsys.data.cells.values import end_runs, flags, list_lengths, matches, split
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import words_of
-from recsys.data.schema import split_type
+from recsys.data.schema import REVISION, split_type
 
 SEPARATORS = ("|", "^", ";", ",", " ")
 _LOOKED_AT = 2000
@@ -27,7 +27,9 @@ def items_of(cells: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
     cells = cells[:: -(-len(cells) // _LOOKED_AT) or 1]
     if is_enclosed(cells):
         cells = pc.replace_substring_regex(cells, f"^(?:{ENCLOSED})$", r"[\1\2]")
-    pieces = split(cells, separator)
+    # Spark writes `[Sci Fi, Drama]`, and NumPy `[1 2]`.
+    phrases = matches(cells, r"""\[[^'"]*,[^'"]*\]""") & matches(cells, r".*[^,\s\[] +[^,\s\]].*")
+    pieces = split(cells, separator, bool(phrases.any()), REVISION)
     return pc.utf8_trim_whitespace(pieces.flatten()), list_lengths(pieces)
 
 

@@ -130,7 +130,7 @@ def _list_form(name: str, items: pa.Array, survey: Survey) -> str | None:
     cells = survey.sample[name].drop_null()
     if _is_stored(name, survey) or matches(cells, r"(?s)\[.*\]").all():
         free = [mark for mark in SEPARATORS if not pc.match_substring(items, mark).true_count]
-        return "stored:" + "".join(free) if _is_stored(name, survey) or free else None
+        return "stored:" + "".join(free)
     return "enclosed" if is_enclosed(cells) else None
 
 
