@@ -276,3 +276,17 @@ def test_the_sample_is_capped_in_bytes_and_long_cells_cost_few_rows(tmp_path, mo
     assert sum(cells.nbytes for cells in found.sample.values()) <= 400_000
     assert found.rows == 500 and len(found.positions) > 150 and found.positions[-1] > 450
     assert found.sample["a"].to_pylist() == list(map(str, found.positions))
+
+
+def test_any_file_may_declare_text_but_no_folder_does(tmp_path, random):
+    for price in range(30):
+        (folder := tmp_path / "log" / f"price={price}").mkdir(parents=True)
+        digits = random.integers(10000, 99999, 20).astype(str) if price else pa.nulls(20)
+        shade = pa.array([f"c{price}", "c"] * 10).dictionary_encode()
+        log(folder, "a.parquet", x=digits, shade=shade)
+    assert kinds(opened(tmp_path / "log")) == {
+        "price": ["number"],
+        "shade": ["id"],
+        "x": ["id"],
+        "y": ["number"],
+    }

@@ -1,7 +1,7 @@
 """Later files are read as the training files were, by the notation that the schema stored."""
 
 import json
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
 import pyarrow as pa
@@ -211,3 +211,12 @@ def test_lists_as_other_tools_print_them(tmp_path, cells, items):
     data = trained(tmp_path, cells, LIST)
     assert contents(data)["x"] == encoded(data.encoder, {"x": items})["x"] == items
     assert encoded(trained(tmp_path, pa.array(items), LIST).encoder, {"x": cells})["x"] == items
+
+
+def test_the_precision_of_a_type_makes_no_difference(tmp_path):
+    spans, clocks = [timedelta(seconds=1.125), timedelta(hours=1)], [time(7), time(7, 0, 0, 500000)]
+    data = trained(tmp_path, pa.array(spans, pa.duration("ns")), AS_IT_IS["x"])
+    assert contents(data)["x"] == encoded(data.encoder, {"x": spans})["x"] == [1.125, 3600]
+    encoder = trained(tmp_path, ["07:00:00", "07:00:00.5"], Feature()).encoder
+    for kind in (pa.time32("ms"), pa.time64("ns")):
+        assert encoded(encoder, {"x": pa.array(clocks, kind)})["x"] == ["07:00:00", "07:00:00.5"]

@@ -326,3 +326,14 @@ def test_small_files_keep_their_own_notation(log, convert, one, other, right):
     parsed = [values(chunk) for chunk in opened(log).chunks(["a"], Malformed(), trial=values)]
     assert [value for some in parsed for value in some] == right * 20
     assert len(parsed) < 10
+
+
+def test_categories_of_many_files_are_joined(log):
+    names = [[f"c{i}_{j}" for j in range(100)] for i in range(3)]
+    for i, some in enumerate(names):
+        cells = pd.Categorical(some, ordered=True)
+        pd.DataFrame({"c": cells, "y": [0, 1] * 50}).to_parquet(log / f"part{i}")
+    expected = {"c": [name for some in names for name in some]}
+    assert columns(opened(log), ["c"], trial=lambda chunk: None) == expected
+    table = pa.concat_tables(parquet.read_table(log / f"part{i}") for i in range(3))
+    assert columns(Source.of_frame(table, Reading()), ["c"]) == expected

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recsys.data.schema import Aspect, split_type
 from recsys.data.settings import Reading
@@ -75,7 +76,8 @@ class Chunk:
     def column(self, name: str) -> pa.Array:
         column = self.table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        return _without_unit(array) if self.notation.revision > 1 else array
 
     def slice(self, start: int, length: int) -> "Chunk":
         table = self.table.slice(start, length)
@@ -85,6 +87,16 @@ class Chunk:
         kept = np.flatnonzero(~bad)
         table = self.table.take(kept)
         return replace(self, table=table, locate=lambda row: self.locate(int(kept[row])))
+
+
+def _without_unit(cells: pa.Array) -> pa.Array:
+    """Durations as seconds and times of day as text, so that a type's precision doesn't show."""
+    if pa.types.is_duration(cells.type):
+        ticks = cells.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, 1000.0 ** ("s", "ms", "us", "ns").index(cells.type.unit))
+    if pa.types.is_time(cells.type):
+        return pc.replace_substring_regex(cells.cast(pa.string()), r"\.0*$|(\.\d*[1-9])0+$", r"\1")
+    return cells
 
 
 class BadCells(Exception):

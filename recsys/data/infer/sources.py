@@ -109,7 +109,8 @@ class Sources:
 
     def ignored(self) -> tuple[set[str], set[str]]:
         """The columns that `data.ignore` names, and the fields of the structs that it names."""
-        columns, inner = set(), set()
+        columns: set[str] = set()
+        inner: set[str] = set()
         sources = [self.log, *(side.source for side in self.sides)]
         for name in self.settings.ignore:
             structs = [it for source in sources if (it := source.fields_of(name)) is not None]

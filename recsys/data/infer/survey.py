@@ -87,11 +87,14 @@ def survey(
     sample = _Sample()
     bare: dict[str, Bare] = {}
     rows, hint = 0, None
-    chunks = source.chunks(columns, malformed, advance)
+    # Cells are only kept as text here, so any small files may share a chunk.
+    chunks = source.chunks(
+        columns, malformed, advance, trial=(lambda chunk: None) if whole else None
+    )
     for chunk in ahead(chunks) if whole else chunks:
         hint = hint or chunk.notation.decimal_hint
         for name, seen in values.items():
-            kind = _stored_as(chunk.table[name].type, source.first.is_typed and not rows)
+            kind = _stored_as(chunk.table[name].type)
             if kind and (kind == "list" or name not in stored):
                 stored[name] = kind
             if kind == "number" or chunk.notation.bare.get(name) == "fractions":
@@ -109,6 +112,8 @@ def survey(
     if not rows:
         skipped = f" that can be read. {malformed.example}" if malformed.count else "."
         raise UserError(f"{source.path} holds no rows{skipped}")
+    for name in source.declared_as_text():
+        stored.setdefault(name, "text")
     for name in source.first.categories:
         stored[name] = "category"
     table, positions = sample.thinned()
@@ -122,17 +127,14 @@ def survey(
     )
 
 
-def _stored_as(kind: pa.DataType, typed: bool) -> Stored | None:
-    """Strings say nothing unless the format is `typed`."""
+def _stored_as(kind: pa.DataType) -> Stored | None:
     if is_list(kind):
         return "list"
     if pa.types.is_dictionary(kind):
         return "category"
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return "time"
-    if is_number(kind):
-        return "number"
-    return "text" if typed and kind in (pa.string(), pa.large_string()) else None
+    return "number" if is_number(kind) or pa.types.is_duration(kind) else None
 
 
 def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:

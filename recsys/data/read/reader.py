@@ -61,8 +61,8 @@ class Reader:
     is_sparse = False
     """Whether a column that no row fills goes unnamed."""
     decimal_hint: str | None = None
-    is_typed = False
-    """Whether a column of strings says that its cells are text."""
+    text_columns: Sequence[str] = ()
+    """The columns that the file declares to be text, as against those that it has no type for."""
     categories: Sequence[str] = ()
     """The columns that the file declares to be categories, whatever their type."""
 

@@ -91,6 +91,11 @@ class Source:
         ]
         return set(self.names) & set().union(*found) if found else None
 
+    def declared_as_text(self) -> set[str]:
+        """The columns that some file stores with a type that says so."""
+        declared = {folded(n) for reader in self._readers.values() for n in reader.text_columns}
+        return {name for name in self.names if folded(name) in declared}
+
     def is_one_partition(self, name: str) -> bool:
         """Whether a column comes from folder names alone, and they all give it the same value."""
         values = (self._partitions.get(path, {}).get(folded(name)) for path in self._readers)

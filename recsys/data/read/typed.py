@@ -30,6 +30,7 @@ _FRAME = "The data frame"
 class _TypedReader(Reader):
     def __init__(self, columns: list[tuple[str, pa.DataType]], where: object) -> None:
         self.holders: list[str] = []
+        self.text_columns: list[str] = []
         self.oddities: dict[str, str] = {}
         self._where = where
         names = check_names((stored for stored, _ in columns), where)
@@ -53,6 +54,8 @@ class _TypedReader(Reader):
         """The columns that one of this type gives. Of two with one name, the outer one keeps it."""
         if pa.types.is_struct(kind) or pa.types.is_null(kind):
             self.holders.append(name)
+        if kind in (pa.string(), pa.large_string(), pa.string_view()):
+            self.text_columns.append(name)
         if pa.types.is_map(kind) or (is_list(kind) and pa.types.is_nested(kind.value_type)):
             what = "maps" if pa.types.is_map(kind) else "lists of structs or of lists"
             self.oddities[name] = (
@@ -77,7 +80,6 @@ class _TypedReader(Reader):
 
 class ParquetReader(_TypedReader):
     description = "Parquet"
-    is_typed = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -218,18 +220,24 @@ def _field(values: Any, keys: Keys) -> Any:
     return _field(inner, keys[1:])
 
 
-def _without_views(cells: Any) -> Any:
-    """Polars stores text as views, which most of Arrow's functions don't take."""
-    if cells.type == pa.string_view():
-        return cells.cast(pa.string())
-    if is_list(cells.type) and cells.type.value_type == pa.string_view():
-        return cells.cast(pa.list_(pa.string()))
-    return cells
+def _usual(kind: pa.DataType) -> pa.DataType:
+    """A type that Arrow's functions take, and whose pieces can be joined.
+
+    Polars stores text as views. pandas numbers categories with as few bits as one file needs.
+    """
+    if kind == pa.string_view():
+        return pa.string()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _usual(kind.value_type))
+    if is_list(kind) and (items := _usual(kind.value_type)) != kind.value_type:
+        return pa.list_(items)
+    return kind
 
 
 def _to_arrow(values: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _without_views(values)
+        kind = _usual(values.type)
+        return values if kind == values.type else values.cast(kind)
     if isinstance(values, str | Mapping):
         raise TypeError(f"{shorten(values)} is one value, not a column of them")
     try:
