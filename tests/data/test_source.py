@@ -337,3 +337,9 @@ def test_categories_of_many_files_are_joined(log):
     assert columns(opened(log), ["c"], trial=lambda chunk: None) == expected
     table = pa.concat_tables(parquet.read_table(log / f"part{i}") for i in range(3))
     assert columns(Source.of_frame(table, Reading()), ["c"]) == expected
+
+
+def test_json_lines_under_prose_are_named(log):
+    source = opened(write(log / "a", "The rows:\n```json\n" + jsonl({"y": 1}) + "```\n"))
+    with pytest.raises(UserError, match=r"line 1, .* JSON Lines, which allows no plain text"):
+        columns(source)

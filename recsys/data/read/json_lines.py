@@ -72,6 +72,7 @@ class JsonLinesReader(LineReader):
         self._fields: dict[str, set[str]] = defaultdict(set)
         """For each key that holds an object, the columns that come of it."""
         self._filled: set[str] = set()
+        self._seen: set[tuple[tuple[str, ...], type]] = set()
         keys: dict[str, None] = {}
         # A key may first appear on any line.
         for first, block in file.blocks(LINE_BLOCK_BYTES):
@@ -81,7 +82,9 @@ class JsonLinesReader(LineReader):
             self.names = check_names(keys, file.path)
         if not keys:
             raise UserError(f"{file.path} is not JSON Lines: no line holds one whole object.")
+        self._seen.clear()
         nulls = keys.keys() - self._filled
+        self._filled.clear()
         self.holders = sorted({*self._fields, *nulls})
         absent = {key for key in nulls if keys.keys() & self.fields_of(key) - {key}}
         self.names = check_names((key for key in keys if key not in absent), file.path)
@@ -90,15 +93,12 @@ class JsonLinesReader(LineReader):
         """The columns of a line. Notes what is amiss with them."""
         names: dict[str, None] = {}
         for name, path, value in self._values(text, _TYPED_DECODER):
-            for depth in range(1, len(path) + (value == {})):
-                self._fields[".".join(path[:depth]).strip()].add(name)
+            # One value of each type tells all, but lists differ in their items.
+            if (path, type(value)) not in self._seen or isinstance(value, list):
+                self._seen.add((path, type(value)))
+                self._note_type(name, path, value)
             if value == {}:
                 continue
-            if value is not None:
-                self._filled.add(name)
-            bare = bare_numbers_in(value if isinstance(value, list) else [value])
-            if bare and self._bare.get(name) != "fractions":
-                self._bare[name] = bare
             if name in names:
                 self._collisions.setdefault(name, line)
             elif isinstance(value, list) and any(isinstance(it, dict | list) for it in value):
@@ -109,6 +109,15 @@ class JsonLinesReader(LineReader):
                 )
             names[name] = None
         return names
+
+    def _note_type(self, name: str, path: tuple[str, ...], value: Any) -> None:
+        for depth in range(1, len(path) + (value == {})):
+            self._fields[".".join(path[:depth]).strip()].add(name)
+        if value not in (None, {}):
+            self._filled.add(name)
+        bare = bare_numbers_in(value if isinstance(value, list) else [value])
+        if bare and self._bare.get(name) != "fractions":
+            self._bare[name] = bare
 
     def fields_of(self, holder: str) -> set[str]:
         return self._fields.get(holder, set())
@@ -141,8 +150,11 @@ class JsonLinesReader(LineReader):
             return list(_flatten(row))
         except json.JSONDecodeError as error:
             why = error.msg
-            if note := re.match(_NOTE, text):
-                what = "Markdown fence" if note["fence"] else "comment"
+            note = re.match(_NOTE, text)
+            if note or not text[: error.pos].strip():
+                what = (
+                    "plain text" if not note else "Markdown fence" if note["fence"] else "comment"
+                )
                 why = f"the file is JSON Lines, which allows no {what}; remove this line"
             raise ValueError(f"column {error.colno}: not valid JSON ({why})") from None
         except UnicodeEncodeError:

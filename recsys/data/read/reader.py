@@ -23,6 +23,7 @@ MOST_CELLS = 2**24
 # What pandas, Dask and readr call an index that has no name.
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 _MOST_NAMED = 5
+_FRACTIONS, _WHOLE = (float, np.floating, Decimal), (int, np.integer)
 folded = lru_cache(2**15)(fold)
 
 
@@ -171,9 +172,9 @@ def _spread(cells: dict[int, Any], rows: int) -> pa.Array:
 def bare_numbers_in(values: Iterable[Any]) -> Bare | None:
     found: Bare | None = None
     for value in values:
-        if isinstance(value, float | np.floating | Decimal) and not math.isnan(value):
+        if isinstance(value, _FRACTIONS) and not math.isnan(value):
             return "fractions"
-        if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        if isinstance(value, _WHOLE) and not isinstance(value, bool):
             found = "whole"
     return found
 
