@@ -1,7 +1,7 @@
 """Later files are read as the training files were, by the notation that the schema stored."""
 
 import json
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
 import pyarrow as pa
@@ -161,3 +161,62 @@ def test_an_encoder_with_no_notation_reads_each_cell_alone(tmp_path):
 def test_a_json_number_has_a_decimal_point(tmp_path):
     encoder = trained(tmp_path, ["1,5", "2,25"], AS_IT_IS["x"]).encoder
     assert encoded(encoder, write(tmp_path / "new.jsonl", '{"x": 1.125}\n'))["x"] == [1.125]
+
+
+@pytest.mark.parametrize("rows", [1, 5000])
+@pytest.mark.parametrize("decimal", [None, "comma"])
+def test_unquoted_json_numbers_are_numbers(tmp_path, decimal, rows):
+    path = write(tmp_path / "log.csv", "x;q;z;p;y\n1,5;1,5;02134;1.50;0\n2,5;2,5;10001;2.25;1\n")
+    features = AS_IT_IS | {"q": AS_IT_IS["x"]}
+    encoder = prepared(path, features=features, ids=("z", "p"), decimal=decimal).encoder
+    last = {"x": 1.125, "q": "1,125", "z": 2134, "p": 1.5}
+    given = [dict.fromkeys(last, "")] * rows + [last]
+    later = write(tmp_path / "new.jsonl", "".join(json.dumps(row) + "\n" for row in given))
+    for source in (later, given):
+        found = encoded(encoder, source)
+        assert [found[name][-1] for name in last] == [1.125, 1.125, "02134", "1.50"]
+
+
+def test_a_json_side_table_beside_a_log_with_decimal_commas(tmp_path):
+    side = write(tmp_path / "side.jsonl", '{"item": 7, "x": 1.125}\n{"item": 123, "x": 2.5}\n')
+    path = write(tmp_path / "log.csv", "item;z;y\n007;0,5;0\n123;1,5;1\n")
+    data = prepared(path, joins=(Join(side, "item"),), features=AS_IT_IS, decimal="comma")
+    assert contents(data)["x"] == [1.125, 2.5]
+
+
+@pytest.mark.parametrize(
+    "later",
+    ["x,z,y\n1.125,0.5,0\n2.375,1,1\n", '{"x": 1.125, "y": 0}\n{"x": 2.375, "y": 1}\n'],
+)
+def test_a_warm_start_reads_a_file_as_scoring_does(tmp_path, later):
+    previous = trained(tmp_path, ["1,5", "2,5"], AS_IT_IS["x"]).encoder
+    path = write(tmp_path / "later", later)
+    data = prepared(path, previous, features=AS_IT_IS)
+    assert contents(data)["x"] == encoded(previous, path)["x"] == [1.125, 2.375]
+    assert data.encoder.transforms.schema.notation == previous.transforms.schema.notation
+
+
+@pytest.mark.parametrize(
+    ("cells", "items"),
+    [
+        (["[Sci Fi, War]", "[Sci Fi]"], [["Sci Fi", "War"], ["Sci Fi"]]),
+        (["[a b]", "[b]"], [["a", "b"], ["b"]]),
+        (["['Sci Fi' 'War']", "['War']"], [["Sci Fi", "War"], ["War"]]),
+        ([json.dumps(["Zürich", 'a"b']), json.dumps(["東京"])], [["Zürich", 'a"b'], ["東京"]]),
+        (["[np.int64(30), np.int64(7)]", "[np.str_('a')]"], [["30", "7"], ["a"]]),
+        (["{'a', 'b'}", "set()"], [["a", "b"], []]),
+    ],
+)
+def test_lists_as_other_tools_print_them(tmp_path, cells, items):
+    data = trained(tmp_path, cells, LIST)
+    assert contents(data)["x"] == encoded(data.encoder, {"x": items})["x"] == items
+    assert encoded(trained(tmp_path, pa.array(items), LIST).encoder, {"x": cells})["x"] == items
+
+
+def test_the_precision_of_a_type_makes_no_difference(tmp_path):
+    spans, clocks = [timedelta(seconds=1.125), timedelta(hours=1)], [time(7), time(7, 0, 0, 500000)]
+    data = trained(tmp_path, pa.array(spans, pa.duration("ns")), AS_IT_IS["x"])
+    assert contents(data)["x"] == encoded(data.encoder, {"x": spans})["x"] == [1.125, 3600]
+    encoder = trained(tmp_path, ["07:00:00", "07:00:00.5"], Feature()).encoder
+    for kind in (pa.time32("ms"), pa.time64("ns")):
+        assert encoded(encoder, {"x": pa.array(clocks, kind)})["x"] == ["07:00:00", "07:00:00.5"]

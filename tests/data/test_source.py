@@ -169,6 +169,43 @@ def test_a_struct_can_be_ignored_as_a_whole(log):
     assert list(contents(data)) == ["device_id", "y"]
 
 
+def nested(path, rows):
+    if path.suffix == ".jsonl":
+        return write(path, jsonl(*rows))
+    parquet.write_table(pa.Table.from_pylist(rows), path)
+    return str(path)
+
+
+DEVICES = [
+    {"u": f"u{i % 30}", "d": {"os": "ab"[i % 2], "v": {"m": f"m{i % 7}"}}, "y": i % 3 % 2}
+    for i in range(210)
+]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("more", [[], [{"u": "u1", "d": None, "y": 0}]])
+def test_objects_are_ignored_as_structs_are(log, name, more):
+    path = nested(log / name, DEVICES + more)
+    assert opened(path).names == ["u", "d.os", "d.v.m", "y"]
+    assert list(contents(prepared(path, ignore=("d",)))) == ["u", "y"]
+    assert list(contents(prepared(path, ignore=("d.v",)))) == ["d_os", "u", "y"]
+    assert list(contents(prepared(path, ignore=("d",), ids=("d.os",)))) == ["d_os", "u", "y"]
+    held = [contents(prepared(path, split="stable", ignore=it), "test") for it in ((), ("d",))]
+    assert held[0]["u"] == held[1]["u"]
+
+
+@pytest.mark.parametrize("fewest", [0, 2**30])
+@pytest.mark.parametrize(("cell", "system"), [(None, None), ({}, None), ({"os": "a"}, "a")])
+def test_an_object_may_lack_its_fields(log, monkeypatch, fewest, cell, system):
+    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", fewest)
+    source = opened(write(log / "a", jsonl({"u": "u1", "d": cell})))
+    assert columns(source, ["d.os", "d.v.m"]) == {"d.os": [system], "d.v.m": [None]}
+    assert "missing values" in source.warnings[0]
+    source = opened(write(log / "a", jsonl({"d": None}, {"d": "phone"})))
+    with pytest.raises(UserError, match=r"no column 'd\.os'"):
+        columns(source, ["d.os"])
+
+
 def test_columns_that_give_no_feature_are_named(log):
     maps = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int64()))
     cells = {"m": maps, "seen": [[{"item": 1}]], "a": [{"b": 1, "c": 2}], "a.b": [3]}
@@ -289,3 +326,20 @@ def test_small_files_keep_their_own_notation(log, convert, one, other, right):
     parsed = [values(chunk) for chunk in opened(log).chunks(["a"], Malformed(), trial=values)]
     assert [value for some in parsed for value in some] == right * 20
     assert len(parsed) < 10
+
+
+def test_categories_of_many_files_are_joined(log):
+    names = [[f"c{i}_{j}" for j in range(100)] for i in range(3)]
+    for i, some in enumerate(names):
+        cells = pd.Categorical(some, ordered=True)
+        pd.DataFrame({"c": cells, "y": [0, 1] * 50}).to_parquet(log / f"part{i}")
+    expected = {"c": [name for some in names for name in some]}
+    assert columns(opened(log), ["c"], trial=lambda chunk: None) == expected
+    table = pa.concat_tables(parquet.read_table(log / f"part{i}") for i in range(3))
+    assert columns(Source.of_frame(table, Reading()), ["c"]) == expected
+
+
+def test_json_lines_under_prose_are_named(log):
+    source = opened(write(log / "a", "The rows:\n```json\n" + jsonl({"y": 1}) + "```\n"))
+    with pytest.raises(UserError, match=r"line 1, .* JSON Lines, which allows no plain text"):
+        columns(source)

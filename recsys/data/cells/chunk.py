@@ -4,9 +4,11 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recsys.data.schema import Aspect, split_type
 from recsys.data.settings import Reading
@@ -16,6 +18,8 @@ MAX_LINE_BYTES = 16 * 2**20
 MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 100_000
 CHUNK_ROWS = 65_536
+
+Bare = Literal["whole", "fractions"]
 
 
 @dataclass
@@ -29,8 +33,8 @@ class Notation:
     """Decimal marks and date orders, by column."""
     elsewhere: dict[str, str] = field(default_factory=dict)
     """What other files of the data set showed; it settles cells that are ambiguous here."""
-    bare_numbers: bool = False
-    """Whether the format has its own way to write a number, as JSON has."""
+    bare: Mapping[str, Bare] = field(default_factory=dict)
+    """The columns whose text stands for typed numbers, as that of JSON's unquoted ones does."""
 
     @property
     def revision(self) -> int:
@@ -39,6 +43,11 @@ class Notation:
     def settled(self, aspect: Aspect, column: str) -> str | None:
         """One entry of the schema's notation."""
         return self.elsewhere.get(f"{aspect} of {column}")
+
+    def fixed_mark(self, column: str) -> str | None:
+        """The decimal mark that the column's type leaves, or else the one that is set."""
+        typed = self.bare.get(column) == "fractions" and self.revision > 1
+        return "point" if typed else self.reading.decimal
 
     def learn(self, key: str, value: str) -> None:
         self.learned[key] = value
@@ -67,7 +76,8 @@ class Chunk:
     def column(self, name: str) -> pa.Array:
         column = self.table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        return _without_unit(array) if self.notation.revision > 1 else array
 
     def slice(self, start: int, length: int) -> "Chunk":
         table = self.table.slice(start, length)
@@ -77,6 +87,16 @@ class Chunk:
         kept = np.flatnonzero(~bad)
         table = self.table.take(kept)
         return replace(self, table=table, locate=lambda row: self.locate(int(kept[row])))
+
+
+def _without_unit(cells: pa.Array) -> pa.Array:
+    """Durations as seconds and times of day as text, so that a type's precision doesn't show."""
+    if pa.types.is_duration(cells.type):
+        ticks = cells.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, 1000.0 ** ("s", "ms", "us", "ns").index(cells.type.unit))
+    if pa.types.is_time(cells.type):
+        return pc.replace_substring_regex(cells.cast(pa.string()), r"\.0*$|(\.\d*[1-9])0+$", r"\1")
+    return cells
 
 
 class BadCells(Exception):

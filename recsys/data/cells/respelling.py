@@ -22,8 +22,8 @@ from recsys.data.cells.values import (
 )
 
 ISO_TIME = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)?)?"
-ENCLOSED = r"\{([^{}:]*)\}|\(([^():]*)\)"
-"""A list as SQL writes an array, or Python a tuple."""
+ENCLOSED = r"\{([^{}:]*)\}|(?:set)?\(([^():]*)\)"
+"""A list as SQL writes an array, or Python a tuple or a set."""
 _SHORTER_TIMES = (
     ("T", " "),
     (r"(?:Z|\+00:?00)$", ""),
@@ -39,6 +39,7 @@ def column_ids(cells: pa.Array, column: str, notation: Notation) -> pa.Dictionar
 
 def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     ids = spell_ids(cells, notation)
+    numeric = is_number(cells.type) or column in notation.bare
     match (notation.settled("ids", column) or "").split():
         case ["booleans", *words]:
             place = pc.index_in(ids, pa.array(["false", "true", "0", "1"]))
@@ -49,9 +50,9 @@ def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
                 short = pc.replace_substring_regex(short, pattern, replacement)
             return pc.if_else(matches(ids, ISO_TIME), short, ids)
         # Text is exact, but a number can't hold the zeros that it was written with.
-        case ["digits", width] if is_number(cells.type):
+        case ["digits", width] if numeric:
             return pc.if_else(matches(ids, r"\d+"), pc.utf8_lpad(ids, int(width), "0"), ids)
-        case ["places", places] if is_number(cells.type):
+        case ["places", places] if numeric:
             for short_by in range(1, int(places)):
                 fraction = rf"(\.\d{{{int(places) - short_by}}})$"
                 ids = pc.replace_substring_regex(ids, fraction, r"\1" + "0" * short_by)
@@ -61,7 +62,9 @@ def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
 def id_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
     """Padding becomes missing ids, which keep their places beside their weights."""
     cells = with_separator(cells, column, separator, notation)
-    found = lists(cells, separator, notation, lambda items: _respelled(items, column, notation))
+    stored, _, free = (notation.settled("lists", column) or "").partition(":")
+    phrases = stored == "stored" and " " not in free
+    found = lists(cells, separator, notation, lambda it: _respelled(it, column, notation), phrases)
     if (padding := notation.settled("padding", column)) is None:
         return found
     items = found.flatten()

@@ -58,11 +58,14 @@ def settle_notation(
             aspects["padding"] = str(padding)
             if padding == "none":
                 del aspects["padding"]
-    marked = {name: aspects for name, aspects in notation.items() if "mark" in aspects}
+    marked = {
+        name: aspects
+        for name, aspects in notation.items()
+        if "mark" in aspects and not find_column(name, known)
+    }
     shown = {aspects["mark"].split()[0] for aspects in marked.values()}
     for name, aspects in marked.items():
-        file = surveys[name].notation
-        beside = {*shown, file.decimal_hint, "point" if file.bare_numbers else None}
+        beside = {*shown, surveys[name].notation.decimal_hint}
         if aspects["mark"] in beside and (others := beside - {aspects["mark"], None}):
             aspects["mark"] += f" beside {others.pop()}"
     usable = padding is None or any(field.kind == "list" for field in fields)
@@ -127,7 +130,7 @@ def _list_form(name: str, items: pa.Array, survey: Survey) -> str | None:
     cells = survey.sample[name].drop_null()
     if _is_stored(name, survey) or matches(cells, r"(?s)\[.*\]").all():
         free = [mark for mark in SEPARATORS if not pc.match_substring(items, mark).true_count]
-        return "stored:" + "".join(free) if _is_stored(name, survey) or free else None
+        return "stored:" + "".join(free)
     return "enclosed" if is_enclosed(cells) else None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import BadCells, Malformed, Notation
+from recsys.data.cells.chunk import BadCells, Bare, Malformed, Notation
 from recsys.data.cells.values import flags, is_list, is_number, list_lengths, offsets_of, text
 from recsys.data.prefetch import ahead
 from recsys.data.read.source import Source
@@ -85,14 +85,20 @@ def survey(
     values: dict[str, set[str | None]] = {name: set() for name in columns}
     stored: dict[str, Stored] = {}
     sample = _Sample()
-    rows, hint, bare = 0, None, False
-    chunks = source.chunks(columns, malformed, advance)
+    bare: dict[str, Bare] = {}
+    rows, hint = 0, None
+    # Cells are only kept as text here, so any small files may share a chunk.
+    chunks = source.chunks(
+        columns, malformed, advance, trial=(lambda chunk: None) if whole else None
+    )
     for chunk in ahead(chunks) if whole else chunks:
-        hint, bare = hint or chunk.notation.decimal_hint, bare or chunk.notation.bare_numbers
+        hint = hint or chunk.notation.decimal_hint
         for name, seen in values.items():
-            kind = _stored_as(chunk.table[name].type, source.first.is_typed and not rows)
+            kind = _stored_as(chunk.table[name].type)
             if kind and (kind == "list" or name not in stored):
                 stored[name] = kind
+            if kind == "number" or chunk.notation.bare.get(name) == "fractions":
+                bare[name] = "fractions"
             if len(seen) < 2:
                 seen.update(pc.unique(_as_text(chunk.column(name), chunk.notation))[:2].to_pylist())
         here = np.arange(rows, rows + len(chunk))
@@ -106,6 +112,8 @@ def survey(
     if not rows:
         skipped = f" that can be read. {malformed.example}" if malformed.count else "."
         raise UserError(f"{source.path} holds no rows{skipped}")
+    for name in source.declared_as_text():
+        stored.setdefault(name, "text")
     for name in source.first.categories:
         stored[name] = "category"
     table, positions = sample.thinned()
@@ -115,21 +123,18 @@ def survey(
         positions,
         {name for name, seen in values.items() if len(seen) < 2},
         stored,
-        Notation(source.reading, hint, elsewhere=source.spellings, bare_numbers=bare),
+        Notation(source.reading, hint, elsewhere=source.spellings, bare=bare),
     )
 
 
-def _stored_as(kind: pa.DataType, typed: bool) -> Stored | None:
-    """Strings say nothing unless the format is `typed`."""
+def _stored_as(kind: pa.DataType) -> Stored | None:
     if is_list(kind):
         return "list"
     if pa.types.is_dictionary(kind):
         return "category"
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return "time"
-    if is_number(kind):
-        return "number"
-    return "text" if typed and kind in (pa.string(), pa.large_string()) else None
+    return "number" if is_number(kind) or pa.types.is_duration(kind) else None
 
 
 def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:

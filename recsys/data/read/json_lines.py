@@ -6,6 +6,7 @@ gets the malformed lines, to say where the fault is, and those that DuckDB would
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,15 +15,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Chunk, Malformed, check_names
-from recsys.data.cells.values import flags, is_list
+from recsys.data.cells.chunk import Bare, Chunk, Malformed, check_names
+from recsys.data.cells.values import flags, is_list, list_lengths, ranges
 from recsys.data.engine import select
 from recsys.data.read.lines import TextFile
-from recsys.data.read.reader import LINE_BLOCK_BYTES, LineReader, Remarks, as_text, text_column
+from recsys.data.read.reader import (
+    LINE_BLOCK_BYTES,
+    LineReader,
+    Remarks,
+    as_text,
+    bare_numbers_in,
+    text_column,
+)
 from recsys.errors import UserError
 
 # Numbers stay text, so that no id is rounded.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+# For telling types. Python refuses to convert a very long integer, and any will do.
+_TYPED_DECODER = json.JSONDecoder(parse_int=len, parse_constant=str)
 _ODD = -1
 # DuckDB searches a line anew for each key, so on wider files Python is faster.
 _MOST_COLUMNS = 200
@@ -51,13 +61,18 @@ def is_json_lines(start: str) -> bool:
 
 class JsonLinesReader(LineReader):
     description = "JSON Lines"
-    is_sparse = bare_numbers = True
+    is_sparse = True
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file)
         self.oddities: dict[str, str] = {}
         self._collisions: dict[str, int] = {}
         """For a name that two keys of one object give, the first such line."""
+        self._bare: dict[str, Bare] = {}
+        self._fields: dict[str, set[str]] = defaultdict(set)
+        """For each key that holds an object, the columns that come of it."""
+        self._filled: set[str] = set()
+        self._seen: set[tuple[tuple[str, ...], type]] = set()
         keys: dict[str, None] = {}
         # A key may first appear on any line.
         for first, block in file.blocks(LINE_BLOCK_BYTES):
@@ -67,11 +82,23 @@ class JsonLinesReader(LineReader):
             self.names = check_names(keys, file.path)
         if not keys:
             raise UserError(f"{file.path} is not JSON Lines: no line holds one whole object.")
+        self._seen.clear()
+        nulls = keys.keys() - self._filled
+        self._filled.clear()
+        self.holders = sorted({*self._fields, *nulls})
+        absent = {key for key in nulls if keys.keys() & self.fields_of(key) - {key}}
+        self.names = check_names((key for key in keys if key not in absent), file.path)
 
     def _examine(self, text: str, line: int) -> dict[str, None]:
         """The columns of a line. Notes what is amiss with them."""
         names: dict[str, None] = {}
-        for name, _, value in self._values(text):
+        for name, path, value in self._values(text, _TYPED_DECODER):
+            # One value of each type tells all, but lists differ in their items.
+            if (path, type(value)) not in self._seen or isinstance(value, list):
+                self._seen.add((path, type(value)))
+                self._note_type(name, path, value)
+            if value == {}:
+                continue
             if name in names:
                 self._collisions.setdefault(name, line)
             elif isinstance(value, list) and any(isinstance(it, dict | list) for it in value):
@@ -83,6 +110,21 @@ class JsonLinesReader(LineReader):
             names[name] = None
         return names
 
+    def _note_type(self, name: str, path: tuple[str, ...], value: Any) -> None:
+        for depth in range(1, len(path) + (value == {})):
+            self._fields[".".join(path[:depth]).strip()].add(name)
+        if value not in (None, {}):
+            self._filled.add(name)
+        bare = bare_numbers_in(value if isinstance(value, list) else [value])
+        if bare and self._bare.get(name) != "fractions":
+            self._bare[name] = bare
+
+    def fields_of(self, holder: str) -> set[str]:
+        return self._fields.get(holder, set())
+
+    def bare_numbers(self, name: str) -> Bare | None:
+        return self._bare.get(name)
+
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         for name in filter(self._collisions.__contains__, names):
             raise UserError(
@@ -93,11 +135,14 @@ class JsonLinesReader(LineReader):
         return super().chunks(names, malformed, remarks)
 
     def parse(self, text: str) -> dict[str, Any]:
-        return {name: as_text(value) for name, _, value in self._values(text)}
+        values = self._values(text, _DECODER)
+        return {name: as_text(value) for name, _, value in values if value != {}}
 
-    def _values(self, text: str) -> list[tuple[str, tuple[str, ...], Any]]:
+    def _values(
+        self, text: str, decoder: json.JSONDecoder
+    ) -> list[tuple[str, tuple[str, ...], Any]]:
         try:
-            row = _DECODER.decode(text)
+            row = decoder.decode(text)
             if "\\ud" in text or "\\uD" in text:
                 json.dumps(row, ensure_ascii=False).encode()
             if not isinstance(row, dict):
@@ -105,8 +150,11 @@ class JsonLinesReader(LineReader):
             return list(_flatten(row))
         except json.JSONDecodeError as error:
             why = error.msg
-            if note := re.match(_NOTE, text):
-                what = "Markdown fence" if note["fence"] else "comment"
+            note = re.match(_NOTE, text)
+            if note or not text[: error.pos].strip():
+                what = (
+                    "plain text" if not note else "Markdown fence" if note["fence"] else "comment"
+                )
                 why = f"the file is JSON Lines, which allows no {what}; remove this line"
             raise ValueError(f"column {error.colno}: not valid JSON ({why})") from None
         except UnicodeEncodeError:
@@ -138,7 +186,7 @@ class JsonLinesReader(LineReader):
 
     def _layout(self, lines: pa.Array) -> tuple[dict[str, tuple[str, ...]], set[str], np.ndarray]:
         """The keys that lead to each column, the columns with lists, and the lines that agree."""
-        shapes = _shapes(lines)
+        shapes = _shapes(lines, _structures(lines))
         paths: dict[str, tuple[str, ...]] = {}
         lists = set()
         odd = [_ODD]
@@ -157,20 +205,34 @@ def _split(block: bytes) -> pa.Array:
 
 
 def _telling(block: bytes) -> Iterable[tuple[int, str]]:
-    """Lines that between them show all keys of a block, each after its row."""
+    """Lines that between them show all of a block's keys and their types, each after its row."""
     if len(block) < _FEWEST_BYTES:
         return enumerate(block[:-1].decode().split("\n"))
     lines = _split(block)
-    shapes = _shapes(lines)
-    rows = np.union1d(_examples(shapes), np.flatnonzero(shapes == _ODD))
+    structures = _structures(lines)
+    shapes = _shapes(lines, structures)
+    rows = _examples(np.where(shapes == _ODD, _ODD, structures.indices.fill_null(_ODD)))
+    # Types combine in many ways, but one line for each type in each place of a shape is enough.
+    pieces = pc.split_pattern(structures.take(rows).dictionary_decode(), ",")
+    lengths = list_lengths(pieces)
+    rows = np.repeat(rows, lengths)
+    places = ranges(np.zeros_like(lengths), lengths)
+    kinds = pieces.flatten().dictionary_encode().indices
+    typed = pa.table({"shape": shapes[rows], "place": places, "kind": kinds, "row": rows})
+    firsts = typed.group_by(["shape", "place", "kind"]).aggregate([("row", "min")])["row_min"]
+    rows = np.union1d(firsts.to_numpy(), np.flatnonzero(shapes == _ODD))
     return zip(rows.tolist(), lines.take(rows).to_pylist(), strict=True)
 
 
-def _shapes(lines: pa.Array) -> np.ndarray:
-    """A number shared by the lines with the same keys and lists, or `_ODD` for Python's lines."""
+def _structures(lines: pa.Array) -> pa.DictionaryArray:
+    """Each line with types in the place of its values, or null where DuckDB can't be trusted."""
     strict = pc.if_else(pc.match_substring_regex(lines, _LAX), None, lines)
     sql = "SELECT CASE WHEN json_valid(text) THEN json_structure(text) END FROM given"
-    coded = select(sql, strict)[0].combine_chunks().cast(pa.string()).dictionary_encode()
+    return select(sql, strict)[0].combine_chunks().cast(pa.string()).dictionary_encode()
+
+
+def _shapes(lines: pa.Array, coded: pa.DictionaryArray) -> np.ndarray:
+    """A number shared by the lines with the same keys and lists, or `_ODD` for Python's lines."""
     found = coded.dictionary
     flat = flags(pc.starts_with(found, "{"))
     flat &= ~flags(pc.match_substring_regex(found, _LIST_OF_MORE_THAN_VALUES))
@@ -207,10 +269,10 @@ def _extract(
 def _flatten(
     row: dict[str, Any], path: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    """Each value, after its column's name and the keys that lead to it."""
+    """Each value or empty object, after its column's name and the keys that lead to it."""
     for key, value in row.items():
         keys = (*path, key)
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             yield from _flatten(value, keys)
         else:
             yield ".".join(keys).strip(), keys, value

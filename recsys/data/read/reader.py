@@ -1,9 +1,11 @@
 """What every reader offers, and the base of those with one row on each line."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import Chunk, Malformed, find_column, fold
+from recsys.data.cells.chunk import Bare, Chunk, Malformed, find_column, fold
 from recsys.data.read.lines import TextFile
 
 LINE_BLOCK_BYTES = 4 * 2**20
@@ -21,6 +23,7 @@ MOST_CELLS = 2**24
 # What pandas, Dask and readr call an index that has no name.
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 _MOST_NAMED = 5
+_FRACTIONS, _WHOLE = (float, np.floating, Decimal), (int, np.integer)
 folded = lru_cache(2**15)(fold)
 
 
@@ -53,16 +56,14 @@ class Reader:
     names: list[str]
     """The columns on offer."""
     holders: Sequence[str] = ()
-    """Columns whose cells hold named fields. They can be read whole, though not on offer."""
+    """Columns whose cells hold named fields, or are all null and so might."""
     oddities: Mapping[str, str] = MappingProxyType({})
     """For a column that isn't read as the user may expect, a sentence that says so."""
     is_sparse = False
     """Whether a column that no row fills goes unnamed."""
     decimal_hint: str | None = None
-    bare_numbers = False
-    """Whether the format's own numbers arrive as text, and so have a decimal point."""
-    is_typed = False
-    """Whether a column of strings says that its cells are text."""
+    text_columns: Sequence[str] = ()
+    """The columns that the file declares to be text, as against those that it has no type for."""
     categories: Sequence[str] = ()
     """The columns that the file declares to be categories, whatever their type."""
 
@@ -73,10 +74,15 @@ class Reader:
         """How far `chunks` has come, when it has given so many rows."""
         return 1.0
 
+    def bare_numbers(self, name: str) -> Bare | None:
+        """Which typed numbers a column holds, if they arrive as text."""
+        return None
+
     def index_columns(self) -> list[str]:
         return list(filter(_INDEX_NAME.fullmatch, self.names))
 
     def fields_of(self, holder: str) -> set[str]:
+        """The columns that a holder's cells give."""
         return set()
 
     def find(self, name: str) -> str | None:
@@ -85,7 +91,7 @@ class Reader:
 
     @cached_property
     def _alike(self) -> dict[str, list[str]]:
-        return _by_folded_name((*self.names, *self.holders))
+        return _by_folded_name(tuple(self.names))
 
 
 @lru_cache(16)
@@ -161,6 +167,16 @@ def _spread(cells: dict[int, Any], rows: int) -> pa.Array:
     places = np.full(rows, -1, np.int32)
     places[list(cells)] = np.arange(len(cells))
     return values.take(pa.array(places, mask=places < 0))
+
+
+def bare_numbers_in(values: Iterable[Any]) -> Bare | None:
+    found: Bare | None = None
+    for value in values:
+        if isinstance(value, _FRACTIONS) and not math.isnan(value):
+            return "fractions"
+        if isinstance(value, _WHOLE) and not isinstance(value, bool):
+            found = "whole"
+    return found
 
 
 def as_text(value: Any) -> Any:

@@ -82,12 +82,19 @@ class Source:
             n: path for n, path in self._stored_names().items() if folded(n) not in known
         }
 
-    def keep_whole(self, names: Collection[str]) -> None:
-        """Offer the structs among `names` in the place of their fields."""
-        for name in filter(None, map(self.first.find, names)):
-            if name in self.first.holders and name not in self.names:
-                fields = self.first.fields_of(name)
-                self.names = [*(it for it in self.names if it not in fields), name]
+    def fields_of(self, name: str) -> set[str] | None:
+        """The columns that come of a struct or JSON object, or None where no file has one."""
+        found = [
+            reader.fields_of(holder)
+            for reader in self._readers.values()
+            if (holder := find_column(name, reader.holders))
+        ]
+        return set(self.names) & set().union(*found) if found else None
+
+    def declared_as_text(self) -> set[str]:
+        """The columns that some file stores with a type that says so."""
+        declared = {folded(n) for reader in self._readers.values() for n in reader.text_columns}
+        return {name for name in self.names if folded(name) in declared}
 
     def is_one_partition(self, name: str) -> bool:
         """Whether a column comes from folder names alone, and they all give it the same value."""
@@ -137,12 +144,12 @@ class Source:
         """Each chunk, and whether it is a whole file."""
         matched = {path: self._match(names, optional, path, remarks) for path in self._readers}
         for done, (path, reader) in enumerate(self._readers.items()):
-            notation = Notation(
-                self.reading,
-                reader.decimal_hint,
-                elsewhere=self.spellings,
-                bare_numbers=reader.bare_numbers,
-            )
+            bare = {
+                name: kind
+                for name, own in zip(names, matched[path], strict=True)
+                if own and (kind := reader.bare_numbers(own))
+            }
+            notation = Notation(self.reading, reader.decimal_hint, {}, self.spellings, bare)
             # Some column has to be read, to count the rows.
             stored = list(dict.fromkeys(filter(None, matched[path]))) or reader.names[:1]
             rows, perhaps_all = 0, None

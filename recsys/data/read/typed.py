@@ -10,9 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, shorten
+from recsys.data.cells.chunk import (
+    CHUNK_ROWS,
+    Bare,
+    Chunk,
+    Malformed,
+    check_names,
+    find_column,
+    shorten,
+)
 from recsys.data.cells.values import is_list
-from recsys.data.read.reader import Reader, Remarks, as_text, text_column
+from recsys.data.read.reader import Reader, Remarks, as_text, bare_numbers_in, text_column
 from recsys.errors import UserError
 
 Keys = tuple[str, ...]
@@ -22,6 +30,7 @@ _FRAME = "The data frame"
 class _TypedReader(Reader):
     def __init__(self, columns: list[tuple[str, pa.DataType]], where: object) -> None:
         self.holders: list[str] = []
+        self.text_columns: list[str] = []
         self.oddities: dict[str, str] = {}
         self._where = where
         names = check_names((stored for stored, _ in columns), where)
@@ -32,6 +41,11 @@ class _TypedReader(Reader):
         offered = [self._offer(name, kind) for name, (_, kind) in zip(names, columns, strict=True)]
         self.names = check_names((name for some in offered for name in some), where)
 
+    def find(self, name: str) -> str | None:
+        """A struct can be read whole too, though it is not on offer."""
+        whole = name if name in self._keys else None
+        return whole or super().find(name) or find_column(name, self.holders)
+
     def fields_of(self, holder: str) -> set[str]:
         outer = self._keys[holder]
         return {name for name, keys in self._keys.items() if keys[: len(outer)] == outer}
@@ -40,6 +54,8 @@ class _TypedReader(Reader):
         """The columns that one of this type gives. Of two with one name, the outer one keeps it."""
         if pa.types.is_struct(kind) or pa.types.is_null(kind):
             self.holders.append(name)
+        if kind in (pa.string(), pa.large_string(), pa.string_view()):
+            self.text_columns.append(name)
         if pa.types.is_map(kind) or (is_list(kind) and pa.types.is_nested(kind.value_type)):
             what = "maps" if pa.types.is_map(kind) else "lists of structs or of lists"
             self.oddities[name] = (
@@ -64,7 +80,6 @@ class _TypedReader(Reader):
 
 class ParquetReader(_TypedReader):
     description = "Parquet"
-    is_typed = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -122,6 +137,14 @@ class FrameReader(_TypedReader):
         super().__init__([(name, _nesting(values)) for name, values in columns], _FRAME)
         self._columns = dict(columns)
 
+    def bare_numbers(self, name: str) -> Bare | None:
+        outer, *inner = self._keys[name]
+        if not _holds_objects(self._columns[outer]):
+            return None
+        values = _field(self._columns[outer], tuple(inner))
+        kinds = set(map(type, values))
+        return bare_numbers_in(values) if str in kinds and len(kinds) > 1 else None
+
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
         try:
@@ -170,8 +193,7 @@ def _nesting(values: Any) -> pa.DataType:
     """A column's type, as far as it tells of fields. Python's values are not converted for it."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values.type
-    dtype = getattr(values, "dtype", None)
-    if isinstance(values, list | tuple) or str(dtype) == "object":
+    if _holds_objects(values):
         kinds = set(map(type, values))
         if any(issubclass(kind, Mapping) for kind in kinds):
             cells = [cell for cell in values if isinstance(cell, Mapping)]
@@ -179,7 +201,11 @@ def _nesting(values: Any) -> pa.DataType:
             return pa.struct({key: _nesting([cell.get(key) for cell in cells]) for key in keys})
         if kinds <= {type(None)}:
             return pa.null()
-    return getattr(dtype, "pyarrow_dtype", pa.string())
+    return getattr(getattr(values, "dtype", None), "pyarrow_dtype", pa.string())
+
+
+def _holds_objects(values: Any) -> bool:
+    return isinstance(values, list | tuple) or str(getattr(values, "dtype", None)) == "object"
 
 
 def _field(values: Any, keys: Keys) -> Any:
@@ -194,18 +220,24 @@ def _field(values: Any, keys: Keys) -> Any:
     return _field(inner, keys[1:])
 
 
-def _without_views(cells: Any) -> Any:
-    """Polars stores text as views, which most of Arrow's functions don't take."""
-    if cells.type == pa.string_view():
-        return cells.cast(pa.string())
-    if is_list(cells.type) and cells.type.value_type == pa.string_view():
-        return cells.cast(pa.list_(pa.string()))
-    return cells
+def _usual(kind: pa.DataType) -> pa.DataType:
+    """A type that Arrow's functions take, and whose pieces can be joined.
+
+    Polars stores text as views. pandas numbers categories with as few bits as one file needs.
+    """
+    if kind == pa.string_view():
+        return pa.string()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _usual(kind.value_type))
+    if is_list(kind) and (items := _usual(kind.value_type)) != kind.value_type:
+        return pa.list_(items)
+    return kind
 
 
 def to_arrow(values: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _without_views(values)
+        kind = _usual(values.type)
+        return values if kind == values.type else values.cast(kind)
     if isinstance(values, str | Mapping):
         raise TypeError(f"{shorten(values)} is one value, not a column of them")
     try:
