@@ -23,6 +23,7 @@ def main() -> None:
         ["data"],
         ["planner"],
         ["files"],
+        ["serving"],
     ]:
         print(f"\n$ python -m benchmarks.{name}", *arguments, flush=True)
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

@@ -5,7 +5,7 @@ A list of one value stands for all rows, so what the rows share is worked on onc
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -18,7 +18,6 @@ from recsys.data.cells.values import flags, is_list, text
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert
 from recsys.data.read.source import Source
-from recsys.data.read.typed import to_arrow
 from recsys.data.schema import CATALOGS, Field, fields_of
 from recsys.errors import UserError, suggest
 
@@ -61,7 +60,7 @@ class RequestParser:
         self.inputs: dict[str, Input] = {}
         for field in self.fields:
             self.inputs.setdefault(field.column, Input(field.kind, field.column in required))
-        notation = self._notation()
+        notation = Notation(schema.reading, elsewhere=self._spellings)
         self._plain = {f: PlainCells(f.column, notation, f.spelled_as) for f in self.fields}
         self._known = [*self.inputs, *self._log_columns, *schema.joined]
         self._holders = [c[:i] for c in self._known for i, mark in enumerate(c) if mark == "."]
@@ -105,9 +104,7 @@ class RequestParser:
             structs = {name: columns[name] for name in holders if name is not None}
             inside = [c for c in self.inputs if c not in found and _is_inside(c, list(structs))]
             if inside:
-                source = Source.of_frame(structs, self._schema.reading)
-                table = pa.concat_tables(c.table for c in source.chunks(inside, Malformed()))
-                found |= dict(zip(inside, table.columns, strict=True))
+                found |= dict(zip(inside, self._chunk(structs, inside).table.columns, strict=True))
         return found
 
     def _plainly(self, field: Field, column: Any) -> list[Any] | None:
@@ -131,15 +128,15 @@ class RequestParser:
             return CONTEXT if start is None else f"Row {start + row} (counting from 0)"
 
         names = [field.column, *[field.weighs] * bool(field.weighs)]
+        if field.weighs and field.weighs not in columns:
+            raise UserError(f"{field.column!r} must come together with {field.weighs!r}.")
         try:
-            cells = {name: to_arrow(columns[name]) for name in names}
-            chunk = Chunk(pa.table(cells), locate, self._notation())
+            chunk = self._chunk({name: columns[name] for name in names}, names)
+            chunk = replace(chunk, locate=locate)
             found = convert(field, chunk).to_pylist()
         except BadCells as error:
             error.column = field.column
             raise UserError(error.message(chunk)) from None
-        except KeyError:
-            raise UserError(f"{field.column!r} must come together with {field.weighs!r}.") from None
         except (TypeError, ValueError, RecursionError, pa.ArrowException) as error:
             raise UserError(f"Column {field.column!r} can't be read: {error}") from None
         if field.kind not in ("list", "weights"):
@@ -148,9 +145,11 @@ class RequestParser:
         given = flags((raw if is_list(raw.type) else text(raw, chunk.notation)).is_valid())
         return [value if here else None for value, here in zip(found, given, strict=True)]
 
-    def _notation(self) -> Notation:
-        """A fresh one each time, so that no request teaches another."""
-        return Notation(self._schema.reading, elsewhere=dict(self._spellings))
+    def _chunk(self, columns: Mapping[str, Any], names: list[str]) -> Chunk:
+        """Each has a notation of its own, so that no request teaches another."""
+        source = Source.of_frame(columns, self._schema.reading)
+        source.spellings.update(self._spellings)
+        return next(source.chunks(names, Malformed()))
 
 
 def _is_inside(column: str, structs: list[str]) -> bool:

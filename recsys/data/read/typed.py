@@ -115,7 +115,7 @@ class ParquetReader(_TypedReader):
     def _column(self, batch: pa.RecordBatch, start: int, keys: Keys) -> pa.Array:
         if keys[0] in self._ranges:
             return pa.array(self._ranges[keys[0]][start : start + len(batch)], pa.int64())
-        return to_arrow(_field(batch[keys[0]], keys[1:]))
+        return _to_arrow(_field(batch[keys[0]], keys[1:]))
 
     def _locate(self, start: int, row: int) -> str:
         return f"{self.path}, row {start + row + 1}"
@@ -148,7 +148,7 @@ class FrameReader(_TypedReader):
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
         try:
-            columns = [to_arrow(_field(self._columns[it[0]], it[1:])) for it in keys]
+            columns = [_to_arrow(_field(self._columns[it[0]], it[1:])) for it in keys]
             table = pa.table(columns, names=names)
         except (TypeError, ValueError) as error:
             raise UserError(f"{_FRAME}'s columns can't be read: {error}") from None
@@ -234,7 +234,7 @@ def _usual(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def to_arrow(values: Any) -> Any:
+def _to_arrow(values: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         kind = _usual(values.type)
         return values if kind == values.type else values.cast(kind)
