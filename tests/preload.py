@@ -8,7 +8,7 @@ import numba.core.registry
 for name in (
     *("torch", "torchrec", "pandas", "pyarrow.dataset", "fsspec", "torch.utils.tensorboard"),
     *("recsys.run", "recsys.run.scoring", "recsys.training.metrics"),
-    *("onnxscript", "torch.onnx._internal.exporter._compat"),
+    *("recsys.inference.tracing", "torch.onnx._internal.exporter._compat"),
     *("recsys.embedding.backends.cpu.driver", "recsys.embedding.backends.fbgemm", "pytest"),
 ):
     importlib.import_module(name)

@@ -13,7 +13,6 @@ from recsys.data.cells.values import offsets_of
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.rows import Rows
 from recsys.errors import UserError
-from recsys.inference.tracing import trace
 from recsys.models import Model
 from recsys.serving.approximate import describe_index, write_index
 from recsys.serving.eager.model import EagerRunner, model_of
@@ -60,6 +59,8 @@ def finish(
 def _write_graph(
     export: Export, model: Model, shapes: dict[str, tuple[int, int]]
 ) -> dict[str, Any]:
+    from recsys.inference.tracing import trace  # It takes a second, which only exporting needs.
+
     onnx, feeds = trace(model, {name: width for name, (_, width) in shapes.items()})
     facts = {
         "score_columns": model.score_columns(),

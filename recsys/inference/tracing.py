@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from torchrec import JaggedTensor, KeyedTensor
 
 from recsys.batch import Batch
 from recsys.features import Features
+from recsys.inference.translations import TRANSLATIONS
 from recsys.models import Model
 from recsys.serving.eager.lookup import PooledLookup, UnpooledLookup
 from recsys.serving.graph import OUTPUTS, Feed
@@ -38,7 +38,7 @@ def trace(model: Model, widths: dict[str, int]) -> tuple[bytes, list[Feed]]:
             program,
             input_names=[feed.name for feed in dense.feeds],
             output_names=OUTPUTS,
-            custom_translation_table={torch.ops.aten.repeat_interleave.Tensor: _owners},
+            custom_translation_table=TRANSLATIONS,
             verbose=False,
         )
     assert converted is not None
@@ -61,17 +61,6 @@ def _example(feed: Feed, features: Features, widths: dict[str, int]) -> Tensor:
         return torch.full((size,), _ENTRIES_A_ROW, dtype=torch.int32)
     types = {"mask": torch.bool, "ids": torch.int64, "weights": torch.float32}
     return torch.ones(size, dtype=types[feed.kind])
-
-
-def _owners(repeats: Any, output_size: Any = None) -> Any:
-    """`repeat_interleave`, in time that grows with its result. torch's own takes its square."""
-    from onnxscript import opset18 as op
-
-    ends = op.CumSum(op.Cast(repeats, to=7), op.Constant(value_int=0))
-    zero, one, last = (op.Constant(value_ints=[value]) for value in (0, 1, -1))
-    marks = op.Expand(zero, op.Add(op.Gather(ends, last), one))
-    marks = op.ScatterElements(marks, ends, op.Expand(one, op.Shape(ends)), reduction="add")
-    return op.Slice(op.CumSum(marks, op.Constant(value_int=0)), zero, last)
 
 
 class _DensePart(nn.Module):

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -223,12 +224,12 @@ class Served:
             if spec.kind == "history" and spec.of == schema.feature_of("item")
         }
         lists = [values[f][0] or () for f in values if f.kind == "list" and f.column in histories]
-        given = np.array([items.position(id_) for ids in lists for id_ in ids], np.int64)
+        given = np.array(items.positions(chain.from_iterable(lists)), np.int64)
         return np.union1d(self._rows.events_of(user)["item"], given[given >= 0])
 
     def _ranked(self, items: np.ndarray, scores: np.ndarray, unknown: dict[str, int]) -> Ranked:
-        ids = map(self._fitted.catalogs["item"].index.id_at, items.tolist())
-        return Ranked(list(ids), scores, unknown)
+        ids = self._fitted.catalogs["item"].index.ids_at(items.tolist())
+        return Ranked(ids, scores, unknown)
 
 
 def _require_top_k(top_k: Any) -> None:

@@ -103,9 +103,9 @@ class PlainCells:
     def times(self, cells: Sequence[Any]) -> list[int | None] | None:
         if self._notation.reading.time_format not in (None, *UNITS):
             return None
-        if not self._missing.isdisjoint(map(str, cells)):
-            return None
         kinds = set(map(type, cells))
+        if not (kinds <= {str, int, _NONE} and self._missing.isdisjoint(cells)):
+            return None
         try:
             if kinds == {str} and all(map(_ISO.fullmatch, cells)):
                 moments = map(datetime.fromisoformat, cells)

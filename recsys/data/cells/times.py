@@ -163,11 +163,11 @@ def from_digits(values: np.ndarray, chosen: np.ndarray, pattern: str) -> pa.Arra
 
 def _each_alone(values: np.ndarray) -> np.ndarray:
     """Seconds to nanoseconds, told by size; also dates such as 20240131."""
-    dates = [
-        from_digits(values, (values >= low) & (values < low * 1.11), pattern)
-        for low, pattern in ((19_000_101, "%Y%m%d"), (19_000_101 * 10**6, "%Y%m%d%H%M%S"))
-    ]
-    return pc.coalesce(*dates, in_own_unit(values)).to_numpy()
+    moments = in_own_unit(values)
+    for low, pattern in ((19_000_101, "%Y%m%d"), (19_000_101 * 10**6, "%Y%m%d%H%M%S")):
+        if (chosen := (values >= low) & (values < low * 1.11)).any():
+            moments = pc.coalesce(from_digits(values, chosen, pattern), moments).to_numpy()
+    return moments
 
 
 def _written(cells: pa.Array, column: str, notation: Notation) -> pa.Array:

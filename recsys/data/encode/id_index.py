@@ -1,5 +1,6 @@
 """Finding strings in an array of distinct ones, through a hash table that can be mapped."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -48,18 +49,20 @@ class IdIndex:
             searching, slots = searching[~same], slots[~same] + 1
         return found
 
-    def position(self, wanted: str) -> int:
-        """`find` for one id, in about a microsecond."""
+    def positions(self, wanted: Iterable[str]) -> list[int]:
+        """`find` for a few ids, in under a microsecond each."""
         slots, offsets, content = self._views
-        key = wanted.encode()
-        slot = xxh3_64_intdigest(key) % self._homes
-        while (held := slots[slot]) >= 0 and content[offsets[held] : offsets[held + 1]] != key:
-            slot += 1
-        return held
+        homes, found = self._homes, []
+        for key in map(str.encode, wanted):
+            slot = xxh3_64_intdigest(key) % homes
+            while (held := slots[slot]) >= 0 and content[offsets[held] : offsets[held + 1]] != key:
+                slot += 1
+            found.append(held)
+        return found
 
-    def id_at(self, position: int) -> str:
+    def ids_at(self, positions: Iterable[int]) -> list[str]:
         _, offsets, content = self._views
-        return str(content[offsets[position] : offsets[position + 1]], "utf-8")
+        return [str(content[offsets[at] : offsets[at + 1]], "utf-8") for at in positions]
 
     @cached_property
     def _views(self) -> tuple[memoryview, memoryview, memoryview]:

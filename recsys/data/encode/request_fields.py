@@ -95,7 +95,8 @@ class RequestParser:
             for field in self.fields:
                 if field.column in columns:
                     found = self._plainly(field, columns[field.column])
-                    values[field] = found or self._generally(field, columns, start)
+                    found = found or self._generally(field, columns, start)
+                    values[field] = found[:1] if found.count(found[0]) == len(found) else found
         return values
 
     def _inputs_of(self, columns: Mapping[str, Any]) -> dict[str, Any]:

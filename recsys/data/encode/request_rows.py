@@ -47,7 +47,7 @@ class RequestEncoder:
     def positions(self, role: str, values: Values) -> list[int]:
         """In the catalog; -1 for a stranger."""
         ids = values.get(self._schema.role(role), [""])
-        return list(map(self._fitted.catalogs[role].index.position, ids))
+        return self._fitted.catalogs[role].index.positions(ids)
 
     def add_latest(self, values: Values, role: str, fields: Iterable[Field]) -> None:
         """Fill in whole fields with what was last known of each row's user or item."""
@@ -98,7 +98,7 @@ class RequestEncoder:
         for side, columns in self._joins:
             if (keys := values.get(Field("id", side.key))) is None:
                 continue
-            positions = list(map(side.keys.position, keys))
+            positions = side.keys.positions(keys)
             for field, column in columns:
                 values[field] = taken(column, positions, MISSING[field.kind])
                 if field in given:
@@ -157,7 +157,7 @@ class RequestEncoder:
             events = events[: bisect_left(events["time"], time)]
         items = events["item"][events["positive"]] if spec.positives_only else events["item"]
         assert spec.max_length is not None
-        ids = map(self._fitted.catalogs["item"].index.id_at, items[-spec.max_length :].tolist())
+        ids = self._fitted.catalogs["item"].index.ids_at(items[-spec.max_length :].tolist())
         return _Bag(self._look_up(self._tables[name], ids))
 
     def events_of(self, user: int) -> np.ndarray:
@@ -170,8 +170,7 @@ class RequestEncoder:
     def _look_up(self, table: str, ids: Iterable[str]) -> list[int]:
         if rows := self._schema.tables[table].hash_rows:
             return [stable_hash_of(id_) % rows for id_ in ids]
-        position = self._fitted.vocabularies[table].index.position
-        return [position(id_) + 1 for id_ in ids]
+        return [found + 1 for found in self._fitted.vocabularies[table].index.positions(ids)]
 
 
 def _beside(*columns: list[Any]) -> Iterable[tuple[Any, ...]]:
