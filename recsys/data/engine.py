@@ -1,6 +1,6 @@
 """DuckDB, for counting and sorting that may not fit in memory, and for hashing and parsing.
 
-It is imported on first use, since a process that only answers requests seldom needs it.
+It and Parquet are imported on first use, since a process that answers requests seldom needs them.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import parquet
 
 if TYPE_CHECKING:
     import duckdb
@@ -26,6 +25,8 @@ class SpilledTable:
     """Rows written to a scratch file, to be queried once as `spilled`."""
 
     def __init__(self, file: Path, schema: pa.Schema) -> None:
+        from pyarrow import parquet
+
         self._file = file
         self._schema = schema
         self._writer = parquet.ParquetWriter(

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import parquet
 
 from recsys.data.progress import tell, warn
 from recsys.errors import require, require_one_of
@@ -93,6 +92,8 @@ class Scorer:
 
     def write_vectors(self, role: str, path: str | Path) -> int:
         """Write every `item` or `user` to Parquet as `id` and `vector`, and return their number."""
+        from pyarrow import parquet
+
         require_one_of("role", role, ("item", "user"))
         require_local("The output", path := Path(path))
         require(path.suffix == ".parquet", "output", str(path), "must end in .parquet")

@@ -1,14 +1,13 @@
 """The readers of typed columns: Parquet files and data frames. A struct's fields are columns."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import parquet
 
 from recsys.data.cells.chunk import (
     CHUNK_ROWS,
@@ -84,7 +83,7 @@ class ParquetReader(_TypedReader):
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with pa.OSFile(bytes(path)) as stream, parquet.ParquetFile(stream) as file:
+            with _parquet_file(path) as file:
                 schema, self.rows = file.schema_arrow, file.metadata.num_rows
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
@@ -98,10 +97,7 @@ class ParquetReader(_TypedReader):
         stored = list(dict.fromkeys(".".join(it) for it in keys if it[0] not in self._ranges))
         start = 0
         try:
-            with (
-                pa.OSFile(bytes(self.path)) as stream,
-                parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
-            ):
+            with _parquet_file(self.path) as file:
                 for batch in file.iter_batches(CHUNK_ROWS, columns=stored, use_threads=False):
                     table = pa.table([self._column(batch, start, it) for it in keys], names=names)
                     yield Chunk(table, partial(self._locate, start))
@@ -153,6 +149,17 @@ class FrameReader(_TypedReader):
         except (TypeError, ValueError) as error:
             raise UserError(f"{_FRAME}'s columns can't be read: {error}") from None
         yield Chunk(table, lambda row: f"{_FRAME}, row {row} (counting from 0)")
+
+
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
+    from pyarrow import parquet  # Its 14 MB are a tenth of a process that only answers requests.
+
+    with (
+        pa.OSFile(bytes(path)) as stream,
+        parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
+    ):
+        yield file
 
 
 def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
