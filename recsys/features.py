@@ -74,6 +74,8 @@ class Features:
     """The columns of `Batch.numbers` that are a function of the item's id."""
     former_names: dict[str, str] = field(default_factory=dict, compare=False)
     """For some features and tables, a second spelling that settings may use."""
+    revision: int = 2
+    """1 in the first release's data, and in all that is warm-started from it."""
 
     def meant_by(self, name: str) -> str:
         """The id feature or number that a setting means by either spelling."""
@@ -94,4 +96,4 @@ class Features:
             "item_numbers": tuple(stored["item_numbers"]),
             "tasks": tuple(Task(**task) for task in stored["tasks"]),
         }
-        return cls(**{**stored, **nested})
+        return cls(**{"revision": 1, **stored, **nested})

@@ -104,6 +104,18 @@ class Schema:
         """What scoring reads from the log's own columns."""
         return [field for field in self.fields(labels=False) if field.column not in self.joined]
 
+    def optional_time(self) -> list[Field]:
+        """The time's field, unless a feature reads its column. A row to score needn't have it."""
+        read = {field.column for spec in self.features.values() for field in fields_of(spec)}
+        others = {column for role, column in self.roles.items() if role != "time"}
+        needed = {
+            *read,
+            *others,
+            *self.joined.values(),
+            *(it.column for it in self.labels.values()),
+        }
+        return [self.role("time")] if self.roles.get("time") not in {None, *needed} else []
+
     def given_history(self, name: str) -> Field:
         """The list under which a row may give a built history, in place of the stored one."""
         return Field("list", name, "|", spelled_as=self.roles["item"])

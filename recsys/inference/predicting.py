@@ -1,7 +1,9 @@
 """Scores for a file's rows, and each user's best items, as files. All ranks must call."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from recsys import comm
+from recsys.data.preparation.catalogs.extending import extended
 from recsys.errors import UserError, require
 from recsys.inference.output import table_writer
 from recsys.inference.trained import Trained
@@ -19,6 +22,37 @@ from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import search
 from recsys.serving.scorer import BATCH_SIZE
+
+# By whether all items are ranked for each user, and whether the histories are extended.
+_HISTORIES = {
+    (False, False): "from the stored log alone. --extend-histories adds the earlier rows of {}.",
+    (False, True): "from the stored log, and from the earlier rows of {}.",
+    (True, False): (
+        "from the stored log alone, up to its test part. With --extend-histories, the new users "
+        "and items of {} are ranked too."
+    ),
+    (True, True): (
+        "from the stored log up to its test part, since each user is ranked once. The new users "
+        "and items of {} are ranked too."
+    ),
+}
+
+
+@contextmanager
+def with_histories(
+    trained: Trained, file: str | Path, extend: bool, ranks_items: bool = False
+) -> Iterator[Trained]:
+    """The model as it should read `file`. Says what its built histories then hold."""
+    histories = ", ".join(trained.encoder.transforms.schema.built_histories)
+    with ExitStack() as stack:
+        if extend:
+            extension = extended(trained.encoder, file, ranks_items)
+            trained = replace(
+                trained, encoder=comm.together(lambda: stack.enter_context(extension))
+            )
+        if histories:
+            comm.say(f"Histories ({histories}): {_HISTORIES[ranks_items, extend].format(file)}")
+        yield trained
 
 
 def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str]) -> None:
@@ -47,7 +81,9 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
             f"{trained.source} holds a {type(trained.model).__name__}, which scores the rows it "
             "is given: use `recsys predict`. To recommend, train with model=two_tower."
         )
-    if warning := cast(RetrievalModel, trained.model).ranking_warning():
+    if warning := cast(RetrievalModel, trained.model).ranking_warning(
+        bool(trained.encoder.transforms.latest)
+    ):
         comm.warn(warning)
     encoder, parts = trained.encoder, ("train", "valid", "test")
     users, items = encoder.catalog("user", parts), encoder.catalog("item", parts)

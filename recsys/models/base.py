@@ -112,8 +112,11 @@ class RetrievalModel(Model):
         """
         return dict.fromkeys(self._looked_up)
 
-    def ranking_warning(self) -> str | None:
-        """Names the features that are empty when a user or an item is known by its id alone."""
+    def ranking_warning(self, latest_values: bool = True) -> str | None:
+        """Names the features that are empty when a user or an item is described by itself.
+
+        The first release stored no `latest_values` of the log's columns.
+        """
         features = self.inputs.features
         known = {feature.name: feature.describes for feature in features.ids}
         known |= {features.numbers[column]: "user" for column in features.user_numbers}
@@ -121,16 +124,20 @@ class RetrievalModel(Model):
         histories = {feature.name for feature in features.ids if feature.history_of}
         empty = []
         for name, tower in self.read_by_towers().items():
-            if known.get(name) is None or tower not in (None, known[name]):
+            described = known.get(name)
+            if (tower not in (None, described)) if described else not latest_values:
                 why = "a history column" if name in histories else tower and f"model.{tower}_side"
                 empty.append(f"{name} ({why})" if why else name)
         if not empty:
             return None
+        reason = (
+            "A user is described without the item's columns, and an item without the user's."
+            if latest_values
+            else "The first release stored no values of the log's columns; a new run does."
+        )
         return (
             f"Recall, NDCG and `recsys recommend` leave {', '.join(empty)} empty, though training "
-            "and `recsys predict` read them from each row, so their scores differ. They know a "
-            "user or an item only by its id, by columns joined on that id (data.joins), and by "
-            "histories that are built from the log."
+            f"and `recsys predict` read them from each row, so their scores differ. {reason}"
         )
 
     def score_columns(self) -> list[str]:

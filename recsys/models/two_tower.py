@@ -27,7 +27,7 @@ class TwoTower(RetrievalModel):
         output_dim: The width of the two vectors.
         temperature: Scores are cosines divided by it; null keeps plain dot products.
         user_side: More features for the user's tower, such as the hour.
-        item_side: More features for the item's tower. Each must be fixed for an item.
+        item_side: More features for the item's tower. Each must be a property of the item.
         dropout: The share of each tower's inputs and hidden units dropped in training.
         norm: Normalisation in each hidden layer.
         top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
@@ -95,6 +95,11 @@ def _sides(inputs: Inputs, user_side: Sequence[str], item_side: Sequence[str]) -
             require_one_of(f"{side}_side", name, known)
             held = sides.setdefault(name, side)
             require(held == side, f"{side}_side", name, f"is in the {held}'s tower")
+    # Weights of revision 1 were trained without these, and must keep their shapes.
+    if features.revision > 1:
+        for side, columns in (("user", features.user_numbers), ("item", features.item_numbers)):
+            for column in columns:
+                sides.setdefault(features.numbers[column], side)
     return sides
 
 

@@ -28,11 +28,16 @@ def evaluate(
     device: str = "auto",
 ) -> dict[str, Any]:
     """The metrics on a raw file; with none, those of the run's parts, under `valid` and `test`."""
-    with _opened(source, model_class, device) as trained:
-        objective = make_objective(trained.model, trained.encoder)
+    problem = "needs a file. The histories of a run's own parts hold all earlier rows already."
+    require(file is not None or not extend_histories, "--extend-histories", True, problem)
+    with _opened(source, model_class, device) as stored:
         if file is None:
-            return evaluation.evaluate_parts(trained, objective, dataset_of)
-        return evaluation.evaluate_file(trained, objective, file)
+            objective = make_objective(stored.model, stored.encoder)
+            return evaluation.evaluate_parts(stored, objective, dataset_of)
+        ranks_items = stored.model.trained_on == "interactions"
+        with predicting.with_histories(stored, file, extend_histories, ranks_items) as trained:
+            objective = make_objective(trained.model, trained.encoder)
+            return evaluation.evaluate_file(trained, objective, file)
 
 
 def predict(
@@ -47,7 +52,10 @@ def predict(
 ) -> None:
     """Write the `keep` columns and `score` for each row of a raw file, in order."""
     check_table_path(Path(output), Path(file))
-    with _opened(source, model_class, device) as trained:
+    with (
+        _opened(source, model_class, device) as stored,
+        predicting.with_histories(stored, file, extend_histories) as trained,
+    ):
         predicting.predict(trained, file, Path(output), keep)
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Catalog:
-    """Every user or every item of any part or side table."""
+    """Every user or every item of any part or side table, or that a warm start remembers."""
 
     role: str
     transforms: Transforms
@@ -37,7 +37,7 @@ class Catalog:
 
     @property
     def counts(self) -> np.ndarray:
-        """How many training rows each has."""
+        """How many training rows each has, with those of earlier runs."""
         return self.transforms.catalogs[self.role].counts
 
     def index_of(self, raw: pa.Array) -> np.ndarray:

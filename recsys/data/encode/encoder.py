@@ -17,9 +17,9 @@ from recsys.data.encode.catalog import Catalog
 from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.parsing import Parser, Side, parser_for
-from recsys.data.encode.row_sample import RowSample
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.scaling import Scaler
+from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
 from recsys.data.progress import tell, warn
@@ -62,8 +62,7 @@ class Encoder:
     fingerprint: str
     """That of the data set it was fitted to."""
     log_columns: Sequence[str] = ()
-    trained_on: RowSample | None = None
-    """Of the training rows of this data set and of those that it was warm-started from."""
+    trained_on: TrainedOn | None = None
     released: bool = False
     """Whether it was fitted in format 1, which had other rules for its files and rows."""
 
@@ -73,6 +72,7 @@ class Encoder:
         """Encode a path, folder, glob or data frame: every row, in order, a piece at a time.
 
         `labels` also reads labels, weights and groups. `keep` names raw columns to carry along.
+        What a row gives for a built history or a side table's column replaces what is stored.
         """
         schema = self.transforms.schema
         if isinstance(source, str | os.PathLike):
@@ -80,33 +80,46 @@ class Encoder:
             for note in files.notes:
                 tell(note)
             needed = Parser(schema, schema.fields(labels), self.transforms.sides).columns
-            opened = self._open(files, list(dict.fromkeys([*needed, *keep])))
+            opened = self.open(files, list(dict.fromkeys([*needed, *keep])))
+            for field in schema.optional_time() if schema.built_histories else ():
+                if not find_column(field.column, opened.names):
+                    tell(
+                        f"{opened.path} has no column {field.column!r}, so its rows' histories "
+                        "hold all that is stored, however late."
+                    )
         else:
             opened = Source.of_frame(source, schema.reading)
-        parser = parser_for(opened, schema, self.transforms.sides, labels, set(self.log_columns))
+            opened.spellings.update(self.transforms.spellings)
+        sides, timeless = self.transforms.sides, schema.optional_time()
+        parser = parser_for(
+            opened, schema, sides, labels, set(self.log_columns), may_be_empty=timeless
+        )
         if labels and parser.counts_once:
             tell(
                 f"{opened.path} has no column {schema.roles['weight']!r}, so each row counts once."
             )
-        opened.spellings.update(self.transforms.spellings)
-        for chunk in opened.chunks(list(dict.fromkeys([*parser.columns, *keep])), Malformed()):
+        columns = list(dict.fromkeys([*parser.columns, *keep]))
+        for chunk in opened.chunks(columns, Malformed(), optional=parser.optional - set(keep)):
             rows, unseen = self.transforms.encode(parser.parse(chunk, Malformed())[0])
             yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
         for warning in opened.warnings:
             warn(warning)
 
-    def _open(self, files: Listing, columns: list[str]) -> Source:
+    def open(self, files: Listing, columns: list[str]) -> Source:
+        """Files that should hold these columns, to be read as the training files were."""
         schema = self.transforms.schema
-        reading = schema.reading
-        optional = [str(label.column) for label in schema.labels.values()]
+        reading, opened = schema.reading, None
+        labels = [str(label.column) for label in schema.labels.values()]
+        optional = [schema.roles.get("weight"), *(it.column for it in schema.optional_time())]
         if reading.delimiter is not None:
             # A delimiter that was set for the training files needn't be that of these.
             with suppress(UserError):
-                given = Source.of_files(files, reading, columns, optional)
-                weight = schema.roles.get("weight")
-                if all(find_column(name, given.names) for name in columns if name != weight):
-                    return given
-        return Source.of_files(files, replace(reading, delimiter=None), columns, optional)
+                given = Source.of_files(files, reading, columns, labels)
+                if all(find_column(name, given.names) for name in columns if name not in optional):
+                    opened = given
+        opened = opened or Source.of_files(files, replace(reading, delimiter=None), columns, labels)
+        opened.spellings.update(self.transforms.spellings)
+        return opened
 
     def vocabulary(self, table: str) -> Vocabulary:
         vocabularies = self.transforms.vocabularies
@@ -186,7 +199,7 @@ class Encoder:
         stored = FORMAT.read(folder / "encoder.json")
         try:
             features = Features.from_json(stored["features"])
-            fitted, sample = _load_transforms(folder, stored, verified), stored.get("trained_on")
+            fitted, trained = _load_transforms(folder, stored, verified), stored.get("trained_on")
             known = {
                 *fitted.schema.inferred,
                 *(field.column for field in fitted.schema.fields(True)),
@@ -196,7 +209,7 @@ class Encoder:
                 features,
                 stored["fingerprint"],
                 stored.get("log_columns") or sorted(known - set(fitted.schema.joined)),
-                RowSample.load(folder, sample) if sample else None,
+                TrainedOn.load(folder, trained, verified) if trained else None,
                 stored["format"] == 1 or stored["released"],
             )
         except (OSError, EOFError, ValueError, KeyError, TypeError, pa.ArrowException) as error:

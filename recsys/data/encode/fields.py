@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Chunk, refuse
+from recsys.data.cells.chunk import Chunk, Notation, refuse
 from recsys.data.cells.labels import labels
 from recsys.data.cells.numbers import numbers
 from recsys.data.cells.respelling import column_ids, id_lists, with_separator
 from recsys.data.cells.times import times
-from recsys.data.cells.values import flags, list_lengths, lists
+from recsys.data.cells.values import flags, is_list, list_lengths, lists, text
 from recsys.data.schema import Field
 
 Parsed = dict[Field, pa.Array]
@@ -39,6 +39,11 @@ def has_value(field: Field, values: pa.Array) -> np.ndarray:
     if field.kind == "id":
         return flags(pc.not_equal(values, ""))
     return ~flags(values.is_null(nan_is_null=True))
+
+
+def is_given(cells: pa.Array, notation: Notation) -> np.ndarray:
+    """For raw cells of lists: false where one is missing, and true for an empty list."""
+    return flags((cells if is_list(cells.type) else text(cells, notation)).is_valid())
 
 
 def convert(field: Field, chunk: Chunk) -> pa.Array:

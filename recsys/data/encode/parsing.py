@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import flags, is_list, list_lengths
-from recsys.data.encode.fields import Parsed, convert, floats, plain
+from recsys.data.encode.fields import Parsed, convert, floats, has_value, is_given, plain
 from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.vocabulary import whole
 from recsys.data.read.source import Source
@@ -26,7 +26,7 @@ class Side:
         self.key = key
         """The log's column."""
         self.table = table
-        """The keys, then one column for each of the fields that it supplies."""
+        """`key`, a column for each field that it supplies, and after a warm start `idle`."""
         self.keys = IdIndex(whole(table["key"]), slots)
 
 
@@ -35,16 +35,26 @@ def stored_table(parsed: Parsed, rows: np.ndarray, fields: Sequence[Field]) -> p
 
 
 def stored_values(table: pa.Table, rows: np.ndarray, fields: Sequence[Field]) -> Parsed:
-    """Those of `fields` that the table has. Row -1 holds missing values."""
-    taken = pa.array(rows, mask=rows < 0)
+    """Those of `fields` that the table has."""
     parsed = {}
     for field in fields:
         if (name := stored_name(field)) in table.column_names:
-            values = whole(table[name]).take(taken)
-            parsed[field] = (
-                values.fill_null("").dictionary_encode() if field.kind == "id" else values
-            )
+            values = take_stored(field, table[name], rows)
+            parsed[field] = values.dictionary_encode() if field.kind == "id" else values
     return parsed
+
+
+def take_stored(field: Field, column: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
+    """Row -1 holds what an empty cell is parsed as."""
+    values = whole(column).take(pa.array(rows, mask=rows < 0))
+    missing = {"id": "", "number": np.nan, "time": None}.get(field.kind, [])
+    return values.fill_null(pa.scalar(missing, values.type)) if values.null_count else values
+
+
+def column_for(field: Field, table: pa.Table) -> pa.ChunkedArray | None:
+    """In a table of another run, whose files may spell the column's name another way."""
+    name = find_column(stored_name(field), table.column_names)
+    return None if name is None else table[name]
 
 
 def join_sides(parsed: Parsed, sides: Sequence[Side], fields: Sequence[Field]) -> None:
@@ -67,19 +77,27 @@ class Parser:
         sides: Sequence[Side] = (),
         offered: Sequence[str] = (),
         every_label: bool = False,
+        may_be_empty: Collection[Field] = (),
     ) -> None:
         """Fields of joined columns come from `sides`, where there are any.
 
-        Where the rows' own columns, `offered`, hold a value for one, that takes its place.
-        A row needs one of its labels, or with `every_label` all of them.
+        Where the rows' own columns, `offered`, hold a value for one, that takes its place, and
+        so for a built history. A row needs one of its labels, or with `every_label` all of them,
+        and its time and weight, except for the fields that `may_be_empty`.
         """
-        self._sides, self._every_label = sides, every_label
+        self._sides, self._every_label, self._may_be_empty = sides, every_label, may_be_empty
         pairs = (fields_of(spec) for spec in schema.features.values() if spec.weights)
         self._weighted = {weights: listed for listed, weights in pairs}
         self._joined = [field for field in fields if sides and field.column in schema.joined]
         given = {field for field in self._joined if find_column(field.column, offered)}
         given |= {it for pair in self._weighted.items() if given & set(pair) for it in pair}
         self._fields = [field for field in fields if field not in self._joined or field in given]
+        histories = [schema.given_history(name) for name in schema.built_histories]
+        histories = [field for field in histories if find_column(field.column, offered)]
+        self._fields += histories
+        self._given = given.union(histories)
+        self.optional = {field.column for field in (*self._given, *may_be_empty)}
+        """Those of `columns` that a file may lack."""
         self.counts_once = "weight" in schema.roles and schema.role("weight") not in fields
         """Whether the rows go without the weights that the schema has."""
         self.columns = list(dict.fromkeys(field.column for field in self._fields))
@@ -105,12 +123,16 @@ class Parser:
         for field in self._fields:
             try:
                 values = parsed[field] = convert(field, chunk)
-                if field in self._roles:
+                if field in self._roles and field not in self._may_be_empty:
                     _check_role(self._roles[field], values)
                 if field in self._weighted:
                     listed = self._weighted[field]
                     uneven = list_lengths(values) != list_lengths(parsed[listed])
                     refuse(uneven, f"doesn't hold one weight for each id of {listed.column!r}.")
+                if field in self._given and is_list(values.type):
+                    ids = chunk.column(field.weighs or field.column)
+                    missing = ~is_given(ids, chunk.notation)
+                    parsed[field] = values.take(pa.array(np.arange(len(values)), mask=missing))
             except BadCells as error:
                 error.column = field.column
                 raise
@@ -118,7 +140,8 @@ class Parser:
         return parsed
 
     def _check_labels(self, parsed: Parsed) -> None:
-        missing = {field: np.isnan(floats(parsed[field])) for field in parsed if field.label}
+        labels = (field for field in parsed if field.label and field not in self._may_be_empty)
+        missing = {field: np.isnan(floats(parsed[field])) for field in labels}
         unlabelled = np.logical_and.reduce(list(missing.values()))
         alone = self._every_label or len(missing) == 1
         for field, here in missing.items():
@@ -136,6 +159,7 @@ def parser_for(
     labels: bool,
     log_columns: Collection[str],
     released: bool = False,
+    may_be_empty: Collection[Field] = (),
 ) -> Parser:
     """For any rows of a data set. `released` reads them as those of format 1 were trained on.
 
@@ -148,21 +172,19 @@ def parser_for(
     lacking = weight is not None and not find_column(weight, list(source.all_names()))
     if lacking and schema.role("weight") not in schema.fields(labels=False):
         fields.remove(schema.role("weight"))
-    return Parser(schema, fields, sides, [name for name in source.names if name not in log_columns])
+    offered = [name for name in source.all_names() if name not in log_columns]
+    return Parser(schema, fields, sides, offered, may_be_empty=may_be_empty)
 
 
 def _filled(field: Field, given: pa.Array | None, stored: pa.Array) -> pa.Array:
-    """`given`, with `stored` in the rows where it is missing or empty."""
+    """`given`, with `stored` in the rows where it is missing. An empty list is a value."""
     if given is None:
         return stored
-    if field.kind == "id":
-        given, stored = given.dictionary_decode(), stored.dictionary_decode()
-        return pc.if_else(pc.equal(given, ""), stored, given).dictionary_encode()
-    missing = (
-        list_lengths(given) == 0 if is_list(given.type) else flags(given.is_null(nan_is_null=True))
-    )
-    both = pa.concat_arrays([given, stored.cast(given.type)])
-    return both.take(np.arange(len(given)) + missing * len(given))
+    missing = flags(given.is_null()) if is_list(given.type) else ~has_value(field, given)
+    given = plain(given)
+    both = pa.concat_arrays([given, plain(stored).cast(given.type)])
+    values = both.take(np.arange(len(given)) + missing * len(given))
+    return values.dictionary_encode() if field.kind == "id" else values
 
 
 def _check_role(role: str, values: pa.Array) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.times import DAY, HOUR
-from recsys.data.cells.values import flags, list_lengths, offsets_of
+from recsys.data.cells.values import flags, list_lengths, offsets_of, ranges
 from recsys.data.encode.fields import Parsed, floats, length_of
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.parsing import Side
@@ -48,6 +48,10 @@ def raw_ids(spec: Feature, parsed: Parsed) -> RawIds:
     if spec.kind == "cross":
         columns = [column.dictionary_decode() for column in inputs]
         return RawIds(pc.binary_join_element_wise(*columns, "\x1f").dictionary_encode())
+    return _bags(spec, inputs)
+
+
+def _bags(spec: Feature, inputs: list[pa.Array]) -> RawIds:
     items = inputs[0].flatten()
     rows = len(inputs[0])
     kept = np.flatnonzero(flags(pc.not_equal(items, "")))
@@ -59,6 +63,16 @@ def raw_ids(spec: Feature, parsed: Parsed) -> RawIds:
         kept, lengths = kept[place < spec.max_length], np.minimum(lengths, spec.max_length)
     weights = floats(inputs[1].flatten())[kept] if spec.weights else None
     return RawIds(items.take(kept).dictionary_encode(), lengths, weights)
+
+
+def _either(chosen: np.ndarray, first: _Found, second: _Found) -> _Found:
+    """The bags of `first` in the `chosen` rows, and those of `second` in the others."""
+    assert first.lengths is not None and second.lengths is not None
+    starts = offsets_of(np.append(first.lengths, second.lengths))[:-1].reshape(2, -1)
+    lengths = np.where(chosen, first.lengths, second.lengths)
+    return _Found(
+        np.append(first.rows, second.rows)[ranges(np.where(chosen, *starts), lengths)], lengths
+    )
 
 
 @dataclass
@@ -127,8 +141,16 @@ class Transforms:
                 found = self._history(spec, {} if only else parsed, records)
             else:
                 found = self._find(name, parsed)
-            if self.schema.table_of(name) in self.vocabularies and not is_built(spec):
-                unseen[name] = int(np.count_nonzero(found.rows == 0))
+            # Stored histories hold no id that the rows brought.
+            brought = None if is_built(spec) else found
+            if (
+                is_built(spec)
+                and (given := parsed.get(self.schema.given_history(name))) is not None
+            ):
+                brought = self._rows_of(name, _bags(spec, [given]))
+                found = _either(flags(given.is_valid()), brought, found)
+            if brought is not None and self.schema.table_of(name) in self.vocabularies:
+                unseen[name] = int(np.count_nonzero(brought.rows == 0))
             if spec.kind in BAG_KINDS:
                 bags.append(found)
             else:
@@ -147,7 +169,9 @@ class Transforms:
         spec = self.schema.features[name]
         if spec.kind in ("buckets", *_CLOCK_ROWS):
             return _Found(self._binned(name, spec, parsed))
-        bags = raw_ids(spec, parsed)
+        return self._rows_of(name, raw_ids(spec, parsed))
+
+    def _rows_of(self, name: str, bags: RawIds) -> _Found:
         rows = self._look_up(self.schema.table_of(name), bags.ids.dictionary)
         return _Found(rows[bags.ids.indices.to_numpy()], bags.lengths, bags.weights)
 
@@ -219,7 +243,8 @@ class Transforms:
         assert spec.max_length is not None
         events = self.events.positives if spec.positives_only else self.events
         when = parsed.get(self.schema.role("time"))
-        times = np.full(len(records), 2**63 - 1) if when is None else when.to_numpy()
+        when = pa.nulls(len(records), pa.int64()) if when is None else when
+        times = when.fill_null(np.iinfo(np.int64).max).to_numpy()
         lengths, items = events.before(records["user_item"][:, 0], times, spec.max_length)
         return _Found(self._item_rows[items], lengths)
 

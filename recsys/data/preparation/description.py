@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from recsys.data.encode.transforms import Transforms
 from recsys.data.infer.describe import describe_columns
 from recsys.data.infer.sources import Sources
+from recsys.data.preparation.fitting import Fit
 from recsys.data.preparation.staging import Staged
 from recsys.data.progress import printable
 from recsys.errors import require
@@ -25,6 +28,37 @@ def describe(
     lines = [_heading(sources, staged, facts), *describe_columns(sources.names, fitted)]
     lines += [f"  {printable(note)}" for note in (*staged.notes, *notes)]
     return "\n".join(lines + [f"Warning: {printable(warning)}" for warning in warnings])
+
+
+def remembered_notes(fitted: Transforms, found: Fit, own_side_rows: int) -> list[str]:
+    """What a warm start kept of the earlier run's data."""
+    kept, notes = [], []
+    if (old := found.remembered) is not None:
+        for role, positions in old.positions.items():
+            dropped = int(np.count_nonzero(positions < 0))
+            kept.append(f"{len(positions) - dropped:,} {role}s" + _more(dropped, "dropped"))
+        repeated = int(np.count_nonzero(old.repeated))
+        kept.append(f"{len(old.meetings) - repeated:,} events" + _more(repeated, "in this log too"))
+    elif fitted.schema.has_catalogs:
+        notes.append(
+            "The earlier run had other columns for users and items, so these start afresh."
+        )
+    if fitted.sides:
+        rows = sum(len(side.table) for side in fitted.sides) - own_side_rows
+        kept.append(f"{rows:,} side-table rows")
+    if found.rows.is_comparable:
+        again = np.count_nonzero(found.rows.counted_before)
+        kept.append("the counts of ids" + f" ({again:,} rows were counted before)" * bool(again))
+    else:
+        notes.append(
+            "The earlier run's rows can't be compared with these, so each id has the larger of "
+            "its two counts, and not their sum."
+        )
+    return [f"Remembered from the earlier run: {', '.join(kept)}."] * bool(kept) + notes
+
+
+def _more(count: int, fate: str) -> str:
+    return f" ({count:,} more {fate})" if count else ""
 
 
 def _join_warnings(sources: Sources, staged: Staged) -> list[str]:

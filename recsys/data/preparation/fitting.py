@@ -1,7 +1,7 @@
 """Fitting vocabularies and transforms to the training part."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -9,100 +9,162 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.values import flags
-from recsys.data.encode.fields import floats
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.fields import Parsed, floats
 from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.scaling import NumberSummary
 from recsys.data.encode.transforms import Transforms, raw_ids
-from recsys.data.encode.vocabulary import (
-    Carried,
+from recsys.data.encode.vocabulary import Carried
+from recsys.data.preparation.catalogs.building import describe_catalogs
+from recsys.data.preparation.catalogs.remembering import Remembered, same_catalogs
+from recsys.data.preparation.counting import (
     IdCounter,
-    Vocabulary,
-    carry_over,
-    read_table,
-    write_table,
+    carried_from,
+    choose_rows,
+    vocabulary_on_disk,
 )
-from recsys.data.preparation.following import followed_roles
-from recsys.data.preparation.latest import latest_values
-from recsys.data.preparation.meetings import in_pieces, meetings_of, sort_events
+from recsys.data.preparation.repeats import TrainingRows
+from recsys.data.preparation.side_rows import idle_of, without_idle_rows
 from recsys.data.preparation.staging import Staged
-from recsys.data.schema import fields_of, is_built
-from recsys.data.settings import PARTS
+from recsys.data.schema import CATALOGS, Field, fields_of, is_built
 
 _SAMPLE_ROWS = 200_000
 _SAMPLE_VALUES = 10_000_000
 # No table's name can hold an at sign.
-_CATALOGS = {"@user": "user", "@item": "item"}
+_CATALOGS = {f"@{role}": role for role in CATALOGS}
+
+
+@dataclass
+class Fit:
+    """What fitting found beside the transforms."""
+
+    rows: TrainingRows
+    carried: dict[str, Carried] = field(default_factory=dict)
+    """What became of the earlier run's tables."""
+    rare: dict[str, pa.Table] = field(default_factory=dict)
+    """See `TrainedOn`."""
+    remembered: Remembered | None = None
 
 
 def fit(
     fitted: Transforms,
     staged: Staged,
     scratch: Path,
-    earlier: Transforms | None,
+    previous: Encoder | None,
     drop_after: int | None,
     pinned: Mapping[str, pa.Array],
-) -> dict[str, Carried]:
-    """Fill in `fitted`, keeping what an `earlier` run fitted, and say what became of its tables.
+) -> Fit:
+    """Fill in `fitted`, keeping what a `previous` run fitted and knew.
 
     A table keeps all its `pinned` ids, provided that the log shows one of them.
     """
-    schema = fitted.schema
-    min_counts = {name: t.min_count for name, t in schema.tables.items() if t.kind == "vocabulary"}
-    old = {
-        name: v
-        for name, v in (earlier.vocabularies if earlier else {}).items()
-        if name in min_counts
-    }
-    seen = {name: np.zeros(len(vocabulary), np.int64) for name, vocabulary in old.items()}
-    catalogs = _CATALOGS if schema.has_catalogs else {}
-    counter = IdCounter(scratch, min_counts | dict.fromkeys(catalogs, 0))
+    schema, earlier = fitted.schema, previous.transforms if previous else None
+    sides = zip(fitted.sides, staged.met, strict=True)
+    fitted.sides = [without_idle_rows(side, met, drop_after) for side, met in sides]
+    found = Fit(TrainingRows(schema, staged, previous.trained_on if previous else None, scratch))
+    counts = _Counts(fitted, previous, found.rows, pinned, scratch)
     numeric = [f for f in schema.fields(labels=False) if f.kind == "number"]
     sample = min(_SAMPLE_ROWS, _SAMPLE_VALUES // max(len(numeric), 1))
     summaries = {field: NumberSummary(-(-staged.rows["train"] // sample)) for field in numeric}
-    unmet = {table: IdIndex(ids) for table, ids in pinned.items()}
-
     for parsed, parts in staged.chunks("counting ids"):
         training = parts == 0
-        for field, summary in summaries.items():
-            summary.add(floats(parsed[field])[training])
+        counts.add(parsed, training)
+        for number, summary in summaries.items():
+            summary.add(floats(parsed[number])[training])
+
+    for table, (wanted, others) in counts.counter.counted(drop_after).items():
+        if table in _CATALOGS:
+            fitted.catalogs[_CATALOGS[table]] = vocabulary_on_disk(wanted, scratch)
+            continue
+        rows = choose_rows(wanted, schema.tables[table].max_ids)
+        chosen, left = wanted.take(rows), np.delete(np.arange(len(wanted)), rows)
+        fitted.vocabularies[table] = vocabulary_on_disk(chosen, scratch)
+        rare = pa.concat_tables([wanted.take(left), others])
+        found.rare[table] = rare.select(["id", "count", "idle"])
+        if earlier and table in earlier.vocabularies:
+            found.carried[table] = carried_from(earlier.vocabularies[table], chosen)
+    if schema.has_catalogs:
+        same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
+        found.remembered = describe_catalogs(fitted, staged, same, scratch)
+    _fit_numbers(fitted, summaries, earlier)
+    found.carried |= _unchanged(fitted, earlier) if earlier else {}
+    return found
+
+
+class _Counts:
+    """Feeds a counter the ids of the tables and catalogs: the earlier run's, then the log's."""
+
+    def __init__(
+        self,
+        fitted: Transforms,
+        previous: Encoder | None,
+        rows: TrainingRows,
+        pinned: Mapping[str, pa.Array],
+        scratch: Path,
+    ) -> None:
+        self._schema = schema = fitted.schema
+        self._rows, self._trained = rows, 0
+        self._unmet = {table: IdIndex(ids) for table, ids in pinned.items()}
+        self._catalogs = _CATALOGS if schema.has_catalogs else {}
+        self._tables = {n: t.min_count for n, t in schema.tables.items() if t.kind == "vocabulary"}
+        self.counter = IdCounter(scratch, self._tables | dict.fromkeys(self._catalogs, 0))
+        self._counted: set[tuple[str, str]] = set()
+        """The pairs of a table and a feature or role that the earlier run counted."""
+        if previous is not None:
+            self._remember(previous)
+        for table, role in self._catalogs.items():
+            for side in fitted.sides:
+                if side.key == schema.roles[role]:
+                    self.counter.add(table, side.keys.ids, idle=idle_of(side))
+
+    def _remember(self, previous: Encoder) -> None:
+        earlier = previous.transforms
+        rare = previous.trained_on.rare if previous.trained_on else {}
+        for table in self._tables.keys() & earlier.vocabularies.keys():
+            self.counter.remember(table, earlier.vocabularies[table].table, has_rows=True)
+            if table in rare:
+                self.counter.remember(table, rare[table])
+            features = earlier.schema.id_features
+            self._counted |= {(table, f) for f in features if earlier.schema.table_of(f) == table}
+        if same_catalogs(self._schema, earlier.schema):
+            for table, role in self._catalogs.items():
+                self.counter.remember(table, earlier.catalogs[role].table)
+                self._counted.add((table, role))
+
+    def add(self, parsed: Parsed, training: np.ndarray) -> None:
+        schema, start = self._schema, self._trained
+        self._trained += int(training.sum())
+        # Rows that can't be compared add nothing, so an id has the larger of its two counts.
+        new = np.zeros(len(training), bool)
+        if self._rows.is_comparable:
+            new[training] = ~self._rows.counted_before[start : self._trained]
+
+        def count(table: str, name: str, ids: pa.Array, lengths: np.ndarray | None) -> None:
+            own = added = _counts(ids, training, lengths)
+            if (table, name) in self._counted:
+                added = _counts(ids, new, lengths)
+            shown = flags(pc.not_equal(ids.dictionary, "")) if table in _CATALOGS else own > 0
+            self.counter.add(table, ids.dictionary.filter(shown), own[shown], added[shown])
+
         for name, spec in schema.id_features.items():
-            if (table := schema.table_of(name)) in min_counts and not is_built(spec):
+            if (table := schema.table_of(name)) in self._tables and not is_built(spec):
                 bags = raw_ids(spec, parsed)
-                if table in unmet and (unmet[table].find(bags.ids.dictionary) >= 0).any():
-                    counter.pin(table, unmet.pop(table).ids)
-                counts = _counts(
-                    bags.ids, training if bags.lengths is None else training.repeat(bags.lengths)
-                )
-                ids, counts = bags.ids.dictionary.filter(counts > 0), counts[counts > 0]
-                counter.add(table, ids, counts)
-                if table in old:
-                    rows = old[table].index.find(ids)
-                    np.add.at(seen[table], rows[rows >= 0], counts[rows >= 0])
-        for table, role in catalogs.items():
-            column = parsed[schema.role(role)]
-            named = flags(pc.not_equal(column.dictionary, ""))
-            counter.add(table, column.dictionary.filter(named), _counts(column, training)[named])
-    for table, role in catalogs.items():
-        for side in fitted.sides:
-            if side.key == schema.roles[role]:
-                counter.add(table, side.keys.ids, np.zeros(len(side.table), np.int64))
+                if table in self._unmet and (self._unmet[table].find(bags.ids) >= 0).any():
+                    self.counter.pin(table, self._unmet.pop(table).ids)
+                count(table, name, bags.ids, bags.lengths)
+        for table, role in self._catalogs.items():
+            count(table, role, parsed[schema.role(role)], None)
 
-    carried, found = {}, {}
-    for place, (table, vocabulary) in enumerate(counter.vocabularies()):
-        most = schema.tables[table].max_ids if table in min_counts else None
-        if table in old:
-            vocabulary, carried[table] = carry_over(
-                old[table], seen[table], vocabulary, drop_after, most
-            )
-        # On disk, so that the vocabularies needn't fit in memory together.
-        write_table(vocabulary.table.slice(0, most), scratch / f"vocabulary-{place}.arrow")
-        found[table] = Vocabulary(read_table(scratch / f"vocabulary-{place}.arrow"))
-    fitted.vocabularies = {table: found[table] for table in min_counts}
-    fitted.catalogs = {role: found[table] for table, role in catalogs.items()}
-    if catalogs:
-        _fit_catalogs(fitted, staged, scratch)
 
-    for name, spec in schema.features.items():
+def _counts(ids: pa.DictionaryArray, rows: np.ndarray, lengths: np.ndarray | None) -> np.ndarray:
+    counted = rows if lengths is None else rows.repeat(lengths)
+    return np.bincount(ids.indices.to_numpy()[counted], minlength=len(ids.dictionary))
+
+
+def _fit_numbers(
+    fitted: Transforms, summaries: Mapping[Field, NumberSummary], earlier: Transforms | None
+) -> None:
+    for name, spec in fitted.schema.features.items():
         then = earlier.schema.features.get(name) if earlier else None
         same = then and (then.kind, then.transform, then.buckets) == (
             spec.kind,
@@ -119,21 +181,6 @@ def fit(
             fitted.edges[name] = (
                 earlier.edges[name] if earlier and same else summary.edges(spec.buckets)
             )
-    return carried | (_unchanged(fitted, earlier) if earlier else {})
-
-
-def _counts(ids: pa.DictionaryArray, counted: np.ndarray) -> np.ndarray:
-    return np.bincount(ids.indices.to_numpy()[counted], minlength=len(ids.dictionary))
-
-
-def _fit_catalogs(fitted: Transforms, staged: Staged, scratch: Path) -> None:
-    meetings = meetings_of(fitted, staged.chunks("sorting interactions"), scratch)
-    fitted.events = sort_events(in_pieces(meetings), len(fitted.catalogs["user"]), scratch)
-    log = partial(staged.placed, "finding the latest values")
-    last = max(place for place, part in enumerate(PARTS) if staged.rows[part])
-    *earlier, fitted.latest = latest_values(fitted, log, meetings, {}, range(last + 1), scratch)
-    fitted.latest_before = dict(zip(PARTS[1:], earlier, strict=False))
-    fitted.follows = followed_roles(fitted.schema, log, meetings)
 
 
 def _unchanged(fitted: Transforms, earlier: Transforms) -> dict[str, Carried]:

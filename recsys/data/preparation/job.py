@@ -13,16 +13,18 @@ from recsys.data.cache import build_once, cache_dir, digest_of, is_whole, noted
 from recsys.data.cells.chunk import Malformed, Notation
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.parsing import read_side
+from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources
 from recsys.data.load.dataset import FORMAT
-from recsys.data.preparation.description import describe
+from recsys.data.preparation.description import describe, remembered_notes
 from recsys.data.preparation.fitting import fit
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.overlap import Overlap
 from recsys.data.preparation.pinning import IdColumn, PinnedOf
+from recsys.data.preparation.side_rows import with_earlier_rows
 from recsys.data.preparation.staging import Staged
 from recsys.data.preparation.writing import RowSummary, write_rows
 from recsys.data.progress import Report, reporting, tell
@@ -44,7 +46,8 @@ def prepare(
     """The folder of the prepared data set, made unless the cache holds it. One process calls.
 
     With `previous`, that encoder's ids, guesses and transforms are kept and new ids are added.
-    Ids that `drop_after` runs in a row have not seen are dropped.
+    So are its users, items, events, side-table rows and counts. Ids that `drop_after` runs in a
+    row have not seen are dropped, with all that is known of them.
     """
     return prepare_pinned(settings, previous, drop_after, None, progress)
 
@@ -174,6 +177,9 @@ class _Job:
             read_side(s.source, s.key, s.side_key, s.columns, schema, malformed)
             for s in sources.sides
         ]
+        own_rows = sum(len(side.table) for side in sides)
+        if self._earlier is not None:
+            sides = [with_earlier_rows(side, self._earlier.sides, schema) for side in sides]
         staged = Staged(sources, schema, sides, malformed, scratch, self._report)
         fitted = Transforms(schema, sides, sources.log.spellings)
         notation = Notation(schema.reading, elsewhere=fitted.spellings)
@@ -181,21 +187,18 @@ class _Job:
             table: pa.chunked_array([column.ids(notation) for column in columns]).unique()
             for table, columns in pinned.items()
         }
-        carried = fit(fitted, staged, scratch, self._earlier, drop_after, ids)
+        found = fit(fitted, staged, scratch, self._previous, drop_after, ids)
         summary = write_rows(fitted, staged, folder)
         summary.check()
         overlap = Overlap(staged)
         warnings = [*self._resolved.warnings, *summary.warnings(), *overlap.of_copies()]
         if self._previous is not None:
             warnings += overlap.of_warm_start(self._previous, self._origin.located)
-        encoder = Encoder(
-            fitted,
-            summary.features(),
-            fingerprint,
-            sources.log.names,
-            overlap.trained_on(self._previous),
-        )
-        self._finish(folder, encoder, staged, summary, carried, warnings)
+            staged.notes += remembered_notes(fitted, found, own_rows)
+        rows = found.rows.counted(drop_after)
+        trained_on = TrainedOn(overlap.sample(self._previous), rows, found.rows.fields, found.rare)
+        encoder = Encoder(fitted, summary.features(), fingerprint, sources.log.names, trained_on)
+        self._finish(folder, encoder, staged, summary, found.carried, warnings)
 
     def write_with(self, encoder: Encoder, folder: Path, scratch: Path) -> None:
         sources, fitted = self._sources, encoder.transforms

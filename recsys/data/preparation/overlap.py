@@ -39,7 +39,7 @@ class Overlap:
         columns = np.concatenate([self._counts, counts]).T
         self._counts = np.stack([np.bincount(places, column) for column in columns], axis=1)
 
-    def trained_on(self, previous: Encoder | None) -> RowSample:
+    def sample(self, previous: Encoder | None) -> RowSample:
         earlier = self._comparable(previous)
         return self._sample.joined_with(earlier) if earlier else self._sample
 
@@ -93,7 +93,7 @@ class Overlap:
         ]
 
     def _comparable(self, previous: Encoder | None) -> RowSample | None:
-        earlier = previous.trained_on if previous else None
+        earlier = previous.trained_on.sample if previous and previous.trained_on else None
         return earlier if earlier and earlier.fields == self._sample.fields else None
 
 

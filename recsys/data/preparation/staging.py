@@ -48,6 +48,8 @@ class Staged:
         self._spool = Spool([*fields, *map(schema.given_history, schema.built_histories)], scratch)
         self.unmatched = [0] * len(sides)
         """For each side table, the rows whose key it lacks."""
+        self.met = [np.zeros(len(side.table), bool) for side in sides]
+        """For each side table, which of its keys the log has."""
         self.notes: list[str] = []
         weight = schema.role("weight") if "weight" in schema.roles else None
         self.hashed = [f for f in fields if f.column not in schema.joined and f != weight]
@@ -74,8 +76,9 @@ class Staged:
         advance = partial(self._report, f"reading data.{PATH_KEYS[part]}")
         unreadable = self._sources.malformed()  # The reader's thread keeps its own tally.
         rows = 0
+        columns = [*parser.columns, *optional]
         for chunk in ahead(
-            source.chunks([*parser.columns, *optional], unreadable, advance, optional)
+            source.chunks(columns, unreadable, advance, {*optional, *parser.optional})
         ):
             parsed, chunk = parser.parse(chunk, malformed)
             if not len(chunk):
@@ -102,7 +105,9 @@ class Staged:
     def _write(self, parsed: Parsed) -> None:
         for i, side in enumerate(self._sides):
             if (keys := parsed.get(Field("id", side.key))) is not None:
-                self.unmatched[i] += int((side.keys.find(keys) < 0).sum())
+                rows = side.keys.find(keys)
+                self.unmatched[i] += int((rows < 0).sum())
+                self.met[i][rows[rows >= 0]] = True
         self._spool.append(parsed)
 
     def placed(self, stage: str, last_time: bool = False) -> Iterator[tuple[Parsed, slice]]:

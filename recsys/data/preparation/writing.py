@@ -91,7 +91,7 @@ class RowSummary:
                     if schema.table_of(other) == table and (spec.column or spec.columns)
                 ]
                 total = sum(self._ids.get(other, self.rows["train"]) for other in sharing)
-                if name in sharing and total - vocabularies[table].counts.sum() < rate * total:
+                if name in sharing and total - vocabularies[table].own_counts.sum() < rate * total:
                     keys.append(place)
         return keys
 
@@ -136,6 +136,7 @@ class RowSummary:
             user_numbers=tuple(i for i, role in enumerate(described) if role == "user"),
             item_numbers=tuple(i for i, role in enumerate(described) if role == "item"),
             former_names=schema.former_names,
+            revision=schema.revision,
         )
 
 

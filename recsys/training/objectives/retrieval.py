@@ -34,12 +34,12 @@ class Retrieval:
     def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
         self.encoder = encoder
         self.top_k = model.top_k
-        if warning := model.ranking_warning():
+        if warning := model.ranking_warning(bool(encoder.transforms.latest)):
             comm.warn(warning)
         kinds = [task.kind for task in model.inputs.features.tasks]
         self.label = kinds.index("binary") if "binary" in kinds else None
         # An item enters a batch in proportion to its count; the constant factor cancels.
-        counts = np.maximum(encoder.catalog("item").counts, 1)
+        counts = np.maximum(encoder.transforms.catalogs["item"].own_counts, 1)
         self.log_q = torch.tensor(np.log(counts), dtype=torch.float32)
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:

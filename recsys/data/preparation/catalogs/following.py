@@ -12,8 +12,8 @@ import pyarrow as pa
 from recsys.data.encode.fields import has_value
 from recsys.data.encode.parsing import stored_name, stored_table
 from recsys.data.encode.vocabulary import whole
+from recsys.data.preparation.catalogs.latest import Log
 from recsys.data.preparation.hashing import hash_values
-from recsys.data.preparation.latest import Log
 from recsys.data.schema import CATALOGS, Field, Schema
 from recsys.data.shuffle import random_bits
 

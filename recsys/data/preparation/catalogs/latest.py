@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.encode.fields import Parsed, has_value
-from recsys.data.encode.parsing import stored_name, stored_table
+from recsys.data.encode.parsing import stored_name, stored_table, take_stored
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import whole
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces, table_on_disk
@@ -77,7 +77,7 @@ def latest_values(
             newer = (last[part] < 0) | (then.times > meetings["time"][rows])
             taken = np.where(usable & newer & (then.parts <= part), len(values) + then.rows, taken)
             values = _joined(values, old)
-        table = pa.table([_joined(values).take(pa.array(taken, mask=taken < 0))], names=["values"])
+        table = pa.table([take_stored(field, _joined(values), taken)], names=["values"])
         return table_on_disk([table.combine_chunks()], table.schema, scratch)["values"]
 
     return [

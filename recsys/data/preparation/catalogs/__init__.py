@@ -1,0 +1,1 @@
+"""What is known of each user and item: their events and their latest values."""

@@ -1,0 +1,94 @@
+"""An encoder that also knows a later file, as if that had been its run's `data.test_path`."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from recsys.data.cells.chunk import Malformed, find_column
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.fields import length_of
+from recsys.data.encode.parsing import Parser
+from recsys.data.encode.transforms import Transforms
+from recsys.data.encode.vocabulary import Vocabulary
+from recsys.data.preparation.catalogs.latest import latest_values
+from recsys.data.preparation.catalogs.meetings import in_pieces, meetings_of, sort_events
+from recsys.data.preparation.catalogs.remembering import Remembered
+from recsys.data.preparation.counting import IdCounter, vocabulary_on_disk
+from recsys.data.preparation.scratch import Spool
+from recsys.data.read.files import find_files
+from recsys.data.schema import CATALOGS, Field
+from recsys.data.settings import PARTS
+from recsys.errors import UserError
+
+_VALID, _TEST = PARTS.index("valid"), PARTS.index("test")
+
+
+@contextmanager
+def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[Encoder]:
+    """Its catalogs and events hold the file's too. What it has already is not added again.
+
+    Latest values are worked out only for one who `ranks_items`: those from before the test part.
+    """
+    stored = encoder.transforms
+    if not stored.schema.built_histories:
+        raise UserError(
+            "--extend-histories: this model has no history that is built from the log, so there "
+            "is nothing to extend. Leave the option out."
+        )
+    described = ranks_items and bool(stored.latest)
+    with tempfile.TemporaryDirectory(prefix="recsys-histories-") as folder:
+        scratch = Path(folder)
+        log = _read(encoder, file, stored.schema.log_fields() if described else [], scratch)
+        if not len(log):
+            raise UserError(f"{file} has no rows.")
+        catalogs = _catalogs(stored, log, scratch)
+        fitted = replace(stored, catalogs=catalogs, latest={}, latest_before={})
+        tested = ((parsed, np.full(length_of(parsed), _TEST)) for parsed, _ in log.chunks())
+        meetings = meetings_of(fitted, tested, scratch)
+        old = Remembered(stored, fitted, meetings, scratch)
+        both = chain(in_pieces(old.meetings), in_pieces(meetings, without=old.known))
+        fitted.events = sort_events(both, len(catalogs["user"]), scratch)
+        if described:
+            before = old.before(stored.latest_before.get("test", stored.latest))
+            before = {role: replace(it, parts=it.parts * 0) for role, it in before.items()}
+            [fitted.latest] = latest_values(fitted, log.chunks, meetings, before, [_VALID], scratch)
+        yield replace(encoder, transforms=fitted)
+
+
+def _read(encoder: Encoder, file: str | Path, more: list[Field], scratch: Path) -> Spool:
+    schema = encoder.transforms.schema
+    needed = {schema.role(role): f"to know each row's {role}" for role in (*CATALOGS, "time")}
+    for name, spec in schema.built_histories.items():
+        if spec.positives_only:
+            needed[schema.label_fields()[0]] = f"since {name!r} holds only positive rows"
+    fields = list(dict.fromkeys([*needed, *more]))
+    # Rows that are yet to be scored have no label, and are not positive.
+    parser = Parser(schema, fields, may_be_empty=schema.label_fields())
+    source = encoder.open(find_files(str(file), "file"), parser.columns)
+    for field, reason in needed.items():
+        if not find_column(field.column, list(source.all_names())):
+            raise UserError(
+                f"--extend-histories needs a column {field.column!r} in {file}, {reason}."
+            )
+    log = Spool(fields, scratch)
+    for chunk in source.chunks(parser.columns, Malformed()):
+        log.append(parser.parse(chunk, Malformed())[0])
+    return log
+
+
+def _catalogs(stored: Transforms, log: Spool, scratch: Path) -> dict[str, Vocabulary]:
+    counter = IdCounter(scratch, dict.fromkeys(CATALOGS, 0))
+    for role, catalog in stored.catalogs.items():
+        counter.add(role, catalog.ids, catalog.own_counts, catalog.counts)
+    for parsed, _ in log.chunks():
+        for role in CATALOGS:
+            ids = parsed[stored.schema.role(role)].dictionary
+            counter.add(role, ids.filter(pc.not_equal(ids, "")))
+    counted = counter.counted(drop_after=None)
+    return {role: vocabulary_on_disk(wanted, scratch) for role, (wanted, _) in counted.items()}
