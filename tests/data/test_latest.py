@@ -57,7 +57,7 @@ def stored(encoder, role, parts=PARTS):
 
 def assert_same(found, wanted):
     wanted = wanted[list(COLUMNS)].reindex(found.index)
-    assert found.fillna(0).to_dict() == wanted.fillna(0).to_dict()
+    assert found.to_csv() == wanted.to_csv()
 
 
 @pytest.mark.parametrize("time", ["t", None])

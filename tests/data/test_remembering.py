@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -101,6 +102,7 @@ def test_ten_daily_warm_starts_know_what_one_run_knows(tmp_path, monkeypatch, da
             ours.transforms.latest[role]["id::zone"] == theirs.transforms.latest[role]["id::zone"]
         )
     assert contents(daily)["past"][-64:] == contents(whole)["past"][-64:]
+    monkeypatch.setattr(source, "CHUNK_ROWS", len(log))
     assert encoded(daily.encoder, log)["past"] == contents(whole)["past"]
     own = pd.concat(days[-days_in_a_log:]).item.value_counts()
     items = daily.encoder.transforms.catalogs["item"]
@@ -118,7 +120,7 @@ def test_drop_after_bounds_all_of_it(tmp_path):
     assert set(all_counts(data, "zone")) == set(recent.zone)
     assert len(data.encoder.trained_on.rows) == len(recent)
     kept = days[0]
-    for before, today in zip(days, days[1:], strict=False):
+    for before, today in pairwise(days):
         both, kept = pd.concat([before, today]), pd.concat([kept, today])
         kept = kept[kept.user.isin(both.user) & kept.item.isin(both.item)]
     assert stored_pairs(data) == pairs(kept) and len(kept) > len(recent)

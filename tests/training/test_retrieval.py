@@ -3,6 +3,8 @@
 import contextlib
 import io
 import math
+from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 
 import recsys
 from recsys.data import Dataset, DataSettings, Feature, Join, prepare
+from recsys.features import Features
 from recsys.models import Inputs, RetrievalModel, TwoTower, retrieval, top_items
 from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
@@ -200,41 +203,101 @@ def test_only_users_with_held_out_rows_are_ranked(dataset):
         objective.evaluate(Constant(math.nan), [batch])
 
 
+def warning_of(factory, encoder):
+    with contextlib.redirect_stderr(io.StringIO()) as text:
+        make_objective(build_model(factory, Inputs(encoder.features), 0), encoder)
+    return text.getvalue().partition(" leave ")[2].partition(" empty")[0]
+
+
+def own_model(*names):
+    def factory(inputs):
+        model = RetrievalModel(inputs)
+        model.tables = Embeddings(inputs, [f for f in inputs.features.ids if f.name in names])
+        return model
+
+    return factory
+
+
 def test_a_warning_names_just_the_features_that_ranking_leaves_empty(dataset):
-    def warning(factory):
-        with contextlib.redirect_stderr(io.StringIO()) as text:
-            make_objective(build_model(factory, Inputs(dataset.features), 0), dataset.encoder)
-        return text.getvalue().partition(" leave ")[2].partition(" empty")[0]
-
-    def own(*names):
-        def factory(inputs):
-            model = RetrievalModel(inputs)
-            model.tables = Embeddings(inputs, [f for f in inputs.features.ids if f.name in names])
-            return model
-
-        return factory
-
+    encoder = dataset.encoder
+    released = replace(encoder, transforms=replace(encoder.transforms, latest={}))
+    crossed = partial(TwoTower, item_side=["genre"], user_side=["price", "size"])
+    assert warning_of(crossed, encoder) == "size (model.user_side)"
+    assert warning_of(own_model("user", "item", "genre"), encoder) == ""
     history = "earlier (a history column)"
-    assert warning(lambda x: TwoTower(x, item_side=["brand", "size"])) == history
-    assert warning(lambda x: TwoTower(x, item_side=["genre"], user_side=["price", "size"])) == (
+    assert warning_of(partial(TwoTower, item_side=["brand", "size"]), released) == history
+    assert warning_of(crossed, released) == (
         f"{history}, price (model.user_side), size (model.user_side), genre (model.item_side)"
     )
-    assert warning(own("user", "item", "brand")) == ""
-    assert warning(own("user", "item", "genre")) == "genre"
+    assert warning_of(own_model("user", "item", "brand"), released) == ""
+    assert warning_of(own_model("user", "item", "genre"), released) == "genre"
 
 
-def test_training_evaluating_and_recommending_each_warn_once(tmp_path):
-    log = rows(np.random.default_rng(0), 300, (0, 20), (0, 60))[["user", "item"]]
-    log.assign(genre="g" + log.item.str[-1]).to_csv(tmp_path / "log.csv", index=False)
-    data = ["data=file", f"data.path={tmp_path}/log.csv", "data.user=user", "data.item=item"]
-    model, run = ["model=two_tower", "model.item_side=[genre]"], tmp_path / "run"
-    [results] = commands(
-        1,
-        ["train", *data, *model, "trainer.max_steps=1", f"run_dir={run}"],
-        ["evaluate", run],
-        ["recommend", run, "--output", tmp_path / "top.csv"],
+def _moved_by_size(folder, features):
+    dataset = Dataset(folder)
+    [batch] = dataset.loader("valid", 3)
+    size = dataset.features.numbers.index("size")
+    model = recsys.shard(TwoTower(Inputs(features)), recsys.TableOptions(frozen=True))
+    before = model(batch)
+    batch.numbers[:, size] += 1
+    return ((model(batch) - before).abs().amax(dim=(0, 2)) > 0).tolist()
+
+
+def test_the_towers_read_joined_numbers_unless_the_first_release_began_the_run(dataset):
+    stored = {key: value for key, value in dataset.features.to_json().items() if key != "revision"}
+    assert run_ranks(1, _moved_by_size, dataset.folder, dataset.features) == [[False, True]]
+    released = Features.from_json(stored)
+    assert run_ranks(1, _moved_by_size, dataset.folder, released) == [[False, False]]
+
+
+def changing_log(random, count, start, users, items):
+    log = rows(random, count, users, items).drop(columns="w")
+    number = log.item.str[1:].astype(int)
+    return log.assign(
+        t=start + np.arange(count),
+        genre="g" + (number % 4).astype(str),
+        price=number + random.random(count),
+        mood=random.choice(["calm", "busy"], count),
+        earlier=[f"i{a}|i{b}" for a, b in random.integers(0, 30, (count, 2))],
     )
-    found = [
-        (status, err.count("leave genre (model.item_side) empty")) for status, _, err in results
+
+
+def grid_of(known, log, folder):
+    """Every user with every item, described by the `known` rows and scored as rows are."""
+    users = known.groupby("user")[["mood", "earlier"]].last().reindex(sorted(set(log.user)))
+    by_item = [frame.groupby("item")[["genre", "price"]] for frame in (known, log)]
+    items = by_item[0].last().combine_first(by_item[1].first())
+    grid = users.reset_index().merge(items.reset_index(), how="cross")
+    return grid[["user", "item"]].assign(score=recsys.Scorer.load(folder / "export").score(grid))
+
+
+def test_columns_of_the_log_count_by_their_latest_known_values(tmp_path):
+    random = np.random.default_rng(0)
+    parts = {
+        "train": changing_log(random, 300, 0, (0, 25), (0, 30)),
+        "valid": changing_log(random, 60, 300, (0, 28), (0, 40)),
+        "test": changing_log(random, 150, 400, (10, 30), (0, 50)),
+    }
+    for name, frame in parts.items():
+        frame.to_csv(tmp_path / f"{name}.csv", index=False)
+    overrides = [
+        *("data=file", "data.path=train.csv", "data.valid_path=valid.csv", "data.label=liked"),
+        *("data.test_path=test.csv", "data.user=user", "data.item=item", "data.time=t"),
+        *("data.features={earlier:{kind:history}}", "data.numbers=[price]", "model=two_tower"),
+        *("model.item_side=[genre,price]", "model.user_side=[mood]", "trainer.max_steps=3"),
+        f"model.top_k={str(KS).replace(' ', '')}",
     ]
-    assert found == [(0, 1)] * 3
+    [summary] = run_ranks(1, _in, tmp_path, _train, overrides)
+    log = pd.concat(parts.values())
+    for part, start in (("valid", 300), ("test", 400)):
+        known = log[log.t < start]
+        wanted = plain_metrics(grid_of(known, log, tmp_path), known, parts[part])
+        assert summary[part] == pytest.approx(wanted)
+    output = tmp_path / "top.csv"
+    [[(status, _, err)]] = commands(1, ["recommend", tmp_path / "export", "--output", output])
+    assert (status, err) == (0, "")
+    top, grid = pd.read_csv(output), grid_of(log, log, tmp_path)
+    lists = {user: items[:10] for user, items in plain_lists(grid, log).items()}
+    assert top.groupby("user").item.agg(list).to_dict() == lists
+    both = top.merge(grid, on=["user", "item"])
+    np.testing.assert_allclose(both.score_x, both.score_y, atol=1e-5)

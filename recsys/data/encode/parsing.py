@@ -1,6 +1,6 @@
 """From raw chunks to typed fields, with side tables joined."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -193,43 +193,3 @@ def _check_role(role: str, values: pa.Array) -> None:
     else:
         missing = values.is_null() if role == "time" else pc.equal(values.dictionary_decode(), "")
         refuse(flags(missing), f"leaves the row without its {role}.")
-
-
-def read_side(
-    source: Source,
-    key: str,
-    side_key: str,
-    columns: Collection[str],
-    schema: Schema,
-    malformed: Malformed,
-) -> Side:
-    """Parse what the schema needs of `columns`. Rows may repeat, but a key has one meaning."""
-    fields = [field for field in schema.fields(labels=False) if field.column in columns]
-    parser = Parser(schema, [Field("id", side_key), *fields])
-    names = ["key", *map(stored_name, fields)]
-    chunks, tables = [], []
-    for chunk in source.chunks(parser.columns, malformed):
-        parsed, chunk = parser.parse(chunk, malformed)
-        arrays = list(map(plain, parsed.values()))
-        chunks.append(chunk)
-        tables.append(pa.table(arrays, names=names))
-    if not sum(map(len, tables)):
-        raise UserError(f"{source.path} holds no rows.")
-    table = pa.concat_tables(tables).combine_chunks()
-    first = pc.index_in(table["key"], table["key"]).to_numpy()
-    keyed = pc.not_equal(table["key"], "").to_numpy()
-    is_first = first == np.arange(len(table))
-    for row in np.flatnonzero(keyed & ~is_first):
-        if not table.slice(row, 1).equals(table.slice(first[row], 1)):
-            raise UserError(
-                f"{next(_locations(chunks, int(row)))}, column {side_key!r}: {table['key'][row]} "
-                "appears again with other values. A side table needs one row for each key."
-            )
-    return Side(key, table.filter(keyed & is_first))
-
-
-def _locations(chunks: list[Chunk], row: int) -> Iterator[str]:
-    for chunk in chunks:
-        if 0 <= row < len(chunk):
-            yield chunk.locate(row)
-        row -= len(chunk)

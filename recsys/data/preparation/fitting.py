@@ -24,7 +24,7 @@ from recsys.data.preparation.counting import (
     vocabulary_on_disk,
 )
 from recsys.data.preparation.repeats import TrainingRows
-from recsys.data.preparation.side_rows import idle_of, without_idle_rows
+from recsys.data.preparation.sides import idle_of, without_idle_rows
 from recsys.data.preparation.staging import Staged
 from recsys.data.schema import CATALOGS, Field, fields_of, is_built
 

@@ -12,7 +12,6 @@ import pyarrow as pa
 from recsys.data.cache import build_once, cache_dir, digest_of, is_whole, noted
 from recsys.data.cells.chunk import Malformed, Notation
 from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.parsing import read_side
 from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
@@ -24,7 +23,7 @@ from recsys.data.preparation.fitting import fit
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.overlap import Overlap
 from recsys.data.preparation.pinning import IdColumn, PinnedOf
-from recsys.data.preparation.side_rows import with_earlier_rows
+from recsys.data.preparation.sides import read_side, with_earlier_rows
 from recsys.data.preparation.staging import Staged
 from recsys.data.preparation.writing import RowSummary, write_rows
 from recsys.data.progress import Report, reporting, tell
