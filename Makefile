@@ -10,10 +10,10 @@ QUICK := config data embedding inference optim runs sharding released/test_plain
 	models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
 	training/test_metrics.py training/test_trainer.py life_cycle/test_own.py
 
-.PHONY: help install demo test test-quick lint lint-docker test-wheel bench notebook reference
+.PHONY: help install demo test test-quick lint lint-docker test-wheel test-serving bench notebook reference
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
 install: $(INSTALLED) ## Make .venv, with the CPU or CUDA build as the machine needs
 
@@ -50,6 +50,9 @@ lint-docker: install ## Lint the Dockerfile and the compose file; needs no Docke
 
 test-wheel: install ## Install the wheel in a fresh environment and train from an empty folder
 	packaging/check-wheel.sh $(BIN)/python
+
+test-serving: install ## Install the server in a fresh environment with no torch, and ask it
+	packaging/check-serving.sh $(BIN)/python
 
 bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
 	$(BIN)/python -m benchmarks

@@ -2,6 +2,7 @@
 #   docker build -f docker/Dockerfile -t recsys:cpu .
 #   docker build -f docker/Dockerfile -t recsys:cuda --build-arg BUILD=cuda .
 #   docker build -f docker/Dockerfile -t recsys:notebook --target notebook .
+#   docker build -f docker/Dockerfile -t recsys:serve --target serve .
 # torch's wheels bring CUDA's libraries, so both builds start from the same base.
 
 FROM python:3.11-slim-bookworm AS wheel
@@ -10,7 +11,24 @@ COPY pyproject.toml README.md LICENSE ./
 COPY packaging packaging
 COPY configs configs
 COPY recsys recsys
-RUN python -m pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
+RUN python -m pip wheel --no-cache-dir --no-deps --wheel-dir /dist . \
+    && python -m pip wheel --no-cache-dir --no-deps --wheel-dir /dist-serving ./packaging/serving
+
+FROM python:3.11-slim-bookworm AS serve
+# `[faiss]` for exports that have an approximate index
+ARG EXTRAS=""
+ENV PATH=/opt/venv/bin:$PATH \
+    ORT_DISABLE_TELEMETRY=1
+COPY --from=wheel /dist-serving /opt/dist
+RUN python -m venv /opt/venv \
+    && /opt/venv/bin/python -m pip install --no-cache-dir "$(ls /opt/dist/*.whl)$EXTRAS" \
+    && useradd --create-home --uid 1000 recsys
+USER 1000
+EXPOSE 8000
+HEALTHCHECK CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"]
+# It does not start without RECSYS_SERVE_TOKEN, or --allow-anonymous after the image's name.
+ENTRYPOINT ["recsys", "serve", "--host", "0.0.0.0"]
+CMD ["/models/current"]
 
 FROM python:3.11-slim-bookworm AS installed
 # cpu or cuda

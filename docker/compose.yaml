@@ -1,5 +1,6 @@
 # docker compose -f docker/compose.yaml up node0 node1     two nodes train one model
 # docker compose -f docker/compose.yaml up jupyter         the tutorial; open the address it prints
+# docker compose -f docker/compose.yaml up serve           the export in ./models/current
 name: recsys
 
 x-node: &node
@@ -39,6 +40,20 @@ services:
       target: notebook
     ports:
       - 127.0.0.1:8888:8888
+  serve:
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      target: serve
+    environment:
+      - RECSYS_SERVE_TOKEN
+    # The export's parent, since a mount of the export itself would not see it replaced.
+    volumes:
+      - ${RECSYS_MODELS:-../models}:/models:ro
+    ports:
+      - 127.0.0.1:8000:8000
+    # Time to finish the requests that were begun.
+    stop_grace_period: 30s
 
 volumes:
   work:

@@ -2,11 +2,10 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-from recsys.cli import commands
+from recsys.cli import commands, installation
 from recsys.errors import UserError
 
 Command = Callable[..., int | None]
@@ -27,6 +26,14 @@ keys:    embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* c
 
 A name that is not known is answered with the choices: try optimizer=help or trainer.help=1."""
 
+_SERVE_HELP = """\
+examples:
+  recsys serve exported                       then open http://127.0.0.1:8000/docs
+  recsys serve towers --ranker din            /recommend retrieves and then ranks
+  RECSYS_SERVE_TOKEN=... recsys serve exported --host 0.0.0.0 --workers 4
+
+The server follows EXPORT: replace it, as with `recsys export RUN EXPORT --replace`."""
+
 
 class _CommandLine(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -44,6 +51,7 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
         parser.error("name a command first")
     # Intermixed, so that a flag may stand between two settings.
     arguments = vars(subparsers[argv[0]].parse_intermixed_args(argv[1:]))
+    installation.require_install_for(argv[0])
     return getattr(commands, argv[0]), arguments
 
 
@@ -53,7 +61,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         description="Train recommendation models with sharded embedding tables.",
         epilog="For several ranks: torchrun --nproc-per-node 2 -m recsys COMMAND ...",
     )
-    parser.add_argument("--version", action="version", version=metadata.version("recsys"))
+    parser.add_argument("--version", action="version", version=installation.version())
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def add(name: str, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -117,6 +125,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     vectors.add_argument("role", choices=("item", "user"), help="whose vectors")
     _with_output(vectors, "a .parquet file, with the columns `id` and `vector`")
 
+    _with_server_flags(add("serve", _SERVE_HELP))
+
     report = add("report")
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="runs' folders")
     _with_output(report, "the page to write (default: RUN/report.html, or comparison.html)", False)
@@ -127,6 +137,31 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
 
     add("doctor")
     return parser, dict(subparsers.choices)
+
+
+def _with_server_flags(parser: argparse.ArgumentParser) -> None:
+    def flag(name: str, kind: type, default: object, help: str, metavar: str = "N") -> None:
+        help += "" if default is None else f" (default: {default})"
+        parser.add_argument(name, type=kind, default=default, metavar=metavar, help=help)
+
+    parser.add_argument("export", metavar="EXPORT", type=Path, help="an export's folder")
+    flag("--host", str, "127.0.0.1", "any but loopback needs RECSYS_SERVE_TOKEN", "ADDRESS")
+    flag("--port", int, 8000, "0 takes a free one")
+    parser.add_argument(
+        "--allow-anonymous", action="store_true", help="listen on any address without a token"
+    )
+    flag("--workers", int, 1, "processes that answer; one for each core")
+    flag("--ranker", Path, None, "orders what EXPORT retrieves, and answers /score", "EXPORT")
+    flag("--candidates", int, 200, "items retrieved for the ranker")
+    flag("--max-body-mb", float, 8, "a request's size, after decompression", "MB")
+    flag("--max-rows", int, 10_000, "rows in a request")
+    flag("--max-top-k", int, 1000, "items in a recommendation")
+    flag("--max-waiting", int, 128, "unanswered requests in each worker")
+    flag("--patience-seconds", int, 25, "for a body to arrive, and for requests at SIGTERM", "S")
+    flag("--watch-seconds", float, 1, "between looks for a replaced export", "S")
+    flag("--max-copy-mb", float, 2000, "a larger export is used in place, and not copied", "MB")
+    flag("--model-class", str, None, "your own model, if its export has no ONNX", "MODULE.CLASS")
+    flag("--ranker-class", str, None, "the same for the ranker", "MODULE.CLASS")
 
 
 def _with_settings(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -93,6 +93,14 @@ def vectors(folder: Path, role: str, output: Path) -> None:
         print(f"Wrote {Scorer.load(folder).write_vectors(role, output):,} vectors to {output}.")
 
 
+def serve(**flags: Any) -> None:
+    """Answer requests for scores and recommendations over HTTP."""
+    from recsys.cli.server_flags import server_options
+    from recsys.serving.server import running
+
+    running.serve(server_options(**flags))
+
+
 def report(runs: list[Path], output: Path | None) -> None:
     """Write an HTML page about a run, or one that compares several."""
     from recsys.runs.report import write_report

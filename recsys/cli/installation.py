@@ -1,4 +1,4 @@
-"""Whether FBGEMM can load, and if not, why and the one command that mends it."""
+"""Whether a command has what it needs installed, and if not, why and the command that mends it."""
 
 import gc
 import importlib
@@ -13,6 +13,21 @@ from pathlib import Path
 from recsys.errors import UserError
 
 MATCHED_SET = ("torch", "torchrec", "fbgemm-gpu")
+_SERVING = "recsys-serving"
+_SERVING_COMMANDS = ("serve", "vectors")
+
+
+def version() -> str:
+    return installed("recsys") or metadata.version(_SERVING)
+
+
+def require_install_for(command: str) -> None:
+    if command not in _SERVING_COMMANDS and installed(_SERVING) and not installed("recsys"):
+        raise UserError(
+            f"`recsys {command}` needs the full install, and this is {_SERVING}, which has no "
+            "torch. In a clone of recsys, run `make install`, or here: "
+            f"pip uninstall {_SERVING} && pip install ."
+        )
 
 
 def require_torchrec() -> None:

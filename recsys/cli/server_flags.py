@@ -1,0 +1,17 @@
+"""From the flags of `recsys serve` to the server's options."""
+
+from typing import Any
+
+from recsys.cli import installation
+from recsys.serving.server.options import ServerOptions
+
+
+def server_options(**flags: Any) -> ServerOptions:
+    for name in ("model_class", "ranker_class"):
+        if flags[name] is not None:
+            installation.require_install_for(f"serve --{name.replace('_', '-')}")
+            installation.require_torchrec()
+            from recsys.inference.trained import _import_class
+
+            flags[name] = _import_class(flags[name])
+    return ServerOptions(**flags, version=installation.version())

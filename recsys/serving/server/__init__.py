@@ -1,0 +1,1 @@
+"""`recsys serve`: an export behind HTTP. `running` starts it, and `app` lists its routes."""

@@ -1,0 +1,99 @@
+"""`/score` and `/recommend`."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from recsys.errors import UserError, suggest
+from recsys.serving.served import Served
+from recsys.serving.server.bodies import StrictBody, parse
+from recsys.serving.server.refusals import RefusalError, limit_context, limit_rows
+from recsys.serving.server.service import Lineup, presentable
+
+_NESTED = frozenset({list, dict})
+
+
+class ScoreBody(StrictBody):
+    context: dict[str, Any] | None = Field(None, description="Values that all rows share.")
+    rows: list[dict[str, Any]] = Field(description="Raw values, as in the training log.")
+
+
+class RecommendBody(StrictBody):
+    context: dict[str, Any] | None = Field(None, description="The user, or only a history.")
+    top_k: int = Field(10, ge=1, description="How many items to return.")
+    exclude_seen: bool = Field(True, description="Leave out the items that the user has had.")
+
+
+class ScoreAnswer(StrictBody):
+    scores: list[float] | list[list[float]] = Field(description="A list per row for several tasks.")
+    unknown: dict[str, int] = Field(description="Ids outside the vocabulary, by feature.")
+
+
+class RecommendAnswer(ScoreAnswer):
+    items: list[str] = Field(description="The best first.")
+
+
+def score(lineup: Lineup, body: bytes) -> Response:
+    asked = parse(ScoreBody, body)
+    context = asked.context or {}
+    limit_rows("rows", len(asked.rows), set().union(*asked.rows), lineup.options)
+    limit_context("context", context, len(asked.rows), lineup.options)
+    _require_flat("context", context, lineup.scorer)
+    for place, row in enumerate(asked.rows):
+        _require_flat(f"rows[{place}]", row, lineup.scorer)
+    scores, unknown = lineup.score(asked.rows, context)
+    return _json(scores=scores.tolist(), unknown=unknown)
+
+
+def recommend(lineup: Lineup, body: bytes) -> Response:
+    asked = parse(RecommendBody, body)
+    model, ranker, options = lineup.model, lineup.ranker, lineup.options
+    if not model.retrieves:
+        raise UserError("/recommend needs a retrieval model, and this one ranks: use /score.")
+    if asked.top_k > options.max_top_k:
+        raise RefusalError(
+            413, "top_k", f"top_k: the limit is {options.max_top_k:,} (--max-top-k)."
+        )
+    context = for_retrieval = asked.context or {}
+    wanted = max(asked.top_k, options.candidates) if ranker else asked.top_k
+    limit_context("context", context, wanted if ranker else 1, options)
+    _require_flat("context", context, model)
+    if ranker:
+        _require_flat("context", context, ranker)
+        for_retrieval = _known_to(model, context, or_to=ranker)
+    found = model.recommend(for_retrieval, wanted, exclude_seen=asked.exclude_seen)
+    lineup.metrics.count("model", 1, found.unknown)
+    scores = np.asarray(found.scores, np.float64)[:, None]
+    if ranker:
+        ranked = ranker.rank(found.items, context)
+        lineup.metrics.count("ranker", len(found.items), ranked.unknown)
+        scores = ranked.scores
+    best = np.argsort(-scores[:, 0], kind="stable")[: asked.top_k]
+    shown = presentable(scores, lambda row: f"context, with item {found.items[row]!r}")
+    items = [found.items[row] for row in best]
+    return _json(items=items, scores=shown[best].tolist(), unknown=found.unknown)
+
+
+def _require_flat(field: str, cells: dict[str, Any], served: Served) -> None:
+    """A file's reader would take such a cell for the text of an id."""
+    for name, cell in cells.items():
+        if type(cell) in _NESTED and (column := served.inputs.get(name)):
+            if column.kind not in ("list", "weights"):
+                raise UserError(f"{field}.{name}: it must be a single {column.kind}.")
+            if isinstance(cell, dict) or not _NESTED.isdisjoint(map(type, cell)):
+                raise UserError(f"{field}.{name}: it must be a flat list.")
+
+
+def _known_to(model: Served, context: dict[str, Any], or_to: Served) -> dict[str, Any]:
+    for name in context:
+        if not (model.knows(name) or or_to.knows(name)):
+            choices = suggest(name[:100], model.inputs | or_to.inputs)
+            raise UserError(f"context: neither model has a column {name!r}. {choices}")
+    return {name: value for name, value in context.items() if model.knows(name)}
+
+
+def _json(**fields: Any) -> Response:
+    return Response(to_json(fields), media_type="application/json")

@@ -1,0 +1,94 @@
+"""The OpenAPI description, with the columns of the models in use and examples that work."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+
+from recsys.data.encode.request_fields import Input
+from recsys.serving.server.answers import RecommendBody, ScoreBody
+from recsys.serving.server.protocol import FORMS, MODEL, VERSION, InferBody
+from recsys.serving.server.service import Lineup
+
+_ID = {"type": ["string", "integer"]}
+_SCHEMAS: dict[str, dict[str, Any]] = {
+    "id": {"type": ["string", "integer", "null"]},
+    "list": {"type": ["array", "string", "null"], "items": _ID},
+    "weights": {"type": ["array", "string", "null"], "items": {"type": "number"}},
+    "number": {"type": ["number", "string", "null"]},
+    "time": {"type": ["string", "number", "null"]},
+}
+_EXAMPLES = {"id": "1", "list": ["1"], "weights": [1], "number": 1, "time": "2025-01-31 12:00:00"}
+_ERROR = {
+    "description": "What is wrong, and with which field.",
+    "content": {"application/json": {"schema": {"properties": {"error": {"type": "string"}}}}},
+}
+
+
+def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
+    """The routes read their own bodies, off the event loop, so FastAPI does not know them."""
+    api = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    paths, schemas = api["paths"], api["components"]["schemas"]
+
+    def takes(path: str, form: type[BaseModel], example: Any, **fields: Any) -> None:
+        schema = form.model_json_schema(ref_template="#/components/schemas/{model}")
+        schemas.update(schema.pop("$defs", {}))
+        for name, changes in fields.items():
+            schema["properties"][name].pop("anyOf", None)
+            schema["properties"][name].update(changes)
+        content = {"application/json": {"schema": schema, "example": example}}
+        paths[path]["post"]["requestBody"] = {"required": True, "content": content}
+        paths[path]["post"]["responses"]["4XX"] = _ERROR
+
+    inputs = lineup.scorer.inputs
+    columns, row = _columns(inputs), _example(inputs)
+    rows = {"items": columns, "maxItems": lineup.options.max_rows}
+    takes("/score", ScoreBody, {"rows": [row]}, context=columns, rows=rows)
+    if lineup.model.retrieves:
+        example = {"context": _context(lineup), "top_k": min(10, lineup.options.max_top_k)}
+        context = _columns(inputs | lineup.model.inputs)
+        top_k = {"maximum": lineup.options.max_top_k}
+        takes("/recommend", RecommendBody, example, context=context, top_k=top_k)
+    else:
+        del paths["/recommend"]
+    tensors = [
+        {"name": name, "shape": [1], "datatype": FORMS[inputs[name].kind][0], "data": _flat(value)}
+        for name, value in row.items()
+    ]
+    for path in list(paths):
+        if path.endswith("/infer"):
+            takes(path, InferBody, {"inputs": tensors})
+        paths[path.format(name=MODEL, version=VERSION)] = paths.pop(path)
+    if lineup.options.token:
+        api["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        api["security"] = [{"token": []}]
+    return api
+
+
+def _columns(inputs: Mapping[str, Input]) -> dict[str, Any]:
+    need = {True: "needed, here or in the other part of the request", False: "optional"}
+    properties = {
+        name: _SCHEMAS[column.kind] | {"description": f"{column.kind}; {need[column.required]}"}
+        for name, column in inputs.items()
+    }
+    return {"type": "object", "properties": properties}
+
+
+def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
+    return {name: _EXAMPLES[column.kind] for name, column in inputs.items() if column.required}
+
+
+def _context(lineup: Lineup) -> dict[str, Any]:
+    """The user, and what a ranker needs that is not stored of a user or an item."""
+    context = {lineup.model.encoder.transforms.schema.roles["user"]: _EXAMPLES["id"]}
+    if lineup.ranker:
+        fitted = lineup.ranker.encoder.transforms
+        stored = {fitted.schema.roles["item"], *fitted.follows}
+        context |= {n: v for n, v in _example(lineup.ranker.inputs).items() if n not in stored}
+    return context
+
+
+def _flat(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,53 @@
+"""What `recsys serve` was asked for. Its flags hold the defaults and the help."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from recsys.errors import require
+
+TOKEN_VARIABLE = "RECSYS_SERVE_TOKEN"
+
+
+def _token() -> bytes:
+    # A secret that came from a file ends in a newline, which no header can hold.
+    return os.fsencode(os.environ.get(TOKEN_VARIABLE, "")).strip()
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    export: Path
+    ranker: Path | None
+    model_class: type[Any] | None
+    ranker_class: type[Any] | None
+    candidates: int
+    host: str
+    port: int
+    workers: int
+    allow_anonymous: bool
+    max_body_mb: float
+    max_rows: int
+    max_top_k: int
+    max_waiting: int
+    patience_seconds: int
+    watch_seconds: float
+    max_copy_mb: float
+    version: str
+    token: bytes = field(default_factory=_token, repr=False)
+
+    def __post_init__(self) -> None:
+        counts = ("candidates", "workers", "max_rows", "max_top_k", "max_waiting")
+        for name in (*counts, "max_body_mb", "patience_seconds", "watch_seconds"):
+            self._require(name, 0 < getattr(self, name) < math.inf, "must be more than 0.")
+        self._require("max_copy_mb", self.max_copy_mb >= 0, "must be 0 or more.")
+        self._require("port", 0 <= self.port < 2**16, "must be from 0 to 65535.")
+        self._require("ranker_class", bool(self.ranker or not self.ranker_class), "needs --ranker.")
+
+    @property
+    def max_body_bytes(self) -> int:
+        return round(self.max_body_mb * 1e6)
+
+    def _require(self, name: str, ok: bool, problem: str) -> None:
+        require(ok, f"--{name.replace('_', '-')}", getattr(self, name), problem)

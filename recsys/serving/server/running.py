@@ -1,0 +1,146 @@
+"""Starting and stopping: one process, or a parent and its workers.
+
+With workers, the parent watches the user's folders, and links each model that it accepts into a
+temporary folder. The workers watch those links. So there is one private copy, whose pages all
+share, and a worker that is started again finds the last good model.
+"""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.supervisors import Multiprocess
+
+from recsys.errors import UserError
+from recsys.serving.server.address import listen, url_of
+from recsys.serving.server.app import make_app
+from recsys.serving.server.metrics import ServerMetrics, share_metrics_in
+from recsys.serving.server.options import ServerOptions
+from recsys.serving.server.roles import openers
+from recsys.serving.server.service import Service
+from recsys.serving.server.watching import Watched, polling
+
+_LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "loggers": {
+        "uvicorn": {"handlers": ["stderr"], "level": "WARNING", "propagate": False},
+        __package__: {"handlers": ["stderr"], "level": "INFO", "propagate": False},
+    },
+}
+_WORKER_SILENCE_SECONDS = 120
+"""A worker that imports torch on a busy machine is slow to answer its parent, and is not hung."""
+
+log = logging.getLogger(__name__)
+
+
+def serve(options: ServerOptions) -> None:
+    """Answer requests until SIGTERM or SIGINT, and then finish those that were begun."""
+    # uvicorn raises the signal again once it has drained, and by default that would skip clean-up.
+    handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, handler)
+        listener = stack.enter_context(listen(options))
+        if options.workers > 1:
+            _supervise(options, listener)
+        else:
+            stack.enter_context(lone_server(options, listener)).run([listener])
+
+
+@contextmanager
+def lone_server(options: ServerOptions, listener: socket.socket) -> Iterator[uvicorn.Server]:
+    """A server with no workers, whose `run` any thread may call."""
+    metrics = ServerMetrics(shared=False)
+    with _watching(options, listener, metrics, None) as watched:
+        background = polling([it.poll for it in watched.values()], options.watch_seconds)
+        app = make_app(Service(watched, options, metrics), background)
+        yield uvicorn.Server(_config(options, app))
+
+
+def _supervise(options: ServerOptions, listener: socket.socket) -> None:
+    with ExitStack() as stack:
+        try:
+            links = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="recsys-")))
+        except OSError as error:
+            raise UserError(f"--workers needs a temporary folder: {error}. Set TMPDIR.") from None
+        share_metrics_in(links / "metrics")
+        metrics = ServerMetrics(shared=True)
+        watched = stack.enter_context(_watching(options, listener, metrics, links))
+        config = _config(options, partial(_worker_app, options, links, os.getpid()), factory=True)
+        with polling([it.poll for it in watched.values()], options.watch_seconds):
+            _Supervisor(config, [listener]).run()
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        # While the parent holds the port, clients would connect and wait for nobody.
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
+
+
+def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
+    metrics = ServerMetrics(shared=True)
+    try:
+        watched = {
+            role: Watched(role, links / role, open_served, 0, metrics)
+            for role, (_, open_served) in openers(options).items()
+        }
+    except UserError as error:
+        log.error("A worker could not start, and will try again: %a", str(error))
+        sys.exit(1)
+
+    def leave_with_parent() -> None:
+        if os.getppid() != parent:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    polls: list[Callable[[], object]] = [leave_with_parent, *(it.follow for it in watched.values())]
+    return make_app(Service(watched, options, metrics), polling(polls, options.watch_seconds))
+
+
+@contextmanager
+def _watching(
+    options: ServerOptions, listener: socket.socket, metrics: ServerMetrics, links: Path | None
+) -> Iterator[dict[str, Watched]]:
+    """Open the user's exports, and say what is served where."""
+    with ExitStack() as stack:
+        watched = {}
+        for role, (folder, open_served) in openers(options).items():
+            link = links and links / role
+            it = Watched(role, folder, open_served, options.max_copy_mb * 1e6, metrics, link)
+            watched[role] = stack.enter_context(closing(it))
+            metrics.stale.labels(role).set(0)
+        for role, it in watched.items():
+            print(f"The {role} is {it.folder} ({it.served.identity}).", *it.notes(), sep="\n")
+        print(f"Serving at {url_of(listener)}", flush=True)
+        yield watched
+
+
+def _config(options: ServerOptions, app: Any, factory: bool = False) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        factory=factory,
+        workers=options.workers,
+        ws="none",
+        lifespan="on",
+        log_config=_LOGGING,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        # Longer than a load balancer's usual minute, or it would reuse connections as they close.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=options.patience_seconds,
+        timeout_worker_healthcheck=_WORKER_SILENCE_SECONDS,
+    )

@@ -1,0 +1,106 @@
+"""The models in use, and taking turns at them."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from recsys.serving.served import Served
+from recsys.serving.server.bodies import inflate, read_body
+from recsys.serving.server.metrics import ServerMetrics
+from recsys.serving.server.options import ServerOptions
+from recsys.serving.server.refusals import RefusalError
+from recsys.serving.server.watching import Watched
+
+_SMALL_BYTES = 2048
+"""A few rows take no longer than the hop to a thread, so the event loop scores them itself."""
+_THREADS = 4
+"""More would only take the interpreter away from the event loop, and so from health checks."""
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The models of one moment. A request keeps its own, so a switch cannot mix its answer."""
+
+    model: Served
+    ranker: Served | None
+    options: ServerOptions
+    metrics: ServerMetrics
+
+    @property
+    def scorer(self) -> Served:
+        return self.ranker or self.model
+
+    @property
+    def identities(self) -> dict[str, str]:
+        roles = {"model": self.model, "ranker": self.ranker}
+        return {role: served.identity for role, served in roles.items() if served}
+
+    def score(self, rows: Any, context: Mapping[str, Any]) -> tuple[np.ndarray, dict[str, int]]:
+        """The scores as [rows] or [rows, tasks], and the unknown ids by feature."""
+        scored = self.scorer.score(rows, context, strict=True)
+        self.metrics.count("ranker" if self.ranker else "model", len(scored.scores), scored.unknown)
+        return presentable(scored.scores, lambda row: f"rows[{row}]"), scored.unknown
+
+
+def presentable(scores: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
+    """[rows, tasks], as a flat array for one task. JSON has no NaN and no infinity."""
+    if not (finite := np.isfinite(scores)).all():
+        raise HTTPException(
+            422,
+            f"{name_of(int(finite.all(axis=1).argmin()))}: its score is not finite. A number in "
+            "the request is far beyond what the model was trained on, or the model has diverged.",
+        )
+    return scores[:, 0] if scores.shape[1] == 1 else scores
+
+
+class Service:
+    def __init__(
+        self, watched: Mapping[str, Watched], options: ServerOptions, metrics: ServerMetrics
+    ) -> None:
+        self.watched, self.options, self.metrics = watched, options, metrics
+        self.threads = ThreadPoolExecutor(_THREADS, "scoring")
+        self._waiting = 0
+
+    def lineup(self) -> Lineup:
+        for role, watched in self.watched.items():
+            if watched.overwritten:
+                problem = f"The {role}'s files were written to while in use, and are not yet whole."
+                raise RefusalError(503, "overwritten", problem)
+        served = {role: watched.served for role, watched in self.watched.items()}
+        return Lineup(served["model"], served.get("ranker"), self.options, self.metrics)
+
+    async def answer(
+        self, request: Request, work: Callable[[Lineup, bytes], Response], heavy: bool = False
+    ) -> Response:
+        """`heavy` work takes long however short its request is."""
+        if self._waiting >= self.options.max_waiting:
+            limit = f"{self._waiting:,} requests are waiting, which is the limit (--max-waiting)."
+            raise RefusalError(503, "waiting", limit)
+        self._waiting += 1
+        try:
+            body = await read_body(request, self.options)
+            encoding = request.headers.get("content-encoding", "identity").lower()
+            if heavy or len(body) > _SMALL_BYTES or encoding != "identity":
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self.threads, self._do, work, body, encoding)
+            # Requests that arrived with this one must be counted before it holds the loop.
+            await asyncio.sleep(0)
+            return self._do(work, body, encoding)
+        finally:
+            self._waiting -= 1
+
+    def _do(
+        self, work: Callable[[Lineup, bytes], Response], body: bytes, encoding: str
+    ) -> Response:
+        lineup = self.lineup()
+        response = work(lineup, inflate(body, encoding, self.options))
+        for role, identity in lineup.identities.items():
+            response.headers.append(f"Recsys-{role}", identity)
+        return response

@@ -1,0 +1,198 @@
+"""Following an export's folder, however it is replaced.
+
+A model's files stay mapped, and `cp` over a mapped file changes or removes its pages. So the model
+is opened from a private copy. An export too large for that is opened in place, and is marked as
+overwritten if one of its files is then written to.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from recsys.errors import UserError
+from recsys.serving.export import is_export
+from recsys.serving.served import Served
+from recsys.serving.server.metrics import ServerMetrics
+
+_RETRY_SECONDS = 60
+"""A rejected folder is tried again though it is unchanged, since a full disk may have been why."""
+_JOIN_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+Listing = dict[Path, tuple[int, int, int, int]]
+"""Each file's size, inode and times of change."""
+
+
+class Watched:
+    """`served` is the newest whole model that `folder` has held.
+
+    `open_served(folder, verify_all)` raises to reject one. With `link`, that symbolic link always
+    leads to the files of `served`, for other processes to watch.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        folder: Path,
+        open_served: Callable[[Path, bool], Served],
+        most_copied_bytes: float,
+        metrics: ServerMetrics,
+        link: Path | None = None,
+    ) -> None:
+        self.role, self.folder = role, folder
+        self.overwritten = False
+        self._open_served, self._most_copied_bytes = open_served, most_copied_bytes
+        self._metrics, self._link = metrics, link
+        self._kept = ExitStack()
+        self._mapped: dict[int, tuple[int, int]] = {}
+        self._seen = _listing(folder)
+        self._problem, self._retry_at = "", 0.0
+        self._load(self._seen, verify_all=False)
+
+    def notes(self) -> list[str]:
+        in_place = (
+            f"{self.folder} is over --max-copy-mb, so it is used in place. Replace it by a rename, "
+            "a link or `recsys export --replace`, and never write over its files."
+        )
+        return self.served.notes + [in_place] * bool(self._mapped)
+
+    def poll(self) -> None:
+        """Look at the folder once, and tell the log and the metrics of any news."""
+        before = self.served.identity
+        if self._rejects_anew():
+            self._log_problem()
+            self._metrics.reloads.labels(self.role, "rejected").inc()
+        elif self.served.identity != before:
+            news = f"Switched to {self.role} {self.served.identity} from {self.folder}."
+            log.info("%s", " ".join([news, *self.notes()]))
+            self._metrics.reloads.labels(self.role, "switched").inc()
+        self._metrics.stale.labels(self.role).set(bool(self._problem))
+
+    def follow(self) -> None:
+        """As `poll`, behind a link whose owner has already counted the news."""
+        if self._rejects_anew():
+            self._log_problem()
+
+    def close(self) -> None:
+        self._kept.close()
+
+    def _log_problem(self) -> None:
+        state = "Cannot use the overwritten" if self.overwritten else "Kept"
+        log.warning("%s %s %s: %a", state, self.role, self.served.identity, self._problem)
+
+    def _rejects_anew(self) -> bool:
+        """Take up what the folder holds, if that has changed and is whole."""
+        self.overwritten |= any(_written(file) != was for file, was in self._mapped.items())
+        listing = _listing(self.folder)
+        changed = listing != self._seen
+        if not changed and not (self._problem and time.monotonic() > self._retry_at):
+            return False
+        try:
+            self._load(listing, verify_all=True)
+        except Exception as error:  # Whatever is wrong with the new model, the old one goes on.
+            if _listing(self.folder) != listing:
+                return False  # It is being written, and the next look will find it changed.
+            problem = str(error) if isinstance(error, UserError) else repr(error)
+            is_news = changed or problem != self._problem
+            self._seen, self._problem = listing, problem
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            return is_news
+        self._seen, self._problem = listing, ""
+        return False
+
+    def _load(self, listing: Listing, verify_all: bool) -> None:
+        with ExitStack() as stack:
+            mapped = {}
+            if listing and sum(size for size, *_ in listing.values()) <= self._most_copied_bytes:
+                source = stack.enter_context(self._private_copy())
+                self._require_unchanged(listing)
+            else:
+                source = self.folder
+                for path in listing:
+                    with suppress(OSError):  # If the model needs the file, opening it says so.
+                        file = stack.enter_context(path.open("rb", buffering=0)).fileno()
+                        mapped[file] = _written(file)
+            try:
+                served = self._open_served(source, verify_all)
+            except UserError as error:
+                raise UserError(str(error).replace(str(source), str(self.folder))) from None
+            served.notes = [note.replace(str(source), str(self.folder)) for note in served.notes]
+            if source is self.folder:
+                self._require_unchanged(listing)
+            if self._link:
+                draft = self._link.with_suffix(".new")
+                draft.symlink_to(source.absolute())
+                draft.replace(self._link)
+            # A mapped file needs no name, and one that has none is not left behind by a kill.
+            kept = stack.pop_all() if self._link or mapped else ExitStack()
+        self._metrics.expect(self.role, served.counted)
+        self.served, self._mapped, self.overwritten = served, mapped, False
+        self._kept.close()
+        self._kept = kept
+
+    @contextmanager
+    def _private_copy(self) -> Iterator[Path]:
+        with ExitStack() as stack:
+            try:
+                parent = self._link.parent if self._link else None
+                copy = Path(stack.enter_context(tempfile.TemporaryDirectory("", "recsys-", parent)))
+                real = self.folder.resolve()
+                for path in _listing(real):
+                    target = copy / path.relative_to(real)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(path, target)
+            except OSError as error:
+                raise UserError(
+                    f"Could not make a private copy of {self.folder}: {error.strerror}. If the "
+                    "temporary folder is at fault, set TMPDIR, or pass --max-copy-mb 0."
+                ) from None
+            yield copy
+
+    def _require_unchanged(self, listing: Listing) -> None:
+        if _listing(self.folder) != listing:
+            raise UserError(f"{self.folder} changed while it was read.")
+
+
+@contextmanager
+def polling(polls: Sequence[Callable[[], object]], seconds: float) -> Iterator[None]:
+    """Call each of `polls` every so often, in a thread."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            for poll in polls:
+                poll()
+
+    thread = threading.Thread(target=repeat, name="watcher", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        # Long enough to remove a copy that is under way. Verifying a huge export is not awaited.
+        thread.join(_JOIN_SECONDS)
+
+
+def _listing(folder: Path) -> Listing:
+    """Empty for what is not an export, which may be a huge tree, or is vanishing."""
+    with suppress(OSError):
+        if is_export(folder):
+            files = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
+            return {
+                p: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in files.items()
+            }
+    return {}
+
+
+def _written(file: int) -> tuple[int, int]:
+    with suppress(OSError):  # A network file system forgets a removed file.
+        status = os.fstat(file)
+        return status.st_size, status.st_mtime_ns
+    return -1, -1
