@@ -3,9 +3,12 @@
 import contextlib
 import io
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +32,7 @@ def trace(model: Model, widths: dict[str, int]) -> tuple[bytes, list[Feed]]:
     dense = _DensePart(model)
     rows = torch.export.Dim("rows")
     entries = {f.name: torch.export.Dim(f"entries{i}") for i, f in enumerate(features.ids)}
-    with _silence(), torch.no_grad():
+    with _silence(), _symbolic_len(model), torch.no_grad():
         dense.drop_unread([_example(feed, features, widths) for feed in dense.feeds])
         examples = [_example(feed, features, widths) for feed in dense.feeds]
         shapes = [{0: entries[f.features[0]] if f.kind in _BY_ENTRY else rows} for f in dense.feeds]
@@ -160,6 +163,21 @@ class _GivenVectors(nn.Module):
             indices = ids.values() if self.need_indices else None
             found[key] = JaggedTensor(features.given[name], indices, ids.lengths(), ids.offsets())
         return found
+
+
+@contextlib.contextmanager
+def _symbolic_len(model: Model) -> Iterator[None]:
+    """Python's `len` must return a plain number, which would fix the graph's number of rows."""
+
+    def length(sized: Any) -> Any:
+        return sized.shape[0] if isinstance(sized, Tensor) else len(sized)
+
+    homes = {cls.__module__ for layer in model.modules() for cls in type(layer).__mro__}
+    with contextlib.ExitStack() as stack:
+        for name in homes & sys.modules.keys():
+            if not name.startswith("torch.") and not hasattr(sys.modules[name], "len"):
+                stack.enter_context(patch.object(sys.modules[name], "len", length, create=True))
+        yield
 
 
 @contextlib.contextmanager

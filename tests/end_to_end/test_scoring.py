@@ -11,9 +11,11 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from recsys.errors import UserError
+from recsys.inference.trained import from_export
 from recsys.run import train
 from recsys.run.scoring import evaluate, export, predict, recommend
 from recsys.serving import Scorer
@@ -229,7 +231,7 @@ def test_a_damaged_or_foreign_export_is_refused(folder, tmp_path, monkeypatch, d
     monkeypatch.syspath_prepend(tmp_path)
     damage(shutil.copytree(folder / "export", tmp_path / "copy"))
     with pytest.raises(UserError, match=message):
-        Scorer.load(tmp_path / "copy")
+        from_export(tmp_path / "copy", None, torch.device("cpu"))
     assert "planted_code" not in sys.modules
 
 
@@ -241,8 +243,7 @@ def train_the_documented_model(folder, home):
     found = train([f"data={folder}/ranking.yaml", f"run_dir={home}/run", *chosen])
     refusal = outcomes([(export, (home / "run", home / "export"), {})])[0]
     export(home / "run", home / "export", model_class="my_models.Nfm")
-    scorer = Scorer.load(home / "export", model_class=sys.modules["my_models"].Nfm)
-    return found["test"], refusal, scorer.score(folder / "test.parquet")
+    return found["test"], refusal
 
 
 def test_the_documented_model_of_ones_own_trains_and_exports(folder, tmp_path):
@@ -251,7 +252,9 @@ def test_the_documented_model_of_ones_own_trains_and_exports(folder, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     code = re.search(r"```python\n(# my_models\.py.*?)```", page, re.DOTALL)[1]
     (tmp_path / "my_models.py").write_text(code)
-    test, refusal, scores = run_ranks(2, train_the_documented_model, folder, tmp_path)[0]
+    test, refusal = run_ranks(2, train_the_documented_model, folder, tmp_path)[0]
+    scores = Scorer.load(tmp_path / "export").score(folder / "test.parquet")
+    assert "my_models" not in sys.modules
     assert test["auc"] > 0.9 and "--model-class" in refusal
     labels = pq.read_table(folder / "test.parquet")["additive"]
     assert log_loss(labels, scores) == pytest.approx(test["logloss"], abs=1e-5)

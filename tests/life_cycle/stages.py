@@ -1,7 +1,8 @@
-"""A model's life: train, stop, continue on other ranks, evaluate, export, predict, warm-start."""
+"""A model's life: train, stop, continue on other ranks, evaluate, export, serve, warm-start."""
 
 import contextlib
 import io
+import json
 import math
 import shutil
 import signal
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import torch
+from tests.serving.servers import serving_in_thread
 
 import recsys
 from recsys import comm
@@ -20,6 +23,7 @@ from recsys.models.outputs import evaluating
 from recsys.run.scoring import evaluate, export, predict
 from recsys.run.training import open_trainer
 from recsys.runs.data_note import DataNote
+from recsys.serving.served import Served
 from tests.ranks import run_ranks
 from tests.training.runs import SignalledStep, config_of
 
@@ -59,8 +63,12 @@ def _check(found, life):
     assert np.isfinite(trained).all() and len(trained) > 10
     close = {"rtol": 2e-5, "atol": 2e-6}
     np.testing.assert_allclose(found["continued"], found["stopped"], **close)
-    for stage in ("from the run", "from the export", "served", "warm"):
+    for stage in ("from the run", "from the export", "scorer", "warm"):
         np.testing.assert_allclose(found[stage], trained, **close, err_msg=stage)
+    assert found["notes"] == [], "it must be served without torch"
+    within = {"rtol": 0, "atol": 1e-5 * max(1, np.abs(trained).max())}
+    for stage in ("from the export", "scorer", "row by row", "over HTTP"):
+        np.testing.assert_allclose(found[stage], found["from the run"], **within, err_msg=stage)
     # Ranks sum in another order, which may tip a bf16 rounding. Lost state does far more.
     moved, apart = (np.linalg.norm(found["unbroken"] - found[it]) for it in ("stopped", "last"))
     assert apart <= 0.02 * moved + 1e-5
@@ -147,14 +155,28 @@ def _use(life):
     return found
 
 
+def _as_a_request(life, exported):
+    """The file's cells, as JSON can hold them."""
+    served = Served.open(exported)
+    needed = [name for name, column in served.inputs.items() if column.required]
+    table = pa.concat_tables(piece.kept for piece in served.encoder.read(life.rows, keep=needed))
+    return json.loads(json.dumps(table.to_pylist(), default=str))
+
+
 def _serve(life):
     exported = life.folder / "export"
-    served = recsys.Scorer.load(exported, life.own_class).score(life.rows)
+    scorer = recsys.Scorer.load(exported)
+    served, rows = scorer.score(life.rows), _as_a_request(life, exported)
+    with serving_in_thread(exported) as client:
+        over_http = client.answer("/score", rows=rows)["scores"]
     found = {
         "from the run": _predicted(life, "run"),
         "last": _predicted(life, f"run/checkpoints/step-{END:09d}"),
         "from the export": _predicted(life, "export"),
-        "served": served.reshape(len(served), -1),
+        "scorer": served.reshape(len(served), -1),
+        "row by row": np.reshape([scorer.score([row]) for row in rows], (len(rows), -1)),
+        "over HTTP": np.reshape(over_http, (len(rows), -1)),
+        "notes": Served.open(exported).notes,
     }
     if life.rows_are_the_test_part:
         how = {"model_class": life.model_class, "device": "cpu"}

@@ -71,7 +71,7 @@ class PlainCells:
         """A missing cell stays None."""
         kinds = set(map(type, cells)) - {_NONE}
         if kinds == {str} and separator != " " and not self._marks:
-            if any(cell[0] in "[{(" for cell in cells if cell) or self.ids(cells) != list(cells):
+            if any(cell[-1] in "]})" for cell in cells if cell) or self.ids(cells) != list(cells):
                 return None
             cells = [cell.split(separator) if cell else None for cell in cells]
         elif not kinds <= {list}:

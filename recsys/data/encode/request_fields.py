@@ -4,7 +4,7 @@ A list of one value stands for all rows, so what the rows share is worked on onc
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -14,9 +14,8 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, Notation, find_column, shorten
 from recsys.data.cells.plain import PlainCells
-from recsys.data.cells.values import flags, is_list, text
 from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.fields import convert
+from recsys.data.encode.fields import convert, is_given
 from recsys.data.read.source import Source
 from recsys.data.schema import CATALOGS, Field, fields_of
 from recsys.errors import UserError, suggest
@@ -62,6 +61,7 @@ class RequestParser:
             self.inputs.setdefault(field.column, Input(field.kind, field.column in required))
         notation = Notation(schema.reading, elsewhere=self._spellings)
         self._plain = {f: PlainCells(f.column, notation, f.spelled_as) for f in self.fields}
+        self._weighted = [fields_of(spec) for spec in schema.features.values() if spec.weights]
         self._known = [*self.inputs, *self._log_columns, *schema.joined]
         self._holders = [c[:i] for c in self._known for i, mark in enumerate(c) if mark == "."]
         self.names_in = lru_cache(256)(self._names_in)
@@ -92,11 +92,21 @@ class RequestParser:
             raise UserError(f"{column!r} is both in the context and in the rows. Give it once.")
         values: Values = {}
         for columns, start in ((shared, None), (own, request.first_row)):
+            for ids, weights in self._weighted:
+                if (ids.column in columns) != (weights.column in columns):
+                    raise UserError(f"{ids.column!r} and {weights.column!r} must come together.")
             for field in self.fields:
                 if field.column in columns:
                     found = self._plainly(field, columns[field.column])
                     found = found or self._generally(field, columns, start)
                     values[field] = found[:1] if found.count(found[0]) == len(found) else found
+        for ids, weights in self._weighted:
+            for listed, its in beside(values[ids], values[weights]) if ids in values else ():
+                if len(listed or ()) != len(its or ()):
+                    raise UserError(
+                        f"Column {weights.column!r}: {shorten(its)} doesn't hold one weight for "
+                        f"each id of {ids.column!r}."
+                    )
         return values
 
     def _inputs_of(self, columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,8 +139,6 @@ class RequestParser:
             return CONTEXT if start is None else f"Row {start + row} (counting from 0)"
 
         names = [field.column, *[field.weighs] * bool(field.weighs)]
-        if field.weighs and field.weighs not in columns:
-            raise UserError(f"{field.column!r} must come together with {field.weighs!r}.")
         try:
             chunk = self._chunk({name: columns[name] for name in names}, names)
             chunk = replace(chunk, locate=locate)
@@ -142,8 +150,7 @@ class RequestParser:
             raise UserError(f"Column {field.column!r} can't be read: {error}") from None
         if field.kind not in ("list", "weights"):
             return [MISSING[field.kind] if value is None else value for value in found]
-        raw = chunk.column(field.column)
-        given = flags((raw if is_list(raw.type) else text(raw, chunk.notation)).is_valid())
+        given = is_given(chunk.column(field.column), chunk.notation)
         return [value if here else None for value, here in zip(found, given, strict=True)]
 
     def _chunk(self, columns: Mapping[str, Any], names: list[str]) -> Chunk:
@@ -155,6 +162,12 @@ class RequestParser:
 
 def _is_inside(column: str, structs: list[str]) -> bool:
     return any(find_column(column[:i], structs) for i, mark in enumerate(column) if mark == ".")
+
+
+def beside(*columns: list[Any]) -> Iterable[tuple[Any, ...]]:
+    """Row by row, where a column of one value stands for all rows."""
+    count = max(map(len, columns))
+    return zip(*(it if len(it) == count else it * count for it in columns), strict=True)
 
 
 def taken(column: pa.ChunkedArray, positions: list[int], missing: Any) -> list[Any]:

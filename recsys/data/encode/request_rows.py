@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recsys.data.encode.parsing import stored_name
-from recsys.data.encode.request_fields import MISSING, Values, taken
+from recsys.data.encode.request_fields import MISSING, Values, beside, taken
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.transforms import Transforms, clock_rows
 from recsys.data.engine import stable_hash_of
 from recsys.data.schema import BAG_KINDS, Field, fields_of, is_built
 from recsys.data.settings import Feature
-from recsys.errors import UserError
 
 
 class _Bag(NamedTuple):
@@ -102,7 +101,7 @@ class RequestEncoder:
             for field, column in columns:
                 values[field] = taken(column, positions, MISSING[field.kind])
                 if field in given:
-                    pairs = _beside(given[field], values[field])
+                    pairs = beside(given[field], values[field])
                     values[field] = [stored if _is_missing(own) else own for own, stored in pairs]
         return values
 
@@ -119,18 +118,18 @@ class RequestEncoder:
             return self._fitted.bucket_rows(name, np.array(inputs[0])).tolist()
         if spec.kind in ("hour", "weekday"):
             return [0 if it is None else clock_rows(spec.kind, it) for it in inputs[0]]
-        ids = map("\x1f".join, _beside(*inputs)) if spec.kind == "cross" else inputs[0]
+        ids = map("\x1f".join, beside(*inputs)) if spec.kind == "cross" else inputs[0]
         return self._look_up(self._tables[name], ids)
 
     def _bags(self, name: str, spec: Feature, values: Values, now: bool) -> list[_Bag]:
         if not is_built(spec):
-            cells = _beside(*(values[field] for field in self._fields[name]))
+            cells = beside(*(values[field] for field in self._fields[name]))
             return [self._listed(name, spec, *cell) for cell in cells]
         given = values.get(self._schema.given_history(name), [None])
         times = [None] if now else values.get(self._schema.role("time"), [None])
         stored: dict[tuple[int, int | None], _Bag] = {}
         bags = []
-        for ids, user, time in _beside(given, self.positions("user", values), times):
+        for ids, user, time in beside(given, self.positions("user", values), times):
             if ids is None and (user, time) not in stored:
                 stored[user, time] = self._history(name, spec, user, time)
             bags.append(stored[user, time] if ids is None else self._listed(name, spec, ids))
@@ -140,11 +139,6 @@ class RequestEncoder:
         self, name: str, spec: Feature, ids: list[str] | None, weights: list[float] | None = None
     ) -> _Bag:
         ids = ids or []
-        if spec.weights and len(weights or ()) != len(ids):
-            raise UserError(
-                f"Column {spec.weights!r}: {weights} doesn't hold one weight for each id of "
-                f"{spec.column!r}."
-            )
         kept = [place for place, id_ in enumerate(ids) if id_]
         if spec.max_length is not None:
             kept = kept[-spec.max_length :] if spec.kind == "history" else kept[: spec.max_length]
@@ -171,12 +165,6 @@ class RequestEncoder:
         if rows := self._schema.tables[table].hash_rows:
             return [stable_hash_of(id_) % rows for id_ in ids]
         return [found + 1 for found in self._fitted.vocabularies[table].index.positions(ids)]
-
-
-def _beside(*columns: list[Any]) -> Iterable[tuple[Any, ...]]:
-    """Row by row, where a column of one value stands for all rows."""
-    count = max(map(len, columns))
-    return zip(*(it if len(it) == count else it * count for it in columns), strict=True)
 
 
 def _is_missing(value: Any) -> bool:

@@ -1,0 +1,208 @@
+"""A request's short way through the encoder gives what a file's way gives, errors included."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recsys.data import Feature, Join
+from recsys.data.cells.chunk import BadCells, Chunk, Notation
+from recsys.data.cells.plain import PlainCells
+from recsys.data.encode import id_index
+from recsys.data.encode.fields import convert
+from recsys.data.encode.id_index import IdIndex
+from recsys.data.encode.request_fields import MISSING, RequestParser
+from recsys.data.encode.request_rows import RequestEncoder
+from recsys.data.schema import Field
+from recsys.data.settings import Reading
+from recsys.errors import UserError
+from recsys.serving.requests import request_of
+from tests.data.helpers import decoded, encoded, prepared, write
+
+START = 1_700_000_000
+WORDS = ["a", "7", "007", "7.0", "7,00", "1.5", " a", "a\t", "", "NA", "-1", "True", "true", "1"]
+WORDS += ["0", "é", "e\u0301", "a\u00a0", "1.2E+18", "a|b", "a b", "[a]", "(a)", "set()", "a| b"]
+WORDS += ["2024-01-05T00:00:00", "np.int64(7)"]
+TIMES = ["2024-02-29", "2023-02-29", "2024-01-05 24:00", "2024-01-05T10:11:12.5+02:00", "NA"]
+TIMES += ["1969-12-31 23:59:59Z", "2024-01-05T10:11:60", "01/13/2024", "2024-01-05T10:11-00:30"]
+NUMBERS = st.integers(-2, 9) | st.sampled_from([0.5, float("nan"), float("inf"), 1e39, 2**53])
+ALIKE = [st.sampled_from(WORDS) | st.text(max_size=3), st.integers(-2, 9), st.booleans()]
+
+
+def column_of(*kinds):
+    return st.one_of(*(st.lists(kind | st.none(), min_size=1, max_size=3) for kind in kinds))
+
+
+CELLS = {
+    "id": column_of(*ALIKE),
+    "list": column_of(ALIKE[0], *(st.lists(kind | st.none(), max_size=3) for kind in ALIKE)),
+    "number": column_of(NUMBERS),
+    "time": column_of(
+        st.sampled_from(TIMES), st.sampled_from([0, -1, START, 1000 * START, 20240131, 24013112])
+    ),
+}
+NOTATIONS = st.fixed_dictionaries(
+    {"revision": st.sampled_from(["1", "2"])},
+    optional={
+        "ids of c": st.sampled_from(["booleans 0 1", "booleans false true", "digits 3", "times"]),
+        "lists of c": st.sampled_from(["enclosed", "stored:", "stored:| "]),
+        "padding of c": st.just("0"),
+        "time of c": st.sampled_from(["seconds", "seconds since 1970", "%y%m%d%H"]),
+    },
+)
+
+
+@pytest.mark.parametrize("kind", CELLS)
+@settings(max_examples=400)
+@given(data=st.data(), spellings=NOTATIONS, missing=st.sampled_from([("NA",), ("-1", "0"), ()]))
+def test_what_is_taken_as_plain_is_what_the_general_reader_gives(kind, data, spellings, missing):
+    cells, notation = (
+        data.draw(CELLS[kind]),
+        Notation(Reading(missing=missing), elsewhere=spellings),
+    )
+    plain = PlainCells("c", notation)
+    found = plain.id_lists(cells, "|") if kind == "list" else getattr(plain, f"{kind}s")(cells)
+    if found is not None:
+        chunk = Chunk(pa.table({"c": pa.array(cells, from_pandas=True)}), str, notation)
+        try:
+            wanted = convert(Field(kind, "c", "|"), chunk).to_pylist()
+        except BadCells as error:
+            pytest.fail(f"{cells} {error}")
+        found = [it or [] for it in found] if kind == "list" else found
+        np.testing.assert_equal(found, [MISSING[kind] if it is None else it for it in wanted])
+
+
+def test_everyday_values_are_plain():
+    plain = PlainCells("c", Notation())
+    assert plain.ids(["u1", "é", None]) == ["u1", "é", ""] and plain.ids([7]) == ["7"]
+    assert plain.id_lists([["a"], [], None], "|") == [["a"], [], None]
+    assert plain.id_lists(["a|b"], "|") == [["a", "b"]] and plain.numbers([1, 2.5]) == [1, 2.5]
+    assert plain.times(["2023-11-14 22:13:20"]) == plain.times([START]) == [START * 10**6]
+
+
+@given(st.sets(st.text(max_size=3)), st.lists(st.text(max_size=3)))
+def test_an_index_finds_each_id_and_no_other(ids, others):
+    ids = sorted(ids)
+    wanted = [ids.index(it) if it in ids else -1 for it in ids + others]
+    index = IdIndex(pa.array(["cut off", *ids], pa.string())[1:])
+    assert index.positions(ids + others) == wanted and index.ids_at(range(len(ids))) == ids
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(id_index, "_FEW_IDS", -1)
+        assert index.find(pa.array(ids + others, pa.string())).tolist() == wanted
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    folder, random, rows = tmp_path_factory.mktemp("log"), np.random.default_rng(0), 60
+    log = {
+        "user": [f"u{n}" for n in random.integers(5, size=rows)],
+        "item": [f"{n:03d}" for n in random.integers(8, size=rows)],
+        "time": (START + 5000 * np.arange(rows)).tolist(),
+        "device": [{"os": os} for os in random.choice(["ios", "web"], rows)],
+        "tags": [["a", "b", "c"][:n] for n in range(4)] * 15,
+        "strengths": [[0.5, 2.0, 3.0][:n] for n in range(4)] * 15,
+        "x": [None, *random.lognormal(size=rows - 1)],
+        "y": random.integers(2, size=rows).tolist(),
+    }
+    items = {"item": ["001", "002", "009"], "brand": ["p", "q", "q"], "price": [1, None, 9]}
+    items["styles"] = [["s"], [], ["s", "t"]]
+    features = {
+        "tags": Feature("list", weights="strengths", max_length=2),
+        "styles": Feature("list"),
+        "hashed": Feature("id", "brand", hash_rows=11),
+        "pair": Feature("cross", columns=("device.os", "brand")),
+        "band": Feature("buckets", "x", buckets=4),
+        "hour": Feature("hour", "time"),
+        "day": Feature("weekday", "time"),
+        "seen": Feature("history", max_length=3),
+        "liked": Feature("history", max_length=2, positives_only=True),
+    }
+    return prepared(
+        write(folder / "log.parquet", log),
+        **{role: role for role in ("user", "item", "time")},
+        joins=(Join(write(folder / "items.parquet", items), "item"),),
+        features=features,
+        numbers=("x", "price"),
+        infer=False,
+    ).encoder
+
+
+def requested(encoder, rows, context=None):
+    request = request_of(rows, context)
+    values = RequestParser(encoder).parse(request)
+    found, unknown = RequestEncoder(encoder.transforms).encode(values, request.count)
+    return decoded(encoder, next(found.in_order(len(found), 0, 1))), unknown
+
+
+def some(*values):
+    return st.sampled_from(values)
+
+
+ROW = st.fixed_dictionaries(
+    {
+        "user": some("u1", "u2", "new", None, " u3"),
+        "item": some("001", "002", "009", "003", "new", None),
+        "time": some(START, START + 100_000, 2 * START, "2023-11-16 10:00"),
+        "device": some({"os": "ios"}, {"os": "tv"}, {"os": None}),
+        "tags": some([], ["a"], ["c", "new", "b"], ["a", None]),
+        "x": some(0.5, 3, None, "1.5"),
+    },
+    optional={
+        "brand": some("p", "new", None),
+        "price": some(2.5, None),
+        "styles": some(["t"], [], None),
+        "seen": some(["001", "new", "002", "003"], [], None),
+        "liked": some("001|002", "[]", ""),
+    },
+).map(lambda row: row | {"strengths": [0.25 * n for n in range(len(row["tags"]))]})
+
+
+@settings(max_examples=100)
+@given(st.lists(ROW, min_size=1, max_size=4), st.sets(some("user", "time", "seen", "price")))
+def test_a_request_is_encoded_as_a_frame_is_whatever_goes_in_the_context(encoder, rows, shared):
+    context = {name: rows[0].get(name) for name in shared}
+    rows = [row | context for row in rows]
+    (piece,) = encoder.read(rows)
+    wanted = encoded(encoder, rows), {name: n for name, n in piece.unseen.items() if n}
+    apart = [{name: it for name, it in row.items() if name not in shared} for row in rows]
+    assert requested(encoder, rows) == requested(encoder, apart, context) == wanted
+    assert requested(encoder, pd.DataFrame(rows)) == wanted
+
+
+PLAIN = {"user": "u1", "item": "001", "time": 2 * START, "device.os": "ios", "x": 1.0}
+PLAIN |= {"tags": ["a", "b"], "strengths": [0.5, 2]}
+
+
+def test_what_a_request_gives_beats_what_is_stored(encoder):
+    stored, _ = requested(encoder, [PLAIN])
+    assert (len(stored["seen"][0]), stored["styles"]) == (3, [["s"]])
+    given = {"seen": [1, 2, 99], "liked": [], "styles": ["t", "s"], "price": 9}
+    found, unknown = requested(encoder, [PLAIN, PLAIN], given)
+    assert found["seen"] == [["001", "002", None]] * 2 and found["liked"] == [[], []]
+    assert found["styles"] == [[None, "s"]] * 2 and found["price"][0] > stored["price"][0]
+    assert unknown == {"seen": 2, "styles": 2}
+
+
+def test_weights_stay_with_their_ids(encoder):
+    values = RequestParser(encoder).parse(request_of([PLAIN | {"tags": [None, "b"]}], None))
+    rows, _ = RequestEncoder(encoder.transforms).encode(values, 1)
+    assert next(rows.in_order(1, 0, 1)).ids["tags"].weights().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("row", "context", "message"),
+    [
+        ({"x": "much"}, {}, "Row 1 .*column 'x': 'much' is not a number"),
+        ({"x": 10**400}, {}, "column 'x'.*too large"),
+        ({}, {"price": [1]}, "The context, column 'price'.*not a single value"),
+        ({"time": "soon"}, {}, "column 'time': 'soon' is not a date"),
+        ({"user": "\ud800"}, {}, "'user' can't be read"),
+        ({"strengths": [1]}, {}, "'strengths'.*one weight for each id of 'tags'"),
+        ({}, {"user": "u1"}, "'user' is both in the context and in the rows"),
+    ],
+)
+def test_a_bad_value_is_named(encoder, row, context, message):
+    with pytest.raises(UserError, match=message):
+        requested(encoder, [PLAIN, PLAIN | row], context)

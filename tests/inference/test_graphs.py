@@ -1,0 +1,116 @@
+"""Users' own models as ONNX: what the tracer follows, and what still scores through torch."""
+
+import contextlib
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torchrec import EmbeddingCollection, EmbeddingConfig
+
+from recsys import Scorer, models
+from recsys.errors import UserError
+from recsys.models import layers
+from recsys.run.scoring import export, predict
+from tests.life_cycle.axes import PLAIN, settings_of, write_files
+from tests.ranks import run_ranks
+from tests.training.runs import run
+
+
+class Plain(models.Model):
+    def __init__(self, inputs):
+        super().__init__(inputs)
+        self.embeddings = layers.Embeddings(inputs)
+        self.head = layers.Head(self.embeddings.width, inputs.features.tasks)
+
+    def forward(self, batch):
+        return self.head(self.change(self.embeddings(batch), batch))
+
+
+class AsksForLengths(Plain):
+    def change(self, x, batch):
+        return x.reshape(len(x), -1) * (1 + batch.ids["extra"].lengths()[:, None])
+
+    def scores_from_outputs(self, outputs):
+        return 100 * outputs.double().sigmoid()
+
+
+class OwnCollection(models.Model):
+    def __init__(self, inputs):
+        super().__init__(inputs)
+        rows = next(table.rows for table in inputs.features.tables if table.name == "extra")
+        config = EmbeddingConfig(rows, inputs.width("extra"), "extra", feature_names=["extra"])
+        self.tags = EmbeddingCollection([config], torch.device("meta"))
+        self.head = layers.Head(config.embedding_dim, inputs.features.tasks)
+
+    def forward(self, batch):
+        tags, weights = self.tags(batch.ids)["extra"], batch.ids["extra"].weights()
+        sums = torch.nn.functional.pad((tags.values() * weights[:, None]).cumsum(0), (0, 0, 1, 0))
+        return self.head(sums[tags.offsets()[1:].long()] - sums[tags.offsets()[:-1].long()])
+
+
+class Branches(Plain):
+    def change(self, x, batch):
+        return x if x.is_meta or x.abs().max() < 1e6 else -x
+
+
+class DiffersWhenTraced(Plain):
+    def change(self, x, batch):
+        return x + 1 if torch.compiler.is_exporting() else x
+
+
+TRACED, UNTRACED = [AsksForLengths, OwnCollection], [Branches, DiffersWhenTraced]
+
+
+def _export_each(folder):
+    printed = {}
+    for cls in TRACED + UNTRACED:
+        name, own = f"{__name__}.{cls.__name__}", folder / cls.__name__
+        settings = settings_of(PLAIN | {"model": "custom", "feature": "list"}, folder)
+        assert run(settings, own / "run", f"model._target_={name}", "trainer.max_steps=3")["steps"]
+        predict(own / "run", folder / "test.csv", own / "scores.csv", model_class=name)
+        with contextlib.redirect_stdout(io.StringIO()) as said:
+            export(own / "run", own / "export", model_class=name)
+        printed[cls] = said.getvalue()
+    return printed
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    write_files(folder := tmp_path_factory.mktemp("own"))
+    return folder, run_ranks(1, _export_each, folder)[0]
+
+
+def assert_scores_as_the_run(scorer, folder, cls):
+    wanted = pd.read_csv(folder / cls.__name__ / "scores.csv").score
+    rows = pd.read_csv(folder / "test.csv", dtype={"tag_weights": str})
+    assert wanted.std() > 0
+    np.testing.assert_allclose(scorer.score(rows), wanted, rtol=1e-5)
+    np.testing.assert_allclose(scorer.score(rows[:1]), wanted[:1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("cls", TRACED)
+def test_a_traced_model_needs_no_class(made, cls):
+    folder, printed = made
+    assert "torch" not in printed[cls].partition("weights.")[2], printed[cls]
+    exported = folder / cls.__name__ / "export"
+    assert_scores_as_the_run(Scorer.load(exported), folder, cls)
+    assert b"test_graphs.py" not in (exported / "model.onnx").read_bytes()
+    with pytest.raises(UserError, match="'Branches' was given"):
+        Scorer.load(exported, Branches)
+
+
+@pytest.mark.parametrize(
+    ("cls", "cause"), [(Branches, "data-dependent"), (DiffersWhenTraced, "from torch's")]
+)
+def test_what_onnx_cannot_express_scores_through_torch(made, cls, cause, capsys):
+    folder, printed = made
+    exported = folder / cls.__name__ / "export"
+    assert "will score through torch" in printed[cls] and cause in printed[cls]
+    assert "graph" not in json.loads((exported / "model.json").read_text())
+    with pytest.raises(UserError, match="model_class="):
+        Scorer.load(exported)
+    assert_scores_as_the_run(Scorer.load(exported, cls), folder, cls)
+    assert cause in capsys.readouterr().err
