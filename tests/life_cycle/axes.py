@@ -94,7 +94,8 @@ _NEEDS = {
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.
     ("optimizer", "ensemble_rowwise_adagrad"): ["optimizer.step_ema=1", "optimizer.step_swap=2"],
-    ("init", "constant"): ["init.value=0.1"],
+    # Ids that start alike tie, and rounding would decide the AUC. A number tells the rows apart.
+    ("init", "constant"): ["init.value=0.1", "data.features.level={kind:number,column:price}"],
 }
 
 
