@@ -10,7 +10,8 @@ QUICK := config data embedding inference optim runs sharding released/test_plain
 	models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
 	training/test_metrics.py training/test_trainer.py life_cycle/test_own.py
 
-.PHONY: help install demo test test-quick lint lint-docker test-wheel test-serving bench notebook reference
+.PHONY: help install demo test test-quick lint lint-docker test-wheel test-serving \
+	bench notebook reference
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14

@@ -70,7 +70,13 @@ class Bench:
     @contextmanager
     def side(self, export: Path, arguments: list[Any], released: bool = False) -> Iterator["Side"]:
         (file := self.folder / "requests.json").write_text(json.dumps(arguments))
-        command = [sys.executable, "-P", str(ROOT / "benchmarks/scoring_side.py"), export, file]
+        command = [
+            sys.executable,
+            "-P",
+            f"{ROOT}/benchmarks/scoring_side.py",
+            str(export),
+            str(file),
+        ]
         start = time.perf_counter()
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=self.environment(released), **pipes) as process:

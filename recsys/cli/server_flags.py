@@ -11,7 +11,7 @@ def server_options(**flags: Any) -> ServerOptions:
         if flags[name] is not None:
             installation.require_install_for(f"serve --{name.replace('_', '-')}")
             installation.require_torchrec()
-            from recsys.inference.trained import _import_class
+            from recsys.inference.trained import import_model_class
 
-            flags[name] = _import_class(flags[name])
+            flags[name] = import_model_class(flags[name])
     return ServerOptions(**flags, version=installation.version())

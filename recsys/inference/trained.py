@@ -47,7 +47,7 @@ def open_trained(
     source: Path, model_class: str | None, device: torch.device, placements_of: PlacementsOf
 ) -> Iterator[Trained]:
     """A run's best weights sharded over the ranks, or an export on each. All ranks must call."""
-    cls = None if model_class is None else _import_class(model_class)
+    cls = None if model_class is None else import_model_class(model_class)
     if is_export(source):
         yield comm.together(lambda: from_export(source, cls, device))
     else:
@@ -102,7 +102,7 @@ def _scratch_folder(run: Path) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="recsys-scoring-")
 
 
-def _import_class(dotted: str) -> type[Model]:
+def import_model_class(dotted: str) -> type[Model]:
     """The class that the user named, which may lie in the current folder."""
     module, _, name = dotted.rpartition(".")
     valid = bool(module) and all(part.isidentifier() for part in dotted.split("."))

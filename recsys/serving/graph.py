@@ -38,7 +38,7 @@ class Feed:
     weighted: bool = False
 
 
-class _Bags(NamedTuple):
+class _FeatureIds(NamedTuple):
     """One feature's ids in all rows; or in the first alone, where all rows have the same."""
 
     ids: np.ndarray
@@ -63,7 +63,7 @@ class Graph:
         bags = _bags_of(rows)
         return {feed.name: self._input(feed, rows, bags) for feed in self._feeds}
 
-    def _input(self, feed: Feed, rows: Rows, bags: Mapping[str, _Bags]) -> np.ndarray:
+    def _input(self, feed: Feed, rows: Rows, bags: Mapping[str, _FeatureIds]) -> np.ndarray:
         count = len(rows)
         if feed.kind == "mask":
             return np.ones(count, bool)
@@ -92,29 +92,29 @@ class Graph:
         return values
 
 
-def _bags_of(rows: Rows) -> dict[str, _Bags]:
+def _bags_of(rows: Rows) -> dict[str, _FeatureIds]:
     form, records = rows.format, rows.records
     singles = iter(records["ids"].T)
     places = zip(records["starts"].T, records["lengths"].T, strict=True)
     found = {}
     for place, (name, is_bag) in enumerate(zip(form.keys, form.is_bag, strict=True)):
-        found[name] = _bag(rows, *next(places)) if is_bag else _Bags(next(singles), None)
+        found[name] = _bag(rows, *next(places)) if is_bag else _FeatureIds(next(singles), None)
         if place in rows.absent:
-            found[name] = _Bags(np.zeros(0, np.int32), np.zeros(1, np.int32))
+            found[name] = _FeatureIds(np.zeros(0, np.int32), np.zeros(1, np.int32))
     return found
 
 
-def _bag(rows: Rows, starts: np.ndarray, lengths: np.ndarray) -> _Bags:
+def _bag(rows: Rows, starts: np.ndarray, lengths: np.ndarray) -> _FeatureIds:
     if len(starts) == 1 or (starts[0] == starts[-1] and (lengths == lengths[0]).all()):
         entries: slice | np.ndarray = slice(starts[0], starts[0] + lengths[0])
         lengths = lengths[:1]
     else:
         entries = ranges(starts, lengths)
     weights = rows.weights[entries] if rows.format.weighted else None
-    return _Bags(rows.values[entries], lengths, weights)
+    return _FeatureIds(rows.values[entries], lengths, weights)
 
 
-def _pool(table: StoredTable, bags: _Bags, mean: bool, weighted: bool) -> np.ndarray:
+def _pool(table: StoredTable, bags: _FeatureIds, mean: bool, weighted: bool) -> np.ndarray:
     vectors, lengths = table.rows(bags.ids), bags.lengths
     if lengths is None:
         return vectors

@@ -9,14 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
+import psutil
 import pytest
 
 from recsys import Scorer
 from recsys.serving.served import Served
-from tests.serving.servers import serving_in_thread, until
+from tests.serving.servers import serving, serving_in_thread, until
 from tests.serving.shop import BODY, CONTEXT, RELEASED, ROWS, exported, scores_of
 
 LIMITS = ["--max-body-mb", 0.1, "--max-rows", 100, "--max-top-k", 20, "--max-waiting", 3]
+HEAD = b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
 TASK_ROW = {"user": 1, "item": "i2", "day": "20/01/2024", "price": 1, "tags": [], "strengths": []}
 
 
@@ -62,13 +64,14 @@ def error_of(response, status=400):
 def begin(server, length):
     """A request whose body is yet to come."""
     connection = server.connect()
-    connection.sendall(b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % length)
+    connection.sendall(HEAD % length)
     return connection
 
 
 def status_on(connection):
     with http.client.HTTPResponse(connection) as response:
         response.begin()
+        response.read()
         return response.status
 
 
@@ -304,6 +307,22 @@ def test_a_full_queue_refuses_at_once_while_health_checks_pass(server, monkeypat
         assert server.metric("recsys_refusals_total", reason="waiting") == 1
     assert [len(it.result()["scores"]) for it in waiting] == [90] * 3
     assert server.answer("/score", **BODY)
+
+
+def test_small_requests_that_arrive_together_count_as_waiting(ranking):
+    text = json.dumps(BODY).encode()
+    with serving(ranking, "--max-waiting", 3) as server, ExitStack() as stack:
+        connections = [stack.enter_context(server.connect()) for _ in range(8)]
+        for connection in connections:
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+            assert status_on(connection) == 200
+        (process := psutil.Process(server.process.pid)).suspend()
+        stack.callback(process.resume)
+        until(lambda: process.status() == psutil.STATUS_STOPPED)
+        for connection in connections:
+            connection.sendall(HEAD % len(text) + text)
+        process.resume()
+        assert sorted(map(status_on, connections)) == [200] * 3 + [503] * 5
 
 
 def test_a_client_that_stalls_or_leaves_gives_up_its_place(ranking, capsys):

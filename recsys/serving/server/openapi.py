@@ -36,8 +36,8 @@ def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
         schema = form.model_json_schema(ref_template="#/components/schemas/{model}")
         schemas.update(schema.pop("$defs", {}))
         for name, changes in fields.items():
-            schema["properties"][name].pop("anyOf", None)
-            schema["properties"][name].update(changes)
+            kept = {k: v for k, v in schema["properties"][name].items() if k != "anyOf" and v}
+            schema["properties"][name] = kept | changes
         content = {"application/json": {"schema": schema, "example": example}}
         paths[path]["post"]["requestBody"] = {"required": True, "content": content}
         paths[path]["post"]["responses"]["4XX"] = _ERROR
@@ -47,10 +47,10 @@ def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
     rows = {"items": columns, "maxItems": lineup.options.max_rows}
     takes("/score", ScoreBody, {"rows": [row]}, context=columns, rows=rows)
     if lineup.model.retrieves:
-        example = {"context": _context(lineup), "top_k": min(10, lineup.options.max_top_k)}
-        context = _columns(inputs | lineup.model.inputs)
-        top_k = {"maximum": lineup.options.max_top_k}
-        takes("/recommend", RecommendBody, example, context=context, top_k=top_k)
+        context, most = _context_of(lineup), lineup.options.max_top_k
+        example = {"context": _example(context), "top_k": min(10, most)}
+        fields = {"context": _columns(context), "top_k": {"maximum": most}}
+        takes("/recommend", RecommendBody, example, **fields)
     else:
         del paths["/recommend"]
     tensors = [
@@ -68,10 +68,9 @@ def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
 
 
 def _columns(inputs: Mapping[str, Input]) -> dict[str, Any]:
-    need = {True: "needed, here or in the other part of the request", False: "optional"}
     properties = {
-        name: _SCHEMAS[column.kind] | {"description": f"{column.kind}; {need[column.required]}"}
-        for name, column in inputs.items()
+        name: _SCHEMAS[it.kind] | {"description": it.kind + ", optional" * (not it.required)}
+        for name, it in inputs.items()
     }
     return {"type": "object", "properties": properties}
 
@@ -80,14 +79,18 @@ def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
     return {name: _EXAMPLES[column.kind] for name, column in inputs.items() if column.required}
 
 
-def _context(lineup: Lineup) -> dict[str, Any]:
-    """The user, and what a ranker needs that is not stored of a user or an item."""
-    context = {lineup.model.encoder.transforms.schema.roles["user"]: _EXAMPLES["id"]}
-    if lineup.ranker:
-        fitted = lineup.ranker.encoder.transforms
-        stored = {fitted.schema.roles["item"], *fitted.follows}
-        context |= {n: v for n, v in _example(lineup.ranker.inputs).items() if n not in stored}
-    return context
+def _context_of(lineup: Lineup) -> dict[str, Input]:
+    """It needs the user, and what a ranker needs that is not stored of a user or an item."""
+    roles = lineup.model.encoder.transforms.schema.roles
+    needed, chosen = {roles["user"]}, {roles["item"]}
+    if ranker := lineup.ranker:
+        fitted = ranker.encoder.transforms
+        needed |= _example(ranker.inputs).keys() - fitted.follows.keys()
+        chosen.add(fitted.schema.roles["item"])
+    inputs = lineup.scorer.inputs | lineup.model.inputs
+    return {
+        name: Input(it.kind, name in needed) for name, it in inputs.items() if name not in chosen
+    }
 
 
 def _flat(value: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """Saying no: every error is `{"error": "..."}`, as the Open Inference Protocol has it."""
 
-import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -24,10 +23,11 @@ class RefusalError(Exception):
 
 
 def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    """The message may quote a request, so it is cut short and escaped to ASCII."""
+    """The message may quote a request, so it is cut short, and its surrogates are escaped."""
     if len(message) > _MOST_CHARACTERS:
         message = f"{message[: _MOST_CHARACTERS // 2]} ... {message[-_MOST_CHARACTERS // 2 :]}"
-    return Response(json.dumps({"error": message}), status, headers, "application/json")
+    body = to_json({"error": message.encode(errors="backslashreplace").decode()})
+    return Response(body, status, headers, "application/json")
 
 
 def limit_names(field: str, names: Collection[str]) -> None:
