@@ -1,6 +1,7 @@
 """The commands that the README and the page on configuration show."""
 
 import itertools
+import json
 import os
 import random
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.run.jobs import commands
+from tests.serving.servers import serving_in_thread
 
 ROOT = Path(__file__).parents[2]
 SHORT = "trainer.max_steps=3"
@@ -56,7 +58,12 @@ def test_the_readmes_commands_work_in_order(folder_with_clicks):
     lines = shown("README.md")
     if not os.environ.get("RECSYS_DATA_DIR"):  # They would download.
         lines = [words for words in lines if not re.search("=(movie|adult)", " ".join(words))]
-    run_in_order(lines)
+    (serve,) = [words for words in lines if words[:2] == ["recsys", "serve"]]
+    (curl,) = [words for words in lines if words[0] == "curl"]
+    run_in_order([words for words in lines if words is not serve])
+    with serving_in_thread(*serve[2:]) as client:
+        answer = client.answer(curl[1].removeprefix("localhost:8000"), **json.loads(curl[-1]))
+    assert 0 < answer["scores"][0] < 1 and answer["unknown"] == {}
 
 
 def test_the_readmes_make_targets_exist():
