@@ -27,7 +27,7 @@ class TwoTower(RetrievalModel):
         output_dim: The width of the two vectors.
         temperature: Scores are cosines divided by it; null keeps plain dot products.
         user_side: More features for the user's tower, such as the hour.
-        item_side: More features for the item's tower. Each must be a property of the item.
+        item_side: More features for the item's tower. Each must be fixed for an item.
         dropout: The share of each tower's inputs and hidden units dropped in training.
         norm: Normalisation in each hidden layer.
         top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
