@@ -64,14 +64,13 @@ def latest_values(
             needed[rows[rows >= 0]] = True
             chosen[role, gappy] = array_on_disk([rows], np.int64, scratch).reshape(rows.shape)
     gathered = _gather(fields, log, needed, scratch)
-    places = (piece.start + np.flatnonzero(needed[piece]) for piece in pieces(len(needed)))
-    sources = array_on_disk(places, np.int64, scratch)
+    places = array_on_disk(_places(needed), np.int64, scratch)
 
     def column(role: str, part: int, field: Field) -> pa.ChunkedArray:
         *last, first = chosen[role, filled.like(field)]
         rows = np.where(last[part] >= 0, last[part], first)
         values = gathered[stored_name(field)]
-        taken = np.where(rows >= 0, np.searchsorted(sources, rows), -1)
+        taken = np.where(rows >= 0, places[rows], -1)
         if (then := before.get(role)) and (old := then.columns.get(field)) is not None:
             usable = np.append(has_value(field, whole(old)), False)[then.rows]
             newer = (last[part] < 0) | (then.times > meetings["time"][rows])
@@ -150,6 +149,15 @@ def _gather(fields: list[Field], log: Log, needed: np.ndarray, scratch: Path) ->
     tables = (stored_table(parsed, np.flatnonzero(needed[at]), fields) for parsed, at in log())
     first = next(tables)
     return table_on_disk(chain([first], tables), first.schema, scratch)
+
+
+def _places(needed: np.ndarray) -> Iterator[np.ndarray]:
+    """Each needed row's place among those."""
+    last = -1
+    for piece in pieces(len(needed)):
+        places = last + np.cumsum(needed[piece])
+        last = places[-1]
+        yield places
 
 
 def _joined(*columns: pa.ChunkedArray) -> pa.ChunkedArray:
