@@ -12,7 +12,7 @@ CATALOGS = ("user", "item")
 REVISION = 2
 """Of the rules by which cells are read and features named. A schema keeps the one it began with."""
 
-Aspect = Literal["mark", "order", "time", "ids", "lists", "padding"]
+Aspect = Literal["mark", "order", "time", "ids", "lists", "padding", "key"]
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 
 
@@ -75,6 +75,11 @@ class Schema:
     @property
     def built_histories(self) -> dict[str, Feature]:
         return {name: spec for name, spec in self.features.items() if is_built(spec)}
+
+    @property
+    def sparse_columns(self) -> list[str]:
+        """The keys that some rows of the training log went without, as JSON Lines allows."""
+        return [column for column, aspects in self.notation.items() if "key" in aspects]
 
     def table_of(self, feature: str) -> str:
         return table_of(feature, self.features)

@@ -100,7 +100,7 @@ class Served:
             if "user" in self._schema.roles:
                 values.setdefault(self._schema.role("user"), [""])
             for role in self._fitted.catalogs:
-                its = [f for f in self._required if self._fitted.follows.get(f.column) == role]
+                its = [f for f in self._parser.fields if self._fitted.follows.get(f.column) == role]
                 self._rows.add_latest(values, role, its)
             return self._rows.encode(self._complete(values, piece), piece.count)
 
@@ -179,7 +179,7 @@ class Served:
         for field in self._required:
             if field not in values:
                 raise self._lacking(field.column, request)
-        return values
+        return self._parser.with_absent_keys(values)
 
     def _lacking(self, column: str, request: Request) -> UserError:
         given = [*request.rows, *request.context]

@@ -123,3 +123,16 @@ def test_labels_in_a_pattern_raise_no_alarm(tmp_path, labels):
     assert "Warning" not in split(frame, tmp_path / "a.csv", "random").describe()
     leaky = frame.assign(outcome=["ab"[y] for y in frame.y])
     assert "'outcome' alone gives" in split(leaky, tmp_path / "a.csv", "random").describe()
+
+
+def test_a_stable_split_survives_a_change_of_types(tmp_path):
+    frame = log(300).assign(new=lambda it: it.price > it.price.median())
+    frame["at"] = pd.date_range("2024-01-01", periods=300, freq="7h").as_unit("ns")
+    frame["sizes"] = [[float(n % 3), 2.5] for n in range(300)]
+    whole = parts_by_price(frame, tmp_path / "a.parquet", ignore=("sizes",))
+    coarser = frame.assign(at=frame["at"].dt.as_unit("s"), new=frame.new.astype(int))
+    as_text = frame.assign(
+        at=frame["at"].astype(str), sizes=frame.sizes.map(lambda it: [*map(str, it)])
+    )
+    for other in (coarser, as_text):
+        assert parts_by_price(other, tmp_path / "a.parquet", ignore=("sizes",)) == whole

@@ -1,6 +1,7 @@
 """The columns that files and frames offer, what is said about them, and small files together."""
 
 import json
+import math
 import os
 
 import pandas as pd
@@ -8,16 +9,19 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from recsys.data import Join
 from recsys.data.cells.chunk import Malformed
 from recsys.data.cells.numbers import numbers
 from recsys.data.cells.times import DAY, times
+from recsys.data.encode.parsing import Parser
+from recsys.data.encode.request_fields import RequestParser
 from recsys.data.read import json_lines, lines, reader
 from recsys.data.read import source as source_module
 from recsys.data.read.files import find_files
 from recsys.data.read.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
-from tests.data.helpers import contents, prepared, write
+from tests.data.helpers import contents, encoded, prepared, write
 
 
 @pytest.fixture
@@ -343,3 +347,37 @@ def test_json_lines_under_prose_are_named(log):
     source = opened(write(log / "a", "The rows:\n```json\n" + jsonl({"y": 1}) + "```\n"))
     with pytest.raises(UserError, match=r"line 1, .* JSON Lines, which allows no plain text"):
         columns(source)
+
+
+def test_small_files_are_prepared_and_scored_together(log, monkeypatch):
+    for n in range(30):
+        write(log / f"{n}.csv", f"a,y\np{n % 3},{n % 2}\n")
+    sizes, parse = [], Parser.parse
+    monkeypatch.setattr(Parser, "parse", lambda *its: sizes.append(len(its[1])) or parse(*its))
+    data = prepared(log)
+    assert contents(data)["a"] == encoded(data.encoder, log)["a"] == ["p0", "p1", "p2"] * 10
+    assert sizes == [30, 30]
+
+
+def test_a_key_that_training_sometimes_lacked_may_be_absent_later(tmp_path, capsys):
+    def lines(name, keys):
+        rows = (
+            {"u": f"u{n % 3}", keys[n % len(keys)]: "ab"[n % 3 % 2], "y": n % 2} for n in range(60)
+        )
+        return write(tmp_path / name, "".join(json.dumps(row) + "\n" for row in rows))
+
+    first = prepared(lines("monday.jsonl", ["k0", "k1"])).encoder
+    tuesday = lines("tuesday.jsonl", ["k0"])
+    assert encoded(first, tuesday)["k1"] == [""] * 60 and "no 'k1'" in capsys.readouterr().err
+    assert contents(prepared(tuesday, previous=first))["k1"] == [""] * 60
+    inputs = RequestParser(first).inputs
+    assert [name for name in inputs if inputs[name].required] == ["u"]
+    with pytest.raises(UserError, match="no column 'u'"):
+        encoded(first, [{"k0": "a"}])
+
+
+def test_a_side_table_may_repeat_a_row_that_holds_nan(tmp_path):
+    side = write(tmp_path / "side.parquet", {"a": ["p", "p", "q"], "x": [math.nan, math.nan, 1.0]})
+    path = write(tmp_path / "log.csv", {"a": ["p", "q"], "y": [0, 1]})
+    data = prepared(path, joins=(Join(side, "a"),), numbers=("x",))
+    assert contents(data)["x:missing"] == [1, 0]

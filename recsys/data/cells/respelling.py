@@ -45,10 +45,7 @@ def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
             place = pc.index_in(ids, pa.array(["false", "true", "0", "1"]))
             return pc.coalesce(pa.array(words * 2).take(place), ids)
         case ["times"]:
-            short = ids
-            for pattern, replacement in _SHORTER_TIMES:
-                short = pc.replace_substring_regex(short, pattern, replacement)
-            return pc.if_else(matches(ids, ISO_TIME), short, ids)
+            return short_times(ids)
         # Text is exact, but a number can't hold the zeros that it was written with.
         case ["digits", width] if numeric:
             return pc.if_else(matches(ids, r"\d+"), pc.utf8_lpad(ids, int(width), "0"), ids)
@@ -57,6 +54,14 @@ def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
                 fraction = rf"(\.\d{{{int(places) - short_by}}})$"
                 ids = pc.replace_substring_regex(ids, fraction, r"\1" + "0" * short_by)
     return ids
+
+
+def short_times(cells: pa.Array) -> pa.Array:
+    """ISO times in one spelling, whatever precision they were written with."""
+    short = cells
+    for pattern, replacement in _SHORTER_TIMES:
+        short = pc.replace_substring_regex(short, pattern, replacement)
+    return pc.if_else(matches(cells, ISO_TIME), short, cells)
 
 
 def id_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:

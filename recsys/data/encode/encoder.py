@@ -90,16 +90,17 @@ class Encoder:
         else:
             opened = Source.of_frame(source, schema.reading)
             opened.spellings.update(self.transforms.spellings)
-        sides, timeless = self.transforms.sides, schema.optional_time()
-        parser = parser_for(
-            opened, schema, sides, labels, set(self.log_columns), may_be_empty=timeless
-        )
+        anonymous = [schema.role(role) for role in self.transforms.catalogs if not labels]
+        sides, own = self.transforms.sides, set(self.log_columns)
+        may_be_empty = [*schema.optional_time(), *anonymous]
+        parser = parser_for(opened, schema, sides, labels, own, may_be_empty=may_be_empty)
         if labels and parser.counts_once:
             tell(
                 f"{opened.path} has no column {schema.roles['weight']!r}, so each row counts once."
             )
         columns = list(dict.fromkeys([*parser.columns, *keep]))
-        for chunk in opened.chunks(columns, Malformed(), optional=parser.optional - set(keep)):
+        optional = parser.optional - {*keep, *(field.column for field in anonymous)}
+        for chunk in opened.chunks(columns, Malformed(), optional=optional, trial=parser.convert):
             rows, unseen = self.transforms.encode(parser.parse(chunk, Malformed())[0])
             yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
         for warning in opened.warnings:

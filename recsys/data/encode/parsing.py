@@ -108,7 +108,7 @@ class Parser:
         """The chunk's fields, and the chunk without the rows that were skipped."""
         while True:
             try:
-                parsed = self._convert(chunk)
+                parsed = self.convert(chunk)
                 break
             except BadCells as error:
                 if not error.skippable:
@@ -118,7 +118,8 @@ class Parser:
         join_sides(parsed, self._sides, self._joined)
         return parsed, chunk
 
-    def _convert(self, chunk: Chunk) -> Parsed:
+    def convert(self, chunk: Chunk) -> Parsed:
+        """The rows' own fields, or `BadCells`. It is the trial by which small files are joined."""
         parsed: Parsed = {}
         for field in self._fields:
             try:

@@ -55,7 +55,10 @@ class RequestParser:
         self._stored = {*schema.joined, *built}
         featured = {field.column for spec in schema.features.values() for field in fields_of(spec)}
         keys = {*schema.joined.values(), *map(schema.roles.get, CATALOGS)}
-        required = (featured | keys) - self._stored
+        self._sparse = [
+            f for f in self.fields if f.column in {*schema.sparse_columns} - self._stored
+        ]
+        required = (featured | keys) - self._stored - {*schema.sparse_columns}
         self.inputs: dict[str, Input] = {}
         for field in self.fields:
             self.inputs.setdefault(field.column, Input(field.kind, field.column in required))
@@ -108,6 +111,10 @@ class RequestParser:
                         f"each id of {ids.column!r}."
                     )
         return values
+
+    def with_absent_keys(self, values: Values) -> Values:
+        """Missing values for the keys that training's JSON lines could leave out too."""
+        return {field: [MISSING[field.kind]] for field in self._sparse} | values
 
     def _inputs_of(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         found = {column: columns[name] for column, name in self.names_in(tuple(columns)).items()}

@@ -6,6 +6,7 @@ time     for times that are numbers: a format of digits, a unit, or a unit `sinc
 ids      `booleans false true`, `booleans 0 1`, `times`, `digits N` or `places N`
 lists    `enclosed`, or `stored:` and the separators that no item holds
 padding  an id
+key      `sometimes absent`, for a feature's key that some JSON lines lack
 """
 
 from contextlib import suppress
@@ -54,6 +55,9 @@ def settle_notation(
             aspects |= earlier.notation.get(then, {})
         else:
             aspects |= _of_field(field, surveys[field.column])
+            is_feature = field.label is None and field.column not in schema.roles.values()
+            if is_feature and field.column in surveys[field.column].sparse:
+                aspects["key"] = "sometimes absent"
         if field.kind == "list" and padding is not None:
             aspects["padding"] = str(padding)
             if padding == "none":

@@ -1,6 +1,5 @@
 """The files that settings name, opened, and the columns that they offer together."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from itertools import combinations
 
@@ -8,6 +7,7 @@ from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.read.delimited import DelimitedReader
 from recsys.data.read.files import Listing, find_files
 from recsys.data.read.source import Source
+from recsys.data.schema import Schema
 from recsys.data.settings import PARTS, DataSettings, Join, Reading
 from recsys.errors import SettingError, require, suggest
 
@@ -51,14 +51,19 @@ class SideInput:
 
 class Sources:
     def __init__(
-        self, settings: DataSettings, files: dict[str, Listing], used: Collection[str] = ()
+        self, settings: DataSettings, files: dict[str, Listing], earlier: Schema | None = None
     ) -> None:
-        """`used` are the columns of an earlier schema, which a side table offers in any case."""
+        """The joined columns and sparse keys that an `earlier` schema read stay on offer."""
         self.settings = settings
         self.reading = Reading(**{key.name: getattr(settings, key.name) for key in fields(Reading)})
         known = _mentioned(settings)
         self.log = Source.of_files(files["path"], self.reading, known)
-        self._asked_for = [*known, *used]
+        joined = earlier.joined if earlier else {}
+        self._asked_for = [*known, *joined]
+        for name in earlier.sparse_columns if earlier and self.log.is_sparse else ():
+            if name not in joined and not find_column(name, self.log.names):
+                self.log.names.append(name)
+                self.log.sparse_columns.add(name)
         self.parts = {"train": self.log}
         for part in ("valid", "test"):
             if (key := PATH_KEYS[part]) in files:

@@ -36,6 +36,8 @@ class Survey:
     stored: dict[str, Stored]
     """What the files' own types say, for the columns that have one."""
     notation: Notation
+    sparse: set[str]
+    """The columns that some sampled rows lack, in a format where that leaves no trace."""
 
 
 class _Sample:
@@ -124,6 +126,7 @@ def survey(
         {name for name, seen in values.items() if len(seen) < 2},
         stored,
         Notation(source.reading, hint, elsewhere=source.spellings, bare=bare),
+        {name for name in columns if source.is_sparse and table[name].null_count},
     )
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, Chunk, Notation, fold
+from recsys.data.cells.respelling import ISO_TIME, short_times
 from recsys.data.cells.values import flags, is_list, list_lengths, matches, offsets_of, text
 from recsys.data.encode.fields import Parsed, floats, length_of
 from recsys.data.engine import stable_hash
@@ -33,9 +34,16 @@ def hash_cells(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
 
 def _spelled(cells: pa.Array, notation: Notation) -> pa.DictionaryArray:
     if is_list(cells.type):
-        cells = pc.binary_join(cells.cast(pa.list_(pa.string())), "|")
+        items = _spelled(cells.flatten(), notation).dictionary_decode()
+        listed = pa.LargeListArray.from_arrays(offsets_of(list_lengths(cells)), items)
+        cells = pc.binary_join(listed, "|")
     coded = text(cells, notation).fill_null("").dictionary_encode()
-    words = pc.utf8_lower(coded.dictionary)
+    words = coded.dictionary
+    if matches(words, ISO_TIME).any():
+        words = short_times(words)
+    words = pc.utf8_lower(words)
+    digits = pa.array(["0", "1"]).take(pc.index_in(words, pa.array(["false", "true"])))
+    words = pc.coalesce(digits, words)
     numeric = pa.array(matches(words, _FLOAT))
     by_value = words.filter(numeric).cast(pa.float64()).cast(pa.string())
     return pa.DictionaryArray.from_arrays(

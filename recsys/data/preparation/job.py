@@ -32,7 +32,7 @@ from recsys.data.settings import DataSettings
 from recsys.errors import SettingError, UserError, require
 
 # Raised whenever the same files and settings would give other rows, to leave old caches unused.
-_REVISION = 4
+_REVISION = 5
 
 
 def prepare(
@@ -124,7 +124,8 @@ class _Job:
 
     @cached_property
     def _sources(self) -> Sources:
-        return Sources(self._origin.located, self._origin.files)
+        earlier = self._earlier.schema if self._earlier else None
+        return Sources(self._origin.located, self._origin.files, earlier)
 
     @cached_property
     def _malformed(self) -> Malformed:

@@ -29,7 +29,7 @@ def read_side(
     parser = Parser(schema, [Field("id", side_key), *fields])
     names = ["key", *map(stored_name, fields)]
     chunks, tables = [], []
-    for chunk in source.chunks(parser.columns, malformed):
+    for chunk in source.chunks(parser.columns, malformed, trial=parser.convert):
         parsed, chunk = parser.parse(chunk, malformed)
         arrays = list(map(plain, parsed.values()))
         chunks.append(chunk)
@@ -41,7 +41,8 @@ def read_side(
     keyed = pc.not_equal(table["key"], "").to_numpy()
     is_first = first == np.arange(len(table))
     for row in np.flatnonzero(keyed & ~is_first):
-        if not table.slice(row, 1).equals(table.slice(first[row], 1)):
+        # As text, since NaN equals nothing.
+        if len({repr(table.slice(it, 1).to_pylist()) for it in (row, first[row])}) > 1:
             raise UserError(
                 f"{next(_locations(chunks, int(row)))}, column {side_key!r}: {table['key'][row]} "
                 "appears again with other values. A side table needs one row for each key."

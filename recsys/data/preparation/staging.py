@@ -77,9 +77,8 @@ class Staged:
         unreadable = self._sources.malformed()  # The reader's thread keeps its own tally.
         rows = 0
         columns = [*parser.columns, *optional]
-        for chunk in ahead(
-            source.chunks(columns, unreadable, advance, {*optional, *parser.optional})
-        ):
+        lackable = {*optional, *parser.optional}
+        for chunk in ahead(source.chunks(columns, unreadable, advance, lackable, parser.convert)):
             parsed, chunk = parser.parse(chunk, malformed)
             if not len(chunk):
                 continue

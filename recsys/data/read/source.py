@@ -208,8 +208,10 @@ class Source:
         return matched
 
     def _may_lack(self, reader: Reader, name: str) -> bool:
-        """Whether the format has no other way to say that all of a column's cells are missing."""
+        """Whether leaving a column out is how this format, or training's, has it missing."""
         if (reader.is_sparse and name in self.sparse_columns) or folded(name) in self._in_folders:
+            return True
+        if Notation(elsewhere=self.spellings).settled("key", name):
             return True
         outer = (name[:i] for i, mark in enumerate(name) if mark == ".")
         return any(find_column(it, reader.holders) for it in outer)

@@ -77,7 +77,7 @@ def _read(encoder: Encoder, file: str | Path, more: list[Field], scratch: Path) 
                 f"--extend-histories needs a column {field.column!r} in {file}, {reason}."
             )
     log = Spool(fields, scratch)
-    for chunk in source.chunks(parser.columns, Malformed()):
+    for chunk in source.chunks(parser.columns, Malformed(), trial=parser.convert):
         log.append(parser.parse(chunk, Malformed())[0])
     return log
 
