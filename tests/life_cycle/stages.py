@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import torch
-from tests.serving.servers import serving_in_thread
 
 import recsys
 from recsys import comm
@@ -25,6 +24,7 @@ from recsys.run.training import open_trainer
 from recsys.runs.data_note import DataNote
 from recsys.serving.served import Served
 from tests.ranks import run_ranks
+from tests.serving.servers import serving_in_thread
 from tests.training.runs import SignalledStep, config_of
 
 STOP, END = 3, 5
