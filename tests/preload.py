@@ -1,17 +1,22 @@
 """What the server that forks the ranks does once, so that no rank has to. It starts no thread."""
 
+import functools
 import gc
 import importlib
 
 import numba.core.registry
+from torch.onnx._internal._lazy_import import onnxscript_apis
 
 for name in (
     *("torch", "torchrec", "pandas", "pyarrow.dataset", "fsspec", "torch.utils.tensorboard"),
     *("recsys.run", "recsys.run.scoring", "recsys.training.metrics"),
-    *("recsys.inference.tracing", "torch.onnx._internal.exporter._compat"),
+    *("recsys.inference.tracing", "tests.serving.servers", "torch.onnx._internal.exporter._compat"),
     *("recsys.embedding.backends.cpu.driver", "recsys.embedding.backends.fbgemm", "pytest"),
 ):
     importlib.import_module(name)
 numba.core.registry.cpu_target.target_context.refresh()
+# Every export would parse the source of 500 operators again, which is a third of its time.
+onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+onnxscript_apis.get_torchlib_ops()
 # A rank's collections would otherwise walk, and so copy, all of these objects.
 gc.freeze()

@@ -8,6 +8,8 @@ import pytest
 from recsys.data import DataSettings, Join, MovieLens, PublicSet, prepare
 from recsys.data.infer.sources import Sources, input_files
 from recsys.data.read.files import find_files
+from recsys.data.schema import Schema
+from recsys.data.settings import Reading
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write
 
@@ -192,10 +194,11 @@ def test_a_side_table_offers_its_row_numbers_only_when_asked():
     make("indexed.csv", content=",a,y\n0,p,1\n1,q,0\n")
     make("items.csv", content=",a,brand\n0,p,b1\n1,q,b2\n")
 
-    def joined(path, used=(), **settings):
+    def joined(path, earlier=None, **settings):
         settings = DataSettings(path, label="y", joins=(Join("items.csv", "a"),), **settings)
-        return list(Sources(settings, input_files(settings), used).joined)
+        return list(Sources(settings, input_files(settings), earlier).joined)
 
     assert joined("log.csv") == joined("indexed.csv") == ["brand"]
-    assert joined("log.csv", ["column1"]) == ["column1", "brand"]
+    earlier = Schema({}, {}, {}, {}, {"column1": "a"}, Reading(), {})
+    assert joined("log.csv", earlier) == ["column1", "brand"]
     assert joined("log.csv", ignore=("column1",)) == ["column1", "brand"]

@@ -49,7 +49,7 @@ def test_its_items_are_spelled_as_the_items_column_is(encoder):
 def test_only_some_of_the_files_need_to_give_it(encoder, tmp_path):
     write(tmp_path / "1.csv", rows(1))
     write(tmp_path / "2.csv", rows(1, past=["02"]))
-    lengths = [piece.rows.records["lengths"][0, 0] for piece in encoder.read(tmp_path)]
+    lengths = [n for piece in encoder.read(tmp_path) for n in piece.rows.records["lengths"][:, 0]]
     assert lengths == [3, 1]
 
 

@@ -158,7 +158,9 @@ def _use(life):
 def _as_a_request(life, exported):
     """The file's cells, as JSON can hold them."""
     served = Served.open(exported)
-    needed = [name for name, column in served.inputs.items() if column.required]
+    needed = [
+        name for name, column in served.inputs.items() if column.required or column.kind == "time"
+    ]
     table = pa.concat_tables(piece.kept for piece in served.encoder.read(life.rows, keep=needed))
     return json.loads(json.dumps(table.to_pylist(), default=str))
 
