@@ -18,11 +18,10 @@ from recsys.inference.trained import Trained
 from recsys.models.spec import model_spec
 from recsys.serving.approximate import require_faiss
 from recsys.serving.eager.model import STORED_TYPES
-from recsys.serving.export import CONTENTS, ENCODER, WEIGHTS, is_export
+from recsys.serving.export import CONTENTS, ENCODER, WEIGHTS, is_export, put_seal_on
 from recsys.serving.tables import StoredTable
 from recsys.serving.weight_file import table_layout
 from recsys.sharding import ShardedTables
-from recsys.storage import Seal
 
 _VALUES_AT_ONCE = 2**23
 
@@ -43,7 +42,7 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
     with staged(folder, replacing) as draft:
         _write(draft, trained.tables, trained.encoder, small)
         notes = on_writer(folder, finish, draft, manifest, type(trained.model), shapes, faiss)
-        on_writer(folder, Seal.put_on, draft, [WEIGHTS])
+        on_writer(folder, put_seal_on, draft)
     size = on_writer(folder, lambda: (folder / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
     for note in notes:

@@ -11,6 +11,7 @@ import numpy as np
 
 from recsys.data.cells.values import offsets_of
 from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.rows import Rows
 from recsys.errors import UserError
 from recsys.models import Model
@@ -35,8 +36,9 @@ def finish(
     faiss: bool,
 ) -> list[str]:
     """Write the rest, the manifest last, and return what the user should hear."""
-    weights = WeightFile(folder / WEIGHTS, sealed=False, verify_all=False)
-    export = Export(folder, manifest, Encoder.load(folder / ENCODER, verified=True), weights, "")
+    files = MappedFiles()
+    encoder, weights = Encoder.load(folder / ENCODER, files), WeightFile(folder / WEIGHTS, files)
+    export = Export(folder, manifest, encoder, weights, "")
     model, notes = model_of(export, model_class), []
     try:
         manifest = manifest | {"graph": _write_graph(export, model, shapes)}

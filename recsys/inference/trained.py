@@ -21,7 +21,6 @@ from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.eager.model import model_of
 from recsys.serving.export import is_export, reading_export
-from recsys.serving.weight_file import AT_ONCE
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 
 BATCH_SIZE = 4096
@@ -58,8 +57,9 @@ def open_trained(
 def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
     with reading_export(folder) as export:
         model = model_of(export, cls)
-    if export.weights.verified != AT_ONCE:
-        comm.say(f"{folder} is verified {export.weights.verified}.")
+        export.encoder.files.verify_all()
+    for note in export.notes:
+        comm.say(note)
     # Marks the device for a model that has no dense weight.
     model.register_buffer("_device_marker", torch.empty(0), persistent=False)
     return Trained(folder, model, model.to(device), export.encoder, device)

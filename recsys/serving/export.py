@@ -1,12 +1,13 @@
 """The export folder, opened: verified, mapped, and with no further need of its path."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.mapped_files import MappedFiles
 from recsys.errors import UserError
 from recsys.serving.weight_file import WeightFile
 from recsys.storage import SEAL, DamagedFileError, Format, Seal, checksum
@@ -19,6 +20,9 @@ GRAPH = "model.onnx"
 ENCODER = "encoder"
 VECTORS, NORMS, INDEX = "item-vectors.npy", "item-norms.npy", "items.faiss"
 CONTENTS = {MANIFEST, WEIGHTS, GRAPH, ENCODER, VECTORS, NORMS, INDEX, SEAL, f"{WEIGHTS}.blocks"}
+_MOST_BYTES_AT_ONCE = 2**32
+_SMALL_FILE_BYTES = 2**24
+"""A file of the encoder up to this size has one checksum, and is verified at once in any case."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Export:
     weights: WeightFile
     identity: str
     """A checksum of its checksums. Format 1 has one of its files' sizes and times."""
+    notes: Sequence[str] = ()
+    """Where not all of it has been verified, a sentence that says so."""
 
 
 def is_export(folder: Path) -> bool:
@@ -48,14 +54,40 @@ def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
         )
     with _unchanged(folder), _one_message(folder):
         manifest = FORMAT.read(folder / MANIFEST)
-        if sealed := manifest["format"] > 1:
-            (seal := Seal.of(folder)).verify()
-            content: object = seal.checksums
-        else:
-            content = _stamp(folder / WEIGHTS)[1:]
-        weights = WeightFile(folder / WEIGHTS, sealed, verify_all)
-        encoder = Encoder.load(folder / ENCODER, verified=sealed)
-        yield Export(folder, manifest, encoder, weights, checksum(repr(content).encode())[:12])
+        sealed = manifest["format"] > 1
+        yield _sealed(folder, manifest, verify_all) if sealed else _unsealed(folder, manifest)
+
+
+def put_seal_on(folder: Path) -> None:
+    files = (folder / ENCODER).iterdir()
+    large = [it for it in files if it.suffix != ".json" and it.stat().st_size > _SMALL_FILE_BYTES]
+    Seal.put_on(folder, [WEIGHTS, *(f"{ENCODER}/{file.name}" for file in large)])
+
+
+def _sealed(folder: Path, manifest: dict[str, Any], verify_all: bool) -> Export:
+    seal = Seal.of(folder)
+    seal.verify()
+    blocks = seal.blocks()
+    tables = MappedFiles({folder / WEIGHTS: blocks.pop(folder / WEIGHTS)})
+    ids, notes = MappedFiles(blocks), []
+    if verify_all or sum(seal.sizes.values()) <= _MOST_BYTES_AT_ONCE:
+        tables.verify_all()
+        ids.verify_all()
+    else:
+        notes.append(f"{folder} is large, so each block of it is verified when it is first needed.")
+    encoder, weights = Encoder.load(folder / ENCODER, ids), WeightFile(folder / WEIGHTS, tables)
+    return Export(folder, manifest, encoder, weights, _short_checksum(seal.checksums), notes)
+
+
+def _unsealed(folder: Path, manifest: dict[str, Any]) -> Export:
+    encoder, weights = Encoder.load(folder / ENCODER), WeightFile(folder / WEIGHTS, MappedFiles())
+    identity = _short_checksum(_stamp(folder / WEIGHTS)[1:])
+    note = f"{folder} is of format 1, which has no checksums to verify. Export the run again."
+    return Export(folder, manifest, encoder, weights, identity, [note])
+
+
+def _short_checksum(content: object) -> str:
+    return checksum(repr(content).encode())[:12]
 
 
 @contextmanager

@@ -37,8 +37,8 @@ class Scorer:
     ) -> "Scorer":
         """Tables, vocabularies and histories are mapped, not read.
 
-        A damaged file raises `UserError`. Above 1 GiB of weights, a table's rows are verified
-        when they are first needed, or here with `verify_all`. `exact` passes over a FAISS index.
+        A damaged file raises `UserError`. Above 4 GiB, each block of an export is verified
+        when it is first needed, or here with `verify_all`. `exact` passes over a FAISS index.
         A model of your own needs its `model_class` only if the export has no ONNX graph.
         """
         served = Served.open(Path(folder), model_class, verify_all=verify_all, exact=exact)

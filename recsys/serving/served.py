@@ -21,7 +21,6 @@ from recsys.serving.export import Export, reading_export
 from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
 from recsys.serving.runners import open_runner
 from recsys.serving.search import ItemVectors, require_finite
-from recsys.serving.weight_file import AT_ONCE
 
 
 class Scored(NamedTuple):
@@ -44,9 +43,8 @@ class Served:
         self.runner, self.score_columns, self.retrieves, self.notes = open_runner(
             export, model_class
         )
-        if export.weights.verified != AT_ONCE:
-            self.notes.append(f"{export.folder} is verified {export.weights.verified}.")
-        self._parser, self._rows = RequestParser(export.encoder), RequestEncoder(self._fitted)
+        self.notes += export.notes
+        self._parser, self._rows = RequestParser(export.encoder), RequestEncoder(export.encoder)
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
         self.knows = self._parser.knows
         self._required = [

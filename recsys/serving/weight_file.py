@@ -11,14 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from recsys.data.encode.mapped_files import MappedFiles
 from recsys.errors import UserError
 from recsys.serving.tables import StoredTable
-from recsys.storage import Blocks, DamagedFileError
+from recsys.storage import DamagedFileError
 
-AT_ONCE = "when it is opened"
-_MOST_BYTES_AT_ONCE = 2**30
-"""In a larger file, a table's rows are verified when they are first looked up."""
-_START = np.zeros(1, np.int64)
 _NUMPY_TYPES = {"F32": np.float32, "I8": np.int8}
 
 
@@ -30,17 +27,9 @@ def table_layout(name: str, shape: Sequence[int], int8: bool) -> dict[str, tuple
 
 
 class WeightFile:
-    def __init__(self, path: Path, sealed: bool, verify_all: bool) -> None:
-        self._path = path
-        self._bytes = np.asarray(np.memmap(path, np.uint8, "r"))
-        self._unverified = Blocks(path) if sealed else None
-        if self._unverified is None:
-            self.verified = "never, as format 1 has no checksums; export the run again to get them"
-        elif verify_all or len(self._bytes) <= _MOST_BYTES_AT_ONCE:
-            self._unverified.verify(_START, len(self._bytes))
-            self._unverified, self.verified = None, AT_ONCE
-        else:
-            self.verified = f"{AT_ONCE}, and its tables' rows when they are first looked up"
+    def __init__(self, path: Path, files: MappedFiles) -> None:
+        self._path, self._files = path, files
+        self._bytes = np.frombuffer(files.bytes_of(path), np.uint8)
         length = int.from_bytes(self._read(0, 8), "little")
         self._header = json.loads(self._read(8, length).tobytes())
         self._spans = {
@@ -62,7 +51,7 @@ class WeightFile:
             start, length = self._spans[key]
             values = self._bytes[start : start + length].view(_NUMPY_TYPES[dtype])
             parts[key.rpartition(".")[2]] = values.reshape(size)
-        lazily = partial(self._verify_rows, list(layout), shape[0]) if self._unverified else None
+        lazily = None if self._files.is_verified else partial(self._verify, [*parts.values()])
         return StoredTable(**parts, before_reading=lazily)
 
     def require_nothing_but(self, names: Sequence[str]) -> None:
@@ -79,12 +68,9 @@ class WeightFile:
             )
 
     def _read(self, start: int, length: int) -> np.ndarray:
-        if self._unverified and length:
-            self._unverified.verify(_START + start, length)
+        self._files.verify(self._bytes.ctypes.data + start, length)
         return self._bytes[start : start + length]
 
-    def _verify_rows(self, names: Sequence[str], count: int, rows: np.ndarray) -> None:
-        assert self._unverified is not None
-        for start, length in map(self._spans.__getitem__, names):
-            width = length // count
-            self._unverified.verify(start + rows.astype(np.int64) * width, width)
+    def _verify(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> None:
+        for array in arrays:
+            self._files.verify_rows(array, rows)

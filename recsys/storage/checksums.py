@@ -69,6 +69,11 @@ class Seal:
             raise DamagedFileError(folder / SEAL, "it lists no files")
         return cls(folder, sizes, checksums)
 
+    def blocks(self) -> dict[Path, "Blocks"]:
+        """For each file that `verify` checks by its size alone."""
+        paths = (self.folder / name for name in self.sizes if name not in self.checksums)
+        return {path: Blocks(path) for path in paths}
+
     def verify(self, checksum_of: Callable[[Path], str] = checksum_of_file) -> None:
         for name, size in self.sizes.items():
             with _reading(path := self.folder / name):
@@ -89,8 +94,8 @@ class Blocks:
             # Read, not mapped, so that verified bytes don't count as the process's memory.
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
-            self._expected = np.memmap(f"{path}.blocks", "<u8", "r")
-        self._verified = np.zeros(len(self._expected), bool)
+            self._expected = np.fromfile(f"{path}.blocks", "<u8")
+        self._verified = bytearray(len(self._expected))
 
     @staticmethod
     def write_for(path: Path) -> None:
@@ -98,16 +103,25 @@ class Blocks:
             blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
             np.fromiter(map(xxhash.xxh3_64_intdigest, blocks), "<u8").tofile(f"{path}.blocks")
 
-    def verify(self, starts: np.ndarray, length: int) -> None:
-        """Verify `length` bytes from each of `starts`. No block is read twice."""
-        reach = np.append(np.arange(0, length, _BLOCK_BYTES), max(length - 1, 0))
-        blocks = (starts[:, None] + reach).ravel() // _BLOCK_BYTES
-        for block in np.unique(blocks[~self._verified[blocks]]).tolist():
-            start = block * _BLOCK_BYTES
-            found = xxhash.xxh3_64_intdigest(os.pread(self._descriptor, _BLOCK_BYTES, start))
-            if found != self._expected[block]:
-                raise DamagedFileError(self._path, f"it fails its checksum from byte {start:,} on")
-            self._verified[block] = True
+    def verify(self, start: int, length: int) -> None:
+        """No block is read twice."""
+        for block in range(start // _BLOCK_BYTES, -(-(start + length) // _BLOCK_BYTES)):
+            if not self._verified[block]:
+                first = block * _BLOCK_BYTES
+                found = xxhash.xxh3_64_intdigest(os.pread(self._descriptor, _BLOCK_BYTES, first))
+                if found != self._expected[block]:
+                    problem = f"it fails its checksum from byte {first:,} on"
+                    raise DamagedFileError(self._path, problem)
+                self._verified[block] = True
+
+    def verify_each(self, starts: np.ndarray, length: int) -> None:
+        verified = np.frombuffer(self._verified, bool)
+        ends = verified[starts // _BLOCK_BYTES] & verified[(starts + length - 1) // _BLOCK_BYTES]
+        for start in (starts[~ends] if length <= _BLOCK_BYTES else starts).tolist():
+            self.verify(start, length)
+
+    def verify_all(self) -> None:
+        self.verify(0, len(self._verified) * _BLOCK_BYTES)
 
 
 @contextmanager

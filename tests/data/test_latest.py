@@ -7,6 +7,7 @@ import pytest
 from recsys.data import Feature, Join
 from recsys.data.encode.catalog import Catalog
 from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.preparation import scratch
 from recsys.data.preparation.catalogs import following, latest
 from recsys.data.read import source
@@ -65,8 +66,8 @@ def test_they_come_from_the_parts_that_are_asked_for(tmp_path, monkeypatch, time
     monkeypatch.setattr(source, "CHUNK_ROWS", 37)
     monkeypatch.setattr(scratch, "_PIECE_ROWS", 50)
     parts = {part: random_log(120, n, users=(0, 30 + 15 * n)) for n, part in enumerate(PARTS)}
-    prepared_parts(tmp_path, parts, time=time).encoder.save(tmp_path / "encoder")
-    encoder = Encoder.load(tmp_path / "encoder", verified=True)
+    prepared_parts(tmp_path, parts, time=time).encoder.save(tmp_path / "encoder", indexed=True)
+    encoder = Encoder.load(tmp_path / "encoder", MappedFiles())
     log = pd.concat(frame.assign(part=n) for n, frame in enumerate(parts.values()))
     log = log.sort_values("t", kind="stable") if time else log
     for last in range(3):

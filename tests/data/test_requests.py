@@ -1,5 +1,9 @@
 """A request's short way through the encoder gives what a file's way gives, errors included."""
 
+import os
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -10,18 +14,22 @@ from hypothesis import strategies as st
 from recsys.data import Feature, Join
 from recsys.data.cells.chunk import BadCells, Chunk, Notation
 from recsys.data.cells.plain import PlainCells
-from recsys.data.encode import id_index
+from recsys.data.encode import id_index, mapped_files
+from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert
 from recsys.data.encode.id_index import IdIndex
+from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.request_fields import MISSING, RequestParser
 from recsys.data.encode.request_rows import RequestEncoder
 from recsys.data.schema import Field
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 from recsys.serving.requests import request_of
+from recsys.storage import Blocks, DamagedFileError, Seal, checksums
 from tests.data.helpers import decoded, encoded, prepared, write
 
 START = 1_700_000_000
+EVENTS = ("events.npy", "event-offsets.npy")
 WORDS = ["a", "7", "007", "7.0", "7,00", "1.5", " a", "a\t", "", "NA", "-1", "True", "true", "1"]
 WORDS += ["0", "é", "e\u0301", "a\u00a0", "1.2E+18", "a|b", "a b", "[a]", "(a)", "set()", "a| b"]
 WORDS += ["2024-01-05T00:00:00", "np.int64(7)"]
@@ -132,7 +140,7 @@ def encoder(tmp_path_factory):
 def requested(encoder, rows, context=None):
     request = request_of(rows, context)
     values = RequestParser(encoder).parse(request)
-    found, unknown = RequestEncoder(encoder.transforms).encode(values, request.count)
+    found, unknown = RequestEncoder(encoder).encode(values, request.count)
     return decoded(encoder, next(found.in_order(len(found), 0, 1))), unknown
 
 
@@ -187,7 +195,7 @@ def test_what_a_request_gives_beats_what_is_stored(encoder):
 
 def test_weights_stay_with_their_ids(encoder):
     values = RequestParser(encoder).parse(request_of([PLAIN | {"tags": [None, "b"]}], None))
-    rows, _ = RequestEncoder(encoder.transforms).encode(values, 1)
+    rows, _ = RequestEncoder(encoder).encode(values, 1)
     assert next(rows.in_order(1, 0, 1)).ids["tags"].weights().tolist() == [2]
 
 
@@ -206,3 +214,36 @@ def test_weights_stay_with_their_ids(encoder):
 def test_a_bad_value_is_named(encoder, row, context, message):
     with pytest.raises(UserError, match=message):
         requested(encoder, [PLAIN, PLAIN | row], context)
+
+
+def test_no_damaged_block_of_a_large_encoder_reaches_a_request(encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_BLOCK_BYTES", 8)
+    replace(encoder, trained_on=None).save(tmp_path, indexed=True)
+    names = [path.name for path in tmp_path.iterdir() if path.suffix != ".json"]
+    Seal.put_on(tmp_path, names)
+    rows = [PLAIN, PLAIN | {"user": "u2", "item": "009"}]
+
+    def answer(loaded):
+        values = RequestParser(loaded).parse(request_of(rows, None))
+        requests = RequestEncoder(loaded)
+        requests.add_latest(latest := {Field("id", "user"): ["u3"]}, "user", list(values))
+        found, _ = requests.encode(values, len(rows))
+        return found.records.tobytes(), found.values.tolist(), repr(latest)
+
+    wanted, outcomes = answer(encoder), Counter()
+    monkeypatch.setattr(mapped_files, "_HEADER_BYTES", 0)
+    for name in ("users.arrow", "users-slots.npy", "side-0.arrow", "latest-users.arrow", *EVENTS):
+        content = (tmp_path / name).read_bytes()
+        for start in range(0, len(content), 8):
+            loaded = Encoder.load(tmp_path, MappedFiles({tmp_path / name: Blocks(tmp_path / name)}))
+            with (tmp_path / name).open("r+b", buffering=0) as file:
+                os.pwrite(file.fileno(), bytes(b ^ 3 for b in content[start : start + 8]), start)
+                try:
+                    assert answer(loaded) == wanted, (name, start)
+                    outcomes[name, "not needed"] += 1
+                    with pytest.raises(DamagedFileError, match=name):
+                        next(loaded.read(rows))
+                except DamagedFileError:
+                    outcomes[name, "refused"] += 1
+                os.pwrite(file.fileno(), content, 0)
+    assert len(outcomes) == 12

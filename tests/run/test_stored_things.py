@@ -16,7 +16,7 @@ from recsys.data.cache import lock_of
 from recsys.errors import UserError
 from recsys.run.scoring import evaluate, export
 from recsys.runs.data_note import DataNote
-from recsys.serving import weight_file
+from recsys.serving import export as exports
 from tests.ranks import run_ranks
 from tests.run.jobs import commands
 from tests.training.runs import assert_same_end, checkpoint_at, flip_a_bit, run, write_log
@@ -117,7 +117,7 @@ def test_no_damaged_byte_of_an_export_gives_a_score(settings, monkeypatch, int8)
                 recsys.Scorer.load("exported")
             file.write_bytes(content)
 
-    monkeypatch.setattr(weight_file, "_MOST_BYTES_AT_ONCE", 0)
+    monkeypatch.setattr(exports, "_MOST_BYTES_AT_ONCE", 0)
     weights, outcomes = Path("exported/model.safetensors"), set()
     content = weights.read_bytes()
     for start in range(0, len(content), 2**16):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,9 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import Malformed, Notation, find_column
 from recsys.data.encode.catalog import Catalog
-from recsys.data.encode.id_index import IdIndex
+from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.interactions import Events
+from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.scaling import Scaler
@@ -65,6 +66,8 @@ class Encoder:
     trained_on: TrainedOn | None = None
     released: bool = False
     """Whether it was fitted in format 1, which had other rules for its files and rows."""
+    files: MappedFiles = field(default_factory=MappedFiles)
+    """Whoever reads the arrays of `transforms` has these verify them first."""
 
     def read(
         self, source: Any, *, labels: bool = False, keep: Sequence[str] = ()
@@ -74,6 +77,7 @@ class Encoder:
         `labels` also reads labels, weights and groups. `keep` names raw columns to carry along.
         What a row gives for a built history or a side table's column replaces what is stored.
         """
+        self.files.verify_all()
         schema = self.transforms.schema
         if isinstance(source, str | os.PathLike):
             files = find_files(os.fspath(source), "file")
@@ -81,10 +85,10 @@ class Encoder:
                 tell(note)
             needed = Parser(schema, schema.fields(labels), self.transforms.sides).columns
             opened = self.open(files, list(dict.fromkeys([*needed, *keep])))
-            for field in schema.optional_time() if schema.built_histories else ():
-                if not find_column(field.column, opened.names):
+            for time in schema.optional_time() if schema.built_histories else ():
+                if not find_column(time.column, opened.names):
                     tell(
-                        f"{opened.path} has no column {field.column!r}, so its rows' histories "
+                        f"{opened.path} has no column {time.column!r}, so its rows' histories "
                         "hold all that is stored, however late."
                     )
         else:
@@ -99,7 +103,7 @@ class Encoder:
                 f"{opened.path} has no column {schema.roles['weight']!r}, so each row counts once."
             )
         columns = list(dict.fromkeys([*parser.columns, *keep]))
-        optional = parser.optional - {*keep, *(field.column for field in anonymous)}
+        optional = parser.optional - {*keep, *(it.column for it in anonymous)}
         for chunk in opened.chunks(columns, Malformed(), optional=optional, trial=parser.convert):
             rows, unseen = self.transforms.encode(parser.parse(chunk, Malformed())[0])
             yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
@@ -123,6 +127,7 @@ class Encoder:
         return opened
 
     def vocabulary(self, table: str) -> Vocabulary:
+        self.files.verify_all()
         vocabularies = self.transforms.vocabularies
         if table not in vocabularies:
             raise UserError(
@@ -144,6 +149,7 @@ class Encoder:
         return self._events().of_parts(parts).distinct_items()
 
     def _events(self) -> Events:
+        self.files.verify_all()
         if self.transforms.events is None:
             raise UserError("This needs data that was prepared with data.user and data.item.")
         return self.transforms.events
@@ -194,44 +200,48 @@ class Encoder:
         FORMAT.write(folder / "encoder.json", manifest, indent=1)
 
     @classmethod
-    def load(cls, folder: Path, verified: bool = False) -> Encoder:
-        """Files whose checksums are `verified` are mapped without being read."""
+    def load(cls, folder: Path, files: MappedFiles | None = None) -> Encoder:
+        """Given the `files` of an export that has checksums, nothing large is read."""
         folder = Path(folder)
         stored = FORMAT.read(folder / "encoder.json")
         try:
             features = Features.from_json(stored["features"])
-            fitted, trained = _load_transforms(folder, stored, verified), stored.get("trained_on")
+            fitted, trained = _load_transforms(folder, stored, files), stored.get("trained_on")
             known = {
                 *fitted.schema.inferred,
-                *(field.column for field in fitted.schema.fields(True)),
+                *(it.column for it in fitted.schema.fields(True)),
             }
             return cls(
                 fitted,
                 features,
                 stored["fingerprint"],
                 stored.get("log_columns") or sorted(known - set(fitted.schema.joined)),
-                TrainedOn.load(folder, trained, verified) if trained else None,
+                TrainedOn.load(folder, trained) if trained else None,
                 stored["format"] == 1 or stored["released"],
+                files or MappedFiles(),
             )
         except (OSError, EOFError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise UserError(f"The encoder in {folder} is damaged: {error}") from None
 
 
-def _load_transforms(folder: Path, stored: dict[str, Any], verified: bool) -> Transforms:
+def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | None) -> Transforms:
     schema = Schema.from_json(stored["schema"])
 
     def table(name: str) -> pa.Table:
-        return read_table(folder / f"{name}.arrow", verified)
+        return (files.table if files else read_table)(folder / f"{name}.arrow")
+
+    def array(name: str) -> np.ndarray:
+        return (files or MappedFiles()).array(folder / f"{name}.npy")
+
+    def index(name: str) -> StoredIndex | None:
+        return StoredIndex(folder / f"{name}-slots.npy", files) if files else None
 
     def side(name: str, key: str) -> Side:
-        return Side(key, table(name), folder / f"{name}-slots.npy")
+        return Side(key, table(name), index(name))
 
     def vocabulary(name: str) -> Vocabulary:
         notation = Notation(schema.reading, elsewhere=stored["spellings"])
-        return Vocabulary(table(name), notation, folder / f"{name}-slots.npy")
-
-    def array(name: str) -> np.ndarray:
-        return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r", allow_pickle=False))
+        return Vocabulary(table(name), notation, index(name))
 
     sides = enumerate(stored["sides"])
     fitted = Transforms(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,18 @@ import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 from recsys.data.cells.values import flags
+from recsys.data.encode.mapped_files import MappedFiles
 
 # Arrow builds its hash table anew for every call, which is quick only for so many ids.
 _FEW_IDS = 100_000
 _HASHED_AT_ONCE = 2**18
+
+
+class StoredIndex(NamedTuple):
+    path: Path
+    """What `IdIndex.save` wrote."""
+    files: MappedFiles
+    """What maps it, and has mapped the ids."""
 
 
 class IdIndex:
@@ -22,12 +31,12 @@ class IdIndex:
     A slot holds a position in `ids`, or -1. The last one is always free, so no search wraps.
     """
 
-    def __init__(self, ids: pa.Array, stored: Path | None = None) -> None:
-        """`stored` is the file that `save` may have written for these ids."""
+    def __init__(self, ids: pa.Array, stored: StoredIndex | None = None) -> None:
         self.ids = ids
         self._homes = 2 * len(ids) + 1
-        if stored is not None and stored.exists():
-            self._slots = np.asarray(np.load(stored, mmap_mode="r", allow_pickle=False))
+        self._files = stored.files if stored else MappedFiles()
+        if stored:
+            self._slots = stored.files.array(stored.path)
 
     def save(self, file: Path) -> None:
         np.save(file, self._slots)
@@ -65,11 +74,12 @@ class IdIndex:
         return [str(content[offsets[at] : offsets[at + 1]], "utf-8") for at in positions]
 
     @cached_property
-    def _views(self) -> tuple[memoryview, memoryview, memoryview]:
+    def _views(self) -> list[Any]:
         _, offsets, content = self.ids.buffers()
         kind = np.int64 if pa.types.is_large_string(self.ids.type) else np.int32
         starts = np.frombuffer(offsets or b"", kind)[self.ids.offset :]
-        return self._slots.data, starts.data, np.frombuffer(content or b"", np.uint8).data
+        arrays = (self._slots, starts, np.frombuffer(content or b"", np.uint8))
+        return [self._files.view(array) for array in arrays]
 
     @cached_property
     def _slots(self) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import flags, is_list, list_lengths
 from recsys.data.encode.fields import Parsed, convert, floats, has_value, is_given, plain
-from recsys.data.encode.id_index import IdIndex
+from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.vocabulary import whole
 from recsys.data.read.source import Source
 from recsys.data.schema import Field, Schema, fields_of
@@ -21,13 +20,12 @@ from recsys.errors import UserError
 class Side:
     """A side table, parsed."""
 
-    def __init__(self, key: str, table: pa.Table, slots: Path | None = None) -> None:
-        """For `slots`, see `IdIndex`."""
+    def __init__(self, key: str, table: pa.Table, index: StoredIndex | None = None) -> None:
         self.key = key
         """The log's column."""
         self.table = table
         """`key`, a column for each field that it supplies, and after a warm start `idle`."""
-        self.keys = IdIndex(whole(table["key"]), slots)
+        self.keys = IdIndex(whole(table["key"]), index)
 
 
 def stored_table(parsed: Parsed, rows: np.ndarray, fields: Sequence[Field]) -> pa.Table:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, Notation, find_column, shorten
@@ -175,15 +174,3 @@ def beside(*columns: list[Any]) -> Iterable[tuple[Any, ...]]:
     """Row by row, where a column of one value stands for all rows."""
     count = max(map(len, columns))
     return zip(*(it if len(it) == count else it * count for it in columns), strict=True)
-
-
-def taken(column: pa.ChunkedArray, positions: list[int], missing: Any) -> list[Any]:
-    """Stored values, with `missing` for nulls and for the position -1."""
-    if len(positions) == 1 or not len(column):
-        found = [column[position].as_py() if position >= 0 else None for position in positions]
-    else:
-        # `pa.array` would import pandas, where that is installed.
-        buffer = pa.py_buffer(np.maximum(positions, 0))
-        found = column.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, buffer]))
-        found = found.to_pylist()
-    return [missing if p < 0 or v is None else v for p, v in zip(positions, found, strict=True)]

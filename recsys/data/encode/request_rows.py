@@ -9,11 +9,14 @@ from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.parsing import stored_name
-from recsys.data.encode.request_fields import MISSING, Values, beside, taken
+from recsys.data.encode.request_fields import MISSING, Values, beside
 from recsys.data.encode.rows import Rows
-from recsys.data.encode.transforms import Transforms, clock_rows
+from recsys.data.encode.transforms import clock_rows
+from recsys.data.encode.vocabulary import whole
 from recsys.data.engine import stable_hash_of
 from recsys.data.schema import BAG_KINDS, Field, fields_of, is_built
 from recsys.data.settings import Feature
@@ -26,9 +29,9 @@ class _Bag(NamedTuple):
 
 
 class RequestEncoder:
-    def __init__(self, fitted: Transforms) -> None:
-        self._fitted, self._schema = fitted, fitted.schema
-        schema = fitted.schema
+    def __init__(self, encoder: Encoder) -> None:
+        fitted, schema = encoder.transforms, encoder.transforms.schema
+        self._fitted, self._schema, self._files = fitted, schema, encoder.files
         self._dtype = fitted.row_format.dtype
         self._fields = {name: fields_of(spec) for name, spec in schema.features.items()}
         self._tables = {name: schema.table_of(name) for name in schema.id_features}
@@ -54,7 +57,7 @@ class RequestEncoder:
             positions, names = self.positions(role, values), set(latest.column_names)
             for field in fields:
                 if field not in values and (name := stored_name(field)) in names:
-                    values[field] = taken(latest[name], positions, MISSING[field.kind])
+                    values[field] = self._taken(latest[name], positions, MISSING[field.kind])
 
     def encode(self, values: Values, count: int, now: bool = False) -> tuple[Rows, dict[str, int]]:
         """The rows, and their unknown ids by feature. A feature that lacks a field is left empty.
@@ -99,7 +102,7 @@ class RequestEncoder:
                 continue
             positions = side.keys.positions(keys)
             for field, column in columns:
-                values[field] = taken(column, positions, MISSING[field.kind])
+                values[field] = self._taken(column, positions, MISSING[field.kind])
                 if field in given:
                     pairs = beside(given[field], values[field])
                     values[field] = [stored if _is_missing(own) else own for own, stored in pairs]
@@ -157,9 +160,22 @@ class RequestEncoder:
     def events_of(self, user: int) -> np.ndarray:
         log = self._fitted.events
         assert log is not None
-        return (
-            log.events[log.offsets[user] : log.offsets[user + 1]] if user >= 0 else log.events[:0]
-        )
+        start, stop = self._files.view(log.offsets)[user : user + 2] if user >= 0 else (0, 0)
+        return self._files.view(log.events)[start:stop]
+
+    def _taken(self, column: pa.ChunkedArray, positions: list[int], missing: Any) -> list[Any]:
+        """Stored values, with `missing` for nulls and for the position -1."""
+        cells, known = whole(column), [position for position in positions if position >= 0]
+        for position in () if self._files.is_verified else known:
+            self._files.verify_cells(cells, position, position + 1)
+        if len(known) < 2:
+            values = [cells[position].as_py() for position in known]
+        else:
+            # `pa.array` would import pandas, where that is installed.
+            buffers = [None, pa.py_buffer(np.array(known, np.int64))]
+            values = cells.take(pa.Array.from_buffers(pa.int64(), len(known), buffers)).to_pylist()
+        found = iter(values)
+        return [missing if at < 0 or (it := next(found)) is None else it for at in positions]
 
     def _look_up(self, table: str, ids: Iterable[str]) -> list[int]:
         if rows := self._schema.tables[table].hash_rows:

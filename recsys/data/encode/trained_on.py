@@ -36,11 +36,11 @@ class TrainedOn:
         return {"sample": self.sample.save(folder), "fields": self.fields, "rare": list(self.rare)}
 
     @classmethod
-    def load(cls, folder: Path, stored: dict[str, Any], verified: bool) -> "TrainedOn":
+    def load(cls, folder: Path, stored: dict[str, Any]) -> "TrainedOn":
         tables = enumerate(stored["rare"])
         return cls(
             RowSample.load(folder, stored["sample"]),
             np.asarray(np.load(folder / _ROWS, mmap_mode="r", allow_pickle=False)),
             stored["fields"],
-            {name: read_table(folder / f"rare-{place}.arrow", verified) for place, name in tables},
+            {name: read_table(folder / f"rare-{place}.arrow") for place, name in tables},
         )

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import BadCells, Notation
 from recsys.data.cells.values import spell_ids
-from recsys.data.encode.id_index import IdIndex
+from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.errors import UserError
 
 
@@ -16,13 +16,12 @@ class Vocabulary:
     """A table's known ids. Row 0 is for all others, so `ids[i]` is row `i + 1`."""
 
     def __init__(
-        self, table: pa.Table, notation: Notation | None = None, slots: Path | None = None
+        self, table: pa.Table, notation: Notation | None = None, index: StoredIndex | None = None
     ) -> None:
-        """For `slots`, see `IdIndex`."""
         self.table = table
         """`id`; `count`; `idle`, the runs since it was last seen; perhaps `own`."""
         self._notation = notation or Notation()
-        self.index = IdIndex(whole(table["id"]), slots)
+        self.index = IdIndex(whole(table["id"]), index)
 
     def __len__(self) -> int:
         return len(self.table)
