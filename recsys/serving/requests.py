@@ -1,6 +1,6 @@
 """Whatever holds a caller's rows, as requests of a bounded size."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from recsys.data.cells.chunk import check_names, shorten
@@ -18,9 +18,9 @@ def request_of(rows: Any, context: Any) -> Request:
     try:
         named = columns_of(rows)
     except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"Expected a path or a data frame: {error}") from None
+        raise UserError(f"Expected a data frame, or a list of dicts: {error}") from None
     names = check_names((name for name, _ in named), "The data frame")
-    columns = {name: column for name, (_, column) in zip(names, named, strict=True)}
+    columns = {name: _sliceable(column) for name, (_, column) in zip(names, named, strict=True)}
     count = len(rows) if isinstance(rows, list) else None
     for name, column in columns.items():
         if isinstance(column, str | Mapping) or not isinstance(column, Sized):
@@ -34,6 +34,14 @@ def request_of(rows: Any, context: Any) -> Request:
                 f"Column {name!r} has {len(column):,} values, and {names[0]!r} has {count:,}."
             )
     return Request(columns, count or 0, context or {})
+
+
+def _sliceable(column: Any) -> Any:
+    return (
+        list(column)
+        if isinstance(column, Iterable) and not hasattr(column, "__getitem__")
+        else column
+    )
 
 
 def pieces_of(request: Request) -> Iterator[Request]:

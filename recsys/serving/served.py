@@ -15,7 +15,7 @@ from recsys.data.encode.request_rows import RequestEncoder
 from recsys.data.encode.rows import Rows
 from recsys.data.schema import is_built
 from recsys.data.settings import PARTS
-from recsys.errors import UserError, require, suggest
+from recsys.errors import UserError, require
 from recsys.serving.approximate import describe_index, read_index
 from recsys.serving.export import Export, reading_export
 from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
@@ -49,9 +49,6 @@ class Served:
         self._parser, self._rows = RequestParser(export.encoder), RequestEncoder(self._fitted)
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
         self.knows = self._parser.knows
-        self._required = [
-            field for field in self._parser.fields if self.inputs[field.column].required
-        ]
         if export.manifest.get("item_vectors"):
             index = None if exact else export.manifest.get("faiss")
             self.notes += [describe_index(index)] if index else []
@@ -80,11 +77,11 @@ class Served:
             self._parser.require_known(list(request.rows), "A row")
             self._require_in_every_row(rows, request)
         if request.count > ROWS_AT_ONCE and not context:
-            return self._scored(self._read(rows))
+            return self._scored(self._read(request.rows))
         if not request.count:
             return self._scored(iter(()))
         return self._scored(
-            self._rows.encode(self._complete(self._parser.parse(piece), piece), piece.count)
+            self._rows.encode(self._parser.complete(self._parser.parse(piece), piece), piece.count)
             for piece in pieces_of(request)
         )
 
@@ -102,7 +99,7 @@ class Served:
             for role in self._fitted.catalogs:
                 its = [f for f in self._parser.fields if self._fitted.follows.get(f.column) == role]
                 self._rows.add_latest(values, role, its)
-            return self._rows.encode(self._complete(values, piece), piece.count)
+            return self._rows.encode(self._parser.complete(values, piece), piece.count)
 
         return self._scored(map(encoded, pieces_of(request)))
 
@@ -110,9 +107,12 @@ class Served:
         _require_top_k(top_k)
         items = self.item_vectors
         values = self._parser.parse(self._request([{}], context))
-        if self._schema.role("item") in values:
-            item = self._schema.roles["item"]
-            raise UserError(f"{CONTEXT} has {item!r}, which is what a recommendation chooses.")
+        for column in (field.column for field in values):
+            if self._schema.joined.get(column, column) == self._schema.roles["item"]:
+                raise UserError(
+                    f"{CONTEXT} has {column!r}, which describes the item that a recommendation "
+                    "chooses."
+                )
         if not values:
             user = self._schema.roles["user"]
             raise UserError(f"{CONTEXT} needs {user!r}, or a history. For a stranger, give null.")
@@ -135,7 +135,7 @@ class Served:
         unknown: Counter[str] = Counter()
         for piece in pieces_of(self._request(rows, None)):
             if not (values := self._parser.parse(piece)):
-                raise self._lacking(self._schema.roles["user"], piece)
+                raise self._parser.lacking([self._schema.roles["user"]], piece)
             vectors, strangers = self._user_vectors(values, piece.count)
             found.append(vectors)
             unknown.update(strangers)
@@ -175,17 +175,6 @@ class Served:
                     "give null."
                 )
 
-    def _complete(self, values: Values, request: Request) -> Values:
-        for field in self._required:
-            if field not in values:
-                raise self._lacking(field.column, request)
-        return self._parser.with_absent_keys(values)
-
-    def _lacking(self, column: str, request: Request) -> UserError:
-        given = [*request.rows, *request.context]
-        hint = f" {suggest(column, given)}" if given else ""
-        return UserError(f"The request has no column {column!r}.{hint}")
-
     def _read(self, source: Any) -> Iterator[tuple[Rows, dict[str, int]]]:
         return ((encoded.rows, encoded.unseen) for encoded in self.encoder.read(source))
 
@@ -203,8 +192,7 @@ class Served:
         values = {schema.role("user"): [""], **given}
         others = [field for field in self._parser.fields if field != schema.role("item")]
         self._rows.add_latest(values, "user", others)
-        now = "time" not in schema.roles or schema.role("time") not in given
-        rows, unknown = self._rows.encode(values, count, now)
+        rows, unknown = self._rows.encode(values, count, timed_by=given)
         vectors = self.runner(rows).outputs[:, 0]
         require_finite(vectors, "user")
         named = {field.column for field in given}

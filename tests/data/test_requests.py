@@ -206,3 +206,33 @@ def test_weights_stay_with_their_ids(encoder):
 def test_a_bad_value_is_named(encoder, row, context, message):
     with pytest.raises(UserError, match=message):
         requested(encoder, [PLAIN, PLAIN | row], context)
+
+
+def test_a_row_that_gives_no_value_gets_the_latest_whatever_other_rows_give(encoder):
+    parser, rows = RequestParser(encoder), RequestEncoder(encoder.transforms)
+
+    def filled(*users):
+        values = parser.parse(request_of(list(users), None))
+        rows.add_latest(values, "user", parser.fields)
+        return {field.column: cells for field, cells in values.items()}
+
+    given = {"x": 2.5, "time": START, "tags": [], "strengths": []}
+    alone = filled({"user": "u1"})
+    both = filled({"user": "u1", "strengths": []}, {"user": "u2", **given})
+    assert alone["tags"][0] and alone["strengths"][0] and alone["x"][0] > 0
+    for column, value in (given | {"time": START * 10**6}).items():
+        assert both[column] == [alone[column][0], value]
+
+
+def test_a_time_that_a_feature_reads_is_needed_as_in_a_file(encoder):
+    row = {"user": "u1", "item": "001", "device": {"os": "web"}, "x": 1}
+    row |= {"tags": [], "strengths": []}
+    rows, parser = [row | {"time": START}, row | {"time": None}], RequestParser(encoder)
+    with pytest.raises(UserError, match=r"row 1 .*without its time"):
+        list(encoder.read(rows))
+    for request, place in (
+        (request_of(rows, None), "Row 1"),
+        (request_of([row], {"time": ""}), "The context"),
+    ):
+        with pytest.raises(UserError, match=f"{place}.*'time'.*without its time"):
+            parser.complete(parser.parse(request), request)

@@ -152,6 +152,12 @@ def test_a_ranker_takes_what_follows_the_item_from_its_latest_row(folder):
         ranker.score({"item": items}, context)
 
 
+def test_a_recommendation_takes_no_column_of_the_item():
+    scorer = Scorer.load(RELEASED / "towers-fp32")
+    with pytest.raises(UserError, match="'brand', which describes the item"):
+        scorer.recommend({"user": "013", "brand": "b1"})
+
+
 def test_unknown_ids_are_said_once_and_counted(towers, capsys):
     for _ in range(2):
         towers.score({"item": ["i1", "new"], "category": ["c1", "c1"]}, {"user": "u1"})
@@ -163,6 +169,8 @@ def test_unknown_ids_are_said_once_and_counted(towers, capsys):
     ("call", "message"),
     [
         (lambda s: s.recommend({"user": "u1", "befor": []}), "'befor'.*Did you mean 'before'"),
+        (lambda s: s.recommend({"user": "u1", "User": "u2"}), "'User' beside 'user'"),
+        (lambda s: s.score({"itm": ["i1"]}), "no column 'user', 'item', 'category'"),
         (lambda s: s.recommend({}), "needs 'user', or a history"),
         (lambda s: s.recommend("u1"), "must map names to values"),
         (lambda s: s.recommend({"user": ["u1"]}), "'user'.*not a single value"),
@@ -193,7 +201,11 @@ def test_every_kind_of_frame_and_size_gives_the_same_scores(folder, towers, monk
     for most in (4096, 7):
         monkeypatch.setattr(requests, "ROWS_AT_ONCE", most)
         monkeypatch.setattr(served, "ROWS_AT_ONCE", most)
-        for convert in (pd.DataFrame, pa.table, lambda it: it.to_dict("records")):
+        for convert in (
+            *(pd.DataFrame, pa.table, lambda it: it.to_dict("records")),
+            lambda it: pa.table(it).to_reader(),
+            lambda it: {name: iter(it[name]) for name in it},
+        ):
             np.testing.assert_allclose(towers.score(convert(frame)), wanted, atol=1e-5)
             np.testing.assert_allclose(
                 towers.score(convert(rest), {"user": "u1"}), wanted, atol=1e-5

@@ -62,6 +62,9 @@ class RequestParser:
         self.inputs: dict[str, Input] = {}
         for field in self.fields:
             self.inputs.setdefault(field.column, Input(field.kind, field.column in required))
+        self._required = [field for field in self.fields if field.column in required]
+        needs_time = "time" in schema.roles and not schema.optional_time()
+        self._time = schema.role("time") if needs_time else None
         notation = Notation(schema.reading, elsewhere=self._spellings)
         self._plain = {f: PlainCells(f.column, notation, f.spelled_as) for f in self.fields}
         self._weighted = [fields_of(spec) for spec in schema.features.values() if spec.weights]
@@ -79,6 +82,10 @@ class RequestParser:
             if not (isinstance(name, str) and self.knows(name)):
                 hint = suggest(str(name), self.inputs)
                 raise UserError(f"{where} has {shorten(name)}, which is no column. {hint}")
+        found = self.names_in(tuple(names))
+        for name in set(names).difference(found.values(), self._known):
+            for column in self.names_in((name,)).keys() & found.keys():
+                raise UserError(f"{where} has {name!r} beside {found[column]!r}. Spell it one way.")
 
     def _names_in(self, given: tuple[str, ...]) -> dict[str, str]:
         """For each input among `given`, its name there."""
@@ -103,8 +110,11 @@ class RequestParser:
                     found = self._plainly(field, columns[field.column])
                     found = found or self._generally(field, columns, start)
                     values[field] = found[:1] if found.count(found[0]) == len(found) else found
-        for ids, weights in self._weighted:
-            for listed, its in beside(values[ids], values[weights]) if ids in values else ():
+        for ids, weights in (pair for pair in self._weighted if pair[0] in values):
+            pairs = list(beside(values[ids], values[weights]))
+            # Weights are given where their ids are, so that stored ids keep their own.
+            values[weights] = [None if listed is None else its or [] for listed, its in pairs]
+            for listed, its in pairs:
                 if len(listed or ()) != len(its or ()):
                     raise UserError(
                         f"Column {weights.column!r}: {shorten(its)} doesn't hold one weight for "
@@ -112,9 +122,24 @@ class RequestParser:
                     )
         return values
 
-    def with_absent_keys(self, values: Values) -> Values:
-        """Missing values for the keys that training's JSON lines could leave out too."""
+    def complete(self, values: Values, request: Request) -> Values:
+        """Refuse what a file can't lack, and add the keys that training could go without."""
+        if absent := [field.column for field in self._required if field not in values]:
+            raise self.lacking(absent, request)
+        if self._time and None in (times := values.get(self._time, [])):
+            column, row = self._time.column, request.first_row + times.index(None)
+            shared = column in self.names_in(tuple(request.context))
+            raise UserError(
+                f"{_place(None if shared else row)}, column {column!r}: a missing value leaves the "
+                "row without its time."
+            )
         return {field: [MISSING[field.kind]] for field in self._sparse} | values
+
+    def lacking(self, columns: list[str], request: Request) -> UserError:
+        names = ", ".join(map(repr, dict.fromkeys(columns)))
+        strange = [name for name in request.rows if not self.knows(name)]
+        hint = f" {suggest(columns[0], strange)}" if strange else ""
+        return UserError(f"The request has no column {names}.{hint}")
 
     def _inputs_of(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         found = {column: columns[name] for column, name in self.names_in(tuple(columns)).items()}
@@ -143,7 +168,7 @@ class RequestParser:
         """As a file's cells are read."""
 
         def locate(row: int) -> str:
-            return CONTEXT if start is None else f"Row {start + row} (counting from 0)"
+            return _place(None if start is None else start + row)
 
         names = [field.column, *[field.weighs] * bool(field.weighs)]
         try:
@@ -165,6 +190,10 @@ class RequestParser:
         source = Source.of_frame(columns, self._schema.reading)
         source.spellings.update(self._spellings)
         return next(source.chunks(names, Malformed()))
+
+
+def _place(row: int | None) -> str:
+    return CONTEXT if row is None else f"Row {row} (counting from 0)"
 
 
 def _is_inside(column: str, structs: list[str]) -> bool:

@@ -9,6 +9,7 @@ from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from recsys.data.encode.parsing import stored_name
 from recsys.data.encode.request_fields import MISSING, Values, beside, taken
@@ -49,18 +50,21 @@ class RequestEncoder:
         return self._fitted.catalogs[role].index.positions(ids)
 
     def add_latest(self, values: Values, role: str, fields: Iterable[Field]) -> None:
-        """Fill in whole fields with what was last known of each row's user or item."""
+        """Fill in what is absent or missing with what was last known of each row's user or item."""
         if (latest := self._fitted.latest.get(role)) is not None:
             positions, names = self.positions(role, values), set(latest.column_names)
             for field in fields:
-                if field not in values and (name := stored_name(field)) in names:
-                    values[field] = taken(latest[name], positions, MISSING[field.kind])
+                if (name := stored_name(field)) in names:
+                    _fill(values, field, latest[name], positions)
 
-    def encode(self, values: Values, count: int, now: bool = False) -> tuple[Rows, dict[str, int]]:
+    def encode(
+        self, values: Values, count: int, timed_by: Values | None = None
+    ) -> tuple[Rows, dict[str, int]]:
         """The rows, and their unknown ids by feature. A feature that lacks a field is left empty.
 
-        With `now`, built histories hold all events, whatever the rows' time.
+        Built histories end at the time in `timed_by`, by default in `values`, if there is one.
         """
+        timed_by = values if timed_by is None else timed_by
         values = self._joined(values)
         records = np.zeros(count, self._dtype)
         records["weight"], records["user_item"] = 1, -1
@@ -77,7 +81,7 @@ class RequestEncoder:
                 absent.append(place)
                 continue
             if spec.kind in BAG_KINDS:
-                bags = self._bags(name, spec, values, now)
+                bags = self._bags(name, spec, values, timed_by)
                 lengths = [len(bag.rows) for bag in bags]
                 target[0][:], target[1][:] = [*accumulate(lengths[:-1], initial=len(ids))], lengths
                 ids += chain.from_iterable(bag.rows for bag in bags)
@@ -99,10 +103,7 @@ class RequestEncoder:
                 continue
             positions = side.keys.positions(keys)
             for field, column in columns:
-                values[field] = taken(column, positions, MISSING[field.kind])
-                if field in given:
-                    pairs = beside(given[field], values[field])
-                    values[field] = [stored if _is_missing(own) else own for own, stored in pairs]
+                _fill(values, field, column, positions)
         return values
 
     def _add_numbers(self, values: Values, numbers: np.ndarray) -> None:
@@ -121,12 +122,12 @@ class RequestEncoder:
         ids = map("\x1f".join, beside(*inputs)) if spec.kind == "cross" else inputs[0]
         return self._look_up(self._tables[name], ids)
 
-    def _bags(self, name: str, spec: Feature, values: Values, now: bool) -> list[_Bag]:
+    def _bags(self, name: str, spec: Feature, values: Values, timed_by: Values) -> list[_Bag]:
         if not is_built(spec):
             cells = beside(*(values[field] for field in self._fields[name]))
             return [self._listed(name, spec, *cell) for cell in cells]
         given = values.get(self._schema.given_history(name), [None])
-        times = [None] if now else values.get(self._schema.role("time"), [None])
+        times = timed_by.get(self._schema.role("time"), [None])
         stored: dict[tuple[int, int | None], _Bag] = {}
         bags = []
         for ids, user, time in beside(given, self.positions("user", values), times):
@@ -165,6 +166,14 @@ class RequestEncoder:
         if rows := self._schema.tables[table].hash_rows:
             return [stable_hash_of(id_) % rows for id_ in ids]
         return [found + 1 for found in self._fitted.vocabularies[table].index.positions(ids)]
+
+
+def _fill(values: Values, field: Field, column: pa.ChunkedArray, positions: list[int]) -> None:
+    """What a row gives beats what is stored, row by row."""
+    stored = taken(column, positions, MISSING[field.kind])
+    if field in values:
+        stored = [it if _is_missing(own) else own for own, it in beside(values[field], stored)]
+    values[field] = stored
 
 
 def _is_missing(value: Any) -> bool:
