@@ -1,6 +1,6 @@
 """Whatever holds a caller's rows, as requests of a bounded size."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from recsys.data.cells.chunk import check_names, shorten
@@ -11,8 +11,11 @@ from recsys.errors import UserError
 ROWS_AT_ONCE = 4096
 
 
-def request_of(rows: Any, context: Any) -> Request:
-    """`rows` is a data frame, an Arrow table, a dict of columns or a list of dicts."""
+def request_of(rows: Any, context: Any, reads: Callable[[str], bool]) -> Request:
+    """`rows` is a data frame, an Arrow table, a dict of columns or a list of dicts.
+
+    A dict may hold anything under a name that the model never `reads`.
+    """
     if not isinstance(context, Mapping | None):
         raise UserError(f"The context must map names to values, and is {shorten(context)}.")
     try:
@@ -22,6 +25,16 @@ def request_of(rows: Any, context: Any) -> Request:
     names = check_names((name for name, _ in named), "The data frame")
     columns = {name: _sliceable(column) for name, (_, column) in zip(names, named, strict=True)}
     count = len(rows) if isinstance(rows, list) else None
+    try:
+        count = _common_length(columns, count)
+    except UserError:
+        if not (columns := {name: it for name, it in columns.items() if reads(name)}):
+            raise
+        count = _common_length(columns, count)
+    return Request(columns, count, context or {})
+
+
+def _common_length(columns: Mapping[str, Any], count: int | None) -> int:
     for name, column in columns.items():
         if isinstance(column, str | Mapping) or not isinstance(column, Sized):
             raise UserError(
@@ -30,10 +43,11 @@ def request_of(rows: Any, context: Any) -> Request:
             )
         count = len(column) if count is None else count
         if len(column) != count:
+            first = next(iter(columns))
             raise UserError(
-                f"Column {name!r} has {len(column):,} values, and {names[0]!r} has {count:,}."
+                f"Column {name!r} has {len(column):,} values, and {first!r} has {count:,}."
             )
-    return Request(columns, count or 0, context or {})
+    return count or 0
 
 
 def _sliceable(column: Any) -> Any:

@@ -74,7 +74,7 @@ class Served:
             return self._scored(self._read(rows))
         request = self._request(rows, context)
         if strict:
-            self._parser.require_known(list(request.rows), "A row")
+            self._parser.require_known(request.rows, "A row")
             self._require_in_every_row(rows, request)
         if request.count > ROWS_AT_ONCE and not context:
             return self._scored(self._read(request.rows))
@@ -161,8 +161,8 @@ class Served:
             )
 
     def _request(self, rows: Any, context: Any) -> Request:
-        request = request_of(rows, context)
-        self._parser.require_known(list(request.context), CONTEXT)
+        request = request_of(rows, context, self._parser.reads)
+        self._parser.require_known({name: [it] for name, it in request.context.items()}, CONTEXT)
         return request
 
     def _require_in_every_row(self, rows: Any, request: Request) -> None:

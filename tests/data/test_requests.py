@@ -130,7 +130,7 @@ def encoder(tmp_path_factory):
 
 
 def requested(encoder, rows, context=None):
-    request = request_of(rows, context)
+    request = request_of(rows, context, bool)
     values = RequestParser(encoder).parse(request)
     found, unknown = RequestEncoder(encoder.transforms).encode(values, request.count)
     return decoded(encoder, next(found.in_order(len(found), 0, 1))), unknown
@@ -186,7 +186,7 @@ def test_what_a_request_gives_beats_what_is_stored(encoder):
 
 
 def test_weights_stay_with_their_ids(encoder):
-    values = RequestParser(encoder).parse(request_of([PLAIN | {"tags": [None, "b"]}], None))
+    values = RequestParser(encoder).parse(request_of([PLAIN | {"tags": [None, "b"]}], None, bool))
     rows, _ = RequestEncoder(encoder.transforms).encode(values, 1)
     assert next(rows.in_order(1, 0, 1)).ids["tags"].weights().tolist() == [2]
 
@@ -212,7 +212,7 @@ def test_a_row_that_gives_no_value_gets_the_latest_whatever_other_rows_give(enco
     parser, rows = RequestParser(encoder), RequestEncoder(encoder.transforms)
 
     def filled(*users):
-        values = parser.parse(request_of(list(users), None))
+        values = parser.parse(request_of(list(users), None, bool))
         rows.add_latest(values, "user", parser.fields)
         return {field.column: cells for field, cells in values.items()}
 
@@ -231,8 +231,22 @@ def test_a_time_that_a_feature_reads_is_needed_as_in_a_file(encoder):
     with pytest.raises(UserError, match=r"row 1 .*without its time"):
         list(encoder.read(rows))
     for request, place in (
-        (request_of(rows, None), "Row 1"),
-        (request_of([row], {"time": ""}), "The context"),
+        (request_of(rows, None, parser.reads), "Row 1"),
+        (request_of([row], {"time": ""}, parser.reads), "The context"),
     ):
         with pytest.raises(UserError, match=f"{place}.*'time'.*without its time"):
             parser.complete(parser.parse(request), request)
+
+
+def test_a_dict_may_hold_anything_that_is_not_read(encoder):
+    read = {"item": ["001", "002"], "device": [{"os": "web"}] * 2}
+    others = {"trace": [7], "request": "r1", "y": None}
+    request = request_of(others | read, None, RequestParser(encoder).reads)
+    assert (request.rows, request.count) == (read, 2)
+
+
+def test_a_misspelt_key_of_a_struct_is_named(encoder):
+    parser = RequestParser(encoder)
+    parser.require_known({"Device": [{"os": "web"}, None]}, "A row")
+    with pytest.raises(UserError, match=r"'device\.oss'.*Did you mean 'device\.os'"):
+        parser.require_known({"device": [None, {"oss": "web"}]}, "A row")

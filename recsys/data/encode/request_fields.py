@@ -4,7 +4,8 @@ A list of one value stands for all rows, so what the rows share is worked on onc
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -71,14 +72,34 @@ class RequestParser:
         self._known = [*self.inputs, *self._log_columns, *schema.joined]
         self._holders = [c[:i] for c in self._known for i, mark in enumerate(c) if mark == "."]
         self.names_in = lru_cache(256)(self._names_in)
+        self._is_struct = lru_cache(4096)(self._holds_columns)
         self.knows = lru_cache(4096)(self._knows)
 
     def _knows(self, name: str) -> bool:
         """Whether training met a column, or a struct, of this name."""
         return any(find_column(known, [name]) for known in (*self._known, *self._holders))
 
-    def require_known(self, names: Sequence[str], where: str) -> None:
-        for name in names:
+    def reads(self, name: str) -> bool:
+        return bool(self.names_in((name,))) or self._is_struct(name)
+
+    def _holds_columns(self, name: str) -> bool:
+        return any(find_column(holder, [name]) for holder in self._holders)
+
+    def _names_and_keys(self, columns: Mapping[str, Any]) -> Iterator[str]:
+        for name, cells in columns.items():
+            yield name
+            if self._is_struct(name):
+                inner = defaultdict(list)
+                for cell in cells:
+                    for key, value in cell.items() if isinstance(cell, Mapping) else ():
+                        inner[f"{name}.{key}"].append(value)
+                yield from self._names_and_keys(inner)
+
+    def require_known(self, columns: Mapping[str, Any], where: str) -> None:
+        """The names of these columns, and the keys inside those that are structs."""
+        names = []
+        for name in self._names_and_keys(columns) if self._holders else columns:
+            names.append(name)
             if not (isinstance(name, str) and self.knows(name)):
                 hint = suggest(str(name), self.inputs)
                 raise UserError(f"{where} has {shorten(name)}, which is no column. {hint}")
