@@ -38,10 +38,11 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
     shapes = dict(trained.tables.shapes)
     # A row's scale and offset take 8 bytes, more than int8 saves on two values.
     small = sorted(name for name, (_, width) in shapes.items() if int8 and width > 2)
-    manifest = {"model": model_spec(trained.model), "int8": small}
+    model = trained.model
+    manifest = {"model": model_spec(model), "int8": small, "unread": model.unread_features()}
     with staged(folder, replacing) as draft:
         _write(draft, trained.tables, trained.encoder, small)
-        notes = on_writer(folder, finish, draft, manifest, type(trained.model), shapes, faiss)
+        notes = on_writer(folder, finish, draft, manifest, type(model), shapes, faiss)
         on_writer(folder, put_seal_on, draft)
     size = on_writer(folder, lambda: (folder / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")

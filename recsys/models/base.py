@@ -76,6 +76,10 @@ class Model(nn.Module):
         """What `forward` returned as float64 [B, score columns], as users get it."""
         return to_scores(outputs, self.inputs.features.tasks)
 
+    def unread_features(self) -> list[str]:
+        """Id features and numbers that can't change its outputs, so that requests may omit them."""
+        return []
+
     def warnings(self) -> list[str]:
         """What a user should know before training this model on these features."""
         return []

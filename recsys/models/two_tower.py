@@ -75,10 +75,13 @@ class TwoTower(RetrievalModel):
     def read_by_towers(self) -> dict[str, str | None]:
         return dict(self.sides)
 
-    def warnings(self) -> list[str]:
+    def unread_features(self) -> list[str]:
         features = self.inputs.features
         names = [*(feature.name for feature in features.ids), *features.numbers]
-        unused = ", ".join(name for name in names if name not in self.sides)
+        return [name for name in names if name not in self.sides]
+
+    def warnings(self) -> list[str]:
+        unused = ", ".join(self.unread_features())
         advice = "List them in model.user_side or model.item_side to use them."
         return [f"model=two_tower leaves out {unused}. {advice}"] if unused else []
 

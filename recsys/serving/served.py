@@ -44,7 +44,9 @@ class Served:
             export, model_class
         )
         self.notes += export.notes
-        self._parser, self._rows = RequestParser(export.encoder), RequestEncoder(export.encoder)
+        self._unread = export.manifest.get("unread", [])
+        self._parser = RequestParser(export.encoder, self._unread)
+        self._rows = RequestEncoder(export.encoder)
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
         self.knows = self._parser.knows
         if export.manifest.get("item_vectors"):
@@ -74,7 +76,8 @@ class Served:
         if strict:
             self._parser.require_known(request.rows, "A row")
             self._require_in_every_row(rows, request)
-        if request.count > ROWS_AT_ONCE and not context:
+        # Arrow is the quicker for many rows, but it reads them as a file: with every column.
+        if request.count > ROWS_AT_ONCE and not (context or self._unread):
             return self._scored(self._read(request.rows))
         if not request.count:
             return self._scored(iter(()))

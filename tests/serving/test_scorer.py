@@ -31,6 +31,7 @@ def _make(folder):
     item = random.integers(ITEMS // CATEGORIES, size=rows) * CATEGORIES + user % CATEGORIES
     log = {"user": [f"u{n}" for n in user], "item": [f"i{n}" for n in item]}
     log |= {"time": np.arange(rows), "category": [f"c{n % CATEGORIES}" for n in item]}
+    log["position"] = np.arange(rows) % 9
     log["clicked"] = random.random(rows) < 0.8
     pd.DataFrame(log).to_csv(folder / "log.csv", index=False)
     data = [
@@ -39,6 +40,7 @@ def _make(folder):
         *("data.features.before={kind:history,max_length:5}", "device=cpu"),
     ]
     towers = ["model=two_tower", "model.item_side=[category]", "trainer.batch_size=100"]
+    towers += ["data.features.hour={kind:hour,column:time}", "data.numbers=[position]"]
     run(data, folder / "run", *towers, "trainer.epochs=2", "dense_optimizer.lr=0.01")
     run(data, folder / "ranker-run", "trainer.max_steps=2")
     export(folder / "run", folder / "towers")
@@ -70,6 +72,13 @@ def test_one_user_gets_the_list_of_the_command_with_the_models_own_scores(folder
         np.testing.assert_allclose(found["score"], wanted.score, atol=1e-5)
         rows = {"item": found["item"], "category": categories(found["item"])}
         np.testing.assert_allclose(towers.score(rows, {"user": user}), found["score"], atol=1e-5)
+
+
+def test_a_request_may_omit_what_the_towers_leave_out(towers):
+    row = {"user": "u1", "item": "i1", "category": "c1"}
+    assert towers.score([row]) == towers.score([row | {"position": 3, "time": 10**6}])
+    with pytest.raises(UserError, match="no column 'category'"):
+        towers.score([{"user": "u1", "item": "i1"}])
 
 
 def test_seen_items_are_left_out_unless_asked_for(folder, towers):

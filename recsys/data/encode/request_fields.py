@@ -5,7 +5,7 @@ A list of one value stands for all rows, so what the rows share is worked on onc
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -46,14 +46,18 @@ class Request:
 
 
 class RequestParser:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
+        """No column is required for the sake of the model's `unread` features."""
         schema = encoder.transforms.schema
         self._schema, self._spellings = schema, encoder.transforms.spellings
         self._log_columns = encoder.log_columns
         built = schema.built_histories
         self.fields = [*schema.fields(labels=False), *map(schema.given_history, built)]
         self._stored = {*schema.joined, *built}
-        featured = {field.column for spec in schema.features.values() for field in fields_of(spec)}
+        made = [*schema.id_features.items(), *encoder.transforms.number_columns]
+        featured = {
+            it.column for name, spec in made if name not in unread for it in fields_of(spec)
+        }
         keys = {*schema.joined.values(), *map(schema.roles.get, CATALOGS)}
         self._sparse = [
             f for f in self.fields if f.column in {*schema.sparse_columns} - self._stored
