@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.head import Head, require_tasks
 from recsys.models.layers.mlp import MLP, Activation, Norm, require_sizes
-from recsys.models.layers.sequences import Sequences
+from recsys.models.layers.sequences import Entries, Sequences
 from recsys.models.layers.tables import Embeddings, join
 
 
@@ -62,13 +64,29 @@ class DIN(Model):
         pooled = {name: s.pool() for name, s in sequences.items() if name not in self.histories}
         for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
             history = sequences[name]
-            past = history.vectors  # [entries, width], with no padding
-            candidate = pooled[of].index_select(0, history.rows)
-            pooled[name] = history.weighted_sum(
-                unit(torch.cat([past, candidate, past - candidate, past * candidate], dim=1))
-            )
+            weigh = _weights_for_serving if torch.compiler.is_exporting() else _weights
+            pooled[name] = history.weighted_sum(weigh(unit, history, pooled[of]))
         x = join(self.embeddings(batch), *pooled.values(), batch.numbers)
         return self.head(self.top(x, batch))
+
+
+def _weights(unit: nn.Module, history: Entries, candidates: Tensor) -> Tensor:
+    """[entries, 1], with no padding."""
+    past, candidate = history.vectors, candidates.index_select(0, history.rows)
+    return unit(torch.cat([past, candidate, past - candidate, past * candidate], dim=1))
+
+
+def _weights_for_serving(unit: Any, history: Entries, candidates: Tensor) -> Tensor:
+    """`_weights` multiplied out, for half the passes over the entries."""
+    first, *middle, slopes, last = unit
+    of_past, of_candidate, of_gap, of_product = first.weight.chunk(4, dim=1)
+    past, candidate = history.vectors, candidates.index_select(0, history.rows)
+    x = linear(candidates, of_candidate - of_gap, first.bias).index_select(0, history.rows)
+    x = x.addmm(past, (of_past + of_gap).T).addmm(past * candidate, of_product.T)
+    for layer in middle:
+        x = layer(x)
+    leak = last.weight * slopes.weight
+    return linear(x.relu(), last.weight - leak, last.bias) + linear(x, leak)
 
 
 def _unit(width: int, sizes: Sequence[int]) -> nn.Module:

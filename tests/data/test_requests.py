@@ -98,6 +98,8 @@ def test_an_index_finds_each_id_and_no_other(ids, others):
     assert index.positions(ids + others) == wanted and index.ids_at(range(len(ids))) == ids
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(id_index, "_FEW_IDS", -1)
+        patch.setattr(id_index, "_IDS_IN_A_DICT", -1)
+        assert index.positions(ids + others) == wanted
         assert index.find(pa.array(ids + others, pa.string())).tolist() == wanted
 
 
@@ -218,6 +220,7 @@ def test_a_bad_value_is_named(encoder, row, context, message):
 
 def test_no_damaged_block_of_a_large_encoder_reaches_a_request(encoder, tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_BLOCK_BYTES", 8)
+    monkeypatch.setattr(id_index, "_IDS_IN_A_DICT", -1)
     replace(encoder, trained_on=None).save(tmp_path, indexed=True)
     names = [path.name for path in tmp_path.iterdir() if path.suffix != ".json"]
     Seal.put_on(tmp_path, names)

@@ -89,7 +89,7 @@ _LABELS = {
 }
 _NEEDS = {
     ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
-    ("model", "din"): ["data.features.before={kind:history,max_length:3}"],
+    ("model", "din"): ["data.features.before={kind:history,max_length:3}", "model.attention=[6,4]"],
     ("model", "two_tower"): ["model.top_k=[3]"],
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import http_load
-from recsys.serving import weight_file
+from recsys.serving import export as exports
 from recsys.serving.served import Served
 from tests.serving.servers import serving_in_thread, until
 from tests.serving.shop import BODY, CONTEXT, copy_of, export, exported, flip_a_bit, scores_of
@@ -126,7 +126,7 @@ def test_the_old_model_stays_until_the_new_one_is_whole(
     damage, live, old, new, monkeypatch, capsys
 ):
     # As for an export so large that starting on it does not verify its tables.
-    monkeypatch.setattr(weight_file, "_MOST_BYTES_AT_ONCE", 0)
+    monkeypatch.setattr(exports, "_MOST_BYTES_AT_ONCE", 0)
     with serving_in_thread(live, *EAGERLY) as server:
         with asking_meanwhile(server, old):
             damage(new, live)
@@ -160,7 +160,7 @@ def test_an_export_in_place_that_is_written_over_answers_nothing_until_it_is_who
 
 
 def test_a_block_that_proves_damaged_is_a_500(live, monkeypatch, capsys):
-    monkeypatch.setattr(weight_file, "_MOST_BYTES_AT_ONCE", 0)
+    monkeypatch.setattr(exports, "_MOST_BYTES_AT_ONCE", 0)
     monkeypatch.setattr("recsys.storage.checksums._BLOCK_BYTES", 64)
     shutil.rmtree(live)
     export("ranking", live)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from recsys.data.encode.mapped_files import MappedFiles
 
 # Arrow builds its hash table anew for every call, which is quick only for so many ids.
 _FEW_IDS = 100_000
+_IDS_IN_A_DICT = 2048
+"""So few take 200 kB as Python objects, and are found ten times as fast."""
 _HASHED_AT_ONCE = 2**18
 
 
@@ -59,7 +62,9 @@ class IdIndex:
         return found
 
     def positions(self, wanted: Iterable[str]) -> list[int]:
-        """`find` for a few ids, in under a microsecond each."""
+        """`find` for a few ids, in about a microsecond each."""
+        if len(self.ids) <= _IDS_IN_A_DICT:
+            return list(map(self._as_dict.get, wanted, repeat(-1)))
         slots, offsets, content = self._views
         homes, found = self._homes, []
         for key in map(str.encode, wanted):
@@ -72,6 +77,10 @@ class IdIndex:
     def ids_at(self, positions: Iterable[int]) -> list[str]:
         _, offsets, content = self._views
         return [str(content[offsets[at] : offsets[at + 1]], "utf-8") for at in positions]
+
+    @cached_property
+    def _as_dict(self) -> dict[str, int]:
+        return {id_: place for place, id_ in enumerate(self.ids_at(range(len(self.ids))))}
 
     @cached_property
     def _views(self) -> list[Any]:

@@ -181,6 +181,8 @@ class RequestParser:
             column = column.tolist()
         elif not isinstance(column, list | tuple):
             return None
+        if len(column) > 1 and set(map(type, column)) in ({str}, {int}) and len({*column}) == 1:
+            column = column[:1]
         plain = self._plain[field]
         if field.kind == "list":
             return plain.id_lists(column, field.separator)
