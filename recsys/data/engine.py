@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
 if TYPE_CHECKING:
     import duckdb
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 MEMORY_LIMIT = "1GB"
 # Each thread needs its own share of the memory limit.
 _MOST_THREADS = 4
+_HASHED_AT_ONCE = 2**16
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -81,3 +83,13 @@ def stable_hash(strings: pa.Array) -> np.ndarray:
 def stable_hash_of(text: str) -> int:
     """`stable_hash` for one string."""
     return int.from_bytes(md5(text.encode(), usedforsecurity=False).digest()[8:], "little")
+
+
+def quick_hash(strings: pa.Array) -> np.ndarray:
+    """Each string's XXH3-64, at a tenth of the cost of `stable_hash`. Null counts as empty."""
+    hashes = np.empty(len(strings), np.uint64)
+    for start in range(0, len(strings), _HASHED_AT_ONCE):
+        some = strings.slice(start, _HASHED_AT_ONCE).fill_null("").cast(pa.large_binary())
+        keys = some.to_numpy(zero_copy_only=False)
+        hashes[start : start + len(keys)] = np.fromiter(map(xxh3_64_intdigest, keys), np.uint64)
+    return hashes

@@ -13,12 +13,12 @@ from xxhash import xxh3_64_intdigest
 
 from recsys.data.cells.values import flags
 from recsys.data.encode.mapped_files import MappedFiles
+from recsys.data.engine import quick_hash
 
 # Arrow builds its hash table anew for every call, which is quick only for so many ids.
 _FEW_IDS = 100_000
 _IDS_IN_A_DICT = 2048
 """So few take 200 kB as Python objects, and are found ten times as fast."""
-_HASHED_AT_ONCE = 2**18
 
 
 class StoredIndex(NamedTuple):
@@ -100,10 +100,4 @@ class IdIndex:
         return slots
 
     def _home_of(self, ids: pa.Array) -> np.ndarray:
-        homes = np.empty(len(ids), np.int64)
-        for start in range(0, len(ids), _HASHED_AT_ONCE):
-            some = ids.slice(start, _HASHED_AT_ONCE).fill_null("").cast(pa.large_binary())
-            keys = some.to_numpy(zero_copy_only=False)
-            hashes = np.fromiter(map(xxh3_64_intdigest, keys), np.uint64, len(keys))
-            homes[start : start + len(keys)] = hashes % np.uint64(self._homes)
-        return homes
+        return (quick_hash(ids) % np.uint64(self._homes)).astype(np.int64)

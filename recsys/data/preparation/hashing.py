@@ -10,7 +10,7 @@ from recsys.data.cells.chunk import BadCells, Chunk, Notation, fold
 from recsys.data.cells.respelling import ISO_TIME, short_times
 from recsys.data.cells.values import flags, is_list, list_lengths, matches, offsets_of, text
 from recsys.data.encode.fields import Parsed, floats, length_of
-from recsys.data.engine import stable_hash
+from recsys.data.engine import quick_hash
 from recsys.data.schema import Field
 from recsys.data.shuffle import random_bits
 from recsys.seeding import derive_key
@@ -27,7 +27,7 @@ def hash_cells(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
             cells = _spelled(chunk.column(name), chunk.notation)
         except (BadCells, pa.ArrowException):
             continue  # Such as a map, which no feature can read either.
-        hashes = random_bits(derive_key(0, fold(name)), stable_hash(cells.dictionary))
+        hashes = random_bits(derive_key(0, fold(name)), quick_hash(cells.dictionary))
         total += (hashes * flags(pc.not_equal(cells.dictionary, "")))[cells.indices.to_numpy()]
     return total
 
@@ -66,7 +66,7 @@ def hash_values(values: pa.Array) -> np.ndarray:
     if pa.types.is_string(values.type):
         values = values.dictionary_encode()
     if isinstance(values, pa.DictionaryArray):
-        return stable_hash(values.dictionary)[values.indices.to_numpy()]
+        return quick_hash(values.dictionary)[values.indices.to_numpy()]
     if is_list(values.type):
         sums = np.cumsum(np.append(np.uint64(0), random_bits(0, hash_values(values.flatten()))))
         return np.diff(sums[offsets_of(list_lengths(values))])
