@@ -6,8 +6,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
-QUICK := config data embedding inference optim runs sharding released/test_plain.py \
-	models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
+QUICK := config data embedding optim runs sharding released/test_plain.py \
+	inference/test_storage.py models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
 	training/test_metrics.py training/test_trainer.py life_cycle/test_own.py
 
 .PHONY: help install demo test test-quick lint lint-docker test-wheel test-serving \
