@@ -8,7 +8,8 @@ INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 QUICK := config data embedding optim runs sharding released/test_plain.py \
 	inference/test_storage.py models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
-	training/test_metrics.py training/test_trainer.py life_cycle/test_own.py
+	training/test_trainer.py life_cycle/test_own.py
+NOT_QUICK := leaks preparation remembering requests
 
 .PHONY: help install demo test test-quick lint lint-docker test-wheel test-serving \
 	bench notebook reference
@@ -36,7 +37,7 @@ test: lint ## Lint, types and tests
 
 # The parts alone, the loop, a few whole lives, and what users have stored.
 test-quick: install ## The tests that answer within two minutes
-	$(PYTEST) --exitfirst $(addprefix tests/,$(QUICK))
+	$(PYTEST) --exitfirst $(addprefix tests/,$(QUICK)) $(NOT_QUICK:%=--ignore=tests/data/test_%.py)
 
 lint: install ## Lint and types alone
 	$(BIN)/ruff check .
