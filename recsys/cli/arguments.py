@@ -152,7 +152,7 @@ def _with_server_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag("--workers", int, 1, "processes that answer; one for each core")
     flag("--ranker", Path, None, "orders what EXPORT retrieves, and answers /score", "EXPORT")
-    flag("--candidates", int, 200, "items retrieved for the ranker")
+    flag("--candidates", int, None, "items retrieved for the ranker (default: 200)")
     flag("--max-body-mb", float, 8, "a request's size, after decompression", "MB")
     flag("--max-rows", int, 10_000, "rows in a request")
     flag("--max-top-k", int, 1000, "items in a recommendation")

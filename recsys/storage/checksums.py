@@ -3,8 +3,7 @@
 import hashlib
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from recsys.errors import UserError
-from recsys.storage.formats import DamagedFileError, Format
+from recsys.storage.formats import DamagedFileError, Format, reading
 
 SEAL = "checksums.json"
 _FORMAT = Format(1)
@@ -76,11 +74,11 @@ class Seal:
 
     def verify(self, checksum_of: Callable[[Path], str] = checksum_of_file) -> None:
         for name, size in self.sizes.items():
-            with _reading(path := self.folder / name):
+            with reading(path := self.folder / name):
                 if (found := path.stat().st_size) != size:
                     raise DamagedFileError(path, f"it has {found:,} bytes instead of {size:,}")
         for name, expected in self.checksums.items():
-            with _reading(path := self.folder / name):
+            with reading(path := self.folder / name):
                 if checksum_of(path) != expected:
                     raise DamagedFileError(path, "it fails its checksum")
 
@@ -90,7 +88,7 @@ class Blocks:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with _reading(path):
+        with reading(path):
             # Read, not mapped, so that verified bytes don't count as the process's memory.
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
@@ -122,13 +120,3 @@ class Blocks:
 
     def verify_all(self) -> None:
         self.verify(0, len(self._verified) * _BLOCK_BYTES)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise UserError(f"Could not read {path}: {error.strerror}.") from None
-    except OSError as error:
-        raise DamagedFileError(path, error.strerror or str(error)) from None

@@ -1,7 +1,8 @@
 """The versions of stored things."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,16 @@ class DamagedFileError(UserError):
 
     def __str__(self) -> str:
         return f"{self.path} is damaged or missing: {self.problem}."
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UserError(f"Could not read {path}: {error.strerror}.") from None
+    except OSError as error:
+        raise DamagedFileError(path, error.strerror or str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -40,12 +51,10 @@ class Format:
         write_whole(path, json.dumps(stamped, indent=indent, default=vars) + "\n")
 
     def read(self, path: Path) -> dict[str, Any]:
+        with reading(path):
+            text = path.read_bytes()
         try:
-            content = json.loads(path.read_bytes())
-        except PermissionError as error:
-            raise UserError(f"Could not read {path}: {error.strerror}.") from None
-        except OSError as error:
-            raise DamagedFileError(path, error.strerror or str(error)) from None
+            content = json.loads(text)
         except ValueError:
             raise DamagedFileError(path, "it is not JSON") from None
         found = content.get("format") if isinstance(content, dict) else None

@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 from recsys import Scorer
+from recsys.errors import UserError
 from recsys.serving.served import Served
-from tests.serving.servers import serving, serving_in_thread, until
+from tests.serving.servers import options_of, serving, serving_in_thread, until
 from tests.serving.shop import BODY, CONTEXT, RELEASED, ROWS, exported, scores_of
 
 LIMITS = ["--max-body-mb", 0.1, "--max-rows", 100, "--max-top-k", 20, "--max-waiting", 3]
@@ -350,3 +351,8 @@ def test_metrics_count_by_feature_and_hold_no_clients_text(ranking):
         assert server.metric("recsys_requests_total", status="404") == 2
         assert server.metric("recsys_request_seconds_count", route="/score") == 3
         assert "marker" not in server.get("/metrics").text
+
+
+def test_candidates_need_a_ranker():
+    with pytest.raises(UserError, match="--candidates=50: needs --ranker"):
+        options_of("exported", "--candidates", 50)

@@ -13,6 +13,7 @@ from recsys.serving.server.bodies import StrictBody, parse
 from recsys.serving.server.refusals import RefusalError, limit_context, limit_rows
 from recsys.serving.server.service import Lineup, presentable
 
+_CANDIDATES = 200
 _NESTED = frozenset({list, dict})
 
 
@@ -58,7 +59,7 @@ def recommend(lineup: Lineup, body: bytes) -> Response:
             413, "top_k", f"top_k: the limit is {options.max_top_k:,} (--max-top-k)."
         )
     context = for_retrieval = asked.context or {}
-    wanted = max(asked.top_k, options.candidates) if ranker else asked.top_k
+    wanted = max(asked.top_k, options.candidates or _CANDIDATES) if ranker else asked.top_k
     limit_context("context", context, wanted if ranker else 1, options)
     _require_flat("context", context, model)
     if ranker:

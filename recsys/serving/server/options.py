@@ -22,7 +22,7 @@ class ServerOptions:
     ranker: Path | None
     model_class: type[Any] | None
     ranker_class: type[Any] | None
-    candidates: int
+    candidates: int | None
     host: str
     port: int
     workers: int
@@ -38,12 +38,16 @@ class ServerOptions:
     token: bytes = field(default_factory=_token, repr=False)
 
     def __post_init__(self) -> None:
-        counts = ("candidates", "workers", "max_rows", "max_top_k", "max_waiting")
+        counts = ("workers", "max_rows", "max_top_k", "max_waiting")
         for name in (*counts, "max_body_mb", "patience_seconds", "watch_seconds"):
             self._require(name, 0 < getattr(self, name) < math.inf, "must be more than 0.")
         self._require("max_copy_mb", self.max_copy_mb >= 0, "must be 0 or more.")
         self._require("port", 0 <= self.port < 2**16, "must be from 0 to 65535.")
-        self._require("ranker_class", bool(self.ranker or not self.ranker_class), "needs --ranker.")
+        for name in ("candidates", "ranker_class"):
+            self._require(name, bool(self.ranker) or getattr(self, name) is None, "needs --ranker.")
+        self._require(
+            "candidates", self.candidates is None or self.candidates > 0, "must be more than 0."
+        )
 
     @property
     def max_body_bytes(self) -> int:
