@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from recsys.embedding.backends.backend import Backend, Site
-from recsys.embedding.backends.choice import batching_key, choose_backend
-from recsys.embedding.backends.portable import PortableBackend
+from recsys.embedding.backends.building import build_backends
 from recsys.embedding.bags import Bags
 from recsys.embedding.shard import Shard
 from recsys.embedding.spec import ShardSpec
@@ -46,11 +44,7 @@ class Lookup:
         self.measure_next_step = False
         self._exchange = exchange
         self._anchor = torch.zeros(0, device=site.device, requires_grad=True)
-        self.backends: list[Backend] = []
-        pairs = zip(specs, feature_counts, strict=True)
-        for _, run in groupby(pairs, key=lambda pair: batching_key(pair[0])):
-            run_specs, counts = zip(*run, strict=True)
-            self.backends.append(_backend_class(run_specs[0])(run_specs, counts, pooled, site))
+        self.backends = build_backends(specs, feature_counts, pooled, site)
         self.shards = [shard for backend in self.backends for shard in backend.shards]
         for shard in self.shards:
             shard.initialise()
@@ -117,20 +111,6 @@ class _FusedUpdate(torch.autograd.Function):
         with torch.autocast(grad.device.type, enabled=False):
             ctx.lookup._backward(ctx.parts, grad, ctx.step)
         return None, None, None
-
-
-def _backend_class(spec: ShardSpec) -> type[Backend]:
-    # Imported on demand: each of these needs a library that the others can do without.
-    name, _ = choose_backend(spec)
-    if name == "cpu":
-        from recsys.embedding.backends.cpu.driver import CpuBackend
-
-        return CpuBackend
-    if name == "fbgemm":
-        from recsys.embedding.backends.fbgemm import FbgemmBackend
-
-        return FbgemmBackend
-    return PortableBackend
 
 
 def _measured_update(backend: Backend, bags: Bags, grad: Tensor) -> list[Measurement]:
