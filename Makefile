@@ -11,7 +11,7 @@ QUICK := config data embedding optim runs sharding released/test_plain.py \
 	training/test_trainer.py life_cycle/test_own.py
 NOT_QUICK := leaks preparation remembering requests
 
-.PHONY: help install demo test test-quick lint lint-docker test-wheel test-serving \
+.PHONY: help install demo test test-quick test-cuda lint lint-docker test-wheel test-serving \
 	bench notebook reference
 
 help: ## List these targets
@@ -33,11 +33,15 @@ demo: install ## Train on 2 ranks, with no download
 		device=$$([ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge 2 ] && echo auto || echo cpu)
 
 test: lint ## Lint, types and tests
-	$(PYTEST)
+	$(PYTEST) -m "not simulated"
 
 # The parts alone, the loop, a few whole lives, and what users have stored.
 test-quick: install ## The tests that answer within two minutes
-	$(PYTEST) --exitfirst $(addprefix tests/,$(QUICK)) $(NOT_QUICK:%=--ignore=tests/data/test_%.py)
+	$(PYTEST) -m "not simulated" --exitfirst $(addprefix tests/,$(QUICK)) \
+		$(NOT_QUICK:%=--ignore=tests/data/test_%.py)
+
+test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Triton's interpreter
+	$(PYTEST) -m simulated
 
 lint: install ## Lint and types alone
 	$(BIN)/ruff check .

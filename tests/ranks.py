@@ -27,9 +27,11 @@ def _context():
     return multiprocessing.get_context("forkserver")
 
 
-def run_ranks(world_size, work, *args, local_world_size=None, device="cpu", deadline=180):
+def run_ranks(
+    world_size, work, *args, local_world_size=None, device="cpu", deadline=180, context=None
+):
     """Return `[work(*args) for each rank]`. `work` must be a module-level function."""
-    context = _context()
+    context = context or _context()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         setup = (world_size, local_world_size or world_size, device, folder, dict(os.environ))
