@@ -30,8 +30,10 @@ MISSING = (
 Kind = Literal["id", "list", "number", "buckets", "hour", "weekday", "cross", "history"]
 Transform = Literal["auto", "standard", "log", "none"]
 LabelKind = Literal["binary", "regression"]
-Split = Literal["random", "stable", "time", "user_time"]
-TIME_SPLITS = ("time", "user_time")
+Split = Literal["random", "stable", "time", "user_time", "leave_one_out"]
+TIME_SPLITS = ("time", "user_time", "leave_one_out")
+SEQUENCE_COLUMNS = {"user": "user", "item": "item", "time": "position"}
+"""By role, the columns that `data.format=sequences` gives."""
 
 TABLE_KEYS = ("min_count", "max_ids", "hash_rows", "pooling")
 _ID_KEYS = ("table", "min_count", "max_ids", "hash_rows")
@@ -184,7 +186,7 @@ class DataSettings:
     weight: str | None = None
     """A column of sample weights."""
     split: Split = "random"
-    """Hold out random rows, rows chosen by their own cells, the latest, or each user's latest."""
+    """Hold out random rows, rows by their own cells, the latest, or each user's latest or last."""
     valid_fraction: float | None = None
     """The share of `path` to validate on: by default 0.1, unless `valid_path` is given."""
     test_fraction: float | None = None
@@ -215,8 +217,11 @@ class DataSettings:
     """What means a missing value, beside an empty cell."""
     skip_malformed: bool = False
     """Skip and count malformed rows instead of stopping at the first."""
+    format: Literal["sequences"] | None = None
+    """`sequences`: a line is a user and then items in time order. Other formats are detected."""
 
     def __post_init__(self) -> None:
+        self._settle_format()
         require_one_of("split", self.split, get_args(Split))
         _require_counts(self, "min_count", "max_ids")
         require(0 <= self.unknown_rate < 1, "unknown_rate", self.unknown_rate, "must be in [0, 1)")
@@ -248,6 +253,18 @@ class DataSettings:
         """What a subclass knows about its rows, given each row's position in `PARTS`."""
         return {}
 
+    def _settle_format(self) -> None:
+        if self.format is None:
+            return
+        problem = "use sequences, or leave it out: all other formats are told by their content"
+        require(self.format == "sequences", "format", self.format, problem)
+        problem = "under data.format=sequences the columns are user, item and position"
+        require(not self.columns, "columns", self.columns, problem)
+        for role, column in SEQUENCE_COLUMNS.items():
+            given = getattr(self, role)
+            require(given in (None, column), role, given, f"{problem}. Leave it out")
+            object.__setattr__(self, role, column)
+
     def _check_labels(self) -> None:
         both = self.label is not None and bool(self.labels)
         require(not both, "label", self.label, "give this or data.labels, not both")
@@ -268,6 +285,8 @@ class DataSettings:
                 require(0 <= value < 1, key, value, "must be in [0, 1)")
                 clash = value > 0 and getattr(self, f"{part}_path") is not None
                 require(not clash, key, value, f"data.{part}_path already gives that part")
+                problem = "leave_one_out holds out one row of each user. Give 0 for no such part"
+                require(self.split != "leave_one_out" or not value, key, value, problem)
         valid, test = self.fractions()
         problem = f"with valid_fraction={valid} it leaves no rows to train on"
         require(valid + test < 1, "test_fraction", test, problem)
@@ -275,7 +294,7 @@ class DataSettings:
         require(used, "split", self.split, "nothing is split off when data.valid_path is given")
         seeded = self.split not in TIME_SPLITS or self.split_seed == 0
         require(seeded, "split_seed", self.split_seed, "a split by time has no seed")
-        if self.split == "user_time":
+        if self.split in ("user_time", "leave_one_out"):
             require(self.user is not None, "split", self.split, "needs data.user")
 
     def _check_text(self) -> None:
@@ -303,6 +322,7 @@ class Reading:
     decimal: str | None = None
     time_format: str | None = None
     missing: tuple[str, ...] = MISSING
+    format: str | None = None
 
 
 def changed_fields(settings: Feature | Label | Join) -> dict[str, Any]:

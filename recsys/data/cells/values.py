@@ -168,6 +168,12 @@ def split(cells: pa.Array, separator: str, phrases: bool, revision: int) -> pa.L
     return pc.split_pattern(cells, separator)
 
 
+def listed_items(inside: str) -> list[str]:
+    """Of the text between one list's brackets."""
+    item = _LISTED_PHRASE if "," in inside else _LISTED_ITEM
+    return list(map(_unescaped, item.findall(re.sub(_NUMPY_ITEM, r"\1", inside))))
+
+
 def _unescaped(groups: tuple[str, ...]) -> str:
     """An item of a list. In double quotes it is JSON, which escapes all but ASCII by default."""
     with suppress(ValueError):

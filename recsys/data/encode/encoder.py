@@ -25,6 +25,7 @@ from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
 from recsys.data.progress import tell, warn
 from recsys.data.read.files import Listing, find_files
+from recsys.data.read.formats import names_its_columns
 from recsys.data.read.source import Source
 from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import PARTS
@@ -116,7 +117,11 @@ class Encoder:
         reading, opened = schema.reading, None
         labels = [str(label.column) for label in schema.labels.values()]
         optional = [schema.roles.get("weight"), *(it.column for it in schema.optional_time())]
-        if reading.delimiter is not None:
+        if reading.format and names_its_columns(files.files[0], reading):
+            reading = replace(reading, format=None, header=None)
+        if reading.format:
+            opened = Source.of_files(files, reading, part="test")
+        elif reading.delimiter is not None:
             # A delimiter that was set for the training files needn't be that of these.
             with suppress(UserError):
                 given = Source.of_files(files, reading, columns, labels)

@@ -57,6 +57,7 @@ def resolve(
     fields = [field for spec in declared.values() for field in fields_of(spec)]
     settled = {f.column for s in declared.values() if s.kind != "cross" for f in fields_of(s)}
     settled |= {*ignored, *targets, roles.get("weight", "")}
+    settled |= {roles["time"]} if settings.format else set()
     # In revision 1, ignoring a JSON key that is sometimes null left its object's keys in use.
     settled |= in_ignored if names.revision > 1 else set()
     unsettled = [name for name in sources.names if name not in settled and settings.infer]

@@ -65,9 +65,10 @@ class Sources:
                 self.log.names.append(name)
                 self.log.sparse_columns.add(name)
         self.parts = {"train": self.log}
+        later = self.reading_of_later_files()
         for part in ("valid", "test"):
             if (key := PATH_KEYS[part]) in files:
-                self.parts[part] = Source.of_files(files[key], self.reading_of_later_files(), known)
+                self.parts[part] = Source.of_files(files[key], later, known, part=part)
                 self.parts[part].spellings = self.log.spellings
                 if self.log.is_sparse:
                     self.parts[part].sparse_columns.update(self.log.names)
@@ -79,7 +80,7 @@ class Sources:
         self._check_text_settings()
 
     def _check_text_settings(self) -> None:
-        if not any(source.has_delimited_text for source in self.parts.values()):
+        if not (self.reading.format or any(it.has_delimited_text for it in self.parts.values())):
             problem = f"only delimited text has this, and the log is {self.log.description}"
             for key in ("header", "delimiter"):
                 require(
@@ -126,7 +127,9 @@ class Sources:
 
     def _open_side(self, join: Join, files: Listing, setting: str) -> SideInput:
         key = _find(f"{setting}.key", join.key, self.log.names, self.log)
-        reading = replace(self.reading, columns=join.columns, header=None, delimiter=None)
+        reading = replace(
+            self.reading, columns=join.columns, header=None, delimiter=None, format=None
+        )
         source = Source.of_files(files, reading, [join.side_key or join.key])
         ignored = {*self.settings.ignore}.union(
             *filter(None, map(source.fields_of, self.settings.ignore))

@@ -20,6 +20,7 @@ from recsys.data.infer.sources import Sources
 from recsys.data.load.dataset import FORMAT
 from recsys.data.preparation.description import describe, remembered_notes
 from recsys.data.preparation.fitting import fit
+from recsys.data.preparation.leaving_out import notes_on_held_out
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.overlap import Overlap
 from recsys.data.preparation.pinning import IdColumn, PinnedOf
@@ -240,6 +241,8 @@ class _Job:
                 f"{skipped:,} malformed rows skipped, such as {self._malformed.example}"
             )
         notes, rate = summary.notes_on_labels(), self._origin.located.unknown_rate
+        if self._origin.located.split == "leave_one_out":
+            notes += notes_on_held_out(encoder.transforms)
         manifest = {
             "rows": staged.rows,
             "identity": self._identity,

@@ -15,7 +15,7 @@ from recsys.data.read.source import Source
 from recsys.data.schema import Schema
 from recsys.data.settings import PARTS, DataSettings
 from recsys.data.shuffle import permute, random_bits
-from recsys.errors import SettingError
+from recsys.errors import SettingError, require
 from recsys.seeding import derive_key
 
 
@@ -46,11 +46,12 @@ def stable_parts(hashes: np.ndarray, settings: DataSettings) -> np.ndarray:
 
 def split_by_time(
     parts: np.ndarray, settings: DataSettings, schema: Schema, log: Iterable[Parsed], scratch: Path
-) -> None:
+) -> list[str]:
+    """Returns notes for the user."""
     rows, cuts = len(parts), _cuts(settings)
     columns = pa.schema({"position": pa.int64(), "moment": pa.int64(), "owner": pa.string()})
     spilled = SpilledTable(scratch / "order.parquet", columns)
-    by_user = settings.split == "user_time"
+    by_user = settings.split != "time"
     start = 0
     for parsed in log:
         if start == rows:
@@ -64,17 +65,35 @@ def split_by_time(
         )
         start += size
     each = "PARTITION BY owner" if by_user else ""
+    part = "(place >= n * $1 // $2)::TINYINT + (place >= n * $3 // $4)::TINYINT"
+    values = [*cuts[0].as_integer_ratio(), *cuts[1].as_integer_ratio()]
+    if settings.split == "leave_one_out":
+        part = """CASE WHEN owner = '' OR n <= $1 + $2 THEN 0 WHEN place >= n - $2 THEN 2
+            ELSE (place >= n - $1 - $2)::TINYINT END"""
+        values = [int(share > 0) for share in settings.fractions()]
     sql = f"""
-        SELECT position,
-            (place >= n * $1 // $2)::TINYINT + (place >= n * $3 // $4)::TINYINT AS part
-        FROM (
-            SELECT position, row_number() OVER ({each} ORDER BY moment, position) - 1 AS place,
+        SELECT position, part, (place = 0 AND n < {_fewest_rows(settings)}) AS short
+        FROM (SELECT *, {part} AS part FROM (
+            SELECT position, owner,
+                row_number() OVER ({each} ORDER BY moment, position) - 1 AS place,
                 {f"count(*) OVER ({each})" if by_user else rows}::HUGEINT AS n
             FROM spilled
-        ) WHERE part > 0
+        )) WHERE part > 0 OR short
     """
-    for batch in spilled.query(sql, *cuts[0].as_integer_ratio(), *cuts[1].as_integer_ratio()):
+    short = 0
+    for batch in spilled.query(sql, *values):
         parts[batch["position"].to_numpy()] = batch["part"].to_numpy()
+        short += batch["short"].true_count
+    note = (
+        f"{short:,} users have fewer than {_fewest_rows(settings)} rows. Those all train, so the "
+        "metrics leave these users out."
+    )
+    return [note] if short and settings.split == "leave_one_out" else []
+
+
+def _fewest_rows(settings: DataSettings) -> int:
+    """That a user needs under leave-one-out: one for each part."""
+    return 1 + sum(share > 0 for share in settings.fractions())
 
 
 def count_parts(parts: np.ndarray, settings: DataSettings, rows: int) -> dict[str, int]:
@@ -88,6 +107,8 @@ def count_parts(parts: np.ndarray, settings: DataSettings, rows: int) -> dict[st
         ("test", "test", test),
     ):
         if not counts[part] and (share or part == "train"):
+            problem = f"no user has the {_fewest_rows(settings)} rows that it takes"
+            require(settings.split != "leave_one_out", "split", settings.split, problem)
             problem = (
                 f"with data.split={settings.split}, the {part} part gets none of the {rows:,} "
                 "rows. Give more data, or other fractions"

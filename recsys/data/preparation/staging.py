@@ -128,7 +128,7 @@ class Staged:
             parts[:] = mapped(self._scratch / _STABLE, np.dtype(np.int8))
         else:
             log = (parsed for parsed, _ in self.chunks("splitting"))
-            split_by_time(parts, settings, schema, log, self._scratch)
+            self.notes += split_by_time(parts, settings, schema, log, self._scratch)
 
     def _append(self, name: str, values: np.ndarray) -> None:
         with (self._scratch / name).open("ab") as file:

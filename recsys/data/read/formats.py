@@ -7,6 +7,7 @@ from recsys.data.read.delimited import DelimitedReader
 from recsys.data.read.json_lines import JsonLinesReader, is_json_lines
 from recsys.data.read.lines import TextFile
 from recsys.data.read.reader import Reader
+from recsys.data.read.sequences import SequencesReader, is_table
 from recsys.data.read.structured import LibfmReader, is_libfm, kin_of_libfm
 from recsys.data.read.typed import ParquetReader
 from recsys.data.settings import Reading
@@ -15,21 +16,35 @@ from recsys.errors import UserError
 _TELLING_LINES = 20
 
 
+def names_its_columns(path: Path, reading: Reading) -> bool:
+    """For a model that was trained on sequences: whether a file to score is a table instead."""
+    if _is_parquet(path):
+        return True
+    head = TextFile(path, reading.encoding).head()
+    return is_json_lines(head.lstrip()) or is_table(head)
+
+
+def _is_parquet(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return stream.read(4) == b"PAR1"
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}.") from None
+
+
 def open_file(
     path: Path, reading: Reading, known: Collection[str], optional: Collection[str]
 ) -> Reader | None:
     """None for an empty file. For `known` and `optional`, see `detect_layout`."""
-    try:
-        with path.open("rb") as stream:
-            if stream.read(4) == b"PAR1":
-                return ParquetReader(path)
-    except OSError as error:
-        raise UserError(f"{path} can't be read: {error.strerror}.") from None
+    if _is_parquet(path):
+        return ParquetReader(path)
     file = TextFile(path, reading.encoding)
     head = file.head()
     start = head.lstrip()
     if not start:
         return None
+    if reading.format == "sequences" and not is_json_lines(start):
+        return SequencesReader(file, head, reading)
     if reading.delimiter is None:
         if is_json_lines(start):
             return JsonLinesReader(file)

@@ -110,6 +110,9 @@ class TextReader(Reader):
     def share_read(self, rows: int) -> float:
         return self.file.share_read
 
+    def locate(self, lines: np.ndarray, row: int) -> str:
+        return f"{self.file.path}, line {lines[row]}"
+
 
 class LineReader(TextReader):
     """A format with one row on each line."""
@@ -126,7 +129,7 @@ class LineReader(TextReader):
             for i in range(len(cuts) - 1):
                 piece = block[cuts[i] : cuts[i + 1]]
                 table, lines = self._read(piece, first + i * most, names, malformed)
-                yield Chunk(table, partial(self._locate, lines))
+                yield Chunk(table, partial(self.locate, lines))
 
     def _read(
         self, block: bytes, first: int, names: list[str], malformed: Malformed
@@ -155,9 +158,6 @@ class LineReader(TextReader):
         blank = pa.nulls(len(lines), pa.string())
         columns = [_spread(cells, len(lines)) if cells else blank for cells in filled.values()]
         return pa.table(columns, names=names), np.array(lines, np.int64)
-
-    def _locate(self, lines: np.ndarray, row: int) -> str:
-        return f"{self.file.path}, line {lines[row]}"
 
 
 def _spread(cells: dict[int, Any], rows: int) -> pa.Array:

@@ -1,5 +1,6 @@
 """Files of any format, or a data frame, as one stream of chunks."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from recsys.data.read.files import Listing
 from recsys.data.read.formats import open_file
 from recsys.data.read.merging import Trial, merged
 from recsys.data.read.reader import Reader, Remarks, folded
+from recsys.data.read.sequences import FIRST_POSITIONS, SequencesReader
 from recsys.data.read.typed import FrameReader
 from recsys.data.settings import Reading
 from recsys.errors import UserError, suggest
@@ -59,13 +61,24 @@ class Source:
         reading: Reading,
         known: Collection[str] = (),
         optional: Collection[str] = (),
+        part: str = "train",
     ) -> "Source":
-        """`known` columns help to find headers. A file with none may lack the `optional` ones."""
+        """`known` columns help to find headers. A file with none may lack the `optional` ones.
+
+        Sequences come after those of the parts before `part`.
+        """
         readers: dict[Path, Reader] = {}
         for path in listing.files:
             if reader := open_file(path, reading, known, optional):
                 known = known if readers else (*known, *reader.names)
                 readers[path] = reader
+                if isinstance(reader, SequencesReader):
+                    reader.first_position = FIRST_POSITIONS[part]
+                elif reading.format:
+                    raise UserError(
+                        f"{path} is {reader.description}, but data.format=sequences reads lines of "
+                        "text. For a table with a row for each event, leave data.format out."
+                    )
         if not readers:
             raise UserError(f"{listing.files[0]} is empty.")
         return cls(readers, reading, listing.partitions)
@@ -143,7 +156,10 @@ class Source:
     ) -> Iterator[tuple[Chunk, bool]]:
         """Each chunk, and whether it is a whole file."""
         matched = {path: self._match(names, optional, path, remarks) for path in self._readers}
+        counts: Counter[str] = Counter()
         for done, (path, reader) in enumerate(self._readers.items()):
+            if isinstance(reader, SequencesReader):
+                reader.counts = counts
             bare = {
                 name: kind
                 for name, own in zip(names, matched[path], strict=True)

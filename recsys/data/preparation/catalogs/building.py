@@ -21,7 +21,10 @@ def describe_catalogs(
 ) -> Remembered | None:
     """Fill in what `fitted` knows of the users and items in its catalogs."""
     meetings = meetings_of(fitted, staged.chunks("sorting interactions"), scratch)
-    remembered = Remembered(earlier, fitted, meetings, scratch) if earlier else None
+    remembered = None
+    if earlier:
+        counts_anew = any(it.schema.reading.format for it in (earlier, fitted))
+        remembered = Remembered(earlier, fitted, meetings, scratch, counts_anew)
     fitted.events = sort_events(_all(meetings, remembered), len(fitted.catalogs["user"]), scratch)
     log = partial(staged.placed, "finding the latest values")
     before = remembered.before(earlier.latest) if earlier and remembered else {}

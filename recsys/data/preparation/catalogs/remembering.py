@@ -28,11 +28,20 @@ class Remembered:
     """Two events are one if their user, item and time are. Without times, the first two decide."""
 
     def __init__(
-        self, earlier: Transforms, fitted: Transforms, meetings: np.ndarray, scratch: Path
+        self,
+        earlier: Transforms,
+        fitted: Transforms,
+        meetings: np.ndarray,
+        scratch: Path,
+        counts_anew: bool = False,
     ) -> None:
-        """`meetings` are the later log's, and `fitted` has the catalogs that they refer to."""
+        """`meetings` are the later log's, and `fitted` has the catalogs that they refer to.
+
+        A log that `counts_anew` has positions for times, and follows all earlier events.
+        """
         self._earlier, self._fitted, self._new = earlier, fitted, meetings
-        self._timed = "time" in earlier.schema.roles and "time" in fitted.schema.roles
+        self._counts_anew = counts_anew
+        self._timed = not counts_anew and all("time" in it.schema.roles for it in (earlier, fitted))
         self.positions = {
             role: fitted.catalogs[role].index.find(earlier.catalogs[role].ids) for role in CATALOGS
         }
@@ -68,6 +77,8 @@ class Remembered:
         for piece in pieces(len(log.events)):
             moved = np.empty(piece.stop - piece.start, MEETING)
             moved[list(EVENT.names or ())] = log.events[piece]
+            if self._counts_anew:
+                moved["time"] = np.arange(piece.start, piece.stop) - len(log.events)
             moved["user"] = (
                 log.offsets.searchsorted(np.arange(piece.start, piece.stop), "right") - 1
             )
