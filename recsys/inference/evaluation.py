@@ -16,6 +16,7 @@ from recsys.data.load.loader import Loader
 from recsys.errors import UserError
 from recsys.inference.predicting import say_unseen
 from recsys.inference.trained import BATCH_SIZE, Trained, from_export
+from recsys.runs.record import BASELINE
 
 DatasetOf = Callable[[Path], Dataset]
 """The data set that a run trained on."""
@@ -99,11 +100,15 @@ def say_int8_cost(
 
 
 def figures(metrics: dict[str, float], digits: int = 4) -> str:
-    """Metrics on one line."""
-    return "  ".join(
-        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.{digits}f}"
-        for name, value in metrics.items()
-    )
+    """Metrics on one line, each with its baseline."""
+    shown: dict[str, str] = {}
+    for name, value in metrics.items():
+        text = f"{value:,}" if isinstance(value, int) else f"{value:.{digits}f}"
+        if (of := name.removeprefix(BASELINE)) in shown:
+            shown[of] += f" (popularity {text})"
+        else:
+            shown[name] = f"{name} {text}"
+    return "  ".join(shown.values())
 
 
 def _loaders(trained: Trained, dataset_of: DatasetOf) -> dict[str, Loader]:

@@ -68,6 +68,17 @@ def search(
         yield BestItems(torch.tensor(mine, device=device), best, scores, left_out)
 
 
+def most_popular(found: BestItems, items: int) -> Tensor:
+    """In place of `found.items`, the first unseen ones: the catalog runs by falling count."""
+    (rows, seen), (users, k) = found.left_out.contiguous(), found.items.shape
+    # The pairs are sorted, so this many unseen items stand before each seen one.
+    unseen = seen - (torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows))
+    skipped = rows.new_zeros(users, k + 1)
+    skipped.index_put_((rows, unseen.clamp(max=k)), torch.ones_like(rows), accumulate=True)
+    popular = torch.arange(k, device=rows.device) + skipped.cumsum(1)[:, :k]
+    return popular.masked_fill(popular >= items, -1)
+
+
 def _item_vectors(module: nn.Module, items: Items, device: torch.device) -> Tensor:
     catalog, ranks = torch.empty(0, device=device), comm.world_size()
     # Batches of one shape on any number of ranks, so that they meet the same kernels.

@@ -17,6 +17,7 @@ from recsys.config import overrides as arguments
 from recsys.errors import UserError
 from recsys.run.training import RUNS, train_config
 from recsys.runs.folder import new_run_dir
+from recsys.runs.record import BASELINE
 from recsys.runs.report import write_report
 
 Trial = tuple[dict[str, str], dict[str, Any]]
@@ -60,7 +61,8 @@ def _headline(summary: dict[str, Any]) -> list[str]:
 
 def compare(results: Sequence[Trial]) -> str:
     """A row for each run. The test figures are shown, but choose by the validation ones."""
-    shown = [name for _, summary in results for name in _headline(summary)] + ["logloss"]
+    shown = [name for _, summary in results for name in _headline(summary)]
+    shown += [*(BASELINE + name for name in shown), "logloss"]
     metrics = [
         (part, name)
         for part in ("valid", "test")

@@ -12,6 +12,8 @@ from recsys.storage import Format
 
 FORMAT = Format(1)
 JOURNAL = "metrics.jsonl"
+BASELINE = "popularity_"
+"""Before a metric's name: the same for ranking by popularity."""
 
 
 @dataclass(frozen=True)

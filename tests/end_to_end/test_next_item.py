@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import recsys
+from recsys.inference.evaluation import figures
 from recsys.run.scoring import export
 from recsys.run.training import open_trainer
 from tests.ranks import run_ranks
@@ -15,6 +16,11 @@ def _train_and_export(settings, folder):
         summary = trainer.fit()
     export(folder / "run", folder / "export", device="cpu")
     return summary
+
+
+def test_a_printed_figure_has_its_baseline_beside_it():
+    metrics = {"recall@5": 0.5, "users": 1200, "popularity_recall@5": 0.25}
+    assert figures(metrics, digits=2) == "recall@5 0.50 (popularity 0.25)  users 1,200"
 
 
 def test_recall_and_ndcg_equal_the_papers_figures_from_the_raw_lines(tmp_path):

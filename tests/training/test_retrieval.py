@@ -88,6 +88,12 @@ def plain_lists(grid, past):
 
 
 def plain_metrics(grid, past, held_out):
+    popular = plain_figures(grid.assign(score=0), past, held_out)
+    baseline = {f"popularity_{name}": value for name, value in popular.items() if "@" in name}
+    return plain_figures(grid, past, held_out) | baseline
+
+
+def plain_figures(grid, past, held_out):
     lists, liked = plain_lists(grid, past), held_out[held_out.liked == 1]
     by_user = []
     for user, its in liked[liked.user.isin(lists)].groupby("user"):

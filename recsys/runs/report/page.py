@@ -11,7 +11,7 @@ import jinja2
 import yaml
 
 from recsys.errors import UserError
-from recsys.runs.record import RunRecord, flatten
+from recsys.runs.record import BASELINE, RunRecord, flatten
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
 from recsys.storage import write_whole, writing
 
@@ -102,9 +102,13 @@ def _learning_charts(runs: Sequence[_Run]) -> Iterator[Chart]:
     yield Chart("Training loss", _lines(runs, "train", "loss"))
     watched = [run.record.summary.get("watched") for run in runs]
     seen = [name for run in runs for line in run.record.lines for name in line.get("valid", ())]
+    baselines = {BASELINE + name for name in seen}
     for name in dict.fromkeys(watched + seen):
-        if name and name.rpartition("/")[2] not in _COUNTS:
-            yield Chart(f"Validation {name}", _lines(runs, "valid", name, starred=True))
+        if name and name.rpartition("/")[2] not in _COUNTS and name not in baselines:
+            lines = _lines(runs, "valid", name, starred=True)
+            steps, values = runs[0].record.series("valid", BASELINE + name)
+            lines += [Line("popularity", GREY, steps, values)] if steps else []
+            yield Chart(f"Validation {name}", lines)
 
 
 def _score_charts(runs: Sequence[_Run]) -> Iterator[Chart]:

@@ -16,7 +16,8 @@ from recsys.errors import UserError
 from recsys.inference.evaluation import Evaluation
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
-from recsys.models.retrieval import search
+from recsys.models.retrieval import most_popular, search
+from recsys.runs.record import BASELINE
 
 if TYPE_CHECKING:
     from recsys.data.encode.encoder import Encoder
@@ -81,7 +82,7 @@ class Retrieval:
                 keys = user * len(items) + item
                 return (pairs[torch.searchsorted(pairs, keys)] == keys) & (item >= 0)
 
-            metric = RetrievalMetrics(self.top_k).to(device)
+            metric, baseline = (RetrievalMetrics(self.top_k).to(device) for _ in range(2))
             chosen = wanted.nonzero()[:, 0].cpu().numpy()
             for found in search(module, users, chosen, items, max(self.top_k), device):
                 # A repeat of a seen item is never offered, so it is not asked for either.
@@ -89,7 +90,10 @@ class Retrieval:
                 repeats = rows[is_held_out(found.users[rows], seen_items)]
                 new = wanted[found.users] - repeats.bincount(minlength=len(found.users))
                 metric.update(is_held_out(found.users.unsqueeze(1), found.items), new)
+                popular = most_popular(found, len(items))
+                baseline.update(is_held_out(found.users.unsqueeze(1), popular), new)
         metrics, watched = metric.compute(), f"recall@{self.top_k[0]}"
+        metrics |= {BASELINE + name: it for name, it in baseline.compute().items() if "@" in name}
         if not metrics["users"]:
             raise UserError(
                 f"In the {part} data, no user whom the run knows meets an item that is new to them."
