@@ -40,6 +40,25 @@ def test_each_kind_of_wait_is_counted_once():
     assert counts == dict.fromkeys(WAIT, 1) | dict.fromkeys(DO_NOT_WAIT, 0)
 
 
+def _wait_for_events():
+    x, events = torch.ones(1, device="cuda"), [torch.cuda.Event() for _ in range(4)]
+    for event in events:
+        x += 1
+        event.record()
+    with counting_waits() as waits:
+        events[1].synchronize()
+        events[0].synchronize()
+        reached = [event.query() for event in events]
+        x.item()
+        x += 1
+        events[3].synchronize()
+    return reached, waits.total()
+
+
+def test_an_event_has_happened_only_once_a_wait_has_passed_it():
+    assert run_on_pretend_gpus(1, _wait_for_events) == [([True, True, False, False], 2)]
+
+
 def _refusals():
     x = torch.ones(2, device="cuda")
     with pytest.raises(RuntimeError, match="same device"):
