@@ -1,0 +1,61 @@
+"""Copies between the host and a GPU that don't make the host wait."""
+
+import torch
+from torch import Tensor
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """`values`, which are on the host, on `device`."""
+    if device.type != "cuda":
+        return values.to(device)
+    return values.pin_memory().to(device, non_blocking=True)
+
+
+def wait_for(device: torch.device) -> None:
+    """One wait, after which every `Download` begun so far has arrived."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+class Download:
+    """A GPU's tensor on its way to the host."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._copy = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
+        self._copy.copy_(values, non_blocking=True)
+        self._arrival = torch.cuda.Event()
+        self._arrival.record(torch.cuda.current_stream(values.device))
+
+    def result(self) -> Tensor:
+        """Costs nothing if the host has since waited for the GPU, and one wait otherwise."""
+        if not self._arrival.query():
+            self._arrival.synchronize()
+        return self._copy
+
+
+class Staging:
+    """Moves rows between a GPU and arrays in RAM or on disk, through pinned buffers.
+
+    Written rows are stored when the arrays are next read, by when they have long arrived.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._unstored: list[tuple[Tensor, Tensor, Download]] = []
+
+    def take(self, array: Tensor, rows: Tensor) -> Tensor:
+        self.flush()
+        pinned = torch.empty(len(rows), *array.shape[1:], dtype=array.dtype, pin_memory=True)
+        torch.index_select(array, 0, rows, out=pinned)
+        return pinned.to(self._device, non_blocking=True)
+
+    def put(self, array: Tensor, rows: Tensor, values: Tensor) -> None:
+        self._unstored.append((array, rows, Download(values)))
+
+    def flush(self) -> None:
+        for array, rows, values in self._unstored:
+            array.index_copy_(0, rows, values.result())
+        self.discard()
+
+    def discard(self) -> None:
+        self._unstored.clear()
