@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from recsys.kernels.simd import RULE_SIGNATURE, inline
+from recsys.kernels.simd import inline
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
@@ -163,17 +163,12 @@ def take_ticket(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def call_rule(
-    _: Any, function: Any, w: Any, g: Any, a: Any, b: Any, vectors: Any, constants: Any
-) -> Any:
-    """Call a compiled `Kernel.function`; all but `vectors` are addresses."""
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of int64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kinds = [context.get_value_type(kind) for kind in RULE_SIGNATURE.args]
-        target = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), kinds).as_pointer())
-        pairs = zip(args[1:], kinds, strict=True)
-        builder.call(
-            target, [x if kind == _I64 else builder.inttoptr(x, kind) for x, kind in pairs]
-        )
+        kind = ir.FunctionType(ir.VoidType(), [_I64] * len(arguments))
+        target = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(target, cgutils.unpack_tuple(builder, args[1]))
 
-    return types.void(*[types.int64] * 7), generate
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate

@@ -39,10 +39,6 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.lanes))
 
 
-_ROW = types.CPointer(Vector(LANES))
-RULE_SIGNATURE = types.void(_ROW, _ROW, _ROW, _ROW, types.int64, types.CPointer(types.float32))
-
-
 @functools.cache
 def compiled(function: Callable[..., None], signature: Any) -> Any:
     """`function` as a C function (see its `.address`), compiled once and cached on disk."""
@@ -59,7 +55,7 @@ def compiled(function: Callable[..., None], signature: Any) -> Any:
         return numba.cfunc(signature, error_model="numpy")(function)
 
 
-def _as_vector(context: Any, builder: Any, value: Any, kind: Any, lanes: int) -> Any:
+def as_vector(context: Any, builder: Any, value: Any, kind: Any, lanes: int) -> Any:
     if isinstance(kind, Vector):
         return value
     empty = ir.Constant(ir.VectorType(_FLOAT, lanes), ir.Undefined)
@@ -76,7 +72,7 @@ def _define_operator(instruction: str, *operators: Any) -> None:
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             pairs = zip(args, signature.args, strict=True)
-            a, b = (_as_vector(context, builder, *pair, result.lanes) for pair in pairs)
+            a, b = (as_vector(context, builder, *pair, result.lanes) for pair in pairs)
             return getattr(builder, instruction)(a, b, flags=["contract"])
 
         return result(left, right), generate
@@ -101,7 +97,7 @@ def _mask(lanes: Sequence[int]) -> Any:
     return ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
 
 
-def _call_llvm(builder: Any, name: str, *args: Any) -> Any:
+def call_llvm(builder: Any, name: str, *args: Any) -> Any:
     kind = args[0].type
     suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
     declaration = ir.FunctionType(kind, [kind] * len(args))
@@ -118,35 +114,22 @@ def zeros(_: Any, lanes: Any) -> Any:
     return Vector(lanes.literal_value)(lanes), lambda *_: zero
 
 
-@intrinsic
-def sqrt(_: Any, x: Any) -> Any:
-    """Of a vector or a float32."""
-    return x(x), lambda context, builder, signature, args: _call_llvm(builder, "sqrt", *args)
-
-
-@intrinsic
-def clamp(_: Any, x: Any, limit: Any) -> Any:
-    """Each lane of `x` brought within plus and minus the scalar `limit`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        high = _as_vector(context, builder, args[1], limit, x.lanes)
-        capped = _call_llvm(builder, "minnum", args[0], high)
-        return _call_llvm(builder, "maxnum", capped, builder.fneg(high))
-
-    return x(x, limit), generate
+def folded(builder: Any, vector: Any, join: Callable[[Any, Any], Any]) -> Any:
+    """A vector's lanes joined into one number, in a fixed order."""
+    lanes = vector.type.count
+    while lanes > 1:
+        lanes //= 2
+        masks = _mask(range(lanes)), _mask(range(lanes, 2 * lanes))
+        vector = join(*(builder.shuffle_vector(vector, vector, mask) for mask in masks))
+    return builder.extract_element(vector, _INT32(0))
 
 
 @intrinsic
 def total(_: Any, x: Any) -> Any:
-    """The sum of a vector's lanes, added in a fixed order."""
+    """The sum of a vector's lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, lanes = args[0], x.lanes
-        while lanes > 1:
-            lanes //= 2
-            masks = _mask(range(lanes)), _mask(range(lanes, 2 * lanes))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, mask) for mask in masks))
-        return builder.extract_element(value, _INT32(0))
+        return folded(builder, args[0], builder.fadd)
 
     return types.float32(x), generate
 
@@ -223,21 +206,3 @@ def lowest_bit(_: Any, bits: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(1))
 
     return types.int64(types.int64), generate
-
-
-@intrinsic
-def scalar(_: Any, state: Any) -> Any:
-    """A state with one value a row, as a pointer to that float: use `scalar(v)[0]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], _FLOAT.as_pointer())
-
-    return types.CPointer(types.float32)(state), generate
-
-
-@inline
-def sum_of_squares(row: Any, vectors: int) -> Any:
-    squares = zeros(LANES)
-    for j in range(vectors):
-        squares += row[j] * row[j]
-    return total(squares)

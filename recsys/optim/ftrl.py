@@ -1,22 +1,15 @@
 """Follow the regularised leader."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
-from recsys.kernels import simd
-from recsys.optim.rule import (
-    CompiledRule,
-    Kernel,
-    States,
-    require_not_negative,
-    require_positive,
-)
+from recsys.optim.rule import Rule, States, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
-class Ftrl(CompiledRule):
+class Ftrl(Rule):
     """FTRL-Proximal (McMahan et al., 2013, algorithm 1, with their alpha as `lr`).
 
     `z += g - (sqrt(n+g*g)-sqrt(n))/lr*w; n += g*g`, then `w = 0` where `abs(z) <= l1` and
@@ -48,18 +41,3 @@ class Ftrl(CompiledRule):
         n += g * g
         z += g - (n.sqrt() - old_root) / lr * w
         w.copy_((z.clamp(-self.l1, self.l1) - z) / ((self.beta + n.sqrt()) / lr + self.l2))
-
-    def kernel(self, lr: float, step: int, width: int) -> Kernel:
-        return Kernel(_update_row, (lr, self.beta, self.l1, self.l2))
-
-
-def _update_row(w: Any, g: Any, z: Any, n: Any, vectors: int, k: Any) -> None:
-    lr, beta, l1, l2 = k[0], k[1], k[2], k[3]
-    if lr == 0:
-        return
-    for j in range(vectors):
-        old_root = simd.sqrt(n[j])
-        n[j] += g[j] * g[j]
-        root = simd.sqrt(n[j])
-        z[j] += g[j] - (root - old_root) / lr * w[j]
-        w[j] = (simd.clamp(z[j], l1) - z[j]) / ((beta + root) / lr + l2)

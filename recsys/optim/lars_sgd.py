@@ -1,24 +1,16 @@
 """SGD with momentum and a rate adapted to each row."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from recsys.kernels import simd
-from recsys.optim.rule import (
-    CompiledRule,
-    Kernel,
-    States,
-    require_fraction,
-    require_not_negative,
-    require_positive,
-)
+from recsys.optim.rule import Rule, States, require_fraction, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
-class LarsSGD(CompiledRule):
+class LarsSGD(Rule):
     """LARS (You, Gitman and Ginsburg, 2017), with each row as a layer.
 
     `r = lr*eta*norm(w)/(norm(g)+weight_decay*norm(w)); m = momentum*m + r*(g+weight_decay*w);
@@ -48,17 +40,3 @@ class LarsSGD(CompiledRule):
         rate = lr * torch.where((w_norm > 0) & (g_norm > 0), trust, 1)
         state["m"].mul_(self.momentum).add_(rate * (g + self.weight_decay * w))
         w -= state["m"]
-
-    def kernel(self, lr: float, step: int, width: int) -> Kernel:
-        return Kernel(_update_row, (lr, self.momentum, self.eta, self.weight_decay))
-
-
-def _update_row(w: Any, g: Any, m: Any, _: Any, n: int, k: Any) -> None:
-    rate, momentum, eta, decay = k[0], k[1], k[2], k[3]
-    w_norm = simd.sqrt(simd.sum_of_squares(w, n))
-    g_norm = simd.sqrt(simd.sum_of_squares(g, n))
-    if w_norm > 0 and g_norm > 0:
-        rate *= eta * w_norm / (g_norm + decay * w_norm)
-    for j in range(n):
-        m[j] = momentum * m[j] + rate * (g[j] + decay * w[j])
-        w[j] -= m[j]

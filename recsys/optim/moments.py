@@ -1,23 +1,16 @@
 """The step that Adam, LAMB and their partly rowwise forms share."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from recsys.kernels import simd
-from recsys.optim.rule import (
-    CompiledRule,
-    Kernel,
-    require_fraction,
-    require_not_negative,
-    require_positive,
-)
+from recsys.optim.rule import Rule, require_fraction, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
-class MomentRule(CompiledRule):
+class MomentRule(Rule):
     """Moves along `u = (m/(1-beta1^t)) / (sqrt(v/(1-beta2^t)) + eps) + weight_decay*w`.
 
     `m = beta1*m + (1-beta1)*g` and `v = beta2*v + (1-beta2)*g*g`, with `mean(g*g)` where `v` has
@@ -55,34 +48,3 @@ class MomentRule(CompiledRule):
             w_norm, u_norm = w.norm(dim=1, keepdim=True), u.norm(dim=1, keepdim=True)
             u *= torch.where((w_norm > 0) & (u_norm > 0), w_norm / u_norm, 1)
         w -= lr * u
-
-    def kernel(self, lr: float, step: int, width: int) -> Kernel:
-        b1, b2 = self.beta1, self.beta2
-        averages = (b1, 1 - b1, 1 / (1 - b1**step), b2, 1 - b2, 1 / (1 - b2**step))
-        per_column = 1 / width if self.states["v"] == "row" else 0
-        rest = (lr, self.eps, self.weight_decay, per_column, self.trust_ratio)
-        return Kernel(_update_row, averages + rest)
-
-
-def _update_row(w: Any, g: Any, m: Any, v: Any, n: int, k: Any) -> None:
-    keep_m, new_m, unbias_m, keep_v, new_v, unbias_v = k[0], k[1], k[2], k[3], k[4], k[5]
-    lr, eps, decay, per_column, trust_ratio = k[6], k[7], k[8], k[9], k[10]
-    u = g
-    if per_column != 0:
-        one = simd.scalar(v)
-        one[0] = keep_v * one[0] + new_v * simd.sum_of_squares(g, n) * per_column
-        scale = unbias_m / (simd.sqrt(one[0] * unbias_v) + eps)
-        for j in range(n):
-            m[j] = keep_m * m[j] + new_m * g[j]
-            u[j] = scale * m[j] + decay * w[j]
-    else:
-        for j in range(n):
-            m[j] = keep_m * m[j] + new_m * g[j]
-            v[j] = keep_v * v[j] + new_v * g[j] * g[j]
-            u[j] = unbias_m * m[j] / (simd.sqrt(v[j] * unbias_v) + eps) + decay * w[j]
-    if trust_ratio != 0:
-        w_squares, u_squares = simd.sum_of_squares(w, n), simd.sum_of_squares(u, n)
-        if w_squares > 0 and u_squares > 0:
-            lr *= simd.sqrt(w_squares) / simd.sqrt(u_squares)
-    for j in range(n):
-        w[j] -= lr * u[j]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -40,8 +40,8 @@ class Stored:
 class Rule:
     """Updates the rows of a table that a step looked up.
 
-    A rule of your own sets `states` and implements `update`; it is then sharded, placed and saved
-    like the built-in ones, and runs on the `portable` backend.
+    A rule of your own sets `states` and implements `update`; it is then compiled, sharded, placed
+    and saved like the built-in ones. One that can't be compiled runs on the `portable` backend.
     """
 
     lr: float = 0.01
@@ -79,32 +79,6 @@ class Rule:
     @property
     def name(self) -> str:
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A built-in rule's update of one row, for the `cpu` backend.
-
-    `function(w, g, a, b, n, k)` gets the row, its gradient and its first two states as `n` vectors
-    each (padded with zeros), and `constants` as float32 in `k`. It may overwrite `g`.
-    """
-
-    function: Callable[..., None]
-    constants: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class CompiledRule(Rule):
-    """A rule that has a `Kernel` beside its `update`."""
-
-    def kernel(self, lr: float, step: int, width: int) -> Kernel:
-        raise NotImplementedError
-
-
-def is_compiled(rule: Rule) -> bool:
-    """False also for a subclass that changes `update` and would inherit a kernel that differs."""
-    owner = next(cls for cls in type(rule).__mro__ if "update" in vars(cls))
-    return isinstance(rule, CompiledRule) and "kernel" in vars(owner)
 
 
 def require_not_negative(rule: Rule, *keys: str) -> None:

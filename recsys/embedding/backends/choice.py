@@ -8,7 +8,7 @@ from recsys import optim
 from recsys.embedding.options import MANAGED
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
-from recsys.optim.rule import is_compiled
+from recsys.optim.tracing import trace
 
 _FBGEMM_ON_CPU = (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.EnsembleRowwiseAdagrad)
 _FBGEMM_DIVIDES_BY_NORMS = (optim.Lamb, optim.PartialRowwiseLamb, optim.LarsSGD)
@@ -55,8 +55,8 @@ def _obstacle(backend: str, spec: ShardSpec) -> str:
         return "only fbgemm has unified memory" if managed else ""
     if spec.device_type != "cpu":
         return f"this rank's device is {spec.device_type}"
-    if rule is not None and not is_compiled(rule):
-        return f"{rule.name} has no compiled kernel"
+    if rule is not None and isinstance(reason := trace(rule, spec.shape[1]), str):
+        return reason
     return "the shard has 2^31 rows or more" if spec.shape[0] >= 2**31 else ""
 
 

@@ -15,7 +15,7 @@ from recsys.embedding.backends.cpu.grouping import (
 )
 from recsys.embedding.backends.cpu.job import array_at, job_at, shard_at
 from recsys.kernels.memory import (
-    call_rule,
+    call,
     floats,
     int16s,
     int32s,
@@ -34,9 +34,10 @@ _USES_AHEAD = 16
 _ROWS_AHEAD = 8
 
 
-def scratch_size(capacity: int, width: int) -> int:
-    """Bytes for one thread: three lists of uses, the sort's counts, and four padded rows."""
-    return -(-(24 * (capacity + 8) + COUNTS_SIZE + 16 * (width + LANES)) // 4096) * 4096
+def scratch_size(capacity: int, width: int, rows: int) -> int:
+    """Bytes for one thread: three lists of uses, the sort's counts, and `rows` padded rows."""
+    lists = 24 * (capacity + 8) + COUNTS_SIZE
+    return -(-(lists + rows * (4 * (width + LANES) + 8)) // 4096) * 4096
 
 
 @inline
@@ -71,9 +72,9 @@ def _sum_gradient(source: Any, low: int, high: int, g: int, width: int) -> None:
 
 
 @inline
-def _stage(array: Any, row: int, copy: int, vectors: int) -> None:
+def _stage(array: Any, row: int, copy: int) -> None:
     """Copy a row as float32, padded with zeros to whole vectors."""
-    store(copy + 4 * LANES * (vectors - 1), zeros(LANES))
+    store(copy + 4 * LANES * ((array.values - 1) // LANES), zeros(LANES))
     source, size, whole = (
         array.address + row * array.values * array.size,
         array.size,
@@ -101,44 +102,44 @@ def _unstage(array: Any, row: int, copy: int) -> None:
 
 
 @inline
-def _rows_of(array: Any) -> tuple[int, int]:
-    return array.address, array.values * array.size
+def _bring_up_to_date(shard: Any, row: int, ahead: int, w: int, ema: int) -> None:
+    stamps = shard.stamps
+    prefetch(stamps + 2 * ahead)
+    if int16s(stamps)[row] != shard.stamp:
+        catch_up(shard, int16s(stamps)[row], w, ema)
+        int16s(stamps)[row] = shard.stamp
 
 
 @inline
 def _update_rows(shard: Any, source: Any, runs: Any, distinct: int, g: int) -> None:
-    arrays, width = shard.arrays, shard.width
-    vectors = (width + LANES - 1) // LANES
-    padded = 4 * LANES * vectors
-    w, w_pitch = _rows_of(array_at(arrays, 0))
-    a, a_pitch = _rows_of(array_at(arrays, 1))
-    b, b_pitch = _rows_of(array_at(arrays, 2))
+    """Behind the gradient lie the rule's spare rows, a copy of each array's row, and their list."""
+    arrays, count, width = shard.arrays, shard.array_count, shard.width
+    padded = (width + LANES - 1) // LANES * 4 * LANES
+    copies = g + (1 + shard.spares) * padded
+    listed = copies + count * padded
+    for k in range(count):
+        int64s(listed)[k] = copies + k * padded
+    store(g + padded - 4 * LANES, zeros(LANES))
     direct, stamps, rule, constants = shard.direct, shard.stamps, shard.rule, shard.constants
+    addresses = shard.addresses if direct else listed
+    w, ema = int64s(addresses)[0], int64s(addresses)[shard.ema]
     low = np.int64(0)
     for run in range(distinct):
-        ahead = runs[run + _ROWS_AHEAD] >> 32
-        prefetch_row(w, w_pitch, ahead)
-        prefetch_row(a, a_pitch, ahead)
-        if not (stamps and direct):  # Else the lookup has caught the rows up, and `ema` can rest.
-            prefetch_row(b, b_pitch, ahead)
-        row, high = runs[run] >> 32, runs[run] & LOW_HALF
-        if direct:
-            this_w, this_a, this_b = w + row * w_pitch, a + row * a_pitch, b + row * b_pitch
-        else:
-            this_w, this_a, this_b = g + padded, g + 2 * padded, g + 3 * padded
-            store(g + padded - 4 * LANES, zeros(LANES))
-            for k in range(3):
-                _stage(array_at(arrays, k), row, g + (k + 1) * padded, vectors)
-        _sum_gradient(source, low, high, g, width)
-        if stamps:
-            prefetch(stamps + 2 * ahead)
-            if int16s(stamps)[row] != shard.stamp:
-                catch_up(shard, int16s(stamps)[row], this_w, this_b)
-                int16s(stamps)[row] = shard.stamp
-        call_rule(rule, this_w, g, this_a, this_b, vectors, constants)
+        row, high, ahead = runs[run] >> 32, runs[run] & LOW_HALF, runs[run + _ROWS_AHEAD] >> 32
         if not direct:
-            for k in range(3):
-                _unstage(array_at(arrays, k), row, g + (k + 1) * padded)
+            for k in range(count):
+                array = array_at(arrays, k)
+                prefetch_row(array.address, array.values * array.size, ahead)
+                _stage(array, row, copies + k * padded)
+        _sum_gradient(source, low, high, g, width)
+        at = row * direct
+        if stamps:
+            _bring_up_to_date(shard, row, ahead, w + at * padded, ema + at * padded)
+        call(rule, (addresses, at, ahead * direct, g, width, constants))
+        if not direct:
+            for k in range(count):
+                if array_at(arrays, k).changes:
+                    _unstage(array_at(arrays, k), row, copies + k * padded)
         low = high
 
 

@@ -47,7 +47,7 @@ def catch_up_in_place(shard: Any, ids: Any, low: int, high: int, last: int) -> N
 
     Doing this on the way to the lookup means that `ema` leaves memory once a step, not twice.
     """
-    w, ema = array_at(shard.arrays, 0).address, array_at(shard.arrays, 2).address
+    w, ema = array_at(shard.arrays, 0).address, array_at(shard.arrays, shard.ema).address
     stamps, current, pitch = shard.stamps, shard.stamp, 4 * shard.width
     for i in range(low, high):
         prefetch(stamps + 2 * ids[min(i + 3 * _AHEAD, last)])

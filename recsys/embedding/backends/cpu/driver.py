@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.embedding.backends.backend import Backend, Site
+from recsys.embedding.backends.backend import Site
 from recsys.embedding.backends.cpu import backward, forward
 from recsys.embedding.backends.cpu.buffers import Buffers
 from recsys.embedding.backends.cpu.job import ARRAY, JOB, SHARD
+from recsys.embedding.backends.traced import Constants, TracedBackend, array_names, slow_weights
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
 from recsys.kernels import simd
+from recsys.kernels.rules.for_numba import row_kernel
 from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
-from recsys.optim.backlog import SLOW
-from recsys.optim.rule import CompiledRule
 
 _IDS_PER_THREAD = 1024
 """Below this, waking a thread costs more than it saves."""
@@ -26,7 +26,7 @@ _STREAM_ABOVE = 8 << 20
 Portion = tuple[int, int, int]
 
 
-class CpuBackend(Backend):
+class CpuBackend(TracedBackend):
     def __init__(
         self, specs: Sequence[ShardSpec], feature_counts: Sequence[int], pooled: bool, site: Site
     ) -> None:
@@ -35,8 +35,11 @@ class CpuBackend(Backend):
         self._scratch = torch.empty(0, dtype=torch.uint8)
         self._features = np.array([self.shard_of_feature, self.columns[:-1]], np.int64)
         self._records = np.zeros(len(specs), SHARD)
-        self._arrays = np.zeros((len(specs), 3), ARRAY)
-        self._constants = np.zeros((len(specs), 16), np.float32)
+        most = max(len(array_names(spec)) for spec in specs)
+        self._arrays = np.zeros((len(specs), most), ARRAY)
+        self._addresses = np.zeros((len(specs), most), np.int64)
+        slots = max((len(program.nodes) for program in self.programs if program), default=0)
+        self._numbers = np.zeros((len(specs), slots), np.float32)
         self._rounded: list[tuple[int, int, str]] = []
         self._whole_lines = all(shard.cols % 16 == 0 for shard in self.shards)
         self._ensembles = [i for i, shard in enumerate(self.shards) if shard.timeline]
@@ -45,8 +48,9 @@ class CpuBackend(Backend):
 
     def _describe(self, index: int) -> None:
         shard, record = self.shards[index], self._records[index]
-        declared = {name: array.declared for name, array in shard.spec.arrays().items()}
-        names = [name for name in declared if not declared[name].is_bookkeeping]
+        names, program = array_names(shard.spec), self.programs[index]
+        record["ema"], record["ema_is_zero"] = slow, _ = slow_weights(shard.spec)
+        changed = {*(program.written if program else ()), *((0, slow) if slow else ())}
         for k, name in enumerate(names):
             array = shard.arrays[name]
             values, first, across = (
@@ -62,18 +66,20 @@ class CpuBackend(Backend):
                 0,
                 first,
                 across,
+                k in changed,
             )
+            self._addresses[index, k] = array.data_ptr()
             if array.dtype == torch.bfloat16:
                 self._rounded.append((index, k, name))
         all_float32 = all(shard.arrays[name].dtype == torch.float32 for name in names)
         record["rows"], record["width"] = shard.rows, shard.cols
-        record["arrays"] = self._arrays[index].ctypes.data
+        record["arrays"], record["array_count"] = self._arrays[index].ctypes.data, len(names)
+        record["addresses"] = self._addresses[index].ctypes.data
         record["direct"] = all_float32 and shard.cols % simd.LANES == 0
         record["first_feature"], record["stop_feature"] = self.first_features[index : index + 2]
-        record["constants"] = self._constants[index].ctypes.data
+        record["constants"] = self._numbers[index].ctypes.data
         if shard.timeline:
             record["stamps"] = shard.stamps.data_ptr()
-            record["ema_is_zero"] = declared[SLOW].stays_zero
 
     def forward(self, bags: Bags, training: bool) -> Tensor:
         size, threads = bags.batch_size, self._threads(bags)
@@ -87,14 +93,15 @@ class CpuBackend(Backend):
         self._run(forward.look_up, tasks, bags, out, training, streams=streams)
         return out
 
-    def update(self, bags: Bags, grad: Tensor) -> None:
+    def update_with_kernels(self, bags: Bags, grad: Tensor, constants: Constants) -> None:
         if grad.stride(1) != 1:
             grad = grad.contiguous()
         if len(grad) * grad.stride(0) >= 2**32 or len(bags.ids) >= 2**31:
             raise UserError("The batch is too large for backend=cpu. Lower trainer.batch_size.")
         threads = self._threads(bags)
         bounds = [bags.starts[f] for f in self.first_features]
-        counts = {i: bounds[i + 1] - bounds[i] for i in self._prepare_rules()}
+        self._prepare_rules(constants)
+        counts = {i: bounds[i + 1] - bounds[i] for i in constants}
         share = sum(counts.values()) / threads
         tasks = []
         for index in sorted(counts, key=lambda i: -counts[i] * self.shards[i].cols):
@@ -104,25 +111,22 @@ class CpuBackend(Backend):
                 parts *= 2
             tasks += [(index, part, parts) for part in range(parts) if counts[index]]
         capacity = max(counts.values(), default=0)
-        size = backward.scratch_size(capacity, max(shard.cols for shard in self.shards))
+        rows = 1 + int(self._records["spares"].max()) + self._arrays.shape[1]
+        size = backward.scratch_size(capacity, max(shard.cols for shard in self.shards), rows)
         if len(self._scratch) < threads * size:
             self._scratch = torch.empty(threads * size * 5 // 4, dtype=torch.uint8)
         scratch = {"scratch": self._scratch.data_ptr(), "scratch_size": size, "capacity": capacity}
         self._run(backward.update, tasks, bags, grad, True, **scratch)
 
-    def _prepare_rules(self) -> list[int]:
-        """Set this step's constants, and return the shards that are not frozen."""
-        trained, rules = [], self._records["rule"]
-        for index, shard in enumerate(self.shards):
-            if isinstance(shard.rule, CompiledRule):
-                kernel = shard.rule.kernel(float(shard.hyper["lr"]), shard.step + 1, shard.cols)
-                self._constants[index, : len(kernel.constants)] = kernel.constants
-                if not rules[index]:
-                    rules[index] = simd.compiled(kernel.function, simd.RULE_SIGNATURE).address
-                trained.append(index)
+    def _prepare_rules(self, constants: Constants) -> None:
+        rules = self._records["rule"]
+        for index, numbers in constants.items():
+            self._numbers[index, : len(numbers)] = numbers
+            if not rules[index]:
+                kernel = row_kernel(self.programs[index])
+                rules[index], self._records["spares"][index] = kernel.address, kernel.spares
         for index, k, name in self._rounded:
             self._arrays["key"][index, k] = self.shards[index].rounding_key(name)
-        return trained
 
     def _threads(self, bags: Bags) -> int:
         return max(1, min(torch.get_num_threads(), len(bags.ids) // _IDS_PER_THREAD))

@@ -53,7 +53,7 @@ def _plain_sum(total: Any, table: int, pitch: int, ids: Any, low: int, high: int
 @inline
 def _any_sum(total: Any, job: Any, shard: Any, column: int, low: int, high: int) -> Any:
     """As `_plain_sum`, with weighted ids, bf16, and the ensemble's rows caught up on the way."""
-    weight, ema = array_at(shard.arrays, 0), array_at(shard.arrays, 2)
+    weight, ema = array_at(shard.arrays, 0), array_at(shard.arrays, shard.ema)
     ids, last, width, stamps = int64s(job.ids), job.id_count - 1, shard.width, shard.stamps
     for i in range(low, high):
         here, ahead = ids[i], ids[min(i + _AHEAD, last)]

@@ -6,24 +6,29 @@ from recsys.kernels.memory import record_in
 from recsys.kernels.threads import record
 
 ARRAY = record(
-    "address",  # 0 where the rule has no such state
+    "address",
     "values",  # in each row
     "size",  # bytes in each value: 4, or 2 for bf16
     "key",  # of this step's stochastic rounding
     "first_position",  # of the shard's first value, in the whole array
     "row_positions",  # values in each row of the whole array
+    "changes",  # 1 if the rule or an event writes it
 )
 
 SHARD = record(
     "rows",
     "width",
-    "arrays",  # three ARRAY records: the weights and two states
+    "arrays",  # ARRAY records: the weights, and then the states
+    "array_count",
+    "addresses",  # of the arrays, as the rule's kernel takes them
     "direct",  # 1 if they are float32 and whole vectors wide, so the rule can work in place
     "first_feature",
     "stop_feature",
     "rule",
+    "spares",  # rows that the rule's kernel needs behind the gradient
     "constants",
-    "stamps",  # 0 without an ensemble; with one, the second state is `ema`
+    "stamps",  # 0 without an ensemble
+    "ema",  # which of the arrays that is
     "matrices",
     "stamp",
     "ema_is_zero",  # 1 under `scaling`, which lets the kernels leave it alone

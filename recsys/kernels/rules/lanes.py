@@ -1,0 +1,110 @@
+"""A program's primitives for Numba. Each takes vectors, float32 numbers or a mixture."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from recsys.kernels.simd import LANES, Vector, as_vector, call_llvm, folded
+
+Build = Callable[..., Any]
+"""Makes the instructions, from a builder and operands of one type."""
+
+
+def _typed(build: Build, *kinds: Any) -> Any:
+    result = next((kind for kind in kinds if isinstance(kind, Vector)), types.float32)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if isinstance(result, Vector):
+            pairs = zip(args, kinds, strict=True)
+            args = [as_vector(context, builder, *pair, result.lanes) for pair in pairs]
+        return build(builder, *args)
+
+    return result(*kinds), generate
+
+
+def _unary(build: Build) -> Any:
+    return intrinsic(lambda _, x: _typed(build, x))
+
+
+def _binary(build: Build) -> Any:
+    return intrinsic(lambda _, x, y: _typed(build, x, y))
+
+
+def _arithmetic(instruction: str) -> Any:
+    return _binary(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=["contract"]))
+
+
+def _function(name: str) -> Any:
+    return _unary(lambda builder, x: call_llvm(builder, name, x))
+
+
+def _comparison(sign: str) -> Any:
+    def build(builder: Any, x: Any, y: Any) -> Any:
+        compare = builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered
+        return builder.uitofp(compare(sign, x, y), x.type)
+
+    return _binary(build)
+
+
+def _extreme(sign: str) -> Build:
+    """NaN on either side gives NaN, as in torch."""
+
+    def build(builder: Any, x: Any, y: Any) -> Any:
+        unless_y_is_nan = builder.select(builder.fcmp_ordered(sign, y, x), y, x)
+        return builder.select(builder.fcmp_unordered("uno", y, y), y, unless_y_is_nan)
+
+    return build
+
+
+def _where(builder: Any, truth: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_unordered("!=", truth, ir.Constant(x.type, None)), x, y)
+
+
+@intrinsic
+def first_lanes(_: Any, count: Any) -> Any:
+    """A vector that is true in its first `count` lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        limit = as_vector(context, builder, args[0], types.int64, LANES)
+        places = ir.Constant(limit.type, [float(lane) for lane in range(LANES)])
+        return builder.uitofp(builder.fcmp_ordered("<", places, limit), limit.type)
+
+    return Vector(LANES)(types.int64), generate
+
+
+@intrinsic
+def spread(_: Any, x: Any) -> Any:
+    """A number in every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return as_vector(context, builder, args[0], x, LANES)
+
+    return Vector(LANES)(x), generate
+
+
+@intrinsic
+def largest(_: Any, x: Any) -> Any:
+    """Of a vector's lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return folded(builder, args[0], lambda a, b: _extreme(">")(builder, a, b))
+
+    return types.float32(x), generate
+
+
+PRIMITIVES = {
+    **{name: _arithmetic(f"f{name}") for name in ("add", "sub", "mul", "div")},
+    **{name: _function(name) for name in ("sqrt", "exp", "log", "floor")},
+    "lt": _comparison("<"),
+    "le": _comparison("<="),
+    "eq": _comparison("=="),
+    "ne": _comparison("!="),
+    "maximum": _binary(_extreme(">")),
+    "minimum": _binary(_extreme("<")),
+    "abs": _function("fabs"),
+    "neg": _unary(lambda builder, x: builder.fneg(x)),
+    "where": intrinsic(lambda _, truth, x, y: _typed(_where, truth, x, y)),
+}

@@ -1,0 +1,140 @@
+"""Whether kernels can stand in for a rule's `update`, and their numbers for each step.
+
+A rule is recorded again at every step, with that step's `lr`. So the kernels get their numbers from
+the rule's own Python, and a step that does something new is noticed.
+"""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from recsys.kernels.rules.program import Program, Untraceable
+from recsys.kernels.rules.python_state import reachable_state
+from recsys.kernels.rules.stand_in import record
+from recsys.optim.rule import Rule
+
+_OTHER_STEPS = (2, 3, 10, 1000, 10**6)
+_OTHER_FACTORS = (0.0, 1e-6, 0.1)
+
+_traced: dict[tuple[Any, ...], Program | str] = {}
+
+
+def identity(rule: Rule) -> tuple[type, str]:
+    """Equal for traceable rules that do the same. It can be hashed even if a setting is a list."""
+    return type(rule), repr(vars(rule))
+
+
+def trace(rule: Rule, width: int) -> Program | str:
+    """The rule's program, or why no program would be faithful to it."""
+    key = *identity(rule), width
+    if key not in _traced:
+        try:
+            with torch.random.fork_rng([]), torch.device("cpu"):
+                _traced[key] = _checked_program(rule, width)
+        except Untraceable as reason:
+            _traced[key] = f"{rule.name} {reason}"
+        except Exception as error:  # The user's code. A real fault shows again at the first step.
+            _traced[key] = f"{rule.name} fails when it is recorded ({error!r})"
+    return _traced[key]
+
+
+def recording(rule: Rule, width: int, lr: Any, step: Any) -> tuple[Program, list[float]]:
+    return record(rule.update, rule.states, width, lr, step)
+
+
+def _checked_program(original: Rule, width: int) -> Program:
+    if name := reachable_state(original, "update", constants=("states",)):
+        raise Untraceable(f"may keep Python state (it uses {name})")
+    rule, lr = copy.deepcopy(original), original.lr or 1.0
+    before = identity(rule)
+    program, constants = recording(rule, width, lr, 1)
+    again = recording(rule, width, lr, 1)
+    if identity(rule) != before or repr(again) != repr((program, constants)):
+        raise Untraceable("keeps Python state, or draws random numbers")
+    if _probe(rule, width, lr, _Step(1)) is _BranchesOnStep or any(
+        _probe(rule, width, lr, step) not in (program, None) for step in _OTHER_STEPS
+    ):
+        raise Untraceable("branches on the step")
+    for factor in _OTHER_FACTORS:
+        # A step that changes nothing needs no kernel.
+        if (other := _probe(rule, width, lr * factor, 1)) not in (program, None) and other.written:
+            raise Untraceable("branches on the learning rate")
+    _compare(rule, width, lr)
+    return program
+
+
+def _probe(rule: Rule, width: int, lr: float, step: Any) -> Any:
+    """None if the rule fails on values that its run may never reach."""
+    try:
+        return recording(rule, width, lr, step)[0]
+    except _BranchesOnStep:
+        return _BranchesOnStep
+    except (ArithmeticError, ValueError, RuntimeError, Untraceable):
+        return None
+
+
+def _compare(rule: Rule, width: int, lr: float) -> None:
+    """A stand-in is no tensor, so check that the rule treats the two alike."""
+    generator = torch.Generator().manual_seed(0)
+    w, *gradients = torch.randn(4, 5, width, generator=generator, dtype=torch.float32)
+    state = {n: w.new_zeros(5, 1 if kind == "row" else width) for n, kind in rule.states.items()}
+    for step, g in enumerate(gradients, 1):
+        program, constants = recording(rule, width, lr, step)
+        ours = [x.clone() for x in program.run([w, *state.values()], g, constants)]
+        rule.update(w, g, state, lr, step)
+        state = {name: state[name].reshape(5, -1).float() for name in rule.states}
+        for mine, theirs in zip(ours, [w, *state.values()], strict=True):
+            scale = float(theirs.nan_to_num(0, 0, 0).abs().max())
+            if not torch.allclose(mine, theirs, rtol=1e-4, atol=1e-5 * scale, equal_nan=True):
+                raise Untraceable("gives other results on tensors than when it is recorded")
+
+
+class _BranchesOnStep(Exception):
+    pass
+
+
+def _carrying(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    def plain(x: Any) -> Any:
+        return x.number if isinstance(x, _Step) else x
+
+    def result(x: Any, y: Any) -> Any:
+        value = operation(plain(x), plain(y))
+        return _Step(value) if isinstance(value, int | float) else value
+
+    return result, lambda y, x: result(x, y)
+
+
+class _Step:
+    """The step or a number computed from it, which objects to being decided on."""
+
+    def __init__(self, number: float) -> None:
+        self.number = number
+
+    __add__, __radd__ = _carrying(operator.add)
+    __sub__, __rsub__ = _carrying(operator.sub)
+    __mul__, __rmul__ = _carrying(operator.mul)
+    __truediv__, __rtruediv__ = _carrying(operator.truediv)
+    __floordiv__, __rfloordiv__ = _carrying(operator.floordiv)
+    __mod__, __rmod__ = _carrying(operator.mod)
+    __pow__, __rpow__ = _carrying(operator.pow)
+    __and__, __rand__ = _carrying(operator.and_)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __float__(self) -> float:
+        return float(self.number)
+
+    def __int__(self) -> int:
+        return int(self.number)
+
+    def _decide(self, other: Any = 0) -> Any:
+        if not isinstance(other, int | float | _Step):
+            return NotImplemented
+        raise _BranchesOnStep
+
+    __bool__ = __index__ = __hash__ = _decide
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _decide
