@@ -41,4 +41,4 @@ def _own_rule():
 def test_the_example_of_a_users_own_rule_shards():
     moves, backends = run_ranks(2, _own_rule)[0]
     assert torch.equal(moves, torch.tensor([0, 0.5]))
-    assert backends == {"portable"}
+    assert backends == {"cpu"}

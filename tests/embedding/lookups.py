@@ -12,8 +12,9 @@ from recsys.embedding.spec import ShardSpec
 from tests.oracle import OracleTable, pool
 
 ON_GPU = pytest.mark.gpu
+KERNEL_BACKENDS = [("cpu", "cpu")]
 FULL_BACKENDS = [
-    ("cpu", "cpu"),
+    *KERNEL_BACKENDS,
     ("portable", "cpu"),
     pytest.param(("portable", "cuda"), marks=ON_GPU),
 ]

@@ -63,7 +63,6 @@ REFUSED = [
     ),
     ("sharding", _BY_COLUMN, "optimizer", [r for r in _RULES if not _RULES[r].elementwise]),
     ("sharding", ["table_row_wise", "table_column_wise", "grid"], "model", ["din"]),
-    ("backend", ["cpu"], "optimizer", ["custom"]),
     ("backend", ["fbgemm"], "optimizer", [r for r in _RULES if r not in _FBGEMM_ON_A_CPU]),
     ("backend", ["fbgemm"], "dtype", ["bf16"]),
     ("backend", ["fbgemm"], "placement", ["disk", "disk_state"]),

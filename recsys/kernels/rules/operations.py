@@ -62,7 +62,7 @@ def power(x: Any, exponent: Any) -> Any:
         return (apply("log", x) * p).exp()
     if abs(p) > _LARGEST_WHOLE_POWER:
         raise Untraceable(f"raises a tensor to a whole power above {_LARGEST_WHOLE_POWER}")
-    product = reduce(partial(apply, "mul"), [x] * int(abs(p))) if p else filled(x, 1)
+    product: Any = reduce(partial(apply, "mul"), [x] * int(abs(p))) if p else filled(x, 1)
     return 1 / product if p < 0 else product.clone()
 
 
