@@ -12,6 +12,7 @@ from recsys.embedding.backends.building import build_backends
 from recsys.embedding.bags import Bags
 from recsys.embedding.shard import Shard
 from recsys.embedding.spec import ShardSpec
+from recsys.embedding.transfer import wait_for
 from recsys.errors import UserError
 
 Exchange = Callable[[Backend, Bags, Tensor], tuple[Bags, Tensor]]
@@ -22,7 +23,8 @@ Exchange = Callable[[Backend, Bags, Tensor], tuple[Bags, Tensor]]
 class Measurement:
     shard: Shard
     touched_rows: int
-    squared_update: float
+    squared_update: Tensor
+    """A scalar on the device, so that all tables can be read in one wait."""
 
 
 class Lookup:
@@ -65,13 +67,18 @@ class Lookup:
         """Drop the arrays, and with them any files."""
         self.backends = []
         for shard in self.shards:
-            shard.arrays.clear()
+            shard.close()
 
     def _forward(self, parts: list[Bags], training: bool) -> Tensor:
+        work = list(zip(self.backends, parts, strict=True))
         with torch.autocast(self._anchor.device.type, enabled=False):
-            outputs = [
-                b.forward(bags, training) for b, bags in zip(self.backends, parts, strict=True)
-            ]
+            if training and (self.measure_next_step or self._exchange is not None):
+                for backend, bags in work:
+                    backend.touched(bags).start_search()
+            needs_host = [backend.prepare(bags, training) for backend, bags in work]
+            if any(needs_host):
+                wait_for(self._anchor.device)
+            outputs = [backend.forward(bags, training) for backend, bags in work]
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=int(self.pooled))
 
     def _backward(self, parts: list[Bags], grad: Tensor, step: int) -> None:
@@ -85,18 +92,35 @@ class Lookup:
             for b, p in zip(self.backends, parts, strict=True)
         ]
         grads = grad.float().split(sizes, dim=int(self.pooled))
-        measurements = []
-        for backend, bags, part in zip(self.backends, parts, grads, strict=True):
-            if self._exchange is not None:
-                bags, part = self._exchange(backend, bags, part)
-            if self.measure_next_step:
-                measurements += _measured_update(backend, bags, part)
-            else:
-                backend.update(bags, part)
-        if self.measure_next_step:
-            self.measurements, self.measure_next_step = measurements, False
+        for backend, bags in zip(self.backends, parts, strict=True):
+            backend.check(bags)
+        work = list(zip(self.backends, parts, grads, strict=True))
+        if self._exchange is not None:
+            work = [(backend, *self._exchange(backend, bags, part)) for backend, bags, part in work]
+        before = self._touched_weights(work) if self.measure_next_step else None
+        for backend, bags, part in work:
+            backend.update(bags, part)
+        if before is not None:
+            after = self._touched_weights(work)
+            self.measurements = [
+                Measurement(shard, len(old), (new - old).square().sum())
+                for shard, old, new in zip(self.shards, before, after, strict=True)
+            ]
+            self.measure_next_step = False
         for shard in self.shards:
             shard.finish_step()
+
+    def _touched_weights(self, work: list[tuple[Backend, Bags, Tensor]]) -> list[Tensor]:
+        for backend, bags, _ in work:
+            backend.touched(bags).start_search()
+        if any(shard.reads_from_host for shard in self.shards):
+            wait_for(self._anchor.device)  # Queued work may still be writing the host's rows.
+        weights = []
+        for backend, bags, _ in work:
+            for index, shard in enumerate(backend.shards):
+                rows, _ = backend.touched(bags).distinct(index)
+                weights.append(shard.gather(rows, ["weight"], shard.backlog(True))["weight"])
+        return weights
 
 
 class _FusedUpdate(torch.autograd.Function):
@@ -111,21 +135,3 @@ class _FusedUpdate(torch.autograd.Function):
         with torch.autocast(grad.device.type, enabled=False):
             ctx.lookup._backward(ctx.parts, grad, ctx.step)
         return None, None, None
-
-
-def _measured_update(backend: Backend, bags: Bags, grad: Tensor) -> list[Measurement]:
-    def touched_weights() -> list[Tensor]:
-        backend.shards[0].flush()
-        return [
-            shard.gather(backend.touched_rows(index, bags)[0], ["weight"], shard.backlog(True))[
-                "weight"
-            ]
-            for index, shard in enumerate(backend.shards)
-        ]
-
-    before = touched_weights()
-    backend.update(bags, grad)
-    return [
-        Measurement(shard, len(old), float((new - old).square().sum()))
-        for shard, old, new in zip(backend.shards, before, touched_weights(), strict=True)
-    ]

@@ -1,6 +1,8 @@
 """A shard's arrays, and reading and writing their rows with tensor operations."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,12 +11,38 @@ from recsys import seeding
 from recsys.embedding.init.plain import Uniform
 from recsys.embedding.init.policy import blocks
 from recsys.embedding.spec import ShardSpec
+from recsys.embedding.transfer import Staging, upload
 from recsys.optim.backlog import SLOW, STAMP, Backlog
 
-LocalRows = Tensor | slice
-"""Local rows: distinct int64 indices, or a range."""
-
 _VALUES_PER_SWEEP = 1 << 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Local rows as int64. One that repeats must be given equal values."""
+
+    on_device: Tensor
+    on_host: Tensor | None = None
+    """The same rows, which saves a wait where a GPU's shard has arrays on the host."""
+
+    def __len__(self) -> int:
+        return len(self.on_device)
+
+    def beside(self, array: Tensor) -> Tensor:
+        if array.is_cpu and self.on_host is not None:
+            return self.on_host
+        return self.on_device.to(array.device)
+
+
+LocalRows = Rows | slice
+
+
+class RowCache(Protocol):
+    """Reaches single rows of the weights, whether a backend's cache holds them or not."""
+
+    def take(self, rows: Tensor) -> Tensor: ...
+
+    def put(self, rows: Tensor, values: Tensor) -> None: ...
 
 
 class Shard:
@@ -34,10 +62,15 @@ class Shard:
         """Completed training steps."""
         self.hyper: dict[str, float] = {"lr": spec.options.optimizer.lr}
         """Serves as the table's parameter group, so that a scheduler's change is never late."""
-        self.lazy = True
-        """False where the backend needs every row caught up at all times."""
-        self.flush: Callable[[], None] = lambda: None
-        """Call before using `arrays` directly: a backend's cache may hold newer rows."""
+        self.cache: RowCache | None = None
+        self.staged = {
+            name for name, array in arrays.items() if array.is_cpu and device.type == "cuda"
+        }
+        """The arrays that are on the host while the arithmetic is on a GPU."""
+        self._staging = Staging(device)
+        self._matrices: tuple[Backlog, Tensor] | None = None
+        self.flush: Callable[[], None] = self._staging.flush
+        """Call before using `arrays` directly: newer rows may be in a cache, or on their way."""
         self.invalidate: Callable[[], None] = lambda: None
         """Call after writing into `arrays` directly."""
 
@@ -46,6 +79,12 @@ class Shard:
         (self.spec.options.init or Uniform()).fill(weight, self.spec.region, self.seed)
         self._start_from_weights()
         self.invalidate()
+
+    def close(self) -> None:
+        self.cache = None
+        self.flush = self.invalidate = lambda: None
+        self._staging.discard()
+        self.arrays.clear()
 
     def snapshot(self, name: str) -> Tensor:
         """A whole array as evaluation sees it: itself, or a copy where rows have events to see."""
@@ -80,6 +119,17 @@ class Shard:
         """Of a shard that has a timeline."""
         return self.arrays[STAMP]
 
+    @property
+    def reads_from_host(self) -> bool:
+        """Whether looking rows up needs a staged array."""
+        return not self.staged.isdisjoint(("weight", SLOW, STAMP) if self.timeline else ("weight",))
+
+    def matrices(self, backlog: Backlog) -> Tensor:
+        """The backlog's matrices on the device, which they reach once for each event."""
+        if self._matrices is None or self._matrices[0] is not backlog:
+            self._matrices = backlog, upload(torch.from_numpy(backlog.matrices), self.device)
+        return self._matrices[1]
+
     def backlog(self, training: bool = False) -> Backlog | None:
         """As the step under way sees it, or as evaluation does."""
         if self.timeline is None:
@@ -99,7 +149,7 @@ class Shard:
             return {name: self._take(name, rows) for name in names}
         w, ema = self._take("weight", rows), self._take(SLOW, rows)
         stamps = self._take(STAMP, rows)[:, 0].long()
-        a, b, c, d = torch.from_numpy(backlog.matrices).to(self.device)[stamps].split(1, dim=1)
+        a, b, c, d = self.matrices(backlog)[stamps].split(1, dim=1)
         pairs = {"weight": (a, b), SLOW: (c, d)}
         return {
             name: pairs[name][0] * w + pairs[name][1] * ema
@@ -121,9 +171,13 @@ class Shard:
             if array.dtype == torch.bfloat16:
                 positions = self._positions(rows, per_row=array.dim() == 1)
                 value = round_to_bf16(value, self.rounding_key(name, purpose), positions)
-            array[_on(rows, array)] = value.reshape(-1, *array.shape[1:]).to(array.device)
-        if backlog is not None:
-            self.stamps[_on(rows, self.stamps)] = backlog.stamp
+            self._put(name, rows, value.reshape(-1, *array.shape[1:]))
+        if backlog is None:
+            return
+        if isinstance(rows, slice):
+            self.stamps[rows].fill_(backlog.stamp)
+        else:
+            self.stamps.index_fill_(0, rows.beside(self.stamps), backlog.stamp)
 
     def catch_up(self, rows: LocalRows, backlog: Backlog) -> None:
         self.scatter(rows, self.gather(rows, ["weight", SLOW], backlog), backlog, "catch up")
@@ -142,12 +196,6 @@ class Shard:
             self.stamps.zero_()
         self.step += 1
 
-    def loaded(self) -> None:
-        """Call after writing values and stamps from elsewhere into `arrays`."""
-        self.invalidate()
-        if not self.lazy and (backlog := self.backlog()) is not None:
-            self.sweep(backlog)
-
     def start_at(self, step: int) -> None:
         """Set the step, and declare the stored values of all rows up to date."""
         self.step = step
@@ -161,27 +209,34 @@ class Shard:
         array = self.arrays[name]
         if isinstance(rows, slice):
             taken = array[rows].to(self.device, torch.float32, copy=True)
-        elif array.is_cpu and self.device.type == "cuda":
-            pinned = torch.empty(len(rows), *array.shape[1:], dtype=array.dtype, pin_memory=True)
-            torch.index_select(array, 0, rows.cpu(), out=pinned)
-            taken = pinned.to(self.device, non_blocking=True).float()
+        elif name in self.staged:
+            taken = self._staging.take(array, rows.beside(array)).float()
+        elif name == "weight" and self.cache is not None:
+            taken = self.cache.take(rows.on_device)
         else:
-            taken = array.index_select(0, rows).float()
+            taken = array.index_select(0, rows.on_device).float()
         return taken if taken.dim() == 2 else taken[:, None]
+
+    def _put(self, name: str, rows: LocalRows, values: Tensor) -> None:
+        array = self.arrays[name]
+        if isinstance(rows, slice):
+            array[rows] = values
+        elif name in self.staged:
+            self._staging.put(array, rows.beside(array), values)
+        elif name == "weight" and self.cache is not None:
+            self.cache.put(rows.on_device, values)
+        else:
+            array[rows.on_device] = values
 
     def _positions(self, rows: LocalRows, per_row: bool) -> Tensor:
         """Each value's place in the whole array, which keys its rounding."""
         if isinstance(rows, slice):
-            rows = torch.arange(rows.start, rows.stop, device=self.device)
-        global_rows = rows[:, None] + self.row_start
+            rows = Rows(torch.arange(rows.start, rows.stop, device=self.device))
+        global_rows = rows.on_device[:, None] + self.row_start
         if per_row:
             return global_rows
         cols = torch.arange(self.cols, device=self.device) + self.col_start
         return global_rows * self.spec.region.table_shape[1] + cols
-
-
-def _on(rows: LocalRows, array: Tensor) -> LocalRows:
-    return rows if isinstance(rows, slice) else rows.to(array.device)
 
 
 def round_to_bf16(values: Tensor, key: int, positions: Tensor) -> Tensor:

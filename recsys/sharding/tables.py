@@ -95,11 +95,18 @@ class ShardedTables:
 
         The norm is that of the rule's own change, without the ensemble's. All ranks must call.
         """
-        mine = [
-            (m.shard.table, m.touched_rows if m.shard.col_start == 0 else 0, m.squared_update)
+        measurements = [
+            measurement
             for route in self._routes
             if route.lookup and (comm.rank() == 0 or not route.replicated)
-            for m in route.lookup.measurements
+            for measurement in route.lookup.measurements
+        ]
+        updates = [m.squared_update for m in measurements]
+        mine = [
+            (m.shard.table, m.touched_rows if m.shard.col_start == 0 else 0, squared)
+            for m, squared in zip(
+                measurements, torch.stack(updates).tolist() if updates else [], strict=True
+            )
         ]
         rows, squares = dict.fromkeys(self._tables, 0.0), dict.fromkeys(self._tables, 0.0)
         for measured in comm.gather_objects(mine):
@@ -135,8 +142,6 @@ class ShardedTables:
     def loaded(self) -> None:
         for shard in self.shards:
             shard.invalidate()
-        for shard in self.shards:
-            shard.loaded()
 
     def dense_parameters(self) -> dict[str, nn.Parameter]:
         return dict(self._model.named_parameters())

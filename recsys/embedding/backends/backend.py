@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from recsys.embedding.allocation import allocate
+from recsys.embedding.backends.touched import Touched, find_touched
+from recsys.embedding.backends.touched import out_of_range as out_of_range
 from recsys.embedding.bags import Bags
 from recsys.embedding.shard import Shard
 from recsys.embedding.spec import ShardSpec
-from recsys.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,14 @@ class Backend(ABC):
             Shard(spec, arrays, site.device, site.seed)
             for spec, arrays in zip(specs, self._allocate(specs, site), strict=True)
         ]
+        self._touched: tuple[Bags, Touched] | None = None
+
+    def prepare(self, bags: Bags, training: bool) -> bool:
+        """Start sending the host what it needs to know. True if `forward` can't do without it."""
+        return False
+
+    def check(self, bags: Bags) -> None:  # noqa: B027
+        """Raise if `forward` let an id that is out of range pass, so as not to wait for a GPU."""
 
     @abstractmethod
     def forward(self, bags: Bags, training: bool) -> Tensor:
@@ -70,16 +79,17 @@ class Backend(ABC):
     def features_of(self, index: int) -> range:
         return range(self.first_features[index], self.first_features[index + 1])
 
+    def touched(self, bags: Bags) -> Touched:
+        """Kept for the latest bags, so that backward finds what forward began."""
+        if self._touched is None or self._touched[0] is not bags:
+            bounds = [bags.starts[f] for f in self.first_features]
+            self._touched = bags, find_touched(self.shards, bags.ids, bounds)
+        return self._touched[1]
+
     def touched_rows(self, index: int, bags: Bags) -> tuple[Tensor, Tensor]:
         """Shard `index`'s distinct rows in order, and each id's position among them."""
-        features, shard = self.features_of(index), self.shards[index]
-        ids = bags.ids[bags.starts[features.start] : bags.starts[features.stop]]
-        rows, positions = ids.unique(return_inverse=True)
-        if len(rows):
-            for row in rows[[0, -1]].tolist():
-                if not 0 <= row < shard.rows:
-                    raise out_of_range(shard.table, row, shard.rows)
-        return rows, positions
+        rows, positions = self.touched(bags).distinct(index)
+        return rows.on_device, positions
 
     def summed_gradients(self, index: int, bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
         """Shard `index`'s distinct rows, and each one's gradient summed over all its uses."""
@@ -103,9 +113,9 @@ class Backend(ABC):
 
     def forward_with_tensors(self, bags: Bags, training: bool) -> Tensor:
         """`forward` from tensor operations alone. Only distinct rows cross to the device."""
-        outputs = []
+        outputs, touched = [], self.touched(bags)
         for index, shard in enumerate(self.shards):
-            rows, positions = self.touched_rows(index, bags)
+            rows, positions = touched.to_read(index)
             vectors = shard.gather(rows, ["weight"], shard.backlog(training))["weight"]
             if not self.pooled:
                 outputs.append(vectors[positions])
@@ -122,15 +132,18 @@ class Backend(ABC):
                         include_last_offset=True,
                     )
                 )
+        if not training:
+            touched.check()
         return torch.cat(outputs, dim=1 if self.pooled else 0)
+
+    def prepare_to_read(self, bags: Bags) -> bool:
+        """`prepare` for a `forward` that reads rows with tensor operations."""
+        needed = any(shard.reads_from_host for shard in self.shards)
+        if needed:
+            self.touched(bags).start_search()
+        return needed
 
     def _by_feature(self, index: int, bags: Bags, positions: Tensor) -> list[tuple[int, Tensor]]:
         features = self.features_of(index)
         sizes = [bags.starts[f + 1] - bags.starts[f] for f in features]
         return list(zip(features, positions.split(sizes), strict=True))
-
-
-def out_of_range(table: str, row: int, rows: int) -> UserError:
-    return UserError(
-        f"The id {row} is out of range for table {table}: it must be from 0 to {rows - 1}."
-    )

@@ -1,6 +1,9 @@
 """The `fbgemm` backend: FBGEMM's table-batched kernels, with our ensemble around them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -18,8 +21,10 @@ from torch import Tensor
 from recsys import optim
 from recsys.embedding.allocation import allocate
 from recsys.embedding.backends.backend import Backend, Site
+from recsys.embedding.backends.fbgemm_cache import CachedWeights
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
+from recsys.embedding.transfer import upload
 from recsys.optim.moments import MomentRule
 
 _MOMENT_RULES = {
@@ -89,12 +94,21 @@ class FbgemmBackend(Backend):
         self, specs: Sequence[ShardSpec], feature_counts: Sequence[int], pooled: bool, site: Site
     ) -> None:
         super().__init__(specs, feature_counts, pooled, site)
-        self._cached = specs[0].arrays()["weight"].place == "managed_cached"
         self._pending: tuple[Bags, float, Tensor] | None = None
-        if self._cached:
-            for shard in self.shards:
-                shard.lazy = False
-                shard.flush, shard.invalidate = self._module.flush, self._module.reset_cache_states
+        self._caught_up: Bags | None = None
+        if specs[0].arrays()["weight"].place == "managed_cached":
+            for feature, shard in zip(self.first_features, self.shards, strict=False):
+                shard.cache = CachedWeights(self._module, feature, shard.arrays["weight"])
+                shard.flush = partial(self._flush, shard.flush)
+                shard.invalidate = self._empty_cache
+
+    def _flush(self, staged_rows: Callable[[], None]) -> None:
+        staged_rows()
+        self._module.flush()
+
+    def _empty_cache(self) -> None:
+        self._module.reset_cache_states()
+        self._pending = None  # Its backward would write to the slots that its rows had.
 
     def _allocate(self, specs: Sequence[ShardSpec], site: Site) -> list[dict[str, Tensor]]:
         arguments = module_arguments(specs, self.shard_of_feature, self.pooled)
@@ -118,17 +132,29 @@ class FbgemmBackend(Backend):
             allocated.append(arrays)
         return allocated
 
+    def prepare(self, bags: Bags, training: bool) -> bool:
+        return self.shards[0].timeline is not None and self.prepare_to_read(bags)
+
+    def check(self, bags: Bags) -> None:
+        if self.shards[0].timeline is not None:
+            self.touched(bags).check()
+
     def forward(self, bags: Bags, training: bool) -> Tensor:
         if training and self.shards[0].rule is not None:
+            self._caught_up = None
+            self._catch_up(bags)
             return self._start_step(bags, self._rates()[0]).detach()
-        if self.shards[0].timeline is not None and not self._cached:
+        if self.shards[0].timeline is not None:
             # FBGEMM would need the rows caught up in place, which evaluation must not do.
             return self.forward_with_tensors(bags, training)
+        self._pending = None  # This may evict its rows from the cache.
         return self._call(bags)
 
     def update(self, bags: Bags, grad: Tensor) -> None:
         if self.shards[0].rule is None:
             return
+        self.check(bags)
+        self._catch_up(bags)
         rates = self._rates()
         for lr in dict.fromkeys(rates):
             mine, my_grad = bags, grad
@@ -147,21 +173,31 @@ class FbgemmBackend(Backend):
 
     def _only(self, chosen: list[bool], bags: Bags, grad: Tensor) -> tuple[Bags, Tensor]:
         """The other shards' bags emptied: a scheduler may give each table a rate of its own."""
-        features = torch.tensor([chosen[s] for s in self.shard_of_feature], device=self.device)
-        lengths = bags.offsets.diff().view(len(features), -1)
-        keep = features.repeat_interleave(lengths.sum(1))
-        weights = None if bags.weights is None else bags.weights[keep]
-        kept = Bags.from_lengths(bags.ids[keep], lengths * features[:, None], weights)
-        return kept, grad if self.pooled else grad[keep]
+        keep = [chosen[s] for s in self.shard_of_feature]
+        sizes = [stop - start for start, stop in pairwise(bags.starts)]
+
+        def of_chosen(values: Tensor) -> Tensor:
+            parts = zip(values.split(sizes), keep, strict=True)
+            return torch.cat([part for part, kept in parts if kept])
+
+        lengths = bags.offsets.diff().view(len(keep), -1) * upload(
+            torch.tensor(keep)[:, None], self.device
+        )
+        only = Bags(
+            of_chosen(bags.ids),
+            torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0)),
+            [0, *accumulate(size * kept for size, kept in zip(sizes, keep, strict=True))],
+            None if bags.weights is None else of_chosen(bags.weights),
+        )
+        return only, grad if self.pooled else of_chosen(grad)
 
     def _start_step(self, bags: Bags, lr: float) -> Tensor:
-        self._catch_up(bags)
         self._module.set_learning_rate(lr)
         # FBGEMM's own count of steps advances on evaluation too, and is lost on a restart.
         self._module.iter_cpu.fill_(self.shards[0].step)
         self._module.iter.fill_(self.shards[0].step)
         with torch.enable_grad():
-            output = self._call(bags)
+            output = self._call(self._checked(bags))
         self._pending = bags, lr, output
         return output
 
@@ -172,15 +208,16 @@ class FbgemmBackend(Backend):
             )
         return self._module(bags.ids, bags.offsets, bags.weights if self.pooled else None)
 
+    def _checked(self, bags: Bags) -> Bags:
+        """Where we check the ids ourselves, FBGEMM must not end the process over a bad one."""
+        return replace(bags, ids=self.touched(bags).ids) if self._caught_up is bags else bags
+
     def _catch_up(self, bags: Bags) -> None:
-        timeline, step = self.shards[0].timeline, self.shards[0].step + 1
-        if timeline is None:
+        if self.shards[0].timeline is None or self._caught_up is bags:
             return
+        touched = self.touched(bags)
         for index, shard in enumerate(self.shards):
             backlog = shard.backlog(training=True)
             assert backlog is not None
-            if not self._cached:
-                shard.catch_up(self.touched_rows(index, bags)[0], backlog)
-            elif timeline.has_event(step):
-                # We can't reach single rows behind the cache, so all of them stay up to date.
-                shard.sweep(backlog)
+            shard.catch_up(touched.to_read(index)[0], backlog)
+        self._caught_up = bags

@@ -7,16 +7,26 @@ from recsys.embedding.bags import Bags
 
 
 class PortableBackend(Backend):
+    def prepare(self, bags: Bags, training: bool) -> bool:
+        if training and any(shard.rule for shard in self.shards):
+            self.touched(bags).start_search()
+        return self.prepare_to_read(bags)
+
+    def check(self, bags: Bags) -> None:
+        self.touched(bags).check()
+
     def forward(self, bags: Bags, training: bool) -> Tensor:
         return self.forward_with_tensors(bags, training)
 
     def update(self, bags: Bags, grad: Tensor) -> None:
+        self.check(bags)
         for index, shard in enumerate(self.shards):
             if shard.rule is None:
                 continue
-            rows, g = self.summed_gradients(index, bags, grad)
+            rows, _ = self.touched(bags).distinct(index)
             if len(rows) == 0:
                 continue
+            _, g = self.summed_gradients(index, bags, grad)
             backlog = shard.backlog(training=True)
             state = shard.gather(rows, ["weight", *shard.rule.states], backlog)
             w = state.pop("weight")

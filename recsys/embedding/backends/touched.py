@@ -1,0 +1,129 @@
+"""The rows that one call's ids touch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from recsys.embedding.shard import Rows, Shard
+from recsys.embedding.transfer import Download, upload
+from recsys.errors import UserError
+
+
+class Touched(ABC):
+    """Shard `i`'s ids are `ids[bounds[i] : bounds[i + 1]]`."""
+
+    def __init__(self, shards: Sequence[Shard], ids: Tensor, bounds: list[int]) -> None:
+        self._shards, self._bounds = shards, bounds
+        self.ids = ids
+        """Safe to look up, once `to_read` has been called for each shard."""
+        self._found: dict[int, tuple[Rows, Tensor]] = {}
+
+    def start_search(self) -> None:  # noqa: B027
+        """Say early that `distinct` will be called."""
+
+    def check(self) -> None:
+        """Raise if an id is out of range."""
+        for index in range(len(self._shards)):
+            self.distinct(index)
+
+    def distinct(self, index: int) -> tuple[Rows, Tensor]:
+        """Shard `index`'s distinct rows in order, and each id's position among them."""
+        if index not in self._found:
+            self._found[index] = self._distinct(index)
+        return self._found[index]
+
+    def to_read(self, index: int) -> tuple[Rows, Tensor]:
+        """The same, but where that saves a wait the rows repeat, and `check` is still due."""
+        return self.distinct(index)
+
+    @abstractmethod
+    def _distinct(self, index: int) -> tuple[Rows, Tensor]: ...
+
+    def _span(self, index: int) -> slice:
+        return slice(self._bounds[index], self._bounds[index + 1])
+
+
+class TouchedOnHost(Touched):
+    """For a device where asking for a size costs nothing."""
+
+    def _distinct(self, index: int) -> tuple[Rows, Tensor]:
+        shard = self._shards[index]
+        rows, positions = self.ids[self._span(index)].unique(return_inverse=True)
+        if len(rows):
+            for row in rows[[0, -1]].tolist():
+                if not 0 <= row < shard.rows:
+                    raise out_of_range(shard.table, row, shard.rows)
+        return Rows(rows), positions
+
+
+class TouchedOnGpu(Touched):
+    """One sort serves all shards, and what the host must know is sent to it ahead of need.
+
+    A training step waits for its loss between forward and backward. So what starts in forward has
+    arrived by backward; for a caller that never waited, `check` and `distinct` wait once.
+    """
+
+    def __init__(self, shards: Sequence[Shard], ids: Tensor, bounds: list[int]) -> None:
+        sizes = [shard.rows for shard in shards]
+        counts = [stop - start for start, stop in pairwise(bounds)]
+        facts = torch.tensor([counts, sizes, [0, *accumulate(sizes)][:-1], bounds[1:]])
+        repeats, limits, self._bases, self._stops = upload(facts, ids.device)
+        self._owners = torch.repeat_interleave(repeats, output_size=len(ids))
+        bad = (ids < 0) | (ids >= limits[self._owners])
+        # Until `check` refuses it, a bad id reads row 0.
+        super().__init__(shards, ids.masked_fill(bad, 0), bounds)
+        first = bad.byte().argmax(0, keepdim=True)
+        self._suspect = Download(torch.cat([self._owners[first], ids[first]]))
+        self._search: tuple[Tensor, Tensor, Download, Download | None] | None = None
+        if any(count and not size for count, size in zip(counts, sizes, strict=True)):
+            self.check()  # An empty shard has no row 0.
+
+    def check(self) -> None:
+        index, row = self._suspect.result().tolist()
+        shard = self._shards[index]
+        if not 0 <= row < shard.rows:
+            raise out_of_range(shard.table, row, shard.rows)
+
+    def start_search(self) -> None:
+        if self._search is not None:
+            return
+        keys, order = (self.ids + self._bases[self._owners]).sort()
+        ranks = torch.nn.functional.pad((keys[1:] != keys[:-1]).cumsum(0), (1, 0))
+        # Repeats write equal values. What lies past the last distinct row is never read.
+        rows = torch.empty_like(keys).scatter_(0, ranks, self.ids[order])
+        positions = torch.empty_like(keys).scatter_(0, order, ranks)
+        stops = Download(torch.nn.functional.pad(ranks + 1, (1, 0))[self._stops])
+        on_host = Download(rows) if any(shard.staged for shard in self._shards) else None
+        self._search = rows, positions, stops, on_host
+
+    def to_read(self, index: int) -> tuple[Rows, Tensor]:
+        if self._shards[index].reads_from_host:
+            return self.distinct(index)
+        ids = self.ids[self._span(index)]
+        return Rows(ids), torch.arange(len(ids), device=ids.device)
+
+    def _distinct(self, index: int) -> tuple[Rows, Tensor]:
+        self.start_search()
+        assert self._search is not None
+        rows, positions, stops, on_host = self._search
+        # The latest download first: once it is here, so are the others.
+        host_rows = on_host.result() if on_host else None
+        start, stop = [0, *stops.result().tolist()][index : index + 2]
+        self.check()
+        mine = Rows(rows[start:stop], None if host_rows is None else host_rows[start:stop])
+        return mine, positions[self._span(index)] - start
+
+
+def find_touched(shards: Sequence[Shard], ids: Tensor, bounds: list[int]) -> Touched:
+    if ids.is_cuda and len(ids):
+        return TouchedOnGpu(shards, ids, bounds)
+    return TouchedOnHost(shards, ids, bounds)
+
+
+def out_of_range(table: str, row: int, rows: int) -> UserError:
+    return UserError(
+        f"The id {row} is out of range for table {table}: it must be from 0 to {rows - 1}."
+    )
