@@ -273,6 +273,8 @@ def grid_of(known, log, folder):
     users = known.groupby("user")[["mood", "earlier"]].last().reindex(sorted(set(log.user)))
     by_item = [frame.groupby("item")[["genre", "price"]] for frame in (known, log)]
     items = by_item[0].last().combine_first(by_item[1].first())
+    counts = pd.read_csv(folder / "train.csv").item.value_counts()
+    items = items.loc[sorted(items.index, key=lambda item: (-counts.get(item, 0), item))]
     grid = users.reset_index().merge(items.reset_index(), how="cross")
     return grid[["user", "item"]].assign(score=recsys.Scorer.load(folder / "export").score(grid))
 
