@@ -48,8 +48,9 @@ class Lookup:
         self._anchor = torch.zeros(0, device=site.device, requires_grad=True)
         self.backends = build_backends(specs, feature_counts, pooled, site)
         self.shards = [shard for backend in self.backends for shard in backend.shards]
-        for shard in self.shards:
-            shard.initialise()
+        if not site.blank:
+            for shard in self.shards:
+                shard.initialise()
 
     def __call__(self, bags: Bags, training: bool = True) -> Tensor:
         """[batch, all features' widths], or unpooled [ids, width]. See `Backend`."""

@@ -1,7 +1,7 @@
 """A shard's arrays, and reading and writing their rows with tensor operations."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -74,10 +74,11 @@ class Shard:
         self.invalidate: Callable[[], None] = lambda: None
         """Call after writing into `arrays` directly."""
 
-    def initialise(self) -> None:
-        weight = self.arrays["weight"]
-        (self.spec.options.init or Uniform()).fill(weight, self.spec.region, self.seed)
-        self._start_from_weights()
+    def initialise(self, rows: slice = slice(None)) -> None:
+        """Make the first weights of these local rows."""
+        region = replace(self.spec.region, rows=self.spec.region.rows[rows])
+        (self.spec.options.init or Uniform()).fill(self.arrays["weight"][rows], region, self.seed)
+        self._start_from_weights(rows)
         self.invalidate()
 
     def close(self) -> None:
@@ -108,11 +109,12 @@ class Shard:
             self._start_from_weights()
         self.invalidate()
 
-    def _start_from_weights(self) -> None:
+    def _start_from_weights(self, rows: slice = slice(None)) -> None:
+        weights = self.arrays["weight"][rows]
         for name, array in self.spec.arrays().items():
             if array.declared.starts_from_weights:
-                for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
-                    self.arrays[name][start:stop] = self.arrays["weight"][start:stop]
+                for start, stop in blocks(len(weights), self.cols, _VALUES_PER_SWEEP):
+                    self.arrays[name][rows][start:stop] = weights[start:stop]
 
     @property
     def stamps(self) -> Tensor:

@@ -89,7 +89,7 @@ def _from_run(
                 model, options, cluster=cluster, batch_size=BATCH_SIZE, ids_per_bag=lengths
             )
         )
-        module = apply_plan(model, plan, device=device, seed=0, directory=Path(scratch))
+        module = apply_plan(model, plan, device=device, directory=Path(scratch), blank=True)
         with closing(ShardedTables(module)) as tables:
             load_weights(checkpoint, tables)
             yield Trained(source, model, module, encoder, device, run, tables)

@@ -67,6 +67,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 seed=config.seed,
                 directory=folder.path,
                 comm_dtype=config.comm_dtype,
+                blank=True,
             )
             with closing(ShardedTables(sharded)) as tables:
                 step = TrainingStep(
@@ -88,14 +89,22 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                     encoder=dataset.encoder,
                     about=dataset.facts,
                 )
-                if not trainer.resume() and config.init_from is not None:
-                    trainer.warm_start(starting_point(config.init_from), dataset.carried)
+                _fill_tables(trainer, config, dataset)
                 folder.describe(config.to_yaml(tables.shapes, folder.path), plan)
                 note = DataNote(data_folder.resolve(), dataset.fingerprint, Path.cwd())
                 comm.on_rank_zero(lambda: note.write(folder.path))
                 comm.on_rank_zero(lambda: note_use(folder.path))
                 say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
                 yield trainer
+
+
+def _fill_tables(trainer: Trainer, config: Config, dataset: Dataset) -> None:
+    if trainer.resume():
+        return
+    if config.init_from is None:
+        trainer.step.tables.initialise()
+    else:
+        trainer.warm_start(starting_point(config.init_from), dataset.carried)
 
 
 def _loader(config: Config, dataset: Dataset, part: str) -> Loader:

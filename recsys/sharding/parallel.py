@@ -80,10 +80,12 @@ def apply_plan(
     seed: int = 0,
     directory: Path | str = ".",
     comm_dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
+    blank: bool = False,
 ) -> DistributedModelParallel:
     """Swap `model`'s collections for sharded ones, and replicate the rest. All ranks must call.
 
-    `comm_dtype` is the type in which vectors and gradients travel between GPUs.
+    `comm_dtype` is the type in which vectors and gradients travel between GPUs. `blank` tables
+    get no first weights: load them, or call `ShardedTables.initialise`.
     """
     require_one_of("comm_dtype", comm_dtype, ("fp32", "bf16", "fp16"))
     reduced = comm_dtype != "fp32"
@@ -106,7 +108,7 @@ def apply_plan(
             model,
             device=device,
             plan=plan.torchrec,
-            sharders=make_sharders(plan.options, seed, directory, codecs),
+            sharders=make_sharders(plan.options, seed, directory, codecs, blank),
             init_data_parallel=comm.world_size() > 1,
             data_parallel_wrapper=DefaultDataParallelWrapper(
                 allreduce_comm_precision=comm_dtype if reduced else None

@@ -22,9 +22,11 @@ class Sharder(ModuleSharder):
         seed: int,
         directory: Path,
         codecs: Any,
+        blank: bool,
     ) -> None:
         super().__init__(codecs)
         self._kind, self._options, self._seed, self._directory = kind, options, seed, directory
+        self._blank = blank
 
     @property
     def module_type(self) -> type[nn.Module]:
@@ -38,7 +40,7 @@ class Sharder(ModuleSharder):
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> ShardedCollection:
-        site = Site(device or torch.device("cpu"), self._seed, self._directory)
+        site = Site(device or torch.device("cpu"), self._seed, self._directory, self._blank)
         return ShardedCollection(
             module, params, self._options, env, site, self.qcomm_codecs_registry
         )
@@ -59,5 +61,6 @@ def make_sharders(
     seed: int = 0,
     directory: Path | str = ".",
     codecs: Any = None,
+    blank: bool = False,
 ) -> list[Sharder]:
-    return [Sharder(kind, options, seed, Path(directory), codecs) for kind in COLLECTIONS]
+    return [Sharder(kind, options, seed, Path(directory), codecs, blank) for kind in COLLECTIONS]

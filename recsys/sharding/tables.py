@@ -50,6 +50,15 @@ class ShardedTables:
         for route in self._routes:
             route.step = step
 
+    def initialise(self) -> None:
+        """Make the first weights of tables that were left blank. All ranks must call."""
+
+        def fill() -> None:
+            for shard in self.shards:
+                shard.initialise()
+
+        comm.together(fill)
+
     def start_at(self, step: int) -> None:
         """Set `step`, and declare the stored values of all rows up to date."""
         self.step = step

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from recsys import comm
 from recsys.data.encode.vocabulary import Carried
+from recsys.embedding.shard import Shard
 from recsys.errors import UserError
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.state import (
@@ -34,6 +36,16 @@ class _Transfer:
     """The old ensemble's matrices by stamp, where the new table cannot take over its backlog."""
     account: str
 
+    def unfilled(self, shard: Shard) -> slice | None:
+        """The span of the shard's local rows that no old row fills. New ids get the last rows."""
+        if self.carried is None:
+            return None
+        new_rows, held = self.carried.new_rows, shard.spec.region.rows
+        empty = np.ones(shard.rows, bool)
+        empty[new_rows[(new_rows >= held.start) & (new_rows < held.stop)] - held.start] = False
+        (rows,) = np.nonzero(empty)
+        return slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else None
+
 
 def warm_start(
     source: Checkpoint,
@@ -44,7 +56,7 @@ def warm_start(
 ) -> str:
     """Copy what the freshly built model shares with `source`, and return an account of it.
 
-    All ranks must call.
+    `tables` may be blank: rows that `source` lacks get first weights. All ranks must call.
     """
     names = (key.removeprefix("tables.").removesuffix(".weight") for key in source.tensors)
     old_tables = [name for name in names if table_key(name, "weight") in source.tensors]
@@ -71,7 +83,12 @@ def warm_start(
     else:
         lines.append("  The dense optimizer has changed, so it starts afresh.")
 
-    def copy_tables() -> None:
+    def fill_tables() -> None:
+        for shard in tables.shards:
+            if shard.table not in transfers:
+                shard.initialise()
+            elif rows := transfers[shard.table].unfilled(shard):
+                shard.initialise(rows)
         for piece in tables.pieces():
             transfer = transfers.get(piece.table)
             if transfer and (origin := transfer.origins.get(piece.name)):
@@ -80,7 +97,7 @@ def warm_start(
 
     # Adam's bias correction and the ensemble's stamps go with the old count of steps.
     tables.start_at(source.values["table_step"])
-    comm.together(copy_tables)
+    comm.together(fill_tables)
     tables.loaded()
     return "\n".join(lines)
 

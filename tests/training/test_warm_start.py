@@ -67,7 +67,7 @@ def rows_of(run_folder, table, ids):
 
 def _warm_and_cold(settings, root, *more):
     warm = _state_before_training(settings, root / "warm", *more)
-    with mock.patch.object(Trainer, "warm_start"):
+    with mock.patch.object(Trainer, "warm_start", lambda self, *_: self.step.tables.initialise()):
         cold, _ = _state_before_training(settings, root / "cold", *more)
     run(settings, root / "warm", *more)
     return *warm, cold

@@ -25,6 +25,8 @@ class Site:
     seed: int = 0
     directory: Path = Path()
     """The default folder of the `disk` place."""
+    blank: bool = False
+    """Make no first weights: the caller loads each shard, or calls its `initialise`."""
 
     def folder(self, spec: ShardSpec) -> Path:
         return Path(spec.options.placement.directory or self.directory).expanduser()
