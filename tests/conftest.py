@@ -6,6 +6,8 @@ import pytest
 import torch
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Importing Triton reads it, once for the process.
 
 # The tests of embedding/ and optim/ run on GPU machines that lack our other dependencies.
 with contextlib.suppress(ImportError):
@@ -34,6 +36,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("interpreted") and torch.cuda.is_available():
+        pytest.skip("Triton compiles in this process, and can't also interpret")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,7 +21,7 @@ Sharding = Literal[
     "table_column_wise",
     "grid",
 ]
-BackendName = Literal["auto", "cpu", "fbgemm", "portable"]
+BackendName = Literal["auto", "cpu", "fbgemm", "triton", "portable"]
 
 MANAGED = ("managed", "managed_cached")
 SPLITS_COLUMNS = ("column_wise", "table_column_wise", "grid")

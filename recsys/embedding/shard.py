@@ -18,7 +18,7 @@ _VALUES_PER_SWEEP = 1 << 20
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowList:
     """Local rows as int64. One that repeats must be given equal values."""
 
     on_device: Tensor
@@ -34,7 +34,7 @@ class Rows:
         return self.on_device.to(array.device)
 
 
-LocalRows = Rows | slice
+LocalRows = RowList | slice
 
 
 class RowCache(Protocol):
@@ -207,6 +207,11 @@ class Shard:
     def rounding_key(self, name: str, purpose: str = "update") -> int:
         return seeding.derive_key(self.seed, purpose, self.table, name, self.step + 1)
 
+    def placing(self, per_row: bool) -> tuple[int, int]:
+        """`(first, across)`: a value's rounding is keyed by `first + row * across + column`."""
+        across, col_start = (1, 0) if per_row else (self.spec.region.table_shape[1], self.col_start)
+        return self.row_start * across + col_start, across
+
     def _take(self, name: str, rows: LocalRows) -> Tensor:
         array = self.arrays[name]
         if isinstance(rows, slice):
@@ -231,14 +236,11 @@ class Shard:
             array[rows.on_device] = values
 
     def _positions(self, rows: LocalRows, per_row: bool) -> Tensor:
-        """Each value's place in the whole array, which keys its rounding."""
         if isinstance(rows, slice):
-            rows = Rows(torch.arange(rows.start, rows.stop, device=self.device))
-        global_rows = rows.on_device[:, None] + self.row_start
-        if per_row:
-            return global_rows
-        cols = torch.arange(self.cols, device=self.device) + self.col_start
-        return global_rows * self.spec.region.table_shape[1] + cols
+            rows = RowList(torch.arange(rows.start, rows.stop, device=self.device))
+        first, across = self.placing(per_row)
+        cols = torch.arange(1 if per_row else self.cols, device=self.device)
+        return first + rows.on_device[:, None] * across + cols
 
 
 def round_to_bf16(values: Tensor, key: int, positions: Tensor) -> Tensor:

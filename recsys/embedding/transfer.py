@@ -12,12 +12,12 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
 
 
 def wait_for(device: torch.device) -> None:
-    """One wait, after which every `Download` begun so far has arrived."""
+    """One wait, after which every `Readback` begun so far has arrived."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
-class Download:
+class Readback:
     """A GPU's tensor on its way to the host."""
 
     def __init__(self, values: Tensor) -> None:
@@ -41,7 +41,7 @@ class Staging:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._unstored: list[tuple[Tensor, Tensor, Download]] = []
+        self._unstored: list[tuple[Tensor, Tensor, Readback]] = []
 
     def take(self, array: Tensor, rows: Tensor) -> Tensor:
         self.flush()
@@ -50,7 +50,7 @@ class Staging:
         return pinned.to(self._device, non_blocking=True)
 
     def put(self, array: Tensor, rows: Tensor, values: Tensor) -> None:
-        self._unstored.append((array, rows, Download(values)))
+        self._unstored.append((array, rows, Readback(values)))
 
     def flush(self) -> None:
         for array, rows, values in self._unstored:

@@ -55,6 +55,9 @@ class Timeline:
     def has_event(self, step: int) -> bool:
         return self._rule.events_until(step) != self._rule.events_until(step - 1)
 
+    def step_of_event(self, number: int) -> int:
+        return bisect.bisect_left(range(2**48), number, key=self._rule.events_until)
+
     def _restart(self, swept: int) -> None:
         self._swept = swept
         self._products = np.eye(2)[None]
@@ -69,7 +72,7 @@ class Timeline:
         if self._latest is None or self._latest.stamp != stamp:
             identity = np.eye(2)[None]
             for number in range(swept + len(self._products), swept + stamp + 1):
-                event = self._rule.event(bisect.bisect_left(range(step + 1), number, key=count))
+                event = self._rule.event(self.step_of_event(number))
                 old = self._products
                 new = event[:, :1] * old[:, :1] + event[:, 1:] * old[:, 1:]
                 self._products = np.concatenate([new, identity])

@@ -12,7 +12,11 @@ from recsys.embedding.spec import ShardSpec
 from tests.oracle import OracleTable, pool
 
 ON_GPU = pytest.mark.gpu
-KERNEL_BACKENDS = [("cpu", "cpu")]
+TRITON = [
+    pytest.param(("triton", "cpu"), marks=[pytest.mark.simulated, pytest.mark.interpreted]),
+    pytest.param(("triton", "cuda"), marks=ON_GPU),
+]
+KERNEL_BACKENDS = [("cpu", "cpu"), *TRITON]
 FULL_BACKENDS = [
     *KERNEL_BACKENDS,
     ("portable", "cpu"),

@@ -12,6 +12,7 @@ from recsys.embedding.bags import Bags
 from recsys.errors import UserError
 from tests.embedding.lookups import (
     FULL_BACKENDS,
+    KERNEL_BACKENDS,
     assert_near,
     make_lookup,
     random_bags,
@@ -44,11 +45,15 @@ MANAGED_MOMENTUM = Placement(state="managed")
             "",
         ),
         (16, {"optimizer": optim.Lamb(), "backend": "fbgemm"}, "fbgemm", ""),
-        (16, {"optimizer": optim.Lamb()}, "portable", "divides by zero"),
-        (16, {"optimizer": optim.Ftrl()}, "portable", "has no ftrl"),
-        (10, {}, "portable", "multiple of 4"),
-        (16, {"dtype": Dtypes("bf16")}, "portable", "bf16"),
-        (16, {"placement": Placement(state="host")}, "portable", "place host"),
+        (16, {"optimizer": optim.Lamb()}, "triton", "divides by zero"),
+        (16, {"optimizer": optim.Ftrl()}, "triton", "has no ftrl"),
+        (10, {}, "triton", "multiple of 4"),
+        (2048, {}, "fbgemm", ""),
+        (2052, {}, "triton", "at most 2048 wide"),
+        (2**20 + 4, {}, "portable", "more than 2^20"),
+        (16, {"dtype": Dtypes("bf16")}, "triton", "bf16"),
+        (16, {"placement": Placement(state="host")}, "triton", "place host"),
+        (16, {"placement": Placement(state="disk")}, "portable", "place disk"),
     ],
 )
 def test_auto_on_cuda(width, options, backend, reason):
@@ -75,6 +80,7 @@ def test_auto_on_cuda(width, options, backend, reason):
             {"backend": "portable", "placement": Placement("managed")},
             "only fbgemm has unified",
         ),
+        ("cuda", {"backend": "triton", "placement": Placement("managed")}, "only fbgemm has"),
         ("cuda", {"backend": "cpu"}, "device is cuda"),
         (
             "cpu",
@@ -133,15 +139,15 @@ def test_an_id_out_of_range_is_refused(where, bad):
             Bags.from_lengths(
                 torch.tensor([19, bad]).to(where[1]), torch.ones(2, 1).long().to(where[1])
             )
-        )
+        ).sum().backward()
 
 
+@pytest.mark.parametrize("where", KERNEL_BACKENDS, ids="-".join)
 @pytest.mark.parametrize("lengths", [[3, -1], [1, 5]])
-def test_the_kernel_refuses_lengths_that_leave_the_ids(lengths):
+def test_the_kernel_refuses_lengths_that_leave_the_ids(where, lengths):
+    ids, lengths = torch.tensor([1, 2]).to(where[1]), torch.tensor([lengths]).to(where[1])
     with pytest.raises(UserError, match="lengths"):
-        make_lookup(("cpu", "cpu"), [(9, 4)])(
-            Bags.from_lengths(torch.tensor([1, 2]), torch.tensor([lengths]))
-        )
+        make_lookup(where, [(9, 4)])(Bags.from_lengths(ids, lengths), training=False)
 
 
 def test_a_second_lookup_in_one_step_is_refused():

@@ -61,7 +61,7 @@ def test_a_branch_that_tracing_missed_is_still_taken(where):
         _beside_portable(where, own_rules.TurnsLate(lr=0.1), steps=7)
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(("rule", "reason"), own_rules.UNTRACEABLE.items())
 def test_auto_leaves_an_untraceable_rule_to_portable_and_says_why(device, rule, reason):
     backend, why = choose_backend(whole_table("t", 9, 8, device, optimizer=rule()))

@@ -36,6 +36,10 @@ CASES = {
         {"optimizer": ENSEMBLE, "placement": Placement(states={"ema": "host"})},
         1,
     ),
+    "triton": ("triton", {"optimizer": optim.Adam(eps=0.1)}, 0),
+    "triton-frozen": ("triton", {"frozen": True}, 0),
+    "triton-ensemble": ("triton", {"optimizer": ENSEMBLE}, 0),
+    "triton-host": ("triton", {"optimizer": ENSEMBLE, "placement": HOST}, 0),
     "adam": ("portable", {"optimizer": optim.Adam(eps=0.1)}, 0),
     "frozen": ("portable", {"frozen": True}, 0),
     "ensemble": ("portable", {"optimizer": ENSEMBLE}, 0),
@@ -114,7 +118,8 @@ def test_results_are_right_and_waits_do_not_grow_with_the_tables(case, tmp_path)
     for steady, with_no_loss_read, logged in counts:
         assert steady == expected
         assert with_no_loss_read <= 2
-        assert logged == 3 * expected
+        # Measuring reads the rows before and after, and waits each time if they are on the host.
+        assert logged == expected + 2 * (expected or case == "triton-host")
 
 
 def _rates_of_their_own(placement):
@@ -181,6 +186,6 @@ def _refuse_bad_ids(case, folder):
     return all(map(torch.equal, before, weights_of(lookup))), lookup.shards[0].step
 
 
-@pytest.mark.parametrize("case", ["adam", "frozen", "host", "fbgemm-ensemble"])
+@pytest.mark.parametrize("case", ["adam", "frozen", "host", "fbgemm-ensemble", "triton-host"])
 def test_an_id_out_of_range_is_refused_and_changes_no_table(case, tmp_path):
     assert on_gpu(_refuse_bad_ids, case, tmp_path) == (True, 0)

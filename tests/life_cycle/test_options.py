@@ -12,7 +12,8 @@ from tests.life_cycle.stages import live
 from tests.ranks import run_ranks
 from tests.training.runs import config_of
 
-CASES = cover(AXES, allowed, dear=[("ranks", 3)])
+CASES = cover(AXES, allowed, dear=[("ranks", 3), ("backend", "triton")])
+INTERPRETED = [case for case in CASES if case["backend"] == "triton"]
 
 
 def test_the_cases_hold_every_pair_that_is_allowed():
@@ -23,8 +24,20 @@ def test_the_cases_hold_every_pair_that_is_allowed():
 @pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize("ranks", AXES["ranks"])
 def test_a_row_has_one_score_all_through_a_models_life(ranks, half, files, tmp_path):
-    cases = [case for case in CASES if case["ranks"] == ranks][half::2]
-    live([life_of(case, files, tmp_path / str(i)) for i, case in enumerate(cases)], ranks)
+    _live([case for case in CASES if case not in INTERPRETED], ranks, half, files, tmp_path)
+
+
+@pytest.mark.simulated
+@pytest.mark.interpreted
+@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("ranks", AXES["ranks"])
+def test_so_it_has_in_tritons_interpreter(ranks, half, files, tmp_path):
+    _live(INTERPRETED, ranks, half, files, tmp_path)
+
+
+def _live(cases, ranks, half, files, folder):
+    cases = [case for case in cases if case["ranks"] == ranks][half::2]
+    live([life_of(case, files, folder / str(i)) for i, case in enumerate(cases)], ranks)
 
 
 def _pairs_that_start(pairs, files, folder):

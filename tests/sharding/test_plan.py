@@ -68,7 +68,7 @@ def test_an_impossible_plan_names_the_table_the_shortfall_and_what_fits():
         cluster=cluster,
     )
     assert sum(bytes_by_rank(plan, "host").values()) == sum(BIG.values()) * 128 * 4 * 2
-    assert "takes portable, because FBGEMM can't reach the place host" in plan.render()
+    assert "takes triton, because FBGEMM can't reach the place host" in plan.render()
 
 
 def test_a_forced_sharding_that_cannot_fit_is_blamed():

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from recsys.embedding.shard import Rows, Shard
-from recsys.embedding.transfer import Download, upload
+from recsys.embedding.shard import RowList, Shard
+from recsys.embedding.transfer import Readback, upload
 from recsys.errors import UserError
 
 
@@ -19,7 +19,7 @@ class Touched(ABC):
         self._shards, self._bounds = shards, bounds
         self.ids = ids
         """Safe to look up, once `to_read` has been called for each shard."""
-        self._found: dict[int, tuple[Rows, Tensor]] = {}
+        self._found: dict[int, tuple[RowList, Tensor]] = {}
 
     def start_search(self) -> None:  # noqa: B027
         """Say early that `distinct` will be called."""
@@ -29,18 +29,18 @@ class Touched(ABC):
         for index in range(len(self._shards)):
             self.distinct(index)
 
-    def distinct(self, index: int) -> tuple[Rows, Tensor]:
+    def distinct(self, index: int) -> tuple[RowList, Tensor]:
         """Shard `index`'s distinct rows in order, and each id's position among them."""
         if index not in self._found:
             self._found[index] = self._distinct(index)
         return self._found[index]
 
-    def to_read(self, index: int) -> tuple[Rows, Tensor]:
+    def to_read(self, index: int) -> tuple[RowList, Tensor]:
         """The same, but where that saves a wait the rows repeat, and `check` is still due."""
         return self.distinct(index)
 
     @abstractmethod
-    def _distinct(self, index: int) -> tuple[Rows, Tensor]: ...
+    def _distinct(self, index: int) -> tuple[RowList, Tensor]: ...
 
     def _span(self, index: int) -> slice:
         return slice(self._bounds[index], self._bounds[index + 1])
@@ -49,14 +49,14 @@ class Touched(ABC):
 class TouchedOnHost(Touched):
     """For a device where asking for a size costs nothing."""
 
-    def _distinct(self, index: int) -> tuple[Rows, Tensor]:
+    def _distinct(self, index: int) -> tuple[RowList, Tensor]:
         shard = self._shards[index]
         rows, positions = self.ids[self._span(index)].unique(return_inverse=True)
         if len(rows):
             for row in rows[[0, -1]].tolist():
                 if not 0 <= row < shard.rows:
                     raise out_of_range(shard.table, row, shard.rows)
-        return Rows(rows), positions
+        return RowList(rows), positions
 
 
 class TouchedOnGpu(Touched):
@@ -76,8 +76,8 @@ class TouchedOnGpu(Touched):
         # Until `check` refuses it, a bad id reads row 0.
         super().__init__(shards, ids.masked_fill(bad, 0), bounds)
         first = bad.byte().argmax(0, keepdim=True)
-        self._suspect = Download(torch.cat([self._owners[first], ids[first]]))
-        self._search: tuple[Tensor, Tensor, Download, Download | None] | None = None
+        self._suspect = Readback(torch.cat([self._owners[first], ids[first]]))
+        self._search: tuple[Tensor, Tensor, Readback, Readback | None] | None = None
         if any(count and not size for count, size in zip(counts, sizes, strict=True)):
             self.check()  # An empty shard has no row 0.
 
@@ -95,25 +95,25 @@ class TouchedOnGpu(Touched):
         # Repeats write equal values. What lies past the last distinct row is never read.
         rows = torch.empty_like(keys).scatter_(0, ranks, self.ids[order])
         positions = torch.empty_like(keys).scatter_(0, order, ranks)
-        stops = Download(torch.nn.functional.pad(ranks + 1, (1, 0))[self._stops])
-        on_host = Download(rows) if any(shard.staged for shard in self._shards) else None
+        stops = Readback(torch.nn.functional.pad(ranks + 1, (1, 0))[self._stops])
+        on_host = Readback(rows) if any(shard.staged for shard in self._shards) else None
         self._search = rows, positions, stops, on_host
 
-    def to_read(self, index: int) -> tuple[Rows, Tensor]:
+    def to_read(self, index: int) -> tuple[RowList, Tensor]:
         if self._shards[index].reads_from_host:
             return self.distinct(index)
         ids = self.ids[self._span(index)]
-        return Rows(ids), torch.arange(len(ids), device=ids.device)
+        return RowList(ids), torch.arange(len(ids), device=ids.device)
 
-    def _distinct(self, index: int) -> tuple[Rows, Tensor]:
+    def _distinct(self, index: int) -> tuple[RowList, Tensor]:
         self.start_search()
         assert self._search is not None
         rows, positions, stops, on_host = self._search
-        # The latest download first: once it is here, so are the others.
+        # The latest copy first: once it is here, so are the others.
         host_rows = on_host.result() if on_host else None
         start, stop = [0, *stops.result().tolist()][index : index + 2]
         self.check()
-        mine = Rows(rows[start:stop], None if host_rows is None else host_rows[start:stop])
+        mine = RowList(rows[start:stop], None if host_rows is None else host_rows[start:stop])
         return mine, positions[self._span(index)] - start
 
 

@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from recsys.embedding.backends.backend import Site
 from recsys.embedding.backends.portable import PortableBackend
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
+from recsys.errors import UserError
 from recsys.kernels.rules.program import Program, Untraceable
 from recsys.optim.backlog import SLOW
 from recsys.optim.tracing import identity, recording, trace
@@ -66,11 +68,21 @@ class TracedBackend(PortableBackend):
                 "as by backend=portable: they are right, but slower.",
                 stacklevel=1,
             )
-            self.shards[0].flush()
+            self._flush()
             super().update(bags, grad)
+            self._flush()
             return
         if constants:
             self.update_with_kernels(bags, grad, constants)
+
+    def refuse(self, bags: Bags) -> NoReturn:
+        """Say what is wrong with bags at which a kernel balked."""
+        self.touched(bags).check()
+        raise UserError("The bags' lengths are negative, or don't add up to the number of ids.")
+
+    def _flush(self) -> None:
+        for shard in self.shards:
+            shard.flush()
 
     def _constants(self) -> Constants:
         recorded: dict[tuple[int, float, int], list[float] | None] = {}

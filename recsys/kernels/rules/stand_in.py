@@ -19,7 +19,7 @@ _MIXES_ROWS = ("T", "mT", "t", "transpose", "matmul", "mm", "numel", "flatten", 
 _ALL = slice(None)
 
 
-class _Rows:
+class _RowCount:
     """The number of rows, which can be passed on as a size but not computed with."""
 
     def __eq__(self, other: object) -> bool:
@@ -34,7 +34,7 @@ class _Rows:
     __add__ = __radd__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
 
 
-_ROWS = _Rows()
+_ROWS = _RowCount()
 
 
 def _operation(name: str) -> Callable[..., Any]:

@@ -53,19 +53,12 @@ class CpuBackend(TracedBackend):
         changed = {*(program.written if program else ()), *((0, slow) if slow else ())}
         for k, name in enumerate(names):
             array = shard.arrays[name]
-            values, first, across = (
-                (shard.cols, shard.col_start, shard.spec.region.table_shape[1])
-                if array.dim() == 2
-                else (1, 0, 1)
-            )
-            first += shard.row_start * across
             self._arrays[index, k] = (
                 array.data_ptr(),
-                values,
+                shard.cols if array.dim() == 2 else 1,
                 array.element_size(),
                 0,
-                first,
-                across,
+                *shard.placing(per_row=array.dim() == 1),
                 k in changed,
             )
             self._addresses[index, k] = array.data_ptr()
@@ -171,6 +164,4 @@ class CpuBackend(TracedBackend):
         threads = min(self._threads(bags), len(tasks))
         run_on_threads(simd.compiled(kernel, ADDRESS_ONLY), job.ctypes.data, threads)
         if job["failed"][0]:
-            for index in range(len(self.shards)):
-                self.touched_rows(index, bags)
-            raise UserError("The bags' lengths are negative, or don't add up to the number of ids.")
+            self.refuse(bags)

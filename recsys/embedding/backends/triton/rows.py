@@ -1,0 +1,86 @@
+"""Reading and writing a tile of rows, each of any shard. `shard` and `row` are [rows, 1]."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from recsys import seeding
+from recsys.embedding.backends.triton.records import (
+    ACROSS,
+    ADDRESS,
+    ARRAYS,
+    FIRST,
+    KEY,
+    MATRICES,
+    PER_ARRAY,
+    STAMP,
+    STAMPS,
+)
+
+_GAMMA = tl.constexpr(seeding.GAMMA % 2**64)
+_MIX_1 = tl.constexpr(seeding.MIX_1 % 2**64)
+_MIX_2 = tl.constexpr(seeding.MIX_2 % 2**64)
+
+
+@triton.jit
+def _locate(
+    shard: tl.tensor, row: tl.tensor, live: tl.tensor, k: tl.constexpr, form: tl.constexpr
+) -> Any:
+    """Pointers to the rows of array `k`, their mask, and the columns. bf16 is held as int16."""
+    width: tl.constexpr = 1 if form.per_row >> k & 1 else form.width
+    padded: tl.constexpr = 1 if form.per_row >> k & 1 else form.padded
+    stored: tl.constexpr = tl.int16 if form.bf16 >> k & 1 else tl.float32
+    address = tl.load(shard + (ARRAYS + PER_ARRAY * k + ADDRESS))
+    first = tl.multiple_of(address.to(tl.pointer_type(stored)), [16, 16])
+    column = tl.arange(0, padded)[None, :]
+    return first + row * width + column, live & (column < width), column
+
+
+@triton.jit
+def load_rows(
+    shard: tl.tensor, row: tl.tensor, live: tl.tensor, k: tl.constexpr, form: tl.constexpr
+) -> tl.tensor:
+    """As float32, and 0 where not `live`."""
+    pointers, mask, _ = _locate(shard, row, live, k, form)
+    values = tl.load(pointers, mask, 0)
+    if form.bf16 >> k & 1:
+        values = (values.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
+def store_rows(
+    shard: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    values: tl.tensor,
+    k: tl.constexpr,
+    form: tl.constexpr,
+) -> None:
+    """Rounds as `round_to_bf16` does."""
+    pointers, mask, column = _locate(shard, row, live, k, form)
+    if form.bf16 >> k & 1:
+        array = shard + (ARRAYS + PER_ARRAY * k)
+        place = tl.load(array + FIRST) + row * tl.load(array + ACROSS) + column
+        x = place.to(tl.uint64) * _GAMMA + tl.load(array + KEY).to(tl.uint64)
+        x = (x ^ (x >> 30)) * _MIX_1
+        x = (x ^ (x >> 27)) * _MIX_2
+        noise = (x ^ (x >> 31)).to(tl.int32) & 0xFFFF
+        bits = (values.to(tl.int32, bitcast=True) + noise) >> 16
+        tl.store(pointers, tl.where(values == values, bits, 0x7FC0).to(tl.int16), mask)
+    else:
+        tl.store(pointers, values, mask)
+
+
+@triton.jit
+def stamp_of(shard: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return tl.load(shard + STAMPS).to(tl.pointer_type(tl.int16)) + row
+
+
+@triton.jit
+def catching_up(shard: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Pointers to the 2x2 matrices that bring the rows of an ensemble up to date."""
+    stamp = tl.load(stamp_of(shard, row), live, 0).to(tl.int64) & 0x7FFF
+    matrices = tl.load(shard + MATRICES).to(tl.pointer_type(tl.float32))
+    return matrices + 4 * tl.minimum(stamp, tl.load(shard + STAMP))

@@ -1,0 +1,91 @@
+"""Compile the Triton kernels for a GPU that isn't there, as training would call them.
+
+python -m tests.embedding.compiling 90 [folder for the PTX]
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from recsys import optim
+from recsys.embedding import Dtypes
+from recsys.embedding.backends.triton import launching
+from tests.embedding.lookups import make_lookup, train
+from tests.optim import own_rules
+from tests.oracle import RULES
+
+BF16 = Dtypes("bf16", "bf16")
+ENSEMBLE = optim.EnsembleRowwiseAdagrad
+
+
+def every_operation(w, g):
+    a = torch.maximum(w.abs().sqrt(), g.exp().log()) - torch.minimum(-w, g.floor()) / g
+    b = torch.where(w < g, (w <= 1) * g, (w == g) * w + (w != 2) * g)
+    return a.sum(1, keepdim=True) + b.amax(1, keepdim=True) * w
+
+
+# Width, whether pooled, whether weighted, and options.
+CASES = {
+    **{name: (128, True, False, {"optimizer": rule()}) for name, rule in RULES.items()},
+    "one wide": (1, True, True, {"optimizer": optim.Adam()}),
+    "unpooled bf16": (10, False, False, {"optimizer": ENSEMBLE(step_ema=2), "dtype": BF16}),
+    "scaling": (16, True, True, {"optimizer": ENSEMBLE(step_mode="scaling"), "dtype": BF16}),
+    "very wide": (5000, True, False, {"optimizer": optim.Lamb()}),
+    "many states": (21, True, False, {"optimizer": own_rules.ManyStates()}),
+    "every operation": (21, True, False, {"optimizer": own_rules.rule_of(every_operation)}),
+}
+
+
+def compile_all(architecture):
+    """Each case's kernels, and those that later steps of other sizes and rates added."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    run, used = triton.JITFunction.run, set()
+    triton.JITFunction.run = lambda *args, warmup, **kwargs: used.add(
+        run(*args, warmup=True, **kwargs)
+    )
+    launching.require_runnable = lambda device: None
+    kernels, later = {}, []
+    for case, (width, pooled, weighted, options) in CASES.items():
+        used.clear()
+        lookup = make_lookup(("triton", "cpu"), [(9, width), (50, width)], None, pooled, **options)
+        train(lookup, 1, batch_size=256, weighted=weighted)
+        kernels[case] = set(used)
+        for size, lr in ((1, 0.0), (16, 1.0), (33, 1e-3)):
+            lookup.shards[0].hyper["lr"] = lr
+            train(lookup, 2, batch_size=size, weighted=weighted)
+        later += [f"{case}: {kernel.name}" for kernel in used - kernels[case]]
+    return kernels, later
+
+
+def _facts(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "target": re.search(r"\.target (\w+)", ptx)[1],
+        "cubin": len(kernel.asm["cubin"]),
+        "shared": kernel.metadata.shared,
+        "instructions": sorted({*re.findall(r"\b(?:ld|st|atom|red|div|sqrt)\.[\w.]+", ptx)}),
+    }
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    kernels, later = compile_all(int(sys.argv[1]))
+    for folder in sys.argv[2:]:
+        for case, compiled in kernels.items():
+            for kernel in compiled:
+                Path(folder, f"{case}-{kernel.name}.ptx").write_text(kernel.asm["ptx"])
+    facts = {case: [_facts(kernel) for kernel in compiled] for case, compiled in kernels.items()}
+    print(json.dumps({"kernels": facts, "compiled_later": later}))
