@@ -11,7 +11,7 @@ QUICK := config data embedding optim runs sharding released/test_plain.py \
 	training/test_trainer.py life_cycle/test_own.py
 NOT_QUICK := leaks preparation remembering requests
 
-.PHONY: help install demo test test-quick test-cuda lint lint-docker test-wheel test-serving \
+.PHONY: help install demo test test-quick test-cuda gpu-check lint lint-docker test-wheel test-serving \
 	bench notebook reference
 
 help: ## List these targets
@@ -42,6 +42,10 @@ test-quick: install ## The tests that answer within two minutes
 
 test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Triton's interpreter
 	$(PYTEST) -m simulated
+
+# It installs nothing, since a GPU machine often has a torch of its own.
+gpu-check: ## On a GPU: the CUDA tests and the kernel benchmark, with a report in gpu-check.md
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
 lint: install ## Lint and types alone
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import sys
 
 ON_A_DEVICE = (
     ["kernel", "--rule", "rowwise_adagrad", "adam"],
+    ["own_rules"],
     ["ensemble"],
     ["training"],
     ["startup"],

@@ -1,16 +1,14 @@
 """Lookup, backward and update of 26 tables, beside FBGEMM and beside torch's SparseAdam.
 
-python -m benchmarks.kernel [--rule rowwise_adagrad adam] [--threads 2 1] [--json]
+python -m benchmarks.kernel [--rule rowwise_adagrad adam] [--threads 2 1] [--backend triton]
 """
 
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
-from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
 
 from benchmarks import harness
@@ -18,6 +16,7 @@ from benchmarks.lookups import check_same, make_batches, make_grad, make_lookup,
 from recsys import optim
 from recsys.embedding import TableOptions
 from recsys.embedding.bags import Bags
+from recsys.embedding.options import BackendName
 from recsys.training.allocator import keep_freed_memory
 
 TABLES = 26
@@ -32,6 +31,10 @@ Rival = tuple[Callable[[Bags], Tensor], Callable[[], object], list[Tensor]]
 
 
 def fbgemm_rival(rows: int, width: int, device: str) -> Rival:
+    # A GPU machine may lack FBGEMM, and can still run the other comparison.
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
     on_cpu = device == "cpu"
     where = fbgemm.EmbeddingLocation.HOST if on_cpu else fbgemm.EmbeddingLocation.DEVICE
     compute = fbgemm.ComputeDevice.CPU if on_cpu else fbgemm.ComputeDevice.CUDA
@@ -91,8 +94,9 @@ def compare(
     name: str, width: int, arguments: Any, speeds: dict[int, float]
 ) -> list[dict[str, Any]]:
     device = arguments.device
-    rows, size = (500, 64) if arguments.quick else (100_000, 4096)
-    ours = make_lookup(TABLES, rows, width, TableOptions(RULES[name]), device)
+    rows, size = (500, 16) if arguments.quick else (100_000, arguments.batch_size)
+    options = TableOptions(RULES[name], backend=arguments.backend)
+    ours = make_lookup(TABLES, rows, width, options, device)
     forward, after, weights = (torch_rival if name == "adam" else fbgemm_rival)(rows, width, device)
     for shard, theirs in zip(ours.shards, weights, strict=True):
         theirs.detach().copy_(shard.arrays["weight"])
@@ -132,14 +136,18 @@ def main() -> None:
     flags.add_argument("--rule", nargs="+", choices=RULES, default=["rowwise_adagrad"])
     flags.add_argument("--threads", nargs="+", type=int, default=[2, 1])
     flags.add_argument("--widths", nargs="+", type=int, default=[16, 64, 128])
+    flags.add_argument("--backend", choices=get_args(BackendName), default="auto")
+    flags.add_argument("--batch-size", type=int, default=4096)
     arguments = flags.parse_args()
     keep_freed_memory()
-    speeds = {}
+    speeds, on_gpu = {}, arguments.device == "cuda"
     for threads in arguments.threads:
         torch.set_num_threads(threads)
-        speeds[threads] = bandwidth(arguments.device, 2**16 if arguments.quick else 2**27)
+        speeds[threads] = bandwidth(
+            arguments.device, 2**16 if arguments.quick else 2**28 if on_gpu else 2**27
+        )
         print(f"Bandwidth on {threads} thread(s): {speeds[threads] / 1e9:.1f} GB/s")
-    result: dict[str, Any] = {}
+    result: dict[str, Any] = {"bandwidth": speeds[arguments.threads[0]]}
     for name in arguments.rule:
         cases = [
             case for width in arguments.widths for case in compare(name, width, arguments, speeds)

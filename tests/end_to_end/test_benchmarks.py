@@ -22,6 +22,7 @@ def _last_line(name, *flags):
     ("name", "flags", "key"),
     [
         ("kernel", "--rule rowwise_adagrad adam --widths 16 --threads 1", "speedup"),
+        ("own_rules", "--widths 16 --threads 1", "speed"),
         ("ensemble", "", "worst"),
         ("training", "--ranks 2 --widths 16 --no-memory", "speedup"),
     ],
