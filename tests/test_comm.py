@@ -90,3 +90,17 @@ def test_a_restart_ignores_what_dead_ranks_left_in_the_store():
     assert not second[1].check(["address"])
     second[0].set("address", "new")
     assert [store.get("address") for store in second] == [b"new"] * 3
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_restart_does_not_find_that_nccl_has_failed(ranks):
+    launchers = dist.HashStore()
+    launchers.set("exception_dump", "0")
+
+    def join(rank):
+        store = dist.PrefixStore("attempt", dist.PrefixStore("worker", launchers))
+        joining._store_of_this_attempt(store, rank, ranks)
+        return launchers.check(["exception_dump"])
+
+    with ThreadPoolExecutor(ranks) as pool:
+        assert list(pool.map(join, range(ranks))) == [False] * ranks

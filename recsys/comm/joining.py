@@ -12,6 +12,9 @@ import torch.distributed as dist
 
 from recsys.errors import UserError
 
+_NCCL_FAILED = "exception_dump"
+"""A failing NCCL group sets this key beneath all prefixes, and any group that finds it ends."""
+
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -67,6 +70,7 @@ def _store_of_this_attempt(store: Any, index: int, size: int) -> dist.Store:
         store.set(f"recsys/greeting/{index}", token)
         token = store.get(f"recsys/reply/{token}").decode()
         store.add(f"recsys/joined/{token}", 1)
+        store.wait([f"recsys/cleared/{token}"])
     else:
         deadline = time.monotonic() + store.timeout.total_seconds()
         greetings = [f"recsys/greeting/{other}" for other in range(1, size)]
@@ -76,7 +80,16 @@ def _store_of_this_attempt(store: Any, index: int, size: int) -> dist.Store:
             replies = [f"recsys/reply/{name.decode()}" for name in store.multi_get(greetings)]
             store.multi_set(replies, [token] * len(replies))
             time.sleep(0.01)
+        # Only now is no rank of the last attempt left to set it again.
+        _beneath_prefixes(store).delete_key(_NCCL_FAILED)
+        store.set(f"recsys/cleared/{token}", "")
     return dist.PrefixStore(token, store)
+
+
+def _beneath_prefixes(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _share_cores() -> None:
