@@ -41,8 +41,16 @@ ENV PIP_NO_CACHE_DIR=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY packaging /opt/packaging
 COPY --from=wheel /dist /opt/dist
-RUN python -m venv /opt/venv \
-    && /opt/packaging/install.sh /opt/venv/bin/python "$BUILD" /opt/dist/*.whl \
+# Triton compiles a launcher for each kernel at run time. Debian drops old versions, so no pin.
+# hadolint ignore=DL3008
+RUN if [ "$BUILD" = cuda ]; then \
+        extras="[triton]" \
+        && apt-get update \
+        && apt-get install -y --no-install-recommends gcc libc6-dev \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi \
+    && python -m venv /opt/venv \
+    && /opt/packaging/install.sh /opt/venv/bin/python "$BUILD" "$(ls /opt/dist/*.whl)${extras:-}" \
     && useradd --create-home --uid 1000 recsys \
     && install -d -o recsys -g recsys /work
 WORKDIR /work

@@ -8,8 +8,10 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from recsys.cli import installation
+from recsys.cli import gpus, installation
 from recsys.errors import UserError
+
+_PATIENCE = timedelta(seconds=20)
 
 
 def examine() -> tuple[str, bool]:
@@ -55,14 +57,26 @@ def _devices() -> str:
     import torch
 
     host = f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 1e9:.0f} GB of RAM"
-    if not torch.cuda.is_available():
+    usable, known_wheel = torch.cuda.is_available(), installation.has_pypi_fbgemm()
+    # NVIDIA's compatibility package lets an older driver run a newer CUDA.
+    runs_its_cuda = usable and int((torch.version.cuda or "0").partition(".")[0]) >= gpus.CUDA
+    if known_wheel and not runs_its_cuda and (obstacle := gpus.driver_obstacle()):
+        raise UserError(obstacle)
+    if not usable:
         if installation.has_nvidia_gpu():
             raise UserError(f"there is a GPU that torch cannot use. Try: {installation.fix()}")
         return f"{host}, no GPU"
     if installation.installed("fbgemm-gpu-cpu"):
         raise UserError(f"there is a GPU, but FBGEMM is the CPU build. Run: {installation.fix()}")
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return ", ".join([host, *(f"{gpu.name} ({gpu.total_memory / 1e9:.0f} GB)" for gpu in gpus)])
+    found = [host]
+    for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+        if known_wheel and (obstacle := gpus.architecture_obstacle(gpu.name, gpu.major, gpu.minor)):
+            raise UserError(obstacle)
+        found.append(f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB)")
+    found.append(f"driver {gpus.driver_version() or 'unknown'}")
+    if not known_wheel:
+        found.append("not checked against this build of FBGEMM")
+    return ", ".join(found)
 
 
 def _collective() -> str:
@@ -79,7 +93,17 @@ def _collective() -> str:
     dist.all_to_all_single(received, torch.full_like(received, comm.rank()))
     if received.tolist() != list(range(ranks)):
         raise UserError(f"all-to-all gave {received.tolist()}")
-    return f"all-to-all over {ranks} ranks ({dist.get_backend()})"
+    found = f"all-to-all over {ranks} ranks ({dist.get_backend()})"
+    if device.type == "cpu":
+        return found
+    try:
+        dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo", timeout=_PATIENCE))
+    except RuntimeError as error:
+        raise UserError(
+            f"the GPUs reach each other, but their hosts don't over gloo ({error}). "
+            "Set GLOO_SOCKET_IFNAME to the network interface between the machines."
+        ) from None
+    return f"{found}, and all-reduce between their hosts (gloo)"
 
 
 def _collective_between_threads() -> str:
@@ -90,7 +114,7 @@ def _collective_between_threads() -> str:
     store = dist.HashStore()
 
     def add_up(rank: int) -> float:
-        group: Any = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))
+        group: Any = dist.ProcessGroupGloo(store, rank, 2, _PATIENCE)
         value = torch.tensor([rank + 1.0])
         group.allreduce([value]).wait()
         return value.item()

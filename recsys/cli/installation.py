@@ -5,11 +5,11 @@ import importlib
 import logging
 import shlex
 import shutil
-import subprocess
 import sys
 from importlib import metadata, util
 from pathlib import Path
 
+from recsys.cli import gpus
 from recsys.errors import UserError
 
 MATCHED_SET = ("torch", "torchrec", "fbgemm-gpu")
@@ -53,6 +53,8 @@ def require_torchrec() -> None:
 
 def explain(error: Exception) -> str:
     symptom = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    if has_pypi_fbgemm() and (obstacle := gpus.driver_obstacle()):
+        return f"FBGEMM cannot be loaded: {obstacle}\n({symptom})\n"
     return f"FBGEMM cannot be loaded: {_cause()}\n({symptom})\nTo fix it, run:\n\n  {fix()}\n"
 
 
@@ -73,12 +75,13 @@ def is_as_pinned(distribution: str) -> bool:
     return (installed(distribution) or "").partition("+")[0] == pinned()[distribution]
 
 
+def has_pypi_fbgemm() -> bool:
+    """Other builds, such as `1.8.0+cu126`, are for other GPUs and drivers than we know of."""
+    return installed("fbgemm-gpu") == pinned()["fbgemm-gpu"]
+
+
 def has_nvidia_gpu() -> bool:
-    """Asks the driver and not torch, whose CPU build sees no GPU on any machine."""
-    program = shutil.which("nvidia-smi")
-    return (
-        bool(program) and not subprocess.run([str(program), "-L"], capture_output=True).returncode
-    )
+    return gpus.ask_driver("-L") is not None
 
 
 def fix() -> str:
