@@ -32,14 +32,20 @@ def gather_rows(tensor: Tensor) -> Tensor:
     return tensor if world_size() == 1 else _GatherRows.apply(tensor)
 
 
-def gather_uneven(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    """Every rank's tensor, where their first dimensions may differ. All ranks must call."""
+def gather_uneven(
+    tensor: Tensor, group: Any = None, lengths: list[int] | None = None
+) -> list[Tensor]:
+    """Every rank's tensor, where their first dimensions may differ. All ranks must call.
+
+    A caller that knows those `lengths` saves a collective, and a wait for the GPU.
+    """
     if world_size() == 1:
         return [tensor]
     ranks = dist.get_world_size(group)
-    sizes = torch.empty(ranks, dtype=torch.int64, device=tensor.device)
-    dist.all_gather(list(sizes.split(1)), sizes.new_tensor([len(tensor)]), group=group)
-    lengths = sizes.tolist()
+    if lengths is None:
+        sizes = torch.empty(ranks, dtype=torch.int64, device=tensor.device)
+        dist.all_gather(list(sizes.split(1)), sizes.new_tensor([len(tensor)]), group=group)
+        lengths = sizes.tolist()
     padded = tensor.new_zeros(max(1, *lengths), *tensor.shape[1:])
     padded[: len(tensor)] = tensor
     pieces = [torch.empty_like(padded) for _ in range(ranks)]

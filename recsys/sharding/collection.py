@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import (
+    Awaitable,
     LazyAwaitable,
     LazyGetItemMixin,
     ParameterSharding,
@@ -21,6 +23,7 @@ from recsys.embedding import TableOptions
 from recsys.embedding.backends.backend import Site
 from recsys.embedding.backends.choice import batching_key
 from recsys.sharding.declared import DeclaredTable, tables_of
+from recsys.sharding.exchange import Delivery
 from recsys.sharding.inputs import FeatureSelector
 from recsys.sharding.outputs import PooledOutput, SequenceOutput
 from recsys.sharding.routes import Route, check_sharding, from_torchrec_name, placed_shards
@@ -37,8 +40,8 @@ class _Context:
             holder.record_stream(stream)
 
 
-class _Result(LazyGetItemMixin, LazyAwaitable):
-    """Waits for the vectors only when the model first uses them."""
+class _Stage(Awaitable):
+    """A part of an exchange, in the form that TorchRec's pipelines drive."""
 
     def __init__(self, finish: Callable[[], Any]) -> None:
         super().__init__()
@@ -46,6 +49,19 @@ class _Result(LazyGetItemMixin, LazyAwaitable):
 
     def _wait_impl(self) -> Any:
         return self._finish()
+
+
+class _Result(_Stage, LazyGetItemMixin, LazyAwaitable):
+    """Waits for the vectors only when the model first uses them."""
+
+
+@dataclass
+class _Early:
+    """An id exchange that began before the call that needs it."""
+
+    context: _Context
+    start: Callable[[], Any]
+    """Sends the ids, the first time, and returns their awaitable."""
 
 
 class ShardedCollection(ShardedModule, FusedOptimizerModule):
@@ -84,34 +100,54 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             for t in tables
         }
         self._optimizer = TableOptimizer(self.tables)
-        self._early: tuple[_Context, Any] | None = None
-        # TorchRec's pipelines look for this name, to fuse the exchanges of several collections.
-        self._input_dists = [route.input_dist for route in self.routes]
+        self._early: _Early | None = None
+
+    def announce(self, features: KeyedJaggedTensor) -> None:
+        """Check these ids and tell the ranks how many are coming, with no wait for a GPU.
+
+        If the caller then waits for the GPU anyway, `start_exchange` and `forward` need not.
+        """
+        if self._early is not None:
+            if self._early.context.batch is features:
+                return
+            early, self._early = self._early, None
+            early.start().wait()
+        context = self.create_context()
+        self._early = _Early(context, cache(self.input_dist(context, features).wait))
 
     def start_exchange(self, features: KeyedJaggedTensor) -> None:
         """Send these ids on their way now; a later call with the same object picks them up."""
-        if self._early is not None:
-            self._early[1].wait()
-        context = self.create_context()
-        self._early = context, self.input_dist(context, features).wait()
+        self.announce(features)
+        early, self._early = self._early, None  # Ids that are refused must not stay.
+        assert early is not None
+        early.start()
+        self._early = early
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
-        if self._early is None or self._early[0].batch is not features:
+        if self._early is None or self._early.context.batch is not features:
             return super().forward(features)
-        (context, exchange), self._early = self._early, None
-        return self.compute_and_output_dist(context, exchange.wait())
+        early, self._early = self._early, None
+        return self.compute_and_output_dist(early.context, early.start().wait())
 
     def create_context(self) -> _Context:
         return _Context()
 
     @torch.no_grad()
     def input_dist(self, ctx: _Context, features: KeyedJaggedTensor) -> Any:
-        sent = [
-            route.send_ids(part)
-            for route, part in zip(self.routes, self._select(features), strict=True)
-        ]
-        ctx.batch, ctx.sharding_contexts = features, [context for _, context in sent]
-        return KJTListSplitsAwaitable([awaitable for awaitable, _ in sent], ctx)
+        parts = self._select(features)
+        announced = [route.announce(part) for route, part in zip(self.routes, parts, strict=True)]
+        # It starts last and is waited for first, so that one wait covers the counts too.
+        check = self._select.start_check(features)
+        ctx.batch = features
+
+        def send(route: Route, start: Callable[[], Delivery]) -> _Stage:
+            check()
+            delivery = start()
+            ctx.sharding_contexts.append(route.way_back(delivery))
+            return _Stage(delivery.wait)
+
+        stages = [_Stage(partial(send, *each)) for each in zip(self.routes, announced, strict=True)]
+        return KJTListSplitsAwaitable(stages, ctx)
 
     def compute(self, ctx: _Context, dist_input: Any) -> list[Tensor]:
         work = zip(self.routes, dist_input, ctx.sharding_contexts, strict=True)
@@ -120,7 +156,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def output_dist(self, ctx: _Context, output: list[Tensor]) -> Any:
         work = zip(self.routes, output, ctx.sharding_contexts, strict=True)
         pending = [route.return_vectors(vectors, context) for route, vectors, context in work]
-        return _Result(lambda: self._assemble([each.wait() for each in pending], ctx.batch))
+        return _Result(lambda: self._assemble([wait() for wait in pending], ctx.batch))
 
     @property
     def fused_optimizer(self) -> TableOptimizer:

@@ -1,12 +1,13 @@
 """Checks a collection's input, and deals its features out to the routes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
 from recsys.embedding.backends.backend import out_of_range
+from recsys.embedding.transfer import Download, upload
 from recsys.errors import UserError, suggest
 from recsys.sharding.declared import DeclaredTable
 
@@ -27,8 +28,28 @@ class FeatureSelector:
         position = {key: i for i, key in enumerate(batch.keys())}
         for feature in self._smallest.keys() - position.keys():
             raise UserError(f"The batch has no feature {feature!r}. {suggest(feature, position)}")
-        self._check_ids(batch)
+        if batch.offset_per_key()[-1] != len(batch.values()):
+            raise UserError(
+                f"The batch has {len(batch.values())} ids, "
+                f"but its lengths add up to {batch.offset_per_key()[-1]}."
+            )
         return [self._select(batch, keys, [position[key] for key in keys]) for keys in self._wanted]
+
+    def start_check(self, batch: KeyedJaggedTensor) -> Callable[[], None]:
+        """Raises for an id out of range: at once on a CPU, and on a GPU when the result is called.
+
+        That must be before the exchange, since row-wise sharding folds a bad id onto a valid row.
+        """
+        ids = batch.values()
+        if not ids.is_cuda:
+            self._check_ids(batch)
+            return lambda: None
+        keys = batch.keys()
+        rows = [self._smallest[key].shape[0] if key in self._smallest else -1 for key in keys]
+        limits, counts = upload(torch.tensor([rows, batch.length_per_key()]), ids.device)
+        limits = limits.repeat_interleave(counts, output_size=len(ids))
+        any_bad = Download((((ids < 0) | (ids >= limits)) & (limits >= 0)).any())
+        return lambda: self._check_ids(batch) if any_bad.result() else None
 
     def _check_form(self, batch: KeyedJaggedTensor) -> None:
         if batch.variable_stride_per_key():
@@ -44,13 +65,7 @@ class FeatureSelector:
             )
 
     def _check_ids(self, batch: KeyedJaggedTensor) -> None:
-        # Before the exchange, since row-wise sharding would fold a bad id onto a valid row.
         ids = batch.values()
-        if batch.offset_per_key()[-1] != len(ids):
-            raise UserError(
-                f"The batch has {len(ids)} ids, "
-                f"but its lengths add up to {batch.offset_per_key()[-1]}."
-            )
         checked = [
             (self._smallest[key], part)
             for key, part in zip(batch.keys(), ids.split(batch.length_per_key()), strict=True)

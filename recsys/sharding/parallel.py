@@ -25,6 +25,7 @@ from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import assign_options
 from recsys.sharding.noise import quietly
 from recsys.sharding.plan import Plan, make_plan
+from recsys.sharding.precision import average_in_fp16
 from recsys.sharding.sharder import make_sharders
 
 
@@ -88,9 +89,8 @@ def apply_plan(
     get no first weights: load them, or call `ShardedTables.initialise`.
     """
     require_one_of("comm_dtype", comm_dtype, ("fp32", "bf16", "fp16"))
-    reduced = comm_dtype != "fp32"
     require(
-        not reduced or device.type == "cuda",
+        comm_dtype == "fp32" or device.type == "cuda",
         "comm_dtype",
         comm_dtype,
         "needs CUDA. On a CPU use fp32.",
@@ -111,12 +111,14 @@ def apply_plan(
             sharders=make_sharders(plan.options, seed, directory, codecs, blank),
             init_data_parallel=comm.world_size() > 1,
             data_parallel_wrapper=DefaultDataParallelWrapper(
-                allreduce_comm_precision=comm_dtype if reduced else None
+                allreduce_comm_precision="bf16" if comm_dtype == "bf16" else None
             ),
         )
     dense = parallel._dmp_wrapped_module
     if not isinstance(dense, DistributedDataParallel):
         dense.to(device)
+    elif comm_dtype == "fp16":
+        dense.register_comm_hook(dense.process_group, average_in_fp16)
     elif device.type == "cpu" and comm.world_size() > 2:
         dense.register_comm_hook(None, _average_in_rank_order)
     return parallel

@@ -1,13 +1,17 @@
 """Keeps the replicas of `data_parallel` tables equal under any rule.
 
 Each rank sums its own gradients by row; all ranks then apply everyone's, in rank order. Only
-touched rows travel, and the rule sees the union of them once.
+touched rows travel, and the rule sees the union of them once. Their counts go from host to
+host, so that none waits for its GPU.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchrec.distributed import comm_ops
 
@@ -28,9 +32,12 @@ class ReplicaExchange:
         lengths = torch.zeros(
             backend.first_features[-1], size, dtype=torch.int64, device=grad.device
         )
+        counts = [0] * len(lengths)
         for feature, table_rows in zip(backend.first_features, rows, strict=False):
             lengths[feature, : len(table_rows)] = 1
-        merged = Bags.from_lengths(torch.cat(rows), lengths)
+            counts[feature] = len(table_rows)
+        offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
+        merged = Bags(torch.cat(rows), offsets, [0, *accumulate(counts)])
         if not backend.pooled:
             return merged, torch.cat(grads)
         padded = grad.new_zeros(size, backend.width)
@@ -46,16 +53,12 @@ class ReplicaExchange:
         rows, grads = zip(
             *(backend.summed_gradients(i, bags, grad) for i in range(len(widths))), strict=True
         )
-        header = rows[0].new_tensor([len(r) for r in rows])
-        all_rows = comm.gather_uneven(torch.cat([header, *rows]), self.group)
-        all_grads = comm.gather_uneven(torch.cat([g.flatten() for g in grads]), self.group)
+        counts = self._gather_counts([len(r) for r in rows], grad.device)
+        sizes = [[n * w for n, w in zip(each, widths, strict=True)] for each in counts]
+        rows_by_rank = self._gather_parts(rows, counts)
+        grads_by_rank = self._gather_parts([g.flatten() for g in grads], sizes)
         # TorchRec's exchanges average over ranks, and replicas must agree with them.
-        divisor = len(all_rows) if comm_ops.get_gradient_division() else 1
-        rows_by_rank, grads_by_rank = [], []
-        for ids, values in zip(all_rows, all_grads, strict=True):
-            counts = ids[: len(widths)].tolist()
-            rows_by_rank.append(ids[len(widths) :].split(counts))
-            grads_by_rank.append(values.split([n * w for n, w in zip(counts, widths, strict=True)]))
+        divisor = len(counts) if comm_ops.get_gradient_division() else 1
         return (
             [torch.cat(pieces) for pieces in zip(*rows_by_rank, strict=True)],
             [
@@ -63,3 +66,17 @@ class ReplicaExchange:
                 for width, *pieces in zip(widths, *grads_by_rank, strict=True)
             ],
         )
+
+    def _gather_counts(self, mine: list[int], device: torch.device) -> list[list[int]]:
+        group, ranks = self.group, dist.get_world_size(self.group)
+        # Only the whole world has a twin group on the hosts.
+        if device.type == "cuda" and ranks == comm.world_size():
+            group, device = comm.patient_group(), torch.device("cpu")
+        counts = torch.empty(ranks, len(mine), dtype=torch.int64, device=device)
+        dist.all_gather(list(counts), counts.new_tensor(mine), group=group)
+        return counts.tolist()
+
+    def _gather_parts(self, parts: Sequence[Tensor], sizes: list[list[int]]) -> list[Any]:
+        """Each rank's `parts`, whose lengths are `sizes[rank]`."""
+        whole = comm.gather_uneven(torch.cat(list(parts)), self.group, [sum(n) for n in sizes])
+        return [each.split(n) for each, n in zip(whole, sizes, strict=True)]

@@ -1,9 +1,9 @@
-"""How ids reach the shards and vectors return: TorchRec's exchanges around our lookup.
+"""How ids reach the shards and vectors return: our lookup within TorchRec's shardings.
 
 This is the one file that reaches into TorchRec's shardings.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from torchrec import KeyedJaggedTensor, PoolingType
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embedding_sharding import EmbeddingShardingContext, EmbeddingShardingInfo
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
-from torchrec.distributed.sharding.dp_sharding import DpSparseFeaturesDist
 from torchrec.distributed.sharding.sequence_sharding import SequenceShardingContext
-from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
+from torchrec.distributed.types import ParameterSharding, ShardingEnv
 from torchrec.modules.embedding_configs import EmbeddingTableConfig
 
 from recsys.embedding import TableOptions
@@ -24,6 +23,8 @@ from recsys.embedding.lookup import Lookup
 from recsys.embedding.options import SPLITS_COLUMNS
 from recsys.errors import UserError
 from recsys.sharding.declared import DeclaredTable
+from recsys.sharding.exchange import Delivery, IdExchange, RowBuckets, keep
+from recsys.sharding.precision import ScaledGradient
 from recsys.sharding.replicas import ReplicaExchange
 
 _FOR_SEQUENCES = ("auto", "table_wise", "row_wise", "column_wise", "data_parallel")
@@ -78,7 +79,11 @@ class Route:
         self.replicated = plan[tables[0].key].sharding_type == "data_parallel"
         self._device = site.device
         self._idle_steps = 0
+        self._group = env.process_group
         self._output_dist = None
+        self._in_fp16 = False
+        self.announce: Callable[[KeyedJaggedTensor], Callable[[], Delivery]] = keep
+        """Begins the id exchange; see `IdExchange.announce`."""
         self.features: list[str]
         """The input keys that it needs, in order. A key may repeat."""
         self.outputs: list[tuple[str, int, int]]
@@ -86,7 +91,6 @@ class Route:
         held: list[tuple[DeclaredTable, Any, Any]]
         alone = env.world_size == 1 and all(len(plan[t.key].ranks or [0]) == 1 for t in tables)
         if self.replicated or alone:
-            self.input_dist = DpSparseFeaturesDist()
             self.features = [feature for table in tables for feature in table.features]
             self.outputs = [(key, 0, table.shape[1]) for table in tables for key in table.outputs]
             held = [(table, (0, 0), table.shape) for table in tables]
@@ -119,9 +123,12 @@ class Route:
                 kind, infos, env, self._device, codecs
             )
             columns = [shard.shard_offsets[1] for shard in sharding.embedding_shard_metadata()]
-        self.input_dist = sharding.create_input_dist()
         self._output_dist = sharding.create_output_dist(self._device)
         self.features = sharding.feature_names()
+        if env.world_size > 1:
+            self.announce = self._id_exchange(sharding.create_input_dist()).announce
+            dtypes = [codec.backward.quantized_dtype for codec in (codecs or {}).values()]
+            self._in_fp16 = torch.float16 in dtypes
         self.outputs = list(
             zip(sharding.embedding_names(), columns, sharding.embedding_dims(), strict=True)
         )
@@ -136,6 +143,20 @@ class Route:
             for shard in group.embedding_tables
         ]
 
+    def _id_exchange(self, stock: Any) -> IdExchange:
+        """With the layout of TorchRec's own, which waits for the GPU several times a call."""
+        splits, buckets = stock._dist._splits, None
+        if hasattr(stock, "_feature_block_sizes_tensor"):
+            buckets = RowBuckets(
+                sum(splits) // len(self.features),
+                stock._feature_block_sizes_tensor.long(),
+                getattr(stock, "_sf_staggered_shuffle_tensor", None),
+            )
+        nodes = stock._dist._stagger
+        return IdExchange(
+            self._group, self.features, splits, nodes, buckets, self.pooled, self._device
+        )
+
     @property
     def step(self) -> int:
         return self.lookup.shards[0].step if self.lookup else self._idle_steps
@@ -146,16 +167,16 @@ class Route:
         for shard in self.lookup.shards if self.lookup else ():
             shard.step = step
 
-    def send_ids(self, features: KeyedJaggedTensor) -> tuple[Any, EmbeddingShardingContext]:
-        """Start the id exchange. Returns its awaitable, and the context for the way back."""
-        awaitable = self.input_dist(features)
+    def way_back(self, delivery: Delivery) -> EmbeddingShardingContext:
+        """The context that `look_up` and `return_vectors` take."""
         if self.pooled:
-            return awaitable, EmbeddingShardingContext(
-                batch_size_per_feature_pre_a2a=features.stride_per_key()
-            )
-        order = getattr(self.input_dist, "unbucketize_permute_tensor", None)
-        return awaitable, SequenceShardingContext(
-            features_before_input_dist=features, unbucketize_permute_tensor=order
+            return EmbeddingShardingContext(batch_size_per_rank=delivery.batch_sizes)
+        return SequenceShardingContext(
+            batch_size_per_rank=delivery.batch_sizes,
+            input_splits=delivery.sent,
+            output_splits=delivery.received,
+            sparse_features_recat=delivery.regrouping,
+            unbucketize_permute_tensor=delivery.places,
         )
 
     def look_up(self, received: KeyedJaggedTensor, context: Any, training: bool) -> Tensor:
@@ -178,9 +199,15 @@ class Route:
             nothing.register_hook(lambda _: setattr(self, "step", self.step + 1))
         return nothing
 
-    def return_vectors(self, vectors: Tensor, context: Any) -> Any:
-        """An awaitable of this rank's [batch, widths], or unpooled [ids, width]."""
-        return NoWait(vectors) if self._output_dist is None else self._output_dist(vectors, context)
+    def return_vectors(self, vectors: Tensor, context: Any) -> Callable[[], Tensor]:
+        """The result waits for this rank's [batch, widths], or unpooled [ids, width]."""
+        if self._output_dist is None:
+            return lambda: vectors
+        pending = self._output_dist(vectors, context)
+        if not (self._in_fp16 and vectors.requires_grad):
+            return pending.wait
+        scaled = ScaledGradient(vectors, self._group)
+        return lambda: scaled.watch(pending.wait())
 
 
 def _summing_config(table: DeclaredTable) -> EmbeddingTableConfig:

@@ -70,6 +70,11 @@ class ShardedTables:
         for table in self._tables.values():
             table.group["lr"] = table.options.optimizer.lr * factor
 
+    def announce(self, ids: KeyedJaggedTensor) -> None:
+        """Before a wait for the GPU, this spares `prefetch` one of its own. All ranks must call."""
+        for collection in self._collections:
+            collection.announce(ids)
+
     def prefetch(self, ids: KeyedJaggedTensor) -> None:
         """Start the id exchange for the model's next call with this object. All ranks must call."""
         for collection in self._collections:

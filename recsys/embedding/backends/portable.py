@@ -19,7 +19,6 @@ class PortableBackend(Backend):
         return self.forward_with_tensors(bags, training)
 
     def update(self, bags: Bags, grad: Tensor) -> None:
-        self.check(bags)
         for index, shard in enumerate(self.shards):
             if shard.rule is None:
                 continue
