@@ -20,6 +20,7 @@ from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.training.dense import DenseOptimizer
 from recsys.training.objectives import make_objective
+from recsys.training.precision import Precision
 from recsys.training.step import TrainingStep
 from recsys.training.trainer import Trainer
 
@@ -51,6 +52,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         # Whatever can be refused without a run folder comes first, so that none is left behind.
         cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
+        Precision(config.trainer.precision, device)  # The same.
         data_folder = prepared_folder(config)
         dataset = Dataset(data_folder)
         say(dataset.describe())

@@ -25,8 +25,9 @@ class TrainerSettings:
     """Stop after this many validations in a row with no new best. Null: never stop early."""
     clip_grad_norm: float | None = None
     """Scale the dense weights' gradient down to this norm when it is larger."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """`bf16` trains the dense model under autocast. Its weights and evaluation stay in fp32."""
+    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
+    """`tf32` rounds the factors of the dense model's matrix products on a GPU, and `bf16` trains
+    it under autocast. Its weights and evaluation stay in fp32."""
     log_every: int = 50
     """Steps between the training lines of `metrics.jsonl`."""
     profile: bool = False
@@ -38,7 +39,7 @@ class TrainerSettings:
         )
         norm = self.clip_grad_norm
         require(norm is None or 0 < norm < math.inf, "clip_grad_norm", norm, "must be above 0")
-        require_one_of("precision", self.precision, ("fp32", "bf16"))
+        require_one_of("precision", self.precision, ("fp32", "tf32", "bf16"))
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """The length of a run that does not stop early."""

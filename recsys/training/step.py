@@ -18,6 +18,7 @@ from recsys.training.allocator import keep_freed_memory
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
 from recsys.training.objectives import Objective
 from recsys.training.pipeline import on_device, with_next
+from recsys.training.precision import Precision
 from recsys.training.settings import TrainerSettings
 from recsys.training.stopping import Stopping, Vote
 
@@ -47,7 +48,7 @@ class TrainingStep:
         self.optimizer = DenseOptimizer(parameters, make_optimizer, settings.clip_grad_norm)
         self.stopping = Stopping(self.device)
         self.total = settings.total_steps(loader.steps_per_epoch)
-        self._schedule, self._bf16 = schedule, settings.precision == "bf16"
+        self._schedule, self._precision = schedule, Precision(settings.precision, self.device)
 
     def batches(
         self, done: int, last: int, phase: Phase = nullcontext
@@ -74,17 +75,20 @@ class TrainingStep:
         self.tables.scale_lr(factor)
         self.optimizer.scale_lr(factor)
         self._seed_torch(batch)
-        with phase("forward"), torch.autocast(self.device.type, torch.bfloat16, self._bf16):
+        with phase("forward"), self._precision.forward():
             loss = self.objective.loss(self.model, batch)
         count = self.stopping.start_vote(loss, save_overdue)
         if upcoming is not None:
-            with phase("starting the next id exchange"):
-                self.tables.prefetch(upcoming.ids)
+            with phase("announcing the next ids"):
+                self.tables.announce(upcoming.ids)
         with phase("agreeing on the loss"):
-            vote = count()
+            vote = count()  # The step's one wait for a GPU, which brings the ids' counts too.
         if not math.isfinite(vote.loss):
             raise diverged(f"The loss of step {number:,} is {vote.loss}")
-        with phase("backward, with the tables' update"):
+        if upcoming is not None:
+            with phase("starting the next id exchange"):
+                self.tables.prefetch(upcoming.ids)
+        with phase("backward, with the tables' update"), self._precision.backward():
             loss.backward()
         with phase("dense update"):
             self.optimizer.step()

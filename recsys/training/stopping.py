@@ -11,6 +11,7 @@ from torch import Tensor
 
 from recsys import comm
 from recsys.batch import Batch
+from recsys.embedding.transfer import upload
 
 # Launchers and shells often deliver one keypress twice.
 _ECHO_SECONDS = 1.0
@@ -52,7 +53,7 @@ class Stopping:
     def start_vote(self, loss: Tensor | None = None, overdue: bool = False) -> Callable[[], Vote]:
         """The loop's one collective. Signals and clocks differ between ranks; this does not."""
         mine = [0.0, self._number == signal.SIGTERM, self._number == signal.SIGINT, overdue]
-        votes = torch.tensor(mine, dtype=torch.float64, device=self._device)
+        votes = upload(torch.tensor(mine, dtype=torch.float64), self._device)
         if loss is not None:
             votes[0] = loss.detach()
         summed = comm.start_sum(votes)

@@ -18,6 +18,9 @@ from tests.pretend_cuda.launching import DEVICES, run_on_pretend_gpus
 
 _PACKAGE = Path(__file__).parents[2] / "recsys"
 
+UNSTEADY_STEPS = 3
+"""The first step fills caches, and DDP lays out its buckets in the next two."""
+
 
 @contextlib.contextmanager
 def counting_waits():
@@ -62,8 +65,8 @@ def _worst_step(overrides, folder, logged):
     small = ["data.rows=1000"] * (not any(each.startswith("data=") for each in overrides))
     config = config_of([*small, "trainer.batch_size=16", *overrides], folder, "device=cuda")
     with contextlib.redirect_stdout(io.StringIO()), open_trainer(config) as trainer:
-        # The first steps fill caches.
-        return max(take_steps(trainer.step, 5, logged=logged)[1][2:], key=Counter.total)
+        _, waits = take_steps(trainer.step, UNSTEADY_STEPS + 3, logged=logged)
+        return max(waits[UNSTEADY_STEPS:], key=Counter.total)
 
 
 def main():

@@ -150,6 +150,12 @@ def test_bf16_autocast_is_close_to_fp32_and_keeps_fp32_weights(settings, tmp_pat
     assert {t.dtype for t in checkpoint_at(tmp_path / "bf16").tensors.values()} == {"float32"}
 
 
+def test_tf32_on_a_cpu_is_refused_before_a_run_folder_is_made(settings, tmp_path):
+    (refusal,) = run_ranks(1, run, settings, tmp_path / "run", "trainer.precision=tf32")
+    assert re.search(r"trainer\.precision.*tf32.*needs CUDA", str(refusal))
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_run_with_no_validation_part_keeps_its_last_weights(settings, tmp_path):
     more = ("data.valid_fraction=0", "trainer.max_steps=3")
     (summary,) = run_ranks(1, run, settings, tmp_path, *more)

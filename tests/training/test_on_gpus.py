@@ -1,0 +1,153 @@
+"""On the pretend GPU, every option gives the CPU's model, and a steady step hardly waits."""
+
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from recsys import comm
+from recsys.batch import Batch
+from recsys.config import options
+from recsys.errors import UserError
+from recsys.run.training import open_trainer
+from tests.life_cycle.axes import AXES, PLAIN, allowed, settings_of, write_files
+from tests.pretend_cuda.launching import run_on_pretend_gpus
+from tests.training.gpu_runs import fit, waits_of
+from tests.training.runs import config_of, write_log
+
+pytestmark = pytest.mark.simulated
+
+BACKENDS = [name for name in AXES["backend"] if name not in ("auto", "cpu")]
+# The device has no unified memory.
+OFF_DEVICE = [name for name in AXES["placement"] if name != "device" and "managed" not in name]
+
+_VARIED = {axis: AXES[axis] for axis in AXES if axis not in ("backend", "placement", "ranks")}
+_VARIED["frozen"] = ["none", "none", "one"]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    write_files(folder)
+    return folder
+
+
+def each_value_once(fixed):
+    """A few cases that between them hold every value that goes with `fixed`."""
+    plain = PLAIN | fixed
+    left = {
+        axis: [value for value in values if allowed(plain | {axis: value})]
+        for axis, values in _VARIED.items()
+    }
+    cases = []
+    while any(left.values()):
+        case = plain
+        for axis, values in left.items():
+            if fitting := [value for value in values if allowed(case | {axis: value})]:
+                case = case | {axis: fitting[0]}
+                values.remove(fitting[0])
+        cases.append(case)
+    return cases
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_with_tables_on_the_device_a_step_waits_once(backend, files, tmp_path):
+    cases = each_value_once({"backend": backend})
+    for ranks, counts in waits_of([settings_of(case, files) for case in cases], tmp_path).items():
+        for case, waits in zip(cases, counts, strict=True):
+            # For each collection, `portable` counts the rows that any replica touched.
+            replicas = ranks > 1 and case["sharding"] == "data_parallel" and backend == "portable"
+            assert 1 <= waits.total() <= (3 if replicas else 1), f"{ranks} ranks, {case}: {waits}"
+
+
+def test_the_dense_part_adds_no_wait(tmp_path):
+    plain = [*write_log(tmp_path / "log.csv"), "model.norm=batch", "trainer.clip_grad_norm=0.1"]
+    names = [name for name in options("dense_optimizer") if name != "custom"]
+    runs = [[*plain, f"dense_optimizer={name}", "schedule=cosine"] for name in names]
+    # A bias before batch norm has a gradient of mere rounding, which these would blow up.
+    runs = [run + ["dense_optimizer.eps=1e-3"] * ("dense_optimizer=sgd" not in run) for run in runs]
+    for counts in waits_of(runs, tmp_path).values():
+        assert [waits.total() for waits in counts] == [1] * len(runs), counts
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "fbgemm"])
+def test_off_the_device_more_tables_add_no_wait(backend, tmp_path):
+    logs = [write_log(tmp_path / f"{tables}.csv", "abcdef"[:tables]) for tables in (2, 6)]
+    rule = ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=2", "optimizer.eps=1e-3"]
+    runs = [
+        [*log, *rule, f"backend={backend}", f"placement={placement}", "sharding=table_wise"]
+        for placement in OFF_DEVICE
+        if allowed({"backend": backend, "placement": placement})
+        for log in logs
+    ]
+    for counts in waits_of(runs, tmp_path).values():
+        totals = [waits.total() for waits in counts]
+        assert totals[::2] == totals[1::2] and max(totals) <= 4, counts
+
+
+def _diverge(settings, folder):
+    with open_trainer(config_of(settings, folder, "device=cuda")) as trainer:
+        step = trainer.step
+        batches = step.batches(0, 4)
+        step.take(*next(batches))
+        before = [piece.tensor.clone() for piece in step.tables.pieces()]
+        number, batch, upcoming = next(batches)
+        if comm.rank() == comm.world_size() - 1:
+            batch.numbers[0] = torch.nan
+        with pytest.raises(UserError, match="loss of step 2 is nan"):
+            step.take(number, batch, upcoming)
+        after = [piece.tensor for piece in step.tables.pieces()]
+        return step.tables.step, len(before) > 0 and all(map(torch.equal, before, after))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_loss_that_is_not_finite_leaves_the_tables_untouched(backend, ranks, tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), f"backend={backend}", "sharding=row_wise"]
+    assert run_on_pretend_gpus(ranks, _diverge, settings, tmp_path / "run") == [(1, True)] * ranks
+
+
+def _pinning_threads(settings, folder):
+    seen, pin = set(), Batch.pin_memory
+
+    def note(batch):
+        seen.add(
+            (threading.current_thread() is threading.main_thread(), torch.cuda.current_device())
+        )
+        return pin(batch)
+
+    with mock.patch.object(Batch, "pin_memory", note):
+        fit(settings, folder, "device=cuda")
+    return seen
+
+
+def test_batches_are_pinned_in_another_thread_for_the_ranks_own_gpu(tmp_path):
+    settings = write_log(tmp_path / "log.csv")
+    seen = run_on_pretend_gpus(2, _pinning_threads, settings, tmp_path / "run")
+    assert seen == [{(False, 0)}, {(False, 1)}]
+
+
+def _use_of_tf32(settings, folder):
+    seen = {}
+
+    def note(when):
+        seen.setdefault(when, set()).add(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+    def watch(module, _, output):
+        note("forward" if module.training else "evaluation")
+        if output.requires_grad:
+            output.register_hook(lambda _: note("backward"))
+
+    with open_trainer(config_of(settings, folder, "device=cuda", "trainer.max_steps=2")) as trainer:
+        trainer.step.model.module.register_forward_hook(watch)
+        trainer.fit()
+    note("afterwards")
+    return seen
+
+
+@pytest.mark.parametrize(("precision", "on"), [("fp32", False), ("tf32", True)])
+def test_tf32_is_on_when_asked_for_and_only_within_a_step(precision, on, tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), f"trainer.precision={precision}"]
+    (seen,) = run_on_pretend_gpus(1, _use_of_tf32, settings, tmp_path / "run")
+    assert seen == {"forward": {on}, "backward": {on}, "evaluation": {False}, "afterwards": {False}}
