@@ -16,7 +16,7 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.dist_data import _get_recat
 
-from recsys.embedding.transfer import Download
+from recsys.embedding.transfer import Readback
 
 
 @dataclass(frozen=True)
@@ -91,15 +91,15 @@ class IdExchange:
         work = self._start(
             heard, counts[self._told], [heard_of_each] * ranks, [n + 1 for n in self._splits]
         )
-        download = None
+        readback = None
         if heard.is_cuda:
             work.wait()  # Holds up the stream, and not the host.
-            download = Download(torch.cat([counts, heard]))
+            readback = Readback(torch.cat([counts, heard]))
 
         def send() -> Delivery:
-            if download is None:
+            if readback is None:
                 work.wait()
-            both = download.result() if download else torch.cat([counts, heard])
+            both = readback.result() if readback else torch.cat([counts, heard])
             mine, theirs = both[: len(counts)].tolist(), both[len(counts) :].view(ranks, -1)
             sent = [sum(mine[start:stop]) for start, stop in self._spans]
             return self._send(lengths, values, weights, places, sent, theirs)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
 from recsys.embedding.backends.backend import out_of_range
-from recsys.embedding.transfer import Download, upload
+from recsys.embedding.transfer import Readback, upload
 from recsys.errors import UserError, suggest
 from recsys.sharding.declared import DeclaredTable
 
@@ -48,7 +48,7 @@ class FeatureSelector:
         rows = [self._smallest[key].shape[0] if key in self._smallest else -1 for key in keys]
         limits, counts = upload(torch.tensor([rows, batch.length_per_key()]), ids.device)
         limits = limits.repeat_interleave(counts, output_size=len(ids))
-        any_bad = Download((((ids < 0) | (ids >= limits)) & (limits >= 0)).any())
+        any_bad = Readback((((ids < 0) | (ids >= limits)) & (limits >= 0)).any())
         return lambda: self._check_ids(batch) if any_bad.result() else None
 
     def _check_form(self, batch: KeyedJaggedTensor) -> None:
