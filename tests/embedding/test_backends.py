@@ -172,6 +172,18 @@ def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(shapes, pooled,
     assert_near(results[0], results[3].double())
 
 
+def test_around_the_cpu_kernels_more_tables_add_no_tensor_operation():
+    counts = []
+    for tables in (2, 6):
+        lookup = make_lookup(("cpu", "cpu"), [(9, 8)] * tables, optimizer=optim.Adam())
+        train(lookup, 1)
+        bags = random_bags(lookup, torch.Generator().manual_seed(0))
+        with torch.profiler.profile(acc_events=True) as profile:
+            lookup(bags).sum().backward()
+        counts.append(len(profile.events()))
+    assert counts[0] == counts[1]
+
+
 def test_an_outputs_memory_is_reused_only_after_its_last_view_is_gone():
     ours, portable = (
         make_lookup((backend, "cpu"), [(50, 128)], [2]) for backend in ("cpu", "portable")

@@ -74,6 +74,9 @@ class CpuBackend(TracedBackend):
         if shard.timeline:
             record["stamps"] = shard.stamps.data_ptr()
 
+    def check(self, bags: Bags) -> None:
+        """The forward kernel has refused any bad id."""
+
     def forward(self, bags: Bags, training: bool) -> Tensor:
         size, threads = bags.batch_size, self._threads(bags)
         out = self._outputs.empty(size if self.pooled else len(bags.ids), self.width)
