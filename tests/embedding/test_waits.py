@@ -122,6 +122,23 @@ def test_results_are_right_and_waits_do_not_grow_with_the_tables(case, tmp_path)
         assert logged == expected + 2 * (expected or case == "triton-host")
 
 
+def _with_no_ids(case, folder):
+    lookup = _build(case, 5, folder)
+    train(lookup, 1)
+    lengths = torch.zeros(lookup.backends[0].first_features[-1], 3, dtype=torch.long).cuda()
+    bags = Bags.from_lengths(torch.zeros(0, dtype=torch.long).cuda(), lengths)
+    with counting_waits() as waits:
+        loss = lookup(bags).sum()
+        loss.item()
+        loss.backward()
+    return waits.total()
+
+
+@pytest.mark.parametrize("case", ["adam", "triton"])
+def test_a_rank_that_gets_no_ids_waits_only_for_the_loss(case, tmp_path):
+    assert on_gpu(_with_no_ids, case, tmp_path) == 1
+
+
 def _rates_of_their_own(placement):
     specs = [
         whole_table(f"t{i}", 9, 8, "cuda", optimizer=rule, placement=placement, backend="fbgemm")

@@ -47,15 +47,16 @@ class Touched(ABC):
 
 
 class TouchedOnHost(Touched):
-    """For a device where asking for a size costs nothing."""
+    """For a device where asking for a size costs nothing, and for no ids at all."""
 
     def _distinct(self, index: int) -> tuple[RowList, Tensor]:
-        shard = self._shards[index]
-        rows, positions = self.ids[self._span(index)].unique(return_inverse=True)
-        if len(rows):
-            for row in rows[[0, -1]].tolist():
-                if not 0 <= row < shard.rows:
-                    raise out_of_range(shard.table, row, shard.rows)
+        shard, ids = self._shards[index], self.ids[self._span(index)]
+        if not len(ids):
+            return RowList(ids), ids.long()
+        rows, positions = ids.unique(return_inverse=True)
+        for row in rows[[0, -1]].tolist():
+            if not 0 <= row < shard.rows:
+                raise out_of_range(shard.table, row, shard.rows)
         return RowList(rows), positions
 
 
