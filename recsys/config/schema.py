@@ -90,6 +90,8 @@ class Settings:
     """How tables are split over ranks."""
     backend: BackendName = "auto"
     """Which kernels look rows up and update them."""
+    dense_init: Literal["default", "xavier_normal"] = "default"
+    """The first weights of the model's linear layers; `default` leaves the choice to the model."""
     dense_optimizer: Factory[torch.optim.Optimizer]
     """The optimizer of all weights outside the tables."""
     schedule: Schedule = field(default_factory=Schedule)
@@ -115,6 +117,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_width("embedding_dim", self.embedding_dim)
+        if self.schedule.kind == "plateau" and self.trainer.patience is not None:
+            problem = (
+                f"the run would stop before its rate is ever cut. Set it below trainer.patience, "
+                f"which is {self.trainer.patience}, or raise that."
+            )
+            cuts = self.schedule.patience < self.trainer.patience
+            require(cuts, "schedule.patience", self.schedule.patience, problem)
         require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
         for key, path in (("run_dir", self.run_dir), ("init_from", self.init_from)):
             require_local(key, path or Path())

@@ -6,6 +6,7 @@ from recsys.models.deepfm import DeepFM
 from recsys.models.din import DIN
 from recsys.models.dlrm import DLRM
 from recsys.models.final_mlp import FinalMLP
+from recsys.models.final_net import FinalNet
 from recsys.models.fm import FM
 from recsys.models.logistic_regression import LogisticRegression
 from recsys.models.mmoe import MMoE
@@ -19,6 +20,7 @@ __all__ = [
     "DCNv2",
     "DeepFM",
     "FinalMLP",
+    "FinalNet",
     "Inputs",
     "LogisticRegression",
     "MMoE",

@@ -63,8 +63,11 @@ class Model(nn.Module):
         super().__init__()
         self.inputs = inputs
 
-    def forward(self, batch: Batch) -> Tensor:
-        """[B, tasks]: a logit for a binary task, the standardised label for a regression."""
+    def forward(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        """[B, tasks]: a logit for a binary task, the standardised label for a regression.
+
+        In training it may return a second [B, tasks] beside that, which is added to the losses.
+        """
         raise NotImplementedError
 
     def score_columns(self) -> list[str]:

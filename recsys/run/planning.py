@@ -19,6 +19,7 @@ from recsys.errors import SettingError, UserError, require
 from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
+from recsys.models.dense_init import start_xavier_normal
 from recsys.run.preparing import prepared_folder
 from recsys.run.sizing import checked_sketch
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
@@ -54,7 +55,10 @@ def _built(config: Config, data: Dataset | Features) -> Model:
     features = data.features if isinstance(data, Dataset) else data
     inputs = Inputs(features, config.embedding_dim, config.dim_of)
     # The config knows only that it is a module; build_model checks the rest.
-    return build_model(cast("Factory[Model]", config.model), inputs, config.seed)
+    model = build_model(cast("Factory[Model]", config.model), inputs, config.seed)
+    if config.dense_init == "xavier_normal":
+        start_xavier_normal(model, config.seed)
+    return model
 
 
 def _reviewed(config: Config, model: Model) -> Model:

@@ -11,6 +11,7 @@ from recsys.config import Config, compose
 from recsys.data import Dataset
 from recsys.data.cache import note_use
 from recsys.data.load.loader import Loader
+from recsys.errors import require
 from recsys.models.spec import model_spec
 from recsys.run.planning import make_model, plan_tables, this_cluster
 from recsys.run.preparing import prepared_folder, starting_point
@@ -19,9 +20,10 @@ from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.training.dense import DenseOptimizer
-from recsys.training.objectives import make_objective
+from recsys.training.objectives import Objective, make_objective
 from recsys.training.step import TrainingStep
 from recsys.training.trainer import Trainer
+from recsys.training.watching import Watch
 
 RUNS = Path("runs")
 
@@ -56,6 +58,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         say(dataset.describe())
         model = make_model(config, dataset)
         objective = make_objective(model, dataset.encoder)
+        _require_watchable(config, dataset, objective)
         plan = plan_tables(config, model, dataset.encoder, cluster)
         identity = _identity(config, dataset) | model_spec(model)
 
@@ -98,6 +101,14 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 yield trainer
 
 
+def _require_watchable(config: Config, dataset: Dataset, objective: Objective) -> None:
+    watch = Watch(config.trainer.watch, objective.directions())
+    if not dataset.rows("valid"):
+        problem = "needs a validation part. Set data.valid_fraction or data.valid_path."
+        require(watch.name is None, "trainer.watch", watch.name, problem)
+        require(config.schedule.kind != "plateau", "schedule", "plateau", problem)
+
+
 def _loader(config: Config, dataset: Dataset, part: str) -> Loader:
     size, seed = config.trainer.batch_size, config.seed
     return dataset.loader(part, size, seed=seed, rank=comm.rank(), world_size=comm.world_size())
@@ -105,7 +116,7 @@ def _loader(config: Config, dataset: Dataset, part: str) -> Loader:
 
 def _identity(config: Config, dataset: Dataset) -> dict[str, Any]:
     """What may not change when a run continues, beside what the trainer knows of itself."""
-    keys = ("seed", "dense_optimizer", "schedule")
+    keys = ("seed", "dense_init", "dense_optimizer", "schedule")
     return {key: config.stored[key] for key in keys} | dataset.identity
 
 

@@ -61,8 +61,12 @@ class Progress:
         """The checkpoints that hold the best weights, as the run is and if it is extended."""
         return {v.step for v in (self.best(), self.best(scheduled_only=True)) if v}
 
+    def scores(self) -> list[tuple[int, float]]:
+        """The step and score of each validation that an unbroken run would have had too."""
+        return [(v.step, v.score) for v in self.validations if v.scheduled]
+
     def out_of_patience(self, patience: int | None) -> bool:
-        scores = [v.score for v in self.validations if v.scheduled]
+        scores = [score for _, score in self.scores()]
         if patience is None or not scores:
             return False
         return len(scores) - 1 - scores.index(max(scores)) >= patience

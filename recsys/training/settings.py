@@ -1,7 +1,7 @@
 """The settings of the loop and of its checkpoints."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from recsys.errors import require, require_one_of
@@ -23,6 +23,8 @@ class TrainerSettings:
     """Steps between validations. Unset: one epoch."""
     patience: int | None = 3
     """Stop after this many validations in a row with no new best. Null: never stop early."""
+    watch: str | None = field(default=None, kw_only=True)
+    """The validation metric that says what is best. Unset: AUC, RMSE or the first recall."""
     clip_grad_norm: float | None = None
     """Scale the dense weights' gradient down to this norm when it is larger."""
     precision: Literal["fp32", "bf16"] = "fp32"

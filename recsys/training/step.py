@@ -12,6 +12,7 @@ from recsys.batch import Batch
 from recsys.data.load.loader import Loader
 from recsys.errors import UserError
 from recsys.optim import Schedule
+from recsys.optim.schedule import Scores
 from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
 from recsys.training.allocator import keep_freed_memory
@@ -46,6 +47,7 @@ class TrainingStep:
         parameters = self.tables.dense_parameters()
         self.optimizer = DenseOptimizer(parameters, make_optimizer, settings.clip_grad_norm)
         self.stopping = Stopping(self.device)
+        self._scores: Scores = ()
         self.total = settings.total_steps(loader.steps_per_epoch)
         self._schedule, self._bf16 = schedule, settings.precision == "bf16"
 
@@ -90,8 +92,12 @@ class TrainingStep:
             self.optimizer.step()
         return vote
 
+    def follow(self, scores: Scores) -> None:
+        """Tell the schedule of all validations so far."""
+        self._scores = scores
+
     def lr_factor(self, number: int) -> float:
-        return self._schedule.factor(number, self.total)
+        return self._schedule.factor(number, self.total, self._scores)
 
     def _seed_torch(self, batch: Batch) -> None:
         """Our layers use `batch.key`. This lets a user's own `nn.Dropout` continue exactly too."""

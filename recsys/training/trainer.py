@@ -25,6 +25,7 @@ from recsys.training.settings import CheckpointSettings, TrainerSettings
 from recsys.training.step import TrainingStep, diverged
 from recsys.training.stopping import Stopped
 from recsys.training.warm_start import warm_start
+from recsys.training.watching import Watch
 
 
 class Trainer:
@@ -48,7 +49,9 @@ class Trainer:
     ) -> None:
         self.step, self.folder = step, folder
         self._parts, self._settings, self._about = held_out, settings, about
+        self._watch = Watch(settings.watch, step.objective.directions())
         identity = {**identity, "trainer.batch_size": settings.batch_size}
+        identity["trainer.watch"] = settings.watch
         self._keeper = Keeper(folder, checkpoint, step.tables, step.optimizer, identity, encoder)
         self._total, self._epoch = step.total, step.loader.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch
@@ -89,6 +92,7 @@ class Trainer:
 
     def _loop(self) -> None:
         progress = self._progress
+        self.step.follow(progress.scores())
         self._validate_if_due()  # The last job may have stopped just before it, or during it.
         if self._is_over():
             return
@@ -159,10 +163,11 @@ class Trainer:
         due = scheduled or step >= self._total
         if not due or step == progress.validated_step or "valid" not in self._parts:
             return False
-        result = self._evaluate("valid")
+        result = self._watch.scored(self._evaluate("valid"))
         validation = Validation(step, result.metrics, result.watched, result.score, scheduled)
         progress.validations.append(validation)
         progress.validated_step = step
+        self.step.follow(progress.scores())
         self._log(valid=result.metrics)
         is_best = progress.best() is validation
         say(f"step {step:,}  valid  {figures(result.metrics)}{'  (best)' * is_best}")

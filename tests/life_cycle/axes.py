@@ -31,6 +31,8 @@ AXES = {
     "feature": get_args(Kind),
     "label": [*get_args(LabelKind), "several", "some missing", "none"],
     "split": get_args(Split),
+    "schedule": options("schedule"),
+    "dense_init": ["default", "xavier_normal"],
     "ranks": [1, 2, 3],
 }
 PLAIN = {
@@ -45,6 +47,8 @@ PLAIN = {
     "feature": "id",
     "label": "binary",
     "split": "random",
+    "schedule": "constant",
+    "dense_init": "default",
     "ranks": 2,
 }
 MODELS = group_classes("model") | {"custom": own.Ranker}
@@ -67,6 +71,7 @@ REFUSED = [
     ("backend", ["fbgemm"], "dtype", ["bf16"]),
     ("backend", ["fbgemm"], "placement", ["disk", "disk_state"]),
     ("backend", ["fbgemm"], "model", ["logistic_regression"]),
+    ("dense_init", ["xavier_normal"], "model", ["logistic_regression", "fm"]),
 ]
 
 _FEATURES = {
@@ -93,6 +98,8 @@ _NEEDS = {
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.
     ("optimizer", "ensemble_rowwise_adagrad"): ["optimizer.step_ema=1", "optimizer.step_swap=2"],
+    ("schedule", "step"): ["schedule.every=2"],
+    ("schedule", "warmup"): ["schedule.warmup_steps=4"],
     # Ids that start alike tie, and rounding would decide the AUC. A number tells the rows apart.
     ("init", "constant"): ["init.value=0.1", "data.features.level={kind:number,column:price}"],
 }
@@ -151,7 +158,7 @@ def settings_of(case, folder):
         "dense_optimizer.eps=1e-3",
         *[f"embedding_dim={WIDTH}"] * (not linear_only),
         *(f"{key}={case[key]}" for key in ("model", "optimizer", "dtype", "placement")),
-        *(f"{key}={case[key]}" for key in ("backend", "sharding")),
+        *(f"{key}={case[key]}" for key in ("backend", "sharding", "schedule", "dense_init")),
         *(setting for pair in case.items() for setting in _NEEDS.get(pair, [])),
         *{"none": [], "one": [f"tables.{user}.frozen=true"], "all": ["tables.*.frozen=true"]}[
             case["frozen"]

@@ -125,8 +125,11 @@ def _train_and_stop(life):
         with pytest.raises(SystemExit):
             trainer.fit()
         stopped = _scores_in_training(trainer, life)
-        for arguments in trainer.step.batches(STOP, END):
-            trainer.step.take(*arguments)
+        for number, *batches in trainer.step.batches(STOP, END):
+            trainer.step.take(number, *batches)
+            if number == 4 and "schedule=plateau" in life.settings:
+                score = trainer._watch.scored(trainer._evaluate("valid")).score
+                trainer.step.follow([*trainer._progress.scores(), (number, score)])
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.
     comm.on_rank_zero(lambda: shutil.rmtree(DataNote.read(trainer.folder.path).folder))

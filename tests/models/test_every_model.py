@@ -18,6 +18,7 @@ MODELS = [name for name in options("model") if name != "custom"]
 VARIANTS = [
     "dcn_v2 model.structure=stacked model.rank=8 model.norm=layer",
     "final_mlp model.first_context=[a] model.second_context=[b,x]",
+    "final_net model.second=[] model.gate=false model.norm=none",
 ]
 DATA = {
     "pair": {"label": "pair"},

@@ -63,6 +63,12 @@ def runnable(factory, features, widths=None):
     return model, tables
 
 
+def outputs_of(model, batch):
+    """With what the model adds to the loss, if anything."""
+    found = model(batch)
+    return sum(found) if isinstance(found, tuple) else found
+
+
 @pytest.mark.parametrize("history", [(0, 3, 1, 2, 0), (0,) * 5])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", MODELS)
@@ -74,7 +80,7 @@ def test_every_weight_takes_part_whatever_the_features(name, kind, history):
             runnable(factory, features)
         return
     model, tables = runnable(factory, features, {"user": 1, "items": 10})
-    outputs = model(example(features, history))
+    outputs = outputs_of(model, example(features, history))
     assert len(outputs) == 5 and outputs.isfinite().all()
     outputs.sum().backward()
     for key, weight in [*model.named_parameters(), *tables.items()]:
@@ -84,9 +90,9 @@ def test_every_weight_takes_part_whatever_the_features(name, kind, history):
 @pytest.mark.parametrize("name", MODELS)
 def test_it_runs_under_autocast(name):
     model, _ = runnable(build_option("model", name), FEATURES, {"user": 4})
-    full = model(example(FEATURES))
+    full = outputs_of(model, example(FEATURES))
     with torch.autocast("cpu", torch.bfloat16):
-        half = model(example(FEATURES))
+        half = outputs_of(model, example(FEATURES))
     half.sum().backward()
     torch.testing.assert_close(half.float(), full, atol=0.2, rtol=0.1)
 
@@ -130,6 +136,8 @@ def test_the_users_tower_is_blind_to_the_item():
         ("dcn_v2", "cross_layers", 0),
         ("final_mlp", "heads", 5),
         ("final_mlp", "first_context", ["usr"]),
+        ("final_net", "first", [8, 5]),
+        ("final_net", "first", []),
         ("mmoe", "experts", 0),
         ("two_tower", "temperature", 0.0),
         ("two_tower", "top_k", []),

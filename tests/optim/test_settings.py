@@ -35,6 +35,8 @@ def test_every_rule_checks_its_rate(name, lr):
         (Ensemble, "step_ema_coef", -0.5, {"step_mode": "ema"}),
         (Schedule, "warmup_steps", -1, {}),
         (Schedule, "gamma", 0.1, {"kind": "cosine"}),
+        (Schedule, "patience", 0, {"kind": "plateau"}),
+        (Schedule, "patience", 2, {"kind": "step"}),
     ],
 )
 def test_a_bad_value_is_named(kind, key, value, others):
@@ -97,6 +99,24 @@ def test_schedule_matches_torch(ours, theirs):
         assert ours.factor(step, 10) == pytest.approx(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize("patience", [1, 2])
+def test_plateau_matches_torch(patience):
+    ours = Schedule("plateau", gamma=0.5, final=0.1, patience=patience)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, "max", factor=0.5, patience=patience - 1, threshold=0, min_lr=0.1
+    )
+    scores = list(enumerate([1, 3, 3, 2, 4, 1, 5, 4, 4, 4, 4, 4], 1))
+    for step, score in scores:
+        theirs.step(score)
+        assert ours.factor(step + 1, 99, scores[:step]) == optimizer.param_groups[0]["lr"]
+
+
+def test_a_stall_during_the_warm_up_is_no_plateau():
+    schedule, scores = Schedule("plateau", warmup_steps=2), [(1, 0.9), (2, 0.8), (3, 0.7)]
+    assert (schedule.factor(3, 9, scores[:2]), schedule.factor(4, 9, scores)) == (1, 0.5)
 
 
 def test_the_decay_follows_the_warm_up():

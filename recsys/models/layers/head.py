@@ -23,7 +23,8 @@ def only_task(features: Features, model: str) -> Task:
     if len(tasks) > 1:
         raise UserError(
             f"model={model} predicts one label, and the data has {len(tasks)}: "
-            f"{', '.join(task.name for task in tasks)}. Use model=mmoe, dcn_v2, dlrm or din."
+            f"{', '.join(task.name for task in tasks)}. "
+            "Use model=mmoe, dcn_v2, dlrm, final_net or din."
         )
     return tasks[0]
 

@@ -1,7 +1,7 @@
 """What a run cannot change when it continues, and naming the differences."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from recsys.sharding import ShardedTables
 
 _MOST_NAMED = 12
 _UNSET = "unset"
+_BEFORE_THEY_WERE_KEYS = {"dense_init": "default", "schedule.patience": 1, "trainer.watch": None}
+"""What a checkpoint that lacks one of these settings was trained with."""
 
 
 def identity_of(given: Mapping[str, Any], tables: ShardedTables) -> dict[str, Any]:
@@ -56,8 +58,13 @@ def of_data(identity: Mapping[str, Any]) -> dict[str, str]:
     return {key: v for key, v in identity.items() if key.startswith("data.") or key == "init_from"}
 
 
+def _implied(keys: Iterable[str]) -> dict[str, Any]:
+    return {key: _BEFORE_THEY_WERE_KEYS[key] for key in keys if key in _BEFORE_THEY_WERE_KEYS}
+
+
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """One line for each change, leaving out those that follow from another."""
+    then = {**_implied(now), **then}
     keys = [key for key in {**then, **now} if then.get(key, _UNSET) != now.get(key, _UNSET)]
     # Another class brings other arguments, and another rule other state.
     replaced = (

@@ -21,4 +21,5 @@ def make_objective(model: Model, encoder: Encoder | None = None) -> Objective:
     if model.trained_on == "interactions":
         assert encoder is not None
         return Retrieval(cast(RetrievalModel, model), encoder)
-    return Ranking(require_tasks(model.inputs.features))
+    features = model.inputs.features
+    return Ranking(require_tasks(features), has_groups=features.group is not None)

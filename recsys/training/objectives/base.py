@@ -12,3 +12,7 @@ class Objective(Evaluator, Protocol):
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         """A scalar whose mean over ranks is the global batch's loss. All ranks must call."""
         ...
+
+    def directions(self) -> dict[str, int]:
+        """The metrics that can be watched: 1 where higher is better, and -1 where lower is."""
+        ...

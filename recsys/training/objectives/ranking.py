@@ -13,6 +13,11 @@ from recsys.features import Task
 from recsys.inference.evaluation import Evaluation
 from recsys.models.outputs import evaluating, label_scale
 
+_DIRECTIONS = {
+    "binary": {"auc": 1, "pr_auc": 1, "gauc": 1, "logloss": -1, "ne": -1},
+    "regression": {"rmse": -1, "mae": -1},
+}
+
 
 class Ranking:
     """The tasks' losses, each a weighted mean over the rows with its label, summed by weight.
@@ -20,11 +25,14 @@ class Ranking:
     A regression's error is in standard deviations of its label, to be comparable with the rest.
     """
 
-    def __init__(self, tasks: tuple[Task, ...]) -> None:
-        self.tasks = tasks
+    def __init__(self, tasks: tuple[Task, ...], has_groups: bool = False) -> None:
+        self.tasks, self._has_groups = tasks, has_groups
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
-        outputs = self._outputs(module, batch)
+        found = module(batch)
+        is_pair = isinstance(found, tuple) and len(found) == 2
+        outputs = self._checked(found[0] if is_pair else found, batch)
+        added = self._checked(found[1], batch) if is_pair else None
         terms = []
         for place, (task, output) in enumerate(zip(self.tasks, outputs.T, strict=True)):
             label, weights, factor = batch.labels[:, place], batch.weights, task.weight
@@ -35,6 +43,8 @@ class Ranking:
                 losses = binary_cross_entropy_with_logits(output, label, reduction="none")
             else:
                 losses = (output - (label - task.label_mean) / label_scale(task)).square()
+            if added is not None:
+                losses = losses + added[:, place]
             terms.append((losses * weights).sum() * factor)
         # Ranks' gradients are averaged, and they hold different numbers of real rows.
         return sum(terms[1:], terms[0]) * (comm.world_size() / (batch.total_weight or 1.0))
@@ -49,7 +59,7 @@ class Ranking:
             meters = [TaskMetrics(task, device) for task in self.tasks]
             for batch in batches:
                 batch = batch.to(device)
-                outputs = self._outputs(module, batch)
+                outputs = self._checked(module(batch), batch)
                 for place, meter in enumerate(meters):
                     meter.update(outputs[:, place], batch, place)
                 rows, weight = rows + batch.total_rows, weight + batch.total_weight
@@ -68,8 +78,18 @@ class Ranking:
             collapsed=[meter.task.name for meter in meters if meter.has_one_score()],
         )
 
-    def _outputs(self, module: nn.Module, batch: Batch) -> Tensor:
-        outputs = module(batch)
+    def directions(self) -> dict[str, int]:
+        alone, found = len(self.tasks) == 1, {}
+        if not alone:
+            found = {"auc": 1} if all(task.kind == "binary" for task in self.tasks) else {}
+            found["loss"] = -1
+        for task in self.tasks:
+            for name, sign in _DIRECTIONS[task.kind].items():
+                if name != "gauc" or self._has_groups:
+                    found[name if alone else f"{task.name}/{name}"] = sign
+        return found
+
+    def _checked(self, outputs: Tensor, batch: Batch) -> Tensor:
         wanted = [len(batch.mask), len(self.tasks)]
         found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         if found != wanted:

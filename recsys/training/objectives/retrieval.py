@@ -96,6 +96,9 @@ class Retrieval:
             )
         return Evaluation(metrics | counts, watched, metrics[watched])
 
+    def directions(self) -> dict[str, int]:
+        return {f"{name}@{k}": 1 for k in self.top_k for name in ("recall", "ndcg")}
+
     def _positives(self, batch: Batch) -> Tensor:
         return batch.mask if self.label is None else batch.mask & (batch.labels[:, self.label] > 0)
 
