@@ -58,10 +58,10 @@ class OracleTable:
             self.ema = {"scaling": 0 * before, "nesterov": before, "ema": self.ema}[r.step_mode]
 
     def update(self, ids, grad, factor=1.0):
-        """`grad` is dense; only the rows in `ids` change."""
+        """`grad` is dense; only the rows in `ids` change, unless the rule reaches all."""
         if self.rule is None:
             return
-        rows = ids.unique()
+        rows = torch.arange(len(self.w)) if self.rule.reach == "all" else ids.unique()
         step = self._step(
             self.w[rows], grad[rows], self.m[rows], self.v[rows], self.rule.lr * factor
         )
@@ -85,12 +85,14 @@ class OracleTable:
                 w = torch.where(norm(w) > r.max_norm, w * r.max_norm / norm(w), w)
             return w, m, v
         if name.endswith(("adam", "lamb")):
+            l2 = r.weight_decay_mode == "l2"
+            g = g + l2 * r.weight_decay * w
             m = r.beta1 * m + (1 - r.beta1) * g
             squares = (g * g).mean(1, keepdim=True) if name.startswith("partial") else g * g
             v = r.beta2 * v + (1 - r.beta2) * squares
-            u = (m / (1 - r.beta1**t)) / (
-                (v / (1 - r.beta2**t)).sqrt() + r.eps
-            ) + r.weight_decay * w
+            u = (m / (1 - r.beta1**t)) / ((v / (1 - r.beta2**t)).sqrt() + r.eps) + (
+                not l2
+            ) * r.weight_decay * w
             if name.endswith("lamb"):
                 u = u * torch.where(norm(w) * norm(u) == 0, 1, norm(w) / norm(u))
             return w - lr * u, m, v

@@ -10,6 +10,7 @@ from torch import Tensor
 from recsys.embedding.backends.backend import Backend, Site
 from recsys.embedding.backends.building import build_backends
 from recsys.embedding.bags import Bags
+from recsys.embedding.idle import with_idle_rows
 from recsys.embedding.shard import Shard
 from recsys.embedding.spec import ShardSpec
 from recsys.embedding.transfer import wait_for
@@ -97,6 +98,7 @@ class Lookup:
         work = list(zip(self.backends, parts, grads, strict=True))
         if self._exchange is not None:
             work = [(backend, *self._exchange(backend, bags, part)) for backend, bags, part in work]
+        work = [(backend, *with_idle_rows(backend, bags, part)) for backend, bags, part in work]
         before = self._touched_weights(work) if self.measure_next_step else None
         for backend, bags, part in work:
             backend.update(bags, part)

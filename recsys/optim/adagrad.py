@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from recsys.optim.rule import Rule, States, require_positive
+from recsys.optim.rule import Rule, States, idle_for_nothing, require_positive
 
 
 @dataclass(frozen=True)
@@ -27,3 +27,6 @@ class Adagrad(Rule):
     def update(self, w: Tensor, g: Tensor, state: dict[str, Tensor], lr: float, step: int) -> None:
         state["v"] += g * g
         w -= lr * g / (state["v"].sqrt() + self.eps)
+
+    def warnings(self, total_steps: int) -> list[str]:
+        return idle_for_nothing(self, Adagrad)

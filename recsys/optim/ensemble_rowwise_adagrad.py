@@ -114,7 +114,7 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         return warming or (self.ema_reset != "warmup" and step % self.step_start == 0)
 
     def warnings(self, total_steps: int) -> list[str]:
-        found = []
+        found = super().warnings(total_steps)
         if total_steps < self.step_swap:
             found.append(
                 f"step_swap={self.step_swap} is more than the run's {total_steps} steps, so the "

@@ -24,7 +24,7 @@ class LarsSGD(Rule):
     eta: float = 0.02
     """The trust coefficient: a step adds about `lr*eta` of the row's norm to its velocity."""
     weight_decay: float = 0.0
-    """Reaches only the rows that a step touches."""
+    """Reaches idle rows only with `reach=all`."""
 
     states: ClassVar[States] = {"m": "full"}
 

@@ -1,11 +1,12 @@
 """The step that Adam, LAMB and their partly rowwise forms share."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
+from recsys.errors import require_one_of
 from recsys.optim.rule import Rule, require_fraction, require_not_negative, require_positive
 
 
@@ -26,7 +27,9 @@ class MomentRule(Rule):
     eps: float = 1e-8
     """Added to the denominator."""
     weight_decay: float = 0.0
-    """Decoupled, as in AdamW. Reaches only the rows that a step touches."""
+    """Reaches idle rows only with `reach=all`."""
+    weight_decay_mode: Literal["l2", "decoupled"] = field(default="decoupled", kw_only=True)
+    """`decoupled`: a term of `u`, as in AdamW. `l2`: `g += weight_decay*w` first, in its place."""
 
     trust_ratio: ClassVar[bool] = False
     """Whether the step is scaled by `norm(w)/norm(u)`."""
@@ -36,14 +39,18 @@ class MomentRule(Rule):
         require_fraction(self, "beta1", "beta2")
         require_positive(self, "eps")
         require_not_negative(self, "weight_decay")
+        require_one_of("weight_decay_mode", self.weight_decay_mode, ("l2", "decoupled"))
 
     def update(self, w: Tensor, g: Tensor, state: dict[str, Tensor], lr: float, step: int) -> None:
         m, v = state["m"], state["v"]
+        if self.weight_decay_mode == "l2":
+            g = g + self.weight_decay * w
         squares = (g * g).mean(1, keepdim=True) if self.states["v"] == "row" else g * g
         m.mul_(self.beta1).add_(g, alpha=1 - self.beta1)
         v.mul_(self.beta2).add_(squares, alpha=1 - self.beta2)
         u = (m / (1 - self.beta1**step)) / ((v / (1 - self.beta2**step)).sqrt() + self.eps)
-        u += self.weight_decay * w
+        if self.weight_decay_mode == "decoupled":
+            u += self.weight_decay * w
         if self.trust_ratio:
             w_norm, u_norm = w.norm(dim=1, keepdim=True), u.norm(dim=1, keepdim=True)
             u *= torch.where((w_norm > 0) & (u_norm > 0), w_norm / u_norm, 1)

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from torch import Tensor
 
 from recsys.errors import require, require_one_of
-from recsys.optim.rule import Rule, States, require_not_negative, require_positive
+from recsys.optim.rule import Rule, States, idle_for_nothing, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class RowwiseAdagrad(Rule):
     eps: float = 1e-8
     """Added to the denominator."""
     weight_decay: float = 0.0
-    """Reaches only the rows that a step touches."""
+    """Reaches idle rows only with `reach=all`."""
     weight_decay_mode: Literal["l2", "decoupled"] = "l2"
     """`l2`: `g += weight_decay*w` first. `decoupled`: `w *= 1-lr*weight_decay` before the step."""
     max_norm: float | None = None
@@ -42,3 +42,6 @@ class RowwiseAdagrad(Rule):
         w -= lr * g / (state["v"].sqrt() + self.eps)
         if self.max_norm is not None:
             w *= (self.max_norm / w.norm(dim=1, keepdim=True)).clamp(max=1)
+
+    def warnings(self, total_steps: int) -> list[str]:
+        return [] if self.weight_decay or self.max_norm else idle_for_nothing(self, RowwiseAdagrad)

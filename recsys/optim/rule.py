@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from recsys.errors import require
+from recsys.errors import require, require_one_of
 from recsys.optim.backlog import Timeline
 
 States = Mapping[str, Literal["full", "row"]]
@@ -38,7 +38,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Rule:
-    """Updates the rows of a table that a step looked up.
+    """Updates the rows of a table that a step looked up, or all of them.
 
     A rule of your own sets `states` and implements `update`; it is then compiled, sharded, placed
     and saved like the built-in ones. One that can't be compiled runs on the `portable` backend.
@@ -46,6 +46,8 @@ class Rule:
 
     lr: float = 0.01
     """The learning rate, before the schedule."""
+    reach: Literal["touched", "all"] = field(default="touched", kw_only=True)
+    """Which rows a step updates. Under `all` idle rows have `g = 0`, and cost as much as others."""
 
     states: ClassVar[States] = {}
     """Each state's name, and whether it is as wide as the table or has one value a row."""
@@ -54,6 +56,7 @@ class Rule:
 
     def __post_init__(self) -> None:
         require_not_negative(self, "lr")
+        require_one_of("reach", self.reach, ("touched", "all"))
 
     def update(self, w: Tensor, g: Tensor, state: dict[str, Tensor], lr: float, step: int) -> None:
         """Change `w` and `state` in place.
@@ -79,6 +82,15 @@ class Rule:
     @property
     def name(self) -> str:
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+
+def idle_for_nothing(rule: Rule, owner: type[Rule]) -> list[str]:
+    """The warning of an `owner` whose `update` does nothing where `g = 0`, unless overridden."""
+    if rule.reach == "touched" or type(rule).update is not owner.update:
+        return []
+    return [
+        f"reach=all only costs time here: this {rule.name} leaves a row with no gradient as it is."
+    ]
 
 
 def require_not_negative(rule: Rule, *keys: str) -> None:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from recsys.optim.rule import Rule
+from recsys.optim.rule import Rule, idle_for_nothing
 
 
 @dataclass(frozen=True)
@@ -19,3 +19,6 @@ class SGD(Rule):
 
     def update(self, w: Tensor, g: Tensor, state: dict[str, Tensor], lr: float, step: int) -> None:
         w -= lr * g
+
+    def warnings(self, total_steps: int) -> list[str]:
+        return idle_for_nothing(self, SGD)

@@ -136,7 +136,9 @@ class Candidate:
         vectors = len(self.lengths) if self.table.pooled else ids
         send = self.batch_size * (8 * vectors * self._cols + 8 * ids) / _LINK_SPEED[device]
         extra = 0 if self.sharding == "table_wise" else _SPLIT_SECONDS[device]
-        return storage_of(spec), Perf(self.batch_size * ids * touch, send + extra, 0, 0)
+        rule = self.options.rule
+        visited = self.batch_size * ids + (rows if rule and rule.reach == "all" else 0)
+        return storage_of(spec), Perf(visited * touch, send + extra, 0, 0)
 
 
 def storage_of(spec: ShardSpec) -> Storage:

@@ -7,7 +7,9 @@ import torch
 
 from recsys import optim
 from recsys.embedding import Constant, Uniform
+from recsys.embedding.backends.backend import Site
 from recsys.embedding.bags import Bags
+from recsys.embedding.lookup import Lookup
 from recsys.errors import UserError
 from tests.embedding.lookups import (
     ALL_BACKENDS,
@@ -15,10 +17,12 @@ from tests.embedding.lookups import (
     ON_GPU,
     assert_near,
     make_lookup,
+    oracle_output,
     random_bags,
     train,
     train_beside_oracle,
     weights_of,
+    whole_table,
 )
 from tests.oracle import RULES
 
@@ -30,6 +34,9 @@ VARIANTS = {name: rule(lr=0.1) for name, rule in RULES.items()} | {
     "busy_ensemble": optim.EnsembleRowwiseAdagrad(step_mode="nesterov", step_ema=2, step_swap=3),
     "ensemble_decay": optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=2, weight_decay=0.2),
     "adam_decay": optim.Adam(weight_decay=0.2, beta1=0.5, beta2=0.8, eps=0.1),
+    "adam_l2_all": optim.Adam(weight_decay=0.2, weight_decay_mode="l2", eps=0.1, reach="all"),
+    "ensemble_all": optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=3, reach="all"),
+    "decay_all": optim.RowwiseAdagrad(weight_decay=0.3, reach="all"),
     "rowwise_lamb_decay": optim.PartialRowwiseLamb(weight_decay=0.2, eps=0.1),
     "lars_decay": optim.LarsSGD(weight_decay=0.5, momentum=0.5, eta=0.1),
     "ftrl_penalties": optim.Ftrl(lr=0.2, beta=1.0, l1=0.8, l2=0.5),
@@ -38,9 +45,10 @@ VARIANTS = {name: rule(lr=0.1) for name, rule in RULES.items()} | {
 
 WIDTHS = (1, 10, 16, 52, 128, 188)
 FBGEMM_ON_A_CPU = {"sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagrad", "busy_ensemble"}
+FBGEMM_ON_A_CPU |= {"ensemble_all"}
 FBGEMM_SERVES = {
     "cpu": FBGEMM_ON_A_CPU,
-    "cuda": set(VARIANTS) - {"ftrl", "ftrl_penalties"},
+    "cuda": set(VARIANTS) - {"ftrl", "ftrl_penalties", "adam_l2_all"},
 }
 
 
@@ -112,6 +120,34 @@ def test_rule_matches_torch_when_every_row_is_touched(where, rule, theirs):
         parameter.grad = grad.double()
         optimizer.step()
     assert_near(weights_of(lookup)[0], parameter)
+
+
+@pytest.mark.parametrize("where", FULL_BACKENDS, ids="-".join)
+def test_adam_with_l2_on_all_rows_is_torchs_on_a_dense_table(where):
+    rule = optim.Adam(weight_decay=0.05, weight_decay_mode="l2", reach="all")
+    lookup, generator = make_lookup(where, [(40, 10)], optimizer=rule), torch.Generator()
+    table = weights_of(lookup)[0].double().requires_grad_()
+    optimizer = torch.optim.Adam([table], lr=rule.lr, weight_decay=0.05)
+    for size in (3, 0, 1, 5, 3, 3):
+        bags = random_bags(lookup, generator, batch_size=size)
+        grad = torch.randn(size, 10, generator=generator)
+        lookup(bags).backward(grad.to(where[1]))
+        optimizer.zero_grad()
+        oracle_output(lookup, [table], bags).backward(grad.double())
+        optimizer.step()
+    assert_near(weights_of(lookup)[0], table)
+
+
+@pytest.mark.parametrize("where", FULL_BACKENDS, ids="-".join)
+@pytest.mark.parametrize("pooled", [True, False])
+def test_each_table_has_its_own_reach(where, pooled):
+    backend, device = where
+    rules = [optim.Adam(weight_decay=0.2, reach=reach) for reach in ("touched", "all", "all")]
+    specs = [
+        whole_table(f"t{i}", 30, 16, device, backend=backend, optimizer=rule, frozen=i == 2)
+        for i, rule in enumerate(rules)
+    ]
+    train_beside_oracle(Lookup(specs, [1, 2, 1], Site(torch.device(device)), pooled), steps=3)
 
 
 @pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad"])

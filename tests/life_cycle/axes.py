@@ -14,6 +14,7 @@ import pyarrow.parquet
 from recsys.config import options
 from recsys.data.settings import Kind, LabelKind, Split
 from recsys.embedding.options import BackendName, Sharding
+from recsys.optim.moments import MomentRule
 from tests.life_cycle import own
 from tests.life_cycle.stages import Life
 from tests.oracle import RULES, group_classes
@@ -22,6 +23,7 @@ WIDTH = 8
 AXES = {
     "model": options("model"),
     "optimizer": options("optimizer"),
+    "reach": ["touched", "all"],
     "frozen": ["none", "one", "all"],
     "init": ["null", *options("init")],
     "dtype": options("dtype"),
@@ -38,6 +40,7 @@ AXES = {
 PLAIN = {
     "model": "dcn_v2",
     "optimizer": "adagrad",
+    "reach": "touched",
     "frozen": "none",
     "init": "null",
     "dtype": "fp32",
@@ -159,11 +162,14 @@ def settings_of(case, folder):
         *[f"embedding_dim={WIDTH}"] * (not linear_only),
         *(f"{key}={case[key]}" for key in ("model", "optimizer", "dtype", "placement")),
         *(f"{key}={case[key]}" for key in ("backend", "sharding", "schedule", "dense_init")),
+        f"optimizer.reach={case['reach']}",
         *(setting for pair in case.items() for setting in _NEEDS.get(pair, [])),
         *{"none": [], "one": [f"tables.{user}.frozen=true"], "all": ["tables.*.frozen=true"]}[
             case["frozen"]
         ],
     ]
+    if case["reach"] == "all" and issubclass(_RULES[case["optimizer"]], MomentRule):
+        settings += ["optimizer.weight_decay=0.1", "optimizer.weight_decay_mode=l2"]
     if case["backend"] == "fbgemm" and case["model"] in _FIRST_ORDER:
         settings.append("tables.*_linear.backend=auto")  # FBGEMM has no tables of width 1.
     if case["init"] != "pretrained":

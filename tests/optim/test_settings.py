@@ -24,6 +24,8 @@ def test_every_rule_checks_its_rate(name, lr):
     [
         (optim.Adagrad, "eps", 0.0, {}),
         (optim.Adam, "beta2", 1.0, {}),
+        (optim.Adam, "weight_decay_mode", "l1", {}),
+        (optim.SGD, "reach", "some", {}),
         (optim.RowwiseAdagrad, "weight_decay_mode", "l1", {}),
         (optim.RowwiseAdagrad, "max_norm", 0.0, {}),
         (optim.Ftrl, "l1", -1.0, {}),
@@ -43,6 +45,15 @@ def test_a_bad_value_is_named(kind, key, value, others):
     with pytest.raises(SettingError) as caught:
         kind(**{key: value}, **others)
     assert (caught.value.key, caught.value.value) == (key, value)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_reaching_all_rows_for_nothing_is_warned_of(name):
+    rule, w = RULES[name](lr=0.1, reach="all"), torch.ones(1, 4)
+    state = {key: torch.ones(1, 1 if kind == "row" else 4) for key, kind in rule.states.items()}
+    rule.update(w, torch.zeros(1, 4), state, 0.1, 2)
+    assert bool(rule.warnings(100)) == torch.equal(w, torch.ones(1, 4))
+    assert optim.RowwiseAdagrad(weight_decay=0.1, reach="all").warnings(100) == []
 
 
 def test_step_modes_go_by_name_or_number():

@@ -8,6 +8,7 @@ from recsys import optim
 from recsys.embedding.options import MANAGED
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
+from recsys.optim.moments import MomentRule
 from recsys.optim.tracing import trace
 
 _FBGEMM_ON_CPU = (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.EnsembleRowwiseAdagrad)
@@ -72,6 +73,8 @@ def _fbgemm_obstacle(spec: ShardSpec) -> str:
         return f"FBGEMM's {rule.name} divides by zero on a row whose norm is zero"
     if on_cpu and isinstance(rule, optim.RowwiseAdagrad) and (rule.weight_decay or rule.max_norm):
         return "FBGEMM ignores weight_decay and max_norm on a CPU"
+    if isinstance(rule, MomentRule) and rule.weight_decay and rule.weight_decay_mode == "l2":
+        return f"FBGEMM's {rule.name} has no weight_decay_mode=l2"
     if spec.shape[1] % 4:
         return f"FBGEMM needs a width that is a multiple of 4, not {spec.shape[1]}"
     if any(array.dtype == torch.bfloat16 for array in arrays.values()):

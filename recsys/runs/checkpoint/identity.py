@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,13 @@ from recsys.sharding import ShardedTables
 
 _MOST_NAMED = 12
 _UNSET = "unset"
-_BEFORE_THEY_WERE_KEYS = {"dense_init": "default", "schedule.patience": 1, "trainer.watch": None}
+_BEFORE_THEY_WERE_KEYS = {
+    "dense_init": "default",
+    "schedule.patience": 1,
+    "trainer.watch": None,
+    "tables.*.optimizer.reach": "touched",
+    "tables.*.optimizer.weight_decay_mode": "decoupled",
+}
 """What a checkpoint that lacks one of these settings was trained with."""
 
 
@@ -59,7 +66,8 @@ def of_data(identity: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _implied(keys: Iterable[str]) -> dict[str, Any]:
-    return {key: _BEFORE_THEY_WERE_KEYS[key] for key in keys if key in _BEFORE_THEY_WERE_KEYS}
+    known = _BEFORE_THEY_WERE_KEYS.items()
+    return {key: value for key in keys for pattern, value in known if fnmatchcase(key, pattern)}
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
