@@ -92,6 +92,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     evaluate.add_argument(
         "file", metavar="FILE", nargs="?", help="labelled rows (default: the run's own)"
     )
+    evaluate.add_argument(
+        "--metric-class",
+        dest="metric_classes",
+        action="append",
+        default=[],
+        metavar="MODULE.CLASS",
+        help="a torchmetrics.Metric to add, with the arguments that the run gave it; may repeat",
+    )
 
     predict = _with_histories(_with_model(add("predict")))
     predict.add_argument("file", metavar="FILE", help="rows to score; no label is needed")

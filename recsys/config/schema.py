@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -96,6 +96,10 @@ class Settings:
     """The optimizer of all weights outside the tables."""
     schedule: Schedule = field(default_factory=Schedule)
     """The learning-rate schedule, of tables and dense weights alike."""
+    loss: dict[str, Any] | None = None
+    """Your own loss: a module's `_target_` and arguments, or those under each task's name."""
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """More metrics by name, each a `torchmetrics.Metric`'s `_target_` and arguments."""
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     """The loop."""
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)

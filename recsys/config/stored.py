@@ -12,7 +12,7 @@ import yaml
 from recsys.config.building import Builder
 from recsys.config.library import Library
 from recsys.config.schema import GROUP_OF, Settings
-from recsys.config.signatures import keys_of
+from recsys.config.signatures import NO_DEFAULT, keys_of
 from recsys.config.tree import Tree, escape, unescape
 from recsys.embedding import Placement
 from recsys.errors import UserError
@@ -54,7 +54,10 @@ class StoredConfig:
             raise UserError(f"{path} cannot be read: {error}") from None
 
     def setting(self, key: str) -> Any:
-        return self._build(keys_of(Settings)[key].hint, self._tree.get(key), key)
+        spec = keys_of(Settings)[key]
+        if key not in self._tree and spec.default is not NO_DEFAULT:
+            return spec.default  # The run is older than the key.
+        return self._build(spec.hint, self._tree.get(key), key)
 
     def placement(self, table: str) -> Placement:
         """Where a table's weights lay, without what concerned its optimizer's state."""

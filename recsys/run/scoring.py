@@ -15,6 +15,7 @@ from recsys.inference import evaluation, predicting
 from recsys.inference import export as exporting
 from recsys.inference.output import check_table_path
 from recsys.inference.trained import Trained, open_trained
+from recsys.run.own import allowed_metrics
 from recsys.run.stored import dataset_of, placements_of
 from recsys.training.objectives import make_objective
 
@@ -24,19 +25,24 @@ def evaluate(
     file: str | Path | None = None,
     *,
     extend_histories: bool = False,
+    metric_classes: Sequence[str] = (),
     model_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """The metrics on a raw file; with none, those of the run's parts, under `valid` and `test`."""
+    """The metrics on a raw file; with none, those of the run's parts, under `valid` and `test`.
+
+    `metric_classes` are the dotted names of `torchmetrics.Metric`s to measure too.
+    """
     problem = "needs a file. The histories of a run's own parts hold all earlier rows already."
     require(file is not None or not extend_histories, "--extend-histories", True, problem)
     with _opened(source, model_class, device) as stored:
+        metrics = allowed_metrics(stored.run, metric_classes)
         if file is None:
-            objective = make_objective(stored.model, stored.encoder)
+            objective = make_objective(stored.model, stored.encoder, metrics=metrics)
             return evaluation.evaluate_parts(stored, objective, dataset_of)
         ranks_items = stored.model.trained_on == "interactions"
         with predicting.with_histories(stored, file, extend_histories, ranks_items) as trained:
-            objective = make_objective(trained.model, trained.encoder)
+            objective = make_objective(trained.model, trained.encoder, metrics=metrics)
             return evaluation.evaluate_file(trained, objective, file)
 
 

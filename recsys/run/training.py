@@ -13,6 +13,7 @@ from recsys.data.cache import note_use
 from recsys.data.load.loader import Loader
 from recsys.errors import require
 from recsys.models.spec import model_spec
+from recsys.run.own import own_losses, own_metrics
 from recsys.run.planning import make_model, plan_tables, this_cluster
 from recsys.run.preparing import prepared_folder, starting_point
 from recsys.runs.data_note import DataNote
@@ -53,11 +54,12 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         # Whatever can be refused without a run folder comes first, so that none is left behind.
         cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
+        losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
         data_folder = prepared_folder(config)
         dataset = Dataset(data_folder)
         say(dataset.describe())
         model = make_model(config, dataset)
-        objective = make_objective(model, dataset.encoder)
+        objective = make_objective(model, dataset.encoder, losses, metrics)
         _require_watchable(config, dataset, objective)
         plan = plan_tables(config, model, dataset.encoder, cluster)
         identity = _identity(config, dataset) | model_spec(model)
@@ -116,8 +118,12 @@ def _loader(config: Config, dataset: Dataset, part: str) -> Loader:
 
 def _identity(config: Config, dataset: Dataset) -> dict[str, Any]:
     """What may not change when a run continues, beside what the trainer knows of itself."""
-    keys = ("seed", "dense_init", "dense_optimizer", "schedule")
-    return {key: config.stored[key] for key in keys} | dataset.identity
+    keys = ("seed", "dense_init", "dense_optimizer", "schedule", "loss")
+    watched = (config.trainer.watch or "").rpartition("/")[2]
+    metrics = {
+        name: it for name, it in config.metrics.items() if name.rpartition("/")[2] == watched
+    }
+    return {key: config.stored[key] for key in keys} | {"metrics": metrics} | dataset.identity
 
 
 def _label(config: Config) -> str:

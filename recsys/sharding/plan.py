@@ -154,9 +154,7 @@ def _describe(
             PlannedShard(table.name, rank, *extent, sharding, backend, optimizer, dict(by_place))
         )
     if options.rule and options.rule.reach == "all":
-        remarks[
-            "reach=all updates every row at every step, so its cost follows the table's size"
-        ] = None
+        remarks["reach=all updates every row, so a step's cost follows the table's size"] = None
     asked = options.placement
     for name, array in table.shard(options, cluster.device).arrays().items():
         place = asked.weights if name == "weight" else asked.states.get(name, asked.state)

@@ -50,3 +50,14 @@ class Factorization(models.RetrievalModel):
 
     def forward(self, batch):
         return torch.stack([self.users(batch), self.items(batch)], dim=1)
+
+
+class Pinball(torch.nn.Module):
+    def __init__(self, quantile):
+        super().__init__()
+        self.quantile = quantile
+
+    def forward(self, outputs, labels):
+        return torch.maximum(
+            self.quantile * (labels - outputs), (self.quantile - 1) * (labels - outputs)
+        )

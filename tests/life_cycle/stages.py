@@ -43,6 +43,10 @@ class Life:
     def model_class(self):
         return self.own_class and f"{self.own_class.__module__}.{self.own_class.__name__}"
 
+    @property
+    def metric_classes(self):
+        return [it.partition("._target_=")[2] for it in self.settings if it.startswith("metrics.")]
+
     def open(self, run, *more):
         short = [f"trainer.max_steps={END}", "trainer.eval_every=2", "trainer.patience=null"]
         return open_trainer(config_of(self.settings, self.folder / run, *short, *more))
@@ -80,7 +84,14 @@ def _check(found, life):
     for part, metrics in measured.items():
         assert found["evaluated"][part] == pytest.approx(metrics, rel=1e-4, abs=1e-5)
     if life.rows_are_the_test_part:
-        assert found["export evaluated"] == pytest.approx(measured["test"], rel=1e-4, abs=1e-5)
+        # An export knows nothing of the run's own metrics.
+        own = {
+            it.removeprefix("metrics.").partition(".")[0]
+            for it in life.settings
+            if it.startswith("metrics.")
+        }
+        ours = {name: value for name, value in measured["test"].items() if name not in own}
+        assert found["export evaluated"] == pytest.approx(ours, rel=1e-4, abs=1e-5)
 
 
 @contextlib.contextmanager
@@ -148,7 +159,7 @@ def _go_on(life):
 
 def _use(life):
     run, how = life.folder / "run", {"model_class": life.model_class, "device": "cpu"}
-    found = {"evaluated": evaluate(run, **how)}
+    found = {"evaluated": evaluate(run, metric_classes=life.metric_classes, **how)}
     export(run, life.folder / "export", **how)
     with life.open("warm", f"init_from={run}") as trainer:
         step = trainer.step

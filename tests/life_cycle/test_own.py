@@ -13,15 +13,18 @@ from tests.life_cycle.stages import live
 from tests.ranks import run_ranks
 
 
-def test_an_ensemble_with_its_own_events_and_a_retrieval_model(files, tmp_path):
+def test_an_ensembles_own_events_a_retrieval_model_a_loss_and_a_metric(files, tmp_path):
     events = PLAIN | {"optimizer": "custom"}
     shrinking = ["optimizer._target_=tests.life_cycle.own.Shrinking"]
     shrinking += ["optimizer.step_ema=1", "optimizer.step_swap=2"]
     retrieval = PLAIN | {"model": "custom", "label": "none"}
     factorization = "model._target_=tests.life_cycle.own.Factorization"
+    objectives = ["loss.stayed={_target_:tests.life_cycle.own.Pinball,quantile:0.8}"]
+    objectives += ["metrics.stayed/r2._target_=torchmetrics.R2Score", "trainer.watch=stayed/r2"]
     lives = [
         life_of(events, files, tmp_path / "events", *shrinking),
         life_of(retrieval, files, tmp_path / "mf", factorization, own_class=own.Factorization),
+        life_of(PLAIN | {"label": "some missing"}, files, tmp_path / "objectives", *objectives),
     ]
     live(lives, ranks=2)
 

@@ -15,6 +15,7 @@ _MOST_NAMED = 12
 _UNSET = "unset"
 _BEFORE_THEY_WERE_KEYS = {
     "dense_init": "default",
+    "loss": None,
     "schedule.patience": 1,
     "trainer.watch": None,
     "tables.*.optimizer.reach": "touched",

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
+from recsys.errors import UserError
 from recsys.models import Model, RetrievalModel
 from recsys.models.layers.head import require_tasks
 from recsys.training.objectives.base import Objective
+from recsys.training.objectives.own_loss import OwnLoss
 from recsys.training.objectives.ranking import Ranking
 from recsys.training.objectives.retrieval import Retrieval
 
 if TYPE_CHECKING:
+    from torchmetrics import Metric
+
     from recsys.data.encode.encoder import Encoder
 
 __all__ = ["Objective", "make_objective"]
 
 
-def make_objective(model: Model, encoder: Encoder | None = None) -> Objective:
+def make_objective(
+    model: Model,
+    encoder: Encoder | None = None,
+    losses: Mapping[str | None, OwnLoss] | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+) -> Objective:
     """The objective that suits `model`. Retrieval needs the encoder, for its catalogs."""
     if model.trained_on == "interactions":
         assert encoder is not None
+        if losses or metrics:
+            raise UserError(
+                f"{'loss' if losses else 'metrics'}: yours would compare a row's score with its "
+                "label, and this model ranks all items instead. Leave it out, or choose a model "
+                "that predicts labels."
+            )
         return Retrieval(cast(RetrievalModel, model), encoder)
     features = model.inputs.features
-    return Ranking(require_tasks(features), has_groups=features.group is not None)
+    return Ranking(require_tasks(features), features.group is not None, losses, metrics)

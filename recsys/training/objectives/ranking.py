@@ -1,6 +1,9 @@
 """Predicting labels: log loss for a binary task, squared error for a regression."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -8,25 +11,47 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys import comm
 from recsys.batch import Batch
-from recsys.errors import UserError
+from recsys.errors import UserError, require, require_one_of
 from recsys.features import Task
 from recsys.inference.evaluation import Evaluation
 from recsys.models.outputs import evaluating, label_scale
+from recsys.training.objectives.own_loss import OwnLoss
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+    from recsys.training.metrics.own import OwnMetric
 
 _DIRECTIONS = {
     "binary": {"auc": 1, "pr_auc": 1, "gauc": 1, "logloss": -1, "ne": -1},
     "regression": {"rmse": -1, "mae": -1},
 }
+_TAKEN = {*_DIRECTIONS["binary"], *_DIRECTIONS["regression"], "calibration", "loss", "rows"}
 
 
 class Ranking:
     """The tasks' losses, each a weighted mean over the rows with its label, summed by weight.
 
     A regression's error is in standard deviations of its label, to be comparable with the rest.
+    `losses` replace those of the tasks that they name, or under None those of all. `metrics` are
+    added to all tasks, or under the name `task/name` to one.
     """
 
-    def __init__(self, tasks: tuple[Task, ...], has_groups: bool = False) -> None:
+    def __init__(
+        self,
+        tasks: tuple[Task, ...],
+        has_groups: bool = False,
+        losses: Mapping[str | None, OwnLoss] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> None:
         self.tasks, self._has_groups = tasks, has_groups
+        losses = losses or {}
+        for name in filter(None, losses):
+            require_one_of("loss", name, [task.name for task in tasks])
+        self._losses = [losses.get(task.name) or losses.get(None) for task in tasks]
+        for loss in filter(None, self._losses):  # Find its faults before there is a run.
+            loss(torch.linspace(-1, 1, 3, requires_grad=True), torch.tensor([0.0, 1.0, 1.0]))
+        self._own = _own_metrics(metrics, tasks, has_groups) if metrics else []
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         found = module(batch)
@@ -39,10 +64,14 @@ class Ranking:
             if batch.labelled:
                 label, weights = label.nan_to_num(), weights * ~label.isnan()
                 factor *= batch.total_weight / (batch.totals_of(place)[1] or 1.0)
-            if task.kind == "binary":
+            if task.kind == "regression":
+                label = (label - task.label_mean) / label_scale(task)
+            if own := self._losses[place]:
+                losses = own(output, label)
+            elif task.kind == "binary":
                 losses = binary_cross_entropy_with_logits(output, label, reduction="none")
             else:
-                losses = (output - (label - task.label_mean) / label_scale(task)).square()
+                losses = (output - label).square()
             if added is not None:
                 losses = losses + added[:, place]
             terms.append((losses * weights).sum() * factor)
@@ -57,16 +86,24 @@ class Ranking:
         rows, weight = 0, 0.0
         with evaluating(module) as device:
             meters = [TaskMetrics(task, device) for task in self.tasks]
+            for own in self._own:
+                own.start(device)
             for batch in batches:
                 batch = batch.to(device)
                 outputs = self._checked(module(batch), batch)
                 for place, meter in enumerate(meters):
                     meter.update(outputs[:, place], batch, place)
+                for own in self._own:
+                    place = self.tasks.index(own.task)
+                    own.update(outputs[:, place], batch, place)
                 rows, weight = rows + batch.total_rows, weight + batch.total_weight
         if not weight > 0:
             raise UserError(f"The {part} data has no row with a weight above 0 to evaluate.")
         results = {meter.task: meter.compute() for meter in meters if meter.weight > 0}
         figures = {task: result["metrics"] for task, result in results.items()}
+        for own in self._own:
+            if own.task in figures:
+                figures[own.task] |= own.compute()
         metrics = figures[self.tasks[0]] if len(self.tasks) == 1 else _combined(figures)
         metrics |= {f"{meter.task.name}/rows": meter.rows for meter in meters if meter.rows < rows}
         watched = next(name for name in ("auc", "loss", "rmse", "logloss") if name in metrics)
@@ -84,7 +121,8 @@ class Ranking:
             found = {"auc": 1} if all(task.kind == "binary" for task in self.tasks) else {}
             found["loss"] = -1
         for task in self.tasks:
-            for name, sign in _DIRECTIONS[task.kind].items():
+            own = {it.name: it.direction for it in self._own if it.task == task and it.direction}
+            for name, sign in (_DIRECTIONS[task.kind] | own).items():
                 if name != "gauc" or self._has_groups:
                     found[name if alone else f"{task.name}/{name}"] = sign
         return found
@@ -97,6 +135,23 @@ class Ranking:
                 f"model: forward must return a tensor of [rows, tasks], here {wanted}, not {found}."
             )
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+def _own_metrics(
+    metrics: Mapping[str, Metric], tasks: tuple[Task, ...], has_groups: bool
+) -> list[OwnMetric]:
+    from recsys.training.metrics.own import OwnMetric
+
+    found = {}
+    for key, metric in metrics.items():
+        owner, _, name = key.rpartition("/")
+        if owner:
+            require_one_of("metrics", owner, [task.name for task in tasks])
+        for task in (task for task in tasks if owner in ("", task.name)):
+            free = name and name not in _TAKEN and (task, name) not in found
+            require(bool(free), "metrics", key, "another metric has that name. Choose a new one.")
+            found[task, name] = OwnMetric(metric, name, task, has_groups)
+    return list(found.values())
 
 
 def _combined(figures: dict[Task, dict[str, float]]) -> dict[str, float]:
