@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import re
 import shutil
 import signal
 from dataclasses import dataclass
@@ -44,8 +45,9 @@ class Life:
         return self.own_class and f"{self.own_class.__module__}.{self.own_class.__name__}"
 
     @property
-    def metric_classes(self):
-        return [it.partition("._target_=")[2] for it in self.settings if it.startswith("metrics.")]
+    def metrics(self):
+        """The classes of the run's own, by name."""
+        return dict(re.findall(r"metrics\.(\S+)\._target_=(\S+)", " ".join(self.settings)))
 
     def open(self, run, *more):
         short = [f"trainer.max_steps={END}", "trainer.eval_every=2", "trainer.patience=null"]
@@ -85,12 +87,7 @@ def _check(found, life):
         assert found["evaluated"][part] == pytest.approx(metrics, rel=1e-4, abs=1e-5)
     if life.rows_are_the_test_part:
         # An export knows nothing of the run's own metrics.
-        own = {
-            it.removeprefix("metrics.").partition(".")[0]
-            for it in life.settings
-            if it.startswith("metrics.")
-        }
-        ours = {name: value for name, value in measured["test"].items() if name not in own}
+        ours = {name: value for name, value in measured["test"].items() if name not in life.metrics}
         assert found["export evaluated"] == pytest.approx(ours, rel=1e-4, abs=1e-5)
 
 
@@ -159,7 +156,7 @@ def _go_on(life):
 
 def _use(life):
     run, how = life.folder / "run", {"model_class": life.model_class, "device": "cpu"}
-    found = {"evaluated": evaluate(run, metric_classes=life.metric_classes, **how)}
+    found = {"evaluated": evaluate(run, metric_classes=[*life.metrics.values()], **how)}
     export(run, life.folder / "export", **how)
     with life.open("warm", f"init_from={run}") as trainer:
         step = trainer.step
