@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.kernels.memory import floats, int64s
+from recsys.kernels.memory import floats, int32s, int64s
 from recsys.kernels.simd import compiled, inline
 from recsys.kernels.threads import ADDRESS_ONLY
 from recsys.seeding import GAMMA, MIX_1, MIX_2
@@ -32,4 +32,25 @@ def uniform_block(key: int, first: int, rows: int, cols: int, stride: int) -> Te
     out = torch.empty(rows, cols, dtype=torch.float32, device="cpu")
     job = np.array([out.data_ptr(), key, first, rows, cols, stride], np.int64)
     compiled(_fill_uniform, ADDRESS_ONLY).ctypes(job.ctypes.data)
+    return out
+
+
+def _fill_dropout(address: int) -> None:
+    job = int64s(address)
+    out, key, first, count, least = int32s(job[0]), job[1], job[2], job[3], job[4]
+    kept = np.int32(job[5])
+    for draw in range(count):
+        bits = random_bits(key, first + draw)
+        for part in range(4):
+            out[4 * draw + part] = kept if (bits << (48 - 16 * part)) >> 48 >= least else 0
+
+
+def dropout_factors(key: int, first: int, count: int, least: int, factor: float) -> Tensor:
+    """[4 * count]: `factor` for each int16 of the bits from position `first` on that is at least
+    `least`, and 0 for the others.
+    """
+    out = torch.empty(4 * count, dtype=torch.float32, device="cpu")
+    kept = np.float32(factor).view(np.int32)
+    job = np.array([out.data_ptr(), key, first, count, least, kept], np.int64)
+    compiled(_fill_dropout, ADDRESS_ONLY).ctypes(job.ctypes.data)
     return out

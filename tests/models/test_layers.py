@@ -25,6 +25,13 @@ def test_dropout_depends_on_the_global_row_alone(width):
     assert torch.equal(torch.cat(slices), dropped(layer, 30, width))
 
 
+@pytest.mark.parametrize("shape", [(5, 7), (5, 3, 2), (5, 64)])
+def test_dropouts_kernel_and_its_tensor_operations_drop_the_same(shape):
+    layer, batch = Dropout(0.3), SimpleNamespace(offset=10, key=2**62 + 5)
+    x = torch.randn(shape)
+    torch.testing.assert_close(layer(x, batch), layer(x.double(), batch).float())
+
+
 def test_dropout_has_its_rate_and_differs_between_steps_and_layers():
     torch.manual_seed(0)
     layer = Dropout(0.3)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from recsys.batch import Batch
 from recsys.errors import require
+from recsys.kernels.random import dropout_factors
 from recsys.seeding import random_bits
 
 _LEVELS = 2**16
@@ -25,8 +26,12 @@ class Dropout(nn.Module):
             return x
         rows, width = len(x), x[0].numel()
         draws = -(-width // 4)  # One 64-bit draw decides four elements.
-        first = batch.offset * draws
-        positions = torch.arange(first, first + rows * draws, device=x.device)
-        bits = random_bits(batch.key ^ self.salt, positions).view(torch.int16)
-        keep = bits.view(rows, 4 * draws)[:, :width] >= self.dropped_levels - _LEVELS // 2
-        return x * keep.view(x.shape).to(x.dtype).mul_(_LEVELS / (_LEVELS - self.dropped_levels))
+        key, first = batch.key ^ self.salt, batch.offset * draws
+        least = self.dropped_levels - _LEVELS // 2
+        factor = _LEVELS / (_LEVELS - self.dropped_levels)
+        if x.is_cpu and x.dtype == torch.float32:
+            factors = dropout_factors(key, first, rows * draws, least, factor)
+        else:
+            positions = torch.arange(first, first + rows * draws, device=x.device)
+            factors = (random_bits(key, positions).view(torch.int16) >= least).to(x.dtype) * factor
+        return x * factors.view(rows, 4 * draws)[:, :width].view(x.shape)

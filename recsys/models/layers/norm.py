@@ -27,6 +27,10 @@ class BatchNorm(nn.Module):
         x = x.to(self.running_mean.dtype)  # Under autocast, statistics still need full precision.
         rows = batch.total_rows
         # A single row has no spread, and a short last batch may be one.
+        if self.training and rows == len(x) > 1 and comm.world_size() == 1:
+            # With no padding and no other rank, torch's fused kernel does the same in fewer passes.
+            statistics, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
+            return torch.batch_norm(x, *affine, *statistics, True, self.momentum, self.eps, True)
         if self.training and rows > 1:
             real = batch.mask.unsqueeze(1)
             mean = comm.sum_over_ranks((x * real).sum(0)) / rows
