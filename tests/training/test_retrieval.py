@@ -88,6 +88,12 @@ def plain_lists(grid, past):
 
 
 def plain_metrics(grid, past, held_out):
+    popular = plain_figures(grid.assign(score=0), past, held_out)
+    baseline = {f"popularity_{name}": value for name, value in popular.items() if "@" in name}
+    return plain_figures(grid, past, held_out) | baseline
+
+
+def plain_figures(grid, past, held_out):
     lists, liked = plain_lists(grid, past), held_out[held_out.liked == 1]
     by_user = []
     for user, its in liked[liked.user.isin(lists)].groupby("user"):
@@ -267,6 +273,8 @@ def grid_of(known, log, folder):
     users = known.groupby("user")[["mood", "earlier"]].last().reindex(sorted(set(log.user)))
     by_item = [frame.groupby("item")[["genre", "price"]] for frame in (known, log)]
     items = by_item[0].last().combine_first(by_item[1].first())
+    counts = pd.read_csv(folder / "train.csv").item.value_counts()
+    items = items.loc[sorted(items.index, key=lambda item: (-counts.get(item, 0), item))]
     grid = users.reset_index().merge(items.reset_index(), how="cross")
     return grid[["user", "item"]].assign(score=recsys.Scorer.load(folder / "export").score(grid))
 
