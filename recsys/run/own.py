@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +24,9 @@ def own_losses(values: Tree | None) -> dict[str | None, OwnLoss]:
     if not values:
         return {}
     by_task = TARGET not in values and all(isinstance(v, dict | None) for v in values.values())
-    entries: dict[str | None, Tree] = {**values} if by_task else {None: values}
+    entries: Iterable[tuple[str | None, Any]] = values.items() if by_task else [(None, values)]
     losses = {}
-    for task, entry in entries.items():
+    for task, entry in entries:
         if entry is not None:
             key = "loss" if task is None else f"loss.{task}"
             given = entry.get("reduction", "none")
