@@ -22,6 +22,7 @@ from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.training.dense import DenseOptimizer
 from recsys.training.objectives import Objective, make_objective
+from recsys.training.precision import Precision
 from recsys.training.step import TrainingStep
 from recsys.training.trainer import Trainer
 from recsys.training.watching import Watch
@@ -55,6 +56,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
+        Precision(config.trainer.precision, device)  # The same.
         data_folder = prepared_folder(config)
         dataset = Dataset(data_folder)
         say(dataset.describe())
