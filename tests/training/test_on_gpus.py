@@ -65,6 +65,8 @@ def test_the_dense_part_adds_no_wait(tmp_path):
     plain = [*write_log(tmp_path / "log.csv"), "model.norm=batch", "trainer.clip_grad_norm=0.1"]
     names = [name for name in options("dense_optimizer") if name != "custom"]
     runs = [[*plain, f"dense_optimizer={name}", "schedule=cosine"] for name in names]
+    own = ["loss._target_=torch.nn.BCEWithLogitsLoss", "trainer.watch=f1", "schedule=plateau"]
+    runs.append([*plain, *own, "metrics.f1._target_=torchmetrics.classification.BinaryF1Score"])
     # A bias before batch norm has a gradient of mere rounding, which these would blow up.
     runs = [run + ["dense_optimizer.eps=1e-3"] * ("dense_optimizer=sgd" not in run) for run in runs]
     for counts in waits_of(runs, tmp_path).values():
