@@ -1,5 +1,5 @@
 # @package _global_
-# Wide & Deep on MovieTweetings, also reading how many movies the user rated and liked before.
+# Wide & Deep on MovieTweetings as if live: it counts the user's earlier likes, held-out ones too.
 defaults:
   - override /data: movietweetings
   - override /model: wide_and_deep
