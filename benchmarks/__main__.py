@@ -9,6 +9,7 @@ ON_A_DEVICE = (
     ["ensemble"],
     ["training"],
     ["startup"],
+    ["first_weights"],
     ["disk"],
     ["checkpoint"],
 )

@@ -40,9 +40,34 @@ def record_in(kind: Any) -> Any:
 
 
 floats = _pointer_to(types.float32)
+doubles = _pointer_to(types.float64)
 int16s = _pointer_to(types.int16)
 int32s = _pointer_to(types.int32)
 int64s = _pointer_to(types.int64)
+
+
+@intrinsic(prefer_literal=True)
+def stack_doubles(_: Any, count: Any) -> Any:
+    """Room for a constant `count` of float64 on the calling kernel's stack."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.DoubleType(), size=count.literal_value)
+
+    return types.CPointer(types.float64)(count), generate
+
+
+@intrinsic
+def copy_pair(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    """`target[to : to + 2] = source[at : at + 2]` for float64, in one move and never a gather."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.VectorType(ir.DoubleType(), 2).as_pointer()
+        write, read = (builder.bitcast(builder.gep(args[i], [args[i + 1]]), kind) for i in (0, 2))
+        builder.store(builder.load(read, align=8), write, align=8)
+
+    return types.void(target, types.int64, source, types.int64), generate
 
 
 @intrinsic

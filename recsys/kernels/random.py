@@ -1,13 +1,16 @@
-"""The generator of `recsys.seeding`, compiled: tensor operations are slow at int64 products."""
+"""The generator of `recsys.seeding`, compiled: on a CPU, torch is slow at int64 products."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.kernels.memory import floats, int64s
+from recsys import seeding
+from recsys.kernels.memory import floats, int64s, take_ticket
 from recsys.kernels.simd import compiled, inline
-from recsys.kernels.threads import ADDRESS_ONLY
+from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
 from recsys.seeding import GAMMA, MIX_1, MIX_2
+
+_VALUES_PER_TASK = 1 << 13
 
 
 @inline
@@ -20,16 +23,29 @@ def random_bits(key: int, position: int) -> int:
 
 def _fill_uniform(address: int) -> None:
     job = int64s(address)
-    out, key, first, rows, cols, stride = floats(job[0]), job[1], job[2], job[3], job[4], job[5]
-    for row in range(rows):
-        for col in range(cols):
-            top = np.int32(random_bits(key, first + row * stride + col) >> 41 & (2**23 - 1))
-            out[row * cols + col] = (np.float32(top) + np.float32(0.5)) * np.float32(2.0**-23)
+    count, out, key, first, cols, gap = job[1], floats(job[2]), job[3], job[4], job[5], job[6]
+    while True:
+        start = take_ticket(address) * _VALUES_PER_TASK
+        if start >= count:
+            return
+        stop = min(start + _VALUES_PER_TASK, count)
+        for row in range(start // cols, (stop - 1) // cols + 1):
+            for i in range(max(start, row * cols), min(stop, (row + 1) * cols)):
+                top = np.int32(random_bits(key, first + row * gap + i) >> 41 & (2**23 - 1))
+                out[i] = (np.float32(top) + np.float32(0.5)) * np.float32(2.0**-23)
 
 
-def uniform_block(key: int, first: int, rows: int, cols: int, stride: int) -> Tensor:
+def uniform_block(
+    key: int, first: int, rows: int, cols: int, stride: int, device: torch.device
+) -> Tensor:
     """[rows, cols] of `seeding.uniform`, at the positions `first + row*stride + col`."""
-    out = torch.empty(rows, cols, dtype=torch.float32, device="cpu")
-    job = np.array([out.data_ptr(), key, first, rows, cols, stride], np.int64)
-    compiled(_fill_uniform, ADDRESS_ONLY).ctypes(job.ctypes.data)
+    if device.type != "cpu":
+        starts = torch.arange(rows, device=device) * stride + first
+        return seeding.uniform(key, starts[:, None] + torch.arange(cols, device=device))
+    out = torch.empty(rows, cols, dtype=torch.float32, device=device)
+    count, gap = rows * cols, stride - cols
+    # Rows with no gap between them are one long row, which narrow ones need to fill vectors.
+    job = np.array([0, count, out.data_ptr(), key, first, cols if gap else count, gap], np.int64)
+    threads = min(torch.get_num_threads(), count // _VALUES_PER_TASK)
+    run_on_threads(compiled(_fill_uniform, ADDRESS_ONLY), job.ctypes.data, threads)
     return out

@@ -23,6 +23,7 @@ def _last_line(name, *flags):
     [
         ("kernel", "--rule rowwise_adagrad adam --widths 16 --threads 1", "speedup"),
         ("ensemble", "", "worst"),
+        ("first_weights", "", "slowest"),
         ("training", "--ranks 2 --widths 16 --no-memory", "speedup"),
     ],
 )

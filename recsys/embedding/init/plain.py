@@ -8,6 +8,7 @@ from torch import Tensor
 
 from recsys.embedding.init.policy import Init
 from recsys.errors import UserError, require
+from recsys.kernels.gaussian import gaussian
 
 
 def _require_finite(policy: Init, *keys: str) -> None:
@@ -61,7 +62,7 @@ class Normal(Init):
         require(self.std > 0, "std", self.std, "must be above 0.")
 
     def transform(self, u: Tensor, rows: int, width: int) -> Tensor:
-        return (torch.special.ndtri(u.double()) * self.std + self.mean).float()
+        return gaussian(u, self.mean, self.std)
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,7 @@ class TruncatedNormal(Normal):
         require(self.cutoff > 0, "cutoff", self.cutoff, "must be above 0.")
 
     def transform(self, u: Tensor, rows: int, width: int) -> Tensor:
-        kept = math.erf(self.cutoff / math.sqrt(2))
-        return super().transform((u.double() - 0.5) * kept + 0.5, rows, width)
+        return gaussian(u, self.mean, self.std, kept=math.erf(self.cutoff / math.sqrt(2)))
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from recsys import seeding
 from recsys.kernels.random import uniform_block
 
 _VALUES_PER_BLOCK = 1 << 16
-"""Small enough for a policy's intermediate tensors to stay in the processor's cache."""
+"""For each thread: few enough for a policy's intermediate tensors to stay in the CPU's cache."""
+_VALUES_PER_GPU_BLOCK = 1 << 22
+"""Enough to keep a GPU busy. The intermediate tensors take up to 200 MB."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Region:
 class Init:
     """A table's first weights, as a function of (seed, table, row, column).
 
-    They are computed on the CPU, so that they are identical on every plan and device.
+    Built-in policies compute them where the weights are. Any other `transform` is given CPU
+    tensors, so it may use NumPy.
     """
 
     def transform(self, u: Tensor, rows: int, width: int) -> Tensor:
@@ -40,9 +44,13 @@ class Init:
         """Write `region`'s weights into `out`, [rows, cols] on any device, a block at a time."""
         key = seeding.derive_key(seed, "init", region.table)
         width = region.table_shape[1]
-        for start, stop in blocks(*out.shape):
+        built_in = type(self).transform.__module__.startswith("recsys.embedding.")
+        device = out.device if built_in else torch.device("cpu")
+        on_cpu = _VALUES_PER_BLOCK * torch.get_num_threads()
+        values = on_cpu if device.type == "cpu" else _VALUES_PER_GPU_BLOCK
+        for start, stop in blocks(len(region.rows), len(region.cols), values):
             first = (region.rows.start + start) * width + region.cols.start
-            u = uniform_block(key, first, stop - start, len(region.cols), width)
+            u = uniform_block(key, first, stop - start, len(region.cols), width, device)
             out[start:stop] = self.transform(u, *region.table_shape)
 
 
