@@ -34,7 +34,10 @@ def main() -> None:
     region = Region("t", (rows, WIDTH), range(rows), range(WIDTH))
     results: list[dict[str, Any]] = []
     for name, (policy, theirs) in POLICIES.items():
-        sides = {"ours": partial(policy.fill, out, region, 0), "torch": partial(theirs, out)}
+        sides: dict[str, Callable[[], object]] = {
+            "ours": partial(policy.fill, out, region, 0),
+            "torch": partial(theirs, out),
+        }
         seconds = harness.take_turns(sides, arguments.rounds)
         speeds = {side: out.nbytes / 1e9 / statistics.median(seconds[side]) for side in sides}
         results.append(
