@@ -140,8 +140,12 @@ class Shard:
 
     def read(self, start: int, stop: int, name: str = "weight") -> Tensor:
         """A float32 copy of local rows, as evaluation sees them. It never changes the shard."""
-        self.flush()
-        return self.gather(slice(start, stop), [name], self.backlog())[name]
+        rows: LocalRows = slice(start, stop)
+        if self.cache is None:
+            self.flush()
+        else:  # Tables are read a block at a time, and each flush would write the whole cache.
+            rows = RowList(torch.arange(start, stop, device=self.device), torch.arange(start, stop))
+        return self.gather(rows, [name], self.backlog())[name]
 
     def gather(
         self, rows: LocalRows, names: list[str], backlog: Backlog | None

@@ -43,7 +43,6 @@ class CachingModule:
         self.lxu_cache_weights = torch.full((_SETS * _WAYS, width), torch.nan, device=device)
         self._unified = torch.zeros(self.total_cache_hash_size, width, device=device)
         self._used, self._time = [0] * (_SETS * _WAYS), 0
-        self.flushes = 0
 
     def __getattr__(self, name):
         return getattr(self._real, name)
@@ -52,7 +51,6 @@ class CachingModule:
         return self._unified.split(self._sizes)
 
     def flush(self):
-        self.flushes += 1
         for slot, key in enumerate(self.lxu_cache_state.flatten().tolist()):
             if key >= 0:
                 self._unified[key] = self.lxu_cache_weights[slot]

@@ -1,5 +1,7 @@
 """`managed_cached`: single rows are reached behind FBGEMM's cache, with no sweep and no flush."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from recsys import optim
 from recsys.embedding import Placement
 from recsys.embedding.backends.backend import Site
 from recsys.embedding.lookup import Lookup
+from recsys.optim import backlog
 from recsys.optim.backlog import STAMP
 from tests.embedding.lookups import (
     ON_GPU,
@@ -19,6 +22,9 @@ from tests.embedding.lookups import (
 )
 from tests.pretend_cuda.launching import run_on_pretend_gpus
 from tests.pretend_cuda.waits import counting_waits
+from tests.ranks import run_ranks
+from tests.training.gpu_runs import assert_same_model, fit
+from tests.training.runs import write_log
 
 pytest.importorskip("fbgemm_gpu")
 
@@ -73,15 +79,24 @@ def train_beside_portable(device, **options):
         for ours, theirs in zip(cached.measurements, plain.measurements, strict=True):
             assert ours.touched_rows == theirs.touched_rows
             assert_near(ours.squared_update, theirs.squared_update.cpu().double())
-    assert not flushes
     # Idle rows have seen no event, just as where there is no cache.
     assert torch.equal(cached.shards[2].arrays[STAMP], plain.shards[2].arrays[STAMP])
     assert_same_tables(cached, plain)
+    assert not flushes
     return cached
 
 
-def test_neither_an_event_nor_a_logged_step_sweeps_or_flushes(device):
+def test_no_event_logged_step_or_read_sweeps_or_flushes(device):
     train_beside_portable(device)
+
+
+def test_the_periodic_sweep_keeps_what_the_cache_holds(device, monkeypatch):
+    monkeypatch.setattr(backlog, "EVENTS_PER_SWEEP", 2)
+    lookups = build(device), build(device, "device")
+    for lookup in lookups:
+        train(lookup, 10)
+        assert lookup.shards[2].stamps.max() < 2
+    assert_same_tables(*lookups)
 
 
 @pytest.mark.parametrize("swept", [False, True], ids=["lazy", "every_row_caught_up"])
@@ -135,3 +150,30 @@ def _our_waits(ema):
 @pytest.mark.parametrize(("ema", "waits"), [("device", 0), ("host", 1)])
 def test_on_a_gpu_repeated_ids_are_caught_up_with_no_wait(ema, waits):
     assert run_on_pretend_gpus(1, _our_waits, ema) == [waits]
+
+
+def _flushes_of_a_run(settings, folder):
+    from tests.embedding.row_cache import CachingModule
+
+    use_the_stand_in(pytest.MonkeyPatch())
+    flush = CachingModule.flush
+    with mock.patch.object(CachingModule, "flush", autospec=True, side_effect=flush) as flushes:
+        fit(
+            settings,
+            folder,
+            "device=cuda",
+            "placement=managed_cached",
+            "+placement.states.ema=host",
+        )
+    return flushes.call_count
+
+
+@pytest.mark.simulated
+def test_a_run_that_logs_every_step_flushes_only_for_its_checkpoint(tmp_path):
+    rule = ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=2", "optimizer.step_swap=2"]
+    settings = [*write_log(tmp_path / "log.csv", "a"), *rule, "optimizer.eps=1e-3"]
+    settings += ["trainer.log_every=1", "sharding=row_wise"]
+    flushes = run_on_pretend_gpus(2, _flushes_of_a_run, settings, tmp_path / "gpu")
+    run_ranks(1, fit, settings, tmp_path / "cpu", "backend=portable")
+    assert_same_model(settings, tmp_path / "gpu", tmp_path / "cpu")
+    assert flushes == [1, 1]

@@ -72,7 +72,7 @@ def waits_of(runs, folder):
         by_rank = run_on_pretend_gpus(ranks, _fit_each, runs, ours, "device=cuda", deadline=500)
         for number, settings in enumerate(runs):
             with _named([*settings, f"on {ranks} ranks"]):
-                _assert_same_model(settings, ours / str(number), folder / "cpu" / str(number))
+                assert_same_model(settings, ours / str(number), folder / "cpu" / str(number))
                 measured, wanted = by_rank[0][number][0], on_cpu[number][0]
                 assert measured["test"] == pytest.approx(wanted["test"], rel=1e-3, abs=1e-5)
         found[ranks] = [
@@ -82,7 +82,7 @@ def waits_of(runs, folder):
     return found
 
 
-def _assert_same_model(settings, *folders):
+def assert_same_model(settings, *folders):
     ours, theirs = (tensors_of(checkpoint_at(folder)) for folder in folders)
     # Another order of summing may tip a bf16 rounding.
     rtol = 2**-7 if "dtype=bf16" in settings else 1e-3
