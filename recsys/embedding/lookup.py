@@ -10,7 +10,6 @@ from torch import Tensor
 from recsys.embedding.backends.backend import Backend, Site
 from recsys.embedding.backends.building import build_backends
 from recsys.embedding.bags import Bags
-from recsys.embedding.idle import with_idle_rows
 from recsys.embedding.shard import Shard
 from recsys.embedding.spec import ShardSpec
 from recsys.embedding.transfer import wait_for
@@ -76,7 +75,8 @@ class Lookup:
         with torch.autocast(self._anchor.device.type, enabled=False):
             if training and (self.measure_next_step or self._exchange is not None):
                 for backend, bags in work:
-                    backend.touched(bags).start_search()
+                    searched = bags if self._exchange else backend.idle.added_to(bags)
+                    backend.touched(searched).start_search()
             needs_host = [backend.prepare(bags, training) for backend, bags in work]
             if any(needs_host):
                 wait_for(self._anchor.device)
@@ -99,7 +99,7 @@ class Lookup:
         work = list(zip(self.backends, parts, grads, strict=True))
         if self._exchange is not None:
             work = [(backend, *self._exchange(backend, bags, part)) for backend, bags, part in work]
-        work = [(backend, *with_idle_rows(backend, bags, part)) for backend, bags, part in work]
+        work = [(b, b.idle.added_to(bags), b.idle.gradient(bags, part)) for b, bags, part in work]
         before = self._touched_weights(work) if self.measure_next_step else None
         for backend, bags, part in work:
             backend.update(bags, part)

@@ -55,9 +55,9 @@ class FinalNet(Model):
         count, width = self.fields.count + numbers, self.fields.width
         # A number's field is its value times a vector.
         self.units = nn.Parameter(torch.randn(numbers, width) * 0.05) if numbers else None
-        self.gate = _Gate(count) if gate else None
-        self.first = _Block(count * width * (1 + gate), first, dropout, norm, tasks)
-        self.second = _Block(count * width, second, dropout, norm, tasks) if second else None
+        self.gate = _FieldGate(count) if gate else None
+        self.first = _ProductBlock(count * width * (1 + gate), first, dropout, norm, tasks)
+        self.second = _ProductBlock(count * width, second, dropout, norm, tasks) if second else None
 
     def forward(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
         fields = self.fields(self.embeddings(batch))  # [B, fields, width]
@@ -89,7 +89,7 @@ def _distance(outputs: Tensor, teacher: Tensor, tasks: Sequence[Task]) -> Tensor
     return torch.stack(columns, dim=1)
 
 
-class _Gate(nn.Module):
+class _FieldGate(nn.Module):
     """[B, fields, width] -> [B, 2 * fields, width]. At first it only repeats the fields."""
 
     def __init__(self, count: int) -> None:
@@ -102,7 +102,7 @@ class _Gate(nn.Module):
         return torch.cat([fields, fields * mixed], dim=1)
 
 
-class _Block(nn.Module):
+class _ProductBlock(nn.Module):
     """[B, width] -> [B, tasks]."""
 
     def __init__(
@@ -110,7 +110,8 @@ class _Block(nn.Module):
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            _Layer(before, after, dropout, norm) for before, after in pairwise([width, *sizes])
+            _ProductLayer(before, after, dropout, norm)
+            for before, after in pairwise([width, *sizes])
         )
         self.head = Head(sizes[-1], tasks)
 
@@ -120,7 +121,7 @@ class _Block(nn.Module):
         return self.head(x)
 
 
-class _Layer(nn.Module):
+class _ProductLayer(nn.Module):
     def __init__(self, before: int, after: int, dropout: float, norm: Norm) -> None:
         super().__init__()
         self.linear = nn.Linear(before, after)

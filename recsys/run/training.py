@@ -25,7 +25,7 @@ from recsys.training.objectives import Objective, make_objective
 from recsys.training.precision import Precision
 from recsys.training.step import TrainingStep
 from recsys.training.trainer import Trainer
-from recsys.training.watching import Watch
+from recsys.training.watching import WatchedMetric
 
 RUNS = Path("runs")
 
@@ -106,7 +106,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
 
 
 def _require_watchable(config: Config, dataset: Dataset, objective: Objective) -> None:
-    watch = Watch(config.trainer.watch, objective.directions())
+    watch = WatchedMetric(config.trainer.watch, objective.directions())
     if not dataset.rows("valid"):
         problem = "needs a validation part. Set data.valid_fraction or data.valid_path."
         require(watch.name is None, "trainer.watch", watch.name, problem)

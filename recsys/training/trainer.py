@@ -25,7 +25,7 @@ from recsys.training.settings import CheckpointSettings, TrainerSettings
 from recsys.training.step import TrainingStep, diverged
 from recsys.training.stopping import Stopped
 from recsys.training.warm_start import warm_start
-from recsys.training.watching import Watch
+from recsys.training.watching import WatchedMetric
 
 
 class Trainer:
@@ -49,7 +49,7 @@ class Trainer:
     ) -> None:
         self.step, self.folder = step, folder
         self._parts, self._settings, self._about = held_out, settings, about
-        self._watch = Watch(settings.watch, step.objective.directions())
+        self._watch = WatchedMetric(settings.watch, step.objective.directions())
         identity = {**identity, "trainer.batch_size": settings.batch_size}
         identity["trainer.watch"] = settings.watch
         self._keeper = Keeper(folder, checkpoint, step.tables, step.optimizer, identity, encoder)

@@ -8,7 +8,7 @@ from recsys.inference.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
-class Watch:
+class WatchedMetric:
     name: str | None
     """None leaves the choice to the objective."""
     directions: Mapping[str, int]

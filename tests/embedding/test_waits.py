@@ -26,21 +26,26 @@ from tests.pretend_cuda.waits import counting_waits
 pytestmark = pytest.mark.simulated
 
 ENSEMBLE = optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=3)
+ALL_ROWS = optim.Adam(eps=0.1, weight_decay=0.1, weight_decay_mode="l2", reach="all")
 HOST, DISK = Placement("host", "host"), Placement("disk", "disk")
 # Backend, options, and the waits of a step beside that for the loss.
 CASES = {
     "fbgemm": ("fbgemm", {}, 0),
     "fbgemm-ensemble": ("fbgemm", {"optimizer": ENSEMBLE}, 0),
+    "fbgemm-all": ("fbgemm", {"optimizer": optim.Adam(eps=0.1, reach="all")}, 0),
     "fbgemm-ema_on_host": (
         "fbgemm",
         {"optimizer": ENSEMBLE, "placement": Placement(states={"ema": "host"})},
         1,
     ),
     "triton": ("triton", {"optimizer": optim.Adam(eps=0.1)}, 0),
+    "triton-all": ("triton", {"optimizer": ALL_ROWS}, 0),
     "triton-frozen": ("triton", {"frozen": True}, 0),
     "triton-ensemble": ("triton", {"optimizer": ENSEMBLE}, 0),
     "triton-host": ("triton", {"optimizer": ENSEMBLE, "placement": HOST}, 0),
     "adam": ("portable", {"optimizer": optim.Adam(eps=0.1)}, 0),
+    "all_rows": ("portable", {"optimizer": ALL_ROWS}, 0),
+    "all_rows_on_host": ("portable", {"optimizer": ALL_ROWS, "placement": HOST}, 1),
     "frozen": ("portable", {"frozen": True}, 0),
     "ensemble": ("portable", {"optimizer": ENSEMBLE}, 0),
     "one_state_on_host": (

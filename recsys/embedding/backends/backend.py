@@ -1,6 +1,7 @@
 """What a lookup backend is."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,6 +14,7 @@ from recsys.embedding.allocation import allocate
 from recsys.embedding.backends.touched import Touched, find_touched
 from recsys.embedding.backends.touched import out_of_range as out_of_range
 from recsys.embedding.bags import Bags
+from recsys.embedding.idle import IdleRows
 from recsys.embedding.shard import Shard
 from recsys.embedding.spec import ShardSpec
 
@@ -52,7 +54,13 @@ class Backend(ABC):
             Shard(spec, arrays, site.device, site.seed)
             for spec, arrays in zip(specs, self._allocate(specs, site), strict=True)
         ]
-        self._touched: tuple[Bags, Touched] | None = None
+        reached = [0] * len(self.shard_of_feature)
+        for feature, shard in zip(self.first_features, self.shards, strict=False):
+            if shard.rule is not None and shard.rule.reach == "all":
+                reached[feature] += shard.rows
+        self.idle = IdleRows(reached, pooled)
+        # A step has its own bags, and under `reach=all` those with the idle rows too.
+        self._touched: deque[tuple[Bags, Touched]] = deque(maxlen=1 + any(reached))
 
     def prepare(self, bags: Bags, training: bool) -> bool:
         """Start sending the host what it needs to know. True if `forward` can't do without it."""
@@ -83,10 +91,12 @@ class Backend(ABC):
 
     def touched(self, bags: Bags) -> Touched:
         """Kept for the latest bags, so that backward finds what forward began."""
-        if self._touched is None or self._touched[0] is not bags:
-            bounds = [bags.starts[f] for f in self.first_features]
-            self._touched = bags, find_touched(self.shards, bags.ids, bounds)
-        return self._touched[1]
+        for seen, touched in self._touched:
+            if seen is bags:
+                return touched
+        bounds = [bags.starts[f] for f in self.first_features]
+        self._touched.append((bags, find_touched(self.shards, bags.ids, bounds)))
+        return self._touched[-1][1]
 
     def touched_rows(self, index: int, bags: Bags) -> tuple[Tensor, Tensor]:
         """Shard `index`'s distinct rows in order, and each id's position among them."""

@@ -9,7 +9,7 @@ from recsys.embedding.bags import Bags
 class PortableBackend(Backend):
     def prepare(self, bags: Bags, training: bool) -> bool:
         if training and any(shard.rule for shard in self.shards):
-            self.touched(bags).start_search()
+            self.touched(self.idle.added_to(bags)).start_search()
         return self.prepare_to_read(bags)
 
     def check(self, bags: Bags) -> None:
