@@ -32,7 +32,7 @@ HOST, DISK = Placement("host", "host"), Placement("disk", "disk")
 CASES = {
     "fbgemm": ("fbgemm", {}, 0),
     "fbgemm-ensemble": ("fbgemm", {"optimizer": ENSEMBLE}, 0),
-    "fbgemm-all": ("fbgemm", {"optimizer": optim.Adam(eps=0.1, reach="all")}, 0),
+    "fbgemm-all": ("fbgemm", {"optimizer": optim.RowwiseAdagrad(reach="all")}, 0),
     "fbgemm-ema_on_host": (
         "fbgemm",
         {"optimizer": ENSEMBLE, "placement": Placement(states={"ema": "host"})},
