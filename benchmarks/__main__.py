@@ -10,6 +10,7 @@ ON_A_DEVICE = (
     ["ensemble"],
     ["training"],
     ["startup"],
+    ["first_weights"],
     ["disk"],
     ["checkpoint"],
 )

@@ -75,7 +75,8 @@ class Lookup:
         with torch.autocast(self._anchor.device.type, enabled=False):
             if training and (self.measure_next_step or self._exchange is not None):
                 for backend, bags in work:
-                    backend.touched(bags).start_search()
+                    searched = bags if self._exchange else backend.idle.added_to(bags)
+                    backend.touched(searched).start_search()
             needs_host = [backend.prepare(bags, training) for backend, bags in work]
             if any(needs_host):
                 wait_for(self._anchor.device)
@@ -98,6 +99,7 @@ class Lookup:
         work = list(zip(self.backends, parts, grads, strict=True))
         if self._exchange is not None:
             work = [(backend, *self._exchange(backend, bags, part)) for backend, bags, part in work]
+        work = [(b, b.idle.added_to(bags), b.idle.gradient(bags, part)) for b, bags, part in work]
         before = self._touched_weights(work) if self.measure_next_step else None
         for backend, bags, part in work:
             backend.update(bags, part)

@@ -11,7 +11,9 @@ from recsys.config import Config, compose
 from recsys.data import Dataset
 from recsys.data.cache import note_use
 from recsys.data.load.loader import Loader
+from recsys.errors import require
 from recsys.models.spec import model_spec
+from recsys.run.own import own_losses, own_metrics
 from recsys.run.planning import make_model, plan_tables, this_cluster
 from recsys.run.preparing import prepared_folder, starting_point
 from recsys.runs.data_note import DataNote
@@ -19,10 +21,11 @@ from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.training.dense import DenseOptimizer
-from recsys.training.objectives import make_objective
+from recsys.training.objectives import Objective, make_objective
 from recsys.training.precision import Precision
 from recsys.training.step import TrainingStep
 from recsys.training.trainer import Trainer
+from recsys.training.watching import WatchedMetric
 
 RUNS = Path("runs")
 
@@ -52,12 +55,14 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         # Whatever can be refused without a run folder comes first, so that none is left behind.
         cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
+        losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
         Precision(config.trainer.precision, device)  # The same.
         data_folder = prepared_folder(config)
         dataset = Dataset(data_folder)
         say(dataset.describe())
         model = make_model(config, dataset)
-        objective = make_objective(model, dataset.encoder)
+        objective = make_objective(model, dataset.encoder, losses, metrics)
+        _require_watchable(config, dataset, objective)
         plan = plan_tables(config, model, dataset.encoder, cluster)
         identity = _identity(config, dataset) | model_spec(model)
 
@@ -100,6 +105,14 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 yield trainer
 
 
+def _require_watchable(config: Config, dataset: Dataset, objective: Objective) -> None:
+    watch = WatchedMetric(config.trainer.watch, objective.directions())
+    if not dataset.rows("valid"):
+        problem = "needs a validation part. Set data.valid_fraction or data.valid_path."
+        require(watch.name is None, "trainer.watch", watch.name, problem)
+        require(config.schedule.kind != "plateau", "schedule", "plateau", problem)
+
+
 def _fill_tables(trainer: Trainer, config: Config, dataset: Dataset) -> None:
     if trainer.resume():
         return
@@ -116,8 +129,12 @@ def _loader(config: Config, dataset: Dataset, part: str) -> Loader:
 
 def _identity(config: Config, dataset: Dataset) -> dict[str, Any]:
     """What may not change when a run continues, beside what the trainer knows of itself."""
-    keys = ("seed", "dense_optimizer", "schedule")
-    return {key: config.stored[key] for key in keys} | dataset.identity
+    keys = ("seed", "dense_init", "dense_optimizer", "schedule", "loss")
+    watched = (config.trainer.watch or "").rpartition("/")[2]
+    metrics = {
+        name: it for name, it in config.metrics.items() if name.rpartition("/")[2] == watched
+    }
+    return {key: config.stored[key] for key in keys} | {"metrics": metrics} | dataset.identity
 
 
 def _label(config: Config) -> str:

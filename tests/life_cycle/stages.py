@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import re
 import shutil
 import signal
 from dataclasses import dataclass
@@ -43,6 +44,11 @@ class Life:
     def model_class(self):
         return self.own_class and f"{self.own_class.__module__}.{self.own_class.__name__}"
 
+    @property
+    def metrics(self):
+        """The classes of the run's own, by name."""
+        return dict(re.findall(r"metrics\.(\S+)\._target_=(\S+)", " ".join(self.settings)))
+
     def open(self, run, *more):
         short = [f"trainer.max_steps={END}", "trainer.eval_every=2", "trainer.patience=null"]
         return open_trainer(config_of(self.settings, self.folder / run, *short, *more))
@@ -80,7 +86,9 @@ def _check(found, life):
     for part, metrics in measured.items():
         assert found["evaluated"][part] == pytest.approx(metrics, rel=1e-4, abs=1e-5)
     if life.rows_are_the_test_part:
-        assert found["export evaluated"] == pytest.approx(measured["test"], rel=1e-4, abs=1e-5)
+        # An export knows nothing of the run's own metrics.
+        ours = {name: value for name, value in measured["test"].items() if name not in life.metrics}
+        assert found["export evaluated"] == pytest.approx(ours, rel=1e-4, abs=1e-5)
 
 
 @contextlib.contextmanager
@@ -125,8 +133,11 @@ def _train_and_stop(life):
         with pytest.raises(SystemExit):
             trainer.fit()
         stopped = _scores_in_training(trainer, life)
-        for arguments in trainer.step.batches(STOP, END):
-            trainer.step.take(*arguments)
+        for number, *batches in trainer.step.batches(STOP, END):
+            trainer.step.take(number, *batches)
+            if number == 4 and "schedule=plateau" in life.settings:
+                score = trainer._watch.scored(trainer._evaluate("valid")).score
+                trainer.step.follow([*trainer._progress.scores(), (number, score)])
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.
     comm.on_rank_zero(lambda: shutil.rmtree(DataNote.read(trainer.folder.path).folder))
@@ -145,7 +156,7 @@ def _go_on(life):
 
 def _use(life):
     run, how = life.folder / "run", {"model_class": life.model_class, "device": "cpu"}
-    found = {"evaluated": evaluate(run, **how)}
+    found = {"evaluated": evaluate(run, metric_classes=[*life.metrics.values()], **how)}
     export(run, life.folder / "export", **how)
     with life.open("warm", f"init_from={run}") as trainer:
         step = trainer.step

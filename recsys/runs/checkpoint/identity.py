@@ -1,8 +1,9 @@
 """What a run cannot change when it continues, and naming the differences."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,15 @@ from recsys.sharding import ShardedTables
 
 _MOST_NAMED = 12
 _UNSET = "unset"
+_BEFORE_THEY_WERE_KEYS = {
+    "dense_init": "default",
+    "loss": None,
+    "schedule.patience": 1,
+    "trainer.watch": None,
+    "tables.*.optimizer.reach": "touched",
+    "tables.*.optimizer.weight_decay_mode": "decoupled",
+}
+"""What a checkpoint that lacks one of these settings was trained with."""
 
 
 def identity_of(given: Mapping[str, Any], tables: ShardedTables) -> dict[str, Any]:
@@ -56,8 +66,14 @@ def of_data(identity: Mapping[str, Any]) -> dict[str, str]:
     return {key: v for key, v in identity.items() if key.startswith("data.") or key == "init_from"}
 
 
+def _implied(keys: Iterable[str]) -> dict[str, Any]:
+    known = _BEFORE_THEY_WERE_KEYS.items()
+    return {key: value for key in keys for pattern, value in known if fnmatchcase(key, pattern)}
+
+
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """One line for each change, leaving out those that follow from another."""
+    then = {**_implied(now), **then}
     keys = [key for key in {**then, **now} if then.get(key, _UNSET) != now.get(key, _UNSET)]
     # Another class brings other arguments, and another rule other state.
     replaced = (
