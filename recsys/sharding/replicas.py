@@ -45,6 +45,10 @@ class ReplicaExchange:
             padded[: len(g), backend.columns[feature] : backend.columns[feature + 1]] = g
         return merged, padded
 
+    def agree(self, passed: bool, device: torch.device) -> bool:
+        """Replicas need the same backends, since each has exchanges of its own. All must call."""
+        return all(each for (each,) in self._gather_counts([int(passed)], device))
+
     def _gather(
         self, backend: Backend, bags: Bags, grad: Tensor
     ) -> tuple[list[Tensor], list[Tensor]]:

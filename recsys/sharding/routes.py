@@ -4,6 +4,8 @@ This is the one file that reaches into TorchRec's shardings.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -98,9 +100,10 @@ class Route:
             held = self._connect(tables, plan, env, codecs)
         specs = [t.shard(options[t.name], site.device.type, *where) for t, *where in held]
         counts = [len(table.features) for table, *_ in held]
-        exchange = (
-            ReplicaExchange(env.process_group) if self.replicated and env.world_size > 1 else None
-        )
+        exchange = None
+        if self.replicated and env.world_size > 1:
+            exchange = ReplicaExchange(env.process_group)
+            site = replace(site, agree=partial(exchange.agree, device=site.device))
         self.lookup = Lookup(specs, counts, site, self.pooled, exchange) if specs else None
 
     def _connect(

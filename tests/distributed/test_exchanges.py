@@ -1,12 +1,14 @@
 """The exchanges of ids and gradients, on CPUs and on the pretend GPU."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from torchrec import KeyedJaggedTensor
 
 from recsys import ShardedTables, UserError, comm, optim
+from recsys.embedding.backends import trial
 from recsys.sharding import Cluster, apply_plan, make_plan
 from tests.distributed.sharded_model import (
     BATCH,
@@ -49,6 +51,21 @@ def test_gpus_on_two_nodes_match_the_reference(sharding):
     options = options_for(sharding, "adagrad", "portable")
     found = run_on_pretend_gpus(4, _train_on_two_nodes, options, local_world_size=2)
     assert_same_model(found[0], reference(options, weighted=True))
+
+
+def _train_where_one_gpu_fails_its_trials(options):
+    if comm.rank() == 1:
+        trial.compare = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+    model, _ = build(options, "cuda")
+    train(model, range(1, STEPS + 1))
+    return weights_of(model)
+
+
+@pytest.mark.simulated
+def test_replicas_pass_a_backend_over_together():
+    options = options_for("data_parallel", "ftrl", "auto")
+    found = run_on_pretend_gpus(2, _train_where_one_gpu_fails_its_trials, options, deadline=60)
+    assert_same_model(found[0], reference(options))
 
 
 def _look_up_bad_ids(sharding):

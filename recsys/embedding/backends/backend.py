@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -29,6 +29,8 @@ class Site:
     """The default folder of the `disk` place."""
     blank: bool = False
     """Make no first weights: the caller loads each shard, or calls its `initialise`."""
+    agree: Callable[[bool], bool] = bool
+    """Whether a kernel passed its trial on each rank that holds these shards, given our result."""
 
     def folder(self, spec: ShardSpec) -> Path:
         return Path(spec.options.placement.directory or self.directory).expanduser()

@@ -40,7 +40,7 @@ def _trusted(spec: ShardSpec, pooled: bool, site: Site) -> str:
         key = batching_key(spec, name), spec.shape[1], places, pooled, site.device
         if key not in _passed:
             _passed[key] = _passes(name, spec, pooled, site)
-        if _passed[key]:
+        if site.agree(_passed[key]):
             break
         failed.append(name)
         name, _ = choose_backend(spec, without=failed)
