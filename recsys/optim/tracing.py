@@ -41,6 +41,12 @@ def trace(rule: Rule, width: int) -> Program | str:
     return _traced[key]
 
 
+def leaves_weights(rule: Rule, width: int) -> bool:
+    """Whether the trace shows that `update` never changes `w`, as with `w = w - lr * g`."""
+    program = trace(rule, width)
+    return isinstance(program, Program) and 0 not in program.written
+
+
 def recording(rule: Rule, width: int, lr: Any, step: Any) -> tuple[Program, list[float]]:
     return record(rule.update, rule.states, width, lr, step)
 
@@ -49,19 +55,23 @@ def _checked_program(original: Rule, width: int) -> Program:
     if name := reachable_state(original, "update", constants=("states",)):
         raise Untraceable(f"may keep Python state (it uses {name})")
     rule, lr = copy.deepcopy(original), original.lr or 1.0
-    before = identity(rule)
+    before, generator = identity(rule), torch.get_rng_state()
     program, constants = recording(rule, width, lr, 1)
     again = recording(rule, width, lr, 1)
-    if identity(rule) != before or repr(again) != repr((program, constants)):
-        raise Untraceable("keeps Python state, or draws random numbers")
-    if _probe(rule, width, lr, _Step(1)) is _BranchesOnStep or any(
-        _probe(rule, width, lr, step) not in (program, None) for step in _OTHER_STEPS
+    by_step = [_probe(rule, width, lr, step) for step in (_Step(1), *_OTHER_STEPS)]
+    by_rate = [_probe(rule, width, lr * factor, 1) for factor in _OTHER_FACTORS]
+    # After the probes, since some state changes only with the step or the rate.
+    if (
+        identity(rule) != before
+        or not torch.equal(torch.get_rng_state(), generator)
+        or repr(again) != repr((program, constants))
     ):
+        raise Untraceable("keeps Python state, or draws random numbers")
+    if by_step[0] is _BranchesOnStep or any(each not in (program, None) for each in by_step[1:]):
         raise Untraceable("branches on the step")
-    for factor in _OTHER_FACTORS:
-        # A step that changes nothing needs no kernel.
-        if (other := _probe(rule, width, lr * factor, 1)) not in (program, None) and other.written:
-            raise Untraceable("branches on the learning rate")
+    # A step that changes nothing needs no kernel.
+    if any(each not in (program, None) and each.written for each in by_rate):
+        raise Untraceable("branches on the learning rate")
     _compare(rule, width, lr)
     return program
 
@@ -72,7 +82,7 @@ def _probe(rule: Rule, width: int, lr: float, step: Any) -> Any:
         return recording(rule, width, lr, step)[0]
     except _BranchesOnStep:
         return _BranchesOnStep
-    except (ArithmeticError, ValueError, RuntimeError, Untraceable):
+    except (ArithmeticError, LookupError, ValueError, RuntimeError, Untraceable):
         return None
 
 

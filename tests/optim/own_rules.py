@@ -138,6 +138,50 @@ class Noisy(Rule):
 
 
 @dataclass(frozen=True)
+class ShrinksAtRandom(Rule):
+    def update(self, w, g, state, lr, step):
+        w -= lr * g
+        if torch.rand(()) < 1e-3:
+            w *= 0.5
+
+
+@dataclass(frozen=True)
+class KeepsTheLastRate(Rule):
+    """Its list changes only once the schedule moves."""
+
+    last: list = field(default_factory=lambda: [0.01])
+
+    def update(self, w, g, state, lr, step):
+        w -= (lr + self.last[0]) / 2 * g
+        self.last[0] = lr
+
+
+@dataclass(frozen=True)
+class CatchesErrors(Rule):
+    def update(self, w, g, state, lr, step):
+        try:
+            exploded = g.abs().max().item() > 100
+        except Exception:
+            exploded = False
+        w -= lr * (g.sign() if exploded else g)
+
+
+@dataclass(frozen=True)
+class Signum(Rule):
+    states = {"m": "full"}  # noqa: RUF012
+
+    def update(self, w, g, state, lr, step):
+        state["m"].lerp_(g, 0.1)
+        w -= lr * state["m"].sign()
+
+
+@dataclass(frozen=True)
+class Rebinds(Rule):
+    def update(self, w, g, state, lr, step):
+        w = w - lr * g
+
+
+@dataclass(frozen=True)
 class TurnsLate(Rule):
     """No probe finds its branch, which hides behind a conversion."""
 
@@ -156,4 +200,7 @@ UNTRACEABLE = {
     CountsCalls: "Python state",
     Jitters: "Python state",
     Noisy: "randn_like",
+    ShrinksAtRandom: "draws random numbers",
+    KeepsTheLastRate: "keeps Python state",
+    CatchesErrors: "mixes rows",
 }

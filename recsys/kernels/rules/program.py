@@ -26,8 +26,11 @@ _MEANING: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Untraceable(Exception):
-    """Its text completes a sentence about the rule, such as "branches on data"."""
+class Untraceable(BaseException):
+    """Its text completes a sentence about the rule, such as "branches on data".
+
+    It is no `Exception`, since a rule that caught it would be recorded on the handler's path.
+    """
 
 
 @dataclass(frozen=True)
