@@ -15,6 +15,7 @@ from recsys.embedding import TableOptions
 from recsys.embedding.backends.choice import choose_backend
 from recsys.embedding.options import check_nothing_is_ignored
 from recsys.errors import UserError
+from recsys.optim.tracing import leaves_weights
 from recsys.sharding import shortfall
 from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import DeclaredTable, collections_of, declared_tables, tables_of
@@ -155,6 +156,10 @@ def _describe(
         )
     if options.rule and options.rule.reach == "all":
         remarks["reach=all updates every row, so a step's cost follows the table's size"] = None
+    if options.rule and leaves_weights(options.rule, table.shape[1]):
+        remarks[f"{optimizer} leaves the weights as they are; change w in place, as by w -= x"] = (
+            None
+        )
     asked = options.placement
     for name, array in table.shard(options, cluster.device).arrays().items():
         place = asked.weights if name == "weight" else asked.states.get(name, asked.state)

@@ -16,6 +16,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 import recsys
 from recsys import Cluster, TableOptions, UserError, optim
 from recsys.embedding import Constant, Normal, Placement, Uniform
+from tests.optim import own_rules
 
 GIB = 2**30
 
@@ -69,6 +70,12 @@ def test_an_impossible_plan_names_the_table_the_shortfall_and_what_fits():
     )
     assert sum(bytes_by_rank(plan, "host").values()) == sum(BIG.values()) * 128 * 4 * 2
     assert "takes triton, because FBGEMM can't reach the place host" in plan.render()
+
+
+@pytest.mark.parametrize(("rule", "told"), [(own_rules.Rebinds, True), (own_rules.Signum, False)])
+def test_the_plan_says_if_a_rule_never_changes_the_weights(rule, told):
+    plan = recsys.plan(model_of({"t": 9}), TableOptions(rule()), cluster=Cluster(1, device="cpu"))
+    assert ("leaves the weights as they are" in plan.render()) == told
 
 
 def test_a_forced_sharding_that_cannot_fit_is_blamed():
