@@ -8,6 +8,7 @@ from recsys import optim
 from recsys.embedding import Dtypes, Placement
 from recsys.embedding.backends import building, trial
 from tests.embedding.lookups import make_lookup, train_beside_oracle
+from tests.optim import own_rules
 from tests.oracle import RULES
 from tests.pretend_cuda import device
 from tests.pretend_cuda.launching import run_on_pretend_gpus
@@ -51,6 +52,14 @@ def _sound_kernels():
 
 def test_sound_kernels_pass(run):
     assert all(result == (["TritonBackend"], []) for result in run(_sound_kernels))
+
+
+def _signum():
+    return _build([(9, 128)], optimizer=own_rules.Signum())[1:]
+
+
+def test_a_rule_that_takes_a_sign_passes(run):
+    assert run(_signum) == (["TritonBackend"], [])
 
 
 def _broken_triton(fault):

@@ -38,8 +38,9 @@ def _results(backend: Backend) -> dict[str, Tensor]:
     for step in range(_STEPS):
         bags = _bags(generator, backend.device, weighted=backend.pooled and step == 1)
         results[f"output {step + 1}"] = out = backend.forward(bags, training=True)
-        # These sum exactly in any order, so that no rule's threshold is crossed by rounding.
-        grad = torch.randint(-8, 9, out.shape, generator=generator) / 64
+        # These sum exactly in any order, so that no rule's threshold is crossed by rounding. With
+        # fewer levels, a momentum would often cancel, and leave its sign to rounding too.
+        grad = torch.randint(-(2**15), 2**15, out.shape, generator=generator) / 2**18
         backend.update(bags, grad.to(backend.device))
         shard.finish_step()
         if step == 0 and shard.timeline:
