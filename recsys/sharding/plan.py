@@ -157,9 +157,7 @@ def _describe(
     if options.rule and options.rule.reach == "all":
         remarks["reach=all updates every row, so a step's cost follows the table's size"] = None
     if options.rule and leaves_weights(options.rule, table.shape[1]):
-        remarks[f"{optimizer} leaves the weights as they are; change w in place, as by w -= x"] = (
-            None
-        )
+        remarks[f"{optimizer} leaves the weights as they are; it must change w in place"] = None
     asked = options.placement
     for name, array in table.shard(options, cluster.device).arrays().items():
         place = asked.weights if name == "weight" else asked.states.get(name, asked.state)
