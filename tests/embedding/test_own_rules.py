@@ -56,6 +56,11 @@ def test_any_number_of_states(where):
 
 
 @pytest.mark.parametrize("where", KERNEL_BACKENDS, ids="-".join)
+def test_a_states_old_values_outlast_a_reduction_of_its_new_ones(where):
+    _beside_portable(where, own_rules.LooksBack(lr=0.1), steps=3)
+
+
+@pytest.mark.parametrize("where", KERNEL_BACKENDS, ids="-".join)
 def test_a_branch_that_tracing_missed_is_still_taken(where):
     with pytest.warns(UserWarning, match="something else on some steps"):
         _beside_portable(where, own_rules.TurnsLate(lr=0.1), steps=7)

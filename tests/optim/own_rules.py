@@ -70,6 +70,20 @@ class ManyStates(Rule):
 
 
 @dataclass(frozen=True)
+class LooksBack(Rule):
+    """Takes a norm of new values, and then needs the old ones of `m` but not of `v`."""
+
+    states = {"m": "full", "v": "full"}  # noqa: RUF012
+
+    def update(self, w, g, state, lr, step):
+        old = state["m"].clone()
+        state["m"].lerp_(g, 0.5)
+        state["v"] += g * g
+        size = (state["m"] + state["v"]).norm(dim=1, keepdim=True)
+        w -= lr * (old + state["v"]) / (1 + size)
+
+
+@dataclass(frozen=True)
 class WarmsUp(Rule):
     def update(self, w, g, state, lr, step):
         w -= lr * (g if step < 3 else g.sign())

@@ -1,7 +1,8 @@
 """A program as a C function that updates one row.
 
 The function sweeps the row once for each level of reductions, and once more to write. What a later
-sweep needs again waits in spare rows behind the gradient.
+sweep needs again waits in spare rows behind the gradient. An array that no later sweep reads is
+written as soon as its result is known.
 """
 
 import functools
@@ -58,8 +59,16 @@ class _Writer:
             latest = max((self.stage[i] for i in program.operands(index)), default=0)
             self.stage[index] = latest + (program.nodes[index][0] in REDUCTIONS)
         self.reductions = [i for i in program.needed if program.nodes[i][0] in REDUCTIONS]
-        self.wide_results = [k for k in program.written if not program.per_row[k]]
         self.last = max(self.stage.values())
+        self.written_in = {k: self.last for k in program.written if not program.per_row[k]}
+        self._plan_all()
+        for k in self.written_in:
+            made = self.made_in.get(program.results[k], self.last)
+            if not any(k in later for later in self.sweeps[made + 1 :]):
+                self.written_in[k] = made
+        self._plan_all()
+
+    def _plan_all(self) -> None:
         self.made_in: dict[int, int] = {}
         self.spares: dict[int, int] = {}
         self.sweeps = [self._plan(sweep) for sweep in range(self.last + 1)]
@@ -68,8 +77,7 @@ class _Writer:
         """The wide nodes that this sweep computes or reads."""
         program = self.program
         wanted = [program.nodes[i][1] for i in self._reduced_by(sweep)]
-        if sweep == self.last:
-            wanted = [program.results[k] for k in self.wide_results]
+        wanted += [program.results[k] for k in self._written_by(sweep)]
         behind = program.behind(wanted, lambda i: i in self.made_in or not program.wide[i])
         used = [index for index in behind if program.wide[index]]
         for index in used:
@@ -81,6 +89,9 @@ class _Writer:
 
     def _reduced_by(self, sweep: int) -> list[int]:
         return [index for index in self.reductions if self.stage[index] == sweep + 1]
+
+    def _written_by(self, sweep: int) -> list[int]:
+        return [k for k, when in self.written_in.items() if when == sweep]
 
     def source(self) -> str:
         program = self.program
@@ -131,6 +142,8 @@ class _Writer:
             lines.append(f"x{index} = {self._expression(index)}")
             if index in self.spares:
                 lines.append(f"store({spare}, x{index})")
+        for k in self._written_by(sweep):
+            lines.append(f"store(a{k} + at, spread(x{self.program.results[k]}))")
         return lines
 
     def _reducing_sweep(self, sweep: int) -> list[str]:
@@ -145,9 +158,7 @@ class _Writer:
         return [*starts, *_loop("whole", whole), "if whole < padded:", *_indented(rest)]
 
     def _last_sweep(self) -> list[str]:
-        results = self.program.results
-        stores = [f"store(a{k} + at, spread(x{results[k]}))" for k in self.wide_results]
-        return _loop("padded", self._body(self.last) + stores) if stores else []
+        return _loop("padded", self._body(self.last)) if self._written_by(self.last) else []
 
 
 def _loop(end: str, body: list[str]) -> list[str]:
