@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,7 +10,66 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 
 @dataclass
-class Batch:
+class _Tensors:
+    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        return replace(
+            self, **{k: v.to(device, non_blocking=non_blocking) for k, v in self._data()}
+        )
+
+    def pin_memory(self) -> Self:
+        return replace(self, **{name: value.pin_memory() for name, value in self._data()})
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for _, value in self._data():
+            value.record_stream(stream)
+
+    def _data(self) -> Iterator[tuple[str, Any]]:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Tensor | KeyedJaggedTensor | _Tensors):
+                yield field.name, value
+
+
+@dataclass
+class Past(_Tensors):
+    """Sequences of events, oldest first, end to end in [blocks, `features.BLOCK`]."""
+
+    places: Tensor
+    """int64: each event's item, as a row of `items`; without those, of the global batch."""
+    positions: Tensor
+    """int64: how many events of its sequence come before each."""
+    times: Tensor
+    """float64 seconds; NaN in a sequence whose times are not known."""
+    last: Tensor
+    """For each user vector that is wanted, its latest event, counted flat; -1 if it has none."""
+    longest: int
+    """No sequence has more events."""
+    items: "Batch | None" = None
+    offset: int = 0
+    """The events of the ranks before this one."""
+
+
+@dataclass
+class Choices(_Tensors):
+    """This rank's share of a step's examples, each of which picks its item out of C candidates.
+
+    The candidates are the first C rows of the global batch.
+    """
+
+    log_q: Tensor
+    """[C] float32: the log of each one's chance to be a candidate."""
+    targets: Tensor
+    """[examples] int64."""
+    weights: Tensor
+    """[examples] float32, which add up to 1 over all ranks."""
+    total: int
+    """The examples of all ranks."""
+    first_row: int = 0
+    """Where examples are rows of the global batch: the first of this rank's."""
+
+
+@dataclass
+class Batch(_Tensors):
     """B rows, the same number on every rank.
 
     Rank r holds positions `offset` to `offset + B` of the global batch, where `offset = r * B`.
@@ -42,25 +101,16 @@ class Batch:
     """[B] int64 positions in the catalog of items; -1 for padding, a hash below it if unknown."""
     labelled: tuple[tuple[int, float], ...] = ()
     """Empty unless labels are missing. For each task, its global rows and their weight."""
+    past: Past | None = None
+    """What a sequence model reads."""
+    choices: Choices | None = None
+    """In training, where candidates are drawn from the catalog."""
+
+    @property
+    def examples(self) -> int:
+        """The log's rows that the global batch trains on."""
+        return self.total_rows if self.choices is None else self.choices.total
 
     def totals_of(self, task: int) -> tuple[int, float]:
         """`total_rows` and `total_weight`, of the rows that have this task's label."""
         return self.labelled[task] if self.labelled else (self.total_rows, self.total_weight)
-
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return replace(
-            self, **{k: v.to(device, non_blocking=non_blocking) for k, v in self._data()}
-        )
-
-    def pin_memory(self) -> "Batch":
-        return replace(self, **{name: value.pin_memory() for name, value in self._data()})
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        for _, value in self._data():
-            value.record_stream(stream)
-
-    def _data(self) -> Iterator[tuple[str, Any]]:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if isinstance(value, Tensor | KeyedJaggedTensor):
-                yield field.name, value

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 _MODULE_PREFIX = "table:"
+BLOCK = 32
+"""Sequences lie end to end, with no padding between them, and are cut into blocks of this many."""
 
 
 def module_key(table: str) -> str:
@@ -76,6 +78,10 @@ class Features:
     """For some features and tables, a second spelling that settings may use."""
     revision: int = 2
     """1 in the first release's data, and in all that is warm-started from it."""
+    sequence: str | None = None
+    """The history behind `Batch.past`, where there is one."""
+    timed: bool = False
+    """Whether the events of `sequence` have times, and not just an order."""
 
     def meant_by(self, name: str) -> str:
         """The id feature or number that a setting means by either spelling."""

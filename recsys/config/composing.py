@@ -17,6 +17,7 @@ from recsys.config.tree import NAME, Tree, escape, interpolate, merge, parsed
 from recsys.data import DataSettings
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
+from recsys.models.sequential import SequenceModel
 from recsys.optim import Rule
 from recsys.training.settings import TrainerSettings
 
@@ -114,6 +115,10 @@ def _assemble(layers: Sequence[Tree], library: Library) -> Config:
     tree = interpolate(tree, tree)
     builder = Builder(library, GROUP_OF)
     settings, stored = builder.build(Settings, tree, "")
+    data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)
+    if sequential and isinstance(data, DataSettings) and data.sequence is None:
+        tree = merge(tree, {"data": {"sequence": data.default_sequence()}})
+        settings, stored = builder.build(Settings, tree, "")
     return Config(**vars(settings), tables=Tables(entries, tree, builder), stored=stored)
 
 

@@ -63,6 +63,8 @@ class Schema:
     """How the training files write each column. `recsys.data.infer.notation` lists the values."""
     former_names: dict[str, str] = field(default_factory=dict)
     """What revision 1 calls a feature or table, where that differs. Configs may use either."""
+    sequence: str | None = None
+    """The built history whose items come with their own features and times."""
 
     @property
     def has_catalogs(self) -> bool:
@@ -164,6 +166,7 @@ class Schema:
             revision,
             stored.get("notation", {}),
             stored.get("former_names", {}),
+            stored.get("sequence"),
         )
 
 

@@ -219,6 +219,8 @@ class DataSettings:
     """Skip and count malformed rows instead of stopping at the first."""
     format: Literal["sequences"] | None = None
     """`sequences`: a line is a user and then items in time order. Other formats are detected."""
+    sequence: str | None = None
+    """The built history that a sequence model reads: by default the first, or a new `history`."""
 
     def __post_init__(self) -> None:
         self._settle_format()
@@ -244,6 +246,10 @@ class DataSettings:
             valid if self.valid_fraction is None else self.valid_fraction,
             test if self.test_fraction is None else self.test_fraction,
         )
+
+    def default_sequence(self) -> str:
+        built = (n for n, it in self.features.items() if it.kind == "history" and not it.column)
+        return next(built, "history")
 
     def located(self) -> "DataSettings":
         """Plain settings for files on disk, which a subclass may first fetch or write."""

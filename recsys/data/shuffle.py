@@ -20,6 +20,11 @@ def random_bits(key: int, positions: np.ndarray) -> np.ndarray:
     return x ^ (x >> 31)
 
 
+def fractions(key: int, count: int) -> np.ndarray:
+    """Uniform in [0, 1)."""
+    return (random_bits(key, np.arange(count)) >> 11) / 2**53
+
+
 def permute(key: int, positions: np.ndarray, size: int) -> np.ndarray:
     """Where a permutation of `range(size)` sends `positions`.
 

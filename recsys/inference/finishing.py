@@ -12,7 +12,7 @@ import numpy as np
 from recsys.data.cells.values import offsets_of
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.mapped_files import MappedFiles
-from recsys.data.encode.rows import Rows
+from recsys.data.encode.rows import PastEvents, Rows
 from recsys.errors import UserError
 from recsys.models import Model
 from recsys.serving.approximate import describe_index, write_index
@@ -79,6 +79,11 @@ def _require_equal(graph: Runner, eager: Runner, encoder: Encoder) -> None:
     random = np.random.default_rng(0)
     for trial, size in enumerate(_TRIAL_SIZES):
         rows = _random_rows(encoder, size, random, empty_bags=trial == 0)
+        if name := encoder.features.sequence:
+            items, count = _random_rows(encoder, size, random, False), len(rows.values)
+            times = np.where(random.random(count) < 0.1, np.nan, np.arange(count) ** 2)
+            past = PastEvents(name, 0, items, random.integers(size, size=count), times)
+            rows = replace(rows, past=past)
         found, wanted = graph(rows).scores, eager(rows).scores
         if not np.isfinite(wanted).all():
             found, wanted = found[np.isfinite(wanted)], wanted[np.isfinite(wanted)]

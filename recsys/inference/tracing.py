@@ -6,7 +6,8 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -14,15 +15,17 @@ import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedTensor
 
-from recsys.batch import Batch
-from recsys.features import Features
+from recsys.batch import Batch, Past
+from recsys.data.encode.blocks import InBlocks
+from recsys.features import BLOCK, Features
 from recsys.inference.translations import TRANSLATIONS
 from recsys.models import Model
 from recsys.serving.eager.lookup import PooledLookup, UnpooledLookup
 from recsys.serving.graph import OUTPUTS, Feed
 
 # Sizes that no layer is likely to have, so that none is taken for another.
-_ROWS, _ENTRIES_A_ROW = 13, 3
+_ROWS, _ENTRIES_A_ROW, _BLOCKS, _ITEMS = 13, 3, 7, 11
+_OF_ITEMS = "item_"
 _BY_ENTRY = ("vectors", "ids", "weights")
 
 
@@ -30,12 +33,12 @@ def trace(model: Model, widths: dict[str, int]) -> tuple[bytes, list[Feed]]:
     """For a model with stored tables of these widths. What the tracer can't follow raises."""
     features = model.inputs.features
     dense = _DensePart(model)
-    rows = torch.export.Dim("rows")
-    entries = {f.name: torch.export.Dim(f"entries{i}") for i, f in enumerate(features.ids)}
+    counted = dict.fromkeys(_counted(feed)[0] for feed in dense.feeds)
+    dims = {it: torch.export.Dim(f"entries{i}" if i else "rows") for i, it in enumerate(counted)}
     with _silence(), _symbolic_len(model), torch.no_grad():
         dense.drop_unread([_example(feed, features, widths) for feed in dense.feeds])
         examples = [_example(feed, features, widths) for feed in dense.feeds]
-        shapes = [{0: entries[f.features[0]] if f.kind in _BY_ENTRY else rows} for f in dense.feeds]
+        shapes = [{0: dims[_counted(feed)[0]]} for feed in dense.feeds]
         program = torch.export.export(dense, tuple(examples), dynamic_shapes=(tuple(shapes),))
         converted = torch.onnx.export(
             program,
@@ -54,8 +57,20 @@ def trace(model: Model, widths: dict[str, int]) -> tuple[bytes, list[Feed]]:
     return converted.model_proto.SerializeToString(), [f for f in dense.feeds if f.name in used]
 
 
+def _counted(feed: Feed) -> tuple[str, int]:
+    """What a feed's first dimension counts, and how many of those an example has."""
+    if feed.kind in _BY_ENTRY:
+        return f"ids of {feed.features[0]}", _ROWS * _ENTRIES_A_ROW
+    if feed.kind == "past" and feed.name != "last":
+        return "blocks", _BLOCKS
+    return ("items", _ITEMS) if feed.of_items else ("rows", _ROWS)
+
+
 def _example(feed: Feed, features: Features, widths: dict[str, int]) -> Tensor:
-    size = _ROWS * (_ENTRIES_A_ROW if feed.kind in _BY_ENTRY else 1)
+    size = _counted(feed)[1]
+    if feed.kind == "past":
+        shape = (size,) if feed.name == "last" else (size, BLOCK)
+        return torch.zeros(shape, dtype=torch.float64 if feed.name == "times" else torch.int64)
     if feed.kind in ("pooled", "vectors"):
         return torch.zeros(size, sum(widths[table] for table in feed.tables))
     if feed.kind == "numbers":
@@ -81,6 +96,10 @@ class _DensePart(nn.Module):
         lookups = [m for m in model.modules() if isinstance(m, PooledLookup | UnpooledLookup)]
         # The copy has a stand-in wherever the model has a lookup.
         self.model = deepcopy(model, {id(lookup): self._stand_in(lookup) for lookup in lookups})
+        if features.sequence:
+            by_row = [feed for feed in self.feeds if feed.kind in ("mask", "numbers", "pooled")]
+            self.feeds += [replace(it, name=_OF_ITEMS + it.name, of_items=True) for it in by_row]
+            self.feeds += [Feed(name, "past") for name in InBlocks._fields]
 
     def _stand_in(self, lookup: PooledLookup | UnpooledLookup) -> nn.Module:
         if isinstance(lookup, PooledLookup):
@@ -106,11 +125,22 @@ class _DensePart(nn.Module):
         return self._run(_GivenIds(self._features, self.feeds, tensors))
 
     def _run(self, ids: "_GivenIds") -> tuple[Tensor, Tensor]:
-        given, mask = ids.given, ids.given["mask"]
+        batch, features = self._batch(ids), self._features
+        if features.sequence:
+            items = copy(ids)
+            its = (feed.name for feed in self.feeds if feed.of_items)
+            items.given = {name.removeprefix(_OF_ITEMS): ids.given[name] for name in its}
+            places, positions, times, last = (ids.given[name] for name in InBlocks._fields)
+            longest = next(f.max_length for f in features.ids if f.name == features.sequence)
+            batch.past = Past(places, positions, times, last, longest, self._batch(items))
+        outputs = self.model(batch)
+        return outputs, self.model.scores_from_outputs(outputs)
+
+    def _batch(self, ids: "_GivenIds") -> Batch:
+        mask = ids.given["mask"]
         rows = mask.shape[0]
         labels = torch.zeros(rows, len(self._features.tasks))
-        outputs = self.model(Batch(ids, given["numbers"], labels, mask.float(), mask, rows, rows))
-        return outputs, self.model.scores_from_outputs(outputs)
+        return Batch(ids, ids.given["numbers"], labels, mask.float(), mask, rows, rows)
 
 
 class _GivenIds:

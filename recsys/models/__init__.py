@@ -7,8 +7,10 @@ from recsys.models.din import DIN
 from recsys.models.dlrm import DLRM
 from recsys.models.final_mlp import FinalMLP
 from recsys.models.fm import FM
+from recsys.models.hstu import HSTU
 from recsys.models.logistic_regression import LogisticRegression
 from recsys.models.mmoe import MMoE
+from recsys.models.sasrec import SASRec
 from recsys.models.two_tower import TwoTower
 from recsys.models.wide_and_deep import WideAndDeep
 
@@ -16,6 +18,7 @@ __all__ = [
     "DIN",
     "DLRM",
     "FM",
+    "HSTU",
     "DCNv2",
     "DeepFM",
     "FinalMLP",
@@ -24,6 +27,7 @@ __all__ = [
     "MMoE",
     "Model",
     "RetrievalModel",
+    "SASRec",
     "TwoTower",
     "WideAndDeep",
 ]

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-from recsys.batch import Batch
+from recsys import comm
+from recsys.batch import Batch, Choices
 from recsys.errors import UserError, require
 from recsys.features import Features
 from recsys.models.outputs import to_scores
 from recsys.seeding import derive_key
+
+Negatives = int | Literal["all"]
+_MOST_NEGATIVES = 2**24
 
 
 def _default_width(table: str, default: int) -> int:
@@ -48,6 +52,9 @@ class Model(nn.Module):
 
     trained_on: ClassVar[Literal["labels", "interactions"]] = "labels"
     """What the loss and the metrics compare the model's outputs with."""
+
+    _stored_unless: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    """Settings that a release went without, each with the value that its runs had in effect."""
 
     _given: tuple[tuple[Any, ...], dict[str, Any]]
     _looked_up: Sequence[str] = ()
@@ -93,9 +100,15 @@ class RetrievalModel(Model):
     """
 
     trained_on = "interactions"
+    reads_sequence: ClassVar[bool] = False
 
-    def __init__(self, inputs: Inputs, top_k: Sequence[int] = (20,)) -> None:
-        """`top_k` holds the k of each recall@k and NDCG@k."""
+    def __init__(
+        self, inputs: Inputs, top_k: Sequence[int] = (20,), negatives: Negatives = 0
+    ) -> None:
+        """`top_k` holds the k of each recall@k and NDCG@k.
+
+        Each step draws `negatives` items, which its examples choose among beside their own.
+        """
         super().__init__(inputs)
         if inputs.features.user is None or inputs.features.item is None:
             raise UserError(
@@ -103,11 +116,23 @@ class RetrievalModel(Model):
                 "column. Set data.user and data.item."
             )
         require(min(top_k, default=0) >= 1, "top_k", list(top_k), "needs values of 1 or more")
-        self.top_k = list(top_k)
+        usable = negatives == "all" or 0 <= negatives <= _MOST_NEGATIVES
+        require(usable, "negatives", negatives, f"must be from 0 to {_MOST_NEGATIVES:,}, or all")
+        self.top_k, self.negatives = list(top_k), negatives
+
+    @property
+    def draws_candidates(self) -> bool:
+        """Whether it trains on batches with `choices`."""
+        return self.reads_sequence or self.negatives != 0
 
     def forward(self, batch: Batch) -> Tensor:
         """[B, 2, width]: each row's user vector and item vector."""
         raise NotImplementedError
+
+    def choosing(self, outputs: Any, choices: Choices) -> tuple[Tensor, Tensor]:
+        """The vectors of this rank's examples, and of the global batch's items. All ranks call."""
+        users, items = comm.gather_rows(outputs).unbind(1)
+        return users[choices.first_row :][: len(choices.targets)], items
 
     def read_by_towers(self) -> dict[str, str | None]:
         """Each feature that the model reads, with its tower, `user` or `item`, where that is known.

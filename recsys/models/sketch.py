@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from typing import Any
@@ -21,8 +22,8 @@ from torchrec import (
 )
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
-from recsys.batch import Batch
-from recsys.features import Features
+from recsys.batch import Batch, Past
+from recsys.features import BLOCK, Features
 from recsys.models.base import Inputs, Model, build_model
 from recsys.models.layers.dot_interaction import DotInteraction
 from recsys.models.layers.tables import META
@@ -129,7 +130,13 @@ def _batch(features: Features, rows: int, real_rows: float) -> Batch:
         length_per_key=counts,
     )
     numbers, labels = empty(rows, len(features.numbers)), empty(rows, len(features.tasks))
-    return Batch(ids, numbers, labels, empty(rows), empty(rows, dtype=torch.bool), rows, rows)
+    batch = Batch(ids, numbers, labels, empty(rows), empty(rows, dtype=torch.bool), rows, rows)
+    if features.sequence:
+        # A step has about an event for each of its rows.
+        events = empty(max(1, int(real_rows) // BLOCK), BLOCK, dtype=torch.int64)
+        items = _batch(replace(features, sequence=None), 1, 1)
+        batch.past = Past(events, events, events.double(), empty(rows, dtype=torch.int64), 1, items)
+    return batch
 
 
 def _vectors(rows: int, width: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from recsys.batch import Batch
 from recsys.errors import require, require_one_of
-from recsys.models.base import Inputs, RetrievalModel
+from recsys.models.base import Inputs, Negatives, RetrievalModel
 from recsys.models.layers.dropout import Dropout
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
 from recsys.models.layers.tables import Embeddings, columns_of, join
@@ -31,7 +31,10 @@ class TwoTower(RetrievalModel):
         dropout: The share of each tower's inputs and hidden units dropped in training.
         norm: Normalisation in each hidden layer.
         top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
+        negatives: Items drawn for each step, beside those of its rows. `all` is the full softmax.
     """
+
+    _stored_unless = (("negatives", 0),)
 
     def __init__(
         self,
@@ -44,8 +47,11 @@ class TwoTower(RetrievalModel):
         dropout: float = 0.0,
         norm: Norm = "none",
         top_k: Sequence[int] = (20,),
+        negatives: Negatives = 0,
     ) -> None:
-        super().__init__(inputs, top_k)
+        super().__init__(inputs, top_k, negatives)
+        problem = "would count the drawn items, which have no user. Use layer"
+        require(norm != "batch" or not self.draws_candidates, "norm", norm, problem)
         require_sizes("hidden", hidden, may_be_empty=True)
         require(norm == "none" or len(hidden) > 0, "norm", norm, "needs layers in model.hidden")
         require(output_dim >= 1, "output_dim", output_dim, "must be 1 or more")

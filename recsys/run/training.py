@@ -56,6 +56,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         say(dataset.describe())
         model = make_model(config, dataset)
         objective = make_objective(model, dataset.encoder)
+        loader = objective.training_loader(dataset, _loader(config, dataset, "train"))
         plan = plan_tables(config, model, dataset.encoder, cluster)
         identity = _identity(config, dataset) | model_spec(model)
 
@@ -72,7 +73,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 step = TrainingStep(
                     model=sharded,
                     objective=objective,
-                    loader=_loader(config, dataset, "train"),
+                    loader=loader,
                     make_optimizer=config.dense_optimizer,
                     schedule=config.schedule,
                     settings=config.trainer,

@@ -30,12 +30,15 @@ class Feed:
     """One input of the graph."""
 
     name: str
-    kind: Literal["mask", "numbers", "pooled", "vectors", "ids", "lengths", "weights"]
+    kind: Literal["mask", "numbers", "pooled", "vectors", "ids", "lengths", "weights", "past"]
+    """`past` is the array of `InBlocks` that has the feed's name."""
     features: Sequence[str] = ()
     """`pooled` holds several side by side; the kinds after it are of one, row after row."""
     tables: Sequence[str] = ()
     means: Sequence[bool] = ()
     weighted: bool = False
+    of_items: bool = False
+    """Whether it describes the items of the rows' sequences, in place of the rows."""
 
 
 class _FeatureIds(NamedTuple):
@@ -60,8 +63,15 @@ class Graph:
         return Computed(*self.session.run(OUTPUTS, self.inputs(rows)))
 
     def inputs(self, rows: Rows) -> dict[str, np.ndarray]:
-        bags = _bags_of(rows)
-        return {feed.name: self._input(feed, rows, bags) for feed in self._feeds}
+        sources, arrays = [(rows, _bags_of(rows))], {}
+        if rows.past is not None:
+            items, blocks = rows.sequences()
+            sources.append((items, _bags_of(items)))
+            arrays = blocks._asdict()
+        return {
+            f.name: arrays[f.name] if f.kind == "past" else self._input(f, *sources[f.of_items])
+            for f in self._feeds
+        }
 
     def _input(self, feed: Feed, rows: Rows, bags: Mapping[str, _FeatureIds]) -> np.ndarray:
         count = len(rows)

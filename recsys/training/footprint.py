@@ -5,10 +5,10 @@ Every figure is a lower bound, so that nothing is refused that would have run.
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from recsys.errors import SettingError
-from recsys.models import Model
+from recsys.models import Model, RetrievalModel
 from recsys.models.sketch import TooLarge, TooManyWeights, trace_step
 from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import dense_weights
@@ -54,7 +54,8 @@ def footprint_of(
     batch, kept, output = trace_step(sketch, rows, real_rows)
     step, catalog = batch + kept // (2 if bf16 else 1), 0
     if sketch.trained_on == "interactions":
-        step += Retrieval.BYTES_PER_LOGIT * rows * rows * ranks
+        in_batch = not cast(RetrievalModel, sketch).draws_candidates
+        step += in_batch * Retrieval.BYTES_PER_LOGIT * rows * rows * ranks
         catalog = 4 * ranked_items * (output[-1] if output else 0)
     dense = sum(weight.nbytes for weight in dense_weights(sketch))
     return Footprint(dense, tables // ranks, step, catalog)

@@ -105,9 +105,9 @@ class Trainer:
                 vote = self.step.take(number, batch, upcoming, save_overdue=overdue, phase=phase)
 
                 progress.step, seconds = number, time.perf_counter() - clock
-                progress.recent.add(vote.loss, batch.total_rows, seconds)
-                progress.overall.add(vote.loss, batch.total_rows, seconds)
-                display.advance(number, vote.loss, batch.total_rows, seconds, pause)
+                progress.recent.add(vote.loss, batch.examples, seconds)
+                progress.overall.add(vote.loss, batch.examples, seconds)
+                display.advance(number, vote.loss, batch.examples, seconds, pause)
                 profiler.step()
                 if logged:
                     self._log_training()

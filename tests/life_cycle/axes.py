@@ -86,9 +86,15 @@ _LABELS = {
     "some missing": ["data.labels={clicked:{kind:binary},stayed:{kind:regression}}"],
     "none": [],
 }
+_SEQUENCE = [
+    *("data.features.before={kind:history,max_length:3}", "data.sequence=before"),
+    *("data.features.mood={kind:id,column:city}", "model.item_side=[mood]", "model.top_k=[3]"),
+]
 _NEEDS = {
     ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
     ("model", "din"): ["data.features.before={kind:history,max_length:3}", "model.attention=[6,4]"],
+    ("model", "hstu"): [*_SEQUENCE, "model.negatives=all", "model.heads=2"],
+    ("model", "sasrec"): [*_SEQUENCE, "model.negatives=5"],
     ("model", "two_tower"): ["model.top_k=[3]"],
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.

@@ -7,19 +7,23 @@ from tests.life_cycle.stages import Life, live
 SHORT = ["device=cpu", "trainer.batch_size=10", "embedding_dim=8", "data=file"]
 
 
-def of_sequences(folder):
+def of_sequences(folder, name, *model):
     rng = np.random.default_rng(0)
-    for name, users, most in (("train.txt", 20, 9), ("test.txt", 23, 3)):
+    for file, users, most in (("train.txt", 20, 9), ("test.txt", 23, 3)):
         lines = [rng.permutation(19)[: rng.integers(1, most)] for _ in range(users)]
         text = (f"u{user} {' '.join(map(str, its))}\n" for user, its in enumerate(lines))
-        (folder / name).write_text("".join(text))
+        (folder / file).write_text("".join(text))
     settings = [
         *(f"data.path={folder}/train.txt", f"data.test_path={folder}/test.txt"),
         *("data.format=sequences", "data.split=leave_one_out"),
-        *("data.features.before={kind:history,max_length:3}", "model=two_tower", "model.top_k=[3]"),
+        *("data.features.before={kind:history,max_length:3}", "model.top_k=[3]", *model),
     ]
-    return Life([*SHORT, *settings], folder / "sequences", folder / "test.txt", None, True)
+    return Life([*SHORT, *settings], folder / name, folder / "test.txt", None, True)
 
 
 def test_a_row_has_one_score_all_through_a_models_life(tmp_path):
-    live([of_sequences(tmp_path)], ranks=2)
+    lives = [
+        of_sequences(tmp_path, "towers", "model=two_tower", "model.negatives=4"),
+        of_sequences(tmp_path, "sasrec", "model=sasrec", "dense_optimizer.eps=1e-3"),
+    ]
+    live(lives, ranks=2)

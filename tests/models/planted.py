@@ -29,6 +29,7 @@ def planted_rows(rows, seed):
         "amount": 500 + 100 * x * (2 * (a % 2) - 1),
         # The item again, for retrieval: always one of the user's taste.
         "liked": [f"i{i - i % TASTES + u % TASTES}" for u, i in zip(user, item, strict=True)],
+        "time": seed * 10**6 + np.arange(rows),
     }
 
 

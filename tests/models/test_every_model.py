@@ -18,6 +18,7 @@ MODELS = [name for name in options("model") if name != "custom"]
 VARIANTS = [
     "dcn_v2 model.structure=stacked model.rank=8 model.norm=layer",
     "final_mlp model.first_context=[a] model.second_context=[b,x]",
+    "two_tower model.negatives=8",
 ]
 DATA = {
     "pair": {"label": "pair"},
@@ -26,12 +27,16 @@ DATA = {
     "two_tasks": {"labels": {"pair": {}, "amount": {"kind": "regression", "weight": 0.5}}},
     "interactions": {"item": "liked", "ids": ["user", "liked"], "numbers": [], "features": {}},
 }
+DATA["interactions"]["time"] = "time"
+SEQUENTIAL = ("sasrec", "hstu")
 # For a model with more to show than an interaction: its data, and the test figures' ranges.
 SIGNALS = {
     "logistic_regression": ("additive", {"auc": (0.97, 1)}),
     "din": ("recalled", {"auc": (0.95, 1)}),
     "mmoe": ("two_tasks", {"pair/auc": (0.97, 1), "amount/rmse": (0, 25)}),
     "two_tower": ("interactions", {"recall@8": (0.95, 1)}),
+    "two_tower model.negatives=8": ("interactions", {"recall@8": (0.95, 1)}),
+    **dict.fromkeys(SEQUENTIAL, ("interactions", {"recall@8": (0.9, 1)})),
 }
 INTERACTION = ("pair", {"auc": (0.97, 1)})
 
@@ -60,6 +65,7 @@ def learning(folder, case):
         "din": ["trainer.max_steps=250"],
         "logistic_regression": ["dense_optimizer.lr=0.05"],
         "two_tower": ["model.top_k=[8]", "embedding_dim=4", "trainer.max_steps=40"],
+        **{name: ["model.top_k=[8]", "trainer.max_steps=30"] for name in SEQUENTIAL},
     }
     return [
         f"data={folder / data}.yaml",
@@ -102,14 +108,14 @@ def train_export_predict(folder, world_size):
         overrides = [f"data={folder / data}.yaml", f"model={name}", f"run_dir={out}/run"]
         overrides += ["trainer.batch_size=500", "trainer.max_steps=10", "trainer.eval_every=10"]
         # The softmax's gradients are larger, and a step that overshoots magnifies rounding.
-        lr = 0.05 if name == "two_tower" else 1
+        lr = 0.002 if name in SEQUENTIAL else 0.05 if name == "two_tower" else 1
         overrides += ["dense_optimizer=sgd", "optimizer=sgd", f"optimizer.lr={lr}"]
         takes = inspect.signature(build_option("model", name).target).parameters
         if "hidden" in takes:
             overrides += ["model.hidden=[16,8]"]
         if "dropout" in takes:
-            overrides += ["model.dropout=0.2", "model.norm=batch"]
-        if name != "logistic_regression":
+            overrides += ["model.dropout=0.2", *["model.norm=batch"] * ("norm" in takes)]
+        if name not in ("logistic_regression", *SEQUENTIAL):
             overrides += ["tables.user.dim=6"]
         summaries[name] = train(overrides)
         export(out / "run", out / "export")

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import CHUNK_ROWS
 from recsys.data.cells.values import offsets_of, ranges
+from recsys.data.encode.describing import described, with_past
 from recsys.data.encode.interactions import Events
-from recsys.data.encode.parsing import join_sides, stored_values
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.transforms import Transforms
 
@@ -49,18 +49,11 @@ class Catalog:
 
         It holds the latest known values. What describes the other role is left empty.
         """
-        fitted, schema = self.transforms, self.transforms.schema
         positions = np.arange(len(self)) if only is None else np.asarray(only, np.int64)
         for start in range(0, len(positions), size):
-            rows = positions[start : start + size]
-            parsed = {}
-            if fitted.latest:
-                parsed = stored_values(fitted.latest[self.role], rows, schema.log_fields())
-            parsed[schema.role(self.role)] = (
-                self.ids.take(rows).cast(pa.string()).dictionary_encode()
-            )
-            join_sides(parsed, fitted.sides, schema.fields(labels=False))
-            yield fitted.encode(parsed, only=self.role)[0]
+            some = positions[start : start + size]
+            rows = described(self.transforms, self.role, self.ids.take(some), some)
+            yield with_past(self.transforms, rows, {})
 
     def batches(
         self, batch_size: int, rank: int = 0, world_size: int = 1, only: np.ndarray | None = None

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import Malformed, Notation, find_column
 from recsys.data.encode.catalog import Catalog
+from recsys.data.encode.describing import with_past
 from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.mapped_files import MappedFiles
@@ -106,7 +107,9 @@ class Encoder:
         columns = list(dict.fromkeys([*parser.columns, *keep]))
         optional = parser.optional - {*keep, *(it.column for it in anonymous)}
         for chunk in opened.chunks(columns, Malformed(), optional=optional, trial=parser.convert):
-            rows, unseen = self.transforms.encode(parser.parse(chunk, Malformed())[0])
+            parsed = parser.parse(chunk, Malformed())[0]
+            rows, unseen = self.transforms.encode(parsed)
+            rows = with_past(self.transforms, rows, parsed) if len(rows) else rows
             yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
         for warning in opened.warnings:
             warn(warning)

@@ -22,16 +22,16 @@ class Events:
 
     @cached_property
     def positives(self) -> "Events":
-        return self._where(self.events["positive"])
+        return self.where(self.events["positive"])
 
     def of_parts(self, parts: Sequence[str]) -> "Events":
         for part in parts:
             require_one_of("parts", part, PARTS)
         if set(parts) == set(PARTS):
             return self
-        return self._where(np.isin(self.events["part"], [PARTS.index(part) for part in parts]))
+        return self.where(np.isin(self.events["part"], [PARTS.index(part) for part in parts]))
 
-    def _where(self, keep: np.ndarray) -> "Events":
+    def where(self, keep: np.ndarray) -> "Events":
         kept = np.flatnonzero(keep)
         return Events(np.searchsorted(kept, self.offsets), self.events[kept])
 
@@ -42,19 +42,23 @@ class Events:
         pairs = np.unique(owners << 32 | self.events["item"])
         return offsets_of(np.bincount(pairs >> 32, minlength=users)), pairs.astype(np.int32)
 
-    def before(
-        self, users: np.ndarray, times: np.ndarray, most: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Lengths and items of each user's last events strictly before a time; -1 has none."""
-        first = self.offsets[np.maximum(users, 0)]
-        low, high = first.copy(), self.offsets[users + 1]
+    def end_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Where each user's events that are strictly before a time end."""
+        low, high = self.offsets[np.maximum(users, 0)], self.offsets[users + 1]
         while len(searching := np.flatnonzero(low < high)):
             middle = (low[searching] + high[searching]) // 2
             earlier = self.events["time"][middle] < times[searching]
             low[searching[earlier]] = middle[earlier] + 1
             high[searching[~earlier]] = middle[~earlier]
-        lengths = np.minimum(low - first, most)
-        return lengths, self.events["item"][ranges(low - lengths, lengths)]
+        return low
+
+    def before(
+        self, users: np.ndarray, times: np.ndarray, most: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How many, and which, are each user's last events strictly before a time; -1 has none."""
+        ends = self.end_before(users, times)
+        lengths = np.minimum(ends - self.offsets[np.maximum(users, 0)], most)
+        return lengths, ranges(ends - lengths, lengths)
 
 
 def mapped(file: Path, dtype: np.dtype) -> np.ndarray:

@@ -4,17 +4,19 @@ Nothing here reads more of a vocabulary, a side table or the events than the req
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.cells.times import SECOND
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.parsing import stored_name
 from recsys.data.encode.request_fields import MISSING, Values, beside
-from recsys.data.encode.rows import Rows
+from recsys.data.encode.rows import PastEvents, Rows
 from recsys.data.encode.transforms import clock_rows
 from recsys.data.encode.vocabulary import whole
 from recsys.data.engine import stable_hash_of
@@ -26,6 +28,8 @@ class _Bag(NamedTuple):
     rows: list[int]
     weights: list[float] | None = None
     unknown: int = 0
+    ids: Sequence[str] = ()
+    times: np.ndarray | None = None
 
 
 class RequestEncoder:
@@ -66,6 +70,23 @@ class RequestEncoder:
 
         Built histories end at the time in `timed_by`, by default in `values`, if there is one.
         """
+        rows, unknown, sequences = self._encode(values, count, timed_by)
+        if (name := self._schema.sequence) is None:
+            return rows, unknown
+        places = {"": 0}
+        events = [places.setdefault(id_, len(places)) for bag in sequences for id_ in bag.ids]
+        times = [np.full(len(it.ids), np.nan) if it.times is None else it.times for it in sequences]
+        described = {self._schema.role("item"): list(places)}
+        self.add_latest(described, "item", self._schema.log_fields())
+        items = self._encode(described, len(places), {})[0]
+        first = rows.bag(name)[0][0]
+        past = PastEvents(name, first, items, np.array(events, np.int64), np.concatenate(times))
+        return replace(rows, past=past), unknown
+
+    def _encode(
+        self, values: Values, count: int, timed_by: Values | None
+    ) -> tuple[Rows, dict[str, int], list[_Bag]]:
+        """With the bags of the schema's `sequence`."""
         timed_by = values if timed_by is None else timed_by
         values = self._joined(values)
         records = np.zeros(count, self._dtype)
@@ -75,7 +96,7 @@ class RequestEncoder:
         places = zip(records["starts"].T, records["lengths"].T, strict=True)
         ids: list[int] = []
         weights: list[float] = []
-        unknown, absent = {}, []
+        unknown, absent, sequences = {}, [], []
         for place, name in enumerate(self._tables):
             spec, fields = self._schema.features[name], self._fields[name]
             target: Any = next(places) if spec.kind in BAG_KINDS else next(singles)
@@ -84,6 +105,7 @@ class RequestEncoder:
                 continue
             if spec.kind in BAG_KINDS:
                 bags = self._bags(name, spec, values, timed_by)
+                sequences += bags if name == self._schema.sequence else []
                 lengths = [len(bag.rows) for bag in bags]
                 target[0][:], target[1][:] = [*accumulate(lengths[:-1], initial=len(ids))], lengths
                 ids += chain.from_iterable(bag.rows for bag in bags)
@@ -96,7 +118,7 @@ class RequestEncoder:
             if strangers and name in self.counted:
                 unknown[name] = strangers
         arrays = np.array(ids, np.int32), np.array(weights, np.float32)
-        return Rows(self._fitted.row_format, records, *arrays, tuple(absent)), unknown
+        return Rows(self._fitted.row_format, records, *arrays, tuple(absent)), unknown, sequences
 
     def _joined(self, given: Values) -> Values:
         values = dict(given)
@@ -145,17 +167,18 @@ class RequestEncoder:
         kept = [place for place, id_ in enumerate(ids) if id_]
         if spec.max_length is not None:
             kept = kept[-spec.max_length :] if spec.kind == "history" else kept[: spec.max_length]
-        rows = self._look_up(self._tables[name], [ids[place] for place in kept])
-        return _Bag(rows, weights and [weights[place] for place in kept], rows.count(0))
+        ids = [ids[place] for place in kept]
+        rows = self._look_up(self._tables[name], ids)
+        return _Bag(rows, weights and [weights[place] for place in kept], rows.count(0), ids)
 
     def _history(self, name: str, spec: Feature, user: int, time: int | None) -> _Bag:
         events = self.events_of(user)
         if time is not None:
             events = events[: bisect_left(events["time"], time)]
-        items = events["item"][events["positive"]] if spec.positives_only else events["item"]
         assert spec.max_length is not None
-        ids = self._fitted.catalogs["item"].index.ids_at(items[-spec.max_length :].tolist())
-        return _Bag(self._look_up(self._tables[name], ids))
+        events = (events[events["positive"]] if spec.positives_only else events)[-spec.max_length :]
+        ids = self._fitted.catalogs["item"].index.ids_at(events["item"].tolist())
+        return _Bag(self._look_up(self._tables[name], ids), ids=ids, times=events["time"] / SECOND)
 
     def events_of(self, user: int) -> np.ndarray:
         log = self._fitted.events

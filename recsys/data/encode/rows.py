@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from recsys.data.cells.values import offsets_of, ranges
+from recsys.data.encode.blocks import InBlocks
 from recsys.errors import require
 
 if TYPE_CHECKING:
-    from recsys.batch import Batch
+    from recsys.batch import Batch, Past
+
+_EVENTS_AT_ONCE = 2**14
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,19 @@ class RowFormat:
 
 
 @dataclass(frozen=True)
+class PastEvents:
+    """What a sequence model reads of the events of one key, beside `Rows.values[first:]`."""
+
+    key: str
+    first: int
+    items: Rows
+    places: np.ndarray
+    """Each event's row in `items`, whose row 0 stands for none."""
+    times: np.ndarray
+    """In seconds; NaN where a request gave the history."""
+
+
+@dataclass(frozen=True)
 class Rows:
     format: RowFormat
     records: np.ndarray
@@ -57,6 +73,22 @@ class Rows:
     """float32 beside `values`, where the format is weighted."""
     absent: tuple[int, ...] = ()
     """The keys, by position, that have no value at all."""
+    past: PastEvents | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        """A copy of the parts' rows, one after another, with no `past`."""
+        form = parts[0].format
+        records = np.concatenate([part.records.view(np.uint8) for part in parts]).view(form.dtype)
+        records["starts"] = offsets_of(records["lengths"].ravel())[:-1].reshape(len(records), -1)
+        ids, found = [], [np.zeros(0, np.float32)]
+        for part in parts:
+            entries = ranges(part.records["starts"].ravel(), part.records["lengths"].ravel())
+            ids.append(part.values[entries])
+            found += [part.weights[entries]] if form.weighted else []
+        values, weights = np.concatenate(ids), np.concatenate(found)
+        absent = set.intersection(*(set(part.absent) for part in parts))
+        return cls(form, records, values, weights, tuple(sorted(absent)))
 
     def __len__(self) -> int:
         return len(self.records)
@@ -66,7 +98,32 @@ class Rows:
         raw = self.records.view(np.uint8).reshape(len(self), self.records.itemsize)
         return raw.take(rows, axis=0).view(self.records.dtype).reshape(-1)
 
+    def only(self, rows: np.ndarray) -> Rows:
+        return replace(self, records=self.take(rows))
+
+    def bag(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row's ids start in `values`, and how many they are."""
+        place = sum(self.format.is_bag[: self.format.keys.index(key)])
+        return self.records["starts"][:, place], self.records["lengths"][:, place]
+
+    def sequences(self) -> tuple[Rows, InBlocks]:
+        """The distinct items of these rows' `past`, and its sequences. Rows may share one."""
+        assert self.past is not None
+        starts, lengths = self.bag(self.past.key)
+        # An empty bag starts where the next one does.
+        _, firsts, shared = np.unique(
+            np.where(lengths > 0, starts, -1), return_index=True, return_inverse=True
+        )
+        entries = ranges(starts[firsts] - self.past.first, lengths[firsts])
+        last = np.where(lengths > 0, offsets_of(lengths[firsts])[shared + 1] - 1, -1)
+        items, places = np.unique(np.append(0, self.past.places[entries]), return_inverse=True)
+        blocks = InBlocks.of(lengths[firsts], places[1:], self.past.times[entries], last)
+        return self.past.items.only(items), blocks
+
     def pieces(self, size: int) -> Iterator[Rows]:
+        if self.past is not None and len(self.past.places) > _EVENTS_AT_ONCE:
+            longest = int(self.bag(self.past.key)[1].max(initial=1))
+            size = min(size, max(1, _EVENTS_AT_ONCE // longest))
         for start in range(0, len(self), size):
             yield self if len(self) <= size else replace(self, records=self.records[start:][:size])
 
@@ -138,7 +195,16 @@ class Rows:
             groups=padded(records["group"][:, 0], np.int64) if self.format.grouped else None,
             users=padded(records["user_item"][:, 0], np.int64, -1) if cataloged else None,
             items=padded(records["user_item"][:, 1], np.int64, -1) if cataloged else None,
+            past=None if self.past is None else self._past(rows, size, rank),
         )
+
+    def _past(self, rows: np.ndarray, size: int, rank: int) -> Past:
+        """Every rank looks up as many items as the one that has the most."""
+        ranks = range(max(rank + 1, -(-len(rows) // size)))
+        everyone = [self.only(rows[it * size :][:size]).sequences() for it in ranks]
+        (items, blocks), most = everyone[rank], max(len(its) for its, _ in everyone)
+        last = np.pad(blocks.last, (0, size - len(blocks.last)), constant_values=-1)
+        return blocks._replace(last=last).as_tensors(items.batch(np.arange(len(items)), most, 0, 1))
 
     def _labelled(self, rows: np.ndarray) -> tuple[tuple[int, float], ...]:
         if self.format.tasks < 2 or (known := ~np.isnan(self.records["labels"][rows])).all():

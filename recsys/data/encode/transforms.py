@@ -53,10 +53,10 @@ def raw_ids(spec: Feature, parsed: Parsed) -> RawIds:
     if spec.kind == "cross":
         columns = [column.dictionary_decode() for column in inputs]
         return RawIds(pc.binary_join_element_wise(*columns, "\x1f").dictionary_encode())
-    return _bags(spec, inputs)
+    return raw_bags(spec, inputs)
 
 
-def _bags(spec: Feature, inputs: list[pa.Array]) -> RawIds:
+def raw_bags(spec: Feature, inputs: list[pa.Array]) -> RawIds:
     items = inputs[0].flatten()
     rows = len(inputs[0])
     kept = np.flatnonzero(flags(pc.not_equal(items, "")))
@@ -152,7 +152,7 @@ class Transforms:
                 is_built(spec)
                 and (given := parsed.get(self.schema.given_history(name))) is not None
             ):
-                brought = self._rows_of(name, _bags(spec, [given]))
+                brought = self._rows_of(name, raw_bags(spec, [given]))
                 found = _either(flags(given.is_valid()), brought, found)
             if brought is not None and self.schema.table_of(name) in self.vocabularies:
                 unseen[name] = int(np.count_nonzero(brought.rows == 0))
@@ -244,14 +244,21 @@ class Transforms:
         return bucket_rows(values.astype(precision), np.array(self.edges[name], precision).tolist())
 
     def _history(self, spec: Feature, parsed: Parsed, records: np.ndarray) -> _Found:
+        lengths, items, _ = self.stored_history(spec, parsed, records)
+        return _Found(self._item_rows[items], lengths)
+
+    def stored_history(
+        self, spec: Feature, parsed: Parsed, records: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's number of events, and their items' positions in the catalog and times."""
         assert self.events is not None
         assert spec.max_length is not None
         events = self.events.positives if spec.positives_only else self.events
         when = parsed.get(self.schema.role("time"))
         when = pa.nulls(len(records), pa.int64()) if when is None else when
         times = when.fill_null(np.iinfo(np.int64).max).to_numpy()
-        lengths, items = events.before(records["user_item"][:, 0], times, spec.max_length)
-        return _Found(self._item_rows[items], lengths)
+        lengths, found = events.before(records["user_item"][:, 0], times, spec.max_length)
+        return lengths, events.events["item"][found], events.events["time"][found]
 
     @cached_property
     def _item_rows(self) -> np.ndarray:

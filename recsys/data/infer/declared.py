@@ -43,7 +43,7 @@ def declared_features(
         declare("ids", name, Feature("id", sources.column("ids", name)))
     for name in settings.numbers:
         declare("numbers", name, Feature("number", sources.column("numbers", name)))
-    for name, spec in settings.features.items():
+    for name, spec in _with_sequence(sources, roles).items():
         key = f"features.{name}"
         built = spec.kind == "history" and not spec.column and not find_column(name, sources.names)
         if spec.kind == "cross":
@@ -65,6 +65,19 @@ def declared_features(
             require(names.of(getattr(settings, role)) not in features, role, column, problem)
             names.add(of_roles, getattr(settings, role), Feature("id", column))
     return of_roles | features
+
+
+def _with_sequence(sources: Sources, roles: dict[str, str]) -> dict[str, Feature]:
+    features, name = sources.settings.features, sources.settings.sequence
+    if name is None:
+        return features
+    problem = "a sequence is built from the log, which needs data.user, data.item and data.time"
+    require({"user", "item"} <= roles.keys(), "sequence", name, problem)
+    spec = features.get(name, Feature("history"))
+    is_free = spec.kind == "history" and not spec.column and not find_column(name, sources.names)
+    problem = "is a column or another feature, but a sequence is built from the log. Name it anew"
+    require(is_free, "sequence", name, problem)
+    return features | {name: spec}
 
 
 def tables_of(features: dict[str, Feature], settings: DataSettings) -> dict[str, TableSpec]:

@@ -97,6 +97,7 @@ def resolve(
         inferred,
         names.revision,
         former_names=names.former(),
+        sequence=settings.sequence and names.of(settings.sequence),
     )
     schema = replace(schema, notation=settle_notation(schema, surveys, earlier, settings.padding))
     _spell(sources, schema.revision, schema.notation)

@@ -56,6 +56,10 @@ class Dataset:
             for place, (table, counts) in enumerate(self._stored["carried"].items())
         }
 
+    def training_times(self) -> np.ndarray:
+        """Of each training row, where the data has a sequence."""
+        return mapped(self.folder / "train-times.bin", np.dtype("<i8"))
+
     def loader(
         self,
         part: str,

@@ -10,7 +10,7 @@ import numpy as np
 
 from recsys.data.encode.rows import Rows, check_slice
 from recsys.data.prefetch import ahead
-from recsys.data.shuffle import random_bits, shuffled_rows
+from recsys.data.shuffle import fractions, shuffled_rows
 from recsys.errors import require
 from recsys.seeding import derive_key
 
@@ -58,23 +58,25 @@ class Loader:
 
     def batch(self, step: int) -> Batch:
         """Steps count from 0 and run on over epochs."""
+        rows = self._rows_of(step)
+        key = derive_key(self.seed, "step", step)
+        forget = self._forgotten(step, len(rows)) if self.shuffle else None
+        return self.data.batch(rows, self.batch_size, self.rank, self.world_size, key, forget)
+
+    def _rows_of(self, step: int) -> np.ndarray:
         require(step >= 0 and self.rows > 0, "step", step, "the part has no such batch")
         epoch, index = divmod(step, self.steps_per_epoch)
         start = index * self.batch_size
         stop = min(start + self.batch_size, self.rows)
         if self.shuffle:
-            rows = shuffled_rows(derive_key(self.seed, "order", epoch), start, stop, self.rows)
-        else:
-            rows = np.arange(start, stop)
-        key = derive_key(self.seed, "step", step)
-        forget = self._forgotten(step, len(rows)) if self.shuffle else None
-        return self.data.batch(rows, self.batch_size, self.rank, self.world_size, key, forget)
+            return shuffled_rows(derive_key(self.seed, "order", epoch), start, stop, self.rows)
+        return np.arange(start, stop)
 
     def _forgotten(self, step: int, rows: int) -> np.ndarray | None:
         if not self.unknown_keys or not self.unknown_rate:
             return None
         # One draw a row serves all keys: each owns a stretch of [0, 1).
         rate = min(self.unknown_rate, 0.5 / len(self.unknown_keys))
-        draws = (random_bits(derive_key(self.seed, "unknown", step), np.arange(rows)) >> 11) / 2**53
+        draws = fractions(derive_key(self.seed, "unknown", step), rows)
         stretch = np.minimum(draws / rate, len(self.unknown_keys)).astype(np.int64)
         return np.array([*self.unknown_keys, -1])[stretch]

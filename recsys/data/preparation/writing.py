@@ -137,6 +137,8 @@ class RowSummary:
             item_numbers=tuple(i for i, role in enumerate(described) if role == "item"),
             former_names=schema.former_names,
             revision=schema.revision,
+            sequence=schema.sequence,
+            timed=bool(schema.sequence and not schema.reading.format),
         )
 
 
@@ -144,10 +146,13 @@ def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
     summary = RowSummary(fitted)
     written = 0
     with ExitStack() as stack:
-        names = (*PARTS, "values", "weights")
+        names = (*PARTS, "values", "weights", *["train-times"] * bool(fitted.schema.sequence))
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
         chunks = staged.chunks("encoding", last_time=True)
-        for rows, parts in ahead((fitted.encode(parsed)[0], parts) for parsed, parts in chunks):
+        for rows, parsed, parts in ahead((fitted.encode(it)[0], it, parts) for it, parts in chunks):
+            if fitted.schema.sequence:
+                times = parsed[fitted.schema.role("time")].to_numpy()
+                files["train-times"].write(times[parts == 0].data)
             rows.records["starts"] += written
             written += len(rows.values)
             files["values"].write(rows.values.data)

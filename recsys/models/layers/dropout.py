@@ -23,7 +23,7 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not (self.training and self.dropped_levels):
             return x
-        rows, width = len(x), x[0].numel()
+        rows, width = len(x), x.shape[1:].numel()
         draws = -(-width // 4)  # One 64-bit draw decides four elements.
         first = batch.offset * draws
         positions = torch.arange(first, first + rows * draws, device=x.device)

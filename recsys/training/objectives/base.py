@@ -5,10 +5,16 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from recsys.batch import Batch
+from recsys.data.load.dataset import Dataset
+from recsys.data.load.loader import Loader
 from recsys.inference.evaluation import Evaluator
 
 
 class Objective(Evaluator, Protocol):
+    def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:
+        """The batches that `loss` takes, given the loader of the training rows."""
+        ...
+
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         """A scalar whose mean over ranks is the global batch's loss. All ranks must call."""
         ...

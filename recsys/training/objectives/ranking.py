@@ -8,6 +8,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys import comm
 from recsys.batch import Batch
+from recsys.data.load.dataset import Dataset
+from recsys.data.load.loader import Loader
 from recsys.errors import UserError
 from recsys.features import Task
 from recsys.inference.evaluation import Evaluation
@@ -22,6 +24,9 @@ class Ranking:
 
     def __init__(self, tasks: tuple[Task, ...]) -> None:
         self.tasks = tasks
+
+    def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:
+        return plain
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         outputs = self._outputs(module, batch)

@@ -12,19 +12,24 @@ from torch.nn.functional import cross_entropy
 
 from recsys import comm
 from recsys.batch import Batch
+from recsys.data.load.candidates import Candidates, LoaderWithCandidates
+from recsys.data.load.dataset import Dataset
+from recsys.data.load.loader import Loader
+from recsys.data.load.windows import WindowLoader, Windows
 from recsys.errors import UserError
 from recsys.inference.evaluation import Evaluation
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import most_popular, search
 from recsys.runs.record import BASELINE
+from recsys.training.objectives.softmax import softmax_loss
 
 if TYPE_CHECKING:
     from recsys.data.encode.encoder import Encoder
 
 
 class Retrieval:
-    """A softmax over the items of the global batch, with log-Q correction.
+    """A softmax over the items of the global batch and any drawn ones, with log-Q correction.
 
     Where the data has a binary label, only rows whose first such label is 1 are positives.
     """
@@ -33,7 +38,7 @@ class Retrieval:
     """At the start of backward: the log-probabilities and two gradients, in float32."""
 
     def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
-        self.encoder = encoder
+        self.model, self.encoder = model, encoder
         self.top_k = model.top_k
         if warning := model.ranking_warning(bool(encoder.transforms.latest)):
             comm.warn(warning)
@@ -43,7 +48,21 @@ class Retrieval:
         counts = np.maximum(encoder.transforms.catalogs["item"].own_counts, 1)
         self.log_q = torch.tensor(np.log(counts), dtype=torch.float32)
 
+    def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:
+        model = self.model
+        if not model.draws_candidates:
+            return plain
+        candidates = Candidates(self.encoder, plain.data, self.label, model.negatives)
+        if not model.reads_sequence:
+            return LoaderWithCandidates(**vars(plain), candidates=candidates)
+        windows = Windows.of(dataset, plain.data.records, self.label)
+        settings = vars(plain) | {"batch_size": windows.holding(plain.batch_size)}
+        return WindowLoader(**settings, windows=windows, candidates=candidates)
+
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        if (choices := batch.choices) is not None:
+            users, items = self.model.choosing(module(batch), choices)
+            return softmax_loss(users, items[: len(choices.log_q)], choices) * comm.world_size()
         assert batch.items is not None
         vectors = module(batch)
         found = list(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__

@@ -1,0 +1,75 @@
+"""HSTU."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm, silu
+
+from recsys.batch import Batch
+from recsys.models.base import Inputs, Negatives
+from recsys.models.layers.attention import Band, RelativeBias
+from recsys.models.layers.dropout import Dropout
+from recsys.models.sequential import SequenceModel
+
+
+class HSTU(SequenceModel):
+    """Gated attention with no softmax over the user's items, which predicts the next at each.
+
+    Zhai et al., "Actions Speak Louder than Words" (2024). Times are compared among past events
+    only, not with the target's, which a recommendation doesn't have. Its width is that of the
+    item's table.
+
+    Args:
+        layers: How many blocks.
+        heads: The attention's heads.
+        dropout: The share of each event's values dropped in training, before and in each layer.
+        temperature: Scores are cosines divided by it; null keeps plain dot products.
+        negatives: Items drawn for each step, beside its targets. `all` is the full softmax.
+        times: Whether it sees the time between events, where the log has times.
+        item_side: More features of the item. Each must be fixed for an item.
+        top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        layers: int = 2,
+        heads: int = 1,
+        dropout: float = 0.2,
+        temperature: float | None = 0.1,
+        negatives: Negatives = 1024,
+        times: bool = True,
+        item_side: Sequence[str] = (),
+        top_k: Sequence[int] = (10,),
+    ) -> None:
+        super().__init__(
+            inputs,
+            dropout=dropout,
+            temperature=temperature,
+            negatives=negatives,
+            times=times,
+            item_side=item_side,
+            top_k=top_k,
+        )
+        self._add_layers(layers, heads, lambda: _GatedLayer(self, heads, dropout))
+
+
+class _GatedLayer(nn.Module):
+    def __init__(self, model: SequenceModel, heads: int, dropout: float) -> None:
+        super().__init__()
+        width, self.heads, self.max_length = model.width, heads, model.max_length
+        self.project = nn.Linear(width, 4 * width, bias=False)
+        nn.init.normal_(self.project.weight, std=0.02)
+        self.relative = RelativeBias(model.max_length, model.timed)
+        self.dropout = Dropout(dropout)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, band: Band, batch: Batch) -> Tensor:
+        gates, values, queries, keys = silu(self.project(_normed(x))).chunk(4, dim=1)
+        weights = silu(band.products(queries, keys, self.heads) + self.relative(band))
+        mixed = band.mix(weights * band.visible, values) / self.max_length
+        return x + self.output(self.dropout(gates * _normed(mixed), batch))
+
+
+def _normed(x: Tensor) -> Tensor:
+    return layer_norm(x, x.shape[1:], eps=1e-6)

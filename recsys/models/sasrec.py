@@ -1,0 +1,75 @@
+"""SASRec."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from recsys.batch import Batch
+from recsys.models.base import Inputs, Negatives
+from recsys.models.layers.attention import Band, RelativeBias
+from recsys.models.layers.dropout import Dropout
+from recsys.models.sequential import SequenceModel
+
+
+class SASRec(SequenceModel):
+    """A causal transformer over the user's items, which predicts the next at every position.
+
+    Kang and McAuley, "Self-Attentive Sequential Recommendation" (2018), with a softmax loss, and
+    with HSTU's relative bias in the attention. Its width is that of the item's table.
+
+    Args:
+        layers: How many blocks of attention and a feed-forward layer.
+        heads: The attention's heads.
+        dropout: The share of each event's values dropped in training, before and in each layer.
+        temperature: Scores are cosines divided by it; null keeps plain dot products.
+        negatives: Items drawn for each step, beside its targets. `all` is the full softmax.
+        times: Whether it sees the time between events, where the log has times.
+        item_side: More features of the item. Each must be fixed for an item.
+        top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        layers: int = 2,
+        heads: int = 1,
+        dropout: float = 0.2,
+        temperature: float | None = 0.1,
+        negatives: Negatives = 1024,
+        times: bool = True,
+        item_side: Sequence[str] = (),
+        top_k: Sequence[int] = (10,),
+    ) -> None:
+        super().__init__(
+            inputs,
+            dropout=dropout,
+            temperature=temperature,
+            negatives=negatives,
+            times=times,
+            item_side=item_side,
+            top_k=top_k,
+        )
+        self._add_layers(layers, heads, lambda: _TransformerLayer(self, heads, dropout))
+        self.last_norm = nn.LayerNorm(self.width)
+
+
+class _TransformerLayer(nn.Module):
+    def __init__(self, model: SequenceModel, heads: int, dropout: float) -> None:
+        super().__init__()
+        width, self.heads = model.width, heads
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        # The softmax cancels a bias of the keys, whose gradient would be rounding noise.
+        self.project = nn.Linear(width, 3 * width, bias=False)
+        self.relative = RelativeBias(model.max_length, model.timed)
+        self.output = nn.Linear(width, width)
+        self.feed = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+        self.dropouts = nn.ModuleList(Dropout(dropout) for _ in range(2))
+
+    def forward(self, x: Tensor, band: Band, batch: Batch) -> Tensor:
+        queries, keys, values = self.project(self.norms[0](x)).chunk(3, dim=1)
+        scale = (x.shape[1] // self.heads) ** -0.5
+        logits = band.products(queries * scale, keys, self.heads) + self.relative(band)
+        weights = torch.where(band.visible, logits, -torch.inf).softmax(dim=3)
+        x = x + self.dropouts[0](self.output(band.mix(weights, values)), batch)
+        return x + self.dropouts[1](self.feed(self.norms[1](x)), batch)

@@ -1,0 +1,159 @@
+"""What the next-item models share: items' vectors in, a user's vector after each event out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from recsys import comm
+from recsys.batch import Batch, Choices, Past
+from recsys.errors import UserError, require, require_one_of
+from recsys.features import BLOCK
+from recsys.models.base import Inputs, Negatives, RetrievalModel
+from recsys.models.layers.attention import GAP_BUCKETS, Band, blocks_behind, gap_buckets
+from recsys.models.layers.dropout import Dropout
+from recsys.models.layers.tables import Embeddings, columns_of, join
+
+_BLOCKS_AT_ONCE = 128
+
+
+class SequenceModel(RetrievalModel):
+    """An item has one vector, as an event and as a candidate: its id's, plus its other features'.
+
+    A subclass adds `layers`, each of which takes [events, width], a `Band` and the batch.
+    """
+
+    reads_sequence = True
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        *,
+        dropout: float,
+        temperature: float | None,
+        negatives: Negatives,
+        times: bool,
+        item_side: Sequence[str],
+        top_k: Sequence[int],
+    ) -> None:
+        super().__init__(inputs, top_k, negatives)
+        features = inputs.features
+        if features.sequence is None:
+            raise UserError("A sequence model needs data that was prepared with data.sequence.")
+        positive = temperature is None or 0 < temperature < float("inf")
+        require(positive, "temperature", temperature, "must be above 0, or null")
+        self.temperature, self.timed = temperature, times and features.timed
+        self.max_length = next(f.max_length for f in features.ids if f.name == features.sequence)
+        self.items = _ItemTower(inputs, item_side)
+        self.width = width = self.items.width
+        self.positions = nn.Parameter(0.02 * torch.randn(self.max_length, width))
+        self.pauses = nn.Parameter(torch.zeros(GAP_BUCKETS, width)) if self.timed else None
+        self.dropout = Dropout(dropout)
+        self.layers = nn.ModuleList()
+        self.last_norm: nn.Module = nn.Identity()
+        self.newcomer = nn.Parameter(torch.randn(1, width) * width**-0.5)
+
+    def _add_layers(self, layers: int, heads: int, make: Callable[[], nn.Module]) -> None:
+        require(layers >= 1, "layers", layers, "must be 1 or more")
+        problem = f"must divide the width of the item's table, which is {self.width}"
+        require(heads >= 1 and self.width % heads == 0, "heads", heads, problem)
+        self.layers.extend(make() for _ in range(layers))
+
+    def forward(self, batch: Batch) -> Any:
+        """[B, 2, width]; for a batch with `choices`, what `choosing` returns."""
+        past, own = batch.past, self.items(batch)
+        assert past is not None
+        items = comm.gather_rows(own) if past.items is None else self.items(past.items)
+        # Dropout goes by an event's place among those of all ranks.
+        states = self._in_slices(items, past, replace(batch, offset=past.offset))
+        users = self._scaled(torch.cat([self.newcomer, states]).index_select(0, past.last + 1))
+        if past.items is None:
+            return users, self._scaled(items)
+        return torch.stack([users, self._scaled(own)], dim=1)
+
+    def choosing(self, outputs: Any, choices: Choices) -> tuple[Tensor, Tensor]:
+        users, items = outputs
+        return users, items
+
+    def _in_slices(self, items: Tensor, past: Past, batch: Batch) -> Tensor:
+        """Scoring takes long histories a slice at a time, each with the blocks that lead to it."""
+        if torch.is_grad_enabled() or self.training or torch.compiler.is_exporting():
+            return self._states(items, past, batch)
+        found, lead = [], blocks_behind(past.longest)
+        for start in range(0, len(past.places), _BLOCKS_AT_ONCE):
+            some = slice(max(start - lead, 0), start + _BLOCKS_AT_ONCE)
+            cut = {name: getattr(past, name)[some] for name in ("places", "positions", "times")}
+            states = self._states(items, replace(past, **cut), batch)
+            found.append(states[min(start, lead) * BLOCK :])
+        return torch.cat(found)
+
+    def _states(self, items: Tensor, past: Past, batch: Batch) -> Tensor:
+        x = items.index_select(0, past.places.flatten())
+        x = normalize(x, dim=1, eps=1e-6) * self.width**0.5
+        positions, times = past.positions.flatten(), past.times.flatten()
+        x = x + self.positions.index_select(0, positions)
+        if self.pauses is not None:
+            pauses = torch.where(
+                positions > 0, times - torch.cat([times[:1], times[:-1]]), torch.nan
+            )
+            x = x + self.pauses.index_select(0, gap_buckets(pauses))
+        x, band = self.dropout(x, batch), Band(past, self.timed)
+        for layer in self.layers:
+            x = layer(x, band, batch)
+        return self.last_norm(x)
+
+    def _scaled(self, vectors: Tensor) -> Tensor:
+        if self.temperature is None:
+            return vectors
+        return normalize(vectors, dim=1, eps=1e-6) * self.temperature**-0.5
+
+    def read_by_towers(self) -> dict[str, str | None]:
+        sequence = str(self.inputs.features.sequence)
+        return {**dict.fromkeys(self.items.names, "item"), sequence: "user"}
+
+    def unread_features(self) -> list[str]:
+        features, read = self.inputs.features, self.read_by_towers()
+        names = [*(feature.name for feature in features.ids), *features.numbers]
+        return [name for name in names if name not in read and name != features.user]
+
+    def warnings(self) -> list[str]:
+        unused = ", ".join(self.unread_features())
+        advice = "List those that describe the item in model.item_side to use them."
+        return [f"A sequence model leaves out {unused}. {advice}"] if unused else []
+
+
+class _ItemTower(nn.Module):
+    """Batch -> [B, width of the item's table]."""
+
+    others: Tensor
+
+    def __init__(self, inputs: Inputs, item_side: Sequence[str]) -> None:
+        super().__init__()
+        features = inputs.features
+        known = [*(feature.name for feature in features.ids), *features.numbers]
+        of_users = [f.name for f in features.ids if f.describes == "user" or f.history_of]
+        of_users += [features.numbers[column] for column in features.user_numbers]
+        names = [f.name for f in features.ids if f.describes == "item"]
+        names += [features.numbers[column] for column in features.item_numbers]
+        for name in map(features.meant_by, item_side):
+            require_one_of("item_side", name, known)
+            require(name not in of_users, "item_side", name, "describes the user")
+            names.append(name)
+        self.names = list(dict.fromkeys(names))
+        self.embeddings = Embeddings(inputs, [f for f in features.ids if f.name in names])
+        columns = columns_of(self.embeddings, features.numbers)
+        own = columns[str(features.item)]
+        self.start, self.width = own[0], len(own)
+        others = [c for name in self.names if name != features.item for c in columns[name]]
+        self.register_buffer("others", torch.tensor(others, dtype=torch.int64), persistent=False)
+        self.mix = nn.Linear(len(others), self.width, bias=False) if others else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        pooled = self.embeddings(batch)
+        own = pooled[:, self.start : self.start + self.width]
+        if self.mix is None:
+            return own
+        return own + self.mix(join(pooled, batch.numbers).index_select(1, self.others))
