@@ -78,7 +78,7 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
     if trained.model.trained_on != "interactions":
         raise UserError(
             f"{trained.source} holds a {type(trained.model).__name__}, which scores the rows it "
-            "is given: use `recsys predict`. To recommend, train with model=two_tower."
+            "is given: use `recsys predict`. To recommend, train with model=two_tower or sasrec."
         )
     if warning := cast(RetrievalModel, trained.model).ranking_warning(
         bool(trained.encoder.transforms.latest)

@@ -96,10 +96,9 @@ class SequenceModel(RetrievalModel):
         positions, times = past.positions.flatten(), past.times.flatten()
         x = x + self.positions.index_select(0, positions)
         if self.pauses is not None:
-            pauses = torch.where(
-                positions > 0, times - torch.cat([times[:1], times[:-1]]), torch.nan
-            )
-            x = x + self.pauses.index_select(0, gap_buckets(pauses))
+            pauses = (times - torch.cat([times[:1], times[:-1]])).where(positions > 0, torch.nan)
+            # Scaled like the items, so that it learns as fast as they do.
+            x = x + self.pauses.index_select(0, gap_buckets(pauses)) * self.width**0.5
         x, band = self.dropout(x, batch), Band(past, self.timed)
         for layer in self.layers:
             x = layer(x, band, batch)

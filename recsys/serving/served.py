@@ -158,7 +158,7 @@ class Served:
         if not self.retrieves:
             raise UserError(
                 f"{self._folder} holds a model that scores the rows it is given, and has no "
-                "vectors to search. To recommend, train with model=two_tower."
+                "vectors to search. To recommend, train with model=two_tower or sasrec."
             )
 
     def _request(self, rows: Any, context: Any) -> Request:
