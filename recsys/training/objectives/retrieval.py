@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,8 +57,8 @@ class Retrieval:
         if not model.reads_sequence:
             return LoaderWithCandidates(**vars(plain), candidates=candidates)
         windows = Windows.of(dataset, plain.data.records, self.label)
-        settings = vars(plain) | {"batch_size": windows.holding(plain.batch_size)}
-        return WindowLoader(**settings, windows=windows, candidates=candidates)
+        plain = replace(plain, batch_size=windows.holding(plain.batch_size))
+        return WindowLoader(**vars(plain), windows=windows, candidates=candidates)
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         if (choices := batch.choices) is not None:
