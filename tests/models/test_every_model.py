@@ -15,10 +15,11 @@ from tests.models.planted import write_data_config, write_log
 from tests.ranks import run_ranks
 
 MODELS = [name for name in options("model") if name != "custom"]
+DRAWING = "two_tower model.negatives=8 model.temperature=0.3 embedding_dim=8"
 VARIANTS = [
     "dcn_v2 model.structure=stacked model.rank=8 model.norm=layer",
     "final_mlp model.first_context=[a] model.second_context=[b,x]",
-    "two_tower model.negatives=8",
+    DRAWING,
 ]
 DATA = {
     "pair": {"label": "pair"},
@@ -35,7 +36,7 @@ SIGNALS = {
     "din": ("recalled", {"auc": (0.95, 1)}),
     "mmoe": ("two_tasks", {"pair/auc": (0.97, 1), "amount/rmse": (0, 25)}),
     "two_tower": ("interactions", {"recall@8": (0.95, 1)}),
-    "two_tower model.negatives=8": ("interactions", {"recall@8": (0.95, 1)}),
+    DRAWING: ("interactions", {"recall@8": (0.95, 1)}),
     **dict.fromkeys(SEQUENTIAL, ("interactions", {"recall@8": (0.9, 1)})),
 }
 INTERACTION = ("pair", {"auc": (0.97, 1)})
