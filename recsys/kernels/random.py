@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from recsys import seeding
-from recsys.kernels.memory import floats, int64s, take_ticket
+from recsys.kernels.memory import floats, int32s, int64s, take_ticket
 from recsys.kernels.simd import compiled, inline
 from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
 from recsys.seeding import GAMMA, MIX_1, MIX_2
@@ -48,4 +48,25 @@ def uniform_block(
     job = np.array([0, count, out.data_ptr(), key, first, cols if gap else count, gap], np.int64)
     threads = min(torch.get_num_threads(), count // _VALUES_PER_TASK)
     run_on_threads(compiled(_fill_uniform, ADDRESS_ONLY), job.ctypes.data, threads)
+    return out
+
+
+def _fill_dropout(address: int) -> None:
+    job = int64s(address)
+    out, key, first, count, least = int32s(job[0]), job[1], job[2], job[3], job[4]
+    kept = np.int32(job[5])
+    for draw in range(count):
+        bits = random_bits(key, first + draw)
+        for part in range(4):
+            out[4 * draw + part] = kept if (bits << (48 - 16 * part)) >> 48 >= least else 0
+
+
+def dropout_factors(key: int, first: int, count: int, least: int, factor: float) -> Tensor:
+    """[4 * count]: `factor` for each int16 of the bits from position `first` on that is at least
+    `least`, and 0 for the others.
+    """
+    out = torch.empty(4 * count, dtype=torch.float32, device="cpu")
+    kept = np.float32(factor).view(np.int32)
+    job = np.array([out.data_ptr(), key, first, count, least, kept], np.int64)
+    compiled(_fill_dropout, ADDRESS_ONLY).ctypes(job.ctypes.data)
     return out

@@ -20,6 +20,7 @@ VARIANTS = [
     "dcn_v2 model.structure=stacked model.rank=8 model.norm=layer",
     "final_mlp model.first_context=[a] model.second_context=[b,x]",
     DRAWING,
+    "final_net model.second=[] model.gate=false model.norm=none",
 ]
 DATA = {
     "pair": {"label": "pair"},

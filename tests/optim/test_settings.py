@@ -24,6 +24,8 @@ def test_every_rule_checks_its_rate(name, lr):
     [
         (optim.Adagrad, "eps", 0.0, {}),
         (optim.Adam, "beta2", 1.0, {}),
+        (optim.Adam, "weight_decay_mode", "l1", {}),
+        (optim.SGD, "reach", "some", {}),
         (optim.RowwiseAdagrad, "weight_decay_mode", "l1", {}),
         (optim.RowwiseAdagrad, "max_norm", 0.0, {}),
         (optim.Ftrl, "l1", -1.0, {}),
@@ -35,12 +37,23 @@ def test_every_rule_checks_its_rate(name, lr):
         (Ensemble, "step_ema_coef", -0.5, {"step_mode": "ema"}),
         (Schedule, "warmup_steps", -1, {}),
         (Schedule, "gamma", 0.1, {"kind": "cosine"}),
+        (Schedule, "patience", 0, {"kind": "plateau"}),
+        (Schedule, "patience", 2, {"kind": "step"}),
     ],
 )
 def test_a_bad_value_is_named(kind, key, value, others):
     with pytest.raises(SettingError) as caught:
         kind(**{key: value}, **others)
     assert (caught.value.key, caught.value.value) == (key, value)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_reaching_all_rows_for_nothing_is_warned_of(name):
+    rule, w = RULES[name](lr=0.1, reach="all"), torch.ones(1, 4)
+    state = {key: torch.ones(1, 1 if kind == "row" else 4) for key, kind in rule.states.items()}
+    rule.update(w, torch.zeros(1, 4), state, 0.1, 2)
+    assert bool(rule.warnings(100)) == torch.equal(w, torch.ones(1, 4))
+    assert optim.RowwiseAdagrad(weight_decay=0.1, reach="all").warnings(100) == []
 
 
 def test_step_modes_go_by_name_or_number():
@@ -97,6 +110,24 @@ def test_schedule_matches_torch(ours, theirs):
         assert ours.factor(step, 10) == pytest.approx(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize("patience", [1, 2])
+def test_plateau_matches_torch(patience):
+    ours = Schedule("plateau", gamma=0.5, final=0.1, patience=patience)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, "max", factor=0.5, patience=patience - 1, threshold=0, min_lr=0.1
+    )
+    scores = list(enumerate([1, 3, 3, 2, 4, 1, 5, 4, 4, 4, 4, 4], 1))
+    for step, score in scores:
+        theirs.step(score)
+        assert ours.factor(step + 1, 99, scores[:step]) == optimizer.param_groups[0]["lr"]
+
+
+def test_a_stall_during_the_warm_up_is_no_plateau():
+    schedule, scores = Schedule("plateau", warmup_steps=2), [(1, 0.9), (2, 0.8), (3, 0.7)]
+    assert (schedule.factor(3, 9, scores[:2]), schedule.factor(4, 9, scores)) == (1, 0.5)
 
 
 def test_the_decay_follows_the_warm_up():
