@@ -156,6 +156,8 @@ def life_of(case, files, folder, *more, own_class=None):
 def settings_of(case, folder):
     linear_only = case["model"] == "logistic_regression"
     user, item = (name + "_linear" * linear_only for name in ("user", "item"))
+    if getattr(MODELS[case["model"]], "reads_sequence", False):
+        user = "mood"  # The user has no table there.
     settings = [
         *("data=file", f"data.path={folder}/log.csv", f"data.test_path={folder}/test.csv"),
         *("data.user=user", "data.item=item", "data.time=time", "data.infer=false"),
