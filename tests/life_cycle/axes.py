@@ -94,9 +94,15 @@ _LABELS = {
     "some missing": ["data.labels={clicked:{kind:binary},stayed:{kind:regression}}"],
     "none": [],
 }
+_SEQUENCE = [
+    *("data.features.before={kind:history,max_length:3}", "data.sequence=before"),
+    *("data.features.mood={kind:id,column:city}", "model.item_side=[mood]", "model.top_k=[3]"),
+]
 _NEEDS = {
     ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
     ("model", "din"): ["data.features.before={kind:history,max_length:3}", "model.attention=[6,4]"],
+    ("model", "hstu"): [*_SEQUENCE, "model.negatives=all", "model.heads=2"],
+    ("model", "sasrec"): [*_SEQUENCE, "model.negatives=5"],
     ("model", "two_tower"): ["model.top_k=[3]"],
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.
@@ -150,6 +156,8 @@ def life_of(case, files, folder, *more, own_class=None):
 def settings_of(case, folder):
     linear_only = case["model"] == "logistic_regression"
     user, item = (name + "_linear" * linear_only for name in ("user", "item"))
+    if getattr(MODELS[case["model"]], "reads_sequence", False):
+        user = "mood"  # The user has no table there.
     settings = [
         *("data=file", f"data.path={folder}/log.csv", f"data.test_path={folder}/test.csv"),
         *("data.user=user", "data.item=item", "data.time=time", "data.infer=false"),

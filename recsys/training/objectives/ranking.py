@@ -11,6 +11,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys import comm
 from recsys.batch import Batch
+from recsys.data.load.dataset import Dataset
+from recsys.data.load.loader import Loader
 from recsys.errors import UserError, require, require_one_of
 from recsys.features import Task
 from recsys.inference.evaluation import Evaluation
@@ -52,6 +54,9 @@ class Ranking:
         for loss in filter(None, self._losses):  # Find its faults before there is a run.
             loss(torch.linspace(-1, 1, 3, requires_grad=True), torch.tensor([0.0, 1.0, 1.0]))
         self._own = _own_metrics(metrics, tasks, has_groups) if metrics else []
+
+    def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:
+        return plain
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         found = module(batch)
