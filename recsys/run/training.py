@@ -63,6 +63,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         model = make_model(config, dataset)
         objective = make_objective(model, dataset.encoder, losses, metrics)
         _require_watchable(config, dataset, objective)
+        loader = objective.training_loader(dataset, _loader(config, dataset, "train"))
         plan = plan_tables(config, model, dataset.encoder, cluster)
         identity = _identity(config, dataset) | model_spec(model)
 
@@ -80,7 +81,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 step = TrainingStep(
                     model=sharded,
                     objective=objective,
-                    loader=_loader(config, dataset, "train"),
+                    loader=loader,
                     make_optimizer=config.dense_optimizer,
                     schedule=config.schedule,
                     settings=config.trainer,

@@ -24,7 +24,7 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not (self.training and self.dropped_levels):
             return x
-        rows, width = len(x), x[0].numel()
+        rows, width = len(x), x.shape[1:].numel()
         draws = -(-width // 4)  # One 64-bit draw decides four elements.
         key, first = batch.key ^ self.salt, batch.offset * draws
         least = self.dropped_levels - _LEVELS // 2
