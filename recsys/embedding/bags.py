@@ -6,6 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from recsys.errors import UserError
+
 
 @dataclass(frozen=True)
 class Bags:
@@ -19,6 +21,11 @@ class Bags:
     """[features + 1]: where each feature starts in `ids`, known without asking the device."""
     weights: Tensor | None = None
     """[ids] float32."""
+
+    def check_starts(self) -> None:
+        """What the host can tell of the lengths without asking the device."""
+        if self.starts != sorted(self.starts) or self.starts[-1] != len(self.ids):
+            raise bad_lengths()
 
     @classmethod
     def from_lengths(cls, ids: Tensor, lengths: Tensor, weights: Tensor | None = None) -> "Bags":
@@ -40,3 +47,7 @@ class Bags:
             [start - low for start in self.starts[first : stop + 1]],
             None if self.weights is None else self.weights[low:high],
         )
+
+
+def bad_lengths() -> UserError:
+    return UserError("The bags' lengths are negative, or don't add up to the number of ids.")

@@ -56,6 +56,7 @@ class Lookup:
         """[batch, all features' widths], or unpooled [ids, width]. See `Backend`."""
         if not self.backends:
             raise UserError("These tables have been closed.")
+        bags.check_starts()
         parts, first = [], 0
         for backend in self.backends:
             parts.append(bags.features(first, first := first + backend.first_features[-1]))

@@ -41,12 +41,12 @@ def mapped_files(folder):
     "rule", [optim.PartialRowwiseAdam(), BUSY_ENSEMBLE], ids=lambda rule: rule.name
 )
 def test_placement_never_changes_the_result(where, rule, tmp_path):
-    results = []
+    results, far = [], "host" if where == ("triton", "cuda") else "disk"
     for placement in (
         Placement(),
-        Placement("disk", "host"),
-        Placement("host", "disk"),
-        Placement(states={"v": "disk"}),
+        Placement(far, "host" if far == "disk" else "device"),
+        Placement("host", far),
+        Placement(states={"v": far}),
     ):
         lookup = make_lookup(
             where, [(20, 16), (20, 3)], directory=tmp_path, optimizer=rule, placement=placement

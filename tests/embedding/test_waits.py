@@ -211,3 +211,18 @@ def _refuse_bad_ids(case, folder):
 @pytest.mark.parametrize("case", ["adam", "frozen", "host", "fbgemm-ensemble", "triton-host"])
 def test_an_id_out_of_range_is_refused_and_changes_no_table(case, tmp_path):
     assert on_gpu(_refuse_bad_ids, case, tmp_path) == (True, 0)
+
+
+def _refuse_bad_lengths(case, folder):
+    backend, options, _ = CASES[case]
+    lookup = make_lookup((backend, "cuda"), [(9, 8), (9, 8)], directory=folder, **options)
+    for lengths in ([[1], [5]], [[3], [-1]], [[1], [0]]):
+        bags = Bags.from_lengths(torch.tensor([1, 2]).cuda(), torch.tensor(lengths).cuda())
+        with pytest.raises(UserError, match="lengths"):
+            lookup(bags).sum().backward()
+    return lookup.shards[0].step
+
+
+@pytest.mark.parametrize("case", ["adam", "host", "triton"])
+def test_lengths_that_do_not_fit_the_ids_are_refused(case, tmp_path):
+    assert on_gpu(_refuse_bad_lengths, case, tmp_path) == 0

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from recsys.embedding.backends.backend import Site
 from recsys.embedding.backends.portable import PortableBackend
-from recsys.embedding.bags import Bags
+from recsys.embedding.bags import Bags, bad_lengths
 from recsys.embedding.spec import ShardSpec
-from recsys.errors import UserError
 from recsys.kernels.rules.program import Program, Untraceable
 from recsys.optim.backlog import SLOW
 from recsys.optim.tracing import identity, recording, trace
@@ -78,7 +77,7 @@ class TracedBackend(PortableBackend):
     def refuse(self, bags: Bags) -> NoReturn:
         """Say what is wrong with bags at which a kernel balked."""
         self.touched(bags).check()
-        raise UserError("The bags' lengths are negative, or don't add up to the number of ids.")
+        raise bad_lengths()
 
     def _flush(self) -> None:
         for shard in self.shards:
