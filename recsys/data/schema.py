@@ -7,11 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 from recsys.data.settings import Feature, Label, Reading
 
-BAG_KINDS = ("list", "history")
+BAG_KINDS = ("list", "text", "history")
 CATALOGS = ("user", "item")
 REVISION = 2
 """Of the rules by which cells are read and features named. A schema keeps the one it began with."""
 
+FieldKind = Literal["id", "list", "text", "weights", "number", "time", "label"]
+LIST_FIELDS = ("list", "text", "weights")
+"""The kinds of field that are parsed as lists."""
 Aspect = Literal["mark", "order", "time", "ids", "lists", "padding", "key"]
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 
@@ -19,7 +22,7 @@ _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 class Field(NamedTuple):
     """One way of reading one column."""
 
-    kind: Literal["id", "list", "weights", "number", "time", "label"]
+    kind: FieldKind
     column: str
     separator: str = ""
     label: Label | None = None
@@ -207,6 +210,8 @@ def is_built(spec: Feature) -> bool:
 def fields_of(spec: Feature) -> list[Field]:
     if spec.column is None:
         return [Field("id", column) for column in spec.columns]
+    if spec.kind == "text":
+        return [Field("text", spec.column)]
     if spec.kind in BAG_KINDS:
         separator = spec.separator or "|"
         fields = [Field("list", spec.column, separator)]

@@ -27,7 +27,7 @@ MISSING = (
     "\\N",
 )
 
-Kind = Literal["id", "list", "number", "buckets", "hour", "weekday", "cross", "history"]
+Kind = Literal["id", "list", "text", "number", "buckets", "hour", "weekday", "cross", "history"]
 Transform = Literal["auto", "standard", "log", "none"]
 LabelKind = Literal["binary", "regression"]
 Split = Literal["random", "stable", "time", "user_time", "leave_one_out"]
@@ -40,6 +40,7 @@ _ID_KEYS = ("table", "min_count", "max_ids", "hash_rows")
 _KEYS_OF_KIND = {
     "id": ("column", *_ID_KEYS),
     "list": ("column", *_ID_KEYS, "separator", "weights", "max_length", "pooling"),
+    "text": ("column", *_ID_KEYS, "max_length", "pooling"),
     "number": ("column", "transform"),
     "buckets": ("column", "buckets"),
     "hour": ("column",),
@@ -72,7 +73,7 @@ class Feature:
     weights: str | None = None
     """For a list: a column that holds one weight for each id."""
     max_length: int | None = None
-    """Keep the first so many ids of a list, or the last of a history (by default 50)."""
+    """Keep the first so many ids of a list or text, or the last of a history (by default 50)."""
     pooling: Literal["sum", "mean"] | None = None
     """How a list's vectors are combined: by default `sum` with weights and `mean` without."""
     of: str | None = None

@@ -281,3 +281,27 @@ def test_settings_that_would_be_ignored_or_are_out_of_range(kind, values, key):
     with pytest.raises(SettingError) as error:
         kind(**values)
     assert error.value.key == key
+
+
+def test_text_gives_its_words_whatever_their_case_and_form(tmp_path):
+    cases = {
+        "Toy Story (1995)": ["toy", "story", "1995"],
+        "l'E\u0301TÉ_2 \uff21\uff22": ["l", "été", "2", "ab"],
+        "Straße ❤\ufe0f नमस्ते": ["strasse", "नमस्ते"],
+        "红色iPhone壳": ["红", "色", "iphone", "壳"],
+        "None of it": ["none", "of", "it"],
+        "None": [],
+        "...": [],
+        None: [],
+    }
+    path = log(tmp_path, "log.parquet", a=list(cases))
+    assert contents(prepared(path, features={"a": Feature("text")}))["a"] == list(cases.values())
+
+
+def test_two_texts_may_share_their_words(tmp_path):
+    path = log(tmp_path, query=["red shoe", "hat"], title=["Shoe for rain", "A red hat"])
+    features = {"query": Feature("text", table="words", max_length=1, min_count=2)}
+    data = prepared(path, features=features | {"title": Feature("text", table="words")})
+    assert [(table.name, table.pooling) for table in data.features.tables] == [("words", "mean")]
+    assert contents(data)["query"] == [["red"], ["hat"]]
+    assert contents(data)["title"] == [[None] * 3, [None, "red", "hat"]]

@@ -46,6 +46,7 @@ def column_of(*kinds):
 CELLS = {
     "id": column_of(*ALIKE),
     "list": column_of(ALIKE[0], *(st.lists(kind | st.none(), max_size=3) for kind in ALIKE)),
+    "text": column_of(ALIKE[0] | st.text("aB1 _-\t'", max_size=6), ALIKE[1]),
     "number": column_of(NUMBERS),
     "time": column_of(
         st.sampled_from(TIMES), st.sampled_from([0, -1, START, 1000 * START, 20240131, 24013112])
@@ -78,7 +79,7 @@ def test_what_is_taken_as_plain_is_what_the_general_reader_gives(kind, data, spe
             wanted = convert(Field(kind, "c", "|"), chunk).to_pylist()
         except BadCells as error:
             pytest.fail(f"{cells} {error}")
-        found = [it or [] for it in found] if kind == "list" else found
+        found = [it or [] for it in found] if kind in ("list", "text") else found
         np.testing.assert_equal(found, [MISSING[kind] if it is None else it for it in wanted])
 
 
@@ -87,6 +88,7 @@ def test_everyday_values_are_plain():
     assert plain.ids(["u1", "é", None]) == ["u1", "é", ""] and plain.ids([7]) == ["7"]
     assert plain.id_lists([["a"], [], None], "|") == [["a"], [], None]
     assert plain.id_lists(["a|b"], "|") == [["a", "b"]] and plain.numbers([1, 2.5]) == [1, 2.5]
+    assert plain.texts(["It's 2 B", None]) == [["it", "s", "2", "b"], None]
     assert plain.times(["2023-11-14 22:13:20"]) == plain.times([START]) == [START * 10**6]
 
 
@@ -118,7 +120,9 @@ def encoder(tmp_path_factory):
     }
     items = {"item": ["001", "002", "009"], "brand": ["p", "q", "q"], "price": [1, None, 9]}
     items["styles"] = [["s"], [], ["s", "t"]]
+    items["title"] = ["Red shoe", None, "Blue shoe"]
     features = {
+        "title": Feature("text", max_length=2),
         "tags": Feature("list", weights="strengths", max_length=2),
         "styles": Feature("list"),
         "hashed": Feature("id", "brand", hash_rows=11),
@@ -162,6 +166,7 @@ ROW = st.fixed_dictionaries(
     optional={
         "brand": some("p", "new", None),
         "price": some(2.5, None),
+        "title": some("RED hat, blue", "Bleu é", "!", " ", "NA", None),
         "styles": some(["t"], [], None),
         "seen": some(["001", "new", "002", "003"], [], None),
         "liked": some("001|002", "[]", ""),

@@ -72,6 +72,7 @@ REFUSED = [
 _FEATURES = {
     "id": "{kind:id,column:city,hash_rows:7}",
     "list": "{kind:list,column:tags,weights:tag_weights}",
+    "text": "{kind:text,column:query}",
     "number": "{kind:number,column:price}",
     "buckets": "{kind:buckets,column:price,buckets:4}",
     "hour": "{kind:hour,column:time}",
@@ -127,6 +128,7 @@ def write_files(folder):
             "clicked": (item % 2) ^ (rng.random(rows) < 0.2),
             "spent": (5 * item + rng.normal(size=rows)).round(2),
         }
+        columns["query"] = [f"Café {', '.join(its)}?" if len(its) else "" for its in tags]
         columns["stayed"] = pa.array(columns["spent"], mask=columns["clicked"] == 0)
         pyarrow.csv.write_csv(pa.table(columns), folder / name)
 

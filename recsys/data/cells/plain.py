@@ -18,6 +18,7 @@ from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation
 from recsys.data.cells.numbers import LARGEST, missing_codes
 from recsys.data.cells.times import UNITS, counted_times
 from recsys.data.cells.values import BOOLEANS
+from recsys.data.cells.words import ascii_words
 
 _NONE = type(None)
 # In cells that each stand between two NULs.
@@ -84,6 +85,16 @@ class PlainCells:
             return None
         ends = pairwise(accumulate(lengths, initial=0))
         return [None if c is None else items[a:b] for c, (a, b) in zip(cells, ends, strict=True)]
+
+    def texts(self, cells: Sequence[Any]) -> list[list[str] | None] | None:
+        """Each cell's words. A missing cell stays None."""
+        if not set(map(type, cells)) <= {str, _NONE}:
+            return None
+        for cell in filter(None, cells):
+            usual = cell.isascii() and cell.isprintable() and len(cell) <= MAX_LIST_LENGTH
+            if not usual or cell.isspace() or cell.strip() in self._missing:
+                return None
+        return [ascii_words(cell) if cell else None for cell in cells]
 
     def numbers(self, cells: Sequence[Any]) -> list[float] | None:
         """NaN where missing."""

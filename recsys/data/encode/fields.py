@@ -10,7 +10,8 @@ from recsys.data.cells.numbers import numbers
 from recsys.data.cells.respelling import column_ids, id_lists, with_separator
 from recsys.data.cells.times import times
 from recsys.data.cells.values import flags, is_list, list_lengths, lists, text
-from recsys.data.schema import Field
+from recsys.data.cells.words import word_lists
+from recsys.data.schema import LIST_FIELDS, Field
 
 Parsed = dict[Field, pa.Array]
 """Ids are dictionary-encoded strings, lists are lists of strings, and the rest is numeric."""
@@ -32,7 +33,7 @@ def plain(values: pa.Array) -> pa.Array:
 
 def has_value(field: Field, values: pa.Array) -> np.ndarray:
     """For parsed or stored values. An empty list has none."""
-    if field.kind in ("list", "weights"):
+    if field.kind in LIST_FIELDS:
         return list_lengths(values) > 0
     if isinstance(values, pa.DictionaryArray):
         return has_value(field, values.dictionary)[values.indices.to_numpy()]
@@ -58,6 +59,8 @@ def convert(field: Field, chunk: Chunk) -> pa.Array:
         return times(cells, column, notation)
     if field.kind == "list":
         return id_lists(cells, field.spelled_as or column, field.separator, notation)
+    if field.kind == "text":
+        return word_lists(cells, notation)
     return _weights(field, chunk)
 
 

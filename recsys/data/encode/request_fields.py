@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,12 +17,12 @@ from recsys.data.cells.plain import PlainCells
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert, is_given
 from recsys.data.read.source import Source
-from recsys.data.schema import CATALOGS, Field, fields_of
+from recsys.data.schema import CATALOGS, LIST_FIELDS, Field, FieldKind, fields_of
 from recsys.errors import UserError, suggest
 
 Values = dict[Field, list[Any]]
 """Ids as strings, numbers as floats, times as microseconds or None, and lists or None."""
-MISSING = {"id": "", "number": math.nan, "time": None, "list": None, "weights": None}
+MISSING = {"id": "", "number": math.nan, "time": None, **dict.fromkeys(LIST_FIELDS)}
 CONTEXT = "The context"
 
 
@@ -30,7 +30,7 @@ CONTEXT = "The context"
 class Input:
     """A column that a request can give."""
 
-    kind: Literal["id", "list", "weights", "number", "time", "label"]
+    kind: FieldKind
     required: bool
 
 
@@ -186,6 +186,8 @@ class RequestParser:
         plain = self._plain[field]
         if field.kind == "list":
             return plain.id_lists(column, field.separator)
+        if field.kind == "text":
+            return plain.texts(column)
         if field.kind == "weights":
             return plain.weights(column)
         return {"id": plain.ids, "number": plain.numbers, "time": plain.times}[field.kind](column)
@@ -206,7 +208,7 @@ class RequestParser:
             raise UserError(error.message(chunk)) from None
         except (TypeError, ValueError, RecursionError, pa.ArrowException) as error:
             raise UserError(f"Column {field.column!r} can't be read: {error}") from None
-        if field.kind not in ("list", "weights"):
+        if field.kind not in LIST_FIELDS:
             return [MISSING[field.kind] if value is None else value for value in found]
         given = is_given(chunk.column(field.column), chunk.notation)
         return [value if here else None for value, here in zip(found, given, strict=True)]

@@ -49,7 +49,8 @@ def _label(label: Label) -> str:
 
 
 def _feature(name: str, spec: Feature, fitted: Transforms | None) -> str:
-    names = {"list": "id list", "hour": "hour of the day", "weekday": "day of the week"}
+    names = {"list": "id list", "text": "words"}
+    names |= {"hour": "hour of the day", "weekday": "day of the week"}
     kind = names.get(spec.kind, spec.kind)
     if fitted is None or spec.kind in ("hour", "weekday"):
         return kind

@@ -60,7 +60,8 @@ def guess(name: str, survey: Survey, labels: Sequence[np.ndarray] = ()) -> Decis
     if separator := separator_of(name, survey):
         return _listed(name, cells, separator, f"split by {separator!r}")
     if _is_unique(cells, survey):
-        return Decision({}, "hardly ever repeats")
+        is_prose = bool(flags(pc.match_substring(cells, " ")).mean() > 0.5)
+        return Decision({}, "hardly ever repeats" + "; kind: text would read its words" * is_prose)
     return _read_as(name, "text", "id")
 
 

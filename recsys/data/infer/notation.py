@@ -80,7 +80,7 @@ def settle_notation(
 def _of_field(field: Field, survey: Survey) -> dict[Aspect, str]:
     name = field.column
     cells = survey.sample[name].drop_null()
-    if not len(cells):
+    if not len(cells) or field.kind == "text":
         return {}
     found: dict[Aspect, str | None] = {}
     if field.kind in ("list", "weights"):

@@ -25,7 +25,7 @@ from recsys.data.infer.survey import Survey, survey
 from recsys.data.progress import Report
 from recsys.data.read.files import natural_order
 from recsys.data.read.structured import LibfmReader
-from recsys.data.schema import BAG_KINDS, REVISION, Aspect, Decision, Schema, fields_of, is_built
+from recsys.data.schema import REVISION, Aspect, Decision, Schema, fields_of, is_built
 from recsys.data.settings import TIME_SPLITS, DataSettings, Feature, Label
 from recsys.errors import UserError, require
 
@@ -219,7 +219,7 @@ def _fitting(spec: Feature, surveys: dict[str, Survey], earlier: Feature | None)
     looked = surveys[spec.column]
     if looked.stored.get(spec.column) == "list":
         return replace(spec, kind="list") if spec.kind == "id" else spec
-    if spec.kind in BAG_KINDS and spec.separator is None:
+    if spec.kind in ("list", "history") and spec.separator is None:
         known = earlier.separator if earlier else None
         return replace(spec, separator=known or separator_of(spec.column, looked, sure=True))
     return spec

@@ -16,11 +16,19 @@ _ID = {"type": ["string", "integer"]}
 _SCHEMAS: dict[str, dict[str, Any]] = {
     "id": {"type": ["string", "integer", "null"]},
     "list": {"type": ["array", "string", "null"], "items": _ID},
+    "text": {"type": ["string", "null"]},
     "weights": {"type": ["array", "string", "null"], "items": {"type": "number"}},
     "number": {"type": ["number", "string", "null"]},
     "time": {"type": ["string", "number", "null"]},
 }
-_EXAMPLES = {"id": "1", "list": ["1"], "weights": [1], "number": 1, "time": "2025-01-31 12:00:00"}
+_EXAMPLES = {
+    "id": "1",
+    "list": ["1"],
+    "text": "a b",
+    "weights": [1],
+    "number": 1,
+    "time": "2025-01-31 12:00:00",
+}
 _ERROR = {
     "description": "What is wrong, and with which field.",
     "content": {"application/json": {"schema": {"properties": {"error": {"type": "string"}}}}},

@@ -20,6 +20,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 FORMS = {
     "id": ("BYTES", [-1]),
     "list": ("BYTES", [-1, -1]),
+    "text": ("BYTES", [-1]),
     "weights": ("FP64", [-1, -1]),
     "number": ("FP64", [-1]),
     "time": ("BYTES", [-1]),
