@@ -59,7 +59,7 @@ class Features:
     ids: tuple[IdFeature, ...]
     """In the order of `Batch.ids`' keys."""
     numbers: tuple[str, ...] = ()
-    """In the order of `Batch.numbers`' columns."""
+    """In the order of `Batch.numbers`' columns. Those of a vector all have its name."""
     tasks: tuple[Task, ...] = ()
     """Empty for a log of interactions with no label."""
     weighted: bool = False
@@ -82,6 +82,11 @@ class Features:
     """The history behind `Batch.past`, where there is one."""
     timed: bool = False
     """Whether the events of `sequence` have times, and not just an order."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of the id features and the numbers, each once."""
+        return [*(feature.name for feature in self.ids), *dict.fromkeys(self.numbers)]
 
     def meant_by(self, name: str) -> str:
         """The id feature or number that a setting means by either spelling."""

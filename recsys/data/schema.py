@@ -8,12 +8,13 @@ from typing import Any, Literal, NamedTuple
 from recsys.data.settings import Feature, Label, Reading
 
 BAG_KINDS = ("list", "text", "history")
+DENSE_KINDS = ("number", "vector")
 CATALOGS = ("user", "item")
 REVISION = 2
 """Of the rules by which cells are read and features named. A schema keeps the one it began with."""
 
-FieldKind = Literal["id", "list", "text", "weights", "number", "time", "label"]
-LIST_FIELDS = ("list", "text", "weights")
+FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "label"]
+LIST_FIELDS = ("list", "text", "weights", "vector")
 """The kinds of field that are parsed as lists."""
 Aspect = Literal["mark", "order", "time", "ids", "lists", "padding", "key"]
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
@@ -30,6 +31,8 @@ class Field(NamedTuple):
     """For weights: the column of their ids."""
     spelled_as: str = ""
     """For a list: another column, whose notation of ids its items follow."""
+    width: int = 0
+    """Of a vector."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Schema:
 
     @property
     def id_features(self) -> dict[str, Feature]:
-        return {name: spec for name, spec in self.features.items() if spec.kind != "number"}
+        return {name: it for name, it in self.features.items() if it.kind not in DENSE_KINDS}
 
     @property
     def built_histories(self) -> dict[str, Feature]:
@@ -212,6 +215,8 @@ def fields_of(spec: Feature) -> list[Field]:
         return [Field("id", column) for column in spec.columns]
     if spec.kind == "text":
         return [Field("text", spec.column)]
+    if spec.kind == "vector":
+        return [Field("vector", spec.column, spec.separator or "|", width=spec.width or 0)]
     if spec.kind in BAG_KINDS:
         separator = spec.separator or "|"
         fields = [Field("list", spec.column, separator)]

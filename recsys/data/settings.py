@@ -11,6 +11,7 @@ from recsys.errors import SettingError, require, require_one_of
 
 PARTS = ("train", "valid", "test")
 MAX_TABLE_ROWS = 2**31 - 1
+MAX_WIDTH = 2**14
 MISSING = (
     "NA",
     "N/A",
@@ -27,7 +28,9 @@ MISSING = (
     "\\N",
 )
 
-Kind = Literal["id", "list", "text", "number", "buckets", "hour", "weekday", "cross", "history"]
+Kind = Literal[
+    "id", "list", "text", "number", "vector", "buckets", "hour", "weekday", "cross", "history"
+]
 Transform = Literal["auto", "standard", "log", "none"]
 LabelKind = Literal["binary", "regression"]
 Split = Literal["random", "stable", "time", "user_time", "leave_one_out"]
@@ -42,6 +45,7 @@ _KEYS_OF_KIND = {
     "list": ("column", *_ID_KEYS, "separator", "weights", "max_length", "pooling"),
     "text": ("column", *_ID_KEYS, "max_length", "pooling"),
     "number": ("column", "transform"),
+    "vector": ("column", "separator", "width", "transform"),
     "buckets": ("column", "buckets"),
     "hour": ("column",),
     "weekday": ("column",),
@@ -69,7 +73,7 @@ class Feature:
     hash_rows: int | None = None
     """Hash ids into this many rows instead of keeping a vocabulary."""
     separator: str | None = None
-    """What stands between the ids of a list in a text cell; detected by default."""
+    """What stands between the items of a list or vector in a text cell; detected by default."""
     weights: str | None = None
     """For a list: a column that holds one weight for each id."""
     max_length: int | None = None
@@ -84,6 +88,8 @@ class Feature:
     """For a number: standardise it, take a signed log first, or neither; `auto` goes by skew."""
     buckets: int = 32
     """The most quantile buckets to make."""
+    width: int | None = None
+    """How many numbers a vector has; detected by default."""
 
     def __post_init__(self) -> None:
         require_one_of("kind", self.kind, get_args(Kind))
@@ -94,6 +100,10 @@ class Feature:
             problem = f"a feature of kind {self.kind} takes only {', '.join(allowed)}"
             require(key == "kind" or key in allowed, key, value, problem)
         _require_counts(self, "min_count", "max_ids", "hash_rows", "max_length")
+        usable = self.width is None or 1 <= self.width <= MAX_WIDTH
+        require(usable, "width", self.width, f"must be from 1 to {MAX_WIDTH:,}")
+        usable = (self.kind, self.transform) != ("vector", "log")
+        require(usable, "transform", self.transform, "a vector takes standard or none")
         require(2 <= self.buckets <= 65536, "buckets", self.buckets, "must be from 2 to 65536")
         require(self.separator != "", "separator", self.separator, "must not be empty")
         if self.kind == "cross":

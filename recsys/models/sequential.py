@@ -115,7 +115,7 @@ class SequenceModel(RetrievalModel):
 
     def unread_features(self) -> list[str]:
         features, read = self.inputs.features, self.read_by_towers()
-        names = [*(feature.name for feature in features.ids), *features.numbers]
+        names = features.names
         return [name for name in names if name not in read and name != features.user]
 
     def warnings(self) -> list[str]:
@@ -132,7 +132,7 @@ class _ItemTower(nn.Module):
     def __init__(self, inputs: Inputs, item_side: Sequence[str]) -> None:
         super().__init__()
         features = inputs.features
-        known = [*(feature.name for feature in features.ids), *features.numbers]
+        known = features.names
         of_users = [f.name for f in features.ids if f.describes == "user" or f.history_of]
         of_users += [features.numbers[column] for column in features.user_numbers]
         names = [f.name for f in features.ids if f.describes == "item"]

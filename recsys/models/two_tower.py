@@ -83,7 +83,7 @@ class TwoTower(RetrievalModel):
 
     def unread_features(self) -> list[str]:
         features = self.inputs.features
-        names = [*(feature.name for feature in features.ids), *features.numbers]
+        names = features.names
         return [name for name in names if name not in self.sides]
 
     def warnings(self) -> list[str]:
@@ -98,7 +98,7 @@ def _sides(inputs: Inputs, user_side: Sequence[str], item_side: Sequence[str]) -
     sides: dict[str, str] = {f.name: f.describes for f in features.ids if f.describes}
     sides |= {f.name: "user" for f in features.ids if f.history_of}
     sides |= {features.user: "user", features.item: "item"}
-    known = [*(feature.name for feature in features.ids), *features.numbers]
+    known = features.names
     for side, names in (("user", user_side), ("item", item_side)):
         for name in map(features.meant_by, names):
             require_one_of(f"{side}_side", name, known)

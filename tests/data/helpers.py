@@ -49,7 +49,12 @@ def decoded(encoder, batch):
         is_bag = encoder.transforms.schema.features[feature.name].kind in BAG_KINDS
         columns[feature.name] = rows if is_bag else [bag[0] if bag else () for bag in rows]
     for name, column in zip(encoder.features.numbers, batch.numbers[batch.mask].T, strict=True):
-        columns[name] = np.round(column.double().numpy(), 4).tolist()
+        values = np.round(column.double().numpy(), 4).tolist()
+        if encoder.features.numbers.count(name) > 1:
+            values = [
+                [*v, x] for v, x in zip(columns.get(name, [[]] * len(values)), values, strict=True)
+            ]
+        columns[name] = values
     for task, column in zip(encoder.features.tasks, batch.labels[batch.mask].T, strict=True):
         columns[task.name] = column.tolist()
     return columns

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import DataSettings, Feature, Join, Label
-from recsys.data.encode import id_index
+from recsys.data.encode import id_index, scaling
 from recsys.data.read import source
 from recsys.errors import SettingError, UserError
-from tests.data.helpers import bags, contents, prepared, write
+from tests.data.helpers import bags, contents, encoded, prepared, write
 
 
 def log(tmp_path, name="log.csv", **columns):
@@ -305,3 +305,54 @@ def test_two_texts_may_share_their_words(tmp_path):
     assert [(table.name, table.pooling) for table in data.features.tables] == [("words", "mean")]
     assert contents(data)["query"] == [["red"], ["hat"]]
     assert contents(data)["title"] == [[None] * 3, [None, "red", "hat"]]
+
+
+VECTOR = {"v": Feature("vector")}
+
+
+@pytest.mark.parametrize(
+    "form", ["[{}, {}]", "[ {}\n {}]", "{}|{}", "{} {}", "{},{}", "{{{},{}}}", "({}, {})", list]
+)
+def test_a_vector_is_centred_and_scaled_as_a_whole(tmp_path, form):
+    pairs = [(0.5, 1.0), (6.5, 9.0), (0.5, 9.0), (6.5, 1.0)]
+    cells = [list(pair) if form is list else form.format(*pair) for pair in pairs]
+    data = prepared(log(tmp_path, "log.parquet", v=[*cells, None]), features=VECTOR)
+    found = contents(data)
+    assert found["v"] == [[-0.6, -0.8], [0.6, 0.8], [-0.6, 0.8], [0.6, -0.8], [0, 0]]
+    assert found["v:missing"] == [0, 0, 0, 0, 1]
+    later = [np.array([8.5, 5], np.float32), np.full(2, np.nan, np.float32)]
+    assert encoded(data.encoder, {"v": later})["v"] == [[1, 0], [0, 0]]
+
+
+def test_wide_vectors_of_a_side_table_describe_the_item(tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "_VECTORS_AT_ONCE", 2)
+    vectors = np.random.default_rng(0).normal(3, 2, (3, 700)).astype(np.float16)
+    stored = pa.FixedSizeListArray.from_arrays(vectors.ravel(), 700)
+    items = write(tmp_path / "items.parquet", {"item": list("abc"), "v": stored})
+    path = log(tmp_path, user=list("uuvvw"), item=list("abcab"))
+    settings = {"user": "user", "item": "item", "joins": (Join(items, "item"),)}
+    data = prepared(path, features=VECTOR, **settings)
+    rows = vectors[[0, 1, 2, 0, 1]].astype(float)
+    wanted = (rows - rows.mean(0)) / rows.var(0).sum() ** 0.5
+    np.testing.assert_allclose(contents(data)["v"], wanted, atol=1e-4)
+    assert data.features.item_numbers == tuple(range(700))
+    as_it_is = prepared(path, features={"v": Feature("vector", transform="none")}, **settings)
+    np.testing.assert_allclose(contents(as_it_is)["v"], rows, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (
+            ["1|2|3", "1|2", "3|4"],
+            "line 2, column 'v': '1|2|3' has a length of 3, and its vectors have 2",
+        ),
+        (["1|2", "1|NA"], "line 3, column 'v'.* is a vector with a missing number"),
+        (["1|2", "1|inf"], "line 3, column 'v'.* is infinite"),
+        (["1|2|3", "[1 ... 3]"], "line 3, column 'v'.* not a number"),
+        ([None, None], "features.v.width.* no vector"),
+    ],
+)
+def test_a_bad_vector_is_named(tmp_path, cells, message):
+    with pytest.raises(UserError, match=message.replace("|", r"\|")):
+        prepared(log(tmp_path, v=cells), features=VECTOR)

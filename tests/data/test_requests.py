@@ -21,7 +21,7 @@ from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.request_fields import MISSING, RequestParser
 from recsys.data.encode.request_rows import RequestEncoder
-from recsys.data.schema import Field
+from recsys.data.schema import LIST_FIELDS, Field
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 from recsys.serving.requests import request_of
@@ -48,6 +48,7 @@ CELLS = {
     "list": column_of(ALIKE[0], *(st.lists(kind | st.none(), max_size=3) for kind in ALIKE)),
     "text": column_of(ALIKE[0] | st.text("aB1 _-\t'", max_size=6), ALIKE[1]),
     "number": column_of(NUMBERS),
+    "vector": column_of(st.lists(NUMBERS | st.just(0.1), min_size=1, max_size=3)),
     "time": column_of(
         st.sampled_from(TIMES), st.sampled_from([0, -1, START, 1000 * START, 20240131, 24013112])
     ),
@@ -72,14 +73,15 @@ def test_what_is_taken_as_plain_is_what_the_general_reader_gives(kind, data, spe
         Notation(Reading(missing=missing), elsewhere=spellings),
     )
     plain = PlainCells("c", notation)
-    found = plain.id_lists(cells, "|") if kind == "list" else getattr(plain, f"{kind}s")(cells)
+    read = getattr(plain, "id_lists" if kind == "list" else f"{kind}s")
+    found = read(cells, *{"list": ["|"], "vector": [2]}.get(kind, []))
     if found is not None:
         chunk = Chunk(pa.table({"c": pa.array(cells, from_pandas=True)}), str, notation)
         try:
-            wanted = convert(Field(kind, "c", "|"), chunk).to_pylist()
+            wanted = convert(Field(kind, "c", "|", width=2), chunk).to_pylist()
         except BadCells as error:
             pytest.fail(f"{cells} {error}")
-        found = [it or [] for it in found] if kind in ("list", "text") else found
+        found = [it or [] for it in found] if kind in LIST_FIELDS else found
         np.testing.assert_equal(found, [MISSING[kind] if it is None else it for it in wanted])
 
 
@@ -89,6 +91,7 @@ def test_everyday_values_are_plain():
     assert plain.id_lists([["a"], [], None], "|") == [["a"], [], None]
     assert plain.id_lists(["a|b"], "|") == [["a", "b"]] and plain.numbers([1, 2.5]) == [1, 2.5]
     assert plain.texts(["It's 2 B", None]) == [["it", "s", "2", "b"], None]
+    assert plain.vectors([[1, 0.5], None], 2) == [[1, 0.5], None]
     assert plain.times(["2023-11-14 22:13:20"]) == plain.times([START]) == [START * 10**6]
 
 
@@ -121,7 +124,9 @@ def encoder(tmp_path_factory):
     items = {"item": ["001", "002", "009"], "brand": ["p", "q", "q"], "price": [1, None, 9]}
     items["styles"] = [["s"], [], ["s", "t"]]
     items["title"] = ["Red shoe", None, "Blue shoe"]
+    items["look"] = [[0.1, 0.7], [2.0, 0.3], None]
     features = {
+        "look": Feature("vector"),
         "title": Feature("text", max_length=2),
         "tags": Feature("list", weights="strengths", max_length=2),
         "styles": Feature("list"),
@@ -166,6 +171,7 @@ ROW = st.fixed_dictionaries(
     optional={
         "brand": some("p", "new", None),
         "price": some(2.5, None),
+        "look": some([0.3, -4], [], None),
         "title": some("RED hat, blue", "Bleu é", "!", " ", "NA", None),
         "styles": some(["t"], [], None),
         "seen": some(["001", "new", "002", "003"], [], None),
@@ -212,6 +218,7 @@ def test_weights_stay_with_their_ids(encoder):
         ({"x": "much"}, {}, "Row 1 .*column 'x': 'much' is not a number"),
         ({"x": 10**400}, {}, "column 'x'.*too large"),
         ({}, {"price": [1]}, "The context, column 'price'.*not a single value"),
+        ({"look": [1, 2, 3]}, {}, "Row 1 .*'look'.* has a length of 3, and its vectors have 2"),
         ({"time": "soon"}, {}, "column 'time': 'soon' is not a date"),
         ({"user": "\ud800"}, {}, "'user' can't be read"),
         ({"strengths": [1]}, {}, "'strengths'.*one weight for each id of 'tags'"),

@@ -74,6 +74,7 @@ _FEATURES = {
     "list": "{kind:list,column:tags,weights:tag_weights}",
     "text": "{kind:text,column:query}",
     "number": "{kind:number,column:price}",
+    "vector": "{kind:vector,column:look}",
     "buckets": "{kind:buckets,column:price,buckets:4}",
     "hour": "{kind:hour,column:time}",
     "weekday": "{kind:weekday,column:time}",
@@ -129,6 +130,7 @@ def write_files(folder):
             "spent": (5 * item + rng.normal(size=rows)).round(2),
         }
         columns["query"] = [f"Café {', '.join(its)}?" if len(its) else "" for its in tags]
+        columns["look"] = [f"[{i / 7:.3f}, {i % 3}, -1e-2]" if i else "" for i in item]
         columns["stayed"] = pa.array(columns["spent"], mask=columns["clicked"] == 0)
         pyarrow.csv.write_csv(pa.table(columns), folder / name)
 

@@ -111,6 +111,23 @@ class PlainCells:
         found = [self.numbers(cell) for cell in cells]
         return None if any(it is None or math.isnan(sum(it)) for it in found) else found
 
+    def vectors(self, cells: Sequence[Any], width: int) -> list[list[float] | None] | None:
+        """A missing cell stays None."""
+        given = [cell for cell in cells if cell is not None]
+        if not all(type(cell) is list and len(cell) == width for cell in given):
+            return None
+        if not set(map(type, chain.from_iterable(given))) <= {int, float}:
+            return None
+        try:
+            values = np.array(given, np.float64)
+        except OverflowError:
+            return None
+        usable = (np.abs(values) <= LARGEST).all()
+        if not usable or (self._codes and np.isin(values, list(self._codes)).any()):
+            return None
+        found = iter(values.astype(np.float32).tolist())
+        return [None if cell is None else next(found) for cell in cells]
+
     def times(self, cells: Sequence[Any]) -> list[int | None] | None:
         if self._notation.reading.time_format not in (None, *UNITS):
             return None

@@ -20,7 +20,7 @@ from recsys.data.encode.interactions import Events
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.encode.rows import Rows
-from recsys.data.encode.scaling import Scaler
+from recsys.data.encode.scaling import Scaler, VectorScaler
 from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
@@ -251,13 +251,17 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
         notation = Notation(schema.reading, elsewhere=stored["spellings"])
         return Vocabulary(table(name), notation, index(name))
 
+    def scaler(name: str) -> Scaler | VectorScaler:
+        kind = VectorScaler if schema.features[name].kind == "vector" else Scaler
+        return kind(**stored["scalers"][name])
+
     sides = enumerate(stored["sides"])
     fitted = Transforms(
         schema,
         [side(f"side-{place}", key) for place, key in sides],
         stored["spellings"],
         {name: vocabulary(f"vocabulary-{i}") for i, name in enumerate(stored["vocabularies"])},
-        {name: Scaler(**scaler) for name, scaler in stored["scalers"].items()},
+        {name: scaler(name) for name in stored["scalers"]},
         stored["edges"],
     )
     if schema.has_catalogs:

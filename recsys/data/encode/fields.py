@@ -7,9 +7,10 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import Chunk, Notation, refuse
 from recsys.data.cells.labels import labels
 from recsys.data.cells.numbers import numbers
-from recsys.data.cells.respelling import column_ids, id_lists, with_separator
+from recsys.data.cells.respelling import column_ids, id_lists
 from recsys.data.cells.times import times
-from recsys.data.cells.values import flags, is_list, list_lengths, lists, text
+from recsys.data.cells.values import flags, is_list, list_lengths, text
+from recsys.data.cells.vectors import as_matrix, number_lists, vectors
 from recsys.data.cells.words import word_lists
 from recsys.data.schema import LIST_FIELDS, Field
 
@@ -20,6 +21,11 @@ Parsed = dict[Field, pa.Array]
 def floats(array: pa.Array) -> np.ndarray:
     """With NaN where missing."""
     return array.to_numpy(zero_copy_only=False)
+
+
+def dense(field: Field, values: pa.Array) -> np.ndarray:
+    """[rows] numbers or [rows, width] vectors, with NaN where missing."""
+    return as_matrix(values, field.width) if field.kind == "vector" else floats(values)
 
 
 def length_of(parsed: Parsed) -> int:
@@ -61,21 +67,22 @@ def convert(field: Field, chunk: Chunk) -> pa.Array:
         return id_lists(cells, field.spelled_as or column, field.separator, notation)
     if field.kind == "text":
         return word_lists(cells, notation)
+    if field.kind == "vector":
+        return vectors(cells, column, field.separator, field.width, notation)
     return _weights(field, chunk)
 
 
 def _weights(field: Field, chunk: Chunk) -> pa.Array:
     """A weight may be missing where its id is missing or is padding."""
     column, notation = field.column, chunk.notation
-    cells = with_separator(chunk.column(column), column, field.separator, notation)
-    weights = lists(cells, field.separator, notation, lambda it: numbers(it, column, notation))
+    weights = number_lists(chunk.column(column), column, field.separator, notation)
     missing = np.isnan(floats(weights.flatten()))
     if missing.any():
         lengths = list_lengths(weights)
         listed = id_lists(chunk.column(field.weighs), field.weighs, field.separator, notation)
         if notation.revision > 1 and np.array_equal(lengths, list_lengths(listed)):
             missing &= flags(pc.not_equal(listed.flatten(), ""))
-        rows = np.repeat(np.arange(len(cells)), lengths)[missing]
+        rows = np.repeat(np.arange(len(weights)), lengths)[missing]
         problem = "holds an item that is a missing weight."
-        refuse(np.bincount(rows, minlength=len(cells)) > 0, problem)
+        refuse(np.bincount(rows, minlength=len(weights)) > 0, problem)
     return weights

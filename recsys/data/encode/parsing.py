@@ -64,7 +64,7 @@ def join_sides(parsed: Parsed, sides: Sequence[Side], fields: Sequence[Field]) -
 
 
 def stored_name(field: Field) -> str:
-    return f"{field.kind}:{field.separator}:{field.column}"
+    return f"{field.kind}{field.width or ''}:{field.separator}:{field.column}"
 
 
 class Parser:

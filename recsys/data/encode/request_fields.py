@@ -32,6 +32,8 @@ class Input:
 
     kind: FieldKind
     required: bool
+    width: int = 0
+    """Of a vector."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ class RequestParser:
         required = (featured | keys) - self._stored - {*schema.sparse_columns}
         self.inputs: dict[str, Input] = {}
         for field in self.fields:
-            self.inputs.setdefault(field.column, Input(field.kind, field.column in required))
+            column = Input(field.kind, field.column in required, field.width)
+            self.inputs.setdefault(field.column, column)
         self._required = [field for field in self.fields if field.column in required]
         needs_time = "time" in schema.roles and not schema.optional_time()
         self._time = schema.role("time") if needs_time else None
@@ -188,6 +191,8 @@ class RequestParser:
             return plain.id_lists(column, field.separator)
         if field.kind == "text":
             return plain.texts(column)
+        if field.kind == "vector":
+            return plain.vectors(column, field.width)
         if field.kind == "weights":
             return plain.weights(column)
         return {"id": plain.ids, "number": plain.numbers, "time": plain.times}[field.kind](column)

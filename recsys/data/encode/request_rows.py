@@ -133,10 +133,15 @@ class RequestEncoder:
     def _add_numbers(self, values: Values, numbers: np.ndarray) -> None:
         place = 0
         for name, scaler in self._fitted.scalers.items():
-            if (cells := values.get(self._fields[name][0])) is not None:
-                for i, column in enumerate(scaler.apply(np.array(cells))):
-                    numbers[:, place + i] = column
-            place += 1 + scaler.flags_missing
+            (field,), stop = self._fields[name], place + scaler.width + scaler.flags_missing
+            if (cells := values.get(field)) is not None:
+                if field.kind == "vector":
+                    matrix = np.array([it or [np.nan] * field.width for it in cells], np.float32)
+                    numbers[:, place:stop] = np.transpose(scaler.apply(matrix))
+                else:
+                    for i, column in enumerate(scaler.apply(np.array(cells))):
+                        numbers[:, place + i] = column
+            place = stop
 
     def _singles(self, name: str, spec: Feature, inputs: list[list[Any]]) -> list[int]:
         if spec.kind == "buckets":

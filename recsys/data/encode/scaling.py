@@ -1,11 +1,14 @@
 """Fitting and applying the transforms of numbers."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 CLIP = 10.0
 """Standardised values stay within so many standard deviations."""
+_VECTORS_AT_ONCE = 1024
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:
@@ -45,13 +48,69 @@ class Scaler:
     flags_missing: bool
     """Whether a second column says where the value was missing, and so taken as the mean."""
 
+    width: ClassVar[int] = 1
+
     def apply(self, values: np.ndarray) -> list[np.ndarray]:
+        """Columns."""
         missing = np.isnan(values)
         scaled = signed_log(values) if self.transform == "log" else values
         if self.transform != "none":
             scaled = np.clip((scaled - self.mean) / self.std, -CLIP, CLIP)
         scaled = np.where(missing, self.mean if self.transform == "none" else 0, scaled)
         return [scaled, missing] if self.flags_missing else [scaled]
+
+
+@dataclass(frozen=True)
+class VectorScaler:
+    """Centres each component and divides all by one number, which keeps a vector's geometry."""
+
+    transform: str
+    """`standard` or `none`."""
+    mean: list[float]
+    std: float
+    """The root mean square distance from the mean, so that a vector weighs as one number does."""
+    flags_missing: bool
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    @cached_property
+    def _centre(self) -> np.ndarray:
+        return np.array(self.mean, np.float32)
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """[rows, width] -> [columns, rows]."""
+        missing = np.isnan(values[:, :1])
+        scaled = np.where(missing, self._centre, values)
+        if self.transform != "none":
+            with np.errstate(over="ignore"):
+                scaled = np.clip((scaled - self._centre) / self.std, -CLIP, CLIP)
+        return (np.hstack([scaled, missing]) if self.flags_missing else scaled).T
+
+
+class VectorSummary:
+    """As `Moments`, for vectors."""
+
+    def __init__(self, width: int) -> None:
+        self._mean, self._squares = np.zeros(width), 0.0
+        self._count = self._rows = 0
+
+    def add(self, values: np.ndarray) -> None:
+        self._rows += len(values)
+        for start in range(0, len(values), _VECTORS_AT_ONCE):
+            some = values[start : start + _VECTORS_AT_ONCE]
+            if len(gaps := some[~np.isnan(some[:, 0])] - self._mean):
+                self._count += len(gaps)
+                shift = gaps.sum(axis=0) / self._count
+                self._squares += float((gaps * (gaps - shift)).sum())
+                self._mean += shift
+
+    def scaler(self, transform: str) -> VectorScaler:
+        std = (max(self._squares, 0) / max(self._count, 1)) ** 0.5
+        std = std if std > max(1e-6 * np.abs(self._mean).max(), 1e-30) else 1.0
+        transform = "none" if transform == "none" else "standard"
+        return VectorScaler(transform, self._mean.tolist(), std, self._count < self._rows)
 
 
 class NumberSummary:

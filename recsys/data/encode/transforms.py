@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.times import DAY, HOUR
 from recsys.data.cells.values import flags, list_lengths, offsets_of, ranges
-from recsys.data.encode.fields import Parsed, floats, length_of
+from recsys.data.encode.fields import Parsed, dense, floats, length_of
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.parsing import Side
 from recsys.data.encode.rows import RowFormat, Rows
-from recsys.data.encode.scaling import Scaler, bucket_rows
+from recsys.data.encode.scaling import Scaler, VectorScaler, bucket_rows
 from recsys.data.encode.vocabulary import Vocabulary
 from recsys.data.engine import stable_hash
 from recsys.data.schema import BAG_KINDS, CATALOGS, Schema, fields_of, is_built
@@ -87,7 +87,7 @@ class Transforms:
     spellings: dict[str, str]
     """The schema's notation, and what else the files that this was fitted to have shown."""
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
-    scalers: dict[str, Scaler] = field(default_factory=dict)
+    scalers: dict[str, Scaler | VectorScaler] = field(default_factory=dict)
     edges: dict[str, list[float]] = field(default_factory=dict)
     catalogs: dict[str, Vocabulary] = field(default_factory=dict)
     """Every `user` and `item` of any part."""
@@ -107,9 +107,10 @@ class Transforms:
 
     @cached_property
     def number_columns(self) -> list[tuple[str, Feature]]:
+        """All of a vector's columns have its name."""
         columns = []
         for name, scaler in self.scalers.items():
-            names = [name, f"{name}:missing"] if scaler.flags_missing else [name]
+            names = [name] * scaler.width + [f"{name}:missing"] * scaler.flags_missing
             columns += [(column, self.schema.features[name]) for column in names]
         return columns
 
@@ -216,15 +217,16 @@ class Transforms:
                 records["user_item"][strangers, 1] = -2 - (hashes >> np.uint64(34)).astype(np.int32)
 
     def _encode_numbers(self, parsed: Parsed, records: np.ndarray, only: str | None) -> None:
-        columns: list[np.ndarray] = []
+        blocks: list[Any] = []
         for name, scaler in self.scalers.items():
             spec = self.schema.features[name]
+            (read,) = fields_of(spec)
             if self._is_left_out(spec, only):
-                columns += [np.zeros(len(records))] * (1 + scaler.flags_missing)
+                blocks.append(np.zeros((scaler.width + scaler.flags_missing, len(records))))
             else:
-                columns += scaler.apply(floats(parsed[fields_of(spec)[0]]))
-        if columns:
-            records["numbers"] = np.array(columns, np.float32).T
+                blocks.append(scaler.apply(dense(read, parsed[read])))
+        if blocks:
+            records["numbers"] = np.concatenate(blocks, dtype=np.float32).T
 
     def _look_up(self, table: str, ids: pa.Array) -> np.ndarray:
         if rows := self.schema.tables[table].hash_rows:

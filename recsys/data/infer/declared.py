@@ -7,7 +7,7 @@ from recsys.data.cells.chunk import find_column
 from recsys.data.infer.naming import Names
 from recsys.data.infer.sources import Sources
 from recsys.data.read.structured import LibfmReader
-from recsys.data.schema import BAG_KINDS, TableSpec, fields_of, id_feature_of, table_of
+from recsys.data.schema import BAG_KINDS, DENSE_KINDS, TableSpec, fields_of, id_feature_of, table_of
 from recsys.data.settings import TABLE_KEYS, DataSettings, Feature, Label
 from recsys.errors import SettingError, UserError, require, require_one_of
 
@@ -83,7 +83,7 @@ def _with_sequence(sources: Sources, roles: dict[str, str]) -> dict[str, Feature
 def tables_of(features: dict[str, Feature], settings: DataSettings) -> dict[str, TableSpec]:
     sharing: dict[str, dict[str, Feature]] = {}
     for name, spec in features.items():
-        if spec.kind != "number":
+        if spec.kind not in DENSE_KINDS:
             sharing.setdefault(table_of(name, features), {})[name] = spec
     return {table: _table(table, specs, settings) for table, specs in sharing.items()}
 

@@ -54,6 +54,8 @@ def _feature(name: str, spec: Feature, fitted: Transforms | None) -> str:
     kind = names.get(spec.kind, spec.kind)
     if fitted is None or spec.kind in ("hour", "weekday"):
         return kind
+    if spec.kind == "vector":
+        return f"vector ({spec.width:,} numbers)"
     if spec.kind == "number":
         words = {"standard": "standardised", "log": "log-scaled", "none": "as it is"}
         return f"number ({words[fitted.scalers[name].transform]})"

@@ -37,7 +37,7 @@ def guess(name: str, survey: Survey, labels: Sequence[np.ndarray] = ()) -> Decis
         return Decision({}, "almost always empty")
     stored, declared = survey.stored.get(name), split_type(name)[1]
     if declared == "float_seq":
-        return Decision({}, "declared as float_seq, which only serves as a list's weights")
+        return Decision({}, "declared as float_seq; use kind: vector, or as a list's weights")
     if stored == "list":
         return _listed(name, cells, "|", "stored as lists")
     if declared == "token_seq":
@@ -241,5 +241,5 @@ def _listed(name: str, cells: pa.Array, separator: str, reason: str) -> Decision
     items, _ = items_of(cells, separator)
     items = items.filter(~matches(items, r"(0(\.0*)?)?"))
     if matches(items, r"-?\d*\.\d*[1-9]\d*(e-?\d+)?").sum() > len(items) / 2:
-        return Decision({}, "lists of fractions, which only serve as a list's weights")
+        return Decision({}, "lists of fractions; use kind: vector, or as a list's weights")
     return Decision({name: Feature("list", name, separator=separator)}, reason)

@@ -106,7 +106,7 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
     features = {
         name: spec for name, spec in schema.features.items() if spec.column not in candidates
     }
-    lines.append("# Kinds: id, list, text, number, buckets, hour, weekday, cross, history.")
+    lines.append("# Kinds: id, list, text, number, vector, buckets, hour, weekday, cross, history.")
     lines.append("# To leave a column out, remove its line and add it to `ignore`.")
     lines.append("features:" if features else "features: {}")
     for name, spec in features.items():

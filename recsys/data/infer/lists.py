@@ -115,3 +115,9 @@ def padding_of(items: pa.Array, lengths: np.ndarray) -> str | None:
             if runs.sum() >= 0.95 * marked.sum() and (long or likely):
                 return str(candidate)
     return None
+
+
+def usual_length(name: str, survey: Survey, separator: str) -> int | None:
+    """That of most lists that hold anything."""
+    lengths = items_of(survey.uncut[name], separator)[1]
+    return int(np.bincount(lengths[lengths > 0]).argmax()) if lengths.any() else None

@@ -83,7 +83,7 @@ def _of_field(field: Field, survey: Survey) -> dict[Aspect, str]:
     if not len(cells) or field.kind == "text":
         return {}
     found: dict[Aspect, str | None] = {}
-    if field.kind in ("list", "weights"):
+    if field.kind in ("list", "weights", "vector"):
         items, lengths = items_of(cells, "|" if _is_stored(name, survey) else field.separator)
         found["lists"] = _list_form(name, items, survey)
         if field.kind == "list":

@@ -17,7 +17,7 @@ from recsys.data.infer.doubts import doubts
 from recsys.data.infer.evidence import labels_by_key, sampled_labels
 from recsys.data.infer.guess import as_times, guess, is_time
 from recsys.data.infer.leaks import leak_warnings
-from recsys.data.infer.lists import separator_of
+from recsys.data.infer.lists import separator_of, usual_length
 from recsys.data.infer.naming import Names
 from recsys.data.infer.notation import settle_notation
 from recsys.data.infer.sources import ROLES, Sources
@@ -26,7 +26,7 @@ from recsys.data.progress import Report
 from recsys.data.read.files import natural_order
 from recsys.data.read.structured import LibfmReader
 from recsys.data.schema import REVISION, Aspect, Decision, Schema, fields_of, is_built
-from recsys.data.settings import TIME_SPLITS, DataSettings, Feature, Label
+from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature, Label
 from recsys.errors import UserError, require
 
 
@@ -79,7 +79,7 @@ def resolve(
         roles.setdefault("group", roles["user"])
 
     then = earlier.features if earlier else {}
-    features = {name: _fitting(spec, surveys, then.get(name)) for name, spec in declared.items()}
+    features = {name: _fitting(name, it, surveys, then.get(name)) for name, it in declared.items()}
     for decision in inferred.values():
         for name, spec in decision.features.items():
             names.add(features, name, spec)
@@ -212,14 +212,25 @@ def _only_time(settings: DataSettings, inferred: dict[str, Decision], sources: S
     return times[0]
 
 
-def _fitting(spec: Feature, surveys: dict[str, Survey], earlier: Feature | None) -> Feature:
+def _fitting(
+    name: str, spec: Feature, surveys: dict[str, Survey], earlier: Feature | None
+) -> Feature:
     """A declared feature, with what only the cells can say."""
-    if spec.column is None:
+    if (column := spec.column) is None:
         return spec
-    looked = surveys[spec.column]
-    if looked.stored.get(spec.column) == "list":
-        return replace(spec, kind="list") if spec.kind == "id" else spec
-    if spec.kind in ("list", "history") and spec.separator is None:
+    looked = surveys[column]
+    is_stored = looked.stored.get(column) == "list"
+    if is_stored and spec.kind == "id":
+        return replace(spec, kind="list")
+    if spec.kind in ("list", "history", "vector") and spec.separator is None and not is_stored:
         known = earlier.separator if earlier else None
-        return replace(spec, separator=known or separator_of(spec.column, looked, sure=True))
+        spec = replace(spec, separator=known or separator_of(column, looked, sure=True))
+    if spec.kind == "vector" and spec.width is None:
+        separator = "|" if is_stored else spec.separator or "|"
+        width = (earlier and earlier.width) or usual_length(column, looked, separator)
+        problem = f"the rows that were looked at have no vector in column {column!r}. Set it"
+        require(width is not None, f"features.{name}.width", width, problem)
+        problem = f"column {column!r} has more numbers than the limit of {MAX_WIDTH:,}"
+        require((width or 0) <= MAX_WIDTH, f"features.{name}.width", width, problem)
+        spec = replace(spec, width=width)
     return spec

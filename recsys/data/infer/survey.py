@@ -20,6 +20,7 @@ _SAMPLE_BYTES = 64 * 2**20
 _BYTES_BESIDE_A_CELL = 24
 # Of a longer cell only the ends are kept, so that it doesn't crowd out the other columns' rows.
 _LONGEST_CELL = 2048
+_UNCUT_CELLS = 9
 
 Stored = Literal["list", "category", "text", "number", "time"]
 
@@ -38,6 +39,8 @@ class Survey:
     notation: Notation
     sparse: set[str]
     """The columns that some sampled rows lack, in a format where that leaves no trace."""
+    uncut: dict[str, pa.Array]
+    """The first few sampled cells that aren't missing, however long."""
 
 
 class _Sample:
@@ -86,6 +89,7 @@ def survey(
     """Without `whole`, only the first chunk is read."""
     values: dict[str, set[str | None]] = {name: set() for name in columns}
     stored: dict[str, Stored] = {}
+    uncut: dict[str, list[str]] = {name: [] for name in columns}
     sample = _Sample()
     bare: dict[str, Bare] = {}
     rows, hint = 0, None
@@ -107,7 +111,12 @@ def survey(
         rows += len(chunk)
         if (wanted := sample.wants(here)).any():
             chosen = chunk if wanted.all() else chunk.without(~wanted)
-            texts = [_clipped(_as_text(chosen.column(name), chunk.notation)) for name in columns]
+            texts = []
+            for name in columns:
+                cells = _as_text(chosen.column(name), chunk.notation)
+                if len(uncut[name]) < _UNCUT_CELLS:
+                    uncut[name] += cells.drop_null()[:_UNCUT_CELLS].to_pylist()
+                texts.append(_clipped(cells))
             sample.add(pa.table(texts, names=columns), here[wanted])
         if rows and not whole:
             break
@@ -127,6 +136,7 @@ def survey(
         stored,
         Notation(source.reading, hint, elsewhere=source.spellings, bare=bare),
         {name for name in columns if source.is_sparse and table[name].null_count},
+        {name: pa.array(cells, pa.string()) for name, cells in uncut.items()},
     )
 
 

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.values import flags
 from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.fields import Parsed, floats
+from recsys.data.encode.fields import Parsed, dense
 from recsys.data.encode.id_index import IdIndex
-from recsys.data.encode.scaling import NumberSummary
+from recsys.data.encode.scaling import NumberSummary, VectorSummary
 from recsys.data.encode.transforms import Transforms, raw_ids
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.preparation.catalogs.building import describe_catalogs
@@ -26,10 +26,11 @@ from recsys.data.preparation.counting import (
 from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.sides import idle_of, without_idle_rows
 from recsys.data.preparation.staging import Staged
-from recsys.data.schema import CATALOGS, Field, fields_of, is_built
+from recsys.data.schema import CATALOGS, DENSE_KINDS, Field, fields_of, is_built
 
 _SAMPLE_ROWS = 200_000
 _SAMPLE_VALUES = 10_000_000
+_FITTED_BY = ("kind", "transform", "buckets", "width")
 # No table's name can hold an at sign.
 _CATALOGS = {f"@{role}": role for role in CATALOGS}
 
@@ -66,11 +67,12 @@ def fit(
     numeric = [f for f in schema.fields(labels=False) if f.kind == "number"]
     sample = min(_SAMPLE_ROWS, _SAMPLE_VALUES // max(len(numeric), 1))
     summaries = {field: NumberSummary(-(-staged.rows["train"] // sample)) for field in numeric}
+    vectors = {f: VectorSummary(f.width) for f in schema.fields(labels=False) if f.kind == "vector"}
     for parsed, parts in staged.chunks("counting ids"):
         training = parts == 0
         counts.add(parsed, training)
-        for number, summary in summaries.items():
-            summary.add(floats(parsed[number])[training])
+        for number, summary in (summaries | vectors).items():
+            summary.add(dense(number, parsed[number])[training])
 
     for table, (wanted, others) in counts.counter.counted(drop_after).items():
         if table in _CATALOGS:
@@ -86,7 +88,7 @@ def fit(
     if schema.has_catalogs:
         same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
         found.remembered = describe_catalogs(fitted, staged, same, scratch)
-    _fit_numbers(fitted, summaries, earlier)
+    _fit_numbers(fitted, summaries, vectors, earlier)
     found.carried |= _unchanged(fitted, earlier) if earlier else {}
     return found
 
@@ -162,19 +164,19 @@ def _counts(ids: pa.DictionaryArray, rows: np.ndarray, lengths: np.ndarray | Non
 
 
 def _fit_numbers(
-    fitted: Transforms, summaries: Mapping[Field, NumberSummary], earlier: Transforms | None
+    fitted: Transforms,
+    summaries: Mapping[Field, NumberSummary],
+    vectors: Mapping[Field, VectorSummary],
+    earlier: Transforms | None,
 ) -> None:
     for name, spec in fitted.schema.features.items():
         then = earlier.schema.features.get(name) if earlier else None
-        same = then and (then.kind, then.transform, then.buckets) == (
-            spec.kind,
-            spec.transform,
-            spec.buckets,
-        )
-        if spec.kind == "number":
-            summary = summaries[fields_of(spec)[0]]
+        same = then and all(getattr(then, key) == getattr(spec, key) for key in _FITTED_BY)
+        if spec.kind in DENSE_KINDS:
+            (read,) = fields_of(spec)
+            seen = vectors[read] if spec.kind == "vector" else summaries[read]
             fitted.scalers[name] = (
-                earlier.scalers[name] if earlier and same else summary.scaler(spec.transform)
+                earlier.scalers[name] if earlier and same else seen.scaler(spec.transform)
             )
         elif spec.kind == "buckets":
             summary = summaries[fields_of(spec)[0]]

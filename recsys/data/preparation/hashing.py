@@ -72,4 +72,4 @@ def hash_values(values: pa.Array) -> np.ndarray:
         return np.diff(sums[offsets_of(list_lengths(values))])
     if pa.types.is_integer(values.type):
         return values.fill_null(0).to_numpy().astype(np.uint64)
-    return np.nan_to_num(floats(values), nan=np.inf).view(np.uint64)
+    return np.nan_to_num(floats(values).astype(np.float64, copy=False), nan=np.inf).view(np.uint64)

@@ -29,6 +29,9 @@ class Origin:
         values, defaults = asdict(located), asdict(DataSettings())
         for join in values["joins"]:
             del join["path"]
+        for feature in values["features"].values():
+            if feature["width"] is None:  # The first release's runs go without the key.
+                del feature["width"]
         changed = {key: json.dumps(values[key]) for key in defaults if values[key] != defaults[key]}
         changed |= {key: _content(listing) for key, listing in files.items()}
         identity = {f"data.{key}": value for key, value in changed.items()}

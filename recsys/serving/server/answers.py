@@ -82,7 +82,7 @@ def _require_flat(field: str, cells: dict[str, Any], served: Served) -> None:
     """A file's reader would take such a cell for the text of an id."""
     for name, cell in cells.items():
         if type(cell) in _NESTED and (column := served.inputs.get(name)):
-            if column.kind not in ("list", "weights"):
+            if column.kind not in ("list", "weights", "vector"):
                 raise UserError(f"{field}.{name}: it must be a single {column.kind}.")
             if isinstance(cell, dict) or not _NESTED.isdisjoint(map(type, cell)):
                 raise UserError(f"{field}.{name}: it must be a flat list.")

@@ -1,6 +1,7 @@
 """The OpenAPI description, with the columns of the models in use and examples that work."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
@@ -19,6 +20,7 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "text": {"type": ["string", "null"]},
     "weights": {"type": ["array", "string", "null"], "items": {"type": "number"}},
     "number": {"type": ["number", "string", "null"]},
+    "vector": {"type": ["array", "string", "null"], "items": {"type": "number"}},
     "time": {"type": ["string", "number", "null"]},
 }
 _EXAMPLES = {
@@ -62,7 +64,12 @@ def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
     else:
         del paths["/recommend"]
     tensors = [
-        {"name": name, "shape": [1], "datatype": FORMS[inputs[name].kind][0], "data": _flat(value)}
+        {
+            "name": name,
+            "shape": [1, width] if (width := inputs[name].width) else [1],
+            "datatype": FORMS[inputs[name].kind][0],
+            "data": _flat(value),
+        }
         for name, value in row.items()
     ]
     for path in list(paths):
@@ -84,7 +91,9 @@ def _columns(inputs: Mapping[str, Input]) -> dict[str, Any]:
 
 
 def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
-    return {name: _EXAMPLES[column.kind] for name, column in inputs.items() if column.required}
+    return {
+        name: [0] * it.width or _EXAMPLES[it.kind] for name, it in inputs.items() if it.required
+    }
 
 
 def _context_of(lineup: Lineup) -> dict[str, Input]:
@@ -97,7 +106,9 @@ def _context_of(lineup: Lineup) -> dict[str, Input]:
         chosen.add(fitted.schema.roles["item"])
     inputs = lineup.scorer.inputs | lineup.model.inputs
     return {
-        name: Input(it.kind, name in needed) for name, it in inputs.items() if name not in chosen
+        name: replace(it, required=name in needed)
+        for name, it in inputs.items()
+        if name not in chosen
     }
 
 

@@ -23,6 +23,7 @@ FORMS = {
     "text": ("BYTES", [-1]),
     "weights": ("FP64", [-1, -1]),
     "number": ("FP64", [-1]),
+    "vector": ("FP64", [-1, -1]),
     "time": ("BYTES", [-1]),
 }
 

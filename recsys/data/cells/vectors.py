@@ -1,0 +1,37 @@
+"""Raw cells as lists of numbers of one length."""
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.cells.chunk import Notation, refuse
+from recsys.data.cells.numbers import numbers
+from recsys.data.cells.respelling import with_separator
+from recsys.data.cells.values import list_lengths, lists, offsets_of
+
+
+def number_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
+    cells = with_separator(cells, column, separator, notation)
+    return lists(cells, separator, notation, lambda items: numbers(items, column, notation))
+
+
+def vectors(
+    cells: pa.Array, column: str, separator: str, width: int, notation: Notation
+) -> pa.Array:
+    """Lists of float32. That of a missing vector, or of one whose numbers all are, is empty."""
+    found = number_lists(cells, column, separator, notation)
+    lengths = list_lengths(found)
+    if (uneven := (lengths != width) & (lengths > 0)).any():
+        refuse(uneven, f"has a length of {lengths[uneven][0]:,}, and its vectors have {width:,}.")
+    values = found.flatten().to_numpy(zero_copy_only=False).astype(np.float32).reshape(-1, width)
+    gaps = np.zeros(len(found), np.int64)
+    gaps[lengths > 0] = np.isnan(values).sum(axis=1)
+    refuse((gaps > 0) & (gaps < width), "is a vector with a missing number.")
+    values = values[gaps[lengths > 0] == 0] if gaps.any() else values
+    return pa.LargeListArray.from_arrays(offsets_of(lengths - gaps), values.ravel())
+
+
+def as_matrix(found: pa.Array, width: int) -> np.ndarray:
+    """What `vectors` gave, as [rows, width] with NaN in the rows that have none."""
+    matrix = np.full((len(found), width), np.nan, np.float32)
+    matrix[list_lengths(found) > 0] = found.flatten().to_numpy().reshape(-1, width)
+    return matrix
