@@ -51,6 +51,15 @@ class Task:
     """Over the training part."""
     label_std: float = 0.5
     """Over the training part."""
+    negatives_kept: float = 1.0
+    """The share of all negative rows that the training part has."""
+
+    @property
+    def base_rate(self) -> float:
+        """The share of positives before any negatives were left out."""
+        if self.negatives_kept == 1:
+            return self.label_mean
+        return self.label_mean / (self.label_mean + (1 - self.label_mean) / self.negatives_kept)
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,7 @@ class Schema:
     """What revision 1 calls a feature or table, where that differs. Configs may use either."""
     sequence: str | None = None
     """The built history whose items come with their own features and times."""
+    negatives_kept: float = 1.0
 
     @property
     def has_catalogs(self) -> bool:
@@ -173,6 +174,7 @@ class Schema:
             stored.get("notation", {}),
             stored.get("former_names", {}),
             stored.get("sequence"),
+            stored.get("negatives_kept", 1.0),
         )
 
 

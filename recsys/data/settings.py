@@ -232,6 +232,8 @@ class DataSettings:
     """`sequences`: a line is a user and then items in time order. Other formats are detected."""
     sequence: str | None = None
     """The built history that a sequence model reads: by default the first, or a new `history`."""
+    negatives_kept: float = 1.0
+    """The share of the negative rows that `path` has kept. Scores are corrected for the rest."""
 
     def __post_init__(self) -> None:
         self._settle_format()
@@ -239,6 +241,7 @@ class DataSettings:
         _require_counts(self, "min_count", "max_ids")
         require(0 <= self.unknown_rate < 1, "unknown_rate", self.unknown_rate, "must be in [0, 1)")
         self._check_labels()
+        self._check_negatives()
         self._check_split()
         self._check_text()
 
@@ -293,6 +296,12 @@ class DataSettings:
             self.tasks()
         except SettingError as error:
             raise SettingError(f"label_{error.key}", error.value, error.problem) from None
+
+    def _check_negatives(self) -> None:
+        kept, kinds = self.negatives_kept, [label.kind for label in self.tasks().values()]
+        require(1e-9 <= kept <= 1, "negatives_kept", kept, "must be above 0 and at most 1")
+        problem = "needs one binary label. Otherwise, undo the sampling with data.weight"
+        require(kept == 1 or kinds in ([], ["binary"]), "negatives_kept", kept, problem)
 
     def _check_split(self) -> None:
         for part in ("valid", "test"):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import Life, live
 
 SHORT = ["device=cpu", "trainer.batch_size=10", "embedding_dim=8", "data=file"]
@@ -21,9 +22,10 @@ def of_sequences(folder, name, *model):
     return Life([*SHORT, *settings], folder / name, folder / "test.txt", None, True)
 
 
-def test_a_row_has_one_score_all_through_a_models_life(tmp_path):
+def test_a_row_has_one_score_all_through_a_models_life(files, tmp_path):
     lives = [
         of_sequences(tmp_path, "towers", "model=two_tower", "model.negatives=4"),
         of_sequences(tmp_path, "sasrec", "model=sasrec", "dense_optimizer.eps=1e-3"),
+        life_of(PLAIN, files, tmp_path / "sampled", "data.negatives_kept=0.25"),
     ]
     live(lives, ranks=2)

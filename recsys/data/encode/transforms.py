@@ -123,7 +123,7 @@ class Transforms:
             numbers=len(self.number_columns),
             tasks=len(self.schema.labels),
             weighted=any(spec.weights for spec in specs.values()),
-            sample_weighted="weight" in self.schema.roles,
+            sample_weighted="weight" in self.schema.roles or self.schema.negatives_kept < 1,
             grouped="group" in self.schema.roles,
             cataloged=self.schema.has_catalogs,
         )

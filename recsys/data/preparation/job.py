@@ -268,6 +268,8 @@ def _check_trainable(schema: Schema, sources: Sources) -> None:
             f"name the column to predict, from: {', '.join(sources.log.names[:50])}. For a log of "
             "interactions with no label, set data.user and data.item",
         )
+    kept = schema.negatives_kept
+    require(kept == 1 or bool(schema.labels), "negatives_kept", kept, "needs data.label")
     if not any(field.kind == "time" for field in schema.fields(labels=True)):
         pattern = schema.reading.time_format
         require(pattern is None, "time_format", pattern, "no column holds times that fit it")

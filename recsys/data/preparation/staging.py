@@ -58,6 +58,8 @@ class Staged:
         for part, source in sources.parts.items():
             parser = parser_for(source, schema, sides, True, set(sources.log.names), released)
             sizes[part] = self._read(part, parser, malformed)
+        self.rows_of_path = sizes["train"]
+        """They come before those of the held-out files."""
         self.hashes = mapped(scratch / _HASHES, np.dtype(np.uint64))
         """Each row's, equal where two rows are."""
         self.parts = np.memmap(scratch / "parts", np.int8, "w+", shape=sum(sizes.values()))

@@ -61,7 +61,13 @@ class RowSummary:
                 raise UserError(f"Every row of the {part} part has weight 0. Check data.weight.")
 
     def notes_on_labels(self) -> list[str]:
-        total = self.rows["train"]
+        total, kept = self.rows["train"], self._fitted.schema.negatives_kept
+        if kept < 1:
+            (task,) = self.features().tasks
+            return [
+                f"data.path has {100 * kept:g}% of the negatives, so {task.label_mean:.2%} "
+                f"positives stand for {100 * task.base_rate:.3g}%. Scores and metrics allow for it."
+            ]
         return [
             f"{moments.count:,} of the {total:,} training rows have a label for {task!r}. "
             "The others count for the other tasks alone."
@@ -117,7 +123,7 @@ class RowSummary:
             for name, spec in schema.id_features.items()
         ]
         tasks = [
-            Task(task, label.kind, label.weight, moments.mean, moments.std)
+            Task(task, label.kind, label.weight, moments.mean, moments.std, schema.negatives_kept)
             for task, label in schema.labels.items()
             for moments in [self._labels["train", task]]
         ]
@@ -144,7 +150,7 @@ class RowSummary:
 
 def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
     summary = RowSummary(fitted)
-    written = 0
+    written = done = 0
     with ExitStack() as stack:
         names = (*PARTS, "values", "weights", *["train-times"] * bool(fitted.schema.sequence))
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
@@ -153,6 +159,12 @@ def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
             if fitted.schema.sequence:
                 times = parsed[fitted.schema.role("time")].to_numpy()
                 files["train-times"].write(times[parts == 0].data)
+            if (kept := fitted.schema.negatives_kept) < 1:
+                # Metrics are those of the whole log. Training shifts its logits instead.
+                of_path = np.arange(done, done + len(parts)) < staged.rows_of_path
+                sampled = of_path & (parts > 0) & (rows.records["labels"][:, 0] == 0)
+                rows.records["weight"][sampled] /= kept
+            done += len(parts)
             rows.records["starts"] += written
             written += len(rows.values)
             files["values"].write(rows.values.data)

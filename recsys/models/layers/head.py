@@ -32,7 +32,7 @@ def prior(task: Task) -> float:
     """The best constant output. Starting there keeps the tables from learning the base rate."""
     if task.kind == "regression":
         return 0.0
-    rate = min(max(task.label_mean, 1e-6), 1 - 1e-6)
+    rate = min(max(task.base_rate, 1e-6), 1 - 1e-6)
     return math.log(rate / (1 - rate))
 
 

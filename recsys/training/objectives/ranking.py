@@ -1,5 +1,6 @@
 """Predicting labels: log loss for a binary task, squared error for a regression."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -33,6 +34,9 @@ class Ranking:
         terms = []
         for place, (task, output) in enumerate(zip(self.tasks, outputs.T, strict=True)):
             label, weights, factor = batch.labels[:, place], batch.weights, task.weight
+            if task.negatives_kept < 1:
+                # The model gives the whole log's odds, and those of these rows are higher.
+                output = output - math.log(task.negatives_kept)
             if batch.labelled:
                 label, weights = label.nan_to_num(), weights * ~label.isnan()
                 factor *= batch.total_weight / (batch.totals_of(place)[1] or 1.0)

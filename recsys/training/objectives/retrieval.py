@@ -17,7 +17,7 @@ from recsys.data.load.candidates import Candidates, LoaderWithCandidates
 from recsys.data.load.dataset import Dataset
 from recsys.data.load.loader import Loader
 from recsys.data.load.windows import WindowLoader, Windows
-from recsys.errors import UserError
+from recsys.errors import UserError, require
 from recsys.inference.evaluation import Evaluation
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
@@ -43,6 +43,9 @@ class Retrieval:
         self.top_k = model.top_k
         if warning := model.ranking_warning(bool(encoder.transforms.latest)):
             comm.warn(warning)
+        kept = encoder.transforms.schema.negatives_kept
+        problem = "corrects probabilities, and this model ranks all items instead. Leave it out"
+        require(kept == 1, "data.negatives_kept", kept, problem)
         kinds = [task.kind for task in model.inputs.features.tasks]
         self.label = kinds.index("binary") if "binary" in kinds else None
         # An item enters a batch in proportion to its count; the constant factor cancels.
