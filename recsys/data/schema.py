@@ -71,11 +71,17 @@ class Schema:
     """What revision 1 calls a feature or table, where that differs. Configs may use either."""
     sequence: str | None = None
     """The built history whose items come with their own features and times."""
+    negatives: int = 0
     negatives_kept: float = 1.0
 
     @property
     def has_catalogs(self) -> bool:
         return "user" in self.roles and "item" in self.roles
+
+    @property
+    def tasks(self) -> dict[str, Label]:
+        """The labels. A log with none gets one from its drawn negatives."""
+        return self.labels or ({"interaction": Label()} if self.negatives else {})
 
     @property
     def id_features(self) -> dict[str, Feature]:
@@ -99,8 +105,12 @@ class Schema:
             return Field("time", column)
         return Field("number" if name == "weight" else "id", column)
 
+    def task_fields(self) -> list[Field]:
+        return [Field("label", str(label.column), label=label) for label in self.tasks.values()]
+
     def label_fields(self) -> list[Field]:
-        return [Field("label", str(label.column), label=label) for label in self.labels.values()]
+        """Those that a file holds."""
+        return self.task_fields() if self.labels else []
 
     def fields(self, labels: bool) -> list[Field]:
         """All that a row is made from; without `labels`, only what scoring needs."""
@@ -174,6 +184,7 @@ class Schema:
             stored.get("notation", {}),
             stored.get("former_names", {}),
             stored.get("sequence"),
+            stored.get("negatives", 0),
             stored.get("negatives_kept", 1.0),
         )
 

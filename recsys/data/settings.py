@@ -232,6 +232,8 @@ class DataSettings:
     """`sequences`: a line is a user and then items in time order. Other formats are detected."""
     sequence: str | None = None
     """The built history that a sequence model reads: by default the first, or a new `history`."""
+    negatives: int = 0
+    """Items drawn as negatives for each positive row, so that a ranker trains on interactions."""
     negatives_kept: float = 1.0
     """The share of the negative rows that `path` has kept. Scores are corrected for the rest."""
 
@@ -302,6 +304,18 @@ class DataSettings:
         require(1e-9 <= kept <= 1, "negatives_kept", kept, "must be above 0 and at most 1")
         problem = "needs one binary label. Otherwise, undo the sampling with data.weight"
         require(kept == 1 or kinds in ([], ["binary"]), "negatives_kept", kept, problem)
+        if count := self.negatives:
+            require(0 < count <= 1000, "negatives", count, "must be from 0 to 1,000")
+            require(
+                kinds in ([], ["binary"]), "negatives", count, "needs no label, or a binary one"
+            )
+            require(
+                None not in (self.user, self.item),
+                "negatives",
+                count,
+                "needs data.user and data.item",
+            )
+            require(kept == 1, "negatives", count, "give this or data.negatives_kept, not both")
 
     def _check_split(self) -> None:
         for part in ("valid", "test"):

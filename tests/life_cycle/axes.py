@@ -29,7 +29,7 @@ AXES = {
     "backend": get_args(BackendName),
     "sharding": get_args(Sharding),
     "feature": get_args(Kind),
-    "label": [*get_args(LabelKind), "several", "some missing", "none"],
+    "label": [*get_args(LabelKind), "several", "some missing", "drawn", "none"],
     "split": get_args(Split),
     "ranks": [1, 2, 3],
 }
@@ -54,6 +54,7 @@ _BY_COLUMN = ("column_wise", "table_column_wise", "grid")
 _FBGEMM_ON_A_CPU = ("sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagrad")
 
 REFUSED = [
+    ("label", ["drawn"], "model", [m for m in MODELS if MODELS[m].trained_on != "labels"]),
     ("label", ["none"], "model", [m for m in MODELS if MODELS[m].trained_on == "labels"]),
     (
         "label",
@@ -86,6 +87,7 @@ _LABELS = {
     "regression": ["data.label=spent", "data.label_kind=regression"],
     "several": ["data.labels={clicked:{kind:binary},spent:{kind:regression}}"],
     "some missing": ["data.labels={clicked:{kind:binary},stayed:{kind:regression}}"],
+    "drawn": ["data.negatives=2"],
     "none": [],
 }
 _SEQUENCE = [

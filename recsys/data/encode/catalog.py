@@ -10,9 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import CHUNK_ROWS
-from recsys.data.cells.values import offsets_of, ranges
 from recsys.data.encode.describing import described, with_past
-from recsys.data.encode.interactions import Events
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.transforms import Transforms
 
@@ -64,8 +62,5 @@ class Catalog:
 
     def items_met(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By position: `users[i]` met `items[offsets[i] : offsets[i + 1]]`, each listed once."""
-        log = self.transforms.events
-        assert log is not None
-        starts = log.offsets[users]
-        lengths = log.offsets[users + 1] - starts
-        return Events(offsets_of(lengths), log.events[ranges(starts, lengths)]).distinct_items()
+        assert self.transforms.events is not None
+        return self.transforms.events.items_met(users)

@@ -15,9 +15,11 @@ import pyarrow as pa
 from recsys.data.cells.chunk import Malformed, Notation, find_column
 from recsys.data.encode.catalog import Catalog
 from recsys.data.encode.describing import with_past
+from recsys.data.encode.fields import Parsed
 from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.mapped_files import MappedFiles
+from recsys.data.encode.negatives import DrawnNegatives
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.scaling import Scaler, VectorScaler
@@ -76,7 +78,8 @@ class Encoder:
     ) -> Iterator[Encoded]:
         """Encode a path, folder, glob or data frame: every row, in order, a piece at a time.
 
-        `labels` also reads labels, weights and groups. `keep` names raw columns to carry along.
+        `labels` also reads labels, weights and groups, and adds the rows of `data.negatives`.
+        `keep` names raw columns to carry along.
         What a row gives for a built history or a side table's column replaces what is stored.
         """
         self.files.verify_all()
@@ -106,13 +109,21 @@ class Encoder:
             )
         columns = list(dict.fromkeys([*parser.columns, *keep]))
         optional = parser.optional - {*keep, *(it.column for it in anonymous)}
+        negatives = DrawnNegatives(self.transforms, "test") if labels and schema.negatives else None
         for chunk in opened.chunks(columns, Malformed(), optional=optional, trial=parser.convert):
-            parsed = parser.parse(chunk, Malformed())[0]
-            rows, unseen = self.transforms.encode(parsed)
-            rows = with_past(self.transforms, rows, parsed) if len(rows) else rows
-            yield Encoded(rows, chunk.table.select(list(dict.fromkeys(keep))), unseen)
+            parsed, kept = parser.parse(chunk, Malformed())[0], list(dict.fromkeys(keep))
+            if negatives is None:
+                yield self._encoded(parsed, chunk.table.select(kept))
+            else:
+                for both, sources in negatives.added_to(parsed):
+                    yield self._encoded(both, chunk.table.select(kept).take(sources))
         for warning in opened.warnings:
             warn(warning)
+
+    def _encoded(self, parsed: Parsed, kept: pa.Table) -> Encoded:
+        rows, unseen = self.transforms.encode(parsed)
+        rows = with_past(self.transforms, rows, parsed) if len(rows) else rows
+        return Encoded(rows, kept, unseen)
 
     def open(self, files: Listing, columns: list[str]) -> Source:
         """Files that should hold these columns, to be read as the training files were."""

@@ -42,6 +42,12 @@ class Events:
         pairs = np.unique(owners << 32 | self.events["item"])
         return offsets_of(np.bincount(pairs >> 32, minlength=users)), pairs.astype(np.int32)
 
+    def items_met(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`distinct_items`, of these users alone."""
+        starts = self.offsets[users]
+        lengths = self.offsets[users + 1] - starts
+        return Events(offsets_of(lengths), self.events[ranges(starts, lengths)]).distinct_items()
+
     def end_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Where each user's events that are strictly before a time end."""
         low, high = self.offsets[np.maximum(users, 0)], self.offsets[users + 1]

@@ -121,7 +121,7 @@ class Transforms:
             keys=list(specs),
             is_bag=[spec.kind in BAG_KINDS for spec in specs.values()],
             numbers=len(self.number_columns),
-            tasks=len(self.schema.labels),
+            tasks=len(self.schema.tasks),
             weighted=any(spec.weights for spec in specs.values()),
             sample_weighted="weight" in self.schema.roles or self.schema.negatives_kept < 1,
             grouped="group" in self.schema.roles,
@@ -200,7 +200,7 @@ class Transforms:
         fields = {role: schema.role(role) for role in ([only] if only else schema.roles)}
         given = {role: parsed[field] for role, field in fields.items() if field in parsed}
         records["weight"] = floats(given["weight"]) if "weight" in given else 1
-        for task, label in enumerate(schema.label_fields()):
+        for task, label in enumerate(schema.task_fields()):
             if label in parsed:
                 records["labels"][:, task] = floats(parsed[label])
         if "group" in given:

@@ -98,6 +98,7 @@ def resolve(
         names.revision,
         former_names=names.former(),
         sequence=settings.sequence and names.of(settings.sequence),
+        negatives=settings.negatives,
         negatives_kept=settings.negatives_kept,
     )
     schema = replace(schema, notation=settle_notation(schema, surveys, earlier, settings.padding))

@@ -244,7 +244,7 @@ class _Job:
         if self._origin.located.split == "leave_one_out":
             notes += notes_on_held_out(encoder.transforms)
         manifest = {
-            "rows": staged.rows,
+            "rows": {part: summary.rows[part] for part in staged.rows},
             "identity": self._identity,
             "facts": facts,
             "description": describe(

@@ -1,11 +1,14 @@
 """Encoding the staged log into the files that the loader maps."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
+from recsys.data.encode.fields import Parsed
+from recsys.data.encode.negatives import DrawnNegatives, columns_of_the_item
 from recsys.data.encode.scaling import Moments
 from recsys.data.encode.transforms import Transforms
 from recsys.data.prefetch import ahead
@@ -23,7 +26,7 @@ class RowSummary:
         self._fitted = fitted
         specs = fitted.schema.id_features
         self._bags = [name for name, spec in specs.items() if spec.kind in BAG_KINDS]
-        self._labels = {(part, task): Moments() for part in PARTS for task in fitted.schema.labels}
+        self._labels = {(part, task): Moments() for part in PARTS for task in fitted.schema.tasks}
         self._weights = dict.fromkeys(PARTS, 0.0)
         self._ids: Counter[str] = Counter()
         self._longest: Counter[str] = Counter()
@@ -32,7 +35,7 @@ class RowSummary:
     def add(self, part: str, records: np.ndarray) -> None:
         self.rows[part] += len(records)
         self._weights[part] += float(records["weight"].sum())
-        for task, labels in zip(self._fitted.schema.labels, records["labels"].T, strict=True):
+        for task, labels in zip(self._fitted.schema.tasks, records["labels"].T, strict=True):
             self._labels[part, task].add(labels[~np.isnan(labels)].astype(np.float64))
         for name, lengths in zip(self._bags, records["lengths"].T, strict=True):
             self._ids[name] += int(lengths.sum()) if part == "train" else 0
@@ -40,11 +43,16 @@ class RowSummary:
 
     def check(self) -> None:
         for (part, task), moments in self._labels.items():
-            label = self._fitted.schema.labels[task]
+            label = self._fitted.schema.tasks[task]
             if part == "train" and not moments.count:
                 raise UserError(f"No row of the train part has a label in column {label.column!r}.")
             if not moments.count or moments.squares > 1e-9 * moments.mean**2:
                 continue
+            if self._fitted.schema.negatives and moments.mean:
+                raise UserError(
+                    f"data.negatives: every user of the {part} part has met every item, so there "
+                    "is none to draw."
+                )
             some = "labelled " * (moments.count < self.rows[part])
             start = f"All {moments.count:,} {some}rows of the {part} part have"
             if label.kind == "binary" and part != "test":
@@ -62,6 +70,13 @@ class RowSummary:
 
     def notes_on_labels(self) -> list[str]:
         total, kept = self.rows["train"], self._fitted.schema.negatives_kept
+        if count := self._fitted.schema.negatives:
+            sizes = ", ".join(f"{self.rows[part]:,} {part}" for part in PARTS if self.rows[part])
+            columns = ", ".join(columns_of_the_item(self._fitted)) or "no other column"
+            return [
+                f"With {count} drawn for each positive, there are {sizes} rows.",
+                f"A drawn item brings what is joined on it, and of the log: {columns}.",
+            ]
         if kept < 1:
             (task,) = self.features().tasks
             return [
@@ -78,7 +93,7 @@ class RowSummary:
     def warnings(self) -> list[str]:
         return [
             f"all rows of the test part have the same label {task!r}, so it has no AUC."
-            for task, label in self._fitted.schema.labels.items()
+            for task, label in self._fitted.schema.tasks.items()
             for moments in [self._labels["test", task]]
             if label.kind == "binary" and moments.count and moments.mean in (0, 1)
         ]
@@ -90,7 +105,7 @@ class RowSummary:
         for place, name in enumerate(schema.id_features):
             table = schema.table_of(name)
             # In an interaction log the item is the label, which must stay as it is.
-            if table in vocabularies and (schema.labels or name != schema.feature_of("item")):
+            if table in vocabularies and (schema.tasks or name != schema.feature_of("item")):
                 sharing = [
                     other
                     for other, spec in schema.id_features.items()
@@ -124,7 +139,7 @@ class RowSummary:
         ]
         tasks = [
             Task(task, label.kind, label.weight, moments.mean, moments.std, schema.negatives_kept)
-            for task, label in schema.labels.items()
+            for task, label in schema.tasks.items()
             for moments in [self._labels["train", task]]
         ]
         described = [schema.describes(spec) for _, spec in fitted.number_columns]
@@ -155,6 +170,7 @@ def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
         names = (*PARTS, "values", "weights", *["train-times"] * bool(fitted.schema.sequence))
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
         chunks = staged.chunks("encoding", last_time=True)
+        chunks = _with_negatives(fitted, chunks) if fitted.schema.negatives else chunks
         for rows, parsed, parts in ahead((fitted.encode(it)[0], it, parts) for it, parts in chunks):
             if fitted.schema.sequence:
                 times = parsed[fitted.schema.role("time")].to_numpy()
@@ -174,3 +190,15 @@ def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
                 files[part].write(records.view(np.uint8).data)
                 summary.add(part, records)
     return summary
+
+
+def _with_negatives(
+    fitted: Transforms, chunks: Iterable[tuple[Parsed, np.ndarray]]
+) -> Iterator[tuple[Parsed, np.ndarray]]:
+    drawers = [DrawnNegatives(fitted, part) for part in PARTS]
+    for parsed, parts in chunks:
+        for place, negatives in enumerate(drawers):
+            rows = np.flatnonzero(parts == place)
+            own = {field: values.take(rows) for field, values in parsed.items()}
+            for both, sources in negatives.added_to(own):
+                yield both, np.full(len(sources), place)

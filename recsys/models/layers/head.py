@@ -12,8 +12,9 @@ from recsys.features import Features, Task
 def require_tasks(features: Features) -> tuple[Task, ...]:
     if not features.tasks:
         raise UserError(
-            "This model learns from a label, and the data has none. Set data.label, or use "
-            "model=two_tower, which learns from the interactions alone."
+            "This model learns from a label, and the data has none. Set data.label, or draw "
+            "negatives with data.negatives=4, or use model=two_tower, which learns from the "
+            "interactions alone."
         )
     return features.tasks
 

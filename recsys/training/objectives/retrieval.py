@@ -43,6 +43,9 @@ class Retrieval:
         self.top_k = model.top_k
         if warning := model.ranking_warning(bool(encoder.transforms.latest)):
             comm.warn(warning)
+        drawn = encoder.transforms.schema.negatives
+        problem = "is for models that predict labels. This one draws its own: use model.negatives"
+        require(not drawn, "data.negatives", drawn, problem)
         kept = encoder.transforms.schema.negatives_kept
         problem = "corrects probabilities, and this model ranks all items instead. Leave it out"
         require(kept == 1, "data.negatives_kept", kept, problem)

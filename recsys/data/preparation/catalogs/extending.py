@@ -33,7 +33,7 @@ _VALID, _TEST = PARTS.index("valid"), PARTS.index("test")
 def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[Encoder]:
     """Its catalogs and events hold the file's too. What it has already is not added again.
 
-    Latest values are worked out only for one who `ranks_items`: those from before the test part.
+    Latest values are worked out only to rank or draw items: those from before the test part.
     """
     stored = encoder.transforms
     if not stored.schema.built_histories:
@@ -41,7 +41,7 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[
             "--extend-histories: this model has no history that is built from the log, so there "
             "is nothing to extend. Leave the option out."
         )
-    described = ranks_items and bool(stored.latest)
+    described = (ranks_items or stored.schema.negatives > 0) and bool(stored.latest)
     with tempfile.TemporaryDirectory(prefix="recsys-histories-") as folder:
         scratch = Path(folder)
         log = _read(encoder, file, stored.schema.log_fields() if described else [], scratch)
