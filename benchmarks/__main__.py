@@ -6,9 +6,11 @@ import sys
 
 ON_A_DEVICE = (
     ["kernel", "--rule", "rowwise_adagrad", "adam"],
+    ["own_rules"],
     ["ensemble"],
     ["training"],
     ["startup"],
+    ["first_weights"],
     ["disk"],
     ["checkpoint"],
 )

@@ -26,21 +26,26 @@ from tests.pretend_cuda.waits import counting_waits
 pytestmark = pytest.mark.simulated
 
 ENSEMBLE = optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=3)
+ALL_ROWS = optim.Adam(eps=0.1, weight_decay=0.1, weight_decay_mode="l2", reach="all")
 HOST, DISK = Placement("host", "host"), Placement("disk", "disk")
 # Backend, options, and the waits of a step beside that for the loss.
 CASES = {
     "fbgemm": ("fbgemm", {}, 0),
     "fbgemm-ensemble": ("fbgemm", {"optimizer": ENSEMBLE}, 0),
+    "fbgemm-all": ("fbgemm", {"optimizer": optim.RowwiseAdagrad(reach="all")}, 0),
     "fbgemm-ema_on_host": (
         "fbgemm",
         {"optimizer": ENSEMBLE, "placement": Placement(states={"ema": "host"})},
         1,
     ),
     "triton": ("triton", {"optimizer": optim.Adam(eps=0.1)}, 0),
+    "triton-all": ("triton", {"optimizer": ALL_ROWS}, 0),
     "triton-frozen": ("triton", {"frozen": True}, 0),
     "triton-ensemble": ("triton", {"optimizer": ENSEMBLE}, 0),
     "triton-host": ("triton", {"optimizer": ENSEMBLE, "placement": HOST}, 0),
     "adam": ("portable", {"optimizer": optim.Adam(eps=0.1)}, 0),
+    "all_rows": ("portable", {"optimizer": ALL_ROWS}, 0),
+    "all_rows_on_host": ("portable", {"optimizer": ALL_ROWS, "placement": HOST}, 1),
     "frozen": ("portable", {"frozen": True}, 0),
     "ensemble": ("portable", {"optimizer": ENSEMBLE}, 0),
     "one_state_on_host": (
@@ -120,6 +125,23 @@ def test_results_are_right_and_waits_do_not_grow_with_the_tables(case, tmp_path)
         assert with_no_loss_read <= 2
         # Measuring reads the rows before and after, and waits each time if they are on the host.
         assert logged == expected + 2 * (expected or case == "triton-host")
+
+
+def _with_no_ids(case, folder):
+    lookup = _build(case, 5, folder)
+    train(lookup, 1)
+    lengths = torch.zeros(lookup.backends[0].first_features[-1], 3, dtype=torch.long).cuda()
+    bags = Bags.from_lengths(torch.zeros(0, dtype=torch.long).cuda(), lengths)
+    with counting_waits() as waits:
+        loss = lookup(bags).sum()
+        loss.item()
+        loss.backward()
+    return waits.total()
+
+
+@pytest.mark.parametrize("case", ["adam", "triton"])
+def test_a_rank_that_gets_no_ids_waits_only_for_the_loss(case, tmp_path):
+    assert on_gpu(_with_no_ids, case, tmp_path) == 1
 
 
 def _rates_of_their_own(placement):

@@ -14,6 +14,7 @@ import pyarrow.parquet
 from recsys.config import options
 from recsys.data.settings import Kind, LabelKind, Split
 from recsys.embedding.options import BackendName, Sharding
+from recsys.optim.moments import MomentRule
 from tests.life_cycle import own
 from tests.life_cycle.stages import Life
 from tests.oracle import RULES, group_classes
@@ -22,6 +23,7 @@ WIDTH = 8
 AXES = {
     "model": options("model"),
     "optimizer": options("optimizer"),
+    "reach": ["touched", "all"],
     "frozen": ["none", "one", "all"],
     "init": ["null", *options("init")],
     "dtype": options("dtype"),
@@ -31,11 +33,14 @@ AXES = {
     "feature": get_args(Kind),
     "label": [*get_args(LabelKind), "several", "some missing", "drawn", "none"],
     "split": get_args(Split),
+    "schedule": options("schedule"),
+    "dense_init": ["default", "xavier_normal"],
     "ranks": [1, 2, 3],
 }
 PLAIN = {
     "model": "dcn_v2",
     "optimizer": "adagrad",
+    "reach": "touched",
     "frozen": "none",
     "init": "null",
     "dtype": "fp32",
@@ -45,6 +50,8 @@ PLAIN = {
     "feature": "id",
     "label": "binary",
     "split": "random",
+    "schedule": "constant",
+    "dense_init": "default",
     "ranks": 2,
 }
 MODELS = group_classes("model") | {"custom": own.Ranker}
@@ -68,6 +75,7 @@ REFUSED = [
     ("backend", ["fbgemm"], "dtype", ["bf16"]),
     ("backend", ["fbgemm"], "placement", ["disk", "disk_state"]),
     ("backend", ["fbgemm"], "model", ["logistic_regression"]),
+    ("dense_init", ["xavier_normal"], "model", ["logistic_regression", "fm"]),
 ]
 
 _FEATURES = {
@@ -103,6 +111,8 @@ _NEEDS = {
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.
     ("optimizer", "ensemble_rowwise_adagrad"): ["optimizer.step_ema=1", "optimizer.step_swap=2"],
+    ("schedule", "step"): ["schedule.every=2"],
+    ("schedule", "warmup"): ["schedule.warmup_steps=4"],
     # Ids that start alike tie, and rounding would decide the AUC. A number tells the rows apart.
     ("init", "constant"): ["init.value=0.1", "data.features.level={kind:number,column:price}"],
 }
@@ -152,6 +162,8 @@ def life_of(case, files, folder, *more, own_class=None):
 def settings_of(case, folder):
     linear_only = case["model"] == "logistic_regression"
     user, item = (name + "_linear" * linear_only for name in ("user", "item"))
+    if getattr(MODELS[case["model"]], "reads_sequence", False):
+        user = "mood"  # The user has no table there.
     settings = [
         *("data=file", f"data.path={folder}/log.csv", f"data.test_path={folder}/test.csv"),
         *("data.user=user", "data.item=item", "data.time=time", "data.infer=false"),
@@ -163,12 +175,15 @@ def settings_of(case, folder):
         "dense_optimizer.eps=1e-3",
         *[f"embedding_dim={WIDTH}"] * (not linear_only),
         *(f"{key}={case[key]}" for key in ("model", "optimizer", "dtype", "placement")),
-        *(f"{key}={case[key]}" for key in ("backend", "sharding")),
+        *(f"{key}={case[key]}" for key in ("backend", "sharding", "schedule", "dense_init")),
+        f"optimizer.reach={case['reach']}",
         *(setting for pair in case.items() for setting in _NEEDS.get(pair, [])),
         *{"none": [], "one": [f"tables.{user}.frozen=true"], "all": ["tables.*.frozen=true"]}[
             case["frozen"]
         ],
     ]
+    if case["reach"] == "all" and issubclass(_RULES[case["optimizer"]], MomentRule):
+        settings += ["optimizer.weight_decay=0.1", "optimizer.weight_decay_mode=l2"]
     if case["backend"] == "fbgemm" and case["model"] in _FIRST_ORDER:
         settings.append("tables.*_linear.backend=auto")  # FBGEMM has no tables of width 1.
     if case["init"] != "pretrained":
