@@ -30,6 +30,20 @@ def test_the_loss_and_its_gradients_are_those_of_cross_entropy():
     torch.testing.assert_close(*(torch.autograd.grad(it, (users, items)) for it in (found, wanted)))
 
 
+def test_autocast_rounds_only_the_products():
+    torch.manual_seed(0)
+    users, items = (torch.randn(n, 8).requires_grad_() for n in (100, 300))
+    choices = Choices(-torch.rand(300), torch.randint(300, (100,)), torch.rand(100), 100)
+    exact = softmax_loss(users, items, choices)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = softmax_loss(users, items, choices)
+    assert rounded.dtype == torch.float32 and 0 < abs(rounded / exact - 1) < 2e-3
+    for one, two in zip(
+        *(torch.autograd.grad(it, (users, items)) for it in (exact, rounded)), strict=True
+    ):
+        assert (one - two).norm() < 0.02 * one.norm()
+
+
 def test_log_q_is_the_chance_to_be_a_candidate(tmp_path):
     rng = np.random.default_rng(0)
     log = {"user": range(400), "item": rng.zipf(1.5, 400) % 20, "t": range(400)}
