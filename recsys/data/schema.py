@@ -7,11 +7,15 @@ from typing import Any, Literal, NamedTuple
 
 from recsys.data.settings import Feature, Label, Reading
 
-BAG_KINDS = ("list", "history")
+BAG_KINDS = ("list", "text", "history")
+DENSE_KINDS = ("number", "vector")
 CATALOGS = ("user", "item")
 REVISION = 2
 """Of the rules by which cells are read and features named. A schema keeps the one it began with."""
 
+FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "label"]
+LIST_FIELDS = ("list", "text", "weights", "vector")
+"""The kinds of field that are parsed as lists."""
 Aspect = Literal["mark", "order", "time", "ids", "lists", "padding", "key"]
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 
@@ -19,7 +23,7 @@ _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 class Field(NamedTuple):
     """One way of reading one column."""
 
-    kind: Literal["id", "list", "weights", "number", "time", "label"]
+    kind: FieldKind
     column: str
     separator: str = ""
     label: Label | None = None
@@ -27,6 +31,8 @@ class Field(NamedTuple):
     """For weights: the column of their ids."""
     spelled_as: str = ""
     """For a list: another column, whose notation of ids its items follow."""
+    width: int = 0
+    """Of a vector."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +71,21 @@ class Schema:
     """What revision 1 calls a feature or table, where that differs. Configs may use either."""
     sequence: str | None = None
     """The built history whose items come with their own features and times."""
+    negatives: int = 0
+    negatives_kept: float = 1.0
 
     @property
     def has_catalogs(self) -> bool:
         return "user" in self.roles and "item" in self.roles
 
     @property
+    def tasks(self) -> dict[str, Label]:
+        """The labels. A log with none gets one from its drawn negatives."""
+        return self.labels or ({"interaction": Label()} if self.negatives else {})
+
+    @property
     def id_features(self) -> dict[str, Feature]:
-        return {name: spec for name, spec in self.features.items() if spec.kind != "number"}
+        return {name: it for name, it in self.features.items() if it.kind not in DENSE_KINDS}
 
     @property
     def built_histories(self) -> dict[str, Feature]:
@@ -92,8 +105,12 @@ class Schema:
             return Field("time", column)
         return Field("number" if name == "weight" else "id", column)
 
+    def task_fields(self) -> list[Field]:
+        return [Field("label", str(label.column), label=label) for label in self.tasks.values()]
+
     def label_fields(self) -> list[Field]:
-        return [Field("label", str(label.column), label=label) for label in self.labels.values()]
+        """Those that a file holds."""
+        return self.task_fields() if self.labels else []
 
     def fields(self, labels: bool) -> list[Field]:
         """All that a row is made from; without `labels`, only what scoring needs."""
@@ -167,6 +184,8 @@ class Schema:
             stored.get("notation", {}),
             stored.get("former_names", {}),
             stored.get("sequence"),
+            stored.get("negatives", 0),
+            stored.get("negatives_kept", 1.0),
         )
 
 
@@ -207,6 +226,10 @@ def is_built(spec: Feature) -> bool:
 def fields_of(spec: Feature) -> list[Field]:
     if spec.column is None:
         return [Field("id", column) for column in spec.columns]
+    if spec.kind == "text":
+        return [Field("text", spec.column)]
+    if spec.kind == "vector":
+        return [Field("vector", spec.column, spec.separator or "|", width=spec.width or 0)]
     if spec.kind in BAG_KINDS:
         separator = spec.separator or "|"
         fields = [Field("list", spec.column, separator)]

@@ -31,7 +31,7 @@ AXES = {
     "backend": get_args(BackendName),
     "sharding": get_args(Sharding),
     "feature": get_args(Kind),
-    "label": [*get_args(LabelKind), "several", "some missing", "none"],
+    "label": [*get_args(LabelKind), "several", "some missing", "drawn", "none"],
     "split": get_args(Split),
     "schedule": options("schedule"),
     "dense_init": ["default", "xavier_normal"],
@@ -61,6 +61,7 @@ _BY_COLUMN = ("column_wise", "table_column_wise", "grid")
 _FBGEMM_ON_A_CPU = ("sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagrad")
 
 REFUSED = [
+    ("label", ["drawn"], "model", [m for m in MODELS if MODELS[m].trained_on != "labels"]),
     ("label", ["none"], "model", [m for m in MODELS if MODELS[m].trained_on == "labels"]),
     (
         "label",
@@ -80,7 +81,9 @@ REFUSED = [
 _FEATURES = {
     "id": "{kind:id,column:city,hash_rows:7}",
     "list": "{kind:list,column:tags,weights:tag_weights}",
+    "text": "{kind:text,column:query}",
     "number": "{kind:number,column:price}",
+    "vector": "{kind:vector,column:look}",
     "buckets": "{kind:buckets,column:price,buckets:4}",
     "hour": "{kind:hour,column:time}",
     "weekday": "{kind:weekday,column:time}",
@@ -92,6 +95,7 @@ _LABELS = {
     "regression": ["data.label=spent", "data.label_kind=regression"],
     "several": ["data.labels={clicked:{kind:binary},spent:{kind:regression}}"],
     "some missing": ["data.labels={clicked:{kind:binary},stayed:{kind:regression}}"],
+    "drawn": ["data.negatives=2"],
     "none": [],
 }
 _SEQUENCE = [
@@ -137,6 +141,8 @@ def write_files(folder):
             "clicked": (item % 2) ^ (rng.random(rows) < 0.2),
             "spent": (5 * item + rng.normal(size=rows)).round(2),
         }
+        columns["query"] = [f"Café {', '.join(its)}?" if len(its) else "" for its in tags]
+        columns["look"] = [f"[{i / 7:.3f}, {i % 3}, -1e-2]" if i else "" for i in item]
         columns["stayed"] = pa.array(columns["spent"], mask=columns["clicked"] == 0)
         pyarrow.csv.write_csv(pa.table(columns), folder / name)
 

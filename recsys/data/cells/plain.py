@@ -18,6 +18,7 @@ from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation
 from recsys.data.cells.numbers import LARGEST, missing_codes
 from recsys.data.cells.times import UNITS, counted_times
 from recsys.data.cells.values import BOOLEANS
+from recsys.data.cells.words import ascii_words
 
 _NONE = type(None)
 # In cells that each stand between two NULs.
@@ -85,6 +86,16 @@ class PlainCells:
         ends = pairwise(accumulate(lengths, initial=0))
         return [None if c is None else items[a:b] for c, (a, b) in zip(cells, ends, strict=True)]
 
+    def texts(self, cells: Sequence[Any]) -> list[list[str] | None] | None:
+        """Each cell's words. A missing cell stays None."""
+        if not set(map(type, cells)) <= {str, _NONE}:
+            return None
+        for cell in filter(None, cells):
+            usual = cell.isascii() and cell.isprintable() and len(cell) <= MAX_LIST_LENGTH
+            if not usual or cell.isspace() or cell.strip() in self._missing:
+                return None
+        return [ascii_words(cell) if cell else None for cell in cells]
+
     def numbers(self, cells: Sequence[Any]) -> list[float] | None:
         """NaN where missing."""
         kinds = set(map(type, cells))
@@ -99,6 +110,23 @@ class PlainCells:
             return None
         found = [self.numbers(cell) for cell in cells]
         return None if any(it is None or math.isnan(sum(it)) for it in found) else found
+
+    def vectors(self, cells: Sequence[Any], width: int) -> list[list[float] | None] | None:
+        """A missing cell stays None."""
+        given = [cell for cell in cells if cell is not None]
+        if not all(type(cell) is list and len(cell) == width for cell in given):
+            return None
+        if not set(map(type, chain.from_iterable(given))) <= {int, float}:
+            return None
+        try:
+            values = np.array(given, np.float64)
+        except OverflowError:
+            return None
+        usable = (np.abs(values) <= LARGEST).all()
+        if not usable or (self._codes and np.isin(values, list(self._codes)).any()):
+            return None
+        found = iter(values.astype(np.float32).tolist())
+        return [None if cell is None else next(found) for cell in cells]
 
     def times(self, cells: Sequence[Any]) -> list[int | None] | None:
         if self._notation.reading.time_format not in (None, *UNITS):

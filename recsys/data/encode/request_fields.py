@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,12 +17,12 @@ from recsys.data.cells.plain import PlainCells
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert, is_given
 from recsys.data.read.source import Source
-from recsys.data.schema import CATALOGS, Field, fields_of
+from recsys.data.schema import CATALOGS, LIST_FIELDS, Field, FieldKind, fields_of
 from recsys.errors import UserError, suggest
 
 Values = dict[Field, list[Any]]
 """Ids as strings, numbers as floats, times as microseconds or None, and lists or None."""
-MISSING = {"id": "", "number": math.nan, "time": None, "list": None, "weights": None}
+MISSING = {"id": "", "number": math.nan, "time": None, **dict.fromkeys(LIST_FIELDS)}
 CONTEXT = "The context"
 
 
@@ -30,8 +30,10 @@ CONTEXT = "The context"
 class Input:
     """A column that a request can give."""
 
-    kind: Literal["id", "list", "weights", "number", "time", "label"]
+    kind: FieldKind
     required: bool
+    width: int = 0
+    """Of a vector."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ class RequestParser:
         required = (featured | keys) - self._stored - {*schema.sparse_columns}
         self.inputs: dict[str, Input] = {}
         for field in self.fields:
-            self.inputs.setdefault(field.column, Input(field.kind, field.column in required))
+            column = Input(field.kind, field.column in required, field.width)
+            self.inputs.setdefault(field.column, column)
         self._required = [field for field in self.fields if field.column in required]
         needs_time = "time" in schema.roles and not schema.optional_time()
         self._time = schema.role("time") if needs_time else None
@@ -186,6 +189,10 @@ class RequestParser:
         plain = self._plain[field]
         if field.kind == "list":
             return plain.id_lists(column, field.separator)
+        if field.kind == "text":
+            return plain.texts(column)
+        if field.kind == "vector":
+            return plain.vectors(column, field.width)
         if field.kind == "weights":
             return plain.weights(column)
         return {"id": plain.ids, "number": plain.numbers, "time": plain.times}[field.kind](column)
@@ -206,7 +213,7 @@ class RequestParser:
             raise UserError(error.message(chunk)) from None
         except (TypeError, ValueError, RecursionError, pa.ArrowException) as error:
             raise UserError(f"Column {field.column!r} can't be read: {error}") from None
-        if field.kind not in ("list", "weights"):
+        if field.kind not in LIST_FIELDS:
             return [MISSING[field.kind] if value is None else value for value in found]
         given = is_given(chunk.column(field.column), chunk.notation)
         return [value if here else None for value, here in zip(found, given, strict=True)]

@@ -12,8 +12,9 @@ from recsys.features import Features, Task
 def require_tasks(features: Features) -> tuple[Task, ...]:
     if not features.tasks:
         raise UserError(
-            "This model learns from a label, and the data has none. Set data.label, or use "
-            "model=two_tower, which learns from the interactions alone."
+            "This model learns from a label, and the data has none. Set data.label, or draw "
+            "negatives with data.negatives=4, or use model=two_tower, which learns from the "
+            "interactions alone."
         )
     return features.tasks
 
@@ -33,7 +34,7 @@ def prior(task: Task) -> float:
     """The best constant output. Starting there keeps the tables from learning the base rate."""
     if task.kind == "regression":
         return 0.0
-    rate = min(max(task.label_mean, 1e-6), 1 - 1e-6)
+    rate = min(max(task.base_rate, 1e-6), 1 - 1e-6)
     return math.log(rate / (1 - rate))
 
 

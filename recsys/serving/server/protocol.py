@@ -20,8 +20,10 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 FORMS = {
     "id": ("BYTES", [-1]),
     "list": ("BYTES", [-1, -1]),
+    "text": ("BYTES", [-1]),
     "weights": ("FP64", [-1, -1]),
     "number": ("FP64", [-1]),
+    "vector": ("FP64", [-1, -1]),
     "time": ("BYTES", [-1]),
 }
 
