@@ -1,4 +1,4 @@
-"""The results tables of docs/models.md: each row trained with several seeds on public data.
+"""The results tables of the docs: each row trained with several seeds on public data.
 
 Set RECSYS_DATA_DIR to the folder that holds the data sets.
 """
@@ -29,6 +29,7 @@ TABLES: dict[str, list[str]] = {
         "experiment=adult",
         "experiment=movielens_retrieval",
     ],
+    "next_item": ["experiment=amazon_toys", "experiment=amazon_toys model=hstu"],
     "tasks": [
         "experiment=census_income",
         "experiment=census_income data.labels.never_married=null",
@@ -62,7 +63,7 @@ def summary_of(arguments: str, seed: int, runs: Path) -> dict[str, Any]:
 
 def figures_of(summaries: list[dict[str, Any]]) -> dict[str, list[float]]:
     """Each seed's value of the figures that the tables show."""
-    shown = re.compile(r"(.*/)?auc|logloss|recall@20|ndcg@20")
+    shown = re.compile(r"(.*/)?auc|logloss|(recall|ndcg)@[12]0")
     return {
         f"{part} {name}": [summary[part][name] for summary in summaries]
         for part in ("valid", "test")

@@ -33,4 +33,7 @@ def test_a_row_has_one_score_all_through_a_recipes_life(recipe, tmp_path):
     if isinstance(compose(settings).data, DescribedData):
         settings += _IN_PLACE_OF_DESCRIPTIONS
     rows = first_rows(Path(compose(settings).data.located().path), tmp_path)
+    if compose(settings).data.format == "sequences":
+        # Each of a life's evaluations would rank the whole catalog for 20,000 users.
+        settings += [f"data.path={rows}", "trainer.batch_size=128"]
     live([Life(settings, tmp_path, rows)], ranks=2)
