@@ -80,6 +80,8 @@ class Settings:
     """The tables' default width."""
     optimizer: Rule
     """The tables' update rule."""
+    decay_rows: int | None = None
+    """Multiply the tables' `weight_decay` by this over the rows of the training part."""
     init: Init | None = None
     """The tables' first values; null leaves the choice to the model."""
     placement: Placement = field(default_factory=Placement)
@@ -128,6 +130,8 @@ class Settings:
             )
             cuts = self.schedule.patience < self.trainer.patience
             require(cuts, "schedule.patience", self.schedule.patience, problem)
+        if (rows := self.decay_rows) is not None:
+            require(rows >= 1, "decay_rows", rows, "must be at least 1, or null.")
         require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
         for key, path in (("run_dir", self.run_dir), ("init_from", self.init_from)):
             require_local(key, path or Path())

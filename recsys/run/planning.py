@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -35,13 +35,12 @@ def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None)
     cluster = _described_cluster(config)
     data: Dataset | Features
     if isinstance(config.data, DescribedData):
-        data, encoder = _described_features(config.data), None
+        data, dataset = _described_features(config.data), None
     else:
-        data = Dataset(prepared_folder(config))
-        encoder = data.encoder
+        data = dataset = Dataset(prepared_folder(config))
     sketch = checked_sketch(config, data, comm.on_rank_zero(lambda: cluster))
     model = _built(config, data) if sketch is None else sketch
-    return plan_tables(config, _reviewed(config, model), encoder, cluster)
+    return plan_tables(config, _reviewed(config, model), dataset, cluster)
 
 
 def make_model(config: Config, data: Dataset | Features) -> Model:
@@ -72,11 +71,13 @@ def _reviewed(config: Config, model: Model) -> Model:
     return model
 
 
-def plan_tables(config: Config, model: Model, encoder: Encoder | None, cluster: Cluster) -> Plan:
+def plan_tables(config: Config, model: Model, dataset: Dataset | None, cluster: Cluster) -> Plan:
     """All ranks must call."""
     options = config.table_options(table_shapes(model))
-    if encoder is not None:
-        options = {name: _with_vocabulary(name, options[name], encoder) for name in options}
+    if dataset is not None:
+        options = {name: _with_vocabulary(name, options[name], dataset.encoder) for name in options}
+        if config.decay_rows is not None:
+            options = _with_scaled_decay(options, config.decay_rows, dataset.rows("train"))
     ids_per_bag = {feature.name: feature.mean_length for feature in model.inputs.features.ids}
     batch_size = config.trainer.batch_size
     # Free memory differs from one look to the next, so all ranks plan with what rank 0 saw.
@@ -141,3 +142,18 @@ def _with_vocabulary(name: str, options: TableOptions, encoder: Encoder) -> Tabl
     own = any(table.name == name for table in encoder.features.tables)
     vocabulary = encoder.vocabulary(name if own else name.removesuffix("_linear"))
     return replace(options, init=options.init.with_vocabulary(vocabulary.rows_of))
+
+
+def _with_scaled_decay(
+    options: dict[str, TableOptions], decay_rows: int, rows: int
+) -> dict[str, TableOptions]:
+    """A penalty on the mean loss that weighs as much against the summed loss on any log."""
+    scaled = {}
+    for name, table in options.items():
+        rule: Any = table.rule
+        if decay := getattr(rule, "weight_decay", 0):
+            rule = replace(rule, weight_decay=decay * decay_rows / rows)
+            scaled[name] = replace(table, optimizer=rule)
+    if not scaled:
+        warn(f"decay_rows={decay_rows} changes nothing: no table trains with a weight_decay.")
+    return options | scaled

@@ -13,6 +13,7 @@ from recsys.data.cache import note_use
 from recsys.data.load.loader import Loader
 from recsys.errors import require
 from recsys.models.spec import model_spec
+from recsys.run.advice import advice
 from recsys.run.own import own_losses, own_metrics
 from recsys.run.planning import make_model, plan_tables, this_cluster
 from recsys.run.preparing import prepared_folder, starting_point
@@ -43,6 +44,9 @@ def train_config(config: Config) -> dict[str, Any]:
         summary = trainer.fit()
         report = trainer.folder.path / "report.html"
         comm.on_rank_zero(lambda: write_report([trainer.folder.path], report))
+        features = trainer.step.model.module.inputs.features
+        if "valid" in summary and (hint := advice(config, features, trainer.step.loader.rows)):
+            say(hint)
         say(f"Report: {report}")
     return summary
 
@@ -64,7 +68,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         objective = make_objective(model, dataset.encoder, losses, metrics)
         _require_watchable(config, dataset, objective)
         loader = objective.training_loader(dataset, _loader(config, dataset, "train"))
-        plan = plan_tables(config, model, dataset.encoder, cluster)
+        plan = plan_tables(config, model, dataset, cluster)
         identity = _identity(config, dataset) | model_spec(model)
 
         with RunFolder(config.run_dir or new_run_dir(RUNS, _label(config))) as folder:

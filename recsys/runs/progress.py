@@ -1,5 +1,6 @@
 """How far a run has come: everything about the loop that a checkpoint must remember."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,12 +62,21 @@ class Progress:
         """The checkpoints that hold the best weights, as the run is and if it is extended."""
         return {v.step for v in (self.best(), self.best(scheduled_only=True)) if v}
 
-    def scores(self) -> list[tuple[int, float]]:
-        """The step and score of each validation that an unbroken run would have had too."""
-        return [(v.step, v.score) for v in self.validations if v.scheduled]
+    def scores(self, min_gain: float = 0.0) -> list[tuple[int, float]]:
+        """The step and score of each validation that an unbroken run would have had too.
 
-    def out_of_patience(self, patience: int | None) -> bool:
-        scores = [score for _, score in self.scores()]
+        A score that beats the last record by no more than `min_gain` only equals it.
+        """
+        scores, record = [], -math.inf
+        for validation in self.validations:
+            if validation.scheduled:
+                if validation.score > record + min_gain:
+                    record = validation.score
+                scores.append((validation.step, min(validation.score, record)))
+        return scores
+
+    def out_of_patience(self, patience: int | None, min_gain: float = 0.0) -> bool:
+        scores = [score for _, score in self.scores(min_gain)]
         if patience is None or not scores:
             return False
         return len(scores) - 1 - scores.index(max(scores)) >= patience

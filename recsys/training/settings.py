@@ -25,6 +25,8 @@ class TrainerSettings:
     """Stop after this many validations in a row with no new best. Null: never stop early."""
     watch: str | None = field(default=None, kw_only=True)
     """The validation metric that says what is best. Unset: AUC, RMSE or the first recall."""
+    min_gain: float = field(default=0.0, kw_only=True)
+    """For `patience` and `schedule=plateau`, a new best must lead the last by more than this."""
     clip_grad_norm: float | None = None
     """Scale the dense weights' gradient down to this norm when it is larger."""
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
@@ -39,6 +41,7 @@ class TrainerSettings:
         _require_counts(
             self, "batch_size", "epochs", "max_steps", "eval_every", "patience", "log_every"
         )
+        require(0 <= self.min_gain < math.inf, "min_gain", self.min_gain, "must be 0 or more")
         norm = self.clip_grad_norm
         require(norm is None or 0 < norm < math.inf, "clip_grad_norm", norm, "must be above 0")
         require_one_of("precision", self.precision, ("fp32", "tf32", "bf16"))

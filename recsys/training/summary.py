@@ -7,6 +7,7 @@ from recsys import comm
 from recsys.inference.evaluation import Evaluation, figures
 from recsys.runs.folder import RunFolder
 from recsys.runs.progress import Progress, Validation
+from recsys.training.settings import TrainerSettings
 
 
 def of_training(
@@ -14,7 +15,7 @@ def of_training(
     best: Validation | None,
     total: int,
     steps_per_epoch: int,
-    patience: int | None,
+    settings: TrainerSettings,
 ) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "steps": progress.step,
@@ -23,7 +24,8 @@ def of_training(
         "best_step": best.step if best else progress.step,
     }
     if summary["stopped_early"]:
-        comm.say(f"Stopped early: no new best in {patience} validations.")
+        missed = f"gain above {settings.min_gain:g}" if settings.min_gain else "new best"
+        comm.say(f"Stopped early: no {missed} in {settings.patience} validations.")
     comm.say(f"{'Best' if best else 'Last'} weights: step {summary['best_step']:,}.")
     if best:
         summary |= {"watched": best.watched, "valid": best.metrics}

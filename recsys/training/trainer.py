@@ -51,7 +51,7 @@ class Trainer:
         self._parts, self._settings, self._about = held_out, settings, about
         self._watch = WatchedMetric(settings.watch, step.objective.directions())
         identity = {**identity, "trainer.batch_size": settings.batch_size}
-        identity["trainer.watch"] = settings.watch
+        identity |= {"trainer.watch": settings.watch, "trainer.min_gain": settings.min_gain}
         self._keeper = Keeper(folder, checkpoint, step.tables, step.optimizer, identity, encoder)
         self._total, self._epoch = step.total, step.loader.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch
@@ -92,7 +92,7 @@ class Trainer:
 
     def _loop(self) -> None:
         progress = self._progress
-        self.step.follow(progress.scores())
+        self.step.follow(progress.scores(self._settings.min_gain))
         self._validate_if_due()  # The last job may have stopped just before it, or during it.
         if self._is_over():
             return
@@ -124,8 +124,8 @@ class Trainer:
                 clock = time.perf_counter()
 
     def _is_over(self) -> bool:
-        progress = self._progress
-        return progress.step >= self._total or progress.out_of_patience(self._settings.patience)
+        stalled = self._progress.out_of_patience(self._settings.patience, self._settings.min_gain)
+        return stalled or self._progress.step >= self._total
 
     def _prepare(self) -> None:
         progress = self._progress
@@ -167,7 +167,7 @@ class Trainer:
         validation = Validation(step, result.metrics, result.watched, result.score, scheduled)
         progress.validations.append(validation)
         progress.validated_step = step
-        self.step.follow(progress.scores())
+        self.step.follow(progress.scores(self._settings.min_gain))
         self._log(valid=result.metrics)
         is_best = progress.best() is validation
         say(f"step {step:,}  valid  {figures(result.metrics)}{'  (best)' * is_best}")
@@ -191,9 +191,9 @@ class Trainer:
         self._keeper.save(self._progress)
 
     def _finish(self) -> dict[str, Any]:
-        progress, patience = self._progress, self._settings.patience
+        progress = self._progress
         self._save()
         best = self._keeper.load_best(progress)
-        results = summary.of_training(progress, best, self._total, self._epoch, patience)
+        results = summary.of_training(progress, best, self._total, self._epoch, self._settings)
         results |= summary.of_held_out(self.folder, self._parts, self._evaluate)
         return summary.write(self.folder, progress, results, self._about)

@@ -104,3 +104,15 @@ def test_a_runs_data_is_prepared_again_from_anywhere_when_the_cache_is_gone(tmp_
     write_log(tmp_path / "log.parquet", rows=1400)
     with pytest.raises(ValueError, match="has changed since"):
         dataset_of(tmp_path / "run")
+
+
+def test_decay_rows_scales_each_tables_decay_by_the_size_of_the_training_part():
+    job = [*write_log("log.parquet"), "trainer.max_steps=5", "tables.tag.optimizer=sgd"]
+    scaled, plain, unscaled = train(
+        1,
+        [*job, "optimizer.weight_decay=0.25", "decay_rows=2400"],  # 1,200 rows train.
+        [*job, "optimizer.weight_decay=0.5"],
+        [*job, "optimizer.weight_decay=0.25"],
+    )
+    torch.testing.assert_close(last_tensors(scaled), last_tensors(plain), rtol=0, atol=0)
+    assert scaled["test"]["logloss"] != unscaled["test"]["logloss"]

@@ -48,3 +48,11 @@ def test_total_steps(epochs, max_steps, total):
 def test_a_value_out_of_range_is_refused_by_name(kind, key, value):
     with pytest.raises(SettingError, match=f"^{key}="):
         kind(**{key: value})
+
+
+def test_small_gains_count_only_once_they_add_up_to_min_gain():
+    scores = [0.5, 0.504, 0.508, 0.512, 0.49, 0.515]
+    progress = Progress(validations=[Validation(i, {}, "auc", s) for i, s in enumerate(scores)])
+    assert [score for _, score in progress.scores(0.01)] == [0.5, 0.5, 0.5, 0.512, 0.49, 0.512]
+    assert progress.out_of_patience(2, 0.01) and not progress.out_of_patience(3, 0.01)
+    assert not progress.out_of_patience(1) and progress.best().score == 0.515

@@ -39,6 +39,13 @@ def test_the_watched_metric_picks_the_best_and_cuts_the_rate_across_stops(settin
     assert "trainer.watch: was logloss, now auc" in str(refusal)
 
 
+def test_gains_below_min_gain_cut_the_rate_and_end_the_run(settings, tmp_path):
+    more = ["schedule=plateau", "trainer.min_gain=2", "trainer.patience=2", "trainer.log_every=5"]
+    (summary,) = run_ranks(1, run, [*settings, *more], tmp_path / "run")
+    factors = [line["train"]["lr_factor"] for line in lines_of(tmp_path / "run") if "train" in line]
+    assert summary["stopped_early"] and factors == [1, 1, 0.1]
+
+
 REFUSED = {
     "trainer.watch=loglos": "Did you mean 'logloss'",
     "trainer.watch=calibration": "better one way",

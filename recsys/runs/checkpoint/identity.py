@@ -18,6 +18,7 @@ _BEFORE_THEY_WERE_KEYS = {
     "loss": None,
     "schedule.patience": 1,
     "trainer.watch": None,
+    "trainer.min_gain": 0.0,
     "tables.*.optimizer.reach": "touched",
     "tables.*.optimizer.weight_decay_mode": "decoupled",
 }

@@ -1,0 +1,29 @@
+import pytest
+
+from recsys.config import compose
+from recsys.features import Features, Task
+from recsys.run import train
+from recsys.run.advice import advice
+from tests.ranks import run_ranks
+
+CLICKS = Features(tables=(), ids=(), numbers=("x",), tasks=(Task("y"),))
+
+
+def test_a_run_with_the_defaults_names_the_recipe(tmp_path, capfd):
+    run_ranks(1, train, ["trainer.max_steps=1", f"run_dir={tmp_path}/run"])
+    assert capfd.readouterr().out.count("experiment=small_log") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rows", "named"),
+    [
+        ("trainer.epochs=3 seed=4", 40_000, True),
+        ("", 2_000, False),
+        ("", 50_000_000, False),
+        ("experiment=small_log", 40_000, False),
+        ("model=deepfm", 40_000, False),
+        ("optimizer.lr=0.02", 40_000, False),
+    ],
+)
+def test_it_is_named_only_where_it_fits_and_nothing_else_was_chosen(arguments, rows, named):
+    assert (advice(compose(arguments.split()), CLICKS, rows) is not None) == named
