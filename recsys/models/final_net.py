@@ -17,6 +17,7 @@ from recsys.models.layers.head import Head, require_tasks
 from recsys.models.layers.linear import OneDnnLinear
 from recsys.models.layers.mlp import require_sizes
 from recsys.models.layers.norm import BatchNorm
+from recsys.models.layers.products import activated_products
 from recsys.models.layers.tables import Embeddings, Fields, join
 
 Norm = Literal["none", "batch"]
@@ -130,8 +131,4 @@ class _ProductLayer(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        a, b = self.linear(x).chunk(2, dim=1)
-        x = torch.cat([a, a * b], dim=1)
-        if self.norm is not None:
-            x = self.norm(x, batch)
-        return self.dropout(torch.relu_(x), batch)
+        return activated_products(self.linear(x), self.norm, self.dropout, batch)

@@ -5,7 +5,9 @@ from recsys.models.layers.linear import OneDnnLinear, OneDnnProduct
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize(("before", "after", "bias"), [(37, 70, True), (70, 37, False), (1, 1, True)])
+@pytest.mark.parametrize(
+    ("before", "after", "bias"), [(37, 70, True), (70, 37, False), (1, 1, True)]
+)
 def test_outputs_and_gradients_are_those_of_float64(before, after, bias):
     torch.manual_seed(0)
     layer, grad = OneDnnLinear(before, after, bias), torch.randn(129, 2 * after)[:, ::2]

@@ -24,14 +24,22 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not (self.training and self.dropped_levels):
             return x
+        return x * self.factors(x, batch)
+
+    @property
+    def kept_factor(self) -> float:
+        return _LEVELS / (_LEVELS - self.dropped_levels)
+
+    def factors(self, x: Tensor, batch: Batch) -> Tensor:
+        """Shaped like `x`: 0 where a unit is dropped, and `kept_factor` elsewhere."""
         rows, width = len(x), x.shape[1:].numel()
         draws = -(-width // 4)  # One 64-bit draw decides four elements.
         key, first = batch.key ^ self.salt, batch.offset * draws
         least = self.dropped_levels - _LEVELS // 2
-        factor = _LEVELS / (_LEVELS - self.dropped_levels)
+        factor = self.kept_factor
         if x.is_cpu and x.dtype == torch.float32:
             factors = dropout_factors(key, first, rows * draws, least, factor)
         else:
             positions = torch.arange(first, first + rows * draws, device=x.device)
             factors = (random_bits(key, positions).view(torch.int16) >= least).to(x.dtype) * factor
-        return x * factors.view(rows, 4 * draws)[:, :width].view(x.shape)
+        return factors.view(rows, 4 * draws)[:, :width].view(x.shape)

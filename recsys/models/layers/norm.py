@@ -26,25 +26,33 @@ class BatchNorm(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x.to(self.running_mean.dtype)  # Under autocast, statistics still need full precision.
         rows = batch.total_rows
-        # A single row has no spread, and a short last batch may be one.
-        if self.training and rows == len(x) > 1 and comm.world_size() == 1:
-            # With no padding and no other rank, torch's fused kernel does the same in fewer passes.
+        if self.sees_all(x, batch):
+            # torch's fused kernel does the same in fewer passes.
             statistics, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
             return torch.batch_norm(x, *affine, *statistics, True, self.momentum, self.eps, True)
+        # A single row has no spread, and a short last batch may be one.
         if self.training and rows > 1:
             real = batch.mask.unsqueeze(1)
             mean = comm.sum_over_ranks((x * real).sum(0)) / rows
             x = x - mean
             # A second pass, as the mean square less the squared mean cancels badly.
             var = comm.sum_over_ranks((x.square() * real).sum(0)) / rows
-            self.running_mean.lerp_(mean.detach(), self.momentum)
-            self.running_var.lerp_(var.detach() * rows / (rows - 1), self.momentum)
+            self.note(mean.detach(), var.detach(), rows)
         else:
             x, var = x - self.running_mean, self.running_var
         scale = torch.rsqrt(var + self.eps)
         if self.weight is None or self.bias is None:
             return x * scale
         return torch.addcmul(self.bias, x, scale * self.weight)
+
+    def sees_all(self, x: Tensor, batch: Batch) -> bool:
+        """Whether it trains on `x` alone, with no padding and no other rank."""
+        return self.training and batch.total_rows == len(x) > 1 and comm.world_size() == 1
+
+    def note(self, mean: Tensor, var: Tensor, rows: int) -> None:
+        """Move the running statistics towards a batch's."""
+        self.running_mean.lerp_(mean, self.momentum)
+        self.running_var.lerp_(var * rows / (rows - 1), self.momentum)
 
 
 class Dice(nn.Module):
