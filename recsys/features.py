@@ -51,6 +51,15 @@ class Task:
     """Over the training part."""
     label_std: float = 0.5
     """Over the training part."""
+    negatives_kept: float = 1.0
+    """The share of all negative rows that the training part has."""
+
+    @property
+    def base_rate(self) -> float:
+        """The share of positives before any negatives were left out."""
+        if self.negatives_kept == 1:
+            return self.label_mean
+        return self.label_mean / (self.label_mean + (1 - self.label_mean) / self.negatives_kept)
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Features:
     ids: tuple[IdFeature, ...]
     """In the order of `Batch.ids`' keys."""
     numbers: tuple[str, ...] = ()
-    """In the order of `Batch.numbers`' columns."""
+    """In the order of `Batch.numbers`' columns. Those of a vector all have its name."""
     tasks: tuple[Task, ...] = ()
     """Empty for a log of interactions with no label."""
     weighted: bool = False
@@ -82,6 +91,11 @@ class Features:
     """The history behind `Batch.past`, where there is one."""
     timed: bool = False
     """Whether the events of `sequence` have times, and not just an order."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of the id features and the numbers, each once."""
+        return [*(feature.name for feature in self.ids), *dict.fromkeys(self.numbers)]
 
     def meant_by(self, name: str) -> str:
         """The id feature or number that a setting means by either spelling."""

@@ -11,6 +11,7 @@ from recsys.errors import SettingError, require, require_one_of
 
 PARTS = ("train", "valid", "test")
 MAX_TABLE_ROWS = 2**31 - 1
+MAX_WIDTH = 2**14
 MISSING = (
     "NA",
     "N/A",
@@ -27,7 +28,9 @@ MISSING = (
     "\\N",
 )
 
-Kind = Literal["id", "list", "number", "buckets", "hour", "weekday", "cross", "history"]
+Kind = Literal[
+    "id", "list", "text", "number", "vector", "buckets", "hour", "weekday", "cross", "history"
+]
 Transform = Literal["auto", "standard", "log", "none"]
 LabelKind = Literal["binary", "regression"]
 Split = Literal["random", "stable", "time", "user_time", "leave_one_out"]
@@ -40,7 +43,9 @@ _ID_KEYS = ("table", "min_count", "max_ids", "hash_rows")
 _KEYS_OF_KIND = {
     "id": ("column", *_ID_KEYS),
     "list": ("column", *_ID_KEYS, "separator", "weights", "max_length", "pooling"),
+    "text": ("column", *_ID_KEYS, "max_length", "pooling"),
     "number": ("column", "transform"),
+    "vector": ("column", "separator", "width", "transform"),
     "buckets": ("column", "buckets"),
     "hour": ("column",),
     "weekday": ("column",),
@@ -68,11 +73,11 @@ class Feature:
     hash_rows: int | None = None
     """Hash ids into this many rows instead of keeping a vocabulary."""
     separator: str | None = None
-    """What stands between the ids of a list in a text cell; detected by default."""
+    """What stands between the items of a list or vector in a text cell; detected by default."""
     weights: str | None = None
     """For a list: a column that holds one weight for each id."""
     max_length: int | None = None
-    """Keep the first so many ids of a list, or the last of a history (by default 50)."""
+    """Keep the first so many ids of a list or text, or the last of a history (by default 50)."""
     pooling: Literal["sum", "mean"] | None = None
     """How a list's vectors are combined: by default `sum` with weights and `mean` without."""
     of: str | None = None
@@ -83,6 +88,8 @@ class Feature:
     """For a number: standardise it, take a signed log first, or neither; `auto` goes by skew."""
     buckets: int = 32
     """The most quantile buckets to make."""
+    width: int | None = None
+    """How many numbers a vector has; detected by default."""
 
     def __post_init__(self) -> None:
         require_one_of("kind", self.kind, get_args(Kind))
@@ -93,6 +100,10 @@ class Feature:
             problem = f"a feature of kind {self.kind} takes only {', '.join(allowed)}"
             require(key == "kind" or key in allowed, key, value, problem)
         _require_counts(self, "min_count", "max_ids", "hash_rows", "max_length")
+        usable = self.width is None or 1 <= self.width <= MAX_WIDTH
+        require(usable, "width", self.width, f"must be from 1 to {MAX_WIDTH:,}")
+        usable = (self.kind, self.transform) != ("vector", "log")
+        require(usable, "transform", self.transform, "a vector takes standard or none")
         require(2 <= self.buckets <= 65536, "buckets", self.buckets, "must be from 2 to 65536")
         require(self.separator != "", "separator", self.separator, "must not be empty")
         if self.kind == "cross":
@@ -221,6 +232,10 @@ class DataSettings:
     """`sequences`: a line is a user and then items in time order. Other formats are detected."""
     sequence: str | None = None
     """The built history that a sequence model reads: by default the first, or a new `history`."""
+    negatives: int = 0
+    """Items drawn as negatives for each positive row, so that a ranker trains on interactions."""
+    negatives_kept: float = 1.0
+    """The share of the negative rows that `path` has kept. Scores are corrected for the rest."""
 
     def __post_init__(self) -> None:
         self._settle_format()
@@ -228,6 +243,7 @@ class DataSettings:
         _require_counts(self, "min_count", "max_ids")
         require(0 <= self.unknown_rate < 1, "unknown_rate", self.unknown_rate, "must be in [0, 1)")
         self._check_labels()
+        self._check_negatives()
         self._check_split()
         self._check_text()
 
@@ -282,6 +298,24 @@ class DataSettings:
             self.tasks()
         except SettingError as error:
             raise SettingError(f"label_{error.key}", error.value, error.problem) from None
+
+    def _check_negatives(self) -> None:
+        kept, kinds = self.negatives_kept, [label.kind for label in self.tasks().values()]
+        require(1e-9 <= kept <= 1, "negatives_kept", kept, "must be above 0 and at most 1")
+        problem = "needs one binary label. Otherwise, undo the sampling with data.weight"
+        require(kept == 1 or kinds in ([], ["binary"]), "negatives_kept", kept, problem)
+        if count := self.negatives:
+            require(0 < count <= 1000, "negatives", count, "must be from 0 to 1,000")
+            require(
+                kinds in ([], ["binary"]), "negatives", count, "needs no label, or a binary one"
+            )
+            require(
+                None not in (self.user, self.item),
+                "negatives",
+                count,
+                "needs data.user and data.item",
+            )
+            require(kept == 1, "negatives", count, "give this or data.negatives_kept, not both")
 
     def _check_split(self) -> None:
         for part in ("valid", "test"):

@@ -49,10 +49,13 @@ def _label(label: Label) -> str:
 
 
 def _feature(name: str, spec: Feature, fitted: Transforms | None) -> str:
-    names = {"list": "id list", "hour": "hour of the day", "weekday": "day of the week"}
+    names = {"list": "id list", "text": "words"}
+    names |= {"hour": "hour of the day", "weekday": "day of the week"}
     kind = names.get(spec.kind, spec.kind)
     if fitted is None or spec.kind in ("hour", "weekday"):
         return kind
+    if spec.kind == "vector":
+        return f"vector ({spec.width:,} numbers)"
     if spec.kind == "number":
         words = {"standard": "standardised", "log": "log-scaled", "none": "as it is"}
         return f"number ({words[fitted.scalers[name].transform]})"
