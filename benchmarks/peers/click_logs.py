@@ -1,0 +1,83 @@
+"""The four click logs, and their encoded rows as the arrays that FuxiCTR reads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from recsys.config import build_option, compose
+from recsys.data import Dataset, DataSettings, prepare
+from recsys.data.settings import PARTS
+
+_PUBLIC = {
+    "adult": ["data=adult"],
+    "census_income": ["data=census_income", "data.labels.never_married=null"],
+    "movietweetings": ["data=movietweetings"],
+}
+LOGS = [*_PUBLIC, "movielens_sampled"]
+
+
+def settings_of(log: str, folder: Path) -> list[str]:
+    """The arguments of `recsys train` that name a log. One is first written into `folder`."""
+    if log in _PUBLIC:
+        return _PUBLIC[log]
+    path = folder / "movielens_sampled.csv"
+    if not path.exists():
+        pyarrow.csv.write_csv(_with_negatives(), path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
+    return [
+        "data=file",
+        f"data.path={json.dumps(str(path))}",
+        "data.label=rated",
+        "data.ids=[user,movie]",
+    ]
+
+
+def _with_negatives() -> pa.Table:
+    """Each rating, and for each one a movie drawn evenly from those that its user never rated."""
+    ratings = pyarrow.csv.read_csv(build_option("data", "movielens").located().path)
+    users, movies = (ratings[name].to_numpy() for name in ("userId", "movieId"))
+    random, catalog, drawn = np.random.default_rng(0), np.unique(movies), np.empty_like(movies)
+    for user in np.unique(users):
+        own = users == user
+        drawn[own] = random.choice(np.setdiff1d(catalog, movies[own]), own.sum(), replace=False)
+    columns = {"user": np.tile(users, 2), "movie": np.concatenate([movies, drawn])}
+    return pa.table(columns | {"rated": np.repeat([1, 0], len(users))})
+
+
+def write_arrays(settings: list[str], folder: Path) -> None:
+    """The rows, ids and numbers that our side trains on. An id is its row plus 1, as 0 pads."""
+    data = compose(settings).data
+    assert isinstance(data, DataSettings)
+    dataset = Dataset(prepare(data, progress=False))
+    features, heights = dataset.features, {t.name: t.rows for t in dataset.features.tables}
+    batches = {p: dataset.loader(p, dataset.rows(p), shuffle=False).batch(0) for p in PARTS}
+    arrays = {part: {"label": batch.labels[:, 0].numpy()} for part, batch in batches.items()}
+    specs: dict[str, dict[str, Any]] = {}
+    for place, feature in enumerate(features.ids):
+        name, bags = f"id{place}", {p: batch.ids[feature.name] for p, batch in batches.items()}
+        longest = max(int(bag.lengths().max()) for bag in bags.values())
+        specs[name] = {
+            "type": "categorical",
+            "vocab_size": heights[feature.table] + 1,
+            "padding_idx": 0,
+        }
+        if longest > 1:
+            specs[name] |= {"type": "sequence", "max_len": longest}
+            specs[name] |= {"feature_encoder": "layers.MaskedSumPooling()"}
+        for part, bag in bags.items():
+            padded = np.zeros((dataset.rows(part), longest), np.int64)
+            padded[np.arange(longest) < bag.lengths().numpy()[:, None]] = bag.values().numpy() + 1
+            arrays[part][name] = padded
+    for place in range(len(features.numbers)):
+        specs[f"number{place}"] = {"type": "numeric"}
+        for part, batch in batches.items():
+            arrays[part][f"number{place}"] = batch.numbers[:, place].numpy()
+    folder.mkdir(parents=True, exist_ok=True)
+    for part in PARTS:
+        np.savez(folder / f"{part}.npz", **arrays[part])  # type: ignore[arg-type]
+    described = {"dataset_id": "log", "labels": ["label"], "features": [specs]}
+    (folder / "features.json").write_text(json.dumps(described))
