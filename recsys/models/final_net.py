@@ -14,8 +14,10 @@ from recsys.features import Task
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.dropout import Dropout
 from recsys.models.layers.head import Head, require_tasks
+from recsys.models.layers.linear import OneDnnLinear
 from recsys.models.layers.mlp import require_sizes
 from recsys.models.layers.norm import BatchNorm
+from recsys.models.layers.products import activated_products
 from recsys.models.layers.tables import Embeddings, Fields, join
 
 Norm = Literal["none", "batch"]
@@ -124,13 +126,9 @@ class _ProductBlock(nn.Module):
 class _ProductLayer(nn.Module):
     def __init__(self, before: int, after: int, dropout: float, norm: Norm) -> None:
         super().__init__()
-        self.linear = nn.Linear(before, after)
+        self.linear = OneDnnLinear(before, after)
         self.norm = BatchNorm(after) if norm == "batch" else None
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        a, b = self.linear(x).chunk(2, dim=1)
-        x = torch.cat([a, a * b], dim=1)
-        if self.norm is not None:
-            x = self.norm(x, batch)
-        return self.dropout(torch.relu_(x), batch)
+        return activated_products(self.linear(x), self.norm, self.dropout, batch)
