@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import print_table
-from recsys.config import compose
+from recsys.config import build_option, compose
 from recsys.run.training import open_trainer
 
 _RECIPE = ["experiment=amazon_toys", "model.dropout=0.2", "trainer.batch_size=849", "device=cpu"]
@@ -50,10 +50,8 @@ def ours(negatives: str, width: int) -> float:
 
 
 def theirs(python: str, loss: str, width: int, steps: int) -> float:
-    script, path = (
-        Path(__file__).with_name("rectools_side.py"),
-        compose(_RECIPE).data.located().path,
-    )
+    script = Path(__file__).with_name("rectools_side.py")
+    path = build_option("data", "amazon_toys").located().path
     command = [python, *map(str, (script, path, loss, width, steps))]
     one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=one_thread, stdout=subprocess.PIPE, text=True, check=True)
