@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -105,6 +106,8 @@ class Batch(_Tensors):
     """What a sequence model reads."""
     choices: Choices | None = None
     """In training, where candidates are drawn from the catalog."""
+    keys: np.ndarray | None = None
+    """The values of `ids`, on the host, while those of growing tables are keys and not yet rows."""
 
     @property
     def examples(self) -> int:

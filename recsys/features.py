@@ -24,6 +24,8 @@ class Table:
     rows: int
     pooling: Literal["sum", "mean"] = "sum"
     """`mean` divides a bag's (weighted) sum by the number of ids in it."""
+    grows: bool = False
+    """Whether ids get their rows in training. `rows` is then its capacity."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Ranks, and how they talk. Everything here also works in a single process with no group."""
 
 from recsys.comm.agreeing import gather_objects, on_rank_zero, say, together, warn
-from recsys.comm.collectives import gather_rows, gather_uneven, start_sum, sum_over_ranks
+from recsys.comm.collectives import exchange, gather_rows, gather_uneven, start_sum, sum_over_ranks
 from recsys.comm.joining import local_world_size, patient_group, rank, start, world_size
 from recsys.comm.watching import watch_ranks
 
 __all__ = [
+    "exchange",
     "gather_objects",
     "gather_rows",
     "gather_uneven",

@@ -1,13 +1,14 @@
 """The few collectives on tensors that we need beyond TorchRec's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys.comm.joining import rank, world_size
+from recsys.comm.joining import patient_group, rank, world_size
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
@@ -51,6 +52,17 @@ def gather_uneven(
     pieces = [torch.empty_like(padded) for _ in range(ranks)]
     dist.all_gather(pieces, padded, group=group)
     return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)]
+
+
+def exchange(outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Send each rank an int64 array on the host, and get each one's, flat. All ranks must call."""
+    sizes = [array.size for array in outgoing]
+    coming = torch.empty(len(sizes), dtype=torch.int64)
+    dist.all_to_all_single(coming, torch.tensor(sizes), group=patient_group())
+    received = torch.empty(int(coming.sum()), dtype=torch.int64)
+    sent = torch.from_numpy(np.concatenate(outgoing, axis=None))
+    dist.all_to_all_single(received, sent, coming.tolist(), sizes, group=patient_group())
+    return np.split(received.numpy(), coming.numpy().cumsum()[:-1])
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -28,18 +28,22 @@ class Config(Settings):
     stored: Tree
     """All but `tables` as plain data, with every default spelt out."""
 
-    def table_options(self, names: Collection[str]) -> dict[str, TableOptions]:
+    def table_options(
+        self, names: Collection[str], growing: Collection[str] = ()
+    ) -> dict[str, TableOptions]:
         """The options of each of a model's tables. An entry that matches none is an error."""
-        self.tables.require_matches(names)
+        self.tables.require_matches(names, growing)
         return {name: self.tables[name].options() for name in names}
 
     def dim_of(self, name: str, default: int) -> int:
         return self.tables[name].dim or default
 
-    def to_yaml(self, table_names: Collection[str], run_dir: Path) -> str:
+    def to_yaml(
+        self, table_names: Collection[str], run_dir: Path, growing: Collection[str] = ()
+    ) -> str:
         """A run's `config.yaml`. Given as `experiment`, it continues that run."""
         tree = {"format": FORMAT.version, **self.stored, "run_dir": str(run_dir)}
-        tree["tables"] = self.tables.stored(table_names)
+        tree["tables"] = self.tables.stored(table_names, growing)
         return as_yaml(tree)
 
 

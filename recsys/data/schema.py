@@ -45,7 +45,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class TableSpec:
-    kind: Literal["vocabulary", "hash", "buckets", "hour", "weekday"]
+    kind: Literal["vocabulary", "growing", "hash", "buckets", "hour", "weekday"]
     pooling: Literal["sum", "mean"]
     min_count: int = 1
     max_ids: int | None = None
@@ -86,6 +86,10 @@ class Schema:
     @property
     def id_features(self) -> dict[str, Feature]:
         return {name: it for name, it in self.features.items() if it.kind not in DENSE_KINDS}
+
+    @property
+    def growing(self) -> list[str]:
+        return [name for name, table in self.tables.items() if table.kind == "growing"]
 
     @property
     def built_histories(self) -> dict[str, Feature]:

@@ -236,10 +236,13 @@ class DataSettings:
     """Items drawn as negatives for each positive row, so that a ranker trains on interactions."""
     negatives_kept: float = 1.0
     """The share of the negative rows that `path` has kept. Scores are corrected for the rest."""
+    vocabulary: Literal["fixed", "growing"] = "fixed"
+    """Give ids their rows before training, or admit and evict them while it goes on."""
 
     def __post_init__(self) -> None:
         self._settle_format()
         require_one_of("split", self.split, get_args(Split))
+        require_one_of("vocabulary", self.vocabulary, ("fixed", "growing"))
         _require_counts(self, "min_count", "max_ids")
         require(0 <= self.unknown_rate < 1, "unknown_rate", self.unknown_rate, "must be in [0, 1)")
         self._check_labels()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,6 +69,11 @@ class Shard:
         }
         """The arrays that are on the host while the arithmetic is on a GPU."""
         self._staging = Staging(device)
+        declared = {name: array.declared for name, array in spec.arrays().items()}
+        self._begin_as_weights = {
+            "weight",
+            *(n for n in declared if declared[n].starts_from_weights),
+        }
         self._matrices: tuple[Backlog, Tensor] | None = None
         self.flush: Callable[[], None] = self._staging.flush
         """Call before using `arrays` directly: newer rows may be in a cache, or on their way."""
@@ -80,6 +86,30 @@ class Shard:
         (self.spec.options.init or Uniform()).fill(self.arrays["weight"][rows], region, self.seed)
         self._start_from_weights(rows)
         self.invalidate()
+
+    def first_weights(self, keys: np.ndarray) -> Tensor:
+        return (self.spec.options.init or Uniform()).of_keys(keys, self.spec.region, self.seed)
+
+    def restart(self, rows: np.ndarray, keys: np.ndarray) -> None:
+        """Between steps, give these rows of the table to new ids, with fresh weights and state."""
+        if self.rows < self.spec.region.table_shape[0]:
+            mine = (rows >= self.row_start) & (rows < self.row_start + self.rows)
+            rows, keys = rows[mine] - self.row_start, keys[mine]
+        if not len(rows):
+            return
+        if self.staged:
+            self.flush()
+        on_host, backlog = torch.from_numpy(rows), self.backlog()
+        first = self.first_weights(keys).to(self.arrays["weight"].dtype)
+        for name, array in self.arrays.items():
+            device = torch.device("cpu") if name in self.staged else self.device
+            places = upload(on_host, device)
+            if name not in self._begin_as_weights:
+                array.index_fill_(0, places, backlog.stamp if backlog and name == STAMP else 0)
+            elif name == "weight" and self.cache is not None:
+                self.cache.put(places, upload(first.float(), device))
+            else:
+                array.index_copy_(0, places, upload(first.to(array.dtype), device))
 
     def close(self) -> None:
         self.cache = None
@@ -111,10 +141,9 @@ class Shard:
 
     def _start_from_weights(self, rows: slice = slice(None)) -> None:
         weights = self.arrays["weight"][rows]
-        for name, array in self.spec.arrays().items():
-            if array.declared.starts_from_weights:
-                for start, stop in blocks(len(weights), self.cols, _VALUES_PER_SWEEP):
-                    self.arrays[name][rows][start:stop] = weights[start:stop]
+        for name in self._begin_as_weights - {"weight"}:
+            for start, stop in blocks(len(weights), self.cols, _VALUES_PER_SWEEP):
+                self.arrays[name][rows][start:stop] = weights[start:stop]
 
     @property
     def stamps(self) -> Tensor:

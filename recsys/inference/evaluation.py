@@ -14,6 +14,7 @@ from recsys.batch import Batch
 from recsys.data import Dataset
 from recsys.data.load.loader import Loader
 from recsys.errors import UserError
+from recsys.growing.tables import with_rows
 from recsys.inference.predicting import say_unseen
 from recsys.inference.trained import BATCH_SIZE, Trained, from_export
 from recsys.runs.record import BASELINE
@@ -73,7 +74,7 @@ def evaluate_parts(
     """The metrics under `valid` and `test`, where the run has such rows."""
     parts = {}
     for part, loader in _loaders(trained, dataset_of).items():
-        result = evaluator.evaluate(trained.module, loader, part)
+        result = _evaluate_part(trained, evaluator, loader, part)
         parts[part] = result.metrics
         comm.say(f"{part}: {figures(parts[part], digits=5)}")
         result.warn_if_collapsed(f"the {part} part")
@@ -91,7 +92,7 @@ def say_int8_cost(
         comm.say(f"What int8 costs was not measured: {error} {way_on}")
         return
     small = comm.together(lambda: from_export(folder, type(trained.model), trained.device))
-    before, after = (evaluator.evaluate(each.module, loader, part) for each in (trained, small))
+    before, after = (_evaluate_part(each, evaluator, loader, part) for each in (trained, small))
     name = before.watched
     comm.say(
         f"{part} {name}: {before.metrics[name]:.5f} in fp32, {after.metrics[name]:.5f} in int8, "
@@ -109,6 +110,12 @@ def figures(metrics: dict[str, float], digits: int = 4) -> str:
         else:
             shown[name] = f"{name} {text}"
     return "  ".join(shown.values())
+
+
+def _evaluate_part(trained: Trained, evaluator: Evaluator, loader: Loader, part: str) -> Evaluation:
+    features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
+    batches = (with_rows(batch, features, rows_of) for batch in loader)
+    return evaluator.evaluate(trained.module, batches, part)
 
 
 def _loaders(trained: Trained, dataset_of: DatasetOf) -> dict[str, Loader]:

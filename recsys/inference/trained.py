@@ -17,6 +17,7 @@ from recsys.embedding import Constant, Placement, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.models import Model
 from recsys.models.spec import model_from_spec
+from recsys.runs.checkpoint.id_maps import trained_encoder
 from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.eager.model import model_of
@@ -72,7 +73,7 @@ def _from_run(
     """The tables are frozen, so neither the run's rules nor its init policies are needed."""
     checkpoint = comm.on_rank_zero(lambda: best_checkpoint(source))
     run = checkpoint.folder.resolve().parents[1]
-    encoder = Encoder.load(checkpoint.encoder_folder)
+    encoder = comm.together(lambda: trained_encoder(checkpoint))
     model = model_from_spec(checkpoint.identity, encoder.features, cls)
     options = {
         name: TableOptions(

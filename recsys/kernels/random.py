@@ -21,6 +21,12 @@ def random_bits(key: int, position: int) -> int:
     return x ^ (x >> 31) & (2**33 - 1)
 
 
+@inline
+def _uniform(key: int, position: int) -> np.float32:
+    top = np.int32(random_bits(key, position) >> 41 & (2**23 - 1))
+    return (np.float32(top) + np.float32(0.5)) * np.float32(2.0**-23)
+
+
 def _fill_uniform(address: int) -> None:
     job = int64s(address)
     count, out, key, first, cols, gap = job[1], floats(job[2]), job[3], job[4], job[5], job[6]
@@ -31,8 +37,7 @@ def _fill_uniform(address: int) -> None:
         stop = min(start + _VALUES_PER_TASK, count)
         for row in range(start // cols, (stop - 1) // cols + 1):
             for i in range(max(start, row * cols), min(stop, (row + 1) * cols)):
-                top = np.int32(random_bits(key, first + row * gap + i) >> 41 & (2**23 - 1))
-                out[i] = (np.float32(top) + np.float32(0.5)) * np.float32(2.0**-23)
+                out[i] = _uniform(key, first + row * gap + i)
 
 
 def uniform_block(
@@ -49,6 +54,22 @@ def uniform_block(
     threads = min(torch.get_num_threads(), count // _VALUES_PER_TASK)
     run_on_threads(compiled(_fill_uniform, ADDRESS_ONLY), job.ctypes.data, threads)
     return out
+
+
+def _fill_rows(address: int) -> None:
+    job = int64s(address)
+    out, key, starts, rows, cols = floats(job[0]), job[1], int64s(job[2]), job[3], job[4]
+    for row in range(rows):
+        for col in range(cols):
+            out[row * cols + col] = _uniform(key, starts[row] + job[5] + col)
+
+
+def uniform_rows(key: int, starts: np.ndarray, cols: range) -> Tensor:
+    """[starts, cols] of `seeding.uniform` on the CPU, at the positions `start + col`."""
+    out, starts = np.empty((len(starts), len(cols)), np.float32), np.ascontiguousarray(starts)
+    job = np.array([out.ctypes.data, key, starts.ctypes.data, *out.shape, cols.start], np.int64)
+    compiled(_fill_rows, ADDRESS_ONLY).ctypes(job.ctypes.data)
+    return torch.from_numpy(out)
 
 
 def _fill_dropout(address: int) -> None:

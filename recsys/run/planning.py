@@ -10,13 +10,14 @@ import torch
 from recsys import comm
 from recsys.comm import warn
 from recsys.config import Config, DescribedData, compose
-from recsys.config.building import Factory
+from recsys.config.building import Factory, blame
 from recsys.config.schema import ClusterSettings
 from recsys.data import Dataset
 from recsys.data.encode.encoder import Encoder
 from recsys.embedding import Pretrained, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.features import Features, IdFeature, Table, Task
+from recsys.growing.growth import Growth
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
 from recsys.models.dense_init import start_xavier_normal
@@ -38,9 +39,25 @@ def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None)
         data, dataset = _described_features(config.data), None
     else:
         data = dataset = Dataset(prepared_folder(config))
+        size_growing_tables(config, dataset)
     sketch = checked_sketch(config, data, comm.on_rank_zero(lambda: cluster))
     model = _built(config, data) if sketch is None else sketch
     return plan_tables(config, _reviewed(config, model), dataset, cluster)
+
+
+def size_growing_tables(config: Config, dataset: Dataset) -> dict[str, Growth]:
+    """Give `dataset` the capacities of `config`, and return how each table grows."""
+    config.tables.accept(dataset.features.former_names)
+    fitted, growths = dataset.encoder.transforms, {}
+    for name, capacity in fitted.capacities.items():
+        defaults: dict[str, Any] = {
+            "capacity": capacity,
+            "admit_after": fitted.schema.tables[name].min_count,
+        }
+        with blame(f"tables.{name}"):
+            growths[name] = Growth(**defaults | config.tables.growth_of(name))
+    dataset.resize({name: growth.capacity for name, growth in growths.items()})
+    return growths
 
 
 def make_model(config: Config, data: Dataset | Features) -> Model:
@@ -73,7 +90,8 @@ def _reviewed(config: Config, model: Model) -> Model:
 
 def plan_tables(config: Config, model: Model, dataset: Dataset | None, cluster: Cluster) -> Plan:
     """All ranks must call."""
-    options = config.table_options(table_shapes(model))
+    growing = [table.name for table in model.inputs.features.tables if table.grows]
+    options = config.table_options(table_shapes(model), growing)
     if dataset is not None:
         options = {name: _with_vocabulary(name, options[name], dataset.encoder) for name in options}
         if config.decay_rows is not None:
@@ -137,11 +155,14 @@ def _described_features(data: DescribedData) -> Features:
 
 def _with_vocabulary(name: str, options: TableOptions, encoder: Encoder) -> TableOptions:
     """Let pretrained vectors that are keyed by raw id find their rows."""
+    own = any(table.name == name for table in encoder.features.tables)
+    table = name if own else name.removesuffix("_linear")
+    if isinstance(options.init, Pretrained) and table in encoder.transforms.schema.growing:
+        with blame(f"tables.{name}"):
+            return replace(options, init=options.init.with_keys(encoder.transforms.keys_of_raw))
     if not isinstance(options.init, Pretrained) or options.init.id_column is None:
         return options
-    own = any(table.name == name for table in encoder.features.tables)
-    vocabulary = encoder.vocabulary(name if own else name.removesuffix("_linear"))
-    return replace(options, init=options.init.with_vocabulary(vocabulary.rows_of))
+    return replace(options, init=options.init.with_vocabulary(encoder.vocabulary(table).rows_of))
 
 
 def _with_scaled_decay(

@@ -12,10 +12,11 @@ from recsys.data import Dataset
 from recsys.data.cache import note_use
 from recsys.data.load.loader import Loader
 from recsys.errors import require
+from recsys.growing.tables import GrowingTables, maps_of
 from recsys.models.spec import model_spec
 from recsys.run.advice import advice
 from recsys.run.own import own_losses, own_metrics
-from recsys.run.planning import make_model, plan_tables, this_cluster
+from recsys.run.planning import make_model, plan_tables, size_growing_tables, this_cluster
 from recsys.run.preparing import prepared_folder, starting_point
 from recsys.runs.data_note import DataNote
 from recsys.runs.folder import RunFolder, new_run_dir
@@ -64,12 +65,15 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         data_folder = prepared_folder(config)
         dataset = Dataset(data_folder)
         say(dataset.describe())
+        growths = size_growing_tables(config, dataset)
         model = make_model(config, dataset)
+        map_of = maps_of(model, dataset.features)
         objective = make_objective(model, dataset.encoder, losses, metrics)
         _require_watchable(config, dataset, objective)
         loader = objective.training_loader(dataset, _loader(config, dataset, "train"))
         plan = plan_tables(config, model, dataset, cluster)
         identity = _identity(config, dataset) | model_spec(model)
+        identity |= {f"tables.{t}.{k}": v for t in growths for k, v in vars(growths[t]).items()}
 
         with RunFolder(config.run_dir or new_run_dir(RUNS, _label(config))) as folder:
             sharded = apply_plan(
@@ -89,6 +93,9 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                     make_optimizer=config.dense_optimizer,
                     schedule=config.schedule,
                     settings=config.trainer,
+                    growing=GrowingTables(sharded, dataset.features, growths, map_of)
+                    if growths
+                    else None,
                 )
                 held_out = [part for part in ("valid", "test") if dataset.rows(part)]
                 trainer = Trainer(
@@ -102,7 +109,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                     about=dataset.facts,
                 )
                 _fill_tables(trainer, config, dataset)
-                folder.describe(config.to_yaml(tables.shapes, folder.path), plan)
+                folder.describe(config.to_yaml(tables.shapes, folder.path, growths), plan)
                 note = DataNote(data_folder.resolve(), dataset.fingerprint, Path.cwd())
                 comm.on_rank_zero(lambda: note.write(folder.path))
                 comm.on_rank_zero(lambda: note_use(folder.path))
@@ -124,7 +131,7 @@ def _fill_tables(trainer: Trainer, config: Config, dataset: Dataset) -> None:
     if config.init_from is None:
         trainer.step.tables.initialise()
     else:
-        trainer.warm_start(starting_point(config.init_from), dataset.carried)
+        trainer.warm_start(starting_point(config.init_from), dataset.carried, dataset.encoder)
 
 
 def _loader(config: Config, dataset: Dataset, part: str) -> Loader:

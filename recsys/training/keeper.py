@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from recsys import comm
+from recsys.runs.checkpoint.id_maps import map_parts, restore_maps
 from recsys.runs.checkpoint.identity import identity_of, require_same
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.state import restore
 from recsys.runs.checkpoint.store import Saveable
 from recsys.runs.folder import RunFolder
 from recsys.runs.progress import Progress, Validation
-from recsys.sharding import ShardedTables
-from recsys.training.dense import DenseOptimizer
 from recsys.training.settings import CheckpointSettings
 from recsys.training.snapshots import restore_optimizer, snapshot
+from recsys.training.step import TrainingStep
 
 _MOST_SECONDS_UNSAVED = 15 * 60
 
@@ -25,15 +25,14 @@ class Keeper:
         self,
         folder: RunFolder,
         settings: CheckpointSettings,
-        tables: ShardedTables,
-        optimizer: DenseOptimizer,
+        step: TrainingStep,
         identity: Mapping[str, Any],
         encoder: Saveable,
     ) -> None:
-        self.identity = identity_of(identity, tables)
+        self.identity = identity_of(identity, step.tables)
         self._run, self._store = folder.path, folder.checkpoints
         self._settings, self._encoder = settings, encoder
-        self._tables, self._optimizer = tables, optimizer
+        self._tables, self._optimizer, self._maps = step.tables, step.optimizer, step.maps
         self._saved: Progress | None = None
         self._saved_at = time.monotonic()
 
@@ -49,6 +48,7 @@ class Keeper:
         """Save, unless this step is on disk already; then only `progress` may be new."""
         if self._saved is None or self._saved.step != progress.step:
             tensors, values = snapshot(self._tables, self._optimizer)
+            tensors |= map_parts(self._maps)
             self._store.add(tensors, values, progress, self.identity, self._encoder)
         elif self._saved != progress:
             comm.on_rank_zero(lambda: self._store.update(progress))
@@ -68,7 +68,7 @@ class Keeper:
         holding: int | None = progress.step
         while (best := progress.best()) and best.step != holding:
             try:
-                restore(self._store.open(best.step), self._tables)
+                self._restore(self._store.open(best.step))
                 holding = best.step
             except DamagedCheckpointError as error:
                 if best.step == progress.step:
@@ -79,10 +79,14 @@ class Keeper:
                     validation.lost = validation.step not in remaining
                 self.save(progress)
         if holding is None:
-            restore(self._store.open(progress.step), self._tables)
+            self._restore(self._store.open(progress.step))
         return best
 
     def _load(self, checkpoint: Checkpoint) -> None:
         require_same(self._run, checkpoint.identity, self.identity)
-        restore(checkpoint, self._tables)
+        self._restore(checkpoint)
         restore_optimizer(checkpoint, self._optimizer)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        restore(checkpoint, self._tables)
+        restore_maps(checkpoint, self._maps)

@@ -11,6 +11,8 @@ from torchrec.distributed import DistributedModelParallel
 from recsys.batch import Batch
 from recsys.data.load.loader import Loader
 from recsys.errors import UserError
+from recsys.growing.id_maps import IdMaps
+from recsys.growing.tables import GrowingTables
 from recsys.optim import Schedule
 from recsys.optim.schedule import Scores
 from recsys.seeding import derive_key
@@ -39,7 +41,9 @@ class TrainingStep:
         make_optimizer: MakeOptimizer,
         schedule: Schedule,
         settings: TrainerSettings,
+        growing: GrowingTables | None = None,
     ) -> None:
+        self.growing, self.maps = growing, growing.maps if growing else IdMaps({})
         self.model, self.objective, self.loader = model, objective, loader
         self.device = torch.device(model.device)
         if self.device.type == "cpu":
@@ -73,6 +77,10 @@ class TrainingStep:
         phase: Phase = nullcontext,
     ) -> Vote:
         """Train on `batch` as step `number`, counted from 1. `upcoming` is the next one's."""
+        if self.growing is not None:
+            # The next batch has no rows yet, and a map that ran ahead would spoil a checkpoint.
+            with phase("admitting ids"):
+                batch, upcoming = self.growing.admit(batch), None
         factor = self.lr_factor(number)
         self.tables.scale_lr(factor)
         self.optimizer.scale_lr(factor)

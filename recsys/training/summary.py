@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from recsys import comm
+from recsys.data.infer.describe import aligned
+from recsys.growing.id_maps import IdMaps
 from recsys.inference.evaluation import Evaluation, figures
 from recsys.runs.folder import RunFolder
 from recsys.runs.progress import Progress, Validation
@@ -31,6 +33,20 @@ def of_training(
         summary |= {"watched": best.watched, "valid": best.metrics}
         comm.say(f"valid  {figures(best.metrics)}")
     return summary
+
+
+def of_growth(maps: IdMaps) -> dict[str, Any]:
+    if not maps.growths:
+        return {}
+    tables = maps.statistics()
+    rows: list[tuple[str, ...]] = [
+        ("growing table", "ids", "full", "admitted", "evicted", "lookups on row 0")
+    ]
+    for name, its in tables.items():
+        cells = "{ids:,} {occupancy:.0%} {admissions:,} {evictions:,} {row_0_share:.1%}"
+        rows.append((name, *cells.format(**its).split()))
+    comm.say("\n".join(aligned(rows)))
+    return {"growing": tables}
 
 
 def of_held_out(

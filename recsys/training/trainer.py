@@ -8,6 +8,7 @@ from typing import Any
 
 from recsys import comm
 from recsys.comm import say, warn
+from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.load.loader import Loader
 from recsys.inference.evaluation import Evaluation, figures
@@ -24,7 +25,7 @@ from recsys.training.profiling import StepProfiler
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 from recsys.training.step import TrainingStep, diverged
 from recsys.training.stopping import Stopped
-from recsys.training.warm_start import warm_start
+from recsys.training.warm_start import carry_ids, warm_start
 from recsys.training.watching import WatchedMetric
 
 
@@ -52,7 +53,7 @@ class Trainer:
         self._watch = WatchedMetric(settings.watch, step.objective.directions())
         identity = {**identity, "trainer.batch_size": settings.batch_size}
         identity |= {"trainer.watch": settings.watch, "trainer.min_gain": settings.min_gain}
-        self._keeper = Keeper(folder, checkpoint, step.tables, step.optimizer, identity, encoder)
+        self._keeper = Keeper(folder, checkpoint, step, identity, encoder)
         self._total, self._epoch = step.total, step.loader.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch
         self._progress = Progress()
@@ -66,10 +67,15 @@ class Trainer:
             say(f"Continuing {self.folder.path} from step {progress.step:,}.")
         return progress is not None
 
-    def warm_start(self, source: Checkpoint, carried: Mapping[str, Carried]) -> None:
-        """Begin with another run's weights and state. `carried` maps its rows to this run's."""
-        tables, optimizer = self.step.tables, self.step.optimizer
-        say(warm_start(source, carried, tables, optimizer, self._keeper.identity))
+    def warm_start(
+        self, source: Checkpoint, carried: Mapping[str, Carried], encoder: Encoder
+    ) -> None:
+        """Begin with another run's weights and state. `carried` maps its vocabularies to ours."""
+        step = self.step
+        carried = {**carried, **carry_ids(source, encoder, step.maps)}
+        map_of = step.growing.map_of if step.growing else {}
+        carried |= {name: carried[table] for name, table in map_of.items() if table in carried}
+        say(warm_start(source, carried, step.tables, step.optimizer, self._keeper.identity))
 
     def fit(self) -> dict[str, Any]:
         """After `resume`, train to the end, leave the best weights in place and summarise.
@@ -150,7 +156,10 @@ class Trainer:
             "lr_factor": self.step.lr_factor(progress.step),
             "rows_per_second": progress.recent.rows_per_second,
         }
-        self._log(train=train, tables=self.step.tables.statistics())
+        values: dict[str, Any] = {"train": train, "tables": self.step.tables.statistics()}
+        if self.step.growing is not None:
+            values["growing"] = self.step.maps.statistics(recent=True)
+        self._log(**values)
         progress.recent = StepTotals()
 
     def _log(self, **values: Any) -> None:
@@ -195,5 +204,6 @@ class Trainer:
         self._save()
         best = self._keeper.load_best(progress)
         results = summary.of_training(progress, best, self._total, self._epoch, self._settings)
+        results |= summary.of_growth(self.step.maps)
         results |= summary.of_held_out(self.folder, self._parts, self._evaluate)
         return summary.write(self.folder, progress, results, self._about)

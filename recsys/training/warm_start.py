@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from recsys import comm
+from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.vocabulary import Carried
 from recsys.embedding.shard import Shard
 from recsys.errors import UserError
+from recsys.growing.carrying import entries_of, into_fixed, into_growing
+from recsys.growing.id_maps import IdMaps
+from recsys.runs.checkpoint.id_maps import map_key, map_parts, stored_entries
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.state import (
     check_nothing_left,
@@ -37,7 +42,7 @@ class _Transfer:
     account: str
 
     def unfilled(self, shard: Shard) -> slice | None:
-        """The span of the shard's local rows that no old row fills. New ids get the last rows."""
+        """The span of the shard's local rows that no old row fills."""
         if self.carried is None:
             return None
         new_rows, held = self.carried.new_rows, shard.spec.region.rows
@@ -100,6 +105,43 @@ def warm_start(
     comm.together(fill_tables)
     tables.loaded()
     return "\n".join(lines)
+
+
+def carry_ids(source: Checkpoint, encoder: Encoder, maps: IdMaps) -> dict[str, Carried]:
+    """Fill `maps` with the old run's ids. Returns the tables that grow in either run.
+
+    All ranks must call.
+    """
+    old, new = Encoder.load(source.encoder_folder).transforms, encoder.transforms
+    carried = {}
+    for table in (*new.vocabularies, *maps.growths):
+        if table in old.schema.growing:
+            entries = comm.together(partial(stored_entries, source, table))
+        elif table in old.vocabularies and table in maps.growths:
+            entries = entries_of(old.vocabularies[table])
+        elif table in old.schema.tables and table in maps.growths:
+            raise UserError(
+                f"init_from: table {table} has no raw ids in {source.folder}, so its rows can't be "
+                "given to a growing table. Use the old run's feature settings."
+            )
+        else:
+            continue
+        if (growth := maps.growths.get(table)) is None:
+            carried[table] = into_fixed(entries, new.vocabularies[table])
+            continue
+        carried[table] = into_growing(entries, growth)
+        rows = carried[table].new_rows[1:]
+        for name, number, held in maps.held():
+            if name == table:
+                its = growth.rows_of(number)
+                mine = (rows >= its.start) & (rows < its.stop)
+                held.entries[rows[mine] - its.start] = entries[mine]
+        then = (source.identity.get(f"tables.{table}.{key}") for key in ("capacity", "admit_after"))
+        if tuple(then) == (growth.capacity, growth.admit_after):
+            key = map_key(table, "waiting")
+            load_tensors({key: map_parts(maps)[key]}, source)
+    maps.loaded()
+    return carried
 
 
 def _changed(then: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> set[str]:

@@ -14,6 +14,7 @@ import pyarrow.parquet
 from recsys.config import options
 from recsys.data.settings import Kind, LabelKind, Split
 from recsys.embedding.options import BackendName, Sharding
+from recsys.growing.growth import Evict
 from recsys.optim.moments import MomentRule
 from tests.life_cycle import own
 from tests.life_cycle.stages import Life
@@ -33,6 +34,7 @@ AXES = {
     "feature": get_args(Kind),
     "label": [*get_args(LabelKind), "several", "some missing", "drawn", "none"],
     "split": get_args(Split),
+    "vocabulary": ["fixed", *get_args(Evict)],
     "schedule": options("schedule"),
     "dense_init": ["default", "xavier_normal"],
     "ranks": [1, 2, 3],
@@ -50,6 +52,7 @@ PLAIN = {
     "feature": "id",
     "label": "binary",
     "split": "random",
+    "vocabulary": "fixed",
     "schedule": "constant",
     "dense_init": "default",
     "ranks": 2,
@@ -182,6 +185,9 @@ def settings_of(case, folder):
             case["frozen"]
         ],
     ]
+    if case["vocabulary"] != "fixed":  # So small that steps evict, and some find no room.
+        settings += ["data.vocabulary=growing", "tables.*.capacity=9"]
+        settings += [f"tables.*.evict={case['vocabulary']}", "tables.item.admit_after=1"]
     if case["reach"] == "all" and issubclass(_RULES[case["optimizer"]], MomentRule):
         settings += ["optimizer.weight_decay=0.1", "optimizer.weight_decay_mode=l2"]
     if case["backend"] == "fbgemm" and case["model"] in _FIRST_ORDER:

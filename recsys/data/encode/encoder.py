@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from recsys.data.encode.describing import with_past
 from recsys.data.encode.fields import Parsed
 from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.interactions import Events
+from recsys.data.encode.key_index import KeyIndex
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.negatives import DrawnNegatives
 from recsys.data.encode.parsing import Parser, Side, parser_for
@@ -148,11 +149,24 @@ class Encoder:
     def vocabulary(self, table: str) -> Vocabulary:
         self.files.verify_all()
         vocabularies = self.transforms.vocabularies
+        if table in self.transforms.schema.growing:
+            raise UserError(f"Table {table!r} grows, and keeps no list of its raw ids.")
         if table not in vocabularies:
             raise UserError(
                 f"Table {table!r} has no vocabulary of raw ids. {suggest(table, vocabularies)}"
             )
         return vocabularies[table]
+
+    def sized(self, capacities: Mapping[str, int]) -> Encoder:
+        """With these rows in its growing tables."""
+        tables = [replace(it, rows=capacities.get(it.name, it.rows)) for it in self.features.tables]
+        fitted = replace(self.transforms, capacities=dict(capacities))
+        return replace(
+            self, transforms=fitted, features=replace(self.features, tables=tuple(tables))
+        )
+
+    def with_grown(self, grown: Mapping[str, KeyIndex]) -> Encoder:
+        return replace(self, transforms=replace(self.transforms, grown=dict(grown)))
 
     def catalog(self, role: str, parts: Sequence[str] = ("train",)) -> Catalog:
         """All users or all items, as `parts` show them: by their events and latest values there."""
@@ -188,6 +202,8 @@ class Encoder:
 
         for place, vocabulary in enumerate(fitted.vocabularies.values()):
             store(f"vocabulary-{place}", vocabulary.table, vocabulary.index)
+        for place, grown in enumerate(fitted.grown.values()):
+            grown.save(folder / f"grown-{place}")
         for place, side in enumerate(fitted.sides):
             store(f"side-{place}", side.table, side.keys)
         for role, catalog in fitted.catalogs.items():
@@ -206,6 +222,7 @@ class Encoder:
             "schema": fitted.schema.to_json(),
             "spellings": fitted.spellings,
             "vocabularies": list(fitted.vocabularies),
+            "grown": list(fitted.grown),
             "sides": [side.key for side in fitted.sides],
             "scalers": {name: asdict(scaler) for name, scaler in fitted.scalers.items()},
             "edges": fitted.edges,
@@ -226,6 +243,7 @@ class Encoder:
         try:
             features = Features.from_json(stored["features"])
             fitted, trained = _load_transforms(folder, stored, files), stored.get("trained_on")
+            fitted.capacities = {it.name: it.rows for it in features.tables if it.grows}
             known = {
                 *fitted.schema.inferred,
                 *(it.column for it in fitted.schema.fields(True)),
@@ -275,6 +293,8 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
         {name: scaler(name) for name in stored["scalers"]},
         stored["edges"],
     )
+    for place, name in enumerate(stored.get("grown", ())):
+        fitted.grown[name] = KeyIndex.load(folder / f"grown-{place}", files or MappedFiles())
     if schema.has_catalogs:
         fitted.catalogs = {role: vocabulary(f"{role}s") for role in CATALOGS}
         fitted.events = Events(array("event-offsets"), array("events"))

@@ -39,9 +39,7 @@ class RequestEncoder:
         self._dtype = fitted.row_format.dtype
         self._fields = {name: fields_of(spec) for name, spec in schema.features.items()}
         self._tables = {name: schema.table_of(name) for name in schema.id_features}
-        self.counted = [
-            name for name, table in self._tables.items() if table in fitted.vocabularies
-        ]
+        self.counted = [name for name, table in self._tables.items() if fitted.may_lack_ids(table)]
         """The features whose ids can be unknown."""
         joined = [field for field in schema.fields(labels=False) if field.column in schema.joined]
         self._joins = [
@@ -217,6 +215,8 @@ class RequestEncoder:
     def _look_up(self, table: str, ids: Iterable[str]) -> list[int]:
         if rows := self._schema.tables[table].hash_rows:
             return [stable_hash_of(id_) % rows for id_ in ids]
+        if grown := self._fitted.grown.get(table):
+            return grown.rows_of_few(ids)
         return [found + 1 for found in self._fitted.vocabularies[table].index.positions(ids)]
 
 

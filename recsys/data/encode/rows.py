@@ -31,6 +31,12 @@ class RowFormat:
     sample_weighted: bool
     grouped: bool
     cataloged: bool
+    keyed: bool = False
+    """Whether the ids of growing tables are keys, which take 64 bits."""
+
+    @property
+    def id_type(self) -> np.dtype:
+        return np.dtype("<i8" if self.keyed else "<i4")
 
     @property
     def dtype(self) -> np.dtype:
@@ -40,7 +46,7 @@ class RowFormat:
                 ("starts", "<i8", (bags,)),
                 ("group", "<i8", (int(self.grouped),)),
                 ("lengths", "<i4", (bags,)),
-                ("ids", "<i4", (len(self.keys) - bags,)),
+                ("ids", self.id_type, (len(self.keys) - bags,)),
                 ("user_item", "<i4", (2 * self.cataloged,)),
                 ("numbers", "<f4", (self.numbers,)),
                 ("labels", "<f4", (self.tasks,)),
@@ -68,7 +74,7 @@ class Rows:
     format: RowFormat
     records: np.ndarray
     values: np.ndarray
-    """The int32 ids of all bags; a record holds where its own start."""
+    """The ids of all bags; a record holds where its own start."""
     weights: np.ndarray
     """float32 beside `values`, where the format is weighted."""
     absent: tuple[int, ...] = ()
@@ -196,6 +202,7 @@ class Rows:
             users=padded(records["user_item"][:, 0], np.int64, -1) if cataloged else None,
             items=padded(records["user_item"][:, 1], np.int64, -1) if cataloged else None,
             past=None if self.past is None else self._past(rows, size, rank),
+            keys=values if self.format.keyed else None,
         )
 
     def _past(self, rows: np.ndarray, size: int, rank: int) -> Past:

@@ -1,5 +1,6 @@
 """Everything fitted to a data set, and the one path by which parsed fields become rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,14 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.cells.chunk import Notation
 from recsys.data.cells.times import DAY, HOUR
 from recsys.data.cells.values import flags, list_lengths, offsets_of, ranges
 from recsys.data.encode.fields import Parsed, dense, floats, length_of
 from recsys.data.encode.interactions import Events
+from recsys.data.encode.key_index import KeyIndex, keys_of
 from recsys.data.encode.parsing import Side
 from recsys.data.encode.rows import RowFormat, Rows
 from recsys.data.encode.scaling import Scaler, VectorScaler, bucket_rows
-from recsys.data.encode.vocabulary import Vocabulary
+from recsys.data.encode.vocabulary import Vocabulary, spelled
 from recsys.data.engine import stable_hash
 from recsys.data.schema import BAG_KINDS, CATALOGS, Schema, fields_of, is_built
 from recsys.data.settings import Feature
@@ -98,9 +101,30 @@ class Transforms:
     """By held-out part: `latest` without that part's rows and later parts', where there are any."""
     follows: dict[str, str] = field(default_factory=dict)
     """For each column of the log that is a property of the `user` or of the `item`, that role."""
+    capacities: dict[str, int] = field(default_factory=dict)
+    """Of the growing tables."""
+    grown: dict[str, KeyIndex] = field(default_factory=dict)
+    """The rows that training has given to their ids. Without these, an id is encoded as its key."""
+
+    def may_lack_ids(self, table: str) -> bool:
+        """Whether an id that is encoded as 0 is one that the table doesn't know."""
+        return table in self.vocabularies or table in self.grown
+
+    def keys_of_raw(self, raw: pa.Array) -> np.ndarray:
+        return keys_of(spelled(raw, Notation(self.schema.reading, elsewhere=self.spellings)))
+
+    def rows_of_keys(
+        self, keys: np.ndarray, tables: Sequence[str], lengths: Sequence[int]
+    ) -> np.ndarray:
+        """For runs of ids that were encoded without `grown`, each of one table."""
+        runs = zip(tables, np.split(keys, np.cumsum(lengths)[:-1]), strict=True)
+        found = [self.grown[name].rows_of(its) if name in self.grown else its for name, its in runs]
+        return np.concatenate(found, dtype=np.int64)
 
     def table_rows(self, table: str) -> int:
         spec = self.schema.tables[table]
+        if spec.kind == "growing":
+            return self.capacities[table]
         if spec.kind == "buckets":
             return len(self.edges[table]) + 2
         return _CLOCK_ROWS.get(spec.kind) or spec.hash_rows or len(self.vocabularies[table]) + 1
@@ -126,6 +150,7 @@ class Transforms:
             sample_weighted="weight" in self.schema.roles or self.schema.negatives_kept < 1,
             grouped="group" in self.schema.roles,
             cataloged=self.schema.has_catalogs,
+            keyed=bool(self.schema.growing) and not self.grown,
         )
 
     def encode(self, parsed: Parsed, only: str | None = None) -> tuple[Rows, dict[str, int]]:
@@ -155,14 +180,14 @@ class Transforms:
             ):
                 brought = self._rows_of(name, raw_bags(spec, [given]))
                 found = _either(flags(given.is_valid()), brought, found)
-            if brought is not None and self.schema.table_of(name) in self.vocabularies:
+            if brought is not None and self.may_lack_ids(self.schema.table_of(name)):
                 unseen[name] = int(np.count_nonzero(brought.rows == 0))
             if spec.kind in BAG_KINDS:
                 bags.append(found)
             else:
-                singles.append(np.zeros(len(records)) if name in absent else found.rows)
+                singles.append(np.zeros(len(records), np.int32) if name in absent else found.rows)
         if singles:
-            records["ids"] = np.array(singles, np.int32).T
+            records["ids"] = np.array(singles, self.row_format.id_type).T
         places = tuple(place for place, name in enumerate(specs) if name in absent)
         return Rows(self.row_format, records, *self._pack(bags, records), places), unseen
 
@@ -184,7 +209,7 @@ class Transforms:
     def _pack(self, bags: list[_Found], records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """All bags' ids and weights, one feature after another, noting where in `records`."""
         starts = offsets_of(np.array([len(bag.rows) for bag in bags], np.int64))
-        values = np.empty(starts[-1], np.int32)
+        values = np.empty(starts[-1], self.row_format.id_type)
         weights = np.ones(starts[-1] if self.row_format.weighted else 0, np.float32)
         for i, bag in enumerate(bags):
             assert bag.lengths is not None
@@ -231,6 +256,8 @@ class Transforms:
     def _look_up(self, table: str, ids: pa.Array) -> np.ndarray:
         if rows := self.schema.tables[table].hash_rows:
             return (stable_hash(ids) % np.uint64(rows)).astype(np.int32)
+        if table not in self.vocabularies:
+            return self.grown[table].rows_of(keys_of(ids)) if self.grown else keys_of(ids)
         return (self.vocabularies[table].index.find(ids) + 1).astype(np.int32)
 
     def _binned(self, name: str, spec: Feature, parsed: Parsed) -> np.ndarray:

@@ -42,13 +42,18 @@ class Vocabulary:
 
     def rows_of(self, raw: pa.Array) -> np.ndarray:
         """The int64 row of each raw id of any type, -1 where it is unknown."""
-        array = raw if isinstance(raw, pa.Array | pa.ChunkedArray) else pa.array(raw)
-        array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-        try:
-            found = self.index.find(spell_ids(array, self._notation))
-        except BadCells as error:
-            raise UserError(f"{array[int(error.bad.argmax())]} {error.problem}") from None
+        found = self.index.find(spelled(raw, self._notation))
         return np.where(found < 0, -1, found + 1)
+
+
+def spelled(raw: pa.Array, notation: Notation) -> pa.Array:
+    """Raw ids of any type, as the strings that tables know them by."""
+    array = raw if isinstance(raw, pa.Array | pa.ChunkedArray) else pa.array(raw)
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    try:
+        return spell_ids(array, notation)
+    except BadCells as error:
+        raise UserError(f"{array[int(error.bad.argmax())]} {error.problem}") from None
 
 
 @dataclass(frozen=True)

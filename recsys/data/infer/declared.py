@@ -107,7 +107,7 @@ def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> Tab
     if "hash_rows" not in options:
         defaults = {"min_count": settings.min_count, "max_ids": settings.max_ids}
         options = defaults | options
-        return TableSpec("vocabulary", **options)
+        return TableSpec("growing" if settings.vocabulary == "growing" else "vocabulary", **options)
     if {"min_count", "max_ids"} & set(options):
         raise UserError(f"Table {table!r} is hashed, so it has no min_count or max_ids.")
     return TableSpec("hash", **options)

@@ -59,6 +59,8 @@ def _feature(name: str, spec: Feature, fitted: Transforms | None) -> str:
     if spec.kind == "number":
         words = {"standard": "standardised", "log": "log-scaled", "none": "as it is"}
         return f"number ({words[fitted.scalers[name].transform]})"
+    if fitted.schema.table_of(name) in fitted.schema.growing:
+        return f"{kind} (growing)"
     rows = fitted.table_rows(fitted.schema.table_of(name))
     return f"{kind} ({rows:,} row{'s' * (rows > 1)})"
 

@@ -1,5 +1,6 @@
 """A prepared data set, opened for training."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,11 @@ class Dataset:
         self.facts: dict[str, Any] = self._stored["facts"]
         """What a run's summary should say of the data."""
 
+    def resize(self, capacities: Mapping[str, int]) -> None:
+        """Give the growing tables these rows. The prepared data holds keys, and suits any."""
+        self.encoder = self.encoder.sized(capacities)
+        self.features = self.encoder.features
+
     def rows(self, part: str) -> int:
         require_one_of("part", part, PARTS)
         return int(self._stored["rows"][part])
@@ -76,7 +82,7 @@ class Dataset:
         rows = Rows(
             form,
             mapped(self.folder / f"{part}.bin", form.dtype),
-            mapped(self.folder / "values.bin", np.dtype("<i4")),
+            mapped(self.folder / "values.bin", form.id_type),
             mapped(self.folder / "weights.bin", np.dtype("<f4")),
         )
         return Loader(

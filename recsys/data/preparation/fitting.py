@@ -23,10 +23,12 @@ from recsys.data.preparation.counting import (
     choose_rows,
     vocabulary_on_disk,
 )
+from recsys.data.preparation.distinct import DistinctIds
 from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.sides import idle_of, without_idle_rows
 from recsys.data.preparation.staging import Staged
 from recsys.data.schema import CATALOGS, DENSE_KINDS, Field, fields_of, is_built
+from recsys.data.settings import MAX_TABLE_ROWS
 
 _SAMPLE_ROWS = 200_000
 _SAMPLE_VALUES = 10_000_000
@@ -68,8 +70,10 @@ def fit(
     sample = min(_SAMPLE_ROWS, _SAMPLE_VALUES // max(len(numeric), 1))
     summaries = {field: NumberSummary(-(-staged.rows["train"] // sample)) for field in numeric}
     vectors = {f: VectorSummary(f.width) for f in schema.fields(labels=False) if f.kind == "vector"}
+    distinct = DistinctIds(schema)
     for parsed, parts in staged.chunks("counting ids"):
         training = parts == 0
+        distinct.add(parsed)
         counts.add(parsed, training)
         for number, summary in (summaries | vectors).items():
             summary.add(dense(number, parsed[number])[training])
@@ -89,6 +93,7 @@ def fit(
         same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
         found.remembered = describe_catalogs(fitted, staged, same, scratch)
     _fit_numbers(fitted, summaries, vectors, earlier)
+    fitted.capacities = _default_capacities(fitted, distinct.counts(), previous)
     found.carried |= _unchanged(fitted, earlier) if earlier else {}
     return found
 
@@ -185,6 +190,24 @@ def _fit_numbers(
             )
 
 
+def _default_capacities(
+    fitted: Transforms, distinct: dict[str, int], previous: Encoder | None
+) -> dict[str, int]:
+    """Room for twice the log's ids, and for no fewer than the earlier run had rows."""
+    schema = fitted.schema
+    before = {table.name: table.rows for table in previous.features.tables} if previous else {}
+    if schema.has_catalogs and (item := schema.feature_of("item")):
+        # Negatives are drawn from all items, also those that only a side table has.
+        table = schema.table_of(item)
+        distinct = distinct | {table: max(distinct.get(table, 0), len(fitted.catalogs["item"]))}
+    return {
+        table: 1 + most
+        if (most := schema.tables[table].max_ids)
+        else min(max(2 + 2 * distinct[table], before.get(table, 0)), MAX_TABLE_ROWS)
+        for table in schema.growing
+    }
+
+
 def _unchanged(fitted: Transforms, earlier: Transforms) -> dict[str, Carried]:
     """The tables with no vocabulary whose rows mean what they did."""
     carried = {}
@@ -193,7 +216,7 @@ def _unchanged(fitted: Transforms, earlier: Transforms) -> dict[str, Carried]:
         alike = then is not None and (then.kind, then.hash_rows) == (table.kind, table.hash_rows)
         if (
             alike
-            and table.kind != "vocabulary"
+            and table.kind not in ("vocabulary", "growing")
             and fitted.edges.get(name) == earlier.edges.get(name)
         ):
             rows = fitted.table_rows(name)

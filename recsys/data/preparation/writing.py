@@ -105,15 +105,21 @@ class RowSummary:
         for place, name in enumerate(schema.id_features):
             table = schema.table_of(name)
             # In an interaction log the item is the label, which must stay as it is.
-            if table in vocabularies and (schema.tasks or name != schema.feature_of("item")):
-                sharing = [
-                    other
-                    for other, spec in schema.id_features.items()
-                    if schema.table_of(other) == table and (spec.column or spec.columns)
-                ]
-                total = sum(self._ids.get(other, self.rows["train"]) for other in sharing)
-                if name in sharing and total - vocabularies[table].own_counts.sum() < rate * total:
-                    keys.append(place)
+            is_label = not schema.tasks and name == schema.feature_of("item")
+            sharing = [
+                other
+                for other, spec in schema.id_features.items()
+                if schema.table_of(other) == table and (spec.column or spec.columns)
+            ]
+            if is_label or name not in sharing:
+                continue
+            total = sum(self._ids.get(other, self.rows["train"]) for other in sharing)
+            # In time, a growing table admits the rare ids too.
+            if table in schema.growing or (
+                table in vocabularies
+                and total - vocabularies[table].own_counts.sum() < rate * total
+            ):
+                keys.append(place)
         return keys
 
     def agrees_with(self, then: Features) -> bool:
@@ -145,7 +151,8 @@ class RowSummary:
         described = [schema.describes(spec) for _, spec in fitted.number_columns]
         return Features(
             tables=tuple(
-                Table(n, fitted.table_rows(n), t.pooling) for n, t in schema.tables.items()
+                Table(n, fitted.table_rows(n), t.pooling, t.kind == "growing")
+                for n, t in schema.tables.items()
             ),
             ids=tuple(ids),
             numbers=tuple(name for name, _ in fitted.number_columns),

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recsys import seeding
-from recsys.kernels.random import uniform_block
+from recsys.kernels.random import uniform_block, uniform_rows
 
 _VALUES_PER_BLOCK = 1 << 16
 """For each thread: few enough for a policy's intermediate tensors to stay in the CPU's cache."""
@@ -42,7 +44,7 @@ class Init:
 
     def fill(self, out: Tensor, region: Region, seed: int) -> None:
         """Write `region`'s weights into `out`, [rows, cols] on any device, a block at a time."""
-        key = seeding.derive_key(seed, "init", region.table)
+        key = _key_of(seed, region.table)
         width = region.table_shape[1]
         built_in = type(self).transform.__module__.startswith("recsys.embedding.")
         device = out.device if built_in else torch.device("cpu")
@@ -52,6 +54,16 @@ class Init:
             first = (region.rows.start + start) * width + region.cols.start
             u = uniform_block(key, first, stop - start, len(region.cols), width, device)
             out[start:stop] = self.transform(u, *region.table_shape)
+
+    def of_keys(self, keys: np.ndarray, region: Region, seed: int) -> Tensor:
+        """For the ids that a growing table admits: [keys, cols] on the CPU, whatever their rows."""
+        u = uniform_rows(_key_of(seed, region.table), keys, region.cols)
+        return self.transform(u, *region.table_shape)
+
+
+@cache
+def _key_of(seed: int, table: str) -> int:
+    return seeding.derive_key(seed, "init", table)
 
 
 def blocks(rows: int, width: int, values: int = _VALUES_PER_BLOCK) -> Iterator[tuple[int, int]]:

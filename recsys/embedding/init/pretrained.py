@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,34 @@ class Pretrained(Init):
         object.__setattr__(bound, "_rows_of", rows_of)
         return bound
 
+    def with_keys(self, keys_of: RowsOf) -> "Pretrained":
+        """A copy for a growing table, which knows its ids as `keys_of(Arrow array of raw ids)`."""
+        problem = (
+            "a growing table's rows stand for no fixed ids. Name the file's column of raw ids."
+        )
+        require(self.id_column is not None, "init.id_column", None, problem)
+        bound = copy.copy(self)
+        object.__setattr__(bound, "_keys_of", keys_of)
+        return bound
+
+    def of_keys(self, keys: np.ndarray, region: Region, seed: int) -> Tensor:
+        weights, (known, vectors) = self.fallback.of_keys(keys, region, seed), self._by_key
+        places = np.minimum(np.searchsorted(known, keys), len(known) - 1)
+        found = np.flatnonzero(known[places] == keys)
+        weights[found] = vectors[places[found], region.cols.start : region.cols.stop]
+        return weights
+
+    @cached_property
+    def _by_key(self) -> tuple[np.ndarray, Tensor]:
+        """The whole file, by ascending key: any of its ids may come up in any step."""
+        file = VectorFile(self.path, self.key, self.id_column)
+        _, vectors, ids = zip(*file.blocks(range(file.rows)), strict=True)
+        every_key = np.concatenate(list(map(vars(self)["_keys_of"], ids)))
+        keys, places = np.unique(every_key, return_index=True)
+        if len(keys) < file.rows:
+            raise UserError(f"Each value of {self.id_column} must occur once in {self.path}.")
+        return keys, torch.cat(vectors)[places]
+
     def check(self, table: str, shape: tuple[int, int]) -> None:
         file = VectorFile(self.path, self.key, self.id_column)
         if file.width != shape[1]:
@@ -66,6 +95,8 @@ class Pretrained(Init):
                 "of that size, or match by raw id with a Parquet file and init.id_column."
             )
         self.fallback.check(table, shape)
+        if hasattr(self, "_keys_of"):
+            return
         seen = torch.zeros(shape[0], dtype=torch.bool)
         for rows, _ in self._matches(file, range(shape[0])):
             unique, counts = rows.unique(return_counts=True)
@@ -84,6 +115,8 @@ class Pretrained(Init):
     def fill(self, out: Tensor, region: Region, seed: int) -> None:
         if self.id_column is not None:
             self.fallback.fill(out, region, seed)
+        if hasattr(self, "_keys_of"):
+            return
         for rows, vectors in self._matches(
             VectorFile(self.path, self.key, self.id_column), region.rows
         ):

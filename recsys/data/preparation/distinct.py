@@ -1,0 +1,30 @@
+"""About how many distinct ids a growing table will meet, in constant memory."""
+
+import numpy as np
+
+from recsys.data.encode.fields import Parsed
+from recsys.data.encode.key_index import keys_of
+from recsys.data.encode.transforms import raw_ids
+from recsys.data.schema import Schema, is_built
+
+_KEPT = 4096
+
+
+class DistinctIds:
+    """From the smallest keys (Bar-Yossef et al., 2002): exact up to 4,096, then within 5%."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._smallest = {table: np.zeros(0, np.uint64) for table in schema.growing}
+
+    def add(self, parsed: Parsed) -> None:
+        for name, spec in self._schema.id_features.items():
+            if (table := self._schema.table_of(name)) in self._smallest and not is_built(spec):
+                keys = keys_of(raw_ids(spec, parsed).ids.dictionary).view(np.uint64)
+                self._smallest[table] = np.union1d(self._smallest[table], keys)[:_KEPT]
+
+    def counts(self) -> dict[str, int]:
+        return {
+            table: len(keys) if len(keys) < _KEPT else (_KEPT - 1) * 2**64 // int(keys[-1])
+            for table, keys in self._smallest.items()
+        }

@@ -1,0 +1,1 @@
+"""Tables that map raw ids to their rows while they train."""
