@@ -44,7 +44,7 @@ def ours(negatives: str, width: int) -> float:
         for arguments in step.batches(0, _WARM_UP):
             step.take(*arguments)
         start = time.process_time()
-        for arguments in step.batches(_WARM_UP, _WARM_UP + step.loader.steps_per_epoch):
+        for arguments in step.batches(_WARM_UP, _WARM_UP + (step.steps_per_epoch or 0)):
             step.take(*arguments)
         return time.process_time() - start
 

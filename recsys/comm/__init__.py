@@ -1,13 +1,23 @@
 """Ranks, and how they talk. Everything here also works in a single process with no group."""
 
-from recsys.comm.agreeing import gather_objects, on_rank_zero, say, together, warn
+from recsys.comm.agreeing import (
+    broadcast,
+    gather_objects,
+    gather_on_rank_zero,
+    on_rank_zero,
+    say,
+    together,
+    warn,
+)
 from recsys.comm.collectives import exchange, gather_rows, gather_uneven, start_sum, sum_over_ranks
 from recsys.comm.joining import local_world_size, patient_group, rank, start, world_size
 from recsys.comm.watching import watch_ranks
 
 __all__ = [
+    "broadcast",
     "exchange",
     "gather_objects",
+    "gather_on_rank_zero",
     "gather_rows",
     "gather_uneven",
     "local_world_size",

@@ -21,6 +21,23 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
+def gather_on_rank_zero(value: T) -> list[T]:
+    """As `gather_objects`, but the other ranks get an empty list."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size() * (rank() == 0)
+    dist.gather_object(value, values or None, dst=0, group=patient_group())
+    return values
+
+
+def broadcast(value: T, source: int) -> T:
+    """The value of the rank `source`, with no time limit. All ranks must call."""
+    values = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(values, source, group=patient_group())
+    return values[0]
+
+
 def together(work: Callable[[], T]) -> T:
     """Run `work`, which must not communicate; a `UserError` on any rank is raised on all.
 

@@ -73,10 +73,11 @@ class Schema:
     """The built history whose items come with their own features and times."""
     negatives: int = 0
     negatives_kept: float = 1.0
+    streamed: bool = False
 
     @property
     def has_catalogs(self) -> bool:
-        return "user" in self.roles and "item" in self.roles
+        return "user" in self.roles and "item" in self.roles and not self.streamed
 
     @property
     def tasks(self) -> dict[str, Label]:
@@ -190,6 +191,7 @@ class Schema:
             stored.get("sequence"),
             stored.get("negatives", 0),
             stored.get("negatives_kept", 1.0),
+            stored.get("streamed", False),
         )
 
 

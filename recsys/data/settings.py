@@ -236,14 +236,21 @@ class DataSettings:
     """Items drawn as negatives for each positive row, so that a ranker trains on interactions."""
     negatives_kept: float = 1.0
     """The share of the negative rows that `path` has kept. Scores are corrected for the rest."""
-    vocabulary: Literal["fixed", "growing"] = "fixed"
-    """Give ids their rows before training, or admit and evict them while it goes on."""
+    vocabulary: Literal["fixed", "growing"] | None = None
+    """`growing` admits and evicts ids during training. Unset: `fixed`, except in a stream."""
+    stream: bool = False
+    """Train on the files of `path` once, in name order, with no preparation."""
+    follow: bool = False
+    """At the end of a stream, wait for more files."""
+    shuffle_rows: int | None = None
+    """Shuffle each so many rows of a stream's file. Unset: keep their order."""
 
     def __post_init__(self) -> None:
         self._settle_format()
         require_one_of("split", self.split, get_args(Split))
-        require_one_of("vocabulary", self.vocabulary, ("fixed", "growing"))
-        _require_counts(self, "min_count", "max_ids")
+        require_one_of("vocabulary", self.vocabulary or "fixed", ("fixed", "growing"))
+        _require_counts(self, "min_count", "max_ids", "shuffle_rows")
+        self._check_stream()
         require(0 <= self.unknown_rate < 1, "unknown_rate", self.unknown_rate, "must be in [0, 1)")
         self._check_labels()
         self._check_negatives()
@@ -259,6 +266,8 @@ class DataSettings:
 
     def fractions(self) -> tuple[float, float]:
         """The shares of `path` that go to validation and to testing."""
+        if self.stream:
+            return 0.0, 0.0
         valid = 0.0 if self.valid_path else 0.1
         test = 0.0 if self.valid_path or self.test_path else 0.1
         return (
@@ -289,6 +298,22 @@ class DataSettings:
             given = getattr(self, role)
             require(given in (None, column), role, given, f"{problem}. Leave it out")
             object.__setattr__(self, role, column)
+
+    def _check_stream(self) -> None:
+        for key in () if self.stream else ("follow", "shuffle_rows"):
+            require(not getattr(self, key), key, getattr(self, key), "needs data.stream=true")
+        if not self.stream:
+            return
+        require(self.vocabulary != "fixed", "vocabulary", "fixed", "a stream's tables grow")
+        problem = (
+            "a stream scores each row before it trains on it, and holds out only data.test_path"
+        )
+        require(self.split == "random", "split", self.split, f"{problem}. Set it to random")
+        for key in ("valid_path", "valid_fraction", "test_fraction", "split_seed"):
+            require(not getattr(self, key), key, getattr(self, key), f"{problem}. Leave it out")
+        problem = "needs all of the log's users and items, which a stream never has"
+        for key in ("format", "sequence", "negatives"):
+            require(not getattr(self, key), key, getattr(self, key), problem)
 
     def _check_labels(self) -> None:
         both = self.label is not None and bool(self.labels)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,14 +11,14 @@ from torch import nn
 from recsys import comm
 from recsys.batch import Batch
 from recsys.data import Dataset
-from recsys.data.load.loader import Loader
+from recsys.data.stream.stream import Stream
 from recsys.errors import UserError
 from recsys.growing.tables import with_rows
 from recsys.inference.predicting import say_unseen
 from recsys.inference.trained import BATCH_SIZE, Trained, from_export
 from recsys.runs.record import BASELINE
 
-DatasetOf = Callable[[Path], Dataset]
+DatasetOf = Callable[[Path], Dataset | Stream]
 """The data set that a run trained on."""
 
 
@@ -112,18 +111,18 @@ def figures(metrics: dict[str, float], digits: int = 4) -> str:
     return "  ".join(shown.values())
 
 
-def _evaluate_part(trained: Trained, evaluator: Evaluator, loader: Loader, part: str) -> Evaluation:
+def _evaluate_part(
+    trained: Trained, evaluator: Evaluator, loader: Iterable[Batch], part: str
+) -> Evaluation:
     features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
     batches = (with_rows(batch, features, rows_of) for batch in loader)
     return evaluator.evaluate(trained.module, batches, part)
 
 
-def _loaders(trained: Trained, dataset_of: DatasetOf) -> dict[str, Loader]:
+def _loaders(trained: Trained, dataset_of: DatasetOf) -> dict[str, Iterable[Batch]]:
     if trained.run is None:
         raise UserError("An export holds no rows to evaluate on. Name a file after it.")
-    dataset = dataset_of(trained.run)
-    names = [part for part in ("valid", "test") if dataset.rows(part)]
-    if not names:
+    parts = dataset_of(trained.run).held_out(BATCH_SIZE, comm.rank(), comm.world_size())
+    if not parts:
         raise UserError(f"{trained.run} has no validation or test rows. Name a file to evaluate.")
-    loader = partial(dataset.loader, rank=comm.rank(), world_size=comm.world_size())
-    return {part: loader(part, BATCH_SIZE) for part in names}
+    return dict(parts)

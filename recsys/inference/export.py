@@ -1,20 +1,21 @@
 """Writing an export, which `serving` reads."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from recsys import comm
 from recsys.data.encode.encoder import Encoder
 from recsys.errors import UserError
-from recsys.inference.finishing import finish
+from recsys.inference.finishing import Finisher
 from recsys.inference.output import on_writer, staged
 from recsys.inference.tensor_file import TensorFile
 from recsys.inference.trained import Trained
+from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.serving.approximate import require_faiss
 from recsys.serving.eager.model import STORED_TYPES
@@ -34,23 +35,37 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
         if trained.model.trained_on != "interactions":
             raise UserError("--faiss is for retrieval models, such as model=two_tower.")
         comm.on_rank_zero(lambda: bool(require_faiss()))
-    on_writer(folder, _require_unused, folder, replacing)
-    shapes = dict(trained.tables.shapes)
-    # A row's scale and offset take 8 bytes, more than int8 saves on two values.
-    small = sorted(name for name, (_, width) in shapes.items() if int8 and width > 2)
-    model = trained.model
-    manifest = {"model": model_spec(model), "int8": small, "unread": model.unread_features()}
+    on_writer(folder, require_unused, folder, replacing)
+    model, tables = trained.model, trained.tables
+    finisher = Finisher(type(model), tables.shapes, faiss)
     with staged(folder, replacing) as draft:
-        _write(draft, trained.tables, trained.encoder, small)
-        notes = on_writer(folder, finish, draft, manifest, type(model), shapes, faiss)
-        on_writer(folder, put_seal_on, draft)
+        notes = write_export(draft, model, tables, trained.encoder, finisher, int8)
     size = on_writer(folder, lambda: (folder / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
     for note in notes:
         comm.say(note)
 
 
-def _require_unused(folder: Path, replacing: bool) -> None:
+def write_export(
+    draft: Path,
+    model: Model,
+    tables: ShardedTables,
+    encoder: Encoder,
+    finisher: Finisher,
+    int8: bool = False,
+    more: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """`more` joins the manifest. Returns what the user should hear. All ranks must call."""
+    # A row's scale and offset take 8 bytes, more than int8 saves on two values.
+    small = sorted(name for name, (_, width) in tables.shapes.items() if int8 and width > 2)
+    manifest = {"model": model_spec(model), "int8": small, "unread": model.unread_features()}
+    _write(draft, tables, encoder, small)
+    notes = on_writer(draft, finisher.finish, draft, {**manifest, **(more or {})})
+    on_writer(draft, put_seal_on, draft)
+    return notes
+
+
+def require_unused(folder: Path, replacing: bool) -> None:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not is_export(folder):
@@ -99,9 +114,7 @@ def _collect(tables: ShardedTables, name: str, start: int, stop: int) -> Tensor:
             values = shard.read(first - shard.row_start, last - shard.row_start)
             # A view would be sent with all of the storage behind it.
             pieces.append((first - start, shard.col_start, values.to("cpu", copy=True)))
-    by_rank: list[Any] = [pieces] * comm.world_size()
-    if comm.world_size() > 1:
-        dist.gather_object(pieces, by_rank if comm.rank() == 0 else None, dst=0)
+    by_rank = comm.gather_on_rank_zero(pieces)
     rows = torch.empty(stop - start, tables.shapes[name][1])
     for row, column, values in (piece for its in by_rank for piece in its):
         rows[row : row + values.shape[0], column : column + values.shape[1]] = values

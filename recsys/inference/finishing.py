@@ -5,9 +5,10 @@ All of it is computed from the export's own files, so an int8 export agrees with
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import Tensor
 
 from recsys.data.cells.values import offsets_of
 from recsys.data.encode.encoder import Encoder
@@ -23,56 +24,81 @@ from recsys.serving.runners import graph_of
 from recsys.serving.served import Served
 from recsys.serving.weight_file import WeightFile
 
+if TYPE_CHECKING:
+    from recsys.inference.tracing import Traced
+
 _TOLERANCE = 1e-5
 _TRIAL_SIZES = (1, 1, 2, 7, 64, 500)
 _USERS_FOR_THE_INDEX = 1000
 
 
-def finish(
-    folder: Path,
-    manifest: dict[str, Any],
-    model_class: type[Model],
-    shapes: dict[str, tuple[int, int]],
-    faiss: bool,
-) -> list[str]:
-    """Write the rest, the manifest last, and return what the user should hear."""
-    files = MappedFiles()
-    encoder, weights = Encoder.load(folder / ENCODER, files), WeightFile(folder / WEIGHTS, files)
-    export = Export(folder, manifest, encoder, weights, "")
-    model, notes = model_of(export, model_class), []
-    try:
-        manifest = manifest | {"graph": _write_graph(export, model, shapes)}
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # A user's model can fail in any way under the tracer.
-        manifest = manifest | {"no_graph": f"ONNX can't express its model ({_cause(error)})"}
-        notes.append(f"This export will score through torch, because {manifest['no_graph']}.")
-    if model.trained_on == "interactions":
-        served = Served(replace(export, manifest=manifest), model_class)
-        served.item_vectors.save(folder)
-        manifest["item_vectors"] = True
-        if faiss:
-            manifest["faiss"] = write_index(folder, served.item_vectors, _some_users(served))
-            notes.append(describe_index(manifest["faiss"]))
-    FORMAT.write(folder / MANIFEST, manifest, indent=2)
-    return notes
+class Finisher:
+    """For any number of exports of one model, which is traced once. One rank calls."""
 
+    def __init__(
+        self, model_class: type[Model], shapes: dict[str, tuple[int, int]], faiss: bool = False
+    ) -> None:
+        self._class, self._shapes, self._faiss = model_class, shapes, faiss
+        self._traced: Traced | None = None
+        self._no_graph = ""
 
-def _write_graph(
-    export: Export, model: Model, shapes: dict[str, tuple[int, int]]
-) -> dict[str, Any]:
-    from recsys.inference.tracing import trace  # It takes a second, which only exporting needs.
+    def finish(self, folder: Path, manifest: dict[str, Any]) -> list[str]:
+        """Write the rest, the manifest last, and return what the user should hear."""
+        files = MappedFiles()
+        encoder, weights = (
+            Encoder.load(folder / ENCODER, files),
+            WeightFile(folder / WEIGHTS, files),
+        )
+        self._export = Export(folder, manifest, encoder, weights, "")
+        self._model, notes = model_of(self._export, self._class), []
+        try:
+            if not self._no_graph:
+                (folder / GRAPH).write_bytes(self._graph())
+                manifest = manifest | {"graph": self._facts()}
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # A user's model can fail in any way under the tracer.
+            self._no_graph = f"ONNX can't express its model ({_cause(error)})"
+        if self._no_graph:
+            manifest = manifest | {"no_graph": self._no_graph}
+            notes.append(f"This export will score through torch, because {self._no_graph}.")
+        if self._model.trained_on == "interactions":
+            served = Served(replace(self._export, manifest=manifest), self._class)
+            served.item_vectors.save(folder)
+            manifest["item_vectors"] = True
+            if self._faiss:
+                manifest["faiss"] = write_index(folder, served.item_vectors, _some_users(served))
+                notes.append(describe_index(manifest["faiss"]))
+        FORMAT.write(folder / MANIFEST, manifest, indent=2)
+        return notes
 
-    onnx, feeds = trace(model, {name: width for name, (_, width) in shapes.items()})
-    facts = {
-        "score_columns": model.score_columns(),
-        "retrieves": model.trained_on == "interactions",
-        "tables": shapes,
-        "feeds": [asdict(feed) for feed in feeds],
-    }
-    _require_equal(graph_of(export, onnx, facts), EagerRunner(model), export.encoder)
-    (export.folder / GRAPH).write_bytes(onnx)
-    return facts
+    def graph_with(self, dense: dict[str, Tensor]) -> bytes:
+        """The last export's graph with these dense weights; empty if it has none."""
+        if self._no_graph:
+            return b""
+        self._model.load_state_dict(dense)
+        return self._graph()
+
+    def _graph(self) -> bytes:
+        from recsys.inference import tracing  # It takes a second, which only exporting needs.
+
+        if self._traced is None:
+            self._traced = tracing.Traced(
+                self._model, {name: it[1] for name, it in self._shapes.items()}
+            )
+        onnx = self._traced.graph(self._model.state_dict())
+        graph = graph_of(self._export, onnx, self._facts())
+        _require_equal(graph, EagerRunner(self._model), self._export.encoder)
+        return onnx
+
+    def _facts(self) -> dict[str, Any]:
+        assert self._traced is not None
+        return {
+            "score_columns": self._model.score_columns(),
+            "retrieves": self._model.trained_on == "interactions",
+            "tables": self._shapes,
+            "feeds": [asdict(feed) for feed in self._traced.feeds],
+        }
 
 
 def _require_equal(graph: Runner, eager: Runner, encoder: Encoder) -> None:

@@ -5,13 +5,14 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from onnxscript import ir
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedTensor
 
@@ -29,32 +30,48 @@ _OF_ITEMS = "item_"
 _BY_ENTRY = ("vectors", "ids", "weights")
 
 
-def trace(model: Model, widths: dict[str, int]) -> tuple[bytes, list[Feed]]:
-    """For a model with stored tables of these widths. What the tracer can't follow raises."""
-    features = model.inputs.features
-    dense = _DensePart(model)
-    counted = dict.fromkeys(_counted(feed)[0] for feed in dense.feeds)
-    dims = {it: torch.export.Dim(f"entries{i}" if i else "rows") for i, it in enumerate(counted)}
-    with _silence(), _symbolic_len(model), torch.no_grad():
-        dense.drop_unread([_example(feed, features, widths) for feed in dense.feeds])
-        examples = [_example(feed, features, widths) for feed in dense.feeds]
-        shapes = [{0: dims[_counted(feed)[0]]} for feed in dense.feeds]
-        program = torch.export.export(dense, tuple(examples), dynamic_shapes=(tuple(shapes),))
-        converted = torch.onnx.export(
-            program,
-            input_names=[feed.name for feed in dense.feeds],
-            output_names=OUTPUTS,
-            custom_translation_table=TRANSLATIONS,
-            verbose=False,
-        )
-    assert converted is not None
-    graph = converted.model.graph
-    for unused in [value for value in graph.inputs if not value.uses()]:
-        graph.inputs.remove(unused)
-    for node in graph.all_nodes():
-        node.metadata_props.clear()  # They hold the paths and lines of the model's source.
-    used = {value.name for value in graph.inputs}
-    return converted.model_proto.SerializeToString(), [f for f in dense.feeds if f.name in used]
+class Traced:
+    """A model with stored tables of these widths. What the tracer can't follow raises."""
+
+    def __init__(self, model: Model, widths: dict[str, int]) -> None:
+        features = model.inputs.features
+        dense = _DensePart(model)
+        counted = dict.fromkeys(_counted(feed)[0] for feed in dense.feeds)
+        dims = {
+            it: torch.export.Dim(f"entries{i}" if i else "rows") for i, it in enumerate(counted)
+        }
+        with _silence(), _symbolic_len(model), torch.no_grad():
+            dense.drop_unread([_example(feed, features, widths) for feed in dense.feeds])
+            examples = [_example(feed, features, widths) for feed in dense.feeds]
+            shapes = [{0: dims[_counted(feed)[0]]} for feed in dense.feeds]
+            program = torch.export.export(dense, tuple(examples), dynamic_shapes=(tuple(shapes),))
+            converted = torch.onnx.export(
+                program,
+                input_names=[feed.name for feed in dense.feeds],
+                output_names=OUTPUTS,
+                custom_translation_table=TRANSLATIONS,
+                verbose=False,
+                optimize=False,  # It folds weights into others, which could then not be replaced.
+            )
+        assert converted is not None
+        graph = converted.model.graph
+        for unused in [value for value in graph.inputs if not value.uses()]:
+            graph.inputs.remove(unused)
+        used = {value.name for value in graph.inputs}
+        self.feeds = [feed for feed in dense.feeds if feed.name in used]
+        self._converted, self._unfolded = converted, converted.model_proto
+
+    def graph(self, weights: Mapping[str, Tensor]) -> bytes:
+        """With this `state_dict` of the model."""
+        self._converted.model = ir.from_proto(self._unfolded)
+        for name, value in self._converted.model.graph.initializers.items():
+            if (weight := weights.get(name.removeprefix("model."))) is not None:
+                value.const_value = ir.tensor(weight, name=name)
+        with _silence():
+            self._converted.optimize()
+        for node in self._converted.model.graph.all_nodes():
+            node.metadata_props.clear()  # They hold the paths and lines of the model's source.
+        return self._converted.model_proto.SerializeToString()
 
 
 def _counted(feed: Feed) -> tuple[str, int]:

@@ -14,14 +14,14 @@ from recsys.config.building import Factory, blame
 from recsys.config.schema import ClusterSettings
 from recsys.data import Dataset
 from recsys.data.encode.encoder import Encoder
+from recsys.data.stream.stream import Stream
 from recsys.embedding import Pretrained, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.features import Features, IdFeature, Table, Task
-from recsys.growing.growth import Growth
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
 from recsys.models.dense_init import start_xavier_normal
-from recsys.run.preparing import prepared_folder
+from recsys.run.opening import open_data
 from recsys.run.sizing import checked_sketch
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
 
@@ -34,41 +34,25 @@ def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None)
     config = compose(overrides, config_dir)
     comm.start("cpu")
     cluster = _described_cluster(config)
-    data: Dataset | Features
+    data: Dataset | Stream | Features
     if isinstance(config.data, DescribedData):
         data, dataset = _described_features(config.data), None
     else:
-        data = dataset = Dataset(prepared_folder(config))
-        size_growing_tables(config, dataset)
+        data = dataset = open_data(config)[0]
     sketch = checked_sketch(config, data, comm.on_rank_zero(lambda: cluster))
     model = _built(config, data) if sketch is None else sketch
     return plan_tables(config, _reviewed(config, model), dataset, cluster)
 
 
-def size_growing_tables(config: Config, dataset: Dataset) -> dict[str, Growth]:
-    """Give `dataset` the capacities of `config`, and return how each table grows."""
-    config.tables.accept(dataset.features.former_names)
-    fitted, growths = dataset.encoder.transforms, {}
-    for name, capacity in fitted.capacities.items():
-        defaults: dict[str, Any] = {
-            "capacity": capacity,
-            "admit_after": fitted.schema.tables[name].min_count,
-        }
-        with blame(f"tables.{name}"):
-            growths[name] = Growth(**defaults | config.tables.growth_of(name))
-    dataset.resize({name: growth.capacity for name, growth in growths.items()})
-    return growths
-
-
-def make_model(config: Config, data: Dataset | Features) -> Model:
+def make_model(config: Config, data: Dataset | Stream | Features) -> Model:
     """The model with its tables on `meta`, unless its sizes can't fit. All ranks must call."""
     cluster = this_cluster(config.cluster, comm.start(config.device), Path.cwd())
     checked_sketch(config, data, comm.on_rank_zero(lambda: cluster))
     return _reviewed(config, _built(config, data))
 
 
-def _built(config: Config, data: Dataset | Features) -> Model:
-    features = data.features if isinstance(data, Dataset) else data
+def _built(config: Config, data: Dataset | Stream | Features) -> Model:
+    features = data if isinstance(data, Features) else data.features
     inputs = Inputs(features, config.embedding_dim, config.dim_of)
     # The config knows only that it is a module; build_model checks the rest.
     model = build_model(cast("Factory[Model]", config.model), inputs, config.seed)
@@ -88,13 +72,15 @@ def _reviewed(config: Config, model: Model) -> Model:
     return model
 
 
-def plan_tables(config: Config, model: Model, dataset: Dataset | None, cluster: Cluster) -> Plan:
+def plan_tables(
+    config: Config, model: Model, dataset: Dataset | Stream | None, cluster: Cluster
+) -> Plan:
     """All ranks must call."""
     growing = [table.name for table in model.inputs.features.tables if table.grows]
     options = config.table_options(table_shapes(model), growing)
     if dataset is not None:
         options = {name: _with_vocabulary(name, options[name], dataset.encoder) for name in options}
-        if config.decay_rows is not None:
+        if config.decay_rows is not None and isinstance(dataset, Dataset):
             options = _with_scaled_decay(options, config.decay_rows, dataset.rows("train"))
     ids_per_bag = {feature.name: feature.mean_length for feature in model.inputs.features.ids}
     batch_size = config.trainer.batch_size

@@ -51,29 +51,29 @@ def _prepare_here(config: Config) -> Path:
         encoder, then = begun
         with blame("data"), one_message():
             origin = Origin.of(settings, encoder.released)
-        require_same(run, then, origin.identity | _parent_now(config, then))
+        require_same(run, then, origin.identity | parent_now(config, then))
         with blame("data"):
             return prepare_again(origin, then, encoder)
-    previous = _encoder_of(config.init_from) if config.init_from else None
+    previous = encoder_of(config.init_from) if config.init_from else None
     vectors = partial(_vectors_by_id, config)
     with blame("data"):
         return prepare_pinned(settings, previous, config.drop_ids_after, vectors)
 
 
-def _parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
+def parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
     """A run that has a checkpoint needs its parent no more. But it can't be given another."""
     before = then.get("init_from")
     if config.init_from is None:
         return {"init_from": before} if before else {}
     try:
-        return {"init_from": parentage(_encoder_of(config.init_from), config.drop_ids_after)}
+        return {"init_from": parentage(encoder_of(config.init_from), config.drop_ids_after)}
     except UserError:
         same = before and before.endswith(f"drop_after={config.drop_ids_after}")
         given = f"{config.init_from}, drop_after={config.drop_ids_after}"
         return {"init_from": before if before and same else given}
 
 
-def _encoder_of(init_from: Path) -> Encoder:
+def encoder_of(init_from: Path) -> Encoder:
     return Encoder.load(starting_point(init_from).encoder_folder)
 
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 from recsys.config import Config, DescribedData
 from recsys.config.building import Factory
 from recsys.data import Dataset
+from recsys.data.stream.stream import Stream
 from recsys.features import Features, IdFeature
 from recsys.models import Inputs, Model
 from recsys.models.sketch import sketch_model
@@ -19,7 +20,9 @@ from recsys.training.settings import TrainerSettings
 _BATCH, _WIDTH = "trainer.batch_size", "embedding_dim"
 
 
-def checked_sketch(config: Config, data: Dataset | Features, cluster: Cluster) -> Model | None:
+def checked_sketch(
+    config: Config, data: Dataset | Stream | Features, cluster: Cluster
+) -> Model | None:
     """Refuse sizes that can't fit. Returns the model on `meta`, if it could be made there."""
     sizing = _Sizing(config, data, cluster)
     with quietly():
@@ -28,10 +31,10 @@ def checked_sketch(config: Config, data: Dataset | Features, cluster: Cluster) -
 
 
 class _Sizing:
-    def __init__(self, config: Config, data: Dataset | Features, cluster: Cluster) -> None:
+    def __init__(self, config: Config, data: Dataset | Stream | Features, cluster: Cluster) -> None:
         self._config, self._cluster = config, cluster
         self._dataset = data if isinstance(data, Dataset) else None
-        self._features = features = data.features if isinstance(data, Dataset) else data
+        self._features = features = data if isinstance(data, Features) else data.features
         config.tables.accept(features.former_names)
         values: dict[str, Any] = {_BATCH: config.trainer.batch_size, _WIDTH: config.embedding_dim}
         defaults: dict[str, Any] = {

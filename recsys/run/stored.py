@@ -2,26 +2,30 @@
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from recsys import comm
 from recsys.config.building import blame
 from recsys.config.stored import StoredConfig
-from recsys.data import Dataset
+from recsys.data import Dataset, DataSettings
 from recsys.data.cache import cache_dir, is_whole, note_use
 from recsys.data.encode.encoder import Encoder
 from recsys.data.preparation.job import one_message, prepare_again
 from recsys.data.preparation.origin import Origin
+from recsys.data.stream.stream import Stream
 from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.runs.checkpoint.identity import of_data
 from recsys.runs.checkpoint.manifest import ENCODER
-from recsys.runs.checkpoint.store import CheckpointStore
+from recsys.runs.checkpoint.store import CheckpointStore, best_checkpoint
 from recsys.runs.data_note import DataNote
 
 
-def dataset_of(run: Path) -> Dataset:
-    """The data set that `run` trained on, prepared again if need be. All ranks must call."""
+def dataset_of(run: Path) -> Dataset | Stream:
+    """The data that `run` trained on, prepared again if need be. All ranks must call."""
+    if settings := comm.on_rank_zero(lambda: _stream_settings(run)):
+        return Stream(settings, Encoder.load(best_checkpoint(run).encoder_folder), {})
     return Dataset(comm.on_rank_zero(lambda: _find_dataset(run)))
 
 
@@ -42,6 +46,19 @@ def stored_data(run: Path) -> tuple[Encoder, dict[str, str]] | None:
         with contextlib.suppress(UserError):
             return Dataset(DataNote.read(run).folder).encoder, of_data(checkpoint.identity)
     return None
+
+
+def _stream_settings(run: Path) -> DataSettings | None:
+    """With `test_path` as it was found from where the run was launched."""
+    checkpoint = CheckpointStore(run).newest()
+    if checkpoint is None or "data.stream" not in checkpoint.identity:
+        return None
+    settings = StoredConfig(run / "config.yaml").setting("data").located()
+    if settings.test_path is None:
+        return settings
+    start = DataNote.read(run).working_directory
+    path = (start if start.is_dir() else Path()) / Path(settings.test_path).expanduser()
+    return replace(settings, test_path=str(path))
 
 
 def _find_dataset(run: Path) -> Path:

@@ -1,7 +1,8 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,20 @@ from recsys.comm import say
 from recsys.config import Config, compose
 from recsys.data import Dataset
 from recsys.data.cache import note_use
+from recsys.data.encode.encoder import Encoder
 from recsys.data.load.loader import Loader
+from recsys.data.stream.files import FileSource
+from recsys.data.stream.stream import Stream
 from recsys.errors import require
+from recsys.growing.growth import Growth
 from recsys.growing.tables import GrowingTables, maps_of
+from recsys.inference.publishing import Publisher
 from recsys.models.spec import model_spec
 from recsys.run.advice import advice
+from recsys.run.opening import open_data
 from recsys.run.own import own_losses, own_metrics
-from recsys.run.planning import make_model, plan_tables, size_growing_tables, this_cluster
-from recsys.run.preparing import prepared_folder, starting_point
+from recsys.run.planning import make_model, plan_tables, this_cluster
+from recsys.run.preparing import starting_point
 from recsys.runs.data_note import DataNote
 from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.runs.report import write_report
@@ -45,8 +52,8 @@ def train_config(config: Config) -> dict[str, Any]:
         summary = trainer.fit()
         report = trainer.folder.path / "report.html"
         comm.on_rank_zero(lambda: write_report([trainer.folder.path], report))
-        features = trainer.step.model.module.inputs.features
-        if "valid" in summary and (hint := advice(config, features, trainer.step.loader.rows)):
+        features, loader = trainer.step.model.module.inputs.features, trainer.step.loader
+        if "valid" in summary and loader and (hint := advice(config, features, loader.rows)):
             say(hint)
         say(f"Report: {report}")
     return summary
@@ -62,18 +69,17 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
         Precision(config.trainer.precision, device)  # The same.
-        data_folder = prepared_folder(config)
-        dataset = Dataset(data_folder)
-        say(dataset.describe())
-        growths = size_growing_tables(config, dataset)
-        model = make_model(config, dataset)
-        map_of = maps_of(model, dataset.features)
-        objective = make_objective(model, dataset.encoder, losses, metrics)
-        _require_watchable(config, dataset, objective)
-        loader = objective.training_loader(dataset, _loader(config, dataset, "train"))
-        plan = plan_tables(config, model, dataset, cluster)
-        identity = _identity(config, dataset) | model_spec(model)
-        identity |= {f"tables.{t}.{k}": v for t in growths for k, v in vars(growths[t]).items()}
+        data, growths = open_data(config)
+        say(data.describe())
+        model = make_model(config, data)
+        map_of = maps_of(model, data.features)
+        objective = make_objective(model, data.encoder, losses, metrics)
+        slicing = (config.trainer.batch_size, comm.rank(), comm.world_size())
+        held_out = data.held_out(*slicing)
+        _require_watchable(config, held_out, objective)
+        loader = _training_loader(config, data, objective) if isinstance(data, Dataset) else None
+        plan = plan_tables(config, model, data, cluster)
+        identity = _identity(config, data, growths) | model_spec(model)
 
         with RunFolder(config.run_dir or new_run_dir(RUNS, _label(config))) as folder:
             sharded = apply_plan(
@@ -93,60 +99,81 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                     make_optimizer=config.dense_optimizer,
                     schedule=config.schedule,
                     settings=config.trainer,
-                    growing=GrowingTables(sharded, dataset.features, growths, map_of)
+                    growing=GrowingTables(sharded, data.features, growths, map_of)
                     if growths
                     else None,
                 )
-                held_out = [part for part in ("valid", "test") if dataset.rows(part)]
-                trainer = Trainer(
+                trainer = _trainer_for(config, data)(
                     step=step,
-                    held_out={part: _loader(config, dataset, part) for part in held_out},
+                    held_out=held_out,
                     settings=config.trainer,
                     checkpoint=config.checkpoint,
                     folder=folder,
                     identity=identity,
-                    encoder=dataset.encoder,
-                    about=dataset.facts,
+                    encoder=data.encoder,
+                    about=data.facts,
+                    publisher=_publisher(config, folder.path, step, data.encoder),
                 )
-                _fill_tables(trainer, config, dataset)
+                _fill_tables(trainer, config, data)
                 folder.describe(config.to_yaml(tables.shapes, folder.path, growths), plan)
-                note = DataNote(data_folder.resolve(), dataset.fingerprint, Path.cwd())
+                note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd())
                 comm.on_rank_zero(lambda: note.write(folder.path))
                 comm.on_rank_zero(lambda: note_use(folder.path))
                 say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
                 yield trainer
 
 
-def _require_watchable(config: Config, dataset: Dataset, objective: Objective) -> None:
+def _require_watchable(config: Config, held_out: Collection[str], objective: Objective) -> None:
     watch = WatchedMetric(config.trainer.watch, objective.directions())
-    if not dataset.rows("valid"):
+    if "valid" not in held_out:
         problem = "needs a validation part. Set data.valid_fraction or data.valid_path."
+        if getattr(config.data, "stream", False):
+            problem = "needs a validation part, which a stream doesn't have."
         require(watch.name is None, "trainer.watch", watch.name, problem)
         require(config.schedule.kind != "plateau", "schedule", "plateau", problem)
 
 
-def _fill_tables(trainer: Trainer, config: Config, dataset: Dataset) -> None:
+def _training_loader(config: Config, dataset: Dataset, objective: Objective) -> Loader:
+    size, place = config.trainer.batch_size, {"rank": comm.rank(), "world_size": comm.world_size()}
+    plain = dataset.loader("train", size, seed=config.seed, shuffle=True, **place)
+    return objective.training_loader(dataset, plain)
+
+
+def _trainer_for(config: Config, data: Dataset | Stream) -> Callable[..., Trainer]:
+    if isinstance(data, Dataset):
+        return Trainer
+    from recsys.training.streaming import StreamTrainer  # It loads torchmetrics.
+
+    source = FileSource(data.settings, data.encoder)
+    return partial(StreamTrainer, stream=data, source=source, seed=config.seed)
+
+
+def _publisher(config: Config, run: Path, step: TrainingStep, encoder: Encoder) -> Publisher | None:
+    if config.export.every is None and config.export.path is None:
+        return None
+    return Publisher(config.export, run, step.model.module, step.tables, step.maps, encoder)
+
+
+def _fill_tables(trainer: Trainer, config: Config, data: Dataset | Stream) -> None:
     if trainer.resume():
         return
     if config.init_from is None:
         trainer.step.tables.initialise()
     else:
-        trainer.warm_start(starting_point(config.init_from), dataset.carried, dataset.encoder)
+        trainer.warm_start(starting_point(config.init_from), data.carried, data.encoder)
 
 
-def _loader(config: Config, dataset: Dataset, part: str) -> Loader:
-    size, seed = config.trainer.batch_size, config.seed
-    return dataset.loader(part, size, seed=seed, rank=comm.rank(), world_size=comm.world_size())
-
-
-def _identity(config: Config, dataset: Dataset) -> dict[str, Any]:
+def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]) -> dict[str, Any]:
     """What may not change when a run continues, beside what the trainer knows of itself."""
     keys = ("seed", "dense_init", "dense_optimizer", "schedule", "loss")
     watched = (config.trainer.watch or "").rpartition("/")[2]
     metrics = {
         name: it for name, it in config.metrics.items() if name.rpartition("/")[2] == watched
     }
-    return {key: config.stored[key] for key in keys} | {"metrics": metrics} | dataset.identity
+    growth = {
+        f"tables.{t}.{key}": value for t in growths for key, value in vars(growths[t]).items()
+    }
+    return {key: config.stored[key] for key in keys} | {"metrics": metrics} | growth | data.identity
 
 
 def _label(config: Config) -> str:

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.errors import UserError
+from recsys.serving.deltas import FOLDER as DELTAS
+from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.weight_file import WeightFile
 from recsys.storage import SEAL, DamagedFileError, Format, Seal, checksum
 
@@ -19,7 +23,18 @@ WEIGHTS = "model.safetensors"
 GRAPH = "model.onnx"
 ENCODER = "encoder"
 VECTORS, NORMS, INDEX = "item-vectors.npy", "item-norms.npy", "items.faiss"
-CONTENTS = {MANIFEST, WEIGHTS, GRAPH, ENCODER, VECTORS, NORMS, INDEX, SEAL, f"{WEIGHTS}.blocks"}
+CONTENTS = {
+    MANIFEST,
+    WEIGHTS,
+    GRAPH,
+    ENCODER,
+    VECTORS,
+    NORMS,
+    INDEX,
+    SEAL,
+    f"{WEIGHTS}.blocks",
+    DELTAS,
+}
 _MOST_BYTES_AT_ONCE = 2**32
 _SMALL_FILE_BYTES = 2**24
 """A file of the encoder up to this size has one checksum, and is verified at once in any case."""
@@ -35,6 +50,8 @@ class Export:
     """A checksum of its checksums. Format 1 has one of its files' sizes and times."""
     notes: Sequence[str] = ()
     """Where not all of it has been verified, a sentence that says so."""
+    index: DeltaIndex | None = None
+    """The deltas that have been applied, where the export takes any."""
 
 
 def is_export(folder: Path) -> bool:
@@ -55,7 +72,38 @@ def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
     with _unchanged(folder), _one_message(folder):
         manifest = FORMAT.read(folder / MANIFEST)
         sealed = manifest["format"] > 1
-        yield _sealed(folder, manifest, verify_all) if sealed else _unsealed(folder, manifest)
+        export = _sealed(folder, manifest, verify_all) if sealed else _unsealed(folder, manifest)
+        if manifest.get("deltas"):
+            export = with_deltas(replace(export, index=DeltaIndex(export.identity)), folder)
+        yield export
+
+
+def with_deltas(export: Export, folder: Path) -> Export:
+    """With those that `folder`, which holds it or a copy of it, has gained. They are read whole."""
+    if export.index is None:
+        return export
+    with _one_message(folder):
+        index, applied = DeltaIndex.read(folder), export.index.deltas
+        if (index.base, index.deltas[: len(applied)]) != (export.index.base, applied):
+            raise DamagedFileError(folder / DELTAS, "its deltas follow another export")
+        if index == export.index:
+            return export
+        numbers = range(len(applied), len(index.deltas))
+        new = reduce(Delta.then, (Delta.from_bytes(index.content(folder, it)) for it in numbers))
+    weights, grown = copy(export.weights), export.encoder.transforms.grown
+    weights.newer = weights.newer.then(replace(new, keys={}))
+    encoder = export.encoder.with_grown(
+        grown | {t: grown[t].changed(*it) for t, it in new.keys.items()}
+    )
+    manifest = export.manifest | {"item_vectors": False, "step": index.deltas[-1].step}
+    return Export(
+        export.folder, manifest, encoder, weights, _short_checksum(index), export.notes, index
+    )
+
+
+def identity_of(folder: Path) -> str:
+    """Of a sealed export, without its deltas."""
+    return _short_checksum(Seal.of(folder).checksums)
 
 
 def put_seal_on(folder: Path) -> None:

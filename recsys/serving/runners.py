@@ -21,7 +21,8 @@ def open_runner(export: Export, model_class: Any) -> Opened:
             raise UserError(
                 f"The model's class is {stored!r}, but {model_class.__name__!r} was given."
             )
-        runner = graph_of(export, (export.folder / GRAPH).read_bytes(), graph)
+        onnx = export.weights.newer.graph or (export.folder / GRAPH).read_bytes()
+        runner = graph_of(export, onnx, graph)
         return Opened(runner, graph["score_columns"], graph["retrieves"], [])
     why = export.manifest.get("no_graph", "it is of format 1; export the run again")
     note = f"{export.folder} scores through torch, which is slower and heavier, because {why}."

@@ -17,7 +17,7 @@ from recsys.data.schema import is_built
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
 from recsys.serving.approximate import describe_index, read_index
-from recsys.serving.export import Export, reading_export
+from recsys.serving.export import Export, reading_export, with_deltas
 from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
 from recsys.serving.runners import open_runner
 from recsys.serving.search import ItemVectors, require_finite
@@ -39,6 +39,7 @@ class Ranked(NamedTuple):
 class Served:
     def __init__(self, export: Export, model_class: type | None, exact: bool = False) -> None:
         self._folder, self.encoder, self.identity = export.folder, export.encoder, export.identity
+        self.export, self._model_class = export, model_class
         self._fitted, self._schema = export.encoder.transforms, export.encoder.transforms.schema
         self.runner, self.score_columns, self.retrieves, self.notes = open_runner(
             export, model_class
@@ -53,6 +54,8 @@ class Served:
             index = None if exact else export.manifest.get("faiss")
             self.notes += [describe_index(index)] if index else []
             self.item_vectors = ItemVectors.load(export.folder, index and read_index(export.folder))
+        elif self.retrieves and export.index:
+            _ = self.item_vectors  # Now, so that no request has to wait for them.
 
     @classmethod
     def open(
@@ -66,6 +69,15 @@ class Served:
         """Its files stay mapped, and none is opened later."""
         with reading_export(Path(folder), verify_all) as export:
             return cls(export, model_class, exact)
+
+    def with_deltas(self, folder: Path) -> "Served":
+        """Itself, or a new one if `folder` has gained deltas."""
+        export = with_deltas(self.export, folder)
+        if export is self.export:
+            return self
+        served = Served(export, self._model_class)
+        served.notes = self.notes
+        return served
 
     def score(self, rows: Any, context: Any = None, *, strict: bool = False) -> Scored:
         """If `strict`, a row may hold no name that training never met, and lack none it needs."""

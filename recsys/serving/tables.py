@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recsys.serving.deltas import Changed
+
 
 @dataclass(frozen=True)
 class StoredTable:
@@ -15,6 +17,8 @@ class StoredTable:
     offset: np.ndarray | None = None
     before_reading: Callable[[np.ndarray], None] | None = None
     """Hears which rows are about to be read, and raises if they are damaged."""
+    newer: Changed | None = None
+    """The rows that deltas have replaced."""
 
     @classmethod
     def quantized(cls, weight: np.ndarray) -> "StoredTable":
@@ -32,4 +36,8 @@ class StoredTable:
         rows = self.weight.take(ids, axis=0)
         if self.scale is not None and self.offset is not None:
             return rows * self.scale.take(ids)[:, None] + self.offset.take(ids)[:, None]
+        if self.newer is not None:
+            places = np.minimum(np.searchsorted(self.newer.rows, ids), len(self.newer.rows) - 1)
+            (changed,) = np.nonzero(self.newer.rows[places] == ids)
+            rows[changed] = self.newer.values[places[changed]]
         return rows

@@ -13,6 +13,7 @@ import numpy as np
 
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.errors import UserError
+from recsys.serving.deltas import Delta
 from recsys.serving.tables import StoredTable
 from recsys.storage import DamagedFileError
 
@@ -29,6 +30,8 @@ def table_layout(name: str, shape: Sequence[int], int8: bool) -> dict[str, tuple
 class WeightFile:
     def __init__(self, path: Path, files: MappedFiles) -> None:
         self._path, self._files = path, files
+        self.newer = Delta({}, b"")
+        """What stands in place of the file's content."""
         self._bytes = np.frombuffer(files.bytes_of(path), np.uint8)
         length = int.from_bytes(self._read(0, 8), "little")
         self._header = json.loads(self._read(8, length).tobytes())
@@ -42,7 +45,7 @@ class WeightFile:
 
     def tensor_bytes(self, name: str, shape: Sequence[int], dtype: str) -> np.ndarray:
         self._require(name, shape, dtype)
-        return self._read(*self._spans[name])
+        return self.newer.dense[name] if self.newer.dense else self._read(*self._spans[name])
 
     def table(self, name: str, shape: Sequence[int], int8: bool) -> StoredTable:
         layout, parts = table_layout(name, shape, int8), {}
@@ -52,7 +55,7 @@ class WeightFile:
             values = self._bytes[start : start + length].view(_NUMPY_TYPES[dtype])
             parts[key.rpartition(".")[2]] = values.reshape(size)
         lazily = None if self._files.is_verified else partial(self._verify, [*parts.values()])
-        return StoredTable(**parts, before_reading=lazily)
+        return StoredTable(**parts, before_reading=lazily, newer=self.newer.tables.get(name))
 
     def require_nothing_but(self, names: Sequence[str]) -> None:
         if left := ", ".join(sorted(self._header.keys() - set(names))):

@@ -36,7 +36,8 @@ class ShardedTables:
             raise UserError("The model has no sharded table. Pass what recsys.shard returned.")
         self._routes = [route for c in self._collections for route in c.routes]
         self._lookups = [route.lookup for route in self._routes if route.lookup]
-        self.shapes = {name: t.arrays["weight"].shape for name, t in self._tables.items()}
+        shapes = {name: table.arrays["weight"].shape for name, table in self._tables.items()}
+        self.shapes = {name: (rows, width) for name, (rows, width) in shapes.items()}
         self.options = {name: table.options for name, table in self._tables.items()}
         self.shards = [shard for table in self._tables.values() for shard in table.shards]
 
@@ -49,6 +50,9 @@ class ShardedTables:
     def step(self, step: int) -> None:
         for route in self._routes:
             route.step = step
+
+    def is_replicated(self, table: str) -> bool:
+        return self._tables[table].route.replicated
 
     def initialise(self) -> None:
         """Make the first weights of tables that were left blank. All ranks must call."""

@@ -11,7 +11,7 @@ from recsys.storage.drafts import (
     write_whole,
     writing,
 )
-from recsys.storage.formats import DamagedFileError, Format
+from recsys.storage.formats import DamagedFileError, Format, reading
 
 __all__ = [
     "SEAL",
@@ -25,6 +25,7 @@ __all__ = [
     "checksums_of",
     "discard_drafts",
     "drafting",
+    "reading",
     "remove_whole",
     "require_local",
     "sync",

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from recsys import comm
 from recsys.runs.progress import StepTotals
+from recsys.training.settings import ENDLESS
 
 _PLAIN_SECONDS = 10.0
 _BAR_SECONDS = 0.2
@@ -33,7 +34,8 @@ class Display:
                 transient=True,
                 redirect_stderr=sys.stderr.isatty(),
             )
-            self._task = self._bar.add_task(f"step {step:,}/{total:,}", total=total, completed=step)
+            length = None if total == ENDLESS else total
+            self._task = self._bar.add_task(self._place(step), total=length, completed=step)
 
     def __enter__(self) -> "Display":
         if self._bar:
@@ -55,13 +57,15 @@ class Display:
         left = (
             ((now - self._began) or seconds) / max(1, step - self._first - 1) * (self._total - step)
         )
-        text = (
-            f"step {step:,}/{self._total:,}  loss {self._recent.mean_loss:.4f}  "
-            f"{self._recent.rows_per_second:,.0f} rows/s  {timedelta(seconds=round(left))} left"
-        )
+        text = f"{self._place(step)}  loss {self._recent.mean_loss:.4f}  "
+        text += f"{self._recent.rows_per_second:,.0f} rows/s"
+        text += "" if self._total == ENDLESS else f"  {timedelta(seconds=round(left))} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         else:
             comm.say(text)
         self._recent = StepTotals()
         self._shown = now
+
+    def _place(self, step: int) -> str:
+        return f"step {step:,}" + f"/{self._total:,}" * (self._total != ENDLESS)

@@ -2,8 +2,8 @@
 
 import copy
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from recsys import comm
 from recsys.runs.checkpoint.id_maps import map_parts, restore_maps
@@ -11,6 +11,7 @@ from recsys.runs.checkpoint.identity import identity_of, require_same
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.state import restore
 from recsys.runs.checkpoint.store import Saveable
+from recsys.runs.checkpoint.tensors import Parts
 from recsys.runs.folder import RunFolder
 from recsys.runs.progress import Progress, Validation
 from recsys.training.settings import CheckpointSettings
@@ -18,6 +19,14 @@ from recsys.training.snapshots import restore_optimizer, snapshot
 from recsys.training.step import TrainingStep
 
 _MOST_SECONDS_UNSAVED = 15 * 60
+
+
+class Kept(Protocol):
+    """More that a run must remember, beside its model."""
+
+    def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]: ...
+
+    def restore(self, checkpoint: Checkpoint) -> None: ...
 
 
 class Keeper:
@@ -28,10 +37,11 @@ class Keeper:
         step: TrainingStep,
         identity: Mapping[str, Any],
         encoder: Saveable,
+        more: Sequence[Kept] = (),
     ) -> None:
         self.identity = identity_of(identity, step.tables)
         self._run, self._store = folder.path, folder.checkpoints
-        self._settings, self._encoder = settings, encoder
+        self._settings, self._encoder, self._more = settings, encoder, more
         self._tables, self._optimizer, self._maps = step.tables, step.optimizer, step.maps
         self._saved: Progress | None = None
         self._saved_at = time.monotonic()
@@ -49,10 +59,13 @@ class Keeper:
         if self._saved is None or self._saved.step != progress.step:
             tensors, values = snapshot(self._tables, self._optimizer)
             tensors |= map_parts(self._maps)
+            for its_tensors, its_values in (kept.snapshot() for kept in self._more):
+                tensors, values = tensors | its_tensors, values | its_values
             self._store.add(tensors, values, progress, self.identity, self._encoder)
         elif self._saved != progress:
             comm.on_rank_zero(lambda: self._store.update(progress))
         else:
+            self._saved_at = time.monotonic()
             return
         comm.on_rank_zero(lambda: self._store.prune(self._settings.keep))
         self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
@@ -86,6 +99,8 @@ class Keeper:
         require_same(self._run, checkpoint.identity, self.identity)
         self._restore(checkpoint)
         restore_optimizer(checkpoint, self._optimizer)
+        for kept in self._more:
+            kept.restore(checkpoint)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         restore(checkpoint, self._tables)

@@ -6,6 +6,8 @@ from typing import Literal
 
 from recsys.errors import require, require_one_of
 
+ENDLESS = 2**62
+"""Steps, where nobody knows how many there will be."""
 _DEFAULT_EPOCHS = 10
 
 
@@ -34,6 +36,8 @@ class TrainerSettings:
     it under autocast. Its weights and evaluation stay in fp32."""
     log_every: int = 50
     """Steps between the training lines of `metrics.jsonl`."""
+    progressive_rows: int = field(default=100_000, kw_only=True)
+    """The latest rows of a stream, whose progressive metrics those lines report."""
     profile: bool = False
     """Trace a few steps with the torch profiler and print where their time goes."""
 
@@ -41,13 +45,16 @@ class TrainerSettings:
         _require_counts(
             self, "batch_size", "epochs", "max_steps", "eval_every", "patience", "log_every"
         )
+        _require_counts(self, "progressive_rows")
         require(0 <= self.min_gain < math.inf, "min_gain", self.min_gain, "must be 0 or more")
         norm = self.clip_grad_norm
         require(norm is None or 0 < norm < math.inf, "clip_grad_norm", norm, "must be above 0")
         require_one_of("precision", self.precision, ("fp32", "tf32", "bf16"))
 
-    def total_steps(self, steps_per_epoch: int) -> int:
-        """The length of a run that does not stop early."""
+    def total_steps(self, steps_per_epoch: int | None) -> int:
+        """The length of a run that does not stop early. A stream has no epochs."""
+        if steps_per_epoch is None:
+            return self.max_steps or ENDLESS
         if self.epochs is None and self.max_steps is not None:
             return self.max_steps
         steps = (self.epochs or _DEFAULT_EPOCHS) * steps_per_epoch

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from recsys.errors import UserError
-from recsys.runs.checkpoint.blocks import stored_dtype
 from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.state import backlog_parts, dense_parts, table_parts
-from recsys.runs.checkpoint.tensors import Parts, load_tensors
+from recsys.runs.checkpoint.tensors import Parts, load_whole
 from recsys.sharding import ShardedTables
 from recsys.training.dense import DenseOptimizer
 
@@ -46,19 +44,15 @@ def optimizer_snapshot(optimizer: DenseOptimizer) -> tuple[dict[str, Parts], dic
 
 def restore_optimizer(checkpoint: Checkpoint, optimizer: DenseOptimizer) -> None:
     """The manifest says what to load, since a fresh optimizer has no state. All ranks must call."""
-    tensors: dict[str, Parts] = {}
-
-    def place(entry: dict[str, Any]) -> Any:
-        if "value" in entry:
-            return entry["value"]
-        key = entry["tensor"]
-        tensor = torch.empty(checkpoint.tensors[key].shape, dtype=stored_dtype(checkpoint, key))
-        tensors[key] = Parts.whole(tensor)
-        return tensor
-
-    state = {
-        parameter: {name: place(entry) for name, entry in entries.items()}
-        for parameter, entries in checkpoint.values["dense_optimizer"].items()
-    }
-    load_tensors(tensors, checkpoint)
-    optimizer.load_state(state)
+    described = checkpoint.values["dense_optimizer"]
+    entries = [entry for state in described.values() for entry in state.values()]
+    tensors = load_whole([entry["tensor"] for entry in entries if "tensor" in entry], checkpoint)
+    optimizer.load_state(
+        {
+            parameter: {
+                name: tensors[entry["tensor"]] if "tensor" in entry else entry["value"]
+                for name, entry in state.items()
+            }
+            for parameter, state in described.items()
+        }
+    )

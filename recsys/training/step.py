@@ -37,7 +37,7 @@ class TrainingStep:
         *,
         model: DistributedModelParallel,
         objective: Objective,
-        loader: Loader,
+        loader: Loader | None,
         make_optimizer: MakeOptimizer,
         schedule: Schedule,
         settings: TrainerSettings,
@@ -53,13 +53,15 @@ class TrainingStep:
         self.optimizer = DenseOptimizer(parameters, make_optimizer, settings.clip_grad_norm)
         self.stopping = Stopping(self.device)
         self._scores: Scores = ()
-        self.total = settings.total_steps(loader.steps_per_epoch)
+        self.steps_per_epoch = None if loader is None else loader.steps_per_epoch
+        self.total = settings.total_steps(self.steps_per_epoch)
         self._schedule, self._precision = schedule, Precision(settings.precision, self.device)
 
     def batches(
         self, done: int, last: int, phase: Phase = nullcontext
     ) -> Iterator[tuple[int, Batch, Batch | None]]:
         """The arguments of `take` for the steps after `done`, up to `last`."""
+        assert self.loader is not None
         self.model.train()
         pairs = with_next(on_device(self.loader.batches(done, last), self.device))
         for number in range(done + 1, last + 1):

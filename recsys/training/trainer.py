@@ -3,15 +3,17 @@
 import math
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from recsys import comm
+from recsys.batch import Batch
 from recsys.comm import say, warn
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.vocabulary import Carried
-from recsys.data.load.loader import Loader
+from recsys.errors import UserError
 from recsys.inference.evaluation import Evaluation, figures
+from recsys.inference.publishing import Publisher
 from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.store import Saveable
 from recsys.runs.folder import RunFolder
@@ -19,11 +21,11 @@ from recsys.runs.journal import Journal
 from recsys.runs.progress import Progress, StepTotals, Validation
 from recsys.training import summary
 from recsys.training.display import Display
-from recsys.training.keeper import Keeper
+from recsys.training.keeper import Keeper, Kept
 from recsys.training.pipeline import on_device
 from recsys.training.profiling import StepProfiler
-from recsys.training.settings import CheckpointSettings, TrainerSettings
-from recsys.training.step import TrainingStep, diverged
+from recsys.training.settings import ENDLESS, CheckpointSettings, TrainerSettings
+from recsys.training.step import Phase, TrainingStep, diverged
 from recsys.training.stopping import Stopped
 from recsys.training.warm_start import carry_ids, warm_start
 from recsys.training.watching import WatchedMetric
@@ -40,22 +42,25 @@ class Trainer:
         self,
         *,
         step: TrainingStep,
-        held_out: Mapping[str, Loader],
+        held_out: Mapping[str, Iterable[Batch]],
         settings: TrainerSettings,
         checkpoint: CheckpointSettings,
         folder: RunFolder,
         identity: Mapping[str, Any],
         encoder: Saveable,
         about: Mapping[str, Any],
+        publisher: Publisher | None = None,
+        more: Sequence[Kept] = (),
     ) -> None:
+        self._publisher, self._published = publisher, -1
         self.step, self.folder = step, folder
         self._parts, self._settings, self._about = held_out, settings, about
         self._watch = WatchedMetric(settings.watch, step.objective.directions())
         identity = {**identity, "trainer.batch_size": settings.batch_size}
         identity |= {"trainer.watch": settings.watch, "trainer.min_gain": settings.min_gain}
-        self._keeper = Keeper(folder, checkpoint, step, identity, encoder)
-        self._total, self._epoch = step.total, step.loader.steps_per_epoch
-        self._eval_every = settings.eval_every or self._epoch
+        self._keeper = Keeper(folder, checkpoint, step, identity, encoder, more)
+        self._total, self._epoch = step.total, step.steps_per_epoch
+        self._eval_every = settings.eval_every or self._epoch or ENDLESS
         self._progress = Progress()
         self._collapsed: list[str] = []
 
@@ -105,8 +110,8 @@ class Trainer:
         profiled = (self._total - progress.step) * self._settings.profile
         profiler = StepProfiler(self.folder.path, self.step.device, profiled)
         with Display(progress.step, self._total) as display, profiler:
-            clock, phase = time.perf_counter(), profiler.phase
-            for number, batch, upcoming in self.step.batches(progress.step, self._total, phase):
+            self._clock, phase = time.perf_counter(), profiler.phase
+            for number, batch, upcoming in self._batches(phase):
                 pause = number % self._eval_every == 0 or number == self._total
                 logged = pause or number % self._settings.log_every == 0
                 if logged:
@@ -114,7 +119,7 @@ class Trainer:
                 overdue = self._keeper.is_overdue()
                 vote = self.step.take(number, batch, upcoming, save_overdue=overdue, phase=phase)
 
-                progress.step, seconds = number, time.perf_counter() - clock
+                progress.step, seconds = number, time.perf_counter() - self._clock
                 progress.recent.add(vote.loss, batch.examples, seconds)
                 progress.overall.add(vote.loss, batch.examples, seconds)
                 display.advance(number, vote.loss, batch.examples, seconds, pause)
@@ -127,7 +132,22 @@ class Trainer:
                     return
                 if self._keeper.is_due(number, pause, vote.save_overdue):
                     self._save()
-                clock = time.perf_counter()
+                if self._publisher and self._publisher.is_due(number) and number < self._total:
+                    self._publish()
+                self._clock = time.perf_counter()
+
+    def _batches(self, phase: Phase) -> Iterator[tuple[int, Batch, Batch | None]]:
+        return self.step.batches(self._progress.step, self._total, phase)
+
+    def _publish(self) -> None:
+        """A server keeps the model that it has, so training needn't stop if this fails."""
+        step = self._progress.step
+        if self._publisher and self._publisher.settings.every and self._published != step:
+            self._published = step
+            try:
+                self._publisher.publish(step)
+            except UserError as error:
+                warn(f"Step {step:,} was not published. {error}")
 
     def _is_over(self) -> bool:
         stalled = self._progress.out_of_patience(self._settings.patience, self._settings.min_gain)
@@ -146,10 +166,10 @@ class Trainer:
         rules = [table.optimizer for table in options if not table.frozen]
         for text in dict.fromkeys(text for rule in rules for text in rule.warnings(self._total)):
             warn(text)
-        if "valid" not in self._parts:
+        if "valid" not in self._parts and self._epoch:
             warn("The data has no validation part, so the run keeps its last weights.")
 
-    def _log_training(self) -> None:
+    def _log_training(self, **more: Any) -> None:
         progress = self._progress
         train = {
             "loss": progress.recent.mean_loss,
@@ -159,12 +179,13 @@ class Trainer:
         values: dict[str, Any] = {"train": train, "tables": self.step.tables.statistics()}
         if self.step.growing is not None:
             values["growing"] = self.step.maps.statistics(recent=True)
-        self._log(**values)
+        self._log(**values | more)
         progress.recent = StepTotals()
 
     def _log(self, **values: Any) -> None:
         step = self._progress.step
-        self._journal.write({"step": step, "epoch": step / self._epoch, **values})
+        epoch = {"epoch": step / self._epoch} if self._epoch else {}
+        self._journal.write({"step": step, **epoch, **values})
 
     def _validate_if_due(self) -> bool:
         progress, step = self._progress, self._progress.step
@@ -199,11 +220,18 @@ class Trainer:
         self._journal.sync()
         self._keeper.save(self._progress)
 
+    def _results(self) -> dict[str, Any]:
+        """With the best weights put in place."""
+        assert self._epoch is not None
+        best = self._keeper.load_best(self._progress)
+        return summary.of_training(self._progress, best, self._total, self._epoch, self._settings)
+
     def _finish(self) -> dict[str, Any]:
-        progress = self._progress
         self._save()
-        best = self._keeper.load_best(progress)
-        results = summary.of_training(progress, best, self._total, self._epoch, self._settings)
-        results |= summary.of_growth(self.step.maps)
+        results = self._results() | summary.of_growth(self.step.maps)
         results |= summary.of_held_out(self.folder, self._parts, self._evaluate)
-        return summary.write(self.folder, progress, results, self._about)
+        written = summary.write(self.folder, self._progress, results, self._about)
+        if self._publisher is not None:
+            self._publisher.publish(results["best_step"])
+            say(f"Published step {results['best_step']:,} to {self._publisher.folder}.")
+        return written

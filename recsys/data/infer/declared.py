@@ -107,7 +107,8 @@ def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> Tab
     if "hash_rows" not in options:
         defaults = {"min_count": settings.min_count, "max_ids": settings.max_ids}
         options = defaults | options
-        return TableSpec("growing" if settings.vocabulary == "growing" else "vocabulary", **options)
+        grows = settings.stream or settings.vocabulary == "growing"
+        return TableSpec("growing" if grows else "vocabulary", **options)
     if {"min_count", "max_ids"} & set(options):
         raise UserError(f"Table {table!r} is hashed, so it has no min_count or max_ids.")
     return TableSpec("hash", **options)

@@ -20,13 +20,9 @@ def input_files(settings: DataSettings, released: bool = False) -> dict[str, Lis
 
     A file has one use: it is a side table, or else it tests, or else it validates, or it trains.
     """
-    problem = "name the log: a file, a folder or a glob"
-    require(settings.path is not None, "path", settings.path, problem)
-    paths = {key: getattr(settings, key) for key in PATH_KEYS.values()}
-    paths |= {f"joins.{i}.path": join.path for i, join in enumerate(settings.joins)}
-    files = {
-        key: find_files(str(path), key, released) for key, path in paths.items() if path is not None
-    }
+    require_path(settings)
+    files = {"path": find_files(str(settings.path), "path", released)}
+    files |= other_files(settings, released)
     if released:
         return files
     for key, other in combinations(files, 2):
@@ -35,10 +31,26 @@ def input_files(settings: DataSettings, released: bool = False) -> dict[str, Lis
                 f"all of its files, such as {shared[0]}, are in data.{other} too, and a file can "
                 "serve only one of them. Give each its own files, or set only one"
             )
-            require(len(shared) < len(files[key].files), key, str(paths[key]), problem)
+            require(len(shared) < len(files[key].files), key, str(getattr(settings, key)), problem)
             why = f"Left out of data.{key}, since data.{other} names the same"
             files[key] = files[key].without(shared, why)
     return files
+
+
+def require_path(settings: DataSettings) -> None:
+    problem = "name the log: a file, a folder or a glob"
+    require(settings.path is not None, "path", settings.path, problem)
+
+
+def other_files(settings: DataSettings, released: bool = False) -> dict[str, Listing]:
+    """Those of the held-out parts and of the side tables."""
+    paths = {key: getattr(settings, key) for key in ("valid_path", "test_path")}
+    paths |= {f"joins.{i}.path": join.path for i, join in enumerate(settings.joins)}
+    return {key: find_files(str(it), key, released) for key, it in paths.items() if it is not None}
+
+
+def malformed_rows(settings: DataSettings) -> Malformed:
+    return Malformed(settings.skip_malformed, " To skip such rows, set data.skip_malformed=true.")
 
 
 @dataclass(frozen=True)
@@ -103,8 +115,7 @@ class Sources:
         return self.reading
 
     def malformed(self) -> Malformed:
-        advice = " To skip such rows, set data.skip_malformed=true."
-        return Malformed(self.settings.skip_malformed, advice)
+        return malformed_rows(self.settings)
 
     def column(self, key: str, name: str, joined: bool = True) -> str:
         """The column that the setting `key` means by `name`; `joined` admits side tables'."""

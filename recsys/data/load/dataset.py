@@ -66,6 +66,11 @@ class Dataset:
         """Of each training row, where the data has a sequence."""
         return mapped(self.folder / "train-times.bin", np.dtype("<i8"))
 
+    def held_out(self, batch_size: int, rank: int, world_size: int) -> dict[str, Loader]:
+        """`valid` and `test`, where they have rows."""
+        parts = [part for part in PARTS[1:] if self.rows(part)]
+        return {it: self.loader(it, batch_size, rank=rank, world_size=world_size) for it in parts}
+
     def loader(
         self,
         part: str,

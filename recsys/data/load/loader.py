@@ -73,10 +73,16 @@ class Loader:
         return np.arange(start, stop)
 
     def _forgotten(self, step: int, rows: int) -> np.ndarray | None:
-        if not self.unknown_keys or not self.unknown_rate:
-            return None
-        # One draw a row serves all keys: each owns a stretch of [0, 1).
-        rate = min(self.unknown_rate, 0.5 / len(self.unknown_keys))
-        draws = fractions(derive_key(self.seed, "unknown", step), rows)
-        stretch = np.minimum(draws / rate, len(self.unknown_keys)).astype(np.int64)
-        return np.array([*self.unknown_keys, -1])[stretch]
+        return forgotten(self.unknown_keys, self.unknown_rate, self.seed, step, rows)
+
+
+def forgotten(
+    keys: Sequence[int], rate: float, seed: int, step: int, rows: int
+) -> np.ndarray | None:
+    """For each row of a global batch, the one of `keys` that shows row 0 instead, or -1."""
+    if not keys or not rate:
+        return None
+    # One draw a row serves all keys: each owns a stretch of [0, 1).
+    draws = fractions(derive_key(seed, "unknown", step), rows)
+    stretch = np.minimum(draws / min(rate, 0.5 / len(keys)), len(keys)).astype(np.int64)
+    return np.array([*keys, -1])[stretch]

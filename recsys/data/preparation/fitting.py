@@ -93,7 +93,9 @@ def fit(
         same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
         found.remembered = describe_catalogs(fitted, staged, same, scratch)
     _fit_numbers(fitted, summaries, vectors, earlier)
-    fitted.capacities = _default_capacities(fitted, distinct.counts(), previous)
+    fitted.capacities = _default_capacities(
+        fitted, distinct.counts(), staged.rows["train"], previous
+    )
     found.carried |= _unchanged(fitted, earlier) if earlier else {}
     return found
 
@@ -191,21 +193,26 @@ def _fit_numbers(
 
 
 def _default_capacities(
-    fitted: Transforms, distinct: dict[str, int], previous: Encoder | None
+    fitted: Transforms, distinct: dict[str, int], rows: int, previous: Encoder | None
 ) -> dict[str, int]:
-    """Room for twice the log's ids, and for no fewer than the earlier run had rows."""
-    schema = fitted.schema
+    """Room for twice the log's ids, and for no fewer than the earlier run had rows.
+
+    A stream has shown only its first rows, so it gets far more, unless ids repeat a hundredfold.
+    """
+    schema, capacities = fitted.schema, {}
     before = {table.name: table.rows for table in previous.features.tables} if previous else {}
     if schema.has_catalogs and (item := schema.feature_of("item")):
         # Negatives are drawn from all items, also those that only a side table has.
         table = schema.table_of(item)
         distinct = distinct | {table: max(distinct.get(table, 0), len(fitted.catalogs["item"]))}
-    return {
-        table: 1 + most
-        if (most := schema.tables[table].max_ids)
-        else min(max(2 + 2 * distinct[table], before.get(table, 0)), MAX_TABLE_ROWS)
-        for table in schema.growing
-    }
+    for table in schema.growing:
+        wanted, most = 2 + 2 * distinct[table], schema.tables[table].max_ids
+        if schema.streamed:
+            wanted = max(8 * wanted, 2**10 if 100 * distinct[table] < rows else 2**17)
+        capacities[table] = (
+            most + 1 if most else min(max(wanted, before.get(table, 0)), MAX_TABLE_ROWS)
+        )
+    return capacities
 
 
 def _unchanged(fitted: Transforms, earlier: Transforms) -> dict[str, Carried]:

@@ -24,7 +24,7 @@ from recsys.data.preparation.leaving_out import notes_on_held_out
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.overlap import Overlap
 from recsys.data.preparation.pinning import IdColumn, PinnedOf
-from recsys.data.preparation.sides import read_side, with_earlier_rows
+from recsys.data.preparation.sides import read_sides
 from recsys.data.preparation.staging import Staged
 from recsys.data.preparation.writing import RowSummary, write_rows
 from recsys.data.progress import Report, reporting, tell
@@ -62,6 +62,7 @@ def prepare_pinned(
     """`prepare`, for tables that may have pretrained vectors."""
     usable = drop_after is None or (previous is not None and drop_after >= 1)
     require(usable, "drop_after", drop_after, "must be at least 1, and needs an earlier run")
+    require(not settings.stream, "stream", True, "a stream is never prepared. Just train on it")
     with one_message(), reporting(progress) as report:
         report("checking the files", 0)
         origin = Origin.of(settings)
@@ -137,7 +138,7 @@ class _Job:
         resolved = resolve(
             self._sources, self._report, self._earlier.schema if self._earlier else None
         )
-        _check_trainable(resolved.schema, self._sources)
+        check_trainable(resolved.schema, self._sources)
         return resolved
 
     def vocabulary_tables(self) -> dict[str, str]:
@@ -174,13 +175,7 @@ class _Job:
         scratch: Path,
     ) -> None:
         sources, schema, malformed = self._sources, self._resolved.schema, self._malformed
-        sides = [
-            read_side(s.source, s.key, s.side_key, s.columns, schema, malformed)
-            for s in sources.sides
-        ]
-        own_rows = sum(len(side.table) for side in sides)
-        if self._earlier is not None:
-            sides = [with_earlier_rows(side, self._earlier.sides, schema) for side in sides]
+        sides, own_rows = read_sides(sources, schema, malformed, self._earlier)
         staged = Staged(sources, schema, sides, malformed, scratch, self._report)
         fitted = Transforms(schema, sides, sources.log.spellings)
         notation = Notation(schema.reading, elsewhere=fitted.spellings)
@@ -260,7 +255,7 @@ class _Job:
         FORMAT.write(folder / "dataset.json", manifest, indent=1)
 
 
-def _check_trainable(schema: Schema, sources: Sources) -> None:
+def check_trainable(schema: Schema, sources: Sources) -> None:
     if not schema.labels and not schema.has_catalogs:
         raise SettingError(
             "label",

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from recsys.data.cache import content_digest, digest_of
-from recsys.data.infer.sources import input_files
+from recsys.data.infer.sources import input_files, other_files, require_path
 from recsys.data.read.files import Listing
 from recsys.data.settings import DataSettings
 from recsys.errors import UserError
@@ -24,9 +24,15 @@ class Origin:
     def of(cls, settings: DataSettings, released: bool = False) -> "Origin":
         """For `released`, see `find_files`."""
         located = settings.located()
-        files = input_files(located, released)
+        require_path(located)
+        # A stream's own files come and go.
+        files = other_files(located) if located.stream else input_files(located, released)
         stamps = {file: _stamp(file) for listing in files.values() for file in listing.files}
         values, defaults = asdict(located), asdict(DataSettings())
+        values |= {"path": None, "follow": False} if located.stream else {}
+        values["vocabulary"] = (
+            "growing" if located.vocabulary == "growing" and not located.stream else None
+        )
         for join in values["joins"]:
             del join["path"]
         for feature in values["features"].values():

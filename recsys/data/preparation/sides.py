@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import Chunk, Malformed, fold
 from recsys.data.encode.fields import plain
 from recsys.data.encode.parsing import Parser, Side, column_for, stored_name, take_stored
+from recsys.data.encode.transforms import Transforms
+from recsys.data.infer.sources import Sources
 from recsys.data.read.source import Source
 from recsys.data.schema import Field, Schema
 from recsys.errors import UserError
@@ -16,7 +18,21 @@ from recsys.errors import UserError
 _IDLE = "idle"
 
 
-def read_side(
+def read_sides(
+    sources: Sources, schema: Schema, malformed: Malformed, earlier: Transforms | None
+) -> tuple[list[Side], int]:
+    """With the rows of an `earlier` run's that they lack, and how many rows are their own."""
+    sides = [
+        _read_side(it.source, it.key, it.side_key, it.columns, schema, malformed)
+        for it in sources.sides
+    ]
+    own_rows = sum(len(side.table) for side in sides)
+    return [
+        _with_earlier_rows(it, earlier.sides, schema) if earlier else it for it in sides
+    ], own_rows
+
+
+def _read_side(
     source: Source,
     key: str,
     side_key: str,
@@ -64,7 +80,7 @@ def idle_of(side: Side) -> np.ndarray:
     return np.zeros(len(side.table), np.int32)
 
 
-def with_earlier_rows(side: Side, earlier: Sequence[Side], schema: Schema) -> Side:
+def _with_earlier_rows(side: Side, earlier: Sequence[Side], schema: Schema) -> Side:
     """From the earlier table of the same key that shares the most columns. Others are missing."""
     fields = [f for f in schema.fields(labels=False) if stored_name(f) in side.table.column_names]
 

@@ -1,5 +1,6 @@
 """Files of any format, or a data frame, as one stream of chunks."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +21,15 @@ from recsys.data.settings import Reading
 from recsys.errors import UserError, suggest
 
 _Partitions = Mapping[Path, Mapping[str, str]]
+
+
+class EmptyFileError(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.path = path
+
+    def __str__(self) -> str:
+        return f"{self.path} is empty."
 
 
 class Source:
@@ -52,6 +62,8 @@ class Source:
         """Decimal marks and date orders that cells have shown, by column."""
         self.warnings: list[str] = []
         """What the last pass over the rows has to tell the user."""
+        self.most_rows = sys.maxsize
+        """A pass ends after so many."""
         self._oddities: dict[str, str] = {}
 
     @classmethod
@@ -80,7 +92,7 @@ class Source:
                         "text. For a table with a row for each event, leave data.format out."
                     )
         if not readers:
-            raise UserError(f"{listing.files[0]} is empty.")
+            raise EmptyFileError(listing.files[0])
         return cls(readers, reading, listing.partitions)
 
     @classmethod
@@ -139,9 +151,12 @@ class Source:
                 return trial(replace(chunk, notation=notation))
 
             chunks = merged(found, apart, CHUNK_ROWS)
+        left = self.most_rows
         for chunk in chunks:
-            for start in range(0, len(chunk), CHUNK_ROWS):
-                yield chunk.slice(start, CHUNK_ROWS)
+            for start in range(0, min(len(chunk), left), CHUNK_ROWS):
+                yield chunk.slice(start, min(CHUNK_ROWS, left - start))
+            if (left := left - len(chunk)) <= 0:
+                break
         for sentence in self._oddities.values():
             remarks.add("columns like this", sentence)
         self.warnings = remarks.lines()

@@ -71,7 +71,7 @@ class Synthetic(DataSettings):
         best = {
             part: auc_of(chances[parts == place], clicks[parts == place] > 0)
             for place, part in enumerate(PARTS)
-            if place and len(np.unique(clicks[parts == place])) == 2
+            if place and place in parts and len(np.unique(clicks[parts == place])) == 2
         }
         return {"synthetic": True, "best_auc": best}
 

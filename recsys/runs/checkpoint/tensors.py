@@ -5,7 +5,7 @@ not used: that pickles the metadata and every tensor, has no checksums and copie
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,6 +57,16 @@ def load_tensors(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
     reader, planner = _BlockReader(checkpoint), _LoadPlanner()
     with _user_errors_unwrapped():
         dcp.load(dict(state), storage_reader=reader, planner=planner, process_group=_group())
+
+
+def load_whole(keys: Iterable[str], checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """New tensors on the CPU, of the stored shapes. All ranks must call."""
+    tensors = {
+        key: torch.empty(checkpoint.tensors[key].shape, dtype=stored_dtype(checkpoint, key))
+        for key in keys
+    }
+    load_tensors({key: Parts.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
+    return tensors
 
 
 def check_shapes(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:

@@ -15,6 +15,7 @@ from recsys.runs.record import BASELINE, RunRecord, flatten
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
 from recsys.storage import write_whole, writing
 
+_PARTS = ("progressive", "valid", "test")
 _COUNTS = ("rows", "users", "rows_of_unknown_users")
 _PLACES = dict(zip(("device", "host", "disk", "managed", "managed_cached"), COLORS, strict=False))
 
@@ -27,11 +28,15 @@ class _Run:
 
     @property
     def metrics(self) -> list[str]:
-        return [name for part in ("valid", "test") for name in self.record.summary.get(part, ())]
+        return [name for part in _PARTS for name in self.record.summary.get(part, ())]
 
     @property
     def validated(self) -> bool:
         return any("valid" in line for line in self.record.lines)
+
+    @property
+    def streamed(self) -> bool:
+        return "progressive" in self.record.summary
 
     @property
     def steps(self) -> int:
@@ -67,6 +72,8 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
         scores=_with_data(_score_charts(named)),
         speed=_with_data(_speed_charts(named)),
         updates=_with_data(_update_charts(named[0].record)) if len(named) == 1 else [],
+        growth=_with_data(_growth_charts(named[0].record)) if len(named) == 1 else [],
+        parts=_PARTS,
         plans=[_plan(run.record) for run in named],
         places=_PLACES,
     )
@@ -100,6 +107,10 @@ def _lines(runs: Sequence[_Run], *path: str, starred: bool = False) -> list[Line
 
 def _learning_charts(runs: Sequence[_Run]) -> Iterator[Chart]:
     yield Chart("Training loss", _lines(runs, "train", "loss"))
+    moving = (name for run in runs for it in run.record.lines for name in it.get("progressive", ()))
+    for name in dict.fromkeys(moving):
+        if name not in _COUNTS:
+            yield Chart(f"Progressive {name}, latest rows", _lines(runs, "progressive", name))
     watched = [run.record.summary.get("watched") for run in runs]
     seen = [name for run in runs for line in run.record.lines for name in line.get("valid", ())]
     baselines = {BASELINE + name for name in seen}
@@ -142,13 +153,34 @@ def _update_charts(record: RunRecord) -> Iterator[Chart]:
     ranked = sorted(tables, key=lambda name: -(_mean(record, name, "update_norm") or 0))
     titles = {"update_norm": "Update size (L2 norm)", "touched_rows": "Rows touched in a step"}
     for key, title in titles.items():
-        lines = []
-        for index, name in enumerate(ranked):
-            label, color = (name, COLORS[index]) if index < len(COLORS) else ("others", GREY)
-            steps, values = record.series("tables", name, key)
-            if steps:
-                lines.append(Line(label, color, steps, values))
+        lines = _table_lines(record, "tables", ranked, key)
         yield Chart(title, lines, logarithmic=True, counts=key == "touched_rows")
+
+
+def _growth_charts(record: RunRecord) -> Iterator[Chart]:
+    latest: dict[str, Any] = next(
+        (line["growing"] for line in reversed(record.lines) if "growing" in line), {}
+    )
+    ranked = sorted(latest, key=lambda name: -latest[name]["ids"])
+    titles = {
+        "occupancy": "Share of the rows that hold an id",
+        "admissions": "Admissions between two points",
+        "evictions": "Evictions between two points",
+        "row_0_share": "Share of lookups on row 0",
+    }
+    for key, title in titles.items():
+        lines = _table_lines(record, "growing", ranked, key)
+        yield Chart(title, lines, counts=key in ("admissions", "evictions"))
+
+
+def _table_lines(record: RunRecord, group: str, ranked: Sequence[str], key: str) -> list[Line]:
+    lines = []
+    for index, name in enumerate(ranked):
+        label, color = (name, COLORS[index]) if index < len(COLORS) else ("others", GREY)
+        steps, values = record.series(group, name, key)
+        if steps:
+            lines.append(Line(label, color, steps, values))
+    return lines
 
 
 def _mean(record: RunRecord, table: str, key: str) -> float | None:

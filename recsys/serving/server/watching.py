@@ -11,12 +11,13 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from recsys.errors import UserError
-from recsys.serving.export import is_export
+from recsys.serving.deltas import DeltaIndex
+from recsys.serving.export import DELTAS, is_export
 from recsys.serving.served import Served
 from recsys.serving.server.metrics import ServerMetrics
 
@@ -47,12 +48,13 @@ class Watched:
         link: Path | None = None,
     ) -> None:
         self.role, self.folder = role, folder
+        self.served: Served
         self.overwritten = False
         self._open_served, self._most_copied_bytes = open_served, most_copied_bytes
         self._metrics, self._link = metrics, link
         self._kept = ExitStack()
         self._mapped: dict[int, tuple[int, int]] = {}
-        self._seen = _listing(folder)
+        self._seen, self._seen_deltas = _listing(folder), _listing_of_deltas(folder)
         self._problem, self._retry_at = "", 0.0
         self._load(self._seen, verify_all=False)
 
@@ -90,22 +92,30 @@ class Watched:
     def _rejects_anew(self) -> bool:
         """Take up what the folder holds, if that has changed and is whole."""
         self.overwritten |= any(_written(file) != was for file, was in self._mapped.items())
-        listing = _listing(self.folder)
-        changed = listing != self._seen
+        listing, deltas = _listing(self.folder), _listing_of_deltas(self.folder)
+        changed = (listing, deltas) != (self._seen, self._seen_deltas)
         if not changed and not (self._problem and time.monotonic() > self._retry_at):
             return False
+        problem = ""
         try:
-            self._load(listing, verify_all=True)
+            if listing == self._loaded and self.served.export.index and not self.overwritten:
+                self._take_deltas()
+            else:
+                self._load(listing, verify_all=True)
         except Exception as error:  # Whatever is wrong with the new model, the old one goes on.
             if _listing(self.folder) != listing:
                 return False  # It is being written, and the next look will find it changed.
             problem = str(error) if isinstance(error, UserError) else repr(error)
-            is_news = changed or problem != self._problem
-            self._seen, self._problem = listing, problem
             self._retry_at = time.monotonic() + _RETRY_SECONDS
-            return is_news
-        self._seen, self._problem = listing, ""
-        return False
+        is_news = listing != self._seen or problem != self._problem
+        self._seen, self._seen_deltas, self._problem = listing, deltas, problem
+        return bool(problem) and is_news
+
+    def _take_deltas(self) -> None:
+        served = self.served.with_deltas(self.folder)
+        if self._link and not self._mapped and (index := served.export.index):
+            index.copy(self.folder, self._link)
+        self.served = served
 
     def _load(self, listing: Listing, verify_all: bool) -> None:
         with ExitStack() as stack:
@@ -134,6 +144,7 @@ class Watched:
             kept = stack.pop_all() if self._link or mapped else ExitStack()
         self._metrics.expect(self.role, served.counted)
         self.served, self._mapped, self.overwritten = served, mapped, False
+        self._loaded = listing
         self._kept.close()
         self._kept = kept
 
@@ -148,6 +159,8 @@ class Watched:
                     target = copy / path.relative_to(real)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(path, target)
+                if (real / DELTAS).exists():
+                    DeltaIndex.read(real).copy(real, copy)
             except OSError as error:
                 raise UserError(
                     f"Could not make a private copy of {self.folder}: {error.strerror}. If the "
@@ -181,14 +194,22 @@ def polling(polls: Sequence[Callable[[], object]], seconds: float) -> Iterator[N
 
 
 def _listing(folder: Path) -> Listing:
-    """Empty for what is not an export, which may be a huge tree, or is vanishing."""
+    """Without deltas. Empty for what is vanishing, or is no export and may be a huge tree."""
     with suppress(OSError):
         if is_export(folder):
-            files = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
-            return {
-                p: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in files.items()
-            }
+            return _stamps(path for path in folder.rglob("*") if path.parent != folder / DELTAS)
     return {}
+
+
+def _listing_of_deltas(folder: Path) -> Listing:
+    with suppress(OSError):
+        return _stamps((folder / DELTAS).glob("[!.]*"))
+    return {}
+
+
+def _stamps(paths: Iterable[Path]) -> Listing:
+    files = {path: path.stat() for path in paths if path.is_file()}
+    return {p: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in files.items()}
 
 
 def _written(file: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from recsys import comm
 from recsys.batch import Batch
 from recsys.features import Task
-from recsys.models.outputs import to_scores
+from recsys.models.outputs import label_scale, to_scores
 from recsys.training.metrics.binary import BinaryMetrics
 from recsys.training.metrics.grouped import GroupedAUC
 from recsys.training.metrics.means import RegressionMetrics
@@ -54,3 +54,19 @@ class TaskMetrics:
         if self.grouped.rows:
             result["metrics"] |= self.grouped.compute()
         return result
+
+
+def by_task(figures: dict[Task, dict[str, float]], tasks: int) -> dict[str, float]:
+    """Of several tasks, each one's under its name, after the mean AUC (if any) and the loss."""
+    if tasks == 1:
+        return next(iter(figures.values()))
+    metrics = {}
+    if all("auc" in its for its in figures.values()):
+        total = sum(task.weight for task in figures) or 1.0
+        metrics["auc"] = sum(task.weight * its["auc"] for task, its in figures.items()) / total
+    metrics["loss"] = 0.0
+    for task, its in figures.items():
+        loss = its["logloss"] if task.kind == "binary" else (its["rmse"] / label_scale(task)) ** 2
+        metrics["loss"] += task.weight * loss
+        metrics |= {f"{task.name}/{name}": value for name, value in its.items()}
+    return metrics

@@ -62,8 +62,8 @@ class Ranking:
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         found = module(batch)
         is_pair = isinstance(found, tuple) and len(found) == 2
-        outputs = self._checked(found[0] if is_pair else found, batch)
-        added = self._checked(found[1], batch) if is_pair else None
+        outputs = checked_outputs(found[0] if is_pair else found, batch)
+        added = checked_outputs(found[1], batch) if is_pair else None
         terms = []
         for place, (task, output) in enumerate(zip(self.tasks, outputs.T, strict=True)):
             label, weights, factor = batch.labels[:, place], batch.weights, task.weight
@@ -90,7 +90,7 @@ class Ranking:
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
     ) -> Evaluation:
-        from recsys.training.metrics import TaskMetrics
+        from recsys.training.metrics.task import TaskMetrics, by_task
 
         rows, weight = 0, 0.0
         with evaluating(module) as device:
@@ -99,7 +99,7 @@ class Ranking:
                 own.start(device)
             for batch in batches:
                 batch = batch.to(device)
-                outputs = self._checked(module(batch), batch)
+                outputs = checked_outputs(module(batch), batch)
                 for place, meter in enumerate(meters):
                     meter.update(outputs[:, place], batch, place)
                 for own in self._own:
@@ -113,7 +113,7 @@ class Ranking:
         for own in self._own:
             if own.task in figures:
                 figures[own.task] |= own.compute()
-        metrics = figures[self.tasks[0]] if len(self.tasks) == 1 else _combined(figures)
+        metrics = by_task(figures, len(self.tasks))
         metrics |= {f"{meter.task.name}/rows": meter.rows for meter in meters if meter.rows < rows}
         watched = next(name for name in ("auc", "loss", "rmse", "logloss") if name in metrics)
         return Evaluation(
@@ -136,14 +136,15 @@ class Ranking:
                     found[name if alone else f"{task.name}/{name}"] = sign
         return found
 
-    def _checked(self, outputs: Tensor, batch: Batch) -> Tensor:
-        wanted = [len(batch.mask), len(self.tasks)]
-        found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        if found != wanted:
-            raise UserError(
-                f"model: forward must return a tensor of [rows, tasks], here {wanted}, not {found}."
-            )
-        return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+def checked_outputs(outputs: Tensor, batch: Batch) -> Tensor:
+    wanted = list(batch.labels.shape)
+    found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+    if found != wanted:
+        raise UserError(
+            f"model: forward must return a tensor of [rows, tasks], here {wanted}, not {found}."
+        )
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 def _own_metrics(
@@ -161,17 +162,3 @@ def _own_metrics(
             require(bool(free), "metrics", key, "another metric has that name. Choose a new one.")
             found[task, name] = OwnMetric(metric, name, task, has_groups)
     return list(found.values())
-
-
-def _combined(figures: dict[Task, dict[str, float]]) -> dict[str, float]:
-    """Each task's metrics under its name, after the mean AUC (if all have one) and the loss."""
-    metrics = {}
-    if all("auc" in its for its in figures.values()):
-        total = sum(task.weight for task in figures) or 1.0
-        metrics["auc"] = sum(task.weight * its["auc"] for task, its in figures.items()) / total
-    metrics["loss"] = 0.0
-    for task, its in figures.items():
-        loss = its["logloss"] if task.kind == "binary" else (its["rmse"] / label_scale(task)) ** 2
-        metrics["loss"] += task.weight * loss
-        metrics |= {f"{task.name}/{name}": value for name, value in its.items()}
-    return metrics

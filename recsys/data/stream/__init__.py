@@ -1,0 +1,1 @@
+"""Training rows that are read once, as they come, with no preparation."""

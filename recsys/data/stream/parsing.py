@@ -1,0 +1,63 @@
+"""One rank's share of one file of a stream, as rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from recsys.data.cells.chunk import Malformed, find_column
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.parsing import Parser, parser_for
+from recsys.data.encode.rows import Rows
+from recsys.data.infer.sources import malformed_rows
+from recsys.data.read.files import Listing
+from recsys.data.read.source import EmptyFileError
+from recsys.data.settings import DataSettings
+
+
+class Piece(NamedTuple):
+    rows: Rows | None
+    """None after the file's last chunk."""
+    malformed: Malformed
+    warnings: dict[str, str]
+    """Each under a key that it shares with its repeats in other files."""
+
+
+def pieces_of(
+    file: Listing, encoder: Encoder, settings: DataSettings, turn: int, turns: int
+) -> Iterator[Piece]:
+    """Every `turns`-th chunk from `turn` on, and then the end."""
+    fitted, known = encoder.transforms, list(encoder.log_columns)
+    try:
+        source = encoder.open(
+            file, Parser(fitted.schema, fitted.schema.fields(True), fitted.sides).columns
+        )
+    except EmptyFileError:
+        yield Piece(None, Malformed(), {})
+        return
+    if source.is_sparse:
+        source.sparse_columns.update(known)
+    parser = parser_for(source, fitted.schema, fitted.sides, True, set(known))
+    unreadable = malformed_rows(settings)
+    for number, chunk in enumerate(
+        source.chunks(parser.columns, unreadable, optional=parser.optional)
+    ):
+        if number % turns == turn:
+            # What other chunks would teach must not count, since other ranks parse those.
+            notation = replace(chunk.notation, learned={}, elsewhere=dict(fitted.spellings))
+            parsed, _ = parser.parse(
+                replace(chunk, notation=notation), bad := malformed_rows(settings)
+            )
+            yield Piece(fitted.encode(parsed)[0], bad, {})
+    warnings = {text.replace(str(source.path), ""): text for text in source.warnings}
+    known += [*parser.columns, *settings.ignore, *source.index_columns]
+    for name in source.names if settings.infer else ():
+        if not find_column(name, known):
+            warnings[name] = (
+                f"{source.path} has a column {name!r} that the first file lacks, so it is left out."
+            )
+    if parser.counts_once:
+        weight = fitted.schema.roles["weight"]
+        warnings[weight] = (
+            f"{source.path} has no column {weight!r}, so each of its rows counts once."
+        )
+    yield Piece(None, unreadable, warnings)

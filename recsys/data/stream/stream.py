@@ -1,0 +1,97 @@
+"""A stream, opened for training."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recsys import comm
+from recsys.batch import Batch
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.vocabulary import Carried
+from recsys.data.load.loader import forgotten
+from recsys.data.settings import DataSettings
+from recsys.data.stream.batching import in_batches, shuffled, skipping
+from recsys.data.stream.source import RowSource
+from recsys.features import Features
+from recsys.seeding import derive_key
+
+
+@dataclass(frozen=True)
+class _FileBatches:
+    encoder: Encoder
+    path: str
+    slicing: tuple[int, int, int]
+
+    def __iter__(self) -> Iterator[Batch]:
+        for encoded in self.encoder.read(self.path, labels=True):
+            yield from encoded.batches(*self.slicing)
+
+
+@dataclass
+class Stream:
+    """What a `Dataset` is to a run that prepares its data."""
+
+    settings: DataSettings
+    encoder: Encoder
+    identity: dict[str, str]
+    description: str = ""
+    carried: dict[str, Carried] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def features(self) -> Features:
+        return self.encoder.features
+
+    @property
+    def fingerprint(self) -> str:
+        return self.encoder.fingerprint
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.settings.path))
+
+    def describe(self) -> str:
+        return self.description
+
+    def resize(self, capacities: Mapping[str, int]) -> None:
+        self.encoder = self.encoder.sized(capacities)
+
+    def held_out(self, batch_size: int, rank: int, world_size: int) -> dict[str, Iterable[Batch]]:
+        path, slicing = self.settings.test_path, (batch_size, rank, world_size)
+        return {} if path is None else {"test": _FileBatches(self.encoder, path, slicing)}
+
+    def batches(
+        self, source: RowSource, batch_size: int, seed: int, done: int
+    ) -> Iterator[tuple[Batch, Batch] | None]:
+        """For each step after `done`, this rank's batch as it is scored and as it is trained on.
+
+        None says that there are no rows yet. `source` stands after the latest batch. All ranks
+        must take each.
+        """
+        schema, place = self.encoder.transforms.schema, (comm.rank(), comm.world_size())
+        keys = [
+            key
+            for key, name in enumerate(schema.id_features)
+            if schema.table_of(name) in schema.growing
+        ]
+        for segment in source.segments():
+            if segment is None:
+                yield None
+                continue
+            pieces = segment.pieces
+            if size := self.settings.shuffle_rows:
+                pieces = shuffled(pieces, size, derive_key(seed, "order", segment.name))
+            for rows, last in in_batches(skipping(pieces, segment.trained), batch_size):
+                key, every = derive_key(seed, "step", done), np.arange(len(rows))
+                batch = rows.batch(every, batch_size, *place, key)
+                forget = forgotten(keys, self.settings.unknown_rate, seed, done, len(rows))
+                source.advance(len(rows), last)
+                yield (
+                    batch,
+                    batch if forget is None else rows.batch(every, batch_size, *place, key, forget),
+                )
+                done += 1
+            source.advance(0, finished=True)

@@ -1,0 +1,99 @@
+"""The rows of a training model that have changed since it was last published."""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recsys import comm, seeding
+from recsys.embedding.init.policy import blocks
+from recsys.embedding.shard import RowList, Shard
+from recsys.errors import UserError
+from recsys.growing.id_maps import IdMaps
+from recsys.serving.deltas import Changed
+from recsys.sharding import ShardedTables
+
+_VALUES_AT_ONCE = 2**19
+
+
+class Changes:
+    """Compares a checksum of each row as evaluation sees it, whatever may have moved it.
+
+    All ranks must call. Rank 0 gets the results, and the others get them empty.
+    """
+
+    def __init__(self, tables: ShardedTables, maps: IdMaps) -> None:
+        self._tables, self._maps = tables, maps
+        self._sums: dict[int, Tensor] = {}
+        self._keys: dict[tuple[str, int], np.ndarray] = {}
+
+    def rows(self) -> dict[str, np.ndarray]:
+        """By table, on all ranks. The first call finds none, and each later one those since."""
+        found = defaultdict(list)
+        for its in comm.gather_objects(comm.together(self._own_rows)):
+            for table, rows in its:
+                found[table].append(rows)
+        return {table: np.unique(np.concatenate(rows)) for table, rows in found.items()}
+
+    def weights(self, changed: dict[str, np.ndarray]) -> dict[str, Changed]:
+        mine = []
+        for shard in (shard for shard in self._tables.shards if shard.table in changed):
+            rows = changed[shard.table]
+            start, stop = np.searchsorted(rows, [shard.row_start, shard.row_start + shard.rows])
+            if start < stop and (comm.rank() == 0 or not self._tables.is_replicated(shard.table)):
+                mine.append((shard.table, start, shard.col_start, _read(shard, rows[start:stop])))
+        found: dict[str, Changed] = {}
+        for table, row, col, values in (it for its in comm.gather_on_rank_zero(mine) for it in its):
+            if table not in found:
+                shape = len(changed[table]), self._tables.shapes[table][1]
+                found[table] = Changed(changed[table].astype(np.int32), np.empty(shape, np.float32))
+            found[table].values[row : row + len(values), col : col + values.shape[1]] = values
+        return found
+
+    def keys(self, of_all: bool) -> dict[str, Changed]:
+        """Of the rows of growing tables that have changed hands, or `of_all` after row 0."""
+        mine = []
+        for table, number, held in self._maps.held():
+            keys, first = held.entries[:, 0].copy(), self._maps.growths[table].rows_of(number).start
+            rows = (
+                np.arange(len(keys))
+                if of_all
+                else np.flatnonzero(keys != self._keys[table, number])
+            )
+            self._keys[table, number] = keys
+            mine.append((table, number, Changed((rows + first).astype(np.int32), keys[rows])))
+        found = defaultdict(list)
+        everyone = (it for its in comm.gather_on_rank_zero(mine) for it in its)
+        for table, _, changed in sorted(everyone, key=lambda it: it[1]):
+            found[table].append(changed)
+        return {
+            t: Changed(*map(np.concatenate, zip(*its, strict=True))) for t, its in found.items()
+        }
+
+    def _own_rows(self) -> list[tuple[str, np.ndarray]]:
+        found = []
+        for place, shard in enumerate(self._tables.shards):
+            sums = _checksums(shard)
+            if len(rows := (sums != self._sums.get(place, sums)).nonzero()[:, 0]):
+                found.append((shard.table, rows.numpy() + shard.row_start))
+            self._sums[place] = sums
+        return found
+
+
+def _checksums(shard: Shard) -> Tensor:
+    factors = seeding.random_bits(0, torch.arange(1, shard.cols + 1, device=shard.device)) | 1
+    sums = torch.empty(shard.rows, dtype=torch.int64)
+    for start, stop in blocks(shard.rows, shard.cols, _VALUES_AT_ONCE):
+        values = shard.read(start, stop)
+        if not values.sum().isfinite():
+            raise UserError(f"Table {shard.table} has weights that are not finite.")
+        sums[start:stop] = (values.view(torch.int32) * factors).sum(dim=1)
+    return sums
+
+
+def _read(shard: Shard, rows: np.ndarray) -> np.ndarray:
+    """After `_checksums`, which has flushed what has to be."""
+    local = torch.from_numpy(rows - shard.row_start)
+    found = shard.gather(RowList(local.to(shard.device), local), ["weight"], shard.backlog())
+    return found["weight"].cpu().numpy()

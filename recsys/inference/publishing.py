@@ -1,0 +1,131 @@
+"""Publishing a model while it trains: a full export now and then, and deltas in between."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from recsys import comm
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.key_index import KeyIndex
+from recsys.errors import UserError, require
+from recsys.growing.id_maps import IdMaps
+from recsys.inference.changes import Changes
+from recsys.inference.export import require_unused, write_export
+from recsys.inference.finishing import Finisher
+from recsys.inference.output import on_writer, staged
+from recsys.models import Model
+from recsys.serving.deltas import Changed, Delta, DeltaIndex
+from recsys.serving.export import identity_of
+from recsys.sharding import ShardedTables
+from recsys.storage import discard_drafts, require_local
+
+_LEAST_DELTA_BYTES, _MOST_DELTA_BYTES = 2**26, 2**30
+"""A server holds the deltas' rows in memory. Between these, they may take as much as the tables."""
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """Publishing the model during training, for `recsys serve` to follow."""
+
+    every: int | None = None
+    """Steps between publications. A stream also publishes whenever it runs out of rows."""
+    path: Path | None = None
+    """The export's folder; by default `export` in the run's. Alone, it gets the final model."""
+    full_every: int = 100
+    """Every so many publications, at the latest, a full export replaces the deltas."""
+
+    def __post_init__(self) -> None:
+        for key in ("every", "full_every"):
+            value = getattr(self, key)
+            require(value is None or value >= 1, key, value, "must be 1 or more")
+        usable = self.every is not None or self.full_every == ExportSettings.full_every
+        require(usable, "full_every", self.full_every, "needs export.every")
+        require_local("export.path", self.path or Path())
+
+
+class Publisher:
+    """All ranks must call."""
+
+    def __init__(
+        self,
+        settings: ExportSettings,
+        run: Path,
+        model: Model,
+        tables: ShardedTables,
+        maps: IdMaps,
+        encoder: Encoder,
+    ) -> None:
+        self.settings, self.folder = settings, (settings.path or run / "export").expanduser()
+        self._model, self._tables, self._encoder = model, tables, encoder
+        self._changes, self._finisher = (
+            Changes(tables, maps),
+            Finisher(type(model), tables.shapes),
+        )
+        self._index: DeltaIndex | None = None
+        self._bytes = 0
+        self._notes: set[str] = set()
+        whole = sum(4 * rows * width for rows, width in tables.shapes.values())
+        self._most_bytes = min(max(whole, _LEAST_DELTA_BYTES), _MOST_DELTA_BYTES)
+        on_writer(self.folder, self._clear_the_way)
+
+    def is_due(self, step: int) -> bool:
+        return self.settings.every is not None and step % self.settings.every == 0
+
+    def publish(self, step: int) -> None:
+        """If it fails, readers keep what they had, and the next call writes a full export."""
+        index, self._index = self._index, None
+        dense = {name: it.detach().cpu() for name, it in self._tables.dense_state().items()}
+        if not all(tensor.isfinite().all() for tensor in self._tables.dense_parameters().values()):
+            raise UserError("The dense model has weights that are not finite.")
+        changed = self._changes.rows()
+        self._bytes += sum(
+            4 * len(it) * self._tables.shapes[name][1] for name, it in changed.items()
+        )
+        if (
+            index is None
+            or len(index.deltas) + 1 >= self.settings.full_every
+            or self._bytes > self._most_bytes
+            or not comm.on_rank_zero(lambda: index.is_all_in(self.folder))
+        ):
+            self._index, self._bytes = self._write_full(step), 0
+            return
+        weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
+        self._index = on_writer(self.folder, self._write_delta, index, step, dense, weights, keys)
+
+    def _clear_the_way(self) -> None:
+        require_unused(self.folder, replacing=True)
+        discard_drafts(self.folder.resolve().parent, self.folder.resolve().name)
+
+    def _write_full(self, step: int) -> DeltaIndex:
+        keys = self._changes.keys(of_all=True)
+        encoder = self._encoder.with_grown(
+            {name: KeyIndex.of(it.values) for name, it in keys.items()}
+        )
+        on_writer(self.folder, require_unused, self.folder, True)
+        with staged(self.folder, replacing=True) as draft:
+            more = {"step": step, "deltas": True}
+            notes = write_export(
+                draft, self._model, self._tables, encoder, self._finisher, more=more
+            )
+            index = DeltaIndex(on_writer(self.folder, identity_of, draft))
+            on_writer(self.folder, index.write, draft)
+        for note in sorted(set(notes) - self._notes):
+            comm.say(note)
+        self._notes.update(notes)
+        return index
+
+    def _write_delta(
+        self,
+        index: DeltaIndex,
+        step: int,
+        dense: dict[str, torch.Tensor],
+        weights: dict[str, Changed],
+        keys: dict[str, Changed],
+    ) -> DeltaIndex:
+        raw = {
+            f"dense.{name}": it.reshape(-1).view(torch.uint8).numpy() for name, it in dense.items()
+        }
+        keys = {name: changed for name, changed in keys.items() if len(changed.rows)}
+        delta = Delta(raw, self._finisher.graph_with(dense), weights, keys)
+        return index.added(self.folder, step, delta.to_bytes())

@@ -1,0 +1,79 @@
+"""A run's data, prepared or streamed, with its growing tables sized."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recsys import comm
+from recsys.config import Config
+from recsys.config.building import blame
+from recsys.data import Dataset, DataSettings
+from recsys.data.cache import digest_of
+from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.vocabulary import Carried
+from recsys.data.preparation.job import parentage
+from recsys.data.preparation.origin import Origin
+from recsys.data.stream.fitting import fit_to_first_rows
+from recsys.data.stream.stream import Stream
+from recsys.growing.growth import Growth
+from recsys.run.preparing import encoder_of, parent_now, prepared_folder
+from recsys.run.stored import stored_data
+from recsys.runs.checkpoint.identity import require_same
+from recsys.storage import writing
+
+
+def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
+    """With how each table grows, if any does. All ranks must call."""
+    data: Dataset | Stream
+    if isinstance(config.data, DataSettings) and config.data.stream:
+        data = _stream(config, config.data)
+    else:
+        data = Dataset(prepared_folder(config))
+    config.tables.accept(data.features.former_names)
+    fitted, growths = data.encoder.transforms, {}
+    for name, capacity in fitted.capacities.items():
+        usual: dict[str, Any] = {
+            "capacity": capacity,
+            "admit_after": fitted.schema.tables[name].min_count,
+        }
+        with blame(f"tables.{name}"):
+            growths[name] = Growth(**usual | config.tables.growth_of(name))
+    data.resize({name: growth.capacity for name, growth in growths.items()})
+    return data, growths
+
+
+def _stream(config: Config, settings: DataSettings) -> Stream:
+    """Every rank loads the encoder from files, as it will be when the run continues."""
+    files, parts = comm.on_rank_zero(lambda: _fitted(config, settings))
+    with tempfile.TemporaryDirectory(prefix="recsys-") as folder, writing(Path(folder)):
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        stream = Stream(encoder=Encoder.load(Path(folder)), **parts)
+    for batches in stream.held_out(1, comm.rank(), comm.world_size()).values():
+        comm.together(lambda: next(iter(batches), None))  # noqa: B023
+    return stream
+
+
+def _fitted(config: Config, settings: DataSettings) -> tuple[dict[str, bytes], dict[str, Any]]:
+    with blame("data"):
+        origin = Origin.of(settings)
+    identity, carried = dict(origin.identity), dict[str, Carried]()
+    if (run := config.run_dir) and (begun := stored_data(run)):
+        encoder, then = begun
+        identity |= parent_now(config, then)
+        require_same(run, then, identity)
+        description = f"Data: a stream of the files in {origin.located.path}"
+    else:
+        previous = encoder_of(config.init_from) if config.init_from else None
+        identity |= {"init_from": parentage(previous, None)} if previous else {}
+        with blame("data"):
+            encoder, carried, description = fit_to_first_rows(
+                origin.located, digest_of(identity), previous
+            )
+    with tempfile.TemporaryDirectory(prefix="recsys-") as folder, writing(Path(folder)):
+        encoder.save(Path(folder))
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    parts = {"settings": origin.located, "identity": identity, "description": description}
+    return files, parts | {"carried": carried, "facts": settings.facts(np.zeros(0, np.int8))}

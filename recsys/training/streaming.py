@@ -1,0 +1,123 @@
+"""Training on a stream: each batch is scored and then trained on, and rows may be slow to come."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from recsys.batch import Batch
+from recsys.comm import say
+from recsys.data.progress import printable
+from recsys.data.stream.source import RowSource
+from recsys.data.stream.stream import Stream
+from recsys.errors import UserError
+from recsys.inference.evaluation import figures
+from recsys.models.outputs import evaluating
+from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.tensors import Parts, load_whole
+from recsys.training.metrics.progressive import Progressive
+from recsys.training.objectives.ranking import checked_outputs
+from recsys.training.step import Phase, TrainingStep
+from recsys.training.stopping import Stopped
+from recsys.training.trainer import Trainer
+
+_SECONDS_BETWEEN_LINES = 10.0
+_POSITION = "stream.position"
+
+
+class StreamState:
+    """What a checkpoint holds of a stream."""
+
+    def __init__(self, source: RowSource, progressive: Progressive) -> None:
+        self.source, self.progressive = source, progressive
+
+    def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]:
+        matrix, values = self.source.position()
+        tensors = {f"progressive.{name}": it for name, it in self.progressive.state().items()}
+        tensors[_POSITION] = torch.from_numpy(matrix)
+        return {key: Parts.whole(tensor) for key, tensor in tensors.items()}, {"stream": values}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        keys = {name: f"progressive.{name}" for name in self.progressive.state()}
+        stored = load_whole([*keys.values(), _POSITION], checkpoint)
+        self.progressive.load({name: stored[key] for name, key in keys.items()})
+        self.source.seek(stored[_POSITION].numpy(), checkpoint.values["stream"])
+
+
+class StreamTrainer(Trainer):
+    def __init__(
+        self, *, stream: Stream, source: RowSource, seed: int, step: TrainingStep, **others: Any
+    ) -> None:
+        settings = others["settings"]
+        self._progressive = Progressive(stream.features.tasks, settings.progressive_rows)
+        super().__init__(step=step, more=[StreamState(source, self._progressive)], **others)
+        self._source, self._said_at = source, time.monotonic()
+        self._batches_after = partial(stream.batches, source, settings.batch_size, seed)
+
+    def _batches(self, phase: Phase) -> Iterator[tuple[int, Batch, Batch | None]]:
+        step, coming, waiting = self.step, self._batches_after(self._progress.step), False
+        step.model.train()
+        while self._progress.step < self._total:
+            try:
+                with phase("waiting for data"):
+                    pair = next(coming)
+            except StopIteration:
+                return
+            except UserError as error:
+                if not self._progress.step:
+                    raise
+                self._save()
+                way_on = (
+                    f"Once that is mended, run_dir={self.folder.path} goes on with the next row."
+                )
+                raise UserError(f"{error} {way_on}") from None
+            if pair is None:
+                self._wait(just_begun=not waiting)
+            else:
+                scored, trained = (_on(batch, step.device) for batch in pair)
+                with phase("scoring the batch"), evaluating(step.model):
+                    outputs = checked_outputs(step.model(scored), scored)
+                    self._progressive.add(outputs, scored)
+                yield self._progress.step + 1, trained, None
+            waiting = pair is None
+
+    def _wait(self, just_begun: bool) -> None:
+        """All ranks vote on, so no collective waits for longer than a look at the folder."""
+        if just_begun and self._progress.step:
+            self._publish()
+            self._say_latest(" Waiting for rows.")
+        vote = self.step.stopping.start_vote(overdue=self._keeper.is_overdue())()
+        if vote.signal:
+            raise Stopped(vote.signal)
+        if vote.save_overdue:
+            self._save()
+        self._clock = time.perf_counter()
+
+    def _log_training(self, **more: Any) -> None:
+        super()._log_training(progressive=self._progressive.of_latest(), **more)
+        if time.monotonic() > self._said_at + _SECONDS_BETWEEN_LINES:
+            self._say_latest()
+
+    def _say_latest(self, more: str = "") -> None:
+        name, self._said_at = self._source.position()[1]["file"], time.monotonic()
+        latest = figures(self._progressive.of_latest())
+        say(f"step {self._progress.step:,}  progressive  {latest}  in {printable(name)}.{more}")
+
+    def _results(self) -> dict[str, Any]:
+        progress, position = self._progress, self._source.position()[1]
+        whole = self._progressive.of_all()
+        say(f"Last weights: step {progress.step:,}.\nprogressive  {figures(whole)}")
+        steps = {"steps": progress.step, "stopped_early": False, "best_step": progress.step}
+        skipped = {key: position[key] for key in ["skipped_rows"] if position[key]}
+        return steps | {"progressive": whole, "files": position["files"]} | skipped
+
+    def _finish(self) -> dict[str, Any]:
+        if self._progress.recent.rows:
+            self._log_training(tables={})
+        return super()._finish()
+
+
+def _on(batch: Batch, device: torch.device) -> Batch:
+    return batch.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else batch
