@@ -26,10 +26,6 @@ class BatchNorm(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x.to(self.running_mean.dtype)  # Under autocast, statistics still need full precision.
         rows = batch.total_rows
-        if self.sees_all(x, batch):
-            # torch's fused kernel does the same in fewer passes.
-            statistics, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
-            return torch.batch_norm(x, *affine, *statistics, True, self.momentum, self.eps, True)
         # A single row has no spread, and a short last batch may be one.
         if self.training and rows > 1:
             real = batch.mask.unsqueeze(1)
