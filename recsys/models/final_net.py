@@ -112,7 +112,7 @@ class _ProductBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            _ProductLayer(before, after, dropout, norm)
+            ProductLayer(before, after, dropout, norm)
             for before, after in pairwise([width, *sizes])
         )
         self.head = Head(sizes[-1], tasks)
@@ -123,7 +123,7 @@ class _ProductBlock(nn.Module):
         return self.head(x)
 
 
-class _ProductLayer(nn.Module):
+class ProductLayer(nn.Module):
     def __init__(self, before: int, after: int, dropout: float, norm: Norm) -> None:
         super().__init__()
         self.linear = OneDnnLinear(before, after)

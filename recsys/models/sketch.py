@@ -25,6 +25,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from recsys.batch import Batch, Past
 from recsys.features import BLOCK, Features
 from recsys.models.base import Inputs, Model, build_model
+from recsys.models.final_net import ProductLayer
 from recsys.models.layers.dot_interaction import DotInteraction
 from recsys.models.layers.tables import META
 
@@ -81,6 +82,8 @@ def trace_step(model: Model, rows: int, real_rows: float) -> tuple[int, int, tor
         elif isinstance(module, DotInteraction):
             # Its fused kernel keeps none of what the plain form would.
             stand_in.forward = partial(_without_keeping, module.forward)
+        elif isinstance(module, ProductLayer):
+            stand_in.forward = partial(_keeping_its_ends, module.forward, keep)
     with _attempt(), torch.enable_grad(), saved_tensors_hooks(keep, lambda tensor: tensor):
         batch = _batch(model.inputs.features, rows, real_rows)
         given += [batch.ids.values(), batch.ids.lengths(), batch.numbers, batch.labels]
@@ -164,3 +167,9 @@ def _unpooled(tables: Any, note: Callable[[Tensor], Tensor], features: Any) -> d
 def _without_keeping(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     with saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
         return forward(*args, **kwargs)
+
+
+def _keeping_its_ends(
+    forward: Callable[..., Tensor], keep: Callable[[Tensor], Tensor], x: Tensor, batch: Batch
+) -> Tensor:
+    return keep(_without_keeping(forward, keep(x), batch))

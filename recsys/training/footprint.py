@@ -14,6 +14,7 @@ from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import dense_weights
 from recsys.sharding.search import DENSE_COPIES, USABLE
 from recsys.training.objectives.retrieval import Retrieval
+from recsys.training.objectives.softmax import LOGITS_AT_ONCE
 
 Sizes = Mapping[str, tuple[int, ...]]
 """The whole numbers under each config key that has a say in memory."""
@@ -54,11 +55,21 @@ def footprint_of(
     batch, kept, output = trace_step(sketch, rows, real_rows)
     step, catalog = batch + kept // (2 if bf16 else 1), 0
     if sketch.trained_on == "interactions":
-        in_batch = not cast(RetrievalModel, sketch).draws_candidates
-        step += in_batch * Retrieval.BYTES_PER_LOGIT * rows * rows * ranks
+        step += _bytes_of_logits(cast(RetrievalModel, sketch), rows, ranks)
         catalog = 4 * ranked_items * (output[-1] if output else 0)
     dense = sum(weight.nbytes for weight in dense_weights(sketch))
     return Footprint(dense, tables // ranks, step, catalog)
+
+
+def _bytes_of_logits(model: RetrievalModel, rows: int, ranks: int) -> int:
+    if not model.draws_candidates:
+        return Retrieval.BYTES_PER_LOGIT * rows * rows * ranks
+    features = model.inputs.features
+    table = next(feature.table for feature in features.ids if feature.name == features.item)
+    items = next(it.rows for it in features.tables if it.name == table)
+    # Over half of the draws are distinct, or else they hold over half of the items.
+    candidates = min(items, items if model.negatives == "all" else model.negatives) // 2
+    return 4 * min(rows * candidates, LOGITS_AT_ONCE["cpu"])
 
 
 def require_room(

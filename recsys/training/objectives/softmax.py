@@ -7,7 +7,7 @@ from torch import Tensor
 
 from recsys.batch import Choices
 
-_LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**27}
+LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**27}
 
 
 def softmax_loss(users: Tensor, items: Tensor, choices: Choices) -> Tensor:
@@ -31,7 +31,7 @@ class _SoftmaxLoss(torch.autograd.Function):
     ) -> Tensor:
         of_users, of_items = torch.empty_like(users), torch.zeros_like(items)
         loss, bias, items = users.new_zeros(()), -choices.log_q, items.to(dtype)
-        step = max(64, _LOGITS_AT_ONCE[users.device.type] // len(items))
+        step = max(64, LOGITS_AT_ONCE[users.device.type] // len(items))
         for start in range(0, len(users), step):
             some = slice(start, start + step)
             targets, weights = choices.targets[some, None], choices.weights[some, None]
