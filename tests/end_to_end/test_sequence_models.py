@@ -19,6 +19,8 @@ def _live(name, folder):
         f"data.joins=[{{path:{folder}/items.csv,key:item}}]",
         *(f"model={name}", "model.layers=1", "model.dropout=0.1", "model.top_k=[1]"),
         *("embedding_dim=32", "dense_optimizer.lr=0.02", "trainer.batch_size=512"),
+        # At a steady rate, the last steps' noise would outweigh odds of 7 to 3.
+        "schedule=cosine",
         *("trainer.max_steps=120", "trainer.eval_every=120", f"run_dir={folder}/run"),
     ]
     summary = recsys.train(settings)

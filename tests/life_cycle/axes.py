@@ -102,6 +102,8 @@ _SEQUENCE = [
     *("data.features.before={kind:history,max_length:3}", "data.sequence=before"),
     *("data.features.mood={kind:id,column:city}", "model.item_side=[mood]", "model.top_k=[3]"),
 ]
+# Where rows all but tie, rounding would decide the AUC. A number tells them apart.
+_LEVEL = "data.features.level={kind:number,column:price}"
 _NEEDS = {
     ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
     ("model", "din"): ["data.features.before={kind:history,max_length:3}", "model.attention=[6,4]"],
@@ -113,8 +115,9 @@ _NEEDS = {
     ("optimizer", "ensemble_rowwise_adagrad"): ["optimizer.step_ema=1", "optimizer.step_swap=2"],
     ("schedule", "step"): ["schedule.every=2"],
     ("schedule", "warmup"): ["schedule.warmup_steps=4"],
-    # Ids that start alike tie, and rounding would decide the AUC. A number tells the rows apart.
-    ("init", "constant"): ["init.value=0.1", "data.features.level={kind:number,column:price}"],
+    ("init", "constant"): ["init.value=0.1", _LEVEL],
+    ("frozen", "all"): [_LEVEL],
+    ("label", "drawn"): [_LEVEL],
 }
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torchrec import KeyedJaggedTensor
@@ -10,6 +11,7 @@ from torchrec import KeyedJaggedTensor
 from recsys import models
 from recsys.batch import Batch
 from recsys.config import build_option, options
+from recsys.data.encode.blocks import InBlocks
 from recsys.errors import SettingError, UserError
 from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs
@@ -31,12 +33,13 @@ FEATURES = Features(
     tasks=(Task("click", label_mean=0.1),),
     user="user",
     item="items",
+    sequence="past",
 )
 KINDS = {
     "plain": FEATURES,
     "no numbers": replace(FEATURES, numbers=()),
     "weighted": replace(FEATURES, weighted=True),
-    "no ids": replace(FEATURES, tables=(), ids=(), user=None, item=None),
+    "no ids": replace(FEATURES, tables=(), ids=(), user=None, item=None, sequence=None),
 }
 
 
@@ -49,7 +52,10 @@ def example(features, history=(0, 3, 1, 2, 0)):
     weights = 1 + values / 2 if features.weighted else None
     ids = KeyedJaggedTensor([f.name for f in features.ids], values, weights, lengths)
     numbers = torch.arange(5.0)[:, None].expand(-1, len(features.numbers))
-    return Batch(ids, numbers, torch.zeros(5, 1), mask.float(), mask, 4, 4.0)
+    batch = Batch(ids, numbers, torch.zeros(5, 1), mask.float(), mask, 4, 4.0)
+    counts = np.array(history)
+    events, last = np.arange(counts.sum()), np.where(counts > 0, counts.cumsum() - 1, -1)
+    return replace(batch, past=InBlocks.of(counts, events % 4, events, last).as_tensors(batch))
 
 
 def runnable(factory, features, widths=None):
@@ -75,8 +81,8 @@ def outputs_of(model, batch):
 def test_every_weight_takes_part_whatever_the_features(name, kind, history):
     """A weight with no gradient on one rank would leave the others waiting for it."""
     features, factory = KINDS[kind], build_option("model", name)
-    if kind == "no ids" and name in ("din", "two_tower"):
-        with pytest.raises(UserError, match=f"model={name}"):
+    if kind == "no ids" and name in ("din", "two_tower", "sasrec", "hstu"):
+        with pytest.raises(UserError, match="model=din" if name == "din" else "A retrieval model"):
             runnable(factory, features)
         return
     model, tables = runnable(factory, features, {"user": 1, "items": 10})

@@ -1,3 +1,6 @@
+import contextlib
+import io
+
 import pytest
 
 from recsys.config import compose
@@ -9,9 +12,15 @@ from tests.ranks import run_ranks
 CLICKS = Features(tables=(), ids=(), numbers=("x",), tasks=(Task("y"),))
 
 
-def test_a_run_with_the_defaults_names_the_recipe(tmp_path, capfd):
-    run_ranks(1, train, ["trainer.max_steps=1", f"run_dir={tmp_path}/run"])
-    assert capfd.readouterr().out.count("experiment=small_log") == 1
+def _printed_by_training(settings):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        train(settings)
+    return printed.getvalue()
+
+
+def test_a_run_with_the_defaults_names_the_recipe(tmp_path):
+    [said] = run_ranks(1, _printed_by_training, ["trainer.max_steps=1", f"run_dir={tmp_path}/run"])
+    assert said.count("experiment=small_log") == 1
 
 
 @pytest.mark.parametrize(
