@@ -143,9 +143,9 @@ class Trainer:
         """A server keeps the model that it has, so training needn't stop if this fails."""
         step = self._progress.step
         if self._publisher and self._publisher.settings.every and self._published != step:
-            self._published = step
             try:
                 self._publisher.publish(step)
+                self._published = step
             except UserError as error:
                 warn(f"Step {step:,} was not published. {error}")
 
@@ -232,6 +232,7 @@ class Trainer:
         results |= summary.of_held_out(self.folder, self._parts, self._evaluate)
         written = summary.write(self.folder, self._progress, results, self._about)
         if self._publisher is not None:
-            self._publisher.publish(results["best_step"])
+            if self._published != results["best_step"]:
+                self._publisher.publish(results["best_step"])
             say(f"Published step {results['best_step']:,} to {self._publisher.folder}.")
         return written

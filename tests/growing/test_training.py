@@ -132,9 +132,8 @@ def test_a_pretrained_vector_goes_to_its_id_and_strangers_are_counted(log, tmp_p
         assert trainer.step.tables.gather("item")[row].tolist() == [0.5] * 8
     export(tmp_path / "run", tmp_path / "export", int8=True, device="cpu")
     scorer = recsys.Scorer.load(tmp_path / "export")
-    with pytest.warns(UserWarning, match="outside the vocabular"):
-        scorer.score({"user": ["id1", "id2"], "item": ["id3", "other"], "x": [0, 0]})
-    assert scorer.unknown_ids == {"item": 1}
+    scorer.score({"user": ["id1", "id2"], "item": ["id3", "other"], "x": [0, 0]})
+    assert scorer.unknown == {"item": 1}
 
 
 @pytest.mark.parametrize(

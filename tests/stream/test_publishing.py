@@ -113,7 +113,7 @@ def test_a_server_follows_and_keeps_its_model_past_a_bad_delta(published, tmp_pa
         until(_serves(client, published / "at-3"))
         shutil.copyfile(published / "at-5/deltas/000004.npz", live / "deltas/000004.npz")
         DeltaIndex.read(published / "at-5").write(live)
-        until(lambda: client.metric("recsys_stale") == 1)
+        until(lambda: client.metric("recsys_export_stale") == 1)
         assert _serves(client, published / "at-3")()
         shutil.copyfile(published / "at-5/deltas/000003.npz", live / "deltas/000003.npz")
         until(_serves(client, published / "at-5"))

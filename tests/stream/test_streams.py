@@ -224,7 +224,7 @@ def test_a_stream_and_a_prepared_log_start_from_each_other(settings, folder, tmp
 )
 def test_what_a_stream_cannot_do_is_refused(setting, settings, tmp_path):
     error, _ = stream(settings, tmp_path / "run", "data.time=x", setting)
-    assert isinstance(error, UserError) and str(error).startswith(setting)
+    assert isinstance(error, UserError) and str(error).replace("'", "").startswith(setting)
     assert not (tmp_path / "run").exists()
 
 

@@ -1,0 +1,132 @@
+"""What is learnt from a log in time order. Settings are chosen before the measured periods."""
+
+import contextlib
+import io
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pyarrow import parquet
+
+from benchmarks.stream.logs import PERIODS, Log
+from recsys.data.infer.leaks import auc_of
+from recsys.run import train
+from recsys.run.scoring import predict
+from recsys.runs.record import read_journal
+
+COLUMNS = [
+    *("data=file", "data.label=label", "data.infer=false", "data.ids=[user,item]"),
+    "data.features.tags={kind:list,separator:'|',pooling:sum}",
+]
+_MODEL = ["model=fm", "init=normal", "embedding_dim=8", "optimizer.eps=0.01"]
+_RATES = [f"optimizer.lr={lr}" for lr in (1, 2, 4, 8)]
+_STREAM = ["data.stream=true", "trainer.batch_size=64"]
+_TUNING = 2
+_VW = [
+    f"-l {rate} {more}"
+    for rate, more in product((0.1, 0.25, 0.5, 1, 2), ("", "-q ut", "--lrq ut4"))
+]
+
+
+@contextlib.contextmanager
+def _trained(*settings: str) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
+        yield train([*COLUMNS, *_MODEL, *settings, f"run_dir={run}"])
+
+
+def _prepared(log: Log, *settings: str) -> tuple[float, float]:
+    """Eight periods train, shuffled, until the ninth stops gaining. The last one tests."""
+    parts = {"path": (0, 8), "valid_path": (8, 9), "test_path": (9, 10)}
+    paths = [f"data.{key}={log.files(*span)}" for key, span in parts.items()]
+    with _trained(*paths, "trainer.patience=1", *settings) as summary:
+        return summary["valid"]["auc"], summary["test"]["auc"]
+
+
+def _streamed(log: Log, start: int, stop: int, *settings: str) -> float:
+    """The progressive AUC of the periods from `start` on."""
+    window = f"trainer.progressive_rows={sum(map(len, log.periods[start:stop]))}"
+    more = [f"data.path={log.files(0, stop)}", window, "trainer.log_every=100000"]
+    with _trained(*_STREAM, *more, *settings) as summary:
+        return read_journal(Path(summary["run_dir"]))[-1]["progressive"]["auc"]
+
+
+def _best_rate_of_streams(log: Log, *settings: str) -> str:
+    return max(_RATES, key=lambda rate: _streamed(log, 1, _TUNING, rate, *settings))
+
+
+def by_tables(log: Log, device: str) -> list[dict[str, str]]:
+    rows = {name: log.distinct(name, PERIODS) + 1 for name in ("user", "item")}
+    growing, every_id = "data.vocabulary=growing", "data.min_count=1"
+    tenth = [f"tables.{name}.capacity={count // 10}" for name, count in rows.items()]
+    kinds = {
+        "fixed vocabulary": [every_id],
+        "growing, room for all": [
+            growing,
+            every_id,
+            *(f"tables.{t}.capacity={rows[t]}" for t in rows),
+        ],
+        "growing, a tenth, lru": [growing, *tenth],
+        "growing, a tenth, lfu": [growing, *tenth, "tables.*.evict=lfu"],
+        "hashed into a tenth": [f"data.features.{t}.hash_rows={rows[t] // 10}" for t in rows],
+    }
+    found = []
+    for kind, settings in kinds.items():
+        settings = [*settings, f"device={device}"]
+        rate = max(_RATES, key=lambda rate: _prepared(log, rate, *settings)[0])
+        row = {"tables": kind, "prepared, test": f"{_prepared(log, rate, *settings)[1]:.4f}"}
+        row["stream, progressive"] = ""
+        if not kind.startswith("fixed"):
+            auc = _streamed(log, _TUNING, PERIODS, _best_rate_of_streams(log, *settings), *settings)
+            row["stream, progressive"] = f"{auc:.4f}"
+        found.append(row)
+    return found
+
+
+def online(log: Log, device: str, vw: str | None) -> list[dict[str, str]]:
+    """Each side scores the periods after the first two, having seen only earlier rows."""
+    settings = ["data.min_count=1", f"device={device}"]
+    rate = _best_rate_of_streams(log, *settings)
+    aucs = {f"our stream ({rate})": _streamed(log, _TUNING, PERIODS, rate, *settings)}
+    rate = max(_RATES, key=lambda it: _auc(log, 1, _retrained(log, 1, it, *settings)))
+    periods = [_retrained(log, period, rate, *settings) for period in range(_TUNING, PERIODS)]
+    aucs[f"retrained each period ({rate})"] = _auc(log, _TUNING, np.concatenate(periods))
+    if vw:
+        first = len(log.periods[0])
+        flags = max(_VW, key=lambda it: _auc(log, 1, _vowpal(vw, log, _TUNING, it)[first:]))
+        scores = _vowpal(vw, log, PERIODS, flags)[_TUNING * first :]
+        aucs[f"Vowpal Wabbit ({flags.strip()})"] = _auc(log, _TUNING, scores)
+    return [{"side": side, "AUC": f"{auc:.4f}"} for side, auc in aucs.items()]
+
+
+def _auc(log: Log, start: int, scores: np.ndarray) -> float:
+    labels = np.concatenate([period["label"].to_numpy() for period in log.periods[start:]])
+    return auc_of(scores, labels[: len(scores)] > 0)
+
+
+def _retrained(log: Log, period: int, *settings: str) -> np.ndarray:
+    """A period's scores from a fresh model of all before it, stopped on a random twentieth."""
+    parts = [
+        f"data.path={log.files(0, period)}",
+        "data.valid_fraction=0.05",
+        "data.test_fraction=0",
+    ]
+    with _trained(*parts, "trainer.patience=1", *settings) as summary:
+        output = Path(summary["run_dir"], "scores.parquet")
+        predict(summary["run_dir"], log.folder / f"period-{period}.csv", output)
+        return parquet.read_table(output)["score"].to_numpy()
+
+
+def _vowpal(python: str, log: Log, stop: int, flags: str) -> np.ndarray:
+    """It scores each row and then learns from it, with 2**24 weights."""
+    examples, scores = log.folder.with_suffix(".vw"), log.folder.with_suffix(".scores")
+    with examples.open("w") as file:
+        for row in (row for period in log.periods[:stop] for row in period.to_pylist()):
+            tags = row["tags"].replace("|", " ")
+            file.write(f"{2 * row['label'] - 1} |u {row['user']} |i {row['item']} |t {tags}\n")
+    usual = ["--quiet", "--loss_function", "logistic", "-b", "24", "-d", examples, "-p", scores]
+    subprocess.run([python, "-m", "vowpalwabbit", *map(str, usual), *flags.split()], check=True)
+    return np.loadtxt(scores)
