@@ -24,6 +24,7 @@ from recsys.run.training import open_trainer
 from recsys.training.step import TrainingStep
 
 _TABLES, _NUMBERS, _BATCH, _STEPS = 26, 13, 1024, 20
+_MODELS = ("dcn_v2", "dlrm", "deepfm")
 _POLICIES = {"lru": mc_modules.LRU_EvictionPolicy, "lfu": mc_modules.LFU_EvictionPolicy}
 
 
@@ -39,7 +40,7 @@ def steps(scratch: Path, device: str, rounds: int, quick: bool) -> list[dict[str
     settings += ["data=file", f"data.path={scratch}/wide", "data.label=y"]
     settings += ["data.valid_fraction=0", "data.test_fraction=0", f"trainer.batch_size={size}"]
     found = []
-    for model in ("dcn_v2",) if quick else ("dcn_v2", "dlrm", "deepfm"):
+    for model in _MODELS[:1] if quick else _MODELS:
         with contextlib.ExitStack() as stack, contextlib.redirect_stdout(io.StringIO()):
             sides = {}
             for kind in ("fixed", "growing"):

@@ -70,7 +70,7 @@ class Shard:
         """The arrays that are on the host while the arithmetic is on a GPU."""
         self._staging = Staging(device)
         declared = {name: array.declared for name, array in spec.arrays().items()}
-        self._begin_as_weights = {
+        self.begin_as_weights = {
             "weight",
             *(n for n in declared if declared[n].starts_from_weights),
         }
@@ -90,7 +90,11 @@ class Shard:
     def first_weights(self, keys: np.ndarray) -> Tensor:
         return (self.spec.options.init or Uniform()).of_keys(keys, self.spec.region, self.seed)
 
-    def restart(self, rows: np.ndarray, keys: np.ndarray) -> None:
+    def stamp(self) -> int:
+        """That of a row that is up to date, between steps."""
+        return backlog.stamp if (backlog := self.backlog()) else 0
+
+    def restart(self, keys: np.ndarray, rows: np.ndarray) -> None:
         """Between steps, give these rows of the table to new ids, with fresh weights and state."""
         if self.rows < self.spec.region.table_shape[0]:
             mine = (rows >= self.row_start) & (rows < self.row_start + self.rows)
@@ -99,13 +103,13 @@ class Shard:
             return
         if self.staged:
             self.flush()
-        on_host, backlog = torch.from_numpy(rows), self.backlog()
+        on_host = torch.from_numpy(rows)
         first = self.first_weights(keys).to(self.arrays["weight"].dtype)
         for name, array in self.arrays.items():
             device = torch.device("cpu") if name in self.staged else self.device
             places = upload(on_host, device)
-            if name not in self._begin_as_weights:
-                array.index_fill_(0, places, backlog.stamp if backlog and name == STAMP else 0)
+            if name not in self.begin_as_weights:
+                array.index_fill_(0, places, self.stamp() if name == STAMP else 0)
             elif name == "weight" and self.cache is not None:
                 self.cache.put(places, upload(first.float(), device))
             else:
@@ -141,7 +145,7 @@ class Shard:
 
     def _start_from_weights(self, rows: slice = slice(None)) -> None:
         weights = self.arrays["weight"][rows]
-        for name in self._begin_as_weights - {"weight"}:
+        for name in self.begin_as_weights - {"weight"}:
             for start, stop in blocks(len(weights), self.cols, _VALUES_PER_SWEEP):
                 self.arrays[name][rows][start:stop] = weights[start:stop]
 

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 
 from recsys.growing.growth import MOST_COUNTED, STEP_BITS, WAYS
-from recsys.kernels.memory import int32s, int64s, prefetch, record_in
+from recsys.kernels.memory import int32s, int64s, prefetch, record_in, take_ticket
 from recsys.kernels.random import random_bits
 from recsys.kernels.simd import inline
 from recsys.kernels.threads import record
@@ -23,10 +23,14 @@ PARTITION = record(
     *(f"reported_{name}" for name in COUNTERS),
     *("first_row", "rows", "filled", "admit_after", "count_bits", "lfu"),
     *("entries", "slots", "slot_count", "waiting", "buckets"),
-    *("tree", "leaves", "held_back", "first_held_back", "held_at"),
+    *("tree", "leaves", "least_leaf", "held_back", "first_held_back", "held_at"),
+    *(f"padding_{number}" for number in range(7)),  # So that no two share a cache line.
 )
-JOB = record("partitions", "count", "keys", "places", "rows", "step")
-"""Key `i` is of the partition at `places[i]`; below 0, or for the key 0, nothing is done."""
+JOB = record("next_task", "tasks", "partitions", "count", "keys", "places", "rows", "step", "lists")
+"""Key `i` is of the partition at `places[i]`; below 0, or for the key 0, nothing is done.
+
+Task `t` of a power of two has every `tasks`-th partition, and room for `count` int32 in `lists`.
+"""
 BLOCK = 16
 
 _partition, _job = record_in(numba.from_dtype(PARTITION)), record_in(numba.from_dtype(JOB))
@@ -101,16 +105,30 @@ def _hold_back(part: Any, leaf: int) -> None:
 
 
 @inline
-def _least_in(part: Any, leaf: int, step: int) -> tuple[int, int]:
-    """The first row with the least use, and that use. `lfu` holds this step's rows back."""
-    entries, found, least = int64s(part.entries), -1, _NEVER
+def _least_in(part: Any, leaf: int, step: int) -> tuple[int, int, int]:
+    """Of the rows that `step` doesn't use: the first with the least use, that use, and the next."""
+    entries, mask = int64s(part.entries), _NEVER if part.lfu else _STEP
+    found, least, second, skipped = -1, _NEVER, _NEVER, False
     for row in range(leaf * BLOCK, min((leaf + 1) * BLOCK, part.rows)):
-        use = entries[2 * row + 1] if part.lfu else entries[2 * row + 1] & _STEP
-        if part.lfu and use & _STEP == step:
-            _hold_back(part, leaf)
-        elif use < least:
-            found, least = row, use
-    return found, least
+        busy = entries[2 * row + 1] & _STEP == step
+        use = _NEVER if busy else entries[2 * row + 1] & mask
+        found = row if use < least else found
+        second = min(second, max(least, use))
+        least = min(least, use)
+        skipped |= busy
+    if not part.lfu:
+        return found, min(least, step), min(second, step)
+    if skipped:
+        _hold_back(part, leaf)
+    return found, least, second
+
+
+@inline
+def _least_leaf(part: Any) -> int:
+    tree, node = int64s(part.tree), 1
+    while node < part.leaves:
+        node = 2 * node + (tree[2 * node + 1] < tree[2 * node])
+    return node - part.leaves
 
 
 @inline
@@ -120,18 +138,20 @@ def _victim(part: Any, step: int) -> int:
     while part.held_at != step and part.first_held_back > 0:
         leaf = part.first_held_back - 1
         part.first_held_back, held_back[leaf] = held_back[leaf], 0
-        _set_bound(part, leaf, 0)
-    part.held_at = step
+        _set_bound(part, leaf, _least_in(part, leaf, -1)[1])
+    if part.held_at != step:
+        part.held_at, part.least_leaf = step, _least_leaf(part)
     while tree[1] < (_NEVER if part.lfu else step):
-        node = 1
-        while node < part.leaves:
-            node = 2 * node + (tree[2 * node + 1] < tree[2 * node])
-        row, least = _least_in(part, node - part.leaves, step)
-        if least == tree[1]:
-            if part.lfu:
-                _hold_back(part, node - part.leaves)
+        row, least, second = _least_in(part, part.least_leaf, step)
+        is_victim = least == tree[1]
+        if is_victim and part.lfu:
+            _hold_back(part, part.least_leaf)
+        _set_bound(part, part.least_leaf, second if is_victim else least)
+        part.least_leaf = _least_leaf(part)
+        for line in range(BLOCK // 4):
+            prefetch(part.entries + 16 * BLOCK * part.least_leaf + 64 * line)
+        if is_victim:
             return row
-        _set_bound(part, node - part.leaves, least)
     return -1
 
 
@@ -151,11 +171,11 @@ def _new_row(part: Any, step: int) -> int:
 def _wait_or_admit(part: Any, key: int, step: int) -> int:
     """The key's new row, or -1. A bucket lists its ids by last sighting, and forgets the oldest."""
     bucket, bits = int32s(part.waiting + 4 * WAYS * _within(key, part.buckets)), part.count_bits
-    mark = random_bits(0, key) & (1 << 31 - bits) - 1
-    way = 0
-    while way < WAYS and bucket[way] != 0 and bucket[way] >> bits != mark:
-        way += 1
-    count = 1 + (bucket[way] & (1 << bits) - 1 if way < WAYS else 0)
+    mark, way, count = random_bits(0, key) & (1 << 31 - bits) - 1 | 1, WAYS, 1
+    if part.admit_after > 1:
+        for other in range(WAYS):
+            way = other if bucket[other] >> bits == mark else way
+        count += bucket[way] & (1 << bits) - 1 if way < WAYS else 0
     row = _new_row(part, step) if count >= part.admit_after else -1
     if row >= 0:
         for later in range(way, WAYS):
@@ -171,44 +191,84 @@ def _wait_or_admit(part: Any, key: int, step: int) -> int:
     return row
 
 
-def find(address: int) -> None:
-    """Each key's row in its table, or 0. With a step above 0, the rows count as used in it."""
-    job = _job(address, 0)
-    keys, places, rows = int64s(job.keys), int64s(job.places), int64s(job.rows)
+@inline
+def _list_own(job: Any, task: int) -> tuple[Any, int]:
+    """The positions of a task's keys, and how many they are."""
+    own, count, mask = int32s(job.lists + 4 * task * job.count), 0, job.tasks - 1
+    keys, places = int64s(job.keys), int64s(job.places)
     for i in range(job.count):
-        near, far = i + _AHEAD, i + 2 * _AHEAD
-        if far < job.count and places[far] >= 0:
-            part = _partition(job.partitions, places[far])
-            prefetch(part.slots + 4 * _within(keys[far], part.slot_count))
-        if near < job.count and places[near] >= 0:
-            part = _partition(job.partitions, places[near])
-            held = int32s(part.slots)[_within(keys[near], part.slot_count)]
-            prefetch(part.entries + 16 * ((held & _ROW) - 1))
-        if places[i] >= 0 and keys[i] != 0:
-            part = _partition(job.partitions, places[i])
-            row = (int32s(part.slots)[_slot_of(part, keys[i])] & _ROW) - 1
-            rows[i] = part.first_row + row if row >= 0 else 0
-            part.lookups += job.step > 0
-            if job.step and row >= 0:
-                _sighted(part, row, job.step)
+        own[count] = i
+        count += (places[i] >= 0) & (places[i] & mask == task) & (keys[i] != 0)
+    return own, count
+
+
+@inline
+def _find(job: Any, own: Any, count: int) -> None:
+    keys, places, rows = int64s(job.keys), int64s(job.places), int64s(job.rows)
+    partitions, step = job.partitions, job.step
+    for turn in range(count):
+        i, near, far = (
+            own[turn],
+            own[min(turn + _AHEAD, count - 1)],
+            own[min(turn + 2 * _AHEAD, count - 1)],
+        )
+        part = _partition(partitions, places[far])
+        prefetch(part.slots + 4 * _within(keys[far], part.slot_count))
+        part = _partition(partitions, places[near])
+        held = int32s(part.slots)[_within(keys[near], part.slot_count)]
+        prefetch(part.entries + 16 * ((held & _ROW) - 1))
+        part = _partition(partitions, places[i])
+        row = (int32s(part.slots)[_slot_of(part, keys[i])] & _ROW) - 1
+        rows[i] = part.first_row + row if row >= 0 else 0
+        part.lookups += step > 0
+        if step and row >= 0:
+            _sighted(part, row, step)
+
+
+@inline
+def _admit(job: Any, own: Any, count: int) -> None:
+    keys, places, rows = int64s(job.keys), int64s(job.places), int64s(job.rows)
+    for turn in range(count):
+        i, near = own[turn], own[min(turn + _AHEAD, count - 1)]
+        part = _partition(job.partitions, places[near])
+        prefetch(part.waiting + 4 * WAYS * _within(keys[near], part.buckets))
+        prefetch(part.slots + 4 * _within(keys[near], part.slot_count))
+        part, twin = _partition(job.partitions, places[i]), i - 1
+        # Another table may have the same key.
+        while twin >= 0 and keys[twin] == keys[i] and places[twin] != places[i]:
+            twin -= 1
+        if twin >= 0 and keys[twin] == keys[i] and rows[twin]:
+            rows[i] = abs(rows[twin])
+            _sighted(part, rows[i] - part.first_row, job.step)
+            continue
+        row = _wait_or_admit(part, keys[i], job.step)
+        rows[i] = -(part.first_row + row) if row >= 0 else 0
+        part.on_row_0 += row < 0
+        while row >= 0 and twin >= 0 and keys[twin] == keys[i]:
+            if places[twin] == places[i]:
+                rows[twin] = -rows[i]
+                part.on_row_0 -= 1
+            twin -= 1
+
+
+def find(address: int) -> None:
+    """Each key's row, or 0. With a step above 0, the rows count as used in it."""
+    job = _job(address, 0)
+    while True:
+        task = take_ticket(address)
+        if task >= job.tasks:
+            return
+        _find(job, *_list_own(job, task))
 
 
 def admit(address: int) -> None:
-    """For keys that `find` missed: the row where a sighting is the one that gets it, or else 0."""
+    """For the keys that `find` missed, ascending. A newcomer's row is negated once."""
     job = _job(address, 0)
-    keys, places, rows = int64s(job.keys), int64s(job.places), int64s(job.rows)
-    for i in range(job.count):
-        near = i + _AHEAD
-        if near < job.count:
-            part = _partition(job.partitions, places[near])
-            prefetch(part.waiting + 4 * WAYS * _within(keys[near], part.buckets))
-        part, rows[i] = _partition(job.partitions, places[i]), 0
-        held = int32s(part.slots)[_slot_of(part, keys[i])]
-        if held:
-            _sighted(part, (held & _ROW) - 1, job.step)
-        else:
-            row = _wait_or_admit(part, keys[i], job.step)
-            rows[i] = part.first_row + row if row >= 0 else 0
+    while True:
+        task = take_ticket(address)
+        if task >= job.tasks:
+            return
+        _admit(job, *_list_own(job, task))
 
 
 def index(address: int) -> None:

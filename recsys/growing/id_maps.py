@@ -12,10 +12,15 @@ from recsys.growing.partitions import Partitions, PartitionState
 
 
 class Admitted(NamedTuple):
-    """The ids of one table that got a row in a step."""
+    """The ids that got a row in a step, table after table."""
 
+    starts: np.ndarray
     keys: np.ndarray
     rows: np.ndarray
+
+    def of(self, table: int) -> tuple[np.ndarray, np.ndarray]:
+        its = slice(self.starts[table], self.starts[table + 1])
+        return self.keys[its], self.rows[its]
 
 
 class IdMaps:
@@ -30,6 +35,7 @@ class IdMaps:
         # Partition `p` of all tables' is on rank `p % world_size`, at the place `p // world_size`.
         self._held = everywhere[comm.rank() :: comm.world_size()]
         self._partitions = Partitions([(growths[name], i) for name, i in self._held])
+        self._small = np.min_scalar_type(len(everywhere))  # NumPy sorts 16 bits by counting.
         self._firsts = {name: first for first, (name, i) in enumerate(everywhere) if i == 0}
 
     def held(self) -> Iterator[tuple[str, int, PartitionState]]:
@@ -51,16 +57,14 @@ class IdMaps:
 
     def admit(
         self, keys: np.ndarray, tables: Sequence[str], lengths: Sequence[int], step: int
-    ) -> tuple[np.ndarray, dict[str, Admitted]]:
+    ) -> tuple[np.ndarray, Admitted]:
         """`find` for a training step, counted from 1. All ranks hear of all who are admitted."""
         rows, new = self._ask(keys, self._partitions_of(keys, tables, lengths), step)
-        partitions, new_keys, new_rows = new.take(np.argsort(new[0]), axis=1)
-        starts = [*np.searchsorted(partitions, [*self._firsts.values()]).tolist(), len(partitions)]
-        return rows, {
-            name: Admitted(new_keys[start:stop], new_rows[start:stop])
-            for name, start, stop in zip(self._firsts, starts, starts[1:], strict=False)
-            if start < stop
-        }
+        partitions, new_keys, new_rows = new.take(
+            np.argsort(new[0].astype(self._small), kind="stable"), axis=1
+        )
+        starts = np.append(np.searchsorted(partitions, [*self._firsts.values()]), len(partitions))
+        return rows, Admitted(starts, new_keys, new_rows)
 
     def statistics(self, recent: bool = False) -> dict[str, dict[str, float]]:
         """Of the whole run's training, or of the steps since the last `recent` ones."""

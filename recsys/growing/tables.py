@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from torchrec import KeyedJaggedTensor
 
 from recsys import comm
 from recsys.batch import Batch
-from recsys.embedding.shard import Shard
 from recsys.embedding.transfer import upload
 from recsys.errors import UserError
 from recsys.features import Features
 from recsys.growing.growth import Growth
 from recsys.growing.id_maps import IdMaps
+from recsys.growing.starting import Starter
 from recsys.sharding import ShardedTables
 from recsys.sharding.declared import declared_tables
 
@@ -75,11 +76,12 @@ class GrowingTables:
     ) -> None:
         self.maps, self.map_of = IdMaps(growths), dict(map_of)
         self._features, self._tables = features, ShardedTables(model)
-        self._shards: dict[str, list[Shard]] = {name: [] for name in growths}
-        for shard in self._tables.shards:
-            if shard.table in map_of:
-                self._shards[map_of[shard.table]].append(shard)
-        comm.together(self._try_policies)
+        shards = [
+            [it for it in self._tables.shards if map_of.get(it.table) == name] for name in growths
+        ]
+        # A policy that can't start a row must say so before the first step.
+        comm.together(lambda: [it.first_weights(np.ones(1, np.int64)) for it in chain(*shards)])
+        self._starter = Starter(shards)
         model.register_forward_pre_hook(self._look_up)
 
     def admit(self, batch: Batch) -> Batch:
@@ -88,14 +90,8 @@ class GrowingTables:
 
     def _admit(self, keys: np.ndarray, tables: Sequence[str], lengths: Sequence[int]) -> np.ndarray:
         rows, admitted = self.maps.admit(keys, tables, lengths, self._tables.step + 1)
-        for name, (new_keys, new_rows) in admitted.items():
-            for shard in self._shards[name]:
-                shard.restart(new_rows, new_keys)
+        self._starter.start(admitted)
         return rows
 
     def _look_up(self, _: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
         return (with_rows(given[0], self._features, self.maps.find), *given[1:])
-
-    def _try_policies(self) -> None:
-        for shard in (shard for shards in self._shards.values() for shard in shards):
-            shard.first_weights(np.ones(1, np.int64))

@@ -22,7 +22,7 @@ def random_bits(key: int, position: int) -> int:
 
 
 @inline
-def _uniform(key: int, position: int) -> np.float32:
+def uniform_at(key: int, position: int) -> np.float32:
     top = np.int32(random_bits(key, position) >> 41 & (2**23 - 1))
     return (np.float32(top) + np.float32(0.5)) * np.float32(2.0**-23)
 
@@ -37,7 +37,7 @@ def _fill_uniform(address: int) -> None:
         stop = min(start + _VALUES_PER_TASK, count)
         for row in range(start // cols, (stop - 1) // cols + 1):
             for i in range(max(start, row * cols), min(stop, (row + 1) * cols)):
-                out[i] = _uniform(key, first + row * gap + i)
+                out[i] = uniform_at(key, first + row * gap + i)
 
 
 def uniform_block(
@@ -61,7 +61,7 @@ def _fill_rows(address: int) -> None:
     out, key, starts, rows, cols = floats(job[0]), job[1], int64s(job[2]), job[3], job[4]
     for row in range(rows):
         for col in range(cols):
-            out[row * cols + col] = _uniform(key, starts[row] + job[5] + col)
+            out[row * cols + col] = uniform_at(key, starts[row] + job[5] + col)
 
 
 def uniform_rows(key: int, starts: np.ndarray, cols: range) -> Tensor:

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from recsys import comm
 from recsys.data.encode.key_index import KeyIndex
@@ -71,7 +72,7 @@ def test_rows_are_those_of_a_plain_dictionary(capacity, admit_after, evict):
         assert before.tolist() == [plain.rows.get(key, 0) for key in keys.tolist()]
         rows, admitted = admit(maps, keys, step)
         assert rows.tolist() == plain.admit(keys, step)
-        new = dict(zip(*admitted.get("t", ([], [])), strict=True))
+        new = dict(zip(*admitted.of(0), strict=True))
         assert new == {k: r for k, r, old in zip(keys, rows, before, strict=True) if r != old}
         if step % 9 == 0:
             maps.loaded()  # What is derived must not matter.
@@ -85,7 +86,7 @@ def test_the_key_0_and_the_rows_of_other_tables_pass_through():
         np.array([7, 0, 7, 9, 5, 7]), ["t", "hour", "u", "t"], [3, 1, 1, 1], 1
     )
     assert rows.tolist() == [1, 0, 1, 9, 1, 1]
-    assert {name: it.keys.tolist() for name, it in admitted.items()} == {"t": [7], "u": [5]}
+    assert (admitted.keys.tolist(), admitted.starts.tolist()) == ([7, 5], [0, 1, 2])
 
 
 def test_statistics_are_of_the_run_or_of_the_steps_since_the_last_report():
@@ -109,19 +110,20 @@ def test_ids_that_wait_take_no_more_memory_and_a_common_one_still_gets_in():
 
 
 def _on_ranks(growths, steps):
+    torch.set_num_threads(4 - comm.world_size())
     maps, found = IdMaps(growths), []
     for step, keys in enumerate(steps, 1):
         mine = np.array_split(keys, comm.world_size())[comm.rank()]
         rows, admitted = maps.admit(np.tile(mine, 2), list(growths), [len(mine)] * 2, step)
         everyone = comm.gather_objects(rows.reshape(2, -1))
-        new = {name: sorted(zip(*its, strict=True)) for name, its in admitted.items()}
+        new = [sorted(zip(*admitted.of(table), strict=True)) for table in range(2)]
         found.append((np.concatenate(everyone, axis=1).tolist(), new))
     return found, maps.statistics(), len(list(maps.held()))
 
 
 def test_any_number_of_ranks_shares_the_partitions_and_decides_alike():
     growths = {"large": Growth(2**18, 2), "small": Growth(50, 1, "lfu")}
-    steps = [*batches(6, 300, 400), keys_for([1])]
+    steps = [*batches(6, 900, 4000), keys_for([1])]
     (alone,), three = (
         run_ranks(1, _on_ranks, growths, steps),
         run_ranks(3, _on_ranks, growths, steps),

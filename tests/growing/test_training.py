@@ -9,6 +9,7 @@ import torch
 import recsys
 from recsys.data.encode.key_index import keys_of
 from recsys.errors import UserError
+from recsys.growing import starting
 from recsys.run.scoring import export, predict
 from recsys.run.training import open_trainer
 from recsys.runs.report import write_report
@@ -60,9 +61,11 @@ def _newcomers(settings, folder):
         ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=1", "optimizer.step_swap=2"],
     ],
 )
-def test_an_id_starts_afresh_with_the_same_weights_in_any_row(rule, log, tmp_path):
-    settings = [*log, *SMALL, *rule, "init=normal"]
-    roomy = _newcomers([*settings, "tables.*.capacity=99"], tmp_path / "roomy")
+def test_an_id_starts_afresh_with_the_same_weights_in_any_row(rule, log, tmp_path, monkeypatch):
+    settings = [*log, *SMALL, *rule, "init={_name_:uniform,min:-0.3,max:0.1}"]
+    with monkeypatch.context() as patch:  # The two ways to start a row must agree.
+        patch.setattr(starting, "_line_of", lambda shard: None)
+        roomy = _newcomers([*settings, "tables.*.capacity=99"], tmp_path / "roomy")
     tight = run_ranks(2, _newcomers, settings, tmp_path / "tight")[0]
     assert max(map(len, tight.values())) > 1
     assert len({tuple(its[0]["weight"].tolist()) for its in roomy.values()}) == len(roomy) > 7

@@ -32,7 +32,7 @@ class Uniform(Init):
             require(self.min <= self.max, "min", self.min, f"must not exceed max={self.max}.")
 
     def check(self, table: str, shape: tuple[int, int]) -> None:
-        low, high = self._limits(shape[0])
+        low, high = self.limits(shape[0])
         if low > high:
             raise UserError(
                 f"table {table}: init.min={low:g} exceeds init.max={high:g}, one of which is the "
@@ -40,10 +40,10 @@ class Uniform(Init):
             )
 
     def transform(self, u: Tensor, rows: int, width: int) -> Tensor:
-        low, high = self._limits(rows)
+        low, high = self.limits(rows)
         return u * (high - low) + low
 
-    def _limits(self, rows: int) -> tuple[float, float]:
+    def limits(self, rows: int) -> tuple[float, float]:
         limit = math.sqrt(1 / rows)
         return -limit if self.min is None else self.min, limit if self.max is None else self.max
 

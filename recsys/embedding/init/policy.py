@@ -44,7 +44,7 @@ class Init:
 
     def fill(self, out: Tensor, region: Region, seed: int) -> None:
         """Write `region`'s weights into `out`, [rows, cols] on any device, a block at a time."""
-        key = _key_of(seed, region.table)
+        key = key_of(seed, region.table)
         width = region.table_shape[1]
         built_in = type(self).transform.__module__.startswith("recsys.embedding.")
         device = out.device if built_in else torch.device("cpu")
@@ -57,12 +57,12 @@ class Init:
 
     def of_keys(self, keys: np.ndarray, region: Region, seed: int) -> Tensor:
         """For the ids that a growing table admits: [keys, cols] on the CPU, whatever their rows."""
-        u = uniform_rows(_key_of(seed, region.table), keys, region.cols)
+        u = uniform_rows(key_of(seed, region.table), keys, region.cols)
         return self.transform(u, *region.table_shape)
 
 
 @cache
-def _key_of(seed: int, table: str) -> int:
+def key_of(seed: int, table: str) -> int:
     return seeding.derive_key(seed, "init", table)
 
 
