@@ -19,7 +19,8 @@ from recsys.run.scoring import predict
 from recsys.runs.record import read_journal
 
 COLUMNS = [
-    *("data=file", "data.label=label", "data.infer=false", "data.ids=[user,item]"),
+    *("data=file", "data.label=label", "data.infer=false", "data.features.user.kind=id"),
+    "data.features.item.kind=id",
     "data.features.tags={kind:list,separator:'|',pooling:sum}",
 ]
 _MODEL = ["model=fm", "init=normal", "embedding_dim=8", "optimizer.eps=0.01"]
