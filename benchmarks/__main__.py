@@ -13,6 +13,7 @@ ON_A_DEVICE = (
     ["first_weights"],
     ["disk"],
     ["checkpoint"],
+    ["stream", "--parts", "step", "map", "freshness"],
 )
 
 

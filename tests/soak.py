@@ -1,6 +1,6 @@
 """Kill a run at 30 seeded moments; it must end exactly as the run that nobody disturbed.
 
-    python -m tests.soak [--kills 30] [--seed 0] [--ranks 2]
+    python -m tests.soak [--kills 30] [--seed 0] [--ranks 2] [--stream]
 
 SIGKILL goes to one rank, after which torchrun restarts the job, or to the whole job, which is then
 launched again. It takes several minutes, nearly all in imports, so pytest does not collect it.
@@ -25,6 +25,21 @@ SETTINGS = (
     *("schedule=cosine", "schedule.warmup_steps=20", "trainer.log_every=2"),
     *("trainer.eval_every=25", "checkpoint.every=7", "checkpoint.keep=2"),
 )
+
+
+def stream_settings(folder, steps):
+    """Files of uneven sizes, whose ids drift, with rows for at least so many steps."""
+    folder.mkdir()
+    for number in range(steps // 8):
+        write_log(
+            folder / f"{number}.csv", rows=130 + number % 50, first_id=3 * number, seed=number
+        )
+    write_log(folder.with_name("test.csv"), first_id=3 * steps // 9)
+    return [
+        *(f"data.path={folder}", f"data.test_path={folder.with_name('test.csv')}"),
+        *("data.stream=true", "data.shuffle_rows=50", "tables.*.capacity=16", "export.every=40"),
+        *("tables.user.admit_after=3", "tables.item.evict=lfu"),
+    ]
 
 
 def drafts(run):
@@ -58,12 +73,16 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--stream", action="store_true", help="on files, in tables that evict")
     arguments = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="recsys-soak-"))
     os.environ["RECSYS_CACHE_DIR"] = str(root / "cache")
     print(f"Working in {root}", flush=True)
     steps = STEPS_BETWEEN_KILLS * (arguments.kills + 3)
     settings = [*write_log(root / "log.csv", rows=1000), *SETTINGS, f"trainer.max_steps={steps}"]
+    if arguments.stream:
+        settings += stream_settings(root / "stream", steps)
+        settings = list({it.partition("=")[0]: it for it in settings}.values())
     options = ["--standalone", f"--nproc-per-node={arguments.ranks}"]
     calm, killed = root / "calm", root / "killed"
     with Launch(root, options, [*settings, f"run_dir={calm}"], "calm.log") as job:
@@ -92,7 +111,9 @@ def main():
     assert_same_end(killed, calm)
     assert lines_of(killed) == lines_of(calm)
     ours, theirs = (json.loads((run / "summary.json").read_text()) for run in (killed, calm))
-    assert all(ours[key] == theirs[key] for key in ("steps", "best_step", "valid", "test"))
+    own = ("progressive", "growing") if arguments.stream else ("valid",)
+    assert all(ours[key] == theirs[key] for key in ("steps", "best_step", "test", *own))
+    assert all(table["evictions"] for table in ours.get("growing", {}).values())
     assert not drafts(killed) and not list(killed.glob("checkpoints/damaged-*"))
     print(
         f"After {kills} kills, {half_written} of them in saves, the weights, optimizer state, "

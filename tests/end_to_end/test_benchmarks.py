@@ -31,3 +31,9 @@ def _last_line(name, *flags):
 def test_a_benchmark_ends_with_its_figure(name, flags, key):
     (result,) = run_ranks(1, _last_line, name, *flags.split())
     assert result[key] > 0
+
+
+def test_the_streams_benchmark_times_a_step_and_both_maps():
+    (result,) = run_ranks(1, _last_line, "stream.__main__", "--parts", "step", "map")
+    (step,), maps = result.values()
+    assert step["evictions a step"] > 0 and all(it["ours"] > 0 for it in maps)

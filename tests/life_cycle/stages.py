@@ -18,7 +18,6 @@ import torch
 
 import recsys
 from recsys import comm
-from recsys.data import Dataset
 from recsys.models.outputs import evaluating
 from recsys.run.scoring import evaluate, export, predict
 from recsys.run.training import open_trainer
@@ -73,7 +72,8 @@ def _check(found, life):
         np.testing.assert_allclose(found[stage], trained, **close, err_msg=stage)
     assert found["notes"] == [], "it must be served without torch"
     within = {"rtol": 0, "atol": 1e-5 * max(1, np.abs(trained).max())}
-    for stage in ("from the export", "scorer", "row by row", "over HTTP"):
+    published = ["published"] * any(it.startswith("export.") for it in life.settings)
+    for stage in ("from the export", "scorer", "row by row", "over HTTP", *published):
         np.testing.assert_allclose(found[stage], found["from the run"], **within, err_msg=stage)
     # Ranks sum in another order, which may tip a bf16 rounding. Lost state does far more.
     moved, apart = (np.linalg.norm(found["unbroken"] - found[it]) for it in ("stopped", "last"))
@@ -111,8 +111,7 @@ def _each(stage, lives):
 
 def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
-    encoder = Dataset(DataNote.read(trainer.folder.path).folder).encoder
-    sharded, scores = trainer.step.model, []
+    encoder, sharded, scores = trainer._keeper._encoder, trainer.step.model, []
     with evaluating(sharded):
         for encoded in encoder.read(life.rows):
             for batch in encoded.batches(len(encoded), comm.rank(), comm.world_size()):
@@ -133,14 +132,16 @@ def _train_and_stop(life):
         with pytest.raises(SystemExit):
             trainer.fit()
         stopped = _scores_in_training(trainer, life)
-        for number, *batches in trainer.step.batches(STOP, END):
+        for number, *batches in trainer._batches(contextlib.nullcontext):
             trainer.step.take(number, *batches)
+            trainer._progress.step = number
             if number == 4 and "schedule=plateau" in life.settings:
                 score = trainer._watch.scored(trainer._evaluate("valid")).score
                 trainer.step.follow([*trainer._progress.scores(), (number, score)])
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.
-    comm.on_rank_zero(lambda: shutil.rmtree(DataNote.read(trainer.folder.path).folder))
+    if trainer.step.loader is not None:
+        comm.on_rank_zero(lambda: shutil.rmtree(DataNote.read(trainer.folder.path).folder))
     return {"stopped": stopped, "unbroken": unbroken}
 
 
@@ -161,7 +162,7 @@ def _use(life):
     with life.open("warm", f"init_from={run}") as trainer:
         step = trainer.step
         found["warm"] = _scores_in_training(trainer, life)
-        found["warm loss"] = step.take(*next(step.batches(0, 1))).loss
+        found["warm loss"] = step.take(*next(trainer._batches(contextlib.nullcontext))).loss
         found["warm steps"] = step.tables.step
     return found
 
@@ -191,6 +192,8 @@ def _serve(life):
         "over HTTP": np.reshape(over_http, (len(rows), -1)),
         "notes": Served.open(exported).notes,
     }
+    if (life.folder / "run/export").exists():
+        found["published"] = _predicted(life, "run/export")
     if life.rows_are_the_test_part:
         how = {"model_class": life.model_class, "device": "cpu"}
         found["export evaluated"] = evaluate(exported, life.rows, **how)

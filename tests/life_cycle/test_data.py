@@ -6,6 +6,8 @@ from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import Life, live
 
 SHORT = ["device=cpu", "trainer.batch_size=10", "embedding_dim=8", "data=file"]
+STREAMED = PLAIN | {"vocabulary": "lru", "label": "some missing", "feature": "list"}
+STREAM = ["data.stream=true", "data.shuffle_rows=25", "export.every=2"]
 
 
 def of_sequences(folder, name, *model):
@@ -27,5 +29,6 @@ def test_a_row_has_one_score_all_through_a_models_life(files, tmp_path):
         of_sequences(tmp_path, "towers", "model=two_tower", "model.negatives=4"),
         of_sequences(tmp_path, "sasrec", "model=sasrec", "dense_optimizer.eps=1e-3"),
         life_of(PLAIN, files, tmp_path / "sampled", "data.negatives_kept=0.25"),
+        life_of(STREAMED, files, tmp_path / "streamed", *STREAM),
     ]
     live(lives, ranks=2)

@@ -24,6 +24,7 @@ OFF_DEVICE = [name for name in AXES["placement"] if name != "device" and "manage
 
 _VARIED = {axis: AXES[axis] for axis in AXES if axis not in ("backend", "placement", "ranks")}
 _VARIED["frozen"] = ["none", "none", "one"]
+_VARIED["vocabulary"] = ["fixed"]
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,19 @@ def test_off_the_device_more_tables_add_no_wait(backend, tmp_path):
     for counts in waits_of(runs, tmp_path).values():
         totals = [waits.total() for waits in counts]
         assert totals[::2] == totals[1::2] and max(totals) <= 4, counts
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_growing_tables_add_one_wait_and_a_stream_two_more(backend, tmp_path):
+    log = [*write_log(tmp_path / "log.csv", "abcd"), f"backend={backend}", "optimizer.eps=1e-3"]
+    log += ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=2", "sharding=row_wise"]
+    log += ["data.vocabulary=growing", "tables.*.capacity=9", "trainer.batch_size=6"]
+    streamed = ["data.stream=true", f"data.test_path={tmp_path}/test.csv"]
+    write_log(tmp_path / "test.csv", "abcd", seed=1)
+    runs = [log, [*log, *streamed], [*log, "placement=host"]][: 2 if backend == "fbgemm" else 3]
+    for counts in waits_of(runs, tmp_path).values():
+        assert [waits.total() for waits in counts[:2]] == [2, 4], counts
+        assert counts[-1].total() <= 4, counts
 
 
 def _diverge(settings, folder):
