@@ -23,14 +23,12 @@ COLUMNS = [
     "data.features.item.kind=id",
     "data.features.tags={kind:list,separator:'|',pooling:sum}",
 ]
-_MODEL = ["model=fm", "init=normal", "embedding_dim=8", "optimizer.eps=0.01"]
-_RATES = [f"optimizer.lr={lr}" for lr in (1, 2, 4, 8)]
-_STREAM = ["data.stream=true", "trainer.batch_size=64"]
+_MODEL = ["model=fm", "init=normal", "embedding_dim=8"]
+_RATES = [[f"optimizer.lr={lr}"] for lr in (0.1, 0.2, 0.4)]
+_STEPS = 12_500
+"""Of the stream that stands beside Vowpal Wabbit. It sets the size of a batch."""
 _TUNING = 2
-_VW = [
-    f"-l {rate} {more}"
-    for rate, more in product((0.1, 0.25, 0.5, 1, 2), ("", "-q ut", "--lrq ut4"))
-]
+_VW = [f"-l {rate} {more}" for rate, more in product((0.25, 0.5, 1, 2), ("", "-q ut", "--lrq ut4"))]
 
 
 @contextlib.contextmanager
@@ -39,11 +37,16 @@ def _trained(*settings: str) -> Iterator[dict[str, Any]]:
         yield train([*COLUMNS, *_MODEL, *settings, f"run_dir={run}"])
 
 
+def _batches_of(size: int) -> list[str]:
+    """An id's first step then follows its gradient, which is a mean over the batch."""
+    return [f"trainer.batch_size={size}", f"optimizer.eps={0.5 / size}"]
+
+
 def _prepared(log: Log, *settings: str) -> tuple[float, float]:
     """Eight periods train, shuffled, until the ninth stops gaining. The last one tests."""
     parts = {"path": (0, 8), "valid_path": (8, 9), "test_path": (9, 10)}
     paths = [f"data.{key}={log.files(*span)}" for key, span in parts.items()]
-    with _trained(*paths, "trainer.patience=1", *settings) as summary:
+    with _trained(*paths, *_batches_of(1024), "trainer.patience=1", *settings) as summary:
         return summary["valid"]["auc"], summary["test"]["auc"]
 
 
@@ -51,12 +54,13 @@ def _streamed(log: Log, start: int, stop: int, *settings: str) -> float:
     """The progressive AUC of the periods from `start` on."""
     window = f"trainer.progressive_rows={sum(map(len, log.periods[start:stop]))}"
     more = [f"data.path={log.files(0, stop)}", window, "trainer.log_every=100000"]
-    with _trained(*_STREAM, *more, *settings) as summary:
+    with _trained("data.stream=true", *more, *settings) as summary:
         return read_journal(Path(summary["run_dir"]))[-1]["progressive"]["auc"]
 
 
-def _best_rate_of_streams(log: Log, *settings: str) -> str:
-    return max(_RATES, key=lambda rate: _streamed(log, 1, _TUNING, rate, *settings))
+def _best_stream(log: Log, choices: list[list[str]], *settings: str) -> float:
+    best = max(choices, key=lambda choice: _streamed(log, 1, _TUNING, *choice, *settings))
+    return _streamed(log, _TUNING, PERIODS, *best, *settings)
 
 
 def by_tables(log: Log, device: str) -> list[dict[str, str]]:
@@ -76,12 +80,13 @@ def by_tables(log: Log, device: str) -> list[dict[str, str]]:
     }
     found = []
     for kind, settings in kinds.items():
-        settings = [*settings, f"device={device}"]
-        rate = max(_RATES, key=lambda rate: _prepared(log, rate, *settings)[0])
-        row = {"tables": kind, "prepared, test": f"{_prepared(log, rate, *settings)[1]:.4f}"}
-        row["stream, progressive"] = ""
+        settings, choices = [*settings, f"device={device}"], _RATES
+        if tenth[0] in settings:
+            choices = [[*rate, f"data.min_count={count}"] for rate in _RATES for count in (2, 6)]
+        _, tested = max(_prepared(log, *choice, *settings) for choice in choices)
+        row = {"tables": kind, "prepared, test": f"{tested:.4f}", "stream, progressive": ""}
         if not kind.startswith("fixed"):
-            auc = _streamed(log, _TUNING, PERIODS, _best_rate_of_streams(log, *settings), *settings)
+            auc = _best_stream(log, choices, *_batches_of(128), *settings)
             row["stream, progressive"] = f"{auc:.4f}"
         found.append(row)
     return found
@@ -89,17 +94,20 @@ def by_tables(log: Log, device: str) -> list[dict[str, str]]:
 
 def online(log: Log, device: str, vw: str | None) -> list[dict[str, str]]:
     """Each side scores the periods after the first two, having seen only earlier rows."""
-    settings = ["data.min_count=1", f"device={device}"]
-    rate = _best_rate_of_streams(log, *settings)
-    aucs = {f"our stream ({rate})": _streamed(log, _TUNING, PERIODS, rate, *settings)}
-    rate = max(_RATES, key=lambda it: _auc(log, 1, _retrained(log, 1, it, *settings)))
-    periods = [_retrained(log, period, rate, *settings) for period in range(_TUNING, PERIODS)]
-    aucs[f"retrained each period ({rate})"] = _auc(log, _TUNING, np.concatenate(periods))
-    if vw:
-        first = len(log.periods[0])
-        flags = max(_VW, key=lambda it: _auc(log, 1, _vowpal(vw, log, _TUNING, it)[first:]))
-        scores = _vowpal(vw, log, PERIODS, flags)[_TUNING * first :]
-        aucs[f"Vowpal Wabbit ({flags.strip()})"] = _auc(log, _TUNING, scores)
+    settings, first = ["data.min_count=1", f"device={device}"], len(log.periods[0])
+    size = max(8, PERIODS * first // _STEPS)
+    choices = [*_RATES, ["optimizer.lr=0.8"]]
+    aucs = {
+        f"ours, in batches of {size}": _best_stream(log, choices, *_batches_of(size), *settings)
+    }
+    rate = max(_RATES, key=lambda it: _auc(log, 1, _retrained(log, 1, *it, *settings)))
+    periods = [_retrained(log, period, *rate, *settings) for period in range(_TUNING, PERIODS)]
+    aucs["ours, retrained each period"] = _auc(log, _TUNING, np.concatenate(periods))
+    for side, delay in {"row by row": 1, f"in batches of {size}": size}.items() if vw else ():
+        tried = {flags: _vowpal(str(vw), log, _TUNING, flags, delay)[first:] for flags in _VW}
+        best = max(tried, key=lambda flags: _auc(log, 1, tried[flags]))
+        scores = _vowpal(str(vw), log, PERIODS, best, delay)[_TUNING * first :]
+        aucs[f"Vowpal Wabbit, {side} ({best.strip()})"] = _auc(log, _TUNING, scores)
     return [{"side": side, "AUC": f"{auc:.4f}"} for side, auc in aucs.items()]
 
 
@@ -115,19 +123,25 @@ def _retrained(log: Log, period: int, *settings: str) -> np.ndarray:
         "data.valid_fraction=0.05",
         "data.test_fraction=0",
     ]
-    with _trained(*parts, "trainer.patience=1", *settings) as summary:
+    with _trained(*parts, *_batches_of(1024), "trainer.patience=1", *settings) as summary:
         output = Path(summary["run_dir"], "scores.parquet")
         predict(summary["run_dir"], log.folder / f"period-{period}.csv", output)
         return parquet.read_table(output)["score"].to_numpy()
 
 
-def _vowpal(python: str, log: Log, stop: int, flags: str) -> np.ndarray:
-    """It scores each row and then learns from it, with 2**24 weights."""
+def _vowpal(python: str, log: Log, stop: int, flags: str, delay: int) -> np.ndarray:
+    """It scores `delay` rows and then learns from them, one by one, with 2**22 weights."""
+    rows = [row for period in log.periods[:stop] for row in period.to_pylist()]
+    texts = [f"|u {it['user']} |i {it['item']} |t {it['tags'].replace('|', ' ')}\n" for it in rows]
+    lines = []
+    for start in range(0, len(rows), delay):
+        some = range(start, min(start + delay, len(rows)))
+        lines += [
+            *(texts[i] for i in some),
+            *(f"{2 * rows[i]['label'] - 1} {texts[i]}" for i in some),
+        ]
     examples, scores = log.folder.with_suffix(".vw"), log.folder.with_suffix(".scores")
-    with examples.open("w") as file:
-        for row in (row for period in log.periods[:stop] for row in period.to_pylist()):
-            tags = row["tags"].replace("|", " ")
-            file.write(f"{2 * row['label'] - 1} |u {row['user']} |i {row['item']} |t {tags}\n")
-    usual = ["--quiet", "--loss_function", "logistic", "-b", "24", "-d", examples, "-p", scores]
+    examples.write_text("".join(lines))
+    usual = ["--quiet", "--loss_function", "logistic", "-b", "22", "-d", examples, "-p", scores]
     subprocess.run([python, "-m", "vowpalwabbit", *map(str, usual), *flags.split()], check=True)
-    return np.loadtxt(scores)
+    return np.loadtxt(scores)[[line.startswith("|") for line in lines]]

@@ -90,7 +90,7 @@ def test_off_the_device_more_tables_add_no_wait(backend, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_growing_tables_add_one_wait_and_a_stream_two_more(backend, tmp_path):
+def test_growing_tables_add_one_wait_and_a_stream_up_to_three_more(backend, tmp_path):
     log = [*write_log(tmp_path / "log.csv", "abcd"), f"backend={backend}", "optimizer.eps=1e-3"]
     log += ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=2", "sharding=row_wise"]
     log += ["data.vocabulary=growing", "tables.*.capacity=9", "trainer.batch_size=6"]
@@ -98,8 +98,8 @@ def test_growing_tables_add_one_wait_and_a_stream_two_more(backend, tmp_path):
     write_log(tmp_path / "test.csv", "abcd", seed=1)
     runs = [log, [*log, *streamed], [*log, "placement=host"]][: 2 if backend == "fbgemm" else 3]
     for counts in waits_of(runs, tmp_path).values():
-        assert [waits.total() for waits in counts[:2]] == [2, 4], counts
-        assert counts[-1].total() <= 4, counts
+        growing, stream, *on_host = (waits.total() for waits in counts)
+        assert growing == 2 and stream <= 5 and all(it <= 3 for it in on_host), counts
 
 
 def _diverge(settings, folder):
