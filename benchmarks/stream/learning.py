@@ -24,7 +24,8 @@ COLUMNS = [
     "data.features.tags={kind:list,separator:'|',pooling:sum}",
 ]
 _MODEL = ["model=fm", "init=normal", "embedding_dim=8"]
-_RATES = [[f"optimizer.lr={lr}"] for lr in (0.1, 0.2, 0.4)]
+_LINEAR = ["model=logistic_regression"]
+_RATES = [[*_MODEL, f"optimizer.lr={lr}"] for lr in (0.1, 0.2, 0.4)]
 _STEPS = 12_500
 """Of the stream that stands beside Vowpal Wabbit. It sets the size of a batch."""
 _TUNING = 2
@@ -34,7 +35,7 @@ _VW = [f"-l {rate} {more}" for rate, more in product((0.25, 0.5, 1, 2), ("", "-q
 @contextlib.contextmanager
 def _trained(*settings: str) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
-        yield train([*COLUMNS, *_MODEL, *settings, f"run_dir={run}"])
+        yield train([*COLUMNS, *settings, f"run_dir={run}"])
 
 
 def _batches_of(size: int) -> list[str]:
@@ -96,11 +97,13 @@ def online(log: Log, device: str, vw: str | None) -> list[dict[str, str]]:
     """Each side scores the periods after the first two, having seen only earlier rows."""
     settings, first = ["data.min_count=1", f"device={device}"], len(log.periods[0])
     size = max(8, PERIODS * first // _STEPS)
-    choices = [*_RATES, ["optimizer.lr=0.8"]]
+    choices = [
+        [*model, f"optimizer.lr={lr}"] for model in (_MODEL, _LINEAR) for lr in (0.2, 0.4, 0.8)
+    ]
     aucs = {
         f"ours, in batches of {size}": _best_stream(log, choices, *_batches_of(size), *settings)
     }
-    rate = max(_RATES, key=lambda it: _auc(log, 1, _retrained(log, 1, *it, *settings)))
+    rate = max(choices, key=lambda it: _auc(log, 1, _retrained(log, 1, *it, *settings)))
     periods = [_retrained(log, period, *rate, *settings) for period in range(_TUNING, PERIODS)]
     aucs["ours, retrained each period"] = _auc(log, _TUNING, np.concatenate(periods))
     for side, delay in {"row by row": 1, f"in batches of {size}": size}.items() if vw else ():

@@ -51,8 +51,8 @@ def clicks(rows: int) -> pa.Table:
     """The odds follow a user's and an item's own bias, and the user's taste for the item's tag."""
     random, users, items, tags = np.random.default_rng(0), rows // 10, rows // 40, 8
     user, item = (
-        coming_and_going(rows, users, 0.05, random),
-        coming_and_going(rows, items, 0.02, random),
+        coming_and_going(rows, users, 0.2, random),
+        coming_and_going(rows, items, 0.1, random),
     )
     tag = random.integers(tags, size=items)[item]
     tastes = random.normal(size=(users, 2))[user] * random.normal(size=(tags, 2))[tag]
@@ -63,7 +63,7 @@ def clicks(rows: int) -> pa.Table:
 
 
 def generated(folder: Path, quick: bool) -> Log:
-    return Log.written(folder, clicks(4000 if quick else 400_000))
+    return Log.written(folder, clicks(4000 if quick else 200_000))
 
 
 def movietweetings(folder: Path, quick: bool) -> Log:

@@ -120,7 +120,8 @@ _NEEDS = {
     ("schedule", "warmup"): ["schedule.warmup_steps=4"],
     ("init", "constant"): ["init.value=0.1", _LEVEL],
     ("frozen", "all"): [_LEVEL],
-    ("label", "drawn"): [_LEVEL],
+    # A drawn item keeps its row's price, and may share row 0 with the row's own item.
+    ("label", "drawn"): [_LEVEL, "data.features.own={kind:vector,column:look}"],
 }
 
 
