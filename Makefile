@@ -53,10 +53,12 @@ lint: install ## Lint and types alone
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-lint-docker: install ## Lint the Dockerfile and the compose file; needs no Docker engine
-	test -x $(BIN)/hadolint || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[lint-docker]'
+lint-docker: install ## Lint the files for Docker, Slurm and Kubernetes; needs none of the three
+	test -x $(BIN)/shellcheck || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[lint-docker]'
 	$(BIN)/hadolint docker/Dockerfile
 	$(BIN)/check-jsonschema --builtin-schema vendor.compose-spec docker/compose.yaml
+	$(BIN)/shellcheck docker/slurm.sbatch
+	$(BIN)/kubernetes-validate --strict docker/kubernetes.yaml
 
 test-wheel: install ## Install the wheel in a fresh environment and train from an empty folder
 	packaging/check-wheel.sh $(BIN)/python

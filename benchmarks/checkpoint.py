@@ -23,6 +23,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from recsys import comm
 from recsys.comm import say
 from recsys.embedding import TableOptions
+from recsys.runs.checkpoint.saving import SaveBuffer
 from recsys.runs.checkpoint.state import restore
 from recsys.runs.checkpoint.store import CheckpointStore
 from recsys.runs.progress import Progress
@@ -50,7 +51,22 @@ class Sides:
         self.plain = folder / f"plain-{comm.rank()}.bin"
 
     def save(self) -> None:
-        self.store.add(*snapshot(self.tables, self.dense), Progress(step=1), {}, None)
+        self.begin(SaveBuffer(0))()
+
+    def begin(self, buffer: SaveBuffer) -> Callable[[], None]:
+        return self.store.begin(
+            *snapshot(self.tables, self.dense), Progress(step=1), {}, None, buffer
+        )
+
+    def pauses(self, repeats: int) -> list[float]:
+        """For how long training would stand still, with room for a whole copy."""
+        buffer, found = SaveBuffer(2**20), []
+        for _ in range(1 + repeats):
+            self.remove_files()
+            finishes: list[Callable[[], None]] = []
+            found.append(seconds(lambda: finishes.append(self.begin(buffer))))  # noqa: B023
+            finishes[0]()
+        return found
 
     def load(self) -> None:
         restore(self.store.open(1), self.tables)
@@ -143,6 +159,8 @@ def measure(sides: Sides, repeats: int) -> dict[str, dict[str, float]]:
             "highest_ratio": max(ratios),
             "extra_memory": cases[name][3],
         }
+    first, *later = sides.pauses(repeats)
+    results["save"] |= {"first_pause": first, "pause": statistics.median(later)}
     return results
 
 
@@ -167,6 +185,8 @@ def main() -> None:
         ratio = f"{r['ratio']:.2f} ({r['lowest_ratio']:.2f} to {r['highest_ratio']:.2f})"
         times = f"{r['seconds']:6.2f} s {r['plain_seconds']:6.2f} s"
         say(f"{name:<26} {times}  {ratio:<20} {r['extra_memory']:.1%}")
+    pause, first = (results["save"][key] for key in ("pause", "first_pause"))
+    say(f"With room for a copy, training pauses for {pause:.2f} s; the first time, {first:.2f} s")
     if arguments.json:
         say(json.dumps(results))
 

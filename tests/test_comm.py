@@ -1,5 +1,8 @@
 import os
+import re
+import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from recsys import comm
-from recsys.comm import joining
+from recsys.comm import hanging, joining
 from recsys.errors import UserError
 from tests.ranks import run_ranks
 
@@ -75,6 +78,50 @@ def test_the_other_ranks_end_with_the_cause(how, end, said, tmp_path):
     for rank in (0, 2):
         assert (tmp_path / f"{rank}.end").read_text() == end
         assert said in (tmp_path / f"{rank}.err").read_text()
+
+
+def _stuck_in_my_own_code():
+    time.sleep(60)
+
+
+def _hang_on_rank_one(how, folder):
+    hanging.BEAT_SECONDS, hanging.WARNING_SECONDS = 0.05, 1.0
+    sys.stderr = (folder / f"{comm.rank()}.err").open("w")
+    with comm.watch_ranks(hang_seconds=2), comm.activity("in step 7", timed=how != "slow"):
+        dist.barrier()
+        if comm.rank() == 1:
+            time.sleep(3 if how == "slow" else 0.3)
+            {
+                "stopped": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+                "stuck": _stuck_in_my_own_code,
+            }.get(how, int)()
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        (
+            "stopped",
+            r"Rank 1 on \S+ has been silent for . s. It was last in step 7, at test_comm.py",
+        ),
+        (
+            "stuck",
+            r"not moved for . s. Rank 1 on \S+ is in step 7, at \S+ in _stuck_in_my_own_code",
+        ),
+    ],
+)
+def test_a_rank_that_hangs_is_named_and_then_the_job_ends(how, words, tmp_path):
+    with pytest.raises(AssertionError, match=r"exit codes \[1,"):
+        run_ranks(3, _hang_on_rank_one, how, tmp_path, deadline=30)
+    warning, error = (tmp_path / "0.err").read_text().splitlines()
+    assert re.match(f"Warning: .*{words}", warning) and re.match(f"Error: .*{words}", error)
+    assert not (tmp_path / "2.err").read_text().startswith("Warning")
+
+
+def test_long_work_is_no_hang(tmp_path):
+    run_ranks(2, _hang_on_rank_one, "slow", tmp_path)
+    assert not (tmp_path / "0.err").read_text()
 
 
 def test_a_restart_ignores_what_dead_ranks_left_in_the_store():

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from recsys.cli.arguments import parse
-from recsys.cli.mistakes import announce
+from recsys.cli.mistakes import announce, leaving_when_called
 from recsys.errors import UserError
 
 
@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     had_group = _has_group()
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
-        status = command(**arguments) or 0
+        with leaving_when_called():
+            status = command(**arguments) or 0
         sys.stdout.flush()
     except UserError as error:
         announce(str(error))

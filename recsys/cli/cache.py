@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from filelock import Timeout
-
-from recsys.data.cache import cache_dir, lock_of, runs_noted
+from recsys.data.cache import cache_dir, holding, runs_noted
 from recsys.data.encode.encoder import FORMAT
 from recsys.data.infer.describe import aligned
 from recsys.errors import UserError
 from recsys.runs.data_note import DataNote
 from recsys.storage import discard_drafts, remove_whole, writing
+from recsys.storage.drafts import drafts_in, target_of
+from recsys.storage.lease import Held
 
 _KINDS = ("prepared", "synthetic", "downloads")
 
@@ -55,14 +55,18 @@ def prune_cache() -> str:
     removed = []
     with writing(cache_dir()):
         for entry in _entries():
-            with suppress(Timeout), lock_of(entry.folder).acquire(timeout=0):
+            with suppress(Held), holding(entry.folder, wait=False):
                 if entry.is_unused:
                     remove_whole(entry.folder)
                     removed.append(entry)
-        for lock in (lock for kind in _KINDS for lock in (cache_dir() / kind).glob("*.lock")):
-            with suppress(Timeout), lock_of(lock).acquire(timeout=0):
-                discard_drafts(lock.parent, lock.stem)
+        for name in {it for kind in _KINDS for it in _begun_in(cache_dir() / kind)}:
+            with suppress(Held), holding(name, wait=False):
+                discard_drafts(name.parent, name.name)
     return f"Removed {_total(removed)}.\n{describe_cache()}"
+
+
+def _begun_in(folder: Path) -> list[Path]:
+    return [folder / target_of(draft) for draft in drafts_in(folder)]
 
 
 def _entries() -> list[_Entry]:

@@ -9,11 +9,15 @@ from recsys.comm.agreeing import (
     together,
     warn,
 )
+from recsys.comm.background import Background
 from recsys.comm.collectives import exchange, gather_rows, gather_uneven, start_sum, sum_over_ranks
+from recsys.comm.hanging import activity
 from recsys.comm.joining import local_world_size, patient_group, rank, start, world_size
 from recsys.comm.watching import watch_ranks
 
 __all__ = [
+    "Background",
+    "activity",
     "broadcast",
     "exchange",
     "gather_objects",

@@ -1,6 +1,7 @@
 """Joining the process group, and this rank's place in it."""
 
 import os
+import threading
 import time
 import uuid
 from datetime import timedelta
@@ -16,6 +17,7 @@ _NCCL_FAILED = "exception_dump"
 """A failing NCCL group sets this key beneath all prefixes, and any group that finds it ends."""
 
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_thread = threading.local()
 
 
 def rank() -> int:
@@ -104,7 +106,17 @@ def _share_cores() -> None:
 
 def patient_group() -> Any:
     """A gloo group that waits for slow work, yet fails at once when a peer's process ends."""
-    world = dist.group.WORLD
-    if world not in _patient_groups:
-        _patient_groups[world] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
-    return _patient_groups[world]
+    return getattr(_thread, "group", None) or new_patient_group("main")
+
+
+def new_patient_group(purpose: str) -> Any:
+    """Made once for each purpose. All ranks must call."""
+    groups = _patient_groups.setdefault(dist.group.WORLD, {})
+    if purpose not in groups:
+        groups[purpose] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    return groups[purpose]
+
+
+def use_in_this_thread(group: Any) -> None:
+    """As its `patient_group`, so that its collectives don't pair up with the main thread's."""
+    _thread.group = group

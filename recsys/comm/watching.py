@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import torch
 import torch.distributed as dist
 
+from recsys.comm.hanging import Pulse
 from recsys.comm.joining import patient_group, rank, world_size
 from recsys.errors import UserError
 
@@ -16,16 +17,16 @@ _MISTAKE = "UserError: "
 
 
 @contextmanager
-def watch_ranks() -> Iterator[None]:
+def watch_ranks(hang_seconds: float | None = 300.0) -> Iterator[None]:
     """When a rank raises or dies within the block, end the others promptly with the cause.
 
     A `UserError` is raised on all ranks; for any other cause the others print it and exit with
-    status 1. All ranks must enter.
+    status 1. So do they once a rank has hung for `hang_seconds`. All ranks must enter.
     """
     if world_size() == 1:
         yield
         return
-    watch = _Watch()
+    watch, pulse = _Watch(), Pulse(hang_seconds)
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
@@ -41,6 +42,7 @@ def watch_ranks() -> Iterator[None]:
             watch.tell(f"rank {rank()} raised {type(error).__name__}: {error}")
         raise
     finally:
+        pulse.close()
         watch.close()
 
 
@@ -76,8 +78,10 @@ class _Watch:
 
     def close(self) -> None:
         self._closed.set()
-        self.tell("")
-        self._thread.join(self._GRACE_SECONDS)
+        telling = threading.Thread(target=self.tell, args=(self.cause,), daemon=True)
+        telling.start()
+        for thread in (telling, self._thread):
+            thread.join(self._GRACE_SECONDS / 2)
 
     def _listen(self) -> None:
         previous = (rank() - 1) % world_size()
@@ -87,8 +91,8 @@ class _Watch:
             self.cause = message.numpy().tobytes().rstrip(b"\0").decode(errors="replace")
         except RuntimeError:
             self.cause = f"rank {previous} died (it was killed, ran out of memory or lost its link)"
-        if self.cause:
-            self.tell(self.cause)
+        if self.cause:  # The next rank may be one that hangs, and never takes it.
+            threading.Thread(target=self.tell, args=(self.cause,), daemon=True).start()
         self.heard.set()
         # A rank that waits in a collective for a peer that is still there never gets an error.
         if self.cause and not self._closed.wait(self._GRACE_SECONDS / 2):

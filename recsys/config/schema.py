@@ -121,6 +121,8 @@ class Settings:
     """`auto` is CUDA where there is a GPU."""
     comm_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The precision in which vectors and their gradients travel between ranks."""
+    hang_seconds: float | None = 300.0
+    """End a job once one of its ranks has been silent, or a step has stood still, for so long."""
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     """The machines to plan for."""
 
@@ -135,6 +137,13 @@ class Settings:
             require(cuts, "schedule.patience", self.schedule.patience, problem)
         if (rows := self.decay_rows) is not None:
             require(rows >= 1, "decay_rows", rows, "must be at least 1, or null.")
+        patience = self.hang_seconds
+        require(
+            patience is None or 10 <= patience < float("inf"),
+            "hang_seconds",
+            patience,
+            "must be 10 or more, or null.",
+        )
         require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
         for key, path in (("run_dir", self.run_dir), ("init_from", self.init_from)):
             require_local(key, path or Path())

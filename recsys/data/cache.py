@@ -3,15 +3,15 @@
 import hashlib
 import json
 import os
+import random
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pooch
-from filelock import FileLock
 
 from recsys.data.progress import warn
 from recsys.storage import (
@@ -22,6 +22,7 @@ from recsys.storage import (
     drafting,
     require_local,
 )
+from recsys.storage.lease import Held, Lease
 
 _RUNS = "runs"
 _ALWAYS_READ_BYTES = 16 * 2**20
@@ -102,9 +103,22 @@ def is_whole(folder: Path) -> bool:
     return True
 
 
-def lock_of(folder: Path) -> FileLock:
-    """Held by whoever makes or removes the entry."""
-    return FileLock(folder.with_suffix(".lock"))
+@contextmanager
+def holding(folder: Path, wait: bool = True) -> Iterator[None]:
+    """For whoever makes or removes the entry. Without `wait`, it raises `Held` if another does."""
+    lease = Lease(folder)
+    while True:
+        try:
+            lease.acquire()
+            break
+        except Held:
+            if not wait:
+                raise
+            time.sleep(0.05 + random.random() / 4)
+    try:
+        yield
+    finally:
+        lease.release()
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
@@ -112,7 +126,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
     if is_whole(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with lock_of(folder):
+    with holding(folder):
         try:
             verify(folder)
             return folder

@@ -35,7 +35,8 @@ def prepare(overrides: Sequence[str] = (), *, config_dir: str | Path | None = No
 
 def prepared_folder(config: Config) -> Path:
     """Prepare on rank 0, unless the cache has the result. All ranks must call."""
-    folder = comm.on_rank_zero(lambda: _prepare_here(config))
+    with comm.activity("preparing the data"):
+        folder = comm.on_rank_zero(lambda: _prepare_here(config))
     comm.together(lambda: _require_visible(folder))
     return folder
 

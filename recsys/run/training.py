@@ -63,7 +63,7 @@ def train_config(config: Config) -> dict[str, Any]:
 def open_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer that holds its run folder and is ready to `fit`: continued, warm or fresh."""
     device = comm.start(config.device)
-    with comm.watch_ranks():
+    with comm.watch_ranks(config.hang_seconds):
         # Whatever can be refused without a run folder comes first, so that none is left behind.
         cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.

@@ -11,14 +11,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from recsys import comm
 from recsys.errors import UserError
 from recsys.runs.checkpoint.store import CheckpointStore
 from recsys.runs.record import FORMAT, json_safe
 from recsys.sharding import Plan
 from recsys.storage import discard_drafts, write_whole, writing
+from recsys.storage.lease import Held, Lease
 
 _OWN_FILES = (
     *(".owner", "config.yaml", "data.json", "plan.txt", "plan.json"),
@@ -68,21 +67,33 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = CheckpointStore(path)
-        # The system releases it when rank 0 ends, however that happens.
-        self._lock = FileLock(path / ".lock")
+        self.checkpoints = CheckpointStore(path, self.require_owner)
+        self._lease = Lease(path / ".run")
 
     def __enter__(self) -> "RunFolder":
         try:
             token = comm.on_rank_zero(self._claim)
             comm.together(lambda: self._check_shared(token))
         except BaseException:
-            self._lock.release()
+            self._lease.release()
             raise
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._lock.release()
+        self._lease.release()
+
+    @property
+    def is_lost(self) -> bool:
+        """As rank 0 last saw it."""
+        return self._lease.is_lost
+
+    def require_owner(self) -> None:
+        """Rank 0 alone calls."""
+        if not self._lease.check():
+            raise UserError(
+                f"run_dir={self.path} has been taken over by another job, or removed, while this "
+                "one stood still. This one stops, and writes nothing more."
+            )
 
     def describe(self, config: str, plan: Plan) -> None:
         """Write `config.yaml`, `plan.txt` and, for the report, `plan.json`."""
@@ -117,13 +128,10 @@ class RunFolder:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                self._lock.acquire(timeout=1)
-            except Timeout:
-                who = "another job"
-                with suppress(OSError, IndexError):
-                    who += f" ({owner.read_text().splitlines()[0]})"
+                self._lease.acquire()
+            except Held as holder:
                 raise UserError(
-                    f"run_dir={self.path} is in use by {who}. "
+                    f"run_dir={self.path} is in use by another job ({holder}). "
                     "Wait for it, stop it, or choose another run_dir."
                 ) from None
         for name in _OWN_FILES:  # Another command may be writing its output here.

@@ -98,8 +98,17 @@ def remove_whole(path: Path) -> None:
 
 def discard_drafts(folder: Path, name: str | None = None) -> None:
     """Delete what killed jobs left in `folder`: all drafts, or those of one name."""
-    for path in folder.glob(f"{glob.escape(_prefix(name)) if name else _DRAFT}*"):
+    for path in drafts_in(folder, name):
         _delete(path)
+
+
+def drafts_in(folder: Path, name: str | None = None) -> list[Path]:
+    return list(folder.glob(f"{glob.escape(_prefix(name)) if name else _DRAFT}*"))
+
+
+def target_of(draft: Path) -> str:
+    """The first 50 characters of its name."""
+    return draft.name.removeprefix(_DRAFT).rpartition("-")[0]
 
 
 def sync(path: Path) -> None:

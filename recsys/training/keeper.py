@@ -2,13 +2,14 @@
 
 import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from recsys import comm
 from recsys.runs.checkpoint.id_maps import map_parts, restore_maps
 from recsys.runs.checkpoint.identity import identity_of, require_same
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
+from recsys.runs.checkpoint.saving import SaveBuffer
 from recsys.runs.checkpoint.state import restore
 from recsys.runs.checkpoint.store import Saveable
 from recsys.runs.checkpoint.tensors import Parts
@@ -43,6 +44,8 @@ class Keeper:
         self._run, self._store = folder.path, folder.checkpoints
         self._settings, self._encoder, self._more = settings, encoder, more
         self._tables, self._optimizer, self._maps = step.tables, step.optimizer, step.maps
+        self._folder, self._buffer = folder, SaveBuffer(settings.buffer_gb)
+        self._background = comm.Background()
         self._saved: Progress | None = None
         self._saved_at = time.monotonic()
 
@@ -54,21 +57,50 @@ class Keeper:
         every = self._settings.every
         return step % every == 0 if every else at_validation or overdue
 
-    def save(self, progress: Progress) -> None:
-        """Save, unless this step is on disk already; then only `progress` may be new."""
-        if self._saved is None or self._saved.step != progress.step:
-            tensors, values = snapshot(self._tables, self._optimizer)
-            tensors |= map_parts(self._maps)
-            for its_tensors, its_values in (kept.snapshot() for kept in self._more):
-                tensors, values = tensors | its_tensors, values | its_values
-            self._store.add(tensors, values, progress, self.identity, self._encoder)
-        elif self._saved != progress:
-            comm.on_rank_zero(lambda: self._store.update(progress))
-        else:
-            self._saved_at = time.monotonic()
-            return
-        comm.on_rank_zero(lambda: self._store.prune(self._settings.keep))
-        self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
+    def save(self, progress: Progress, wait: bool = True) -> None:
+        """Save, unless this step is on disk already; then only `progress` may be new.
+
+        Without `wait`, the writing goes on in the background, after that of the save before.
+        """
+        self._saved_at = time.monotonic()
+        if self._saved != progress:
+            self.wait()
+            progress = copy.deepcopy(progress)
+            finish = self._begin(progress)
+            self._saved = progress
+
+            def write() -> None:
+                finish()
+                comm.on_rank_zero(lambda: self._store.prune(self._settings.keep))
+
+            self._background.start(write)
+        if wait:
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the last save is whole. This raises if it has failed."""
+        with comm.activity("saving"):
+            self._background.wait()
+
+    def is_in_trouble(self) -> bool:
+        """As far as this rank knows. If so on any, all should call `raise_trouble`."""
+        return self._background.has_failed or self._folder.is_lost
+
+    def raise_trouble(self) -> None:
+        self.wait()
+        comm.on_rank_zero(self._folder.require_owner)
+
+    def _begin(self, progress: Progress) -> Callable[[], None]:
+        if self._saved is not None and self._saved.step == progress.step:
+            return lambda: comm.on_rank_zero(lambda: self._store.update(progress))
+        tensors, values = snapshot(self._tables, self._optimizer)
+        tensors |= map_parts(self._maps)
+        for its_tensors, its_values in (kept.snapshot() for kept in self._more):
+            tensors, values = tensors | its_tensors, values | its_values
+        with comm.activity("saving"):
+            return self._store.begin(
+                tensors, values, progress, self.identity, self._encoder, self._buffer
+            )
 
     def resume(self) -> Progress | None:
         comm.on_rank_zero(lambda: self._store.mend_encoders(self._encoder))

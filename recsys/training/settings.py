@@ -69,8 +69,13 @@ class CheckpointSettings:
     """Steps between checkpoints. Unset: at each validation, and at least every 15 minutes."""
     keep: int = 3
     """How many of the newest checkpoints stay. The best one stays as well."""
+    buffer_gb: float | None = None
+    """RAM on each rank, in GiB, for the copy that is written while training goes on. Unset: up to
+    a quarter of what is free."""
 
     def __post_init__(self) -> None:
+        size = self.buffer_gb
+        require(size is None or 0 <= size < math.inf, "buffer_gb", size, "must be 0 or more")
         _require_counts(self, "every", "keep")
 
 

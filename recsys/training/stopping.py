@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -30,11 +30,22 @@ class Stopped(Exception):
     """All ranks have agreed to obey a signal, whose number is the argument."""
 
 
+class Troubled(Protocol):
+    """Something whose failure one rank learns of, at any time."""
+
+    def is_in_trouble(self) -> bool: ...
+
+    def raise_trouble(self) -> None:
+        """All ranks call."""
+        ...
+
+
 class Stopping:
     """While entered, a signal only enters the next vote. A second Ctrl-C interrupts at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.watched: Troubled | None = None
         self._number = 0
         self._first = 0.0
         self._previous: dict[signal.Signals, Any] = {}
@@ -53,13 +64,16 @@ class Stopping:
     def start_vote(self, loss: Tensor | None = None, overdue: bool = False) -> Callable[[], Vote]:
         """The loop's one collective. Signals and clocks differ between ranks; this does not."""
         mine = [0.0, self._number == signal.SIGTERM, self._number == signal.SIGINT, overdue]
+        mine.append(self.watched is not None and self.watched.is_in_trouble())
         votes = upload(torch.tensor(mine, dtype=torch.float64), self._device)
         if loss is not None:
             votes[0] = loss.detach()
         summed = comm.start_sum(votes)
 
         def count() -> Vote:
-            total, terminate, interrupt, overdue = summed().tolist()
+            total, terminate, interrupt, overdue, trouble = summed().tolist()
+            if trouble and self.watched is not None:
+                self.watched.raise_trouble()
             number = signal.SIGTERM if terminate else signal.SIGINT if interrupt else 0
             return Vote(total / comm.world_size(), number, overdue > 0)
 

@@ -92,7 +92,7 @@ class StreamTrainer(Trainer):
         if vote.signal:
             raise Stopped(vote.signal)
         if vote.save_overdue:
-            self._save()
+            self._save(wait=False)
         self._clock = time.perf_counter()
 
     def _log_training(self, **more: Any) -> None:

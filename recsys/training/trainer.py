@@ -59,6 +59,7 @@ class Trainer:
         identity = {**identity, "trainer.batch_size": settings.batch_size}
         identity |= {"trainer.watch": settings.watch, "trainer.min_gain": settings.min_gain}
         self._keeper = Keeper(folder, checkpoint, step, identity, encoder, more)
+        step.stopping.watched = self._keeper
         self._total, self._epoch = step.total, step.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch or ENDLESS
         self._progress = Progress()
@@ -90,7 +91,8 @@ class Trainer:
         self._prepare()
         with Journal(self.folder.path, self._progress) as self._journal, self.step.stopping:
             try:
-                self._loop()
+                with comm.activity("between two steps"):
+                    self._loop()
                 return self._finish()
             except Stopped as stopped:
                 self._save()
@@ -100,6 +102,9 @@ class Trainer:
                 )
                 comm.gather_objects(None)  # A launcher may end rank 0 once another has left.
                 raise SystemExit(128 + stopped.args[0]) from None
+            except UserError:
+                self._keeper.wait()  # A run that diverges keeps the checkpoint before.
+                raise
 
     def _loop(self) -> None:
         progress = self._progress
@@ -110,14 +115,18 @@ class Trainer:
         profiled = (self._total - progress.step) * self._settings.profile
         profiler = StepProfiler(self.folder.path, self.step.device, profiled)
         with Display(progress.step, self._total) as display, profiler:
-            self._clock, phase = time.perf_counter(), profiler.phase
+            self._clock, phase, first = time.perf_counter(), profiler.phase, progress.step
             for number, batch, upcoming in self._batches(phase):
                 pause = number % self._eval_every == 0 or number == self._total
                 logged = pause or number % self._settings.log_every == 0
                 if logged:
                     self.step.tables.measure_next_step()
                 overdue = self._keeper.is_overdue()
-                vote = self.step.take(number, batch, upcoming, save_overdue=overdue, phase=phase)
+                # The first may compile kernels.
+                with comm.activity(f"in step {number:,}", timed=number > first + 1):
+                    vote = self.step.take(
+                        number, batch, upcoming, save_overdue=overdue, phase=phase
+                    )
 
                 progress.step, seconds = number, time.perf_counter() - self._clock
                 progress.recent.add(vote.loss, batch.examples, seconds)
@@ -131,7 +140,7 @@ class Trainer:
                 if self._validate_if_due() and self._is_over():
                     return
                 if self._keeper.is_due(number, pause, vote.save_overdue):
-                    self._save()
+                    self._save(wait=False)
                 if self._publisher and self._publisher.is_due(number) and number < self._total:
                     self._publish()
                 self._clock = time.perf_counter()
@@ -202,13 +211,14 @@ class Trainer:
         is_best = progress.best() is validation
         say(f"step {step:,}  valid  {figures(result.metrics)}{'  (best)' * is_best}")
         if is_best:
-            self._save()
+            self._save(wait=False)
         return True
 
     def _evaluate(self, part: str) -> Evaluation:
         step = self.step
         batches = step.stopping.until_stopped(on_device(self._parts[part], step.device))
-        result = step.objective.evaluate(step.model, batches, part)
+        with comm.activity("evaluating"):
+            result = step.objective.evaluate(step.model, batches, part)
         if not math.isfinite(result.score):
             raise diverged(f"The model's outputs on the {part} part are not finite")
         if result.collapsed != self._collapsed:
@@ -216,9 +226,9 @@ class Trainer:
         self._collapsed = result.collapsed
         return result
 
-    def _save(self) -> None:
+    def _save(self, wait: bool = True) -> None:
         self._journal.sync()
-        self._keeper.save(self._progress)
+        self._keeper.save(self._progress, wait)
 
     def _results(self) -> dict[str, Any]:
         """With the best weights put in place."""

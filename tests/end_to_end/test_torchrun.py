@@ -38,3 +38,15 @@ def test_a_mistake_ends_both_ranks_with_status_2_and_one_message(tmp_path):
     assert result.stderr.count("trainer.stepz is not a setting") == 1
     assert re.findall(r"exitcode +: (-?\d+)", result.stderr) == ["2", "2"]
     assert not re.search(r'File ".*/recsys/\w+/\w+\.py"', result.stderr)
+
+
+def test_a_mistake_that_one_rank_sees_ends_the_other_too(tmp_path):
+    (tmp_path / "0.yaml").write_text("seed: 1")
+    (tmp_path / "mine.py").write_text(
+        "import os, sys\nfrom recsys.cli import main, mistakes\n"
+        "mistakes._PATIENCE_SECONDS = 10**4\n"
+        "sys.exit(main(['train', f'experiment={os.environ[\"RANK\"]}.yaml']))"
+    )
+    result = torchrun(tmp_path, "mine.py")
+    assert result.stderr.count("1.yaml': cannot be read") == 1
+    assert re.findall(r"exitcode +: (-?\d+)", result.stderr) == ["2", "2"]

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import recsys
 from recsys import cli
 from recsys.data import Dataset
-from recsys.data.cache import lock_of
+from recsys.data.cache import holding
 from recsys.errors import UserError
 from recsys.run.scoring import evaluate, export
 from recsys.runs.data_note import DataNote
@@ -176,7 +176,7 @@ def test_the_cache_lists_its_entries_and_removes_those_of_no_run(settings, capsy
     lines = {line.split()[0]: line.split()[-1] for line in capsys.readouterr().out.splitlines()}
     assert lines[f"prepared/{kept.name}"] == str(Path("run0").resolve())
     assert lines[f"prepared/{gone.name}"] == "unused" and gone.exists()
-    with lock_of(gone):
+    with holding(gone):
         assert cli.main(["cache", "--prune"]) == 0 and gone.exists()
     assert cli.main(["cache", "--prune"]) == 0
     assert [it.exists() for it in (kept, download, gone, half_made)] == [True, True, False, False]

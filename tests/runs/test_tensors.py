@@ -13,7 +13,8 @@ from recsys import comm
 from recsys.errors import UserError
 from recsys.runs.checkpoint import blocks, tensors
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
-from recsys.runs.checkpoint.tensors import Parts, load_tensors, save_tensors
+from recsys.runs.checkpoint.saving import SaveBuffer, Saving, save_tensors
+from recsys.runs.checkpoint.tensors import Parts, load_tensors
 from recsys.runs.progress import Progress
 from tests.ranks import run_ranks
 from tests.training.runs import flip_a_bit, tensors_of
@@ -125,3 +126,18 @@ def test_loading_reads_no_pickle_and_follows_no_name(checkpoint, tmp_path):
     named = replace(checkpoint, tensors={"t": replace(checkpoint.tensors["t"], dtype="load")})
     with pytest.raises(DamagedCheckpointError, match="no known dtype"):
         tensors_of(named)
+
+
+@pytest.mark.parametrize("room", [0, 1, 100, 700, 1500, 10**6])
+def test_a_save_holds_the_values_of_its_beginning_in_any_room(room, tmp_path, monkeypatch):
+    monkeypatch.setattr("recsys.runs.checkpoint.blocks.BLOCK_BYTES", 100)
+    live = {"a": torch.rand(50, 3), "b": torch.tensor(7), "c": torch.rand(5, 37).bfloat16().T}
+    live |= {"none": torch.zeros(0, 2), "d": torch.arange(90)}
+    then, buffer = {key: it.clone() for key, it in live.items()}, SaveBuffer(room / 2**30)
+    saving = Saving({key: Parts.whole(it) for key, it in live.items()}, tmp_path, buffer)
+    waiting = sum(it.nbytes for it in live.values()) - (tmp_path / "rank-0.bin").stat().st_size
+    assert min(room, 1698) - 300 <= waiting <= room
+    for tensor in live.values():
+        tensor.zero_()
+    Checkpoint(tmp_path, Progress(), {}, {}, saving.finish(), {}).write_manifest()
+    torch.testing.assert_close(tensors_of(Checkpoint.open(tmp_path)), then, rtol=0, atol=0)

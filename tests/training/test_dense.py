@@ -6,7 +6,7 @@ import torch
 
 from recsys.errors import UserError
 from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.tensors import save_tensors
+from recsys.runs.checkpoint.saving import save_tensors
 from recsys.runs.progress import Progress
 from recsys.training.dense import DenseOptimizer
 from recsys.training.snapshots import optimizer_snapshot, restore_optimizer

@@ -13,12 +13,13 @@ import torch
 from recsys import comm
 from recsys.errors import UserError
 from recsys.run.training import open_trainer
-from recsys.runs.checkpoint import tensors
+from recsys.runs.checkpoint import saving
 from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.storage import Draft, drafting
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
+from tests.serving.servers import until
 from tests.training.runs import (
     assert_same_end,
     checkpoint_at,
@@ -27,6 +28,7 @@ from tests.training.runs import (
     lines_of,
     run,
     steps_saved,
+    tensors_of,
     write_log,
 )
 
@@ -84,10 +86,10 @@ def test_a_newer_format_is_refused_and_left_in_place(stopped):
 
 
 def _fill_the_disk_of_rank_one(settings, folder):
-    def data_file(draft, rank, real=tensors.data_file):
+    def data_file(draft, rank, real=saving.data_file):
         return Path("/dev/full") if rank == 1 else real(draft, rank)
 
-    with mock.patch.object(tensors, "data_file", data_file):
+    with mock.patch.object(saving, "data_file", data_file):
         failure = run(settings, folder, "checkpoint.keep=1")
     left = sorted(path.name for path in (folder / "checkpoints").iterdir())
     run(settings, folder)
@@ -102,6 +104,65 @@ def test_a_full_disk_leaves_the_previous_checkpoint_good(stopped):
         assert left == ["step-000000005", "step-000000007"]
     assert_same_end(folder, straight)
     assert lines_of(folder) == lines_of(straight)
+
+
+def _with_slow_saves(settings, folder, fail):
+    """The save of step 8 can't finish before step 9 has been taken."""
+    write, steps = saving.Saving._write_copies, []
+
+    def slowly(self):
+        if steps[-1] in (8, 9) and 8 not in steps_saved(folder):
+            until(lambda: steps[-1] >= 9)
+            if fail and comm.rank() == 1:
+                raise UserError("The disk is gone.")
+        write(self)
+
+    with (
+        mock.patch.object(saving.Saving, "_write_copies", slowly),
+        open_trainer(
+            config_of(settings, folder, "checkpoint.every=8", "trainer.eval_every=10")
+        ) as trainer,
+    ):
+        take = trainer.step.take
+
+        def noting(number, *batches, **options):
+            if number == 10 and fail:
+                until(trainer._keeper.is_in_trouble)
+            vote = take(number, *batches, **options)
+            steps.append(number)
+            return vote
+
+        trainer.step.take = noting
+        try:
+            return trainer.fit()
+        except UserError as error:
+            return str(error), steps[-1]
+
+
+def test_training_goes_on_while_a_checkpoint_of_exactly_its_step_is_written(stopped, tmp_path):
+    settings, folder, _ = stopped
+    waited = shutil.copytree(folder, tmp_path / "waited")
+    run_ranks(2, _with_slow_saves, settings, folder, False)
+    run_ranks(2, run, settings, waited, "trainer.max_steps=8", "checkpoint.buffer_gb=0")
+    ours, theirs = (tensors_of(checkpoint_at(it, 8)) for it in (folder, waited))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_save_that_fails_in_the_background_stops_the_next_step(stopped):
+    settings, folder, _ = stopped
+    for message, step in run_ranks(2, _with_slow_saves, settings, folder, True):
+        assert "step 8 was not saved. The disk is gone." in message and step == 9
+    assert sorted(it.name[-1] for it in (folder / "checkpoints").iterdir()) == ["5", "7"]
+
+
+def test_a_job_that_has_been_taken_over_saves_nothing_more(stopped):
+    settings, folder, _ = stopped
+    with open_trainer(config_of(settings, folder)) as trainer:
+        (mine,) = folder.glob(".run.lease-*")
+        theirs = mine.rename(folder / ".run.lease-99")
+        with pytest.raises(UserError, match="taken over by another job"):
+            trainer.fit()
+    assert steps_saved(folder) == [5, 7] and theirs.exists()
 
 
 def test_what_a_kill_leaves_half_written_is_dropped(stopped):

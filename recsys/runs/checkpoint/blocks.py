@@ -24,17 +24,16 @@ from recsys.storage import checksum
 BLOCK_BYTES = 4 << 20
 
 
-def write_chunk(file: BinaryIO, tensor: Tensor, offsets: list[int], rank: int) -> StoredBox:
-    """Append `tensor`, which may be strided, on any device or backed by a file."""
-    rows = torch.atleast_1d(tensor.detach())
-    row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
-    block_rows = max(1, BLOCK_BYTES // max(1, row_bytes))
-    chunk = StoredBox(offsets, list(tensor.shape), rank, file.tell(), block_rows, [])
-    for first in range(0, len(rows), block_rows):
-        data = _bytes_of(rows[first : first + block_rows].cpu().contiguous())
-        chunk.checksums.append(checksum(data))
+def block_rows_of(rows: Tensor) -> int:
+    return max(1, BLOCK_BYTES // max(1, math.prod(rows.shape[1:]) * rows.element_size()))
+
+
+def write_blocks(file: BinaryIO, rows: Tensor, box: StoredBox) -> None:
+    """Append the next of a box's rows, which may be strided, on any device or backed by a file."""
+    for first in range(0, len(rows), box.block_rows):
+        data = _bytes_of(rows[first : first + box.block_rows].cpu().contiguous())
+        box.checksums.append(checksum(data))
         file.write(data)
-    return chunk
 
 
 @dataclass(frozen=True)

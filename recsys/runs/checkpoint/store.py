@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,7 +21,8 @@ from recsys.runs.checkpoint.manifest import (
     Checkpoint,
     DamagedCheckpointError,
 )
-from recsys.runs.checkpoint.tensors import Parts, save_tensors
+from recsys.runs.checkpoint.saving import SaveBuffer, Saving
+from recsys.runs.checkpoint.tensors import Parts
 from recsys.runs.progress import Progress
 from recsys.storage import Draft, checksums_of, discard_drafts, remove_whole, writing
 
@@ -31,8 +32,9 @@ class Saveable(Protocol):
 
 
 class CheckpointStore:
-    def __init__(self, run: Path) -> None:
-        self.path = run / "checkpoints"
+    def __init__(self, run: Path, require_owner: Callable[[], None] = lambda: None) -> None:
+        """Rank 0 calls `require_owner` before it changes what other jobs can see."""
+        self.path, self._require_owner = run / "checkpoints", require_owner
 
     def folder(self, step: int) -> Path:
         return self.path / f"step-{step:09d}"
@@ -50,34 +52,51 @@ class CheckpointStore:
                 raise outcome
         return Checkpoint.open(self.folder(step))
 
-    def add(
+    def begin(
         self,
         tensors: Mapping[str, Parts],
         values: dict[str, Any],
         progress: Progress,
         identity: dict[str, Any],
         encoder: Saveable | None,
-    ) -> None:
-        """Save a new checkpoint, or leave all as it was. All ranks must call."""
+        buffer: SaveBuffer,
+    ) -> Callable[[], None]:
+        """Begin a new checkpoint. Afterwards the tensors may change, and the result finishes it.
+
+        If either fails, all stays as it was. All ranks must call both.
+        """
         draft = comm.on_rank_zero(lambda: self._new_draft(progress.step))
+        with self._undone_on_failure(progress.step):
+            saving = Saving(tensors, draft.path, buffer)
+
+        def finish() -> None:
+            with self._undone_on_failure(progress.step):
+                checkpoint = Checkpoint(draft.path, progress, identity, values, saving.finish(), {})
+                comm.on_rank_zero(lambda: self._publish(draft, checkpoint, encoder))
+
+        return finish
+
+    @contextmanager
+    def _undone_on_failure(self, step: int) -> Iterator[None]:
         try:
-            index = save_tensors(tensors, draft.path)
-            checkpoint = Checkpoint(draft.path, progress, identity, values, index, {})
-            comm.on_rank_zero(lambda: self._publish(draft, checkpoint, encoder))
+            yield
         except UserError as error:
+            comm.on_rank_zero(self._require_owner)
             steps = comm.on_rank_zero(self._clean_up)
             way_on = f"continues from step {steps[-1]}" if steps else "starts again"
             raise UserError(
-                f"The checkpoint of step {progress.step} was not saved. {error} "
+                f"The checkpoint of step {step} was not saved. {error} "
                 f"Once that is mended, run_dir={self.path.parent} {way_on}."
             ) from None
 
     def update(self, progress: Progress) -> None:
         """Record new progress in the checkpoint of the same step. Rank 0 alone calls."""
+        self._require_owner()
         replace(Checkpoint.open(self.folder(progress.step)), progress=progress).write_manifest()
 
     def prune(self, keep: int) -> None:
         """Keep the newest checkpoints, and the best as each of those knows it. Rank 0 alone."""
+        self._require_owner()
         steps = self.steps()
         kept = set(steps[-keep:])
         for step in steps[-keep:]:
@@ -168,6 +187,7 @@ class CheckpointStore:
                     encoder.save(draft.path / ENCODER)
                 checksums = checksums_of(draft.path / ENCODER)
             replace(checkpoint, encoder_checksums=checksums).write_manifest()
+        self._require_owner()
         draft.publish()
 
     def _new_draft(self, step: int) -> Draft:

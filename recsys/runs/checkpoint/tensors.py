@@ -1,31 +1,26 @@
-"""Our planners and storage for `torch.distributed.checkpoint`.
+"""Loading boxes of tensors through `torch.distributed.checkpoint`, which knows how boxes overlap.
 
-It decides which rank writes which box and how old boxes meet new ones. Its own file storage is
-not used: that pickles the metadata and every tensor, has no checksums and copies whole shards.
+Its own file storage is not used: that pickles the metadata and every tensor, has no checksums and
+copies whole shards.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Size, Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from recsys import comm
 from recsys.errors import UserError
-from recsys.runs.checkpoint.blocks import blocks, stored_dtype, write_chunk
-from recsys.runs.checkpoint.manifest import Checkpoint, StoredTensor, data_file
-from recsys.storage import writing
+from recsys.runs.checkpoint.blocks import blocks, stored_dtype
+from recsys.runs.checkpoint.manifest import Checkpoint
 
 _BLOCKS_A_TASK = 16
 
@@ -40,15 +35,6 @@ class Parts:
     @classmethod
     def whole(cls, tensor: Tensor) -> "Parts":
         return cls(tuple(tensor.shape), {(0,) * tensor.dim(): tensor.detach()})
-
-
-def save_tensors(state: Mapping[str, Parts], folder: Path) -> dict[str, StoredTensor]:
-    """Write each box once, on a rank that holds it. All ranks must call; rank 0 gets the index."""
-    writer = _BlockWriter(folder)
-    planner = _SavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    with _user_errors_unwrapped():
-        dcp.save(dict(state), storage_writer=writer, planner=planner, process_group=_group())
-    return writer.index
 
 
 def load_tensors(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
@@ -98,28 +84,6 @@ def _box(state: Mapping[str, Any], index: MetadataIndex) -> Tensor:
     return state[index.fqn].boxes[tuple(index.offset or ())]
 
 
-class _SavePlanner(dcp.DefaultSavePlanner):
-    def create_local_plan(self) -> dcp.SavePlan:
-        state: Mapping[str, Any] = self.state_dict
-        items = [
-            dcp.WriteItem(
-                MetadataIndex(key, offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(
-                    dcp.ChunkStorageMetadata(Size(offsets), box.shape),
-                    TensorProperties(box.dtype),
-                    Size(parts.shape),
-                ),
-            )
-            for key, parts in state.items()
-            for offsets, box in parts.boxes.items()
-        ]
-        return dcp.SavePlan(items)
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return _box(self.state_dict, index)
-
-
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def set_up_planner(
         self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
@@ -139,53 +103,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return _box(self.state_dict, index)
 
 
-class _Storage:
-    """The steps of the storage protocol in which we have nothing to do."""
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
-
-    def prepare_global_plan(self, plans: Any) -> Any:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
-
-
-class _BlockWriter(_Storage, dcp.StorageWriter):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.index: dict[str, StoredTensor] = {}
-
-    def set_up_storage_writer(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
-        results = []
-        path = data_file(self.folder, comm.rank())
-        with writing(path), path.open("wb") as file:
-            for item in plan.items:
-                tensor = planner.resolve_data(item)
-                chunk = write_chunk(file, tensor, list(item.index.offset or ()), comm.rank())
-                results.append(WriteResult(item.index, tensor.nbytes, chunk))
-            file.flush()
-            os.fsync(file.fileno())
-        return _finished(results)
-
-    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        for key, stored in sorted(metadata.state_dict_metadata.items()):
-            dtype = str(stored.properties.dtype).removeprefix("torch.")
-            self.index[key] = StoredTensor(list(stored.size), dtype, [])
-        for of_one_rank in results:
-            for result in of_one_rank:
-                self.index[result.index.fqn].chunks.append(result.storage_data)
-
-
-class _BlockReader(_Storage, dcp.StorageReader):
+class _BlockReader(dcp.StorageReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.metadata = dcp.Metadata(
@@ -204,6 +122,19 @@ class _BlockReader(_Storage, dcp.StorageReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.metadata
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: Any) -> Any:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
 
     def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         pass
