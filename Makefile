@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # auto, cpu or cuda
 BUILD ?= auto
+KILLS ?= 30
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -12,7 +13,7 @@ QUICK := config data embedding optim runs sharding released/test_plain.py \
 NOT_QUICK := leaks preparation remembering requests
 
 .PHONY: help install demo test test-quick test-cuda gpu-check lint lint-docker test-wheel test-serving \
-	bench notebook reference
+	bench soak notebook reference
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -68,6 +69,9 @@ test-serving: install ## Install the server in a fresh environment with no torch
 
 bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
 	$(BIN)/python -m benchmarks
+
+soak: install ## Kill, stop and resize a run KILLS times, and compare it with a calm one
+	$(BIN)/python -m tests.soak --kills $(KILLS)
 
 notebook: install ## Open the tutorial
 	test -x $(BIN)/jupyter-lab || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[notebook]'

@@ -1,29 +1,41 @@
-"""Kill a run at 30 seeded moments; it must end exactly as the run that nobody disturbed.
+"""Disturb a run at seeded moments; it must end exactly as one that nobody disturbed.
 
-    python -m tests.soak [--kills 30] [--seed 0] [--ranks 2] [--stream]
+    python -m tests.soak [--kills 30] [--seed 0] [--stream]
 
 SIGKILL goes to one rank, after which torchrun restarts the job, or to the whole job, which is then
-launched again. It takes several minutes, nearly all in imports, so pytest does not collect it.
+launched again, perhaps on other ranks. Or a rank is stopped, or can write no more. The calm run
+changes its ranks at the same steps, since they decide the rounding. A kill takes about 15 s, nearly
+all in imports, so pytest does not collect this.
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import random
 import shutil
 import tempfile
 import time
+from itertools import groupby, pairwise
 from pathlib import Path
 
+import psutil
+import pytest
+
+from recsys.errors import UserError
+from tests.ranks import run_ranks
 from tests.training.launches import Launch, last_step
-from tests.training.runs import assert_same_end, lines_of, write_log
+from tests.training.runs import assert_same_end, lines_of, run, steps_saved, write_log
 
 STEPS_BETWEEN_KILLS = 30
+FAULTS = ("killed rank", "stopped rank", "full disk", "resize", "killed job", "killed rank")
+_OF_THE_JOB = ("resize", "killed job")
 SETTINGS = (
     *("optimizer=ensemble_rowwise_adagrad", "optimizer.step_mode=nesterov", "sharding=row_wise"),
     *("tables.item.optimizer=adam", "tables.item.placement.state=disk", "model.norm=batch"),
     *("schedule=cosine", "schedule.warmup_steps=20", "trainer.log_every=2"),
-    *("trainer.eval_every=25", "checkpoint.every=7", "checkpoint.keep=2"),
+    *("trainer.eval_every=25", "checkpoint.every=7", "checkpoint.keep=2", "hang_seconds=10"),
 )
 
 
@@ -42,82 +54,112 @@ def stream_settings(folder, steps):
     ]
 
 
-def drafts(run):
+def drafts(folder):
     """Checkpoints that are being written or deleted."""
-    return list(run.glob("checkpoints/.partial-*"))
+    return list(folder.glob("checkpoints/.partial-*"))
 
 
-def owner(run):
+def owner(folder):
     """Changes whenever a job takes the run folder."""
-    return (run / ".owner").read_text() if (run / ".owner").exists() else ""
+    return (folder / ".owner").read_text() if (folder / ".owner").exists() else ""
 
 
-def kill_once(job, run, step, pick):
-    """Wait for the next start of the ranks, then kill at a moment that `pick` chooses."""
+def disturb(job, folder, step, fault, pick):
+    """Wait for the next start of the ranks, then strike at a moment that `pick` chooses."""
     moment = pick.choice(["step", "step", "save", "save", "save", "start"])
-    whole, victim, delay = pick.random() < 0.5, pick.random(), pick.random()
-    earlier = owner(run)
-    job.wait_until(lambda: owner(run) != earlier)
+    victim, delay = pick.random(), pick.random()
+    earlier = owner(folder)
+    job.wait_until(lambda: owner(folder) != earlier)
     ranks = job.ranks()
+    victim = ranks[int(victim * len(ranks))]
     if moment != "start":
-        job.wait_until(lambda: last_step(run) >= step)
+        job.wait_until(lambda: last_step(folder) >= step)
     if moment == "save":
-        job.wait_until(lambda: drafts(run), pause=0.0005)
+        job.wait_until(lambda: drafts(folder), pause=0.0005)
     time.sleep(delay * {"start": 0.3, "step": 0.05, "save": 0.01}[moment])
-    job.kill(*([*ranks, job.launcher] if whole else [ranks[int(victim * len(ranks))]]))
-    return moment, whole
+    if fault == "full disk":
+        victim.rlimit(psutil.RLIMIT_FSIZE, (500, 500))
+    elif fault == "stopped rank" and len(ranks) > 1:
+        victim.suspend()
+    else:
+        job.kill(*([*ranks, job.launcher] if fault in _OF_THE_JOB else [victim]))
+    if fault not in _OF_THE_JOB:
+        job.wait_until(lambda: not victim.is_running())
+    return moment
+
+
+def run_disturbed(settings, folder, kills, pick):
+    """Returns the number of ranks from each step on, and how many faults fell in a save."""
+    sizes, done, half_written, ranks = {}, 0, 0, 2
+    while not (folder / "summary.json").exists():
+        sizes[max(steps_saved(folder), default=0)] = ranks
+        options = ["--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={kills}"]
+        options.append("--shutdown-timeout=2")
+        with Launch(folder.parent, options, [*settings, f"run_dir={folder}"]) as job:
+            fault = None
+            while done < kills and fault not in _OF_THE_JOB:
+                fault, done = FAULTS[done] if done < len(FAULTS) else pick.choice(FAULTS), done + 1
+                moment = disturb(job, folder, done * STEPS_BETWEEN_KILLS, fault, pick)
+                # A kill during the start may still find the draft that the kill before it left.
+                torn = moment != "start" and bool(drafts(folder))
+                half_written += torn
+                print(
+                    f"{done:3}. {fault}, on {ranks} ranks, in a {moment}, after step "
+                    f"{last_step(folder)}{', leaving a partial checkpoint' * torn}",
+                    flush=True,
+                )
+            if fault == "resize":
+                ranks = pick.choice([size for size in (1, 2, 3) if size != ranks])
+            if fault not in _OF_THE_JOB:
+                assert job.status() == 0, job.log.read_text()[-4000:]
+    assert done == kills
+    return sizes, half_written
+
+
+def _until(settings, folder, step):
+    with contextlib.redirect_stdout(io.StringIO()):
+        end = run(settings, folder, signal_at=step)
+    assert not isinstance(end, UserError), end
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--stream", action="store_true", help="on files, in tables that evict")
     arguments = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="recsys-soak-"))
-    os.environ["RECSYS_CACHE_DIR"] = str(root / "cache")
+    os.environ.update(RECSYS_CACHE_DIR=str(root / "cache"), OMP_NUM_THREADS="1")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # So each rank has one thread.
     print(f"Working in {root}", flush=True)
     steps = STEPS_BETWEEN_KILLS * (arguments.kills + 3)
     settings = [*write_log(root / "log.csv", rows=1000), *SETTINGS, f"trainer.max_steps={steps}"]
     if arguments.stream:
         settings += stream_settings(root / "stream", steps)
         settings = list({it.partition("=")[0]: it for it in settings}.values())
-    options = ["--standalone", f"--nproc-per-node={arguments.ranks}"]
     calm, killed = root / "calm", root / "killed"
-    with Launch(root, options, [*settings, f"run_dir={calm}"], "calm.log") as job:
-        assert job.status() == 0, job.log.read_text()
+    pick = random.Random(arguments.seed)
+    sizes, half_written = run_disturbed(settings, killed, arguments.kills, pick)
+    changes = [next(its) for _, its in groupby(sizes.items(), key=lambda item: item[1])]
+    for (_, ranks), (stop, _) in pairwise([*changes, (None, None)]):
+        run_ranks(ranks, _until, settings, calm, stop, deadline=3600)
 
-    pick, kills, half_written = random.Random(arguments.seed), 0, 0
-    options.append(f"--max-restarts={arguments.kills}")
-    while not (killed / "summary.json").exists():
-        with Launch(root, options, [*settings, f"run_dir={killed}"]) as job:
-            whole = False
-            while kills < arguments.kills and not whole:
-                kills += 1
-                moment, whole = kill_once(job, killed, kills * STEPS_BETWEEN_KILLS, pick)
-                # A kill during the start may still find the draft that the kill before it left.
-                torn = moment != "start" and bool(drafts(killed))
-                half_written += torn
-                print(
-                    f"{kills:3}. {'the job' if whole else 'a rank'}, in a {moment}, after step "
-                    f"{last_step(killed)}{', leaving a partial checkpoint' * torn}",
-                    flush=True,
-                )
-            if not whole:
-                assert job.status() == 0, job.log.read_text()[-4000:]
-
-    assert kills == arguments.kills and half_written, "no kill fell in a save"
+    assert half_written, "no kill fell in a save"
     assert_same_end(killed, calm)
-    assert lines_of(killed) == lines_of(calm)
-    ours, theirs = (json.loads((run / "summary.json").read_text()) for run in (killed, calm))
-    own = ("progressive", "growing") if arguments.stream else ("valid",)
+    # A validation at the step of a resize may have been on the ranks before it, or on those after.
+    for ours, theirs in zip(lines_of(killed), lines_of(calm), strict=True):
+        if "valid" in ours and ours["step"] in sizes:
+            assert ours["valid"] == pytest.approx(theirs["valid"], rel=1e-4)
+        else:
+            assert ours == theirs
+    ours, theirs = (json.loads((it / "summary.json").read_text()) for it in (killed, calm))
+    own = ("progressive", "growing") * arguments.stream
     assert all(ours[key] == theirs[key] for key in ("steps", "best_step", "test", *own))
     assert all(table["evictions"] for table in ours.get("growing", {}).values())
     assert not drafts(killed) and not list(killed.glob("checkpoints/damaged-*"))
     print(
-        f"After {kills} kills, {half_written} of them in saves, the weights, optimizer state, "
-        "metrics and summary equal the undisturbed run's, bit for bit."
+        f"After {arguments.kills} faults, {half_written} of them in saves, and {len(changes) - 1} "
+        "resizes, the weights, optimizer state and test metrics equal the calm run's, bit for bit."
     )
     shutil.rmtree(root)
 
