@@ -61,6 +61,8 @@ class Arrivals:
         self._others = {identity(path.stat()) for path in others}
         self._taken, self._latest = dict(taken), latest
         self._keys = {stamp: key for key, stamp in taken.items()}
+        self._passed: dict[int, tuple[int, int]] = {}
+        """The size and time of files that have been looked into, and are not to be read."""
         self._queue: deque[Path] = deque()
         self._listing, self._root, self._next_look = Listing([]), Path(), 0.0
         self._since: dict[Path, tuple[tuple[int, int], float]] = {}
@@ -82,7 +84,7 @@ class Arrivals:
         arrival, then = self._arrival(path), self._taken[key_of(name)]
         if (arrival.stamp.size, arrival.stamp.head) != (then.size, then.head):
             warn(f"{path} has changed. The run goes on after as many rows as it had taken from it.")
-        self._taken[key_of(name)] = arrival.stamp
+        self._taken[key_of(name)], self._keys[arrival.stamp] = arrival.stamp, key_of(name)
         return arrival
 
     def next(self) -> Arrival | bool:
@@ -130,11 +132,9 @@ class Arrivals:
             status = path.stat()
         except FileNotFoundError:
             return None
-        state, then = (
-            (status.st_size, status.st_mtime_ns),
-            self._taken.get(key_of(self._name(path))),
-        )
-        if identity(status) in self._others or (then and then[:2] == state):
+        state, key = (status.st_size, status.st_mtime_ns), key_of(self._name(path))
+        known = self._taken.get(key, ())[:2], self._passed.get(key)
+        if identity(status) in self._others or state in known:
             return None
         return None if self._follow and path.suffix in _UNFINISHED else state
 
@@ -156,30 +156,32 @@ class Arrivals:
 
     def _take(self, path: Path) -> Arrival | None:
         name, _, stamp = arrival = self._arrival(path)
-        then, former = self._taken.get(key_of(name)), self._was_renamed(stamp)
-        self._taken[key_of(name)], self._keys[stamp] = stamp, key_of(name)
-        if then is not None:
-            kept = stamp.size >= then.size and _head_of(path, then.size) == then.head
-            if kept and stamp.size > then.size:
-                warn(f"{path} has grown since it was read. Its new rows are trained on now.")
-                return arrival
-            if not kept:
-                warn(f"{path} has been rewritten since it was read, and is not read again.")
+        then = self._taken.get(key := key_of(name))
+        self._passed[key] = stamp[:2]
+        if then is not None and (stamp.size < then.size or _head_of(path, then.size) != then.head):
+            warn(f"{path} has been rewritten since it was read, and is not read again.")
             return None
-        if former:
+        if then is None and self._was_renamed(stamp):
             tell(f"{path} has been trained on under another name, and is not read again.")
             return None
-        if natural_order(name) < natural_order(self._latest):
+        del self._passed[key]
+        self._taken[key], self._keys[stamp] = stamp, key
+        if then is not None:
+            if stamp.size == then.size:
+                return None
+            warn(f"{path} has grown since it was read. Its new rows are trained on now.")
+        elif natural_order(name) < natural_order(self._latest):
             warn(f"{path} came after {self._latest}, whose name is later. It is trained on now.")
         else:
             self._latest = name
         return arrival
 
     def _was_renamed(self, stamp: Stamp) -> bool:
-        """A rename keeps the time of writing, and leaves nothing under the old name."""
+        """A rename keeps the time of writing. Under the old name is nothing, or another file."""
         if (key := self._keys.get(stamp)) is None:
             return False
-        return all(key_of(self._name(path)) != key for path in self._listing.files)
+        olds = (path for path in self._listing.files if key_of(self._name(path)) == key)
+        return not any(path.exists() and self._arrival(path).stamp == stamp for path in olds)
 
     def _arrival(self, path: Path) -> Arrival:
         status, partitions = path.stat(), self._listing.partitions

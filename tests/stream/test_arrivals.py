@@ -1,0 +1,24 @@
+"""Which files of a folder a stream takes, while the folder changes."""
+
+import shutil
+
+from recsys.data.stream.arrivals import Arrivals
+
+
+def names_from(arrivals):
+    return [arrival.name for arrival in iter(arrivals.next, False)]
+
+
+def test_a_rotated_file_is_read_once_and_its_successor_is_never_read_in_part(tmp_path):
+    log, arrivals = tmp_path / "log.csv", Arrivals(str(tmp_path), [], False, {})
+    log.write_text("y\n1\n")
+    assert names_from(arrivals) == ["log.csv"]
+    log.rename(tmp_path / "log.csv.1")
+    log.write_text("y\n0\n0\n")
+    assert names_from(arrivals) == []
+    log.write_text("y\n0\n0\n0\n")
+    assert names_from(arrivals) == []
+    log.rename(tmp_path / "log.csv.2")
+    assert names_from(arrivals) == ["log.csv.2"]
+    shutil.copy2(tmp_path / "log.csv.2", tmp_path / "twin.csv")
+    assert names_from(arrivals) == ["twin.csv"]
