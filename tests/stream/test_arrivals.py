@@ -22,3 +22,10 @@ def test_a_rotated_file_is_read_once_and_its_successor_is_never_read_in_part(tmp
     assert names_from(arrivals) == ["log.csv.2"]
     shutil.copy2(tmp_path / "log.csv.2", tmp_path / "twin.csv")
     assert names_from(arrivals) == ["twin.csv"]
+
+
+def test_an_unfinished_name_is_read_only_where_the_path_spells_it_out(tmp_path, capsys):
+    (tmp_path / "a.csv.part").write_text("y\n1\n")
+    assert names_from(Arrivals(str(tmp_path), [], False, {})) == []
+    assert "Passed over as unfinished" in capsys.readouterr().err
+    assert names_from(Arrivals(f"{tmp_path}/*.part", [], False, {})) == ["a.csv.part"]

@@ -136,7 +136,11 @@ class Arrivals:
         known = self._taken.get(key, ())[:2], self._passed.get(key)
         if identity(status) in self._others or state in known:
             return None
-        return None if self._follow and path.suffix in _UNFINISHED else state
+        if path.suffix in _UNFINISHED and not self._pattern.endswith(path.suffix):
+            if not self._next_look:
+                self._tell_once(f"Passed over as unfinished: {path}.")
+            return None
+        return state
 
     def _is_whole(self, path: Path) -> bool:
         status, now = path.stat(), time.monotonic()
