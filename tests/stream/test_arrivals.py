@@ -29,3 +29,12 @@ def test_an_unfinished_name_is_read_only_where_the_path_spells_it_out(tmp_path, 
     assert names_from(Arrivals(str(tmp_path), [], False, {})) == []
     assert "Passed over as unfinished" in capsys.readouterr().err
     assert names_from(Arrivals(f"{tmp_path}/*.part", [], False, {})) == ["a.csv.part"]
+
+
+def test_a_replaced_side_table_is_not_read_and_hides_no_file_that_gets_its_inode(tmp_path):
+    (side := tmp_path / "items.csv").write_text("item\n1\n")
+    arrivals = Arrivals(str(tmp_path), [side], False, {})
+    assert names_from(arrivals) == []
+    side.rename(tmp_path / "a.csv").write_text("y\n1\n")
+    side.write_text("item\n2\n")
+    assert names_from(arrivals) == ["a.csv"]

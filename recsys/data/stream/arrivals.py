@@ -6,6 +6,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,8 +58,7 @@ class Arrivals:
         latest: str = "",
     ) -> None:
         """`others` serve other settings. `taken` is by `key_of` the names up to `latest`."""
-        self._pattern, self._follow = pattern, follow
-        self._others = {identity(path.stat()) for path in others}
+        self._pattern, self._others, self._follow = pattern, others, follow
         self._taken, self._latest = dict(taken), latest
         self._keys = {stamp: key for key, stamp in taken.items()}
         self._passed: dict[int, tuple[int, int]] = {}
@@ -117,9 +117,14 @@ class Arrivals:
         for note in self._listing.notes:
             if not self._next_look or "unreadable" in note:
                 self._tell_once(note)
+        # Anew each time, since a new file may get the inode of one that has been replaced.
+        others = set()
+        for path in self._others:
+            with suppress(OSError):
+                others.add(identity(path.stat()))
         since, self._since = self._since, {}
         for path in self._listing.files:
-            if state := self._state_if_new(path):
+            if state := self._state_if_new(path, others):
                 self._since[path] = (
                     since[path] if since.get(path, [()])[0] == state else (state, began)
                 )
@@ -127,14 +132,14 @@ class Arrivals:
         # A long listing must not take all of the time.
         self._next_look = began + 5 * (time.monotonic() - began) * self._follow
 
-    def _state_if_new(self, path: Path) -> tuple[int, int] | None:
+    def _state_if_new(self, path: Path, others: set[tuple[int, int]]) -> tuple[int, int] | None:
         try:
             status = path.stat()
         except FileNotFoundError:
             return None
         state, key = (status.st_size, status.st_mtime_ns), key_of(self._name(path))
         known = self._taken.get(key, ())[:2], self._passed.get(key)
-        if identity(status) in self._others or state in known:
+        if identity(status) in others or state in known:
             return None
         if path.suffix in _UNFINISHED and not self._pattern.endswith(path.suffix):
             if not self._next_look:
