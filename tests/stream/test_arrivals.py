@@ -2,7 +2,7 @@
 
 import shutil
 
-from recsys.data.stream.arrivals import Arrivals
+from recsys.data.stream.arrivals import Arrivals, Stamp
 
 
 def names_from(arrivals):
@@ -38,3 +38,8 @@ def test_a_replaced_side_table_is_not_read_and_hides_no_file_that_gets_its_inode
     side.rename(tmp_path / "a.csv").write_text("y\n1\n")
     side.write_text("item\n2\n")
     assert names_from(arrivals) == ["a.csv"]
+
+
+def test_a_run_that_continues_on_a_path_with_no_files_says_so(tmp_path, capsys):
+    assert names_from(Arrivals(f"{tmp_path}/typo", [], False, {1: Stamp(1, 1, 1)})) == []
+    assert capsys.readouterr().err.count(f"data.path='{tmp_path}/typo': no such file") == 1

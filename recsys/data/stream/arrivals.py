@@ -109,9 +109,11 @@ class Arrivals:
         began = time.monotonic()
         try:
             self._listing = find_files(self._pattern, "path")
-        except (SettingError, FileNotFoundError):
+        except (SettingError, FileNotFoundError) as error:
             if not (self._follow or self._taken):
                 raise
+            if self._taken and not self._next_look and isinstance(error, SettingError):
+                warn(str(error.under("data")))
             self._listing = Listing([])
         self._root = split_pattern(Path(self._pattern).expanduser())[0]
         for note in self._listing.notes:
