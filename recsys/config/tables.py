@@ -97,7 +97,7 @@ class Tables:
             keys = [key for key in GROWTH_KEYS if parsed(values.get(key)) is not None]
             known = [*names, *growing] if values.keys() <= set(GROWTH_KEYS) else names
             if not (matched := [name for name in known if self._matches(name, pattern)]):
-                hint = suggest(pattern, known, most=60)
+                hint = suggest(pattern, dict.fromkeys(known), most=60)
                 raise UserError(f"tables.{pattern} matches no table. {hint}")
             for key in keys if set(matched).isdisjoint(grown) else ():
                 problem = "is for the ids of data.vocabulary=growing, and no such table matches."

@@ -38,8 +38,9 @@ def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
             "capacity": capacity,
             "admit_after": fitted.schema.tables[name].min_count,
         }
+        given = config.tables.growth_of(name)
         with blame(f"tables.{name}"):
-            growths[name] = Growth(**usual | config.tables.growth_of(name))
+            growths[name] = Growth(**usual | given)
     data.resize({name: growth.capacity for name, growth in growths.items()})
     return data, growths
 

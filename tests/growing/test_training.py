@@ -154,6 +154,7 @@ def test_a_pretrained_vector_goes_to_its_id_and_strangers_are_counted(log, tmp_p
 def test_settings_that_cannot_work_are_refused(settings, words, log, tmp_path):
     error = run([*log, "data.vocabulary=growing"], tmp_path / "run", *settings.split())
     assert isinstance(error, UserError) and words in str(error)
+    assert "tables.user.tables" not in str(error) and str(error).count(" item") <= 1
 
 
 def test_a_run_cannot_continue_with_another_way_of_growing(log, tmp_path):
