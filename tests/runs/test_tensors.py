@@ -128,7 +128,7 @@ def test_loading_reads_no_pickle_and_follows_no_name(checkpoint, tmp_path):
         tensors_of(named)
 
 
-@pytest.mark.parametrize("room", [0, 1, 100, 700, 1500, 10**6])
+@pytest.mark.parametrize("room", [0, 1, 100, 700, 870, 1070, 1500, 10**6])
 def test_a_save_holds_the_values_of_its_beginning_in_any_room(room, tmp_path, monkeypatch):
     monkeypatch.setattr("recsys.runs.checkpoint.blocks.BLOCK_BYTES", 100)
     live = {"a": torch.rand(50, 3), "b": torch.tensor(7), "c": torch.rand(5, 37).bfloat16().T}

@@ -30,14 +30,14 @@ class SaveBuffer:
         self._memory = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        """So many bytes, or all that it may have."""
+        """So many bytes, or all that it may have in whole units of `_ALIGNMENT`."""
         if self._most is None:
             cluster = Cluster.current(torch.device("cpu"))
             unused = cluster.rank_bytes - psutil.Process().memory_info().rss
             self._most = max(
                 0, min(unused, psutil.virtual_memory().available // cluster.node_size) // 4
             )
-        if (size := min(size, self._most)) > len(self._memory):
+        if (size := min(size, self._most - self._most % _ALIGNMENT)) > len(self._memory):
             self._memory = torch.empty(0, dtype=torch.uint8)
             self._memory = torch.frombuffer(
                 huge_memory(min(size + size // 8, self._most)), dtype=torch.uint8
