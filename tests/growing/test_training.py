@@ -99,6 +99,15 @@ def test_evaluation_admits_nothing(log, tmp_path):
         assert not any(any(its.values()) for its in trainer.step.maps.statistics().values())
 
 
+def test_a_sequence_model_shows_row_0_for_an_unknown_item(log, tmp_path):
+    settings = [it for it in log if not it.startswith("model.")]
+    settings += ["model=sasrec", "data.user=user", "data.item=item", "data.vocabulary=growing"]
+    settings += ["data.time=x", "data.unknown_rate=0.5"]
+    with open_trainer(config_of(settings, tmp_path / "run")) as trainer:
+        rows = trainer.step.growing.admit(trainer.step.loader.batch(0)).ids["item"].values()
+        assert rows[:-1].all() and not rows[-1] and not rows_of(trainer.step, "item", [""])
+
+
 def _scores(source, file, folder):
     predict(source, file, folder / "scores.parquet", device="cpu")
     return pyarrow.parquet.read_table(folder / "scores.parquet")["score"].to_numpy()

@@ -41,6 +41,10 @@ class Candidates:
         catalog = encoder.catalog("item")
         self.count, self.label, self._negatives = len(catalog), label, negatives
         stranger = described(catalog.transforms, "item", pa.array([""]))
+        if (form := stranger.format).keyed:
+            # As a key, the empty id would be admitted, and row 0 would learn nothing.
+            singles = [key for key, bag in zip(form.keys, form.is_bag, strict=True) if not bag]
+            stranger.records["ids"][:, [key == encoder.features.item for key in singles]] = 0
         self.items = Rows.joined([*catalog.chunks(), stranger])
         """By position in the catalog, and then one for an unknown item."""
         counts = np.zeros(self.count)
