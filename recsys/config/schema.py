@@ -159,7 +159,7 @@ class Settings:
 
     def _check_stream(self, data: DataSettings) -> None:
         trainer, schedule = self.trainer, self.schedule
-        problem = "a stream is read once. Leave it out, or set it to 1."
+        problem = "a stream is read once. Set it to 1, or to null."
         require(trainer.epochs in (None, 1), "trainer.epochs", trainer.epochs, problem)
         problem = (
             "nobody knows how long a stream is. Set schedule.decay_steps or trainer.max_steps."

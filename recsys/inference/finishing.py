@@ -3,6 +3,7 @@
 All of it is computed from the export's own files, so an int8 export agrees with itself.
 """
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,7 +53,8 @@ class Finisher:
         self._export = Export(folder, manifest, encoder, weights, "")
         self._model, notes = model_of(self._export, self._class), []
         try:
-            if not self._no_graph:
+            if self._traced is not None or not self._no_graph:  # Only tracing fails for good.
+                self._no_graph = ""
                 (folder / GRAPH).write_bytes(self._graph())
                 manifest = manifest | {"graph": self._facts()}
         except (OSError, MemoryError):
@@ -72,12 +74,14 @@ class Finisher:
         FORMAT.write(folder / MANIFEST, manifest, indent=2)
         return notes
 
-    def graph_with(self, dense: dict[str, Tensor]) -> bytes:
-        """The last export's graph with these dense weights; empty if it has none."""
+    def graph_with(self, dense: dict[str, Tensor]) -> bytes | None:
+        """The last export's with these dense weights: empty if it has none, None if it fails."""
         if self._no_graph:
             return b""
         self._model.load_state_dict(dense)
-        return self._graph()
+        with suppress(UserError):
+            return self._graph()
+        return None
 
     def _graph(self) -> bytes:
         from recsys.inference import tracing  # It takes a second, which only exporting needs.

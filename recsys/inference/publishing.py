@@ -83,15 +83,17 @@ class Publisher:
             4 * len(it) * self._tables.shapes[name][1] for name, it in changed.items()
         )
         if (
-            index is None
-            or len(index.deltas) + 1 >= self.settings.full_every
-            or self._bytes > self._most_bytes
-            or not comm.on_rank_zero(lambda: index.is_all_in(self.folder))
+            index is not None
+            and len(index.deltas) + 1 < self.settings.full_every
+            and self._bytes <= self._most_bytes
+            and comm.on_rank_zero(lambda: index.is_all_in(self.folder))
         ):
+            weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
+            self._index = on_writer(
+                self.folder, self._write_delta, index, step, dense, weights, keys
+            )
+        if self._index is None:
             self._index, self._bytes = self._write_full(step), 0
-            return
-        weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
-        self._index = on_writer(self.folder, self._write_delta, index, step, dense, weights, keys)
 
     def _clear_the_way(self) -> None:
         require_unused(self.folder, replacing=True)
@@ -122,10 +124,12 @@ class Publisher:
         dense: dict[str, torch.Tensor],
         weights: dict[str, Changed],
         keys: dict[str, Changed],
-    ) -> DeltaIndex:
+    ) -> DeltaIndex | None:
+        if (graph := self._finisher.graph_with(dense)) is None:
+            return None
         raw = {
             f"dense.{name}": it.reshape(-1).view(torch.uint8).numpy() for name, it in dense.items()
         }
         keys = {name: changed for name, changed in keys.items() if len(changed.rows)}
-        delta = Delta(raw, self._finisher.graph_with(dense), weights, keys)
+        delta = Delta(raw, graph, weights, keys)
         return index.added(self.folder, step, delta.to_bytes())

@@ -61,9 +61,10 @@ def _fitted(config: Config, settings: DataSettings) -> tuple[dict[str, bytes], d
     with blame("data"):
         origin = Origin.of(settings)
     identity, carried = dict(origin.identity), dict[str, Carried]()
+    identity.pop("data.test_path", None)  # It has no say in training, and a stream outlives it.
     if (run := config.run_dir) and (begun := stored_data(run)):
         encoder, then = begun
-        identity |= parent_now(config, then)
+        identity |= parent_now(config, then) | _side_tables_as_then(identity, then)
         require_same(run, then, identity)
         description = f"Data: a stream of the files in {origin.located.path}"
     else:
@@ -78,3 +79,11 @@ def _fitted(config: Config, settings: DataSettings) -> tuple[dict[str, bytes], d
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
     parts = {"settings": origin.located, "identity": identity, "description": description}
     return files, parts | {"carried": carried, "facts": settings.facts(np.zeros(0, np.int8))}
+
+
+def _side_tables_as_then(now: dict[str, str], then: dict[str, str]) -> dict[str, str]:
+    """The checkpoint holds them, so a run of many days can go on after their files have changed."""
+    stored = {key: then[key] for key in now if key.startswith("data.joins.") and key in then}
+    for key in (key for key in stored if stored[key] != now[key]):
+        comm.warn(f"The files of {key} have changed. The run keeps the rows that it began with.")
+    return stored

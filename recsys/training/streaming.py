@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from recsys.batch import Batch
-from recsys.comm import say
+from recsys.comm import say, warn
 from recsys.data.progress import printable
 from recsys.data.stream.source import RowSource
 from recsys.data.stream.stream import Stream
@@ -19,6 +19,7 @@ from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.tensors import Parts, load_whole
 from recsys.training.metrics.progressive import Progressive
 from recsys.training.objectives.ranking import checked_outputs
+from recsys.training.settings import TrainerSettings
 from recsys.training.step import Phase, TrainingStep
 from recsys.training.stopping import Stopped
 from recsys.training.trainer import Trainer
@@ -53,6 +54,8 @@ class StreamTrainer(Trainer):
         settings = others["settings"]
         self._progressive = Progressive(stream.features.tasks, settings.progressive_rows)
         super().__init__(step=step, more=[StreamState(source, self._progressive)], **others)
+        if settings.min_gain or settings.patience not in (None, TrainerSettings.patience):
+            warn("A stream never stops early, so trainer.patience and min_gain do nothing.")
         self._source, self._said_at = source, time.monotonic()
         self._batches_after = partial(stream.batches, source, settings.batch_size, seed)
 

@@ -233,3 +233,14 @@ def test_what_a_stream_cannot_do_is_refused(setting, settings, tmp_path):
 )
 def test_a_streams_settings_need_a_stream(key, settings, tmp_path):
     assert "needs data.stream=true" in str(stream(settings, tmp_path, "data.stream=false", key)[0])
+
+
+def test_a_run_goes_on_with_its_stored_side_table_and_any_test_file(settings, tmp_path, capsys):
+    side, test = tmp_path / "items.csv", tmp_path / "test.csv"
+    more = [f"data.joins=[{{path:{side},key:item}}]", f"data.test_path={test}", "data.ids=[kind]"]
+    for number, stop in enumerate((3, None)):
+        side.write_text("item,kind\n" + "".join(f"i{i},k{(i + number) % 3}\n" for i in range(9)))
+        test.write_text(HEADER + lines(100, 20 + number))
+        summary, _ = stream(settings, tmp_path / "run", *more, signal_at=stop)
+    assert (summary["progressive"]["rows"], summary["test"]["rows"]) == (120, 21)
+    assert "data.joins.0.path have changed" in capsys.readouterr().err
