@@ -81,7 +81,7 @@ class StreamTrainer(Trainer):
             else:
                 scored, trained = (_on(batch, step.device) for batch in pair)
                 with phase("scoring the batch"), evaluating(step.model):
-                    outputs = checked_outputs(step.model(scored), scored)
+                    outputs = checked_outputs(step.model(scored), scored, scored.labels.shape[1])
                     self._progressive.add(outputs, scored)
                 yield self._progress.step + 1, trained, None
             waiting = pair is None

@@ -190,7 +190,7 @@ def settings_of(case, folder):
         ],
     ]
     if case["vocabulary"] != "fixed":  # So small that steps evict, and some find no room.
-        settings += ["data.vocabulary=growing", "tables.*.capacity=9"]
+        settings += ["data.vocabulary=growing", "tables.*.capacity=9", _LEVEL]
         settings += [f"tables.*.evict={case['vocabulary']}", "tables.item.admit_after=1"]
     if case["reach"] == "all" and issubclass(_RULES[case["optimizer"]], MomentRule):
         settings += ["optimizer.weight_decay=0.1", "optimizer.weight_decay_mode=l2"]

@@ -11,7 +11,7 @@ from recsys.models.layers.products import activated_products
 
 
 def _step(x, norm, dropout, grad):
-    batch = SimpleNamespace(total_rows=len(x), offset=0, key=7)
+    batch = SimpleNamespace(total_rows=len(x), offset=0, key=7, mask=torch.ones(len(x)) > 0)
     x, norm = x.clone().requires_grad_(), deepcopy(norm).to(x.dtype)
     y = activated_products(x, norm, dropout, batch)
     gradients = torch.autograd.grad(y, [x, norm.weight, norm.bias], grad.to(x.dtype))

@@ -18,7 +18,7 @@ from recsys.data.read.files import natural_order
 from recsys.data.settings import DataSettings
 from recsys.data.stream.arrivals import POLL_SECONDS, Arrival, Arrivals, Stamp, key_of
 from recsys.data.stream.batching import skipping
-from recsys.data.stream.parsing import Piece, pieces_of
+from recsys.data.stream.parsing import EncodedChunk, pieces_of
 from recsys.data.stream.source import Segment
 from recsys.errors import UserError
 
@@ -27,7 +27,7 @@ SHARED_BYTES = 2**23
 _AHEAD = 2
 
 
-class _Entry(NamedTuple):
+class _Taken(NamedTuple):
     """What has been trained on of one file."""
 
     stamp: Stamp
@@ -37,18 +37,22 @@ class _Entry(NamedTuple):
     skipped: int = 0
 
 
-class _Reading:
+class _SharedFile:
     """One file. Its piece `k` comes from the rank `readers[k % len(readers)]`."""
 
     def __init__(
-        self, arrival: Arrival, readers: list[int], mine: Iterator[Piece], pool: ThreadPoolExecutor
+        self,
+        arrival: Arrival,
+        readers: list[int],
+        mine: Iterator[EncodedChunk],
+        pool: ThreadPoolExecutor,
     ) -> None:
         self.arrival, self.readers, self._mine, self._pool = arrival, readers, mine, pool
         self._coming: deque[Future[Any]] = deque()
         for _ in range(_AHEAD * (comm.rank() in readers)):
             self._ask()
 
-    def piece(self, number: int) -> Piece:
+    def piece(self, number: int) -> EncodedChunk:
         reader, piece = self.readers[number % len(self.readers)], None
         if reader == comm.rank():
             self._ask()
@@ -73,7 +77,7 @@ def arrivals_of(settings: DataSettings, taken: dict[int, Stamp], latest: str = "
 class FileSource:
     def __init__(self, settings: DataSettings, encoder: Encoder) -> None:
         self._settings, self._encoder = settings, encoder
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _Taken] = {}
         self._name, self._latest, self._finished = "", "", True
         self._planned = 0
         self._warned: set[str] = set()
@@ -81,7 +85,7 @@ class FileSource:
     def segments(self) -> Iterator[Segment | None]:
         arrivals = comm.together(self._arrivals)
         pool = ThreadPoolExecutor(1, thread_name_prefix="recsys-stream")
-        planned: deque[_Reading] = deque()
+        planned: deque[_SharedFile] = deque()
         try:
             if not self._finished:
                 planned.append(
@@ -115,7 +119,7 @@ class FileSource:
         return np.array(rows, np.int64).reshape(-1, 7), values
 
     def seek(self, matrix: np.ndarray, values: dict[str, Any]) -> None:
-        self._entries = {row[0]: _Entry(Stamp(*row[1:4]), *row[4:]) for row in matrix.tolist()}
+        self._entries = {row[0]: _Taken(Stamp(*row[1:4]), *row[4:]) for row in matrix.tolist()}
         self._name, self._finished, self._latest = (
             values[k] for k in ("file", "finished", "latest")
         )
@@ -124,17 +128,17 @@ class FileSource:
         taken = {key: entry.stamp for key, entry in self._entries.items() if comm.rank() == 0}
         return arrivals_of(self._settings, taken, self._latest)
 
-    def _plan(self, arrival: Arrival, pool: ThreadPoolExecutor) -> _Reading:
+    def _plan(self, arrival: Arrival, pool: ThreadPoolExecutor) -> _SharedFile:
         ranks, self._planned = comm.world_size(), self._planned + 1
         count = ranks if arrival.stamp.size > SHARED_BYTES else 1
         readers = [(self._planned + turn) % ranks for turn in range(count)]
         turn = readers.index(comm.rank()) if comm.rank() in readers else 0
         mine = pieces_of(arrival.listing, self._encoder, self._settings, turn, count)
-        return _Reading(arrival, readers, mine, pool)
+        return _SharedFile(arrival, readers, mine, pool)
 
-    def _begin(self, reading: _Reading) -> Segment:
+    def _begin(self, reading: _SharedFile) -> Segment:
         name, _, stamp = reading.arrival
-        entry = self._entries.get(key_of(name), _Entry(stamp))._replace(stamp=stamp)
+        entry = self._entries.get(key_of(name), _Taken(stamp))._replace(stamp=stamp)
         if self._finished:
             entry = entry._replace(before=entry.rows)
         self._entries[key_of(name)], self._name, self._finished = entry, name, False
@@ -143,7 +147,7 @@ class FileSource:
             name, skipping(self._rows_of(reading), entry.before), entry.rows - entry.before
         )
 
-    def _rows_of(self, reading: _Reading) -> Iterator[Rows]:
+    def _rows_of(self, reading: _SharedFile) -> Iterator[Rows]:
         skipped, example, key = 0, "", key_of(reading.arrival.name)
         for number in itertools.count():
             piece = reading.piece(number)

@@ -14,7 +14,7 @@ from recsys.data.read.source import EmptyFileError
 from recsys.data.settings import DataSettings
 
 
-class Piece(NamedTuple):
+class EncodedChunk(NamedTuple):
     rows: Rows | None
     """None after the file's last chunk."""
     malformed: Malformed
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 def pieces_of(
     file: Listing, encoder: Encoder, settings: DataSettings, turn: int, turns: int
-) -> Iterator[Piece]:
+) -> Iterator[EncodedChunk]:
     """Every `turns`-th chunk from `turn` on, and then the end."""
     fitted, known = encoder.transforms, list(encoder.log_columns)
     try:
@@ -32,7 +32,7 @@ def pieces_of(
             file, Parser(fitted.schema, fitted.schema.fields(True), fitted.sides).columns
         )
     except EmptyFileError:
-        yield Piece(None, Malformed(), {})
+        yield EncodedChunk(None, Malformed(), {})
         return
     if source.is_sparse:
         source.sparse_columns.update(known)
@@ -47,7 +47,7 @@ def pieces_of(
             parsed, _ = parser.parse(
                 replace(chunk, notation=notation), bad := malformed_rows(settings)
             )
-            yield Piece(fitted.encode(parsed)[0], bad, {})
+            yield EncodedChunk(fitted.encode(parsed)[0], bad, {})
     warnings = {text.replace(str(source.path), ""): text for text in source.warnings}
     known += [*parser.columns, *settings.ignore, *source.index_columns]
     for name in source.names if settings.infer else ():
@@ -60,4 +60,4 @@ def pieces_of(
         warnings[weight] = (
             f"{source.path} has no column {weight!r}, so each of its rows counts once."
         )
-    yield Piece(None, unreadable, warnings)
+    yield EncodedChunk(None, unreadable, warnings)

@@ -62,8 +62,8 @@ class Ranking:
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         found = module(batch)
         is_pair = isinstance(found, tuple) and len(found) == 2
-        outputs = checked_outputs(found[0] if is_pair else found, batch)
-        added = checked_outputs(found[1], batch) if is_pair else None
+        outputs = checked_outputs(found[0] if is_pair else found, batch, len(self.tasks))
+        added = checked_outputs(found[1], batch, len(self.tasks)) if is_pair else None
         terms = []
         for place, (task, output) in enumerate(zip(self.tasks, outputs.T, strict=True)):
             label, weights, factor = batch.labels[:, place], batch.weights, task.weight
@@ -99,7 +99,7 @@ class Ranking:
                 own.start(device)
             for batch in batches:
                 batch = batch.to(device)
-                outputs = checked_outputs(module(batch), batch)
+                outputs = checked_outputs(module(batch), batch, len(self.tasks))
                 for place, meter in enumerate(meters):
                     meter.update(outputs[:, place], batch, place)
                 for own in self._own:
@@ -137,8 +137,8 @@ class Ranking:
         return found
 
 
-def checked_outputs(outputs: Tensor, batch: Batch) -> Tensor:
-    wanted = list(batch.labels.shape)
+def checked_outputs(outputs: Tensor, batch: Batch, tasks: int) -> Tensor:
+    wanted = [len(batch.mask), tasks]
     found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
     if found != wanted:
         raise UserError(
