@@ -12,7 +12,7 @@ QUICK := config data embedding optim runs sharding released/test_plain.py \
 	training/test_trainer.py life_cycle/test_own.py
 NOT_QUICK := leaks preparation remembering requests
 
-.PHONY: help install demo test test-quick test-cuda gpu-check lint lint-docker test-wheel test-serving \
+.PHONY: help install demo test test-quick test-cuda test-services gpu-check lint lint-docker test-wheel test-serving \
 	bench soak notebook reference
 
 help: ## List these targets
@@ -34,15 +34,18 @@ demo: install ## Train on 2 ranks, with no download
 		device=$$([ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge 2 ] && echo auto || echo cpu)
 
 test: lint ## Lint, types and tests
-	$(PYTEST) -m "not simulated"
+	$(PYTEST) -m "not simulated and not services"
 
 # The parts alone, the loop, a few whole lives, and what users have stored.
 test-quick: install ## The tests that answer within two minutes
-	$(PYTEST) -m "not simulated" --exitfirst $(addprefix tests/,$(QUICK)) \
+	$(PYTEST) -m "not simulated and not services" --exitfirst $(addprefix tests/,$(QUICK)) \
 		$(NOT_QUICK:%=--ignore=tests/data/test_%.py)
 
 test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Triton's interpreter
 	$(PYTEST) -m simulated
+
+test-services: install ## The tests with real servers and clusters on loopback
+	$(PYTEST) -m services
 
 # It installs nothing, since a GPU machine often has a torch of its own.
 gpu-check: ## On a GPU: the CUDA tests and the kernel benchmark, with a report in gpu-check.md
