@@ -6,7 +6,7 @@ Most names load on first use, so that serving, which only encodes, imports none 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recsys.data.settings import DataSettings, Feature, Join, Label
+from recsys.data.settings import DataSettings, Feature, Join, Label, PrepareSettings
 
 if TYPE_CHECKING:
     from recsys.data.load.dataset import Dataset
@@ -22,6 +22,7 @@ __all__ = [
     "Join",
     "Label",
     "MovieLens",
+    "PrepareSettings",
     "PublicSet",
     "Synthetic",
     "prepare",

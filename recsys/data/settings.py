@@ -393,6 +393,24 @@ class Reading:
     format: str | None = None
 
 
+@dataclass(frozen=True)
+class PrepareSettings:
+    """Where the pieces of a large log are prepared. The result is the same everywhere."""
+
+    engine: Literal["local", "ray"] = "local"
+    """Processes of this machine, or the tasks of a Ray cluster that is running."""
+    workers: int | None = None
+    """How many pieces are worked on at once; null is one for each core."""
+    address: str | None = None
+    """The Ray cluster's `HOST:PORT`; null is `$RAY_ADDRESS`, or else the one on this machine."""
+
+    def __post_init__(self) -> None:
+        require_one_of("engine", self.engine, ("local", "ray"))
+        _require_counts(self, "workers")
+        usable = self.address is None or self.engine == "ray"
+        require(usable, "address", self.address, "needs prepare.engine=ray")
+
+
 def changed_fields(settings: Feature | Label | Join) -> dict[str, Any]:
     """The fields that differ from their defaults."""
     values = ((key, getattr(settings, key.name)) for key in fields(settings))

@@ -140,6 +140,10 @@ class Malformed:
         self.example = self.example or message()
         self.count += rows
 
+    def add(self, count: int, example: str) -> None:
+        """Another tally."""
+        self.count, self.example = self.count + count, self.example or example
+
 
 def shorten(value: object, most: int = 60) -> str:
     text = repr(value)

@@ -41,6 +41,11 @@ class IdIndex:
         if stored:
             self._slots = stored.files.array(stored.path)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With the hash table, which the processes that load the pickle can then share."""
+        slots = {"_slots": self._slots} if len(self.ids) > _FEW_IDS else {}
+        return {"ids": self.ids, "_homes": self._homes, "_files": MappedFiles(), **slots}
+
     def save(self, file: Path) -> None:
         np.save(file, self._slots)
 
@@ -93,8 +98,10 @@ class IdIndex:
     @cached_property
     def _slots(self) -> np.ndarray:
         homes = self._home_of(self.ids)
-        order, count = np.argsort(homes, kind="stable"), np.arange(len(homes))
-        places = np.maximum.accumulate(homes[order] - count) + count
+        count = np.arange(len(homes))
+        # Several times as fast as a stable `argsort`.
+        pairs = np.sort(homes << 31 | count)
+        order, places = pairs & (2**31 - 1), np.maximum.accumulate((pairs >> 31) - count) + count
         slots = np.full(places.max(initial=self._homes) + 2, -1, np.int32)
         slots[places] = order
         return slots

@@ -1,5 +1,6 @@
 """From raw chunks to typed fields, with side tables joined."""
 
+import copy
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -101,6 +102,17 @@ class Parser:
         self.columns = list(dict.fromkeys(field.column for field in self._fields))
         needed = ["time", "weight", *(() if schema.labels else ("user", "item"))]
         self._roles = {schema.role(role): role for role in needed if role in schema.roles}
+
+    def without_sides(self) -> "Parser":
+        """Its rows are as these once `join_sides` has filled them in."""
+        alone = copy.copy(self)
+        alone._sides = ()
+        return alone
+
+    def interpretation(self) -> str:
+        """All that the rows' own fields depend on beside the chunk."""
+        marks = [(it in self._given, it in self._may_be_empty) for it in self._fields]
+        return repr([self._fields, marks, self._roles, self._weighted, self._every_label])
 
     def parse(self, chunk: Chunk, malformed: Malformed) -> tuple[Parsed, Chunk]:
         """The chunk's fields, and the chunk without the rows that were skipped."""

@@ -1,8 +1,8 @@
 """Fitting and applying the transforms of numbers."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,11 +25,16 @@ class Moments:
 
     def add(self, values: np.ndarray) -> None:
         if len(values):
-            mean, total = float(values.mean()), self.count + len(values)
-            gap = mean - self.mean
-            self.squares += float(np.square(values - mean).sum())
-            self.squares += gap**2 * self.count * len(values) / total
-            self.mean += gap * (len(values) / total)
+            mean = float(values.mean())
+            self.extend(len(values), mean, float(np.square(values - mean).sum()))
+
+    def extend(self, count: int, mean: float, squares: float) -> None:
+        """By the moments of more values."""
+        if count:
+            gap, total = mean - self.mean, self.count + count
+            self.squares += squares
+            self.squares += gap**2 * self.count * count / total
+            self.mean += gap * (count / total)
             self.count = total
 
     @property
@@ -106,6 +111,19 @@ class VectorSummary:
                 self._squares += float((gaps * (gaps - shift)).sum())
                 self._mean += shift
 
+    def to_json(self) -> list[Any]:
+        return [self._rows, self._count, self._mean.tolist(), self._squares]
+
+    def extend(self, later: list[Any]) -> None:
+        """By what `to_json` gave for more rows."""
+        rows, count, mean, squares = later
+        self._rows += rows
+        if count:
+            gap, total = np.array(mean) - self._mean, self._count + count
+            self._squares += squares + float(np.square(gap).sum()) * self._count * count / total
+            self._mean += gap * (count / total)
+            self._count = total
+
     def scaler(self, transform: str) -> VectorScaler:
         std = (max(self._squares, 0) / max(self._count, 1)) ** 0.5
         std = std if std > max(1e-6 * np.abs(self._mean).max(), 1e-30) else 1.0
@@ -114,24 +132,37 @@ class VectorSummary:
 
 
 class NumberSummary:
-    """A column's exact moments, and every `stride`-th value for its shape."""
+    """A column's exact moments, and a sample of its values for its shape."""
 
-    def __init__(self, stride: int) -> None:
-        self._stride = stride
+    def __init__(self) -> None:
         self._plain, self._logged = Moments(), Moments()
-        self._sample = [np.zeros(0)]
+        self.sample = [np.zeros(0)]
         self._rows = 0
+
+    @property
+    def count(self) -> int:
+        """Of the values that aren't missing."""
+        return self._plain.count
 
     def add(self, values: np.ndarray) -> None:
         self._rows += len(values)
-        values = values[~np.isnan(values)]
-        self._sample.append(values[-self._plain.count % self._stride :: self._stride].copy())
+        values = values.compress(~np.isnan(values))
         self._plain.add(values)
         self._logged.add(signed_log(values))
 
+    def to_json(self) -> list[Any]:
+        """All but the `sample`."""
+        return [self._rows, astuple(self._plain), astuple(self._logged)]
+
+    def extend(self, later: list[Any]) -> None:
+        """By what `to_json` gave for more rows."""
+        self._rows += later[0]
+        self._plain.extend(*later[1])
+        self._logged.extend(*later[2])
+
     def scaler(self, transform: str) -> Scaler:
         if transform == "auto":
-            sample = np.concatenate(self._sample)
+            sample = np.concatenate(self.sample)
             skew = _skew(sample)
             transform = (
                 "log" if skew > 2 and _skew(signed_log(sample)) < 0.95 * skew else "standard"
@@ -141,7 +172,7 @@ class NumberSummary:
 
     def edges(self, buckets: int) -> list[float]:
         """The lowest value of each bucket but the first."""
-        values, counts = np.unique(np.concatenate(self._sample), return_counts=True)
+        values, counts = np.unique(np.concatenate(self.sample), return_counts=True)
         if len(values) <= buckets:
             return values[1:].tolist()
         # A very common value, such as zero, would use up many quantiles; count it as one bucket.

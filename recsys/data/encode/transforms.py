@@ -153,6 +153,14 @@ class Transforms:
             keyed=bool(self.schema.growing) and not self.grown,
         )
 
+    def build_lookups(self) -> None:
+        """Now, so that the processes that get a pickle of this needn't each build them."""
+        histories = self.schema.built_histories.values()
+        if histories:
+            _ = self._item_rows
+        if self.events and any(spec.positives_only for spec in histories):
+            _ = self.events.positives
+
     def encode(self, parsed: Parsed, only: str | None = None) -> tuple[Rows, dict[str, int]]:
         """The rows, and each feature's count of ids outside its vocabulary.
 

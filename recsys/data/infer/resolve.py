@@ -1,6 +1,6 @@
 """From settings and a look at the files to a schema."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -29,6 +29,9 @@ from recsys.data.schema import REVISION, Aspect, Decision, Schema, fields_of, is
 from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature, Label
 from recsys.errors import UserError, require
 
+SurveyLog = Callable[[list[str]], Survey]
+"""Looks at these columns in all of the log's rows."""
+
 
 @dataclass(frozen=True)
 class Resolved:
@@ -39,7 +42,11 @@ class Resolved:
 
 
 def resolve(
-    sources: Sources, report: Report, earlier: Schema | None = None, look_at_all: bool = False
+    sources: Sources,
+    report: Report,
+    earlier: Schema | None = None,
+    look_at_all: bool = False,
+    survey_log: SurveyLog | None = None,
 ) -> Resolved:
     """Columns that an `earlier` schema knows are read and named as they were then.
 
@@ -66,7 +73,8 @@ def resolve(
     # The first rows of a log in time order don't show how its times are written.
     timed = "time" in roles or any(field.kind == "time" for field in fields)
     whole = look_at_all or (earlier is None and (bool(unsettled) or timed))
-    surveys, sides = _surveys(sources, set(sources.names) if look_at_all else wanted, whole, report)
+    wanted = set(sources.names) if look_at_all else wanted
+    surveys, sides = _surveys(sources, wanted, whole, report, survey_log)
     if earlier is None:
         outcomes = _outcomes(sources, labels, surveys, sides)
         inferred = _infer(sources, unsettled, surveys, roles, outcomes)
@@ -124,14 +132,17 @@ def _spell(sources: Sources, revision: int, notation: Mapping[str, Mapping[Aspec
 
 
 def _surveys(
-    sources: Sources, wanted: set[str], whole: bool, report: Report
+    sources: Sources, wanted: set[str], whole: bool, report: Report, survey_log: SurveyLog | None
 ) -> tuple[dict[str, Survey], list[Survey | None]]:
     """By column, and by side table. Joins' keys are looked at too."""
     advance = partial(report, "looking at the columns")
     surveys: dict[str, Survey] = {}
     keys = {side.key for side in sources.sides if wanted.intersection(side.columns)}
     if columns := [name for name in sources.log.names if name in wanted or name in keys]:
-        found = survey(sources.log, columns, sources.malformed(), whole, advance)
+        if whole and survey_log:
+            found = survey_log(columns)
+        else:
+            found = survey(sources.log, columns, sources.malformed(), whole, advance)
         surveys |= dict.fromkeys(columns, found)
     sides: list[Survey | None] = []
     for side in sources.sides:

@@ -1,14 +1,16 @@
 """One pass over a source: an even sample of its rows as text, and what a sample can't show."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from itertools import islice
+from typing import Any, Literal, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import BadCells, Bare, Malformed, Notation
+from recsys.data.cells.chunk import BadCells, Bare, Chunk, Malformed, Notation
 from recsys.data.cells.values import flags, is_list, is_number, list_lengths, offsets_of, text
 from recsys.data.prefetch import ahead
 from recsys.data.read.source import Source
@@ -43,11 +45,13 @@ class Survey:
     """The first few sampled cells that aren't missing, however long."""
 
 
-class _Sample:
+class RowsDrawn:
     """The rows with the lowest random draws, as many as fit."""
 
-    def __init__(self) -> None:
-        self._threshold = 2**64 - 1
+    def __init__(self, rows_before: int = 0) -> None:
+        """So many rows are drawn from elsewhere, and are sure to fill the sample below a bound."""
+        plenty = _SAMPLE_ROWS + 12 * math.isqrt(_SAMPLE_ROWS) + 50
+        self._threshold = min(2**64 * plenty // max(rows_before, 1), 2**64 - 1)
         self._tables: list[pa.Table] = []
         self._positions: list[np.ndarray] = []
         self._rows = self._bytes = 0
@@ -62,6 +66,9 @@ class _Sample:
         self._bytes += table.nbytes + _BYTES_BESIDE_A_CELL * len(table) * table.num_columns
         if self._rows > _SAMPLE_ROWS / 2 or self._bytes > _SAMPLE_BYTES / 2:
             self.thinned()
+
+    def __bool__(self) -> bool:
+        return bool(self._tables)
 
     def thinned(self) -> tuple[pa.Table, np.ndarray]:
         table, positions = pa.concat_tables(self._tables), np.concatenate(self._positions)
@@ -87,57 +94,90 @@ def survey(
     advance: Callable[[float], None] = lambda share: None,
 ) -> Survey:
     """Without `whole`, only the first chunk is read."""
-    values: dict[str, set[str | None]] = {name: set() for name in columns}
-    stored: dict[str, Stored] = {}
-    uncut: dict[str, list[str]] = {name: [] for name in columns}
-    sample = _Sample()
-    bare: dict[str, Bare] = {}
-    rows, hint = 0, None
-    # Cells are only kept as text here, so any small files may share a chunk.
-    chunks = source.chunks(
-        columns, malformed, advance, trial=(lambda chunk: None) if whole else None
-    )
-    for chunk in ahead(chunks) if whole else chunks:
-        hint = hint or chunk.notation.decimal_hint
-        for name, seen in values.items():
-            kind = _stored_as(chunk.table[name].type)
-            if kind and (kind == "list" or name not in stored):
-                stored[name] = kind
-            if kind == "number" or chunk.notation.bare.get(name) == "fractions":
-                bare[name] = "fractions"
-            if len(seen) < 2:
-                seen.update(pc.unique(_as_text(chunk.column(name), chunk.notation))[:2].to_pylist())
-        here = np.arange(rows, rows + len(chunk))
-        rows += len(chunk)
-        if (wanted := sample.wants(here)).any():
-            chosen = chunk if wanted.all() else chunk.without(~wanted)
-            texts = []
-            for name in columns:
-                cells = _as_text(chosen.column(name), chunk.notation)
-                if len(uncut[name]) < _UNCUT_CELLS:
-                    uncut[name] += cells.drop_null()[:_UNCUT_CELLS].to_pylist()
-                texts.append(_clipped(cells))
-            sample.add(pa.table(texts, names=columns), here[wanted])
-        if rows and not whole:
-            break
-    if not rows:
-        skipped = f" that can be read. {malformed.example}" if malformed.count else "."
-        raise UserError(f"{source.path} holds no rows{skipped}")
-    for name in source.declared_as_text():
-        stored.setdefault(name, "text")
-    for name in source.first.categories:
-        stored[name] = "category"
-    table, positions = sample.thinned()
-    return Survey(
-        rows,
-        {name: table[name].chunk(0) for name in columns},
-        positions,
-        {name for name, seen in values.items() if len(seen) < 2},
-        stored,
-        Notation(source.reading, hint, elsewhere=source.spellings, bare=bare),
-        {name for name in columns if source.is_sparse and table[name].null_count},
-        {name: pa.array(cells, pa.string()) for name, cells in uncut.items()},
-    )
+    seen = Seen(columns)
+    chunks = source.chunks(columns, malformed, advance, trial=any_files if whole else None)
+    seen.add(ahead(chunks) if whole else islice(filter(len, chunks), 1))
+    return seen.survey(source, malformed)
+
+
+def any_files(chunk: Chunk) -> None:
+    """Cells are only kept as text here, so any small files may share a chunk."""
+
+
+class Seen:
+    """What a run of rows has shown. Those of separate runs add up."""
+
+    def __init__(self, columns: list[str], rows_before: int = 0) -> None:
+        self._columns, self._rows_before = columns, rows_before
+        self.rows, self.sample = 0, RowsDrawn(rows_before)
+        self._values: dict[str, set[str | None]] = {name: set() for name in columns}
+        self._stored: dict[str, Stored] = {}
+        self._uncut: dict[str, list[str]] = {name: [] for name in columns}
+        self._bare: dict[str, Bare] = {}
+        self._hint: str | None = None
+
+    def add(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self._hint = self._hint or chunk.notation.decimal_hint
+            for name, values in self._values.items():
+                self._note(name, kind := _stored_as(chunk.table[name].type))
+                if kind == "number" or chunk.notation.bare.get(name) == "fractions":
+                    self._bare[name] = "fractions"
+                # A few cells nearly always settle it.
+                for some in (chunk.slice(0, 100), chunk):
+                    if len(values) < 2:
+                        cells = _as_text(some.column(name), chunk.notation)
+                        values.update(pc.unique(cells)[:2].to_pylist())
+            here = self._rows_before + self.rows + np.arange(len(chunk))
+            self.rows += len(chunk)
+            if (wanted := self.sample.wants(here)).any():
+                chosen = chunk if wanted.all() else chunk.without(~wanted)
+                texts = []
+                for name, uncut in self._uncut.items():
+                    cells = _as_text(chosen.column(name), chunk.notation)
+                    if len(uncut) < _UNCUT_CELLS:
+                        uncut += cells.drop_null()[:_UNCUT_CELLS].to_pylist()
+                    texts.append(_clipped(cells))
+                self.sample.add(pa.table(texts, names=self._columns), here[wanted])
+
+    def _note(self, name: str, kind: Stored | None) -> None:
+        if kind and (kind == "list" or name not in self._stored):
+            self._stored[name] = kind
+
+    def to_json(self) -> list[Any]:
+        """All but the `sample`."""
+        values = {name: sorted(its, key=repr) for name, its in self._values.items()}
+        return [self.rows, values, self._stored, self._uncut, self._bare, self._hint]
+
+    def extend(self, later: list[Any]) -> None:
+        """By what `to_json` gave for the rows that follow."""
+        rows, values, stored, uncut, bare, hint = later
+        self.rows, self._hint = self.rows + rows, self._hint or hint
+        self._bare |= bare
+        for name in self._columns:
+            self._note(name, stored.get(name))
+            if len(self._values[name]) < 2:
+                self._values[name].update(values[name])
+            if len(self._uncut[name]) < _UNCUT_CELLS:
+                self._uncut[name] += uncut[name]
+
+    def survey(self, source: Source, malformed: Malformed) -> Survey:
+        if not self.rows:
+            skipped = f" that can be read. {malformed.example}" if malformed.count else "."
+            raise UserError(f"{source.path} holds no rows{skipped}")
+        stored = dict.fromkeys(source.declared_as_text(), "text") | self._stored
+        stored |= dict.fromkeys(source.first.categories, "category")
+        table, positions = self.sample.thinned()
+        return Survey(
+            self.rows,
+            {name: table[name].chunk(0) for name in self._columns},
+            positions,
+            {name for name, values in self._values.items() if len(values) < 2},
+            cast(dict[str, Stored], stored),
+            Notation(source.reading, self._hint, elsewhere=source.spellings, bare=self._bare),
+            {name for name in self._columns if source.is_sparse and table[name].null_count},
+            {name: pa.array(cells, pa.string()) for name, cells in self._uncut.items()},
+        )
 
 
 def _stored_as(kind: pa.DataType) -> Stored | None:

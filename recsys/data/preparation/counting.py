@@ -1,115 +1,195 @@
-"""Counting ids in bounded memory, and choosing a table's vocabulary from the counts."""
+"""Adding up counts of ids in bounded memory, and choosing a table's vocabulary from them.
 
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+Each table's ids are dealt by their hashes into shares. One job adds up a share over all pieces, and
+another then puts a table's wanted ids in order.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.values import flags
 from recsys.data.encode.vocabulary import Carried, Vocabulary
-from recsys.data.engine import SpilledTable
+from recsys.data.engine import quick_hash
+from recsys.data.preparation.pieces.files import Facts, PieceWriter, reading_piece
+from recsys.data.preparation.pieces.workshop import Workshop
 from recsys.data.preparation.scratch import table_on_disk
 
+SHARE_IDS = 2**20
+_MOST_SHARES = 256
 _PINNED = -1
-_SIGHTING = pa.schema(
-    {
-        "place": pa.int32(),
-        "id": pa.string(),
-        "own": pa.int64(),
-        "added": pa.int64(),
-        "idle": pa.int32(),
-        "old_row": pa.int32(),
-    }
-)
-_COUNTED = pa.schema(
-    {
-        "id": pa.large_string(),
-        "count": pa.int64(),
-        "idle": pa.int32(),
-        "own": pa.int64(),
-        "old_row": pa.int32(),
-    }
-)
-_SQL = """
-    SELECT *, old_row > 0 OR pinned OR fewest = 0 OR (own > 0 AND "count" >= fewest) AS wanted
-    FROM (
-        SELECT place, id, greatest(sum(own), sum(added))::BIGINT AS "count",
-            greatest(min(idle), 0) AS idle, sum(own)::BIGINT AS own, max(old_row) AS old_row,
-            min(idle) = $2 AS pinned, ($1::BIGINT[])[place + 1] AS fewest
-        FROM spilled GROUP BY place, id
-    ) WHERE idle < $3 ORDER BY place, wanted, "count" DESC, id
-"""
+UNWANTED = pa.schema({"id": pa.large_string(), "count": pa.int64(), "idle": pa.int32()})
+_COUNTED = pa.schema([*UNWANTED, ("own", pa.int64()), ("old_row", pa.int32())])
 
 
-class IdCounter:
-    """For many tables at once. The columns that it gives are those of `Vocabulary.table`."""
+class CountedTable(NamedTuple):
+    min_count: int
+    most_ids: int
+    """About how many sightings there will be."""
 
-    def __init__(self, scratch: Path, min_counts: Mapping[str, int]) -> None:
-        self._scratch, self._min_counts = scratch, dict(min_counts)
-        self._places = {name: place for place, name in enumerate(min_counts)}
-        self._spilled = SpilledTable(scratch / "counts.parquet", _SIGHTING)
-        self._waiting: list[list[pa.Array | np.ndarray]] = []
-        self._waiting_rows = 0
+    @property
+    def shares(self) -> int:
+        return min(self.most_ids // SHARE_IDS + 1, _MOST_SHARES)
 
-    def add(
-        self,
-        table: str,
-        ids: pa.Array,
-        own: np.ndarray | int = 0,
-        added: np.ndarray | int = 0,
-        idle: np.ndarray | int = 0,
-        old_row: np.ndarray | int = 0,
-    ) -> None:
-        """`own` counts this run's training rows, and `added` those that no other call has."""
-        numbers = (np.broadcast_to(it, len(ids)) for it in (own, added, idle, old_row))
-        place = np.full(len(ids), self._places[table])
-        self._waiting.append([place, ids.cast(pa.string()), *numbers])
-        self._waiting_rows += len(ids)
-        if self._waiting_rows > 2**18:
-            self._flush()
+
+class Sightings:
+    """Writes the ids that one job has seen."""
+
+    def __init__(self, tables: Mapping[str, CountedTable], writer: PieceWriter) -> None:
+        self._tables, self._writer = tables, writer
+        self._waiting: dict[tuple[str, pa.Schema], list[pa.Table]] = defaultdict(list)
+        self._waiting_ids = 0
+
+    def add(self, table: str, ids: pa.Array, **numbers: np.ndarray) -> None:
+        """`own` counts this run's training rows, and `added` those that no other call has.
+
+        They are 0 unless given, and so are `idle` and `old_row`.
+        """
+        for start in range(0, len(ids), SHARE_IDS):
+            some = pa.table({"id": ids, **numbers}).slice(start, SHARE_IDS)
+            self._waiting[table, some.schema].append(some)
+            self._waiting_ids += len(some)
+            if self._waiting_ids > 4 * SHARE_IDS:
+                self.flush()
 
     def pin(self, table: str, ids: pa.Array) -> None:
         """These are wanted however few they are."""
-        self.add(table, ids, idle=_PINNED)
+        self.add(table, ids, idle=np.full(len(ids), _PINNED, np.int32))
 
     def remember(self, table: str, counted: pa.Table, has_rows: bool = False) -> None:
         """An earlier run's counts. Ids that have rows in its table stay wanted."""
         start = 1
-        for batch in counted.to_batches(2**18):
+        for batch in counted.to_batches(SHARE_IDS):
             count, idle = (batch[name].to_numpy() for name in ("count", "idle"))
-            rows = np.arange(start, start + len(batch)) * has_rows
+            rows = np.arange(start, start + len(batch), dtype=np.int32) * has_rows
             self.add(table, batch["id"], added=count, idle=idle + 1, old_row=rows)
             start += len(batch)
 
-    def _flush(self) -> None:
-        if self._waiting:
-            self._spilled.append(*map(pa.chunked_array, zip(*self._waiting, strict=True)))
-        self._waiting, self._waiting_rows = [], 0
+    def flush(self) -> None:
+        for (table, _), tables in self._waiting.items():
+            seen, shares = pa.concat_tables(tables).combine_chunks(), self._tables[table].shares
+            bounds = [0, len(seen)]
+            if shares > 1:
+                hashes = quick_hash(seen["id"].chunk(0)) >> np.uint64(32)
+                dealt = (hashes * np.uint64(shares) >> np.uint64(32)).astype(np.uint8)
+                seen = seen.take(np.argsort(dealt, kind="stable"))
+                bounds = [0, *np.bincount(dealt, minlength=shares).cumsum()]
+            for share, (start, stop) in enumerate(pairwise(bounds)):
+                self._writer.add(f"{table}/{share}", seen.slice(start, stop - start))
+        self._waiting.clear()
+        self._waiting_ids = 0
 
-    def counted(self, drop_after: int | None) -> dict[str, tuple[pa.Table, pa.Table]]:
-        """By table, the ids that it wants and the others: commonest first, then by spelling."""
-        self._flush()
-        found = {}
-        runs = self._runs(drop_after or 2**31)
-        for key, group in groupby(runs, key=lambda run: run[0]):
-            found[key] = table_on_disk((table for _, table in group), _COUNTED, self._scratch)
-        none = _COUNTED.empty_table()
-        return {
-            name: (found.get(2 * place + 1, none), found.get(2 * place, none))
-            for name, place in self._places.items()
-        }
 
-    def _runs(self, drop_after: int) -> Iterator[tuple[int, pa.Table]]:
-        """Under twice the table's place, plus 1 where the ids are wanted."""
-        for batch in self._spilled.query(_SQL, [*self._min_counts.values()], _PINNED, drop_after):
-            keys = 2 * batch["place"].to_numpy() + flags(batch["wanted"])
-            table = pa.table(batch).select(_COUNTED.names).cast(_COUNTED)
-            runs = np.unique(keys, return_index=True, return_counts=True)
-            for key, start, length in zip(*runs, strict=True):
-                yield int(key), table.slice(start, length)
+def counted(
+    tables: Mapping[str, CountedTable],
+    sightings: list[Path],
+    drop_after: int | None,
+    workshop: Workshop,
+) -> Iterator[tuple[str, pa.Table, Iterator[pa.Table]]]:
+    """For each table, the ids that it wants, and the others as `UNWANTED`.
+
+    The wanted have the columns of `Vocabulary.table`: commonest first, then by spelling.
+    """
+    groups = list(_grouped(tables))
+    key = [file.name for file in sightings]
+    jobs = [(group, share) for group in groups for share in range(tables[group[0]].shares)]
+    files = {job: workshop.shelf.place("sums", key, job) for job in jobs}
+    work = partial(_add_up, dict(tables), sightings, drop_after or 2**31)
+    list(workshop.make("adding up the counts", work, jobs, list(files.values())))
+
+    sums = [[files[group, share] for share in range(tables[group[0]].shares)] for group in groups]
+    ranked = [workshop.shelf.place("ranks", key, group) for group in groups]
+    done = workshop.make("ordering the ids", _rank, zip(groups, sums, strict=True), ranked)
+    for group, own, file, _ in zip(groups, sums, ranked, done, strict=True):
+        with reading_piece(file) as piece:
+            for table in group:
+                yield table, next(piece.tables(table)), _read(own, f"{table}/others")
+
+
+def _grouped(tables: Mapping[str, CountedTable]) -> Iterator[tuple[str, ...]]:
+    """Small tables share a job."""
+    group: list[str] = []
+    total = 0
+    for name, table in tables.items():
+        if group and total + table.most_ids >= SHARE_IDS:
+            yield tuple(group)
+            group, total = [], 0
+        group.append(name)
+        total += table.most_ids
+    if group:
+        yield tuple(group)
+
+
+def _read(files: Iterable[Path], section: str) -> Iterator[pa.Table]:
+    for file in files:
+        with reading_piece(file) as piece:
+            yield from piece.tables(section)
+
+
+def _add_up(
+    tables: dict[str, CountedTable],
+    sightings: list[Path],
+    drop_after: int,
+    job: tuple[tuple[str, ...], int],
+    writer: PieceWriter,
+) -> Facts:
+    group, share = job
+    seen = {table: [pa.table({"id": pa.array([], pa.large_string())})] for table in group}
+    sizes = dict.fromkeys(group, 0)
+    for file in sightings:
+        with reading_piece(file) as piece:
+            for table in group:
+                for more in piece.tables(f"{table}/{share}"):
+                    seen[table].append(more)
+                    sizes[table] += len(more)
+                    if sizes[table] > max(2 * SHARE_IDS, len(seen[table][0])):
+                        seen[table], sizes[table] = [pa.table(_sums(seen[table]))], 0
+    for table in group:
+        found, fewest = _sums(seen.pop(table)), tables[table].min_count
+        own, idle = found["own"], found["idle"]
+        found |= {"count": (count := np.maximum(own, found["added"])), "idle": np.maximum(idle, 0)}
+        wanted = (found["old_row"] > 0) | (idle == _PINNED) | (fewest == 0)
+        wanted |= (own > 0) & (count >= fewest)
+        all_ids, kept = pa.table({name: found[name] for name in _COUNTED.names}), idle < drop_after
+        writer.add(f"{table}/wanted", all_ids.filter(kept & wanted))
+        writer.add(f"{table}/others", all_ids.select(UNWANTED.names).filter(kept & ~wanted))
+    return {}
+
+
+def _sums(seen: list[pa.Table]) -> dict[str, pa.Array | np.ndarray]:
+    """Columns with one row for each id, in the order in which they were first seen."""
+    ids = (chunk.cast(pa.large_string()) for it in seen for chunk in it["id"].chunks)
+    coded = pa.concat_arrays([*chain(ids, [pa.array([], pa.large_string())])]).dictionary_encode()
+    size, places, start = len(coded.dictionary), coded.indices.to_numpy(), 0
+    found = {name: np.zeros(size, np.int64) for name in ("own", "added")}
+    found |= {"old_row": np.zeros(size, np.int32), "idle": np.full(size, 2**31 - 1, np.int32)}
+    ways = {"own": np.add, "added": np.add, "old_row": np.maximum, "idle": np.minimum}
+    for some in seen:
+        here = places[start : (start := start + len(some))].astype(np.intp)
+        for name in some.column_names[1:]:
+            ways[name].at(found[name], here, some[name].to_numpy().astype(found[name].dtype))
+        if "idle" not in some.column_names:
+            np.minimum.at(found["idle"], here, np.int32(0))
+    return {"id": coded.dictionary, **found}
+
+
+def _rank(job: tuple[tuple[str, ...], list[Path]], writer: PieceWriter) -> Facts:
+    group, sums = job
+    wanted: dict[str, list[pa.Table]] = defaultdict(list)
+    for file in sums:
+        with reading_piece(file) as piece:
+            for table in group:
+                wanted[table] += piece.tables(f"{table}/wanted")
+    for table in group:
+        whole = pa.concat_tables(wanted.pop(table)).combine_chunks()
+        writer.add(table, whole.sort_by([("count", "descending"), ("id", "ascending")]))
+    return {}
 
 
 def choose_rows(wanted: pa.Table, max_ids: int | None) -> np.ndarray:

@@ -15,16 +15,18 @@ class DistinctIds:
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self._smallest = {table: np.zeros(0, np.uint64) for table in schema.growing}
+        self.smallest = {table: np.zeros(0, np.uint64) for table in schema.growing}
 
     def add(self, parsed: Parsed) -> None:
         for name, spec in self._schema.id_features.items():
-            if (table := self._schema.table_of(name)) in self._smallest and not is_built(spec):
-                keys = keys_of(raw_ids(spec, parsed).ids.dictionary).view(np.uint64)
-                self._smallest[table] = np.union1d(self._smallest[table], keys)[:_KEPT]
+            if (table := self._schema.table_of(name)) in self.smallest and not is_built(spec):
+                self.extend(table, keys_of(raw_ids(spec, parsed).ids.dictionary).view(np.uint64))
+
+    def extend(self, table: str, keys: np.ndarray) -> None:
+        self.smallest[table] = np.union1d(self.smallest[table], keys)[:_KEPT]
 
     def counts(self) -> dict[str, int]:
         return {
             table: len(keys) if len(keys) < _KEPT else (_KEPT - 1) * 2**64 // int(keys[-1])
-            for table, keys in self._smallest.items()
+            for table, keys in self.smallest.items()
         }

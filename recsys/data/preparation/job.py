@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,24 +13,33 @@ import pyarrow as pa
 from recsys.data.cache import build_once, cache_dir, digest_of, is_whole, noted
 from recsys.data.cells.chunk import Malformed, Notation
 from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.parsing import Side
 from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources
+from recsys.data.infer.survey import Survey
 from recsys.data.load.dataset import FORMAT
 from recsys.data.preparation.description import describe, remembered_notes
+from recsys.data.preparation.engines.engine import Engine
+from recsys.data.preparation.engines.local import LocalEngine
+from recsys.data.preparation.engines.on_ray import RayEngine
 from recsys.data.preparation.fitting import fit
 from recsys.data.preparation.leaving_out import notes_on_held_out
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.overlap import Overlap
+from recsys.data.preparation.pieces.cutting import Piece, cut, is_large
+from recsys.data.preparation.pieces.shelf import Shelf
+from recsys.data.preparation.pieces.surveying import survey_in_pieces
+from recsys.data.preparation.pieces.workshop import Workshop
 from recsys.data.preparation.pinning import IdColumn, PinnedOf
 from recsys.data.preparation.sides import read_sides
 from recsys.data.preparation.staging import Staged
 from recsys.data.preparation.writing import RowSummary, write_rows
 from recsys.data.progress import Report, reporting, tell
 from recsys.data.schema import Schema
-from recsys.data.settings import DataSettings
+from recsys.data.settings import DataSettings, PrepareSettings
 from recsys.errors import SettingError, UserError, require
 
 # Raised whenever the same files and settings would give other rows, to leave old caches unused.
@@ -42,6 +52,7 @@ def prepare(
     previous: Encoder | None = None,
     drop_after: int | None = None,
     progress: bool = True,
+    where: PrepareSettings | None = None,
 ) -> Path:
     """The folder of the prepared data set, made unless the cache holds it. One process calls.
 
@@ -49,7 +60,7 @@ def prepare(
     So are its users, items, events, side-table rows and counts. Ids that `drop_after` runs in a
     row have not seen are dropped, with all that is known of them.
     """
-    return prepare_pinned(settings, previous, drop_after, None, progress)
+    return prepare_pinned(settings, previous, drop_after, None, progress, where)
 
 
 def prepare_pinned(
@@ -58,18 +69,19 @@ def prepare_pinned(
     drop_after: int | None,
     pinned_of: PinnedOf | None,
     progress: bool = True,
+    where: PrepareSettings | None = None,
 ) -> Path:
     """`prepare`, for tables that may have pretrained vectors."""
     usable = drop_after is None or (previous is not None and drop_after >= 1)
     require(usable, "drop_after", drop_after, "must be at least 1, and needs an earlier run")
     require(not settings.stream, "stream", True, "a stream is never prepared. Just train on it")
-    with one_message(), reporting(progress) as report:
+    with one_message(), reporting(progress) as report, _engine(where) as engine:
         report("checking the files", 0)
         origin = Origin.of(settings)
         identity = dict(origin.identity)
         if previous is not None:
             identity["init_from"] = parentage(previous, drop_after)
-        job = _Job(origin, identity, report, previous)
+        job = _Job(origin, identity, report, engine, previous)
         name = digest_of([FORMAT.version, _REVISION, type(settings).__name__, identity])
         pinned = {}
         if pinned_of is not None:
@@ -78,20 +90,23 @@ def prepare_pinned(
             pinned = {table: its for table in tables if (its := pinned_of(table, tables[table]))}
         if pinned:
             name = digest_of([name, {t: [c.digest() for c in its] for t, its in pinned.items()}])
-        return job.run(name, partial(job.fit_and_write, name, drop_after, pinned))
+        return job.run(name, name, partial(job.fit_and_write, name, drop_after, pinned))
 
 
-def prepare_again(origin: Origin, identity: dict[str, str], encoder: Encoder) -> Path:
+def prepare_again(
+    origin: Origin, identity: dict[str, str], encoder: Encoder, where: PrepareSettings | None = None
+) -> Path:
     """The data set that `encoder` was fitted to. Nothing is guessed or fitted a second time."""
     name = encoder.fingerprint
     if encoder.released:
         name = digest_of([1, 2, type(origin.settings).__name__, identity])
-    with one_message(), reporting(True) as report:
+    with one_message(), reporting(True) as report, _engine(where) as engine:
         if is_whole(first := cache_dir() / "prepared" / name):
             return first
         # Under a name of its own, since it lacks what a new warm start needs.
-        job = _Job(origin, identity, report)
-        return job.run(digest_of([name, "again"]), partial(job.write_with, encoder))
+        job = _Job(origin, identity, report, engine)
+        name = digest_of([name, "again"])
+        return job.run(name, encoder.fingerprint, partial(job.write_with, name, encoder))
 
 
 def parentage(previous: Encoder, drop_after: int | None) -> str:
@@ -109,16 +124,26 @@ def one_message() -> Iterator[None]:
         ) from None
 
 
+def _engine(where: PrepareSettings | None) -> closing[Engine]:
+    """It starts nothing until it has jobs."""
+    where = where or PrepareSettings()
+    on_ray = where.engine == "ray"
+    return closing(
+        RayEngine(where.address, where.workers) if on_ray else LocalEngine(where.workers)
+    )
+
+
 class _Job:
     def __init__(
         self,
         origin: Origin,
         identity: dict[str, str],
         report: Report,
+        engine: Engine,
         previous: Encoder | None = None,
     ) -> None:
         self._origin, self._identity, self._report = origin, identity, report
-        self._previous = previous
+        self._engine, self._previous = engine, previous
         self._earlier = previous.transforms if previous else None
         for listing in origin.files.values():
             for note in listing.notes:
@@ -134,28 +159,61 @@ class _Job:
         return self._sources.malformed()
 
     @cached_property
+    def _workshop(self) -> Workshop | None:
+        """For a large log."""
+        if not is_large(self._sources.parts.values()):
+            return None
+        self._engine.start()
+        return Workshop(self._engine, Shelf.of_log(str(self._origin.located.path)), self._report)
+
+    @cached_property
+    def _pieces(self) -> dict[str, list[Piece]]:
+        shop, parts = self._workshop, self._sources.parts
+        return {part: cut(source, shop) for part, source in parts.items()} if shop else {}
+
+    @cached_property
     def _resolved(self) -> Resolved:
-        resolved = resolve(
-            self._sources, self._report, self._earlier.schema if self._earlier else None
-        )
+        earlier = self._earlier.schema if self._earlier else None
+        survey = partial(self._survey, self._workshop) if self._workshop else None
+        resolved = resolve(self._sources, self._report, earlier, survey_log=survey)
         check_trainable(resolved.schema, self._sources)
         return resolved
 
+    def _survey(self, workshop: Workshop, columns: list[str]) -> Survey:
+        log, malformed = self._sources.log, self._sources.malformed()
+        return survey_in_pieces(log, self._pieces["train"], columns, malformed, workshop)
+
+    def _staged(
+        self, name: str, schema: Schema, sides: list[Side], scratch: Path, released: bool = False
+    ) -> Staged:
+        shop = self._workshop and replace(self._workshop, scratch=scratch)
+        reading = self._sources, schema, sides, self._malformed, scratch, self._report, released
+        staged = Staged(*reading, shop, self._pieces, name)
+        if shop:  # From here on, files are kept under `name`, which stands for the old content.
+            self._origin.require_unchanged()
+        return staged
+
     def vocabulary_tables(self) -> dict[str, str]:
         """Each with its former name."""
-        with self._on_unchanged_files():
+        with self._on_unchanged_files(), self._holding_pieces():
             schema = self._resolved.schema
         names = (name for name, table in schema.tables.items() if table.kind == "vocabulary")
         return {name: schema.former_names.get(name, name) for name in names}
 
-    def run(self, name: str, write: Callable[[Path, Path], None]) -> Path:
+    def run(self, name: str, fingerprint: str, write: Callable[[Path, Path], None]) -> Path:
         def build(folder: Path) -> None:
             (scratch := folder / "scratch").mkdir()
-            with self._on_unchanged_files():
+            with self._on_unchanged_files(), self._holding_pieces():
                 write(folder, scratch)
+                if self._workshop:
+                    self._engine.close()
+                    self._workshop.shelf.tidy(fingerprint)
             shutil.rmtree(scratch)
 
         return build_once(cache_dir() / "prepared" / name, build)
+
+    def _holding_pieces(self) -> AbstractContextManager[None]:
+        return self._workshop.shelf.held() if self._workshop else nullcontext()
 
     @contextmanager
     def _on_unchanged_files(self) -> Iterator[None]:
@@ -174,9 +232,9 @@ class _Job:
         folder: Path,
         scratch: Path,
     ) -> None:
-        sources, schema, malformed = self._sources, self._resolved.schema, self._malformed
-        sides, own_rows = read_sides(sources, schema, malformed, self._earlier)
-        staged = Staged(sources, schema, sides, malformed, scratch, self._report)
+        sources, schema = self._sources, self._resolved.schema
+        sides, own_rows = read_sides(sources, schema, self._malformed, self._earlier)
+        staged = self._staged(fingerprint, schema, sides, scratch)
         fitted = Transforms(schema, sides, sources.log.spellings)
         notation = Notation(schema.reading, elsewhere=fitted.spellings)
         ids = {
@@ -196,18 +254,10 @@ class _Job:
         encoder = Encoder(fitted, summary.features(), fingerprint, sources.log.names, trained_on)
         self._finish(folder, encoder, staged, summary, found.carried, warnings)
 
-    def write_with(self, encoder: Encoder, folder: Path, scratch: Path) -> None:
+    def write_with(self, name: str, encoder: Encoder, folder: Path, scratch: Path) -> None:
         sources, fitted = self._sources, encoder.transforms
         sources.log.spellings.update(fitted.spellings)
-        staged = Staged(
-            sources,
-            fitted.schema,
-            fitted.sides,
-            self._malformed,
-            scratch,
-            self._report,
-            encoder.released,
-        )
+        staged = self._staged(name, fitted.schema, fitted.sides, scratch, encoder.released)
         summary = write_rows(fitted, staged, folder)
         warnings = []
         if not summary.agrees_with(encoder.features):

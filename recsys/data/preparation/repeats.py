@@ -5,6 +5,7 @@ on each side are the same rows, and the others are true repeats.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from recsys.data.cells.values import flags
 from recsys.data.encode.trained_on import COUNTED_ROW, TrainedOn
 from recsys.data.engine import SpilledTable
 from recsys.data.preparation.hashing import hash_fields, name_of
+from recsys.data.preparation.pieces.parsed import SpanRows
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces
 from recsys.data.preparation.staging import Staged
 from recsys.data.schema import Field, Schema
@@ -93,8 +95,14 @@ def _names(fields: list[Field]) -> list[str]:
 def _hashes(staged: Staged, fields: list[Field]) -> Iterator[np.ndarray]:
     others = [field for field in staged.hashed if field not in fields]
     by_difference = len(others) < len(fields) and set(fields) <= set(staged.hashed)
-    for parsed, place in staged.placed("telling rows apart"):
+    work = partial(_hash_span, others if by_difference else fields)
+    for place, hashes in zip(staged.places(), staged.each("telling rows apart", work), strict=True):
         # A row's hash is the sum of its fields', so the few can be taken from that of all.
-        hashes = hash_fields(parsed, others if by_difference else fields)
         hashes = staged.hashes[place] - hashes if by_difference else hashes
-        yield hashes[staged.parts[place] == 0]
+        yield hashes.compress(staged.parts[place] == 0)
+
+
+def _hash_span(fields: list[Field], rows: SpanRows, _: None) -> np.ndarray:
+    if not fields:
+        return np.zeros(len(rows.parts), np.uint64)
+    return np.concatenate([hash_fields(parsed, fields) for parsed, _parts in rows.chunks(fields)])

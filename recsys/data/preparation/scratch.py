@@ -61,13 +61,11 @@ class Spool:
             writer.write_batch(batch)
         self._files.append((file, fields))
 
-    def chunks(self, last_time: bool = False) -> Iterator[tuple[Parsed, slice]]:
-        """Each with the place of its rows among all. The `last_time` frees the disk as it goes."""
+    def chunks(self) -> Iterator[tuple[Parsed, slice]]:
+        """Each with the place of its rows among all."""
         start = 0
         for file, fields in self._files:
             with pa.OSFile(str(file)) as stream:
                 batch = pa.ipc.open_stream(stream).read_next_batch()
-            if last_time:
-                file.unlink()
             yield dict(zip(fields, batch.columns, strict=True)), slice(start, start + len(batch))
             start += len(batch)

@@ -1,20 +1,29 @@
-"""The parsed log on disk, with each row's part, so that files are parsed only once."""
+"""The parsed log in the files of its pieces, with each row's part. Files are parsed only once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
+from recsys.data.cache import digest_of
 from recsys.data.cells.chunk import Malformed
 from recsys.data.encode.fields import Parsed
-from recsys.data.encode.interactions import mapped
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.infer.sources import PATH_KEYS, Sources
-from recsys.data.prefetch import ahead
-from recsys.data.preparation.hashing import hash_cells, hash_fields
-from recsys.data.preparation.scratch import Spool
+from recsys.data.preparation.pieces import cutting
+from recsys.data.preparation.pieces.files import Facts, PieceWriter, reading_piece
+from recsys.data.preparation.pieces.parsed import ParsedRows, Span, SpanRows
+from recsys.data.preparation.pieces.parsing import (
+    CELL_HASHES,
+    ROW_HASHES,
+    PieceParser,
+    parse_pieces,
+)
+from recsys.data.preparation.pieces.workshop import Workshop
+from recsys.data.preparation.scratch import array_on_disk
 from recsys.data.preparation.splitting import (
     count_parts,
     deciding_columns,
@@ -27,7 +36,9 @@ from recsys.data.schema import Field, Schema
 from recsys.data.settings import PARTS, DataSettings
 from recsys.errors import UserError
 
-_STABLE, _HASHES = "stable-parts", "row-hashes"
+Result = TypeVar("Result")
+_SPAN_ROWS = 2**20
+_SPAN_BYTES = 2**28
 
 
 class Staged:
@@ -40,27 +51,34 @@ class Staged:
         scratch: Path,
         report: Report,
         released: bool = False,
+        workshop: Workshop | None = None,
+        pieces: Mapping[str, list[cutting.Piece]] | None = None,
+        name: str = "",
     ) -> None:
-        """For `released`, see `parser_for`."""
-        self._sources, self._schema, self._sides = sources, schema, sides
-        self._scratch, self._report = scratch, report
-        fields = schema.fields(labels=True)
-        self._spool = Spool([*fields, *map(schema.given_history, schema.built_histories)], scratch)
-        self.unmatched = [0] * len(sides)
-        """For each side table, the rows whose key it lacks."""
-        self.met = [np.zeros(len(side.table), bool) for side in sides]
-        """For each side table, which of its keys the log has."""
+        """For `released`, see `parser_for`. A large log comes with `pieces` for each part, and
+        with the `name` of all that later stages depend on."""
+        self._sources, self._schema, self._scratch = sources, schema, scratch
+        self.workshop = workshop or Workshop.within(scratch, report)
+        self._parsed = ParsedRows(schema, sides)
+        self._spans: list[Span] = []
+        self._files: dict[str, list[Path]] = {}
         self.notes: list[str] = []
+        fields = schema.fields(labels=True)
         weight = schema.role("weight") if "weight" in schema.roles else None
         self.hashed = [f for f in fields if f.column not in schema.joined and f != weight]
         """The fields that `hashes` are made of."""
+        self.most_ids = dict.fromkeys(self._parsed.layout.fields, 0)
+        """By field, a bound on the sum over chunks of their distinct ids."""
         sizes = dict.fromkeys(PARTS, 0)
         for part, source in sources.parts.items():
             parser = parser_for(source, schema, sides, True, set(sources.log.names), released)
-            sizes[part] = self._read(part, parser, malformed)
+            own = pieces[part] if pieces else cutting.as_one_piece(source)
+            sizes[part] = self._read(part, own, parser, malformed)
+        self.name = digest_of([name, [(it.file.name, it.chunks) for it in self._spans]])
         self.rows_of_path = sizes["train"]
         """They come before those of the held-out files."""
-        self.hashes = mapped(scratch / _HASHES, np.dtype(np.uint64))
+        files = [file for some in self._files.values() for file in some]
+        self.hashes = array_on_disk(_hashes(files, ROW_HASHES), np.uint64, scratch)
         """Each row's, equal where two rows are."""
         self.parts = np.memmap(scratch / "parts", np.int8, "w+", shape=sum(sizes.values()))
         """Each row's position in `PARTS`."""
@@ -69,31 +87,39 @@ class Staged:
         if any(sources.settings.fractions()):
             self._split(sources.settings, schema, sizes["train"])
         self.rows = count_parts(self.parts, sources.settings, sizes["train"])
+        self.unmatched = [0] * len(sides)
+        """For each side table, the rows whose key it lacks."""
+        self.met = [np.zeros(len(side.table), bool) for side in sides]
+        """For each side table, which of its keys the log has."""
+        self._join(sides)
 
-    def _read(self, part: str, parser: Parser, malformed: Malformed) -> int:
+    def _read(
+        self, part: str, pieces: list[cutting.Piece], parser: Parser, malformed: Malformed
+    ) -> int:
         schema, settings, source = self._schema, self._sources.settings, self._sources.parts[part]
         stable = part == "train" and settings.split == "stable"
-        deciding = deciding_columns(source, schema) if stable else []
-        optional = [name for name in deciding if name not in parser.columns]
-        advance = partial(self._report, f"reading data.{PATH_KEYS[part]}")
-        unreadable = self._sources.malformed()  # The reader's thread keeps its own tally.
-        rows = 0
-        columns = [*parser.columns, *optional]
-        lackable = {*optional, *parser.optional}
-        for chunk in ahead(source.chunks(columns, unreadable, advance, lackable, parser.convert)):
-            parsed, chunk = parser.parse(chunk, malformed)
-            if not len(chunk):
-                continue
-            if parser.counts_once:
-                parsed[schema.role("weight")] = pa.array(np.ones(len(chunk)))
-            if stable:
-                self._append(_STABLE, stable_parts(hash_cells(chunk, deciding), settings))
-            self._append(_HASHES, hash_fields(parsed, self.hashed))
-            self._write(parsed)
-            rows += len(chunk)
-        malformed.count += unreadable.count
-        malformed.example = malformed.example or unreadable.example
-        if not rows:
+        work = PieceParser(
+            parser.without_sides(),
+            self._parsed.layout,
+            self.hashed,
+            deciding_columns(source, schema) if stable else None,
+            schema.role("weight") if parser.counts_once else None,
+            self._sources.malformed(),
+        )
+        lackable = {*work.columns} - {*parser.columns} | parser.optional
+        remarks, unreadable = source.begin(work.columns, lackable), Malformed()
+        before, stage = self._total(), f"reading data.{PATH_KEYS[part]}"
+        for file, facts in parse_pieces(source, pieces, work, self.workshop, stage):
+            self._files.setdefault(part, []).append(file)
+            self._spans += _spans_of(file, facts["chunks"], self._total())
+            for field, ids in zip(self.most_ids, facts["ids"], strict=False):
+                self.most_ids[field] += ids
+            malformed.add(*facts["malformed"])
+            unreadable.add(*facts["unreadable"])
+            remarks.extend(facts["remarks"])
+        source.end(remarks)
+        malformed.add(unreadable.count, unreadable.example)
+        if self._total() == before:
             skipped = f" that can be read. {malformed.example}" if malformed.count else "."
             raise UserError(f"{source.path} holds no rows{skipped}")
         if parser.counts_once:
@@ -101,37 +127,104 @@ class Staged:
             self.notes.append(
                 f"data.{PATH_KEYS[part]} has no column {weight!r}, so each of its rows counts once."
             )
-        return rows
+        return self._total() - before
 
-    def _write(self, parsed: Parsed) -> None:
-        for i, side in enumerate(self._sides):
-            if (keys := parsed.get(Field("id", side.key))) is not None:
-                rows = side.keys.find(keys)
-                self.unmatched[i] += int((rows < 0).sum())
-                self.met[i][rows[rows >= 0]] = True
-        self._spool.append(parsed)
+    def _total(self) -> int:
+        return int(self._spans[-1].place.stop) if self._spans else 0
 
-    def placed(self, stage: str, last_time: bool = False) -> Iterator[tuple[Parsed, slice]]:
-        """See `Spool.chunks`."""
-        for done, chunk in enumerate(self._spool.chunks(last_time)):
-            self._report(stage, done / len(self._spool))
-            yield chunk
+    def _join(self, sides: Sequence[Side]) -> None:
+        keyed = {i: it for i, it in enumerate(sides) if Field("id", it.key) in self.most_ids}
+        for found in self.each("joining", partial(_meet, keyed)) if keyed else ():
+            for i, (unmatched, met) in found.items():
+                self.unmatched[i] += unmatched
+                self.met[i][met] = True
 
-    def chunks(self, stage: str, last_time: bool = False) -> Iterator[tuple[Parsed, np.ndarray]]:
+    def placed(
+        self, stage: str, fields: Collection[Field] | None = None
+    ) -> Iterator[tuple[Parsed, slice]]:
+        """A pass in this process. See `ParsedRows.read`."""
+        for span in self._spans:
+            for parsed, place in self._parsed.read(span, fields):
+                self.workshop.report(stage, place.start / self._total())
+                yield parsed, place
+
+    def chunks(
+        self, stage: str, fields: Collection[Field] | None = None
+    ) -> Iterator[tuple[Parsed, np.ndarray]]:
         """Parsed rows and their parts, in order."""
-        for parsed, place in self.placed(stage, last_time):
+        for parsed, place in self.placed(stage, fields):
             yield parsed, np.asarray(self.parts[place])
+
+    def places(self) -> list[slice]:
+        """Of the rows of each job."""
+        return [span.place for span in self._spans]
+
+    def each(
+        self, stage: str, work: Callable[..., Result], given: Iterable[Any] | None = None
+    ) -> Iterator[Result]:
+        """A pass as jobs. `work` gets a `SpanRows`, and the job's own value of those `given`."""
+        work = partial(_on_span, self._parsed, work)
+        return self.workshop.each(stage, work, self._jobs(given), len(self._spans))
+
+    def make(
+        self,
+        stage: str,
+        work: Callable[[SpanRows, Any, PieceWriter], Facts],
+        given: Iterable[Any] | None = None,
+    ) -> Iterator[tuple[Path, Facts]]:
+        """`each`, for jobs that fill a file, which outlasts a kill."""
+        files = [self.workshop.shelf.place(self.name, stage, it.start) for it in self._spans]
+        on_span = partial(_on_span, self._parsed, work)
+        return zip(files, self.workshop.make(stage, on_span, self._jobs(given), files), strict=True)
+
+    def _jobs(self, given: Iterable[Any] | None) -> Iterator[tuple[Span, np.ndarray, Any]]:
+        for span, own in zip(self._spans, repeat(None) if given is None else given, strict=False):
+            yield span, np.array(self.parts[span.place]), own
 
     def _split(self, settings: DataSettings, schema: Schema, rows: int) -> None:
         parts = self.parts[:rows]
         if settings.split == "random":
             split_at_random(parts, settings)
         elif settings.split == "stable":
-            parts[:] = mapped(self._scratch / _STABLE, np.dtype(np.int8))
+            start = 0
+            for hashes in _hashes(self._files["train"], CELL_HASHES):
+                parts[start : (start := start + len(hashes))] = stable_parts(hashes, settings)
         else:
-            log = (parsed for parsed, _ in self.chunks("splitting"))
+            log = (
+                parsed for parsed, _ in self.placed("splitting", [*map(schema.role, schema.roles)])
+            )
             self.notes += split_by_time(parts, settings, schema, log, self._scratch)
 
-    def _append(self, name: str, values: np.ndarray) -> None:
-        with (self._scratch / name).open("ab") as file:
-            file.write(values.data)
+
+def _spans_of(file: Path, chunks: list[list[int]], start: int) -> list[Span]:
+    spans: list[Span] = []
+    rows = size = 0
+    for chunk, (own_rows, own_size) in enumerate(chunks):
+        if not spans or rows + own_rows > _SPAN_ROWS or size + own_size > _SPAN_BYTES:
+            spans.append(Span(file, {}, start := start + rows))
+            rows = size = 0
+        spans[-1].chunks[chunk] = own_rows
+        rows, size = rows + own_rows, size + own_size
+    return spans
+
+
+def _hashes(files: list[Path], section: str) -> Iterator[np.ndarray]:
+    for file in files:
+        with reading_piece(file) as piece:
+            yield from piece.arrays(section, np.uint64)
+
+
+def _on_span(
+    rows: ParsedRows, work: Callable[..., Result], job: tuple[Span, np.ndarray, Any], *more: Any
+) -> Result:
+    span, parts, own = job
+    return work(SpanRows(rows, span, parts), own, *more)
+
+
+def _meet(sides: dict[int, Side], rows: SpanRows, _: None) -> dict[int, tuple[int, np.ndarray]]:
+    found: dict[int, list[np.ndarray]] = {i: [] for i in sides}
+    for parsed, _parts in rows.chunks([Field("id", side.key) for side in sides.values()]):
+        for i, side in sides.items():
+            found[i].append(side.keys.find(parsed[Field("id", side.key)]))
+    whole = {i: np.concatenate(some) for i, some in found.items()}
+    return {i: (int((it < 0).sum()), np.unique(it[it >= 0])) for i, it in whole.items()}

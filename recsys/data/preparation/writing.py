@@ -11,7 +11,8 @@ from recsys.data.encode.fields import Parsed
 from recsys.data.encode.negatives import DrawnNegatives, columns_of_the_item
 from recsys.data.encode.scaling import Moments
 from recsys.data.encode.transforms import Transforms
-from recsys.data.prefetch import ahead
+from recsys.data.preparation.pieces.files import Facts, PieceWriter, reading_piece
+from recsys.data.preparation.pieces.parsed import SpanRows
 from recsys.data.preparation.staging import Staged
 from recsys.data.schema import BAG_KINDS
 from recsys.data.settings import PARTS
@@ -171,41 +172,63 @@ class RowSummary:
 
 
 def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
-    summary = RowSummary(fitted)
-    written = done = 0
+    """Jobs encode the rows, and this process puts their files together."""
+    summary, form = RowSummary(fitted), fitted.row_format
+    written = 0
     with ExitStack() as stack:
-        names = (*PARTS, "values", "weights", *["train-times"] * bool(fitted.schema.sequence))
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
-        chunks = staged.chunks("encoding", last_time=True)
-        chunks = _with_negatives(fitted, chunks) if fitted.schema.negatives else chunks
-        for rows, parsed, parts in ahead((fitted.encode(it)[0], it, parts) for it, parts in chunks):
+        others = ("values", "weights", *["train-times"] * bool(fitted.schema.sequence))
+        files = {
+            name: stack.enter_context((folder / f"{name}.bin").open("wb"))
+            for name in (*PARTS, *others)
+        }
+        encoder = _SpanEncoder(fitted, staged.rows_of_path)
+        for file, facts in staged.make("encoding", encoder.encode):
+            with reading_piece(file) as piece:
+                for part in PARTS:
+                    for records in piece.arrays(part, form.dtype):
+                        records["starts"] += written
+                        files[part].write(records.view(np.uint8).data)
+                        summary.add(part, records)
+                for name in others:
+                    files[name].writelines(it.data for it in piece.arrays(name, np.uint8))
+            written += facts["values"]
+    return summary
+
+
+class _SpanEncoder:
+    def __init__(self, fitted: Transforms, rows_of_path: int) -> None:
+        self._fitted, self._rows_of_path = fitted, rows_of_path
+        self._drawers = [DrawnNegatives(fitted, it) for it in PARTS if fitted.schema.negatives]
+        fitted.build_lookups()
+
+    def encode(self, span: SpanRows, _: None, writer: PieceWriter) -> Facts:
+        fitted, written, done = self._fitted, 0, span.span.start
+        for parsed, parts in self._with_negatives(span.chunks()):
+            rows = fitted.encode(parsed)[0]
             if fitted.schema.sequence:
-                times = parsed[fitted.schema.role("time")].to_numpy()
-                files["train-times"].write(times[parts == 0].data)
+                writer.add("train-times", parsed[fitted.schema.role("time")].to_numpy()[parts == 0])
             if (kept := fitted.schema.negatives_kept) < 1:
                 # Metrics are those of the whole log. Training shifts its logits instead.
-                of_path = np.arange(done, done + len(parts)) < staged.rows_of_path
+                of_path = np.arange(done, done + len(parts)) < self._rows_of_path
                 sampled = of_path & (parts > 0) & (rows.records["labels"][:, 0] == 0)
                 rows.records["weight"][sampled] /= kept
             done += len(parts)
             rows.records["starts"] += written
             written += len(rows.values)
-            files["values"].write(rows.values.data)
-            files["weights"].write(rows.weights.data)
+            writer.add("values", rows.values)
+            writer.add("weights", rows.weights)
             for place, part in enumerate(PARTS):
-                records = rows.take(np.flatnonzero(parts == place))
-                files[part].write(records.view(np.uint8).data)
-                summary.add(part, records)
-    return summary
+                writer.add(part, rows.take(np.flatnonzero(parts == place)))
+        return {"values": written}
 
-
-def _with_negatives(
-    fitted: Transforms, chunks: Iterable[tuple[Parsed, np.ndarray]]
-) -> Iterator[tuple[Parsed, np.ndarray]]:
-    drawers = [DrawnNegatives(fitted, part) for part in PARTS]
-    for parsed, parts in chunks:
-        for place, negatives in enumerate(drawers):
-            rows = np.flatnonzero(parts == place)
-            own = {field: values.take(rows) for field, values in parsed.items()}
-            for both, sources in negatives.added_to(own):
-                yield both, np.full(len(sources), place)
+    def _with_negatives(
+        self, chunks: Iterable[tuple[Parsed, np.ndarray]]
+    ) -> Iterator[tuple[Parsed, np.ndarray]]:
+        for parsed, parts in chunks:
+            if not self._drawers:
+                yield parsed, parts
+            for place, negatives in enumerate(self._drawers):
+                rows = np.flatnonzero(parts == place)
+                own = {field: values.take(rows) for field, values in parsed.items()}
+                for both, sources in negatives.added_to(own):
+                    yield both, np.full(len(sources), place)

@@ -1,5 +1,6 @@
 """The reader of CSV, TSV and their kin."""
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from recsys.data.read.layout import detect_layout
 from recsys.data.read.lines import TextFile
 from recsys.data.read.reader import Remarks, TextReader
 from recsys.data.read.records import Record, all_records, is_regular, records
+from recsys.data.read.stretch import Stretch
 from recsys.data.settings import Reading
 
 _STAND_IN = b"\x1f"
@@ -75,15 +77,41 @@ class DelimitedReader(TextReader):
     def index_columns(self) -> list[str]:
         return [*self.names[: self.layout.index_width], *super().index_columns()]
 
+    def interpretation(self) -> str:
+        return repr(self.layout)
+
+    def stretches(self, size: int) -> list[Stretch]:
+        if len(self.names) == 1:  # A blank line then counts by what follows it.
+            return []
+        delimiter, rest = self.layout.delimiter, b""
+
+        def ends_a_row(line: int, block: bytes) -> bool:
+            """Not inside a quoted cell, as `chunks` will see it."""
+            nonlocal rest
+            block, more, rest = rest + self._below_header(line, block), len(rest), b""
+            mark = delimiter.encode()
+            if b'"' in block and not (len(mark) == 1 and is_regular(block, mark)):
+                text = block.decode()
+                (last,) = deque(all_records(text, delimiter, 1, more <= MAX_LINE_BYTES), 1)
+                rest = text[last.start :].encode() if last.unfinished else b""
+            return bool(block) and not rest
+
+        found = self.file.stretches(size, ends_a_row)
+        return [
+            it._replace(rows=it.rows - max(0, self.layout.first_line - it.first)) for it in found
+        ]
+
+    def _below_header(self, line: int, block: bytes) -> bytes:
+        above = self.layout.first_line - line
+        return b"".join(block.split(b"\n", above)[above:]) if above > 0 else block
+
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
-        if self.layout.doubt:
+        if self.layout.doubt and not (self.file.stretch and self.file.stretch.start):
             remarks.add("files with a short header", self.layout.doubt)
         empty = _EmptyRows(self.file.path, remarks, len(self.names) == 1)
         rest, rest_line = b"", 0
         for line, block in self.file.blocks():
-            if (above := self.layout.first_line - line) > 0:
-                block = b"".join(block.split(b"\n", above)[above:])
-                line += above
+            block, line = self._below_header(line, block), max(line, self.layout.first_line)
             if rest:
                 block, line = rest + block, rest_line
             if not block:

@@ -2,15 +2,21 @@
 
 import codecs
 import math
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
+from typing import BinaryIO
 
 import charset_normalizer
+import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import MAX_LINE_BYTES
+from recsys.data.read.stretch import Stretch
 from recsys.errors import UserError
 
 BLOCK_BYTES = 16 * 2**20
@@ -24,16 +30,54 @@ _UNREADABLE = {
 # In order of preference. The library tries `utf_16` and `utf_32` only after a byte-order mark.
 _WIDE = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
 _NARROW = ["utf_8", "cp1252", "latin_1"]  # The last for the five bytes that cp1252 lacks.
+# Those in which a line can be decoded without the ones before it, by `codecs`' names.
+_STATELESS = re.compile(r"utf-8|ascii|cp125\d|iso8859-\d+")
 _SAMPLE_BYTES = 16 * 2**20
 _START_BYTES = 4096
 
 
 class TextFile:
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, encoding: str | None = None, stretch: Stretch | None = None
+    ) -> None:
+        self.path, self.stretch = path, stretch
         self.share_read = 0.0
         """Of the file as stored, for showing progress."""
+        self.text_bytes = 0
+        """About how many it holds, once it has been opened."""
         self._given = encoding
+        self._line_end: int | None = None
+        """Where in the stored file the last block ended, if reading could start there."""
+        self._next_line, self._is_decoded = 1, False
+        if stretch and stretch.encoding:
+            self._encoding = stretch.encoding
+
+    def within(self, stretch: Stretch) -> "TextFile":
+        return TextFile(self.path, self._given, stretch)
+
+    def stretches(self, size: int, ends_a_row: Callable[[int, bytes], bool]) -> list[Stretch]:
+        """Of about `size` bytes, or none if the file can only be read from its start.
+
+        `ends_a_row` hears all of `blocks`, and says whether the next line begins another row.
+        """
+        cuts, can_cut = [(0, 1)], 0
+        step = min(size, BLOCK_BYTES)
+        with self._stored() as stored:
+            if _compression_of(stored):
+                return []
+        for line, block in self.blocks(step):
+            if self._is_decoded and not _STATELESS.fullmatch(codecs.lookup(self._encoding).name):
+                return []
+            if can_cut:
+                cuts.append((can_cut, line))
+            end = self._line_end if ends_a_row(line, block) else None
+            can_cut = end if end and end > cuts[-1][0] + size - step // 2 else 0
+        cuts.append((self.path.stat().st_size, self._next_line))
+        encoding = self._encoding if self._is_decoded else None
+        return [
+            Stretch(start, stop, first, after - first, encoding)
+            for (start, first), (stop, after) in pairwise(cuts)
+        ]
 
     def head(self) -> str:
         """The first lines: enough of them to tell the layout."""
@@ -53,7 +97,7 @@ class TextFile:
 
     def blocks(self, size: int | None = None) -> Iterator[tuple[int, bytes]]:
         """The number of each block's first line, and its lines, which all end in LF."""
-        line = 1
+        line = self.stretch.first if self.stretch else 1
         try:
             for block in _whole_lines(self._transcoded(size or BLOCK_BYTES)):
                 if not 0 <= block.find(b"\n") <= MAX_LINE_BYTES:
@@ -62,7 +106,7 @@ class TextFile:
                         f"{MAX_LINE_BYTES // 2**20} MiB for a line."
                     )
                 yield line, block
-                line += block.count(b"\n")
+                line = self._next_line = line + _count_lines(block)
         except UnicodeError as error:
             what = "the text"
             if isinstance(error, UnicodeDecodeError):
@@ -75,17 +119,20 @@ class TextFile:
 
     def _transcoded(self, size: int) -> Iterator[bytes]:
         """Pieces of UTF-8 with no byte-order mark, up to the first byte that can't be decoded."""
-        pieces = self._decompressed(size)
+        pieces = self._decompressed(size, self.stretch)
         first = next(pieces, b"")
-        for magic, what in _UNREADABLE.items():
-            if first.startswith(magic):
-                raise UserError(f"{self.path} is {what}.")
+        if not (self.stretch and self.stretch.start):
+            for magic, what in _UNREADABLE.items():
+                if first.startswith(magic):
+                    raise UserError(f"{self.path} is {what}.")
+            first = first.removeprefix(codecs.BOM_UTF8)
         decoder = None
-        for piece in chain([first.removeprefix(codecs.BOM_UTF8)], pieces):
+        for piece in chain([first], pieces):
             if decoder is None and self._given is None and _is_plain(piece):
                 yield piece
                 continue
             decoder = decoder or codecs.getincrementaldecoder(self._encoding)()
+            self._is_decoded = True
             try:
                 yield decoder.decode(piece).encode()
             except UnicodeDecodeError as error:
@@ -98,7 +145,7 @@ class TextFile:
     @cached_property
     def _encoding(self) -> str:
         """One for the whole file. A byte-order mark, or UTF-16, overrules the setting."""
-        pieces = self._decompressed(_SAMPLE_BYTES // 2)
+        pieces = TextFile(self.path)._decompressed(_SAMPLE_BYTES // 2)
         first = next(pieces, b"")
         given = None if first.startswith(codecs.BOM_UTF8) else self._given
         if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -109,20 +156,44 @@ class TextFile:
         telling = dropwhile(bytes.isascii, chain([first.removeprefix(codecs.BOM_UTF8)], pieces))
         return given or _encoding_of(b"".join(islice(telling, 2)), _NARROW) or "utf_8"
 
-    def _decompressed(self, size: int) -> Iterator[bytes]:
+    def _decompressed(self, size: int, stretch: Stretch | None = None) -> Iterator[bytes]:
+        with self._stored() as stored:
+            start, stop = stretch[:2] if stretch else (0, stored.seek(0, os.SEEK_END))
+            kind = None if stretch else _compression_of(stored)
+            self.text_bytes = (stop - start) * (4 if kind else 1)
+            stored.seek(start)
+            stream = pa.CompressedInputStream(stored, kind) if kind else stored
+            # All that is asked for is set aside, which costs more than a small file does.
+            size = min(size, max(2**16, (stop - start) * (32 if kind else 1)))
+            if stretch:  # In even blocks, so that no few lines are left for one more.
+                size = -(-(stop - start) // max(1, round((stop - start) / size)))
+            while piece := stream.read(min(size, stop - stored.tell()) if stretch else size):
+                self.share_read = (stored.tell() - start) / max(stop - start, 1)
+                end = piece.rfind(b"\n") + 1
+                is_last = end and piece.find(b"\r", end) < 0
+                self._line_end = stored.tell() - len(piece) + end if is_last else None
+                yield piece
+
+    @contextmanager
+    def _stored(self) -> Iterator[BinaryIO]:
         try:
-            with pa.OSFile(bytes(self.path)) as stored:
-                magic, length = stored.read(4), stored.size()
-                stored.seek(0)
-                kind = next((v for k, v in _COMPRESSIONS.items() if magic.startswith(k)), None)
-                stream = pa.CompressedInputStream(stored, kind) if kind else stored
-                # Arrow sets aside all that is asked for, which costs more than a small file does.
-                size = min(size, max(2**16, length * (32 if kind else 1)))
-                while piece := stream.read(size):
-                    self.share_read = stored.tell() / max(length, 1)
-                    yield piece
+            with self.path.open("rb") as stored:
+                yield stored
         except OSError as error:
-            raise UserError(f"{self.path} can't be read: {error}") from None
+            raise UserError(f"{self.path} can't be read: {error.strerror or error}") from None
+
+
+def _compression_of(stored: BinaryIO) -> str | None:
+    stored.seek(0)
+    magic = stored.read(4)
+    return next((kind for start, kind in _COMPRESSIONS.items() if magic.startswith(start)), None)
+
+
+def _count_lines(block: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    content = np.frombuffer(block, np.uint8)
+    parts = (content[start : start + 2**18] for start in range(0, len(content), 2**18))
+    return sum(int(np.count_nonzero(part == ord("\n"))) for part in parts)
 
 
 def _is_plain(piece: bytes) -> bool:

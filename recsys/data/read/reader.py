@@ -1,5 +1,6 @@
 """What every reader offers, and the base of those with one row on each line."""
 
+import copy
 import math
 import re
 from collections import Counter, defaultdict
@@ -8,13 +9,14 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import Bare, Chunk, Malformed, find_column, fold
 from recsys.data.read.lines import TextFile
+from recsys.data.read.stretch import Stretch
 
 LINE_BLOCK_BYTES = 4 * 2**20
 # A missing cell takes no room in the file, but four bytes in a chunk.
@@ -39,6 +41,15 @@ class Remarks:
         self._counts[kind] += 1
         if self._counts[kind] <= _MOST_NAMED:
             self._said[kind].append(sentence)
+
+    def to_json(self) -> list[Any]:
+        return [[kind, said, self._counts[kind]] for kind, said in self._said.items()]
+
+    def extend(self, later: list[Any]) -> None:
+        """By what `to_json` gave for the rows that follow."""
+        for kind, said, count in later:
+            self._said[kind] = [*self._said[kind], *said][:_MOST_NAMED]
+            self._counts[kind] += count
 
     def lines(self) -> list[str]:
         lines = []
@@ -69,6 +80,22 @@ class Reader:
 
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         raise NotImplementedError
+
+    def stretches(self, size: int) -> list[Stretch]:
+        """Parts of about `size` bytes of text that `within` takes, or none if it must be whole."""
+        return []
+
+    def within(self, stretch: Stretch) -> Self:
+        """A reader of those rows alone."""
+        raise NotImplementedError
+
+    def text_bytes(self) -> int:
+        """About how large the rows would be as plain text, which is what they cost."""
+        raise NotImplementedError
+
+    def interpretation(self) -> str:
+        """All that its chunks depend on beside the file's bytes and the `Reading`."""
+        return repr([self.description, self.names])
 
     def share_read(self, rows: int) -> float:
         """How far `chunks` has come, when it has given so many rows."""
@@ -107,6 +134,14 @@ class TextReader(Reader):
     def __init__(self, file: TextFile) -> None:
         self.file = file
 
+    def within(self, stretch: Stretch) -> Self:
+        reader = copy.copy(self)
+        reader.file = self.file.within(stretch)
+        return reader
+
+    def text_bytes(self) -> int:
+        return self.file.text_bytes
+
     def share_read(self, rows: int) -> float:
         return self.file.share_read
 
@@ -120,6 +155,9 @@ class LineReader(TextReader):
     def parse(self, text: str) -> dict[str, Any] | None:
         """A line's cells as text or lists of text. A `ValueError` says what is wrong."""
         raise NotImplementedError
+
+    def stretches(self, size: int) -> list[Stretch]:
+        return self.file.stretches(size, lambda line, block: True)
 
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         most = max(1, MOST_CELLS // len(names))

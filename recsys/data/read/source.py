@@ -1,5 +1,6 @@
 """Files of any format, or a data frame, as one stream of chunks."""
 
+import copy
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from recsys.data.read.formats import open_file
 from recsys.data.read.merging import Trial, merged
 from recsys.data.read.reader import Reader, Remarks, folded
 from recsys.data.read.sequences import FIRST_POSITIONS, SequencesReader
+from recsys.data.read.stretch import Stretch
 from recsys.data.read.typed import FrameReader
 from recsys.data.settings import Reading
 from recsys.errors import UserError, suggest
@@ -38,7 +40,7 @@ class Source:
     def __init__(
         self, readers: dict[Path, Reader], reading: Reading, partitions: _Partitions | None = None
     ) -> None:
-        self._readers = readers
+        self.readers = readers
         self._partitions = {
             path: {folded(name): value for name, value in values.items()}
             for path, values in (partitions or {}).items()
@@ -64,6 +66,8 @@ class Source:
         """What the last pass over the rows has to tell the user."""
         self.most_rows = sys.maxsize
         """A pass ends after so many."""
+        self.learned: dict[str, str] | None = None
+        """For a stretch of a file: `Notation.learned`, which the stretches before it hand on."""
         self._oddities: dict[str, str] = {}
 
     @classmethod
@@ -99,6 +103,24 @@ class Source:
     def of_frame(cls, frame: Any, reading: Reading) -> "Source":
         return cls({Path("The data frame"): FrameReader(frame)}, reading)
 
+    def only(self, paths: Sequence[Path], stretch: Stretch | None = None) -> "Source":
+        """Some of the files, or a stretch of one, for `read`. What they teach stays with them."""
+        some = copy.copy(self)
+        readers = {path: self.readers[path] for path in paths}
+        some.readers = {path: it.within(stretch) if stretch else it for path, it in readers.items()}
+        some.path, some.first = next(iter(some.readers.items()))
+        some._partitions = {path: self._partitions.get(path, {}) for path in paths}
+        some.spellings, some._oddities = dict(self.spellings), {}
+        return some
+
+    def interpretation(self) -> list[Any]:
+        """All that `read` depends on beside its arguments and the files' bytes, for JSON."""
+        files = [
+            [str(path), reader.interpretation(), self._partitions.get(path)]
+            for path, reader in self.readers.items()
+        ]
+        return [files, repr(self.reading), self.spellings, self.learned]
+
     def all_names(self) -> dict[str, Path]:
         """Every column of any file, with the first file that has it. Later indexes don't count."""
         names = dict.fromkeys(self.names, self.path)
@@ -111,19 +133,19 @@ class Source:
         """The columns that come of a struct or JSON object, or None where no file has one."""
         found = [
             reader.fields_of(holder)
-            for reader in self._readers.values()
+            for reader in self.readers.values()
             if (holder := find_column(name, reader.holders))
         ]
         return set(self.names) & set().union(*found) if found else None
 
     def declared_as_text(self) -> set[str]:
         """The columns that some file stores with a type that says so."""
-        declared = {folded(n) for reader in self._readers.values() for n in reader.text_columns}
+        declared = {folded(n) for reader in self.readers.values() for n in reader.text_columns}
         return {name for name in self.names if folded(name) in declared}
 
     def is_one_partition(self, name: str) -> bool:
         """Whether a column comes from folder names alone, and they all give it the same value."""
-        values = (self._partitions.get(path, {}).get(folded(name)) for path in self._readers)
+        values = (self._partitions.get(path, {}).get(folded(name)) for path in self.readers)
         return name in self.partition_columns and len(set(values)) == 1
 
     def chunks(
@@ -139,8 +161,27 @@ class Source:
         Those that are `optional` are null in a file that lacks them. Given a `trial`, small files
         that pass it together share a chunk.
         """
+        remarks = self.begin(names, optional)
+        yield from self.read(names, malformed, remarks, advance, trial)
+        self.end(remarks)
+
+    def begin(self, names: Sequence[str], optional: Collection[str] = ()) -> Remarks:
+        """The first step of `chunks`, which refuses files that lack a column."""
         remarks = Remarks()
-        found = self._read(list(names), malformed, advance, optional, remarks)
+        for path in self.readers:
+            self._check(names, optional, path, remarks)
+        return remarks
+
+    def read(
+        self,
+        names: Sequence[str],
+        malformed: Malformed,
+        remarks: Remarks,
+        advance: Callable[[float], None] = lambda share: None,
+        trial: Trial | None = None,
+    ) -> Iterator[Chunk]:
+        """The second step of `chunks`."""
+        found = self._read(list(names), malformed, advance, remarks)
         chunks: Iterator[Chunk] = (chunk for chunk, _ in found)
         if trial is not None:
             # A trial teaches nothing, and doesn't depend on how far another thread has parsed.
@@ -157,6 +198,9 @@ class Source:
                 yield chunk.slice(start, min(CHUNK_ROWS, left - start))
             if (left := left - len(chunk)) <= 0:
                 break
+
+    def end(self, remarks: Remarks) -> None:
+        """The last step of `chunks`."""
         for sentence in self._oddities.values():
             remarks.add("columns like this", sentence)
         self.warnings = remarks.lines()
@@ -166,34 +210,33 @@ class Source:
         names: list[str],
         malformed: Malformed,
         advance: Callable[[float], None],
-        optional: Collection[str],
         remarks: Remarks,
     ) -> Iterator[tuple[Chunk, bool]]:
         """Each chunk, and whether it is a whole file."""
-        matched = {path: self._match(names, optional, path, remarks) for path in self._readers}
         counts: Counter[str] = Counter()
-        for done, (path, reader) in enumerate(self._readers.items()):
+        for done, (path, reader) in enumerate(self.readers.items()):
             if isinstance(reader, SequencesReader):
                 reader.counts = counts
+            # The file's own name for each column, or None where it doesn't store it.
+            matched = list(map(reader.find, names))
             bare = {
                 name: kind
-                for name, own in zip(names, matched[path], strict=True)
+                for name, own in zip(names, matched, strict=True)
                 if own and (kind := reader.bare_numbers(own))
             }
-            notation = Notation(self.reading, reader.decimal_hint, {}, self.spellings, bare)
+            learned = {} if self.learned is None else self.learned
+            notation = Notation(self.reading, reader.decimal_hint, learned, self.spellings, bare)
             # Some column has to be read, to count the rows.
-            stored = list(dict.fromkeys(filter(None, matched[path]))) or reader.names[:1]
+            stored = list(dict.fromkeys(filter(None, matched))) or reader.names[:1]
             rows, perhaps_all = 0, None
             for chunk in filter(len, reader.chunks(stored, malformed, remarks)):
                 table = chunk.table
                 if stored != names:
-                    table = pa.table(
-                        list(self._columns(table, names, matched[path], path)), names=names
-                    )
+                    table = pa.table(list(self._columns(table, names, matched, path)), names=names)
                 chunk = replace(chunk, table=table, notation=notation)
                 rows += len(chunk)
                 share = reader.share_read(rows)
-                advance((done + share) / len(self._readers))
+                advance((done + share) / len(self.readers))
                 if perhaps_all is not None:
                     yield perhaps_all, False
                 perhaps_all = chunk if share >= 1 and rows == len(chunk) else None
@@ -215,11 +258,10 @@ class Source:
             else:
                 yield blank
 
-    def _match(
-        self, names: list[str], optional: Collection[str], path: Path, remarks: Remarks
-    ) -> list[str | None]:
-        """The file's own name for each column, or None where it doesn't store it."""
-        reader = self._readers[path]
+    def _check(
+        self, names: Sequence[str], optional: Collection[str], path: Path, remarks: Remarks
+    ) -> None:
+        reader = self.readers[path]
         matched = list(map(reader.find, names))
         lacking = []
         for name, stored in zip(names, matched, strict=True):
@@ -236,7 +278,6 @@ class Source:
             more = f" or {len(lacking) - 1:,} other columns" if lacking[1:] else ""
             sentence = f"{path} has no {lacking[0]!r}{more}, so its rows get missing values."
             remarks.add("files that lack a column", sentence)
-        return matched
 
     def _may_lack(self, reader: Reader, name: str) -> bool:
         """Whether leaving a column out is how this format, or training's, has it missing."""
@@ -250,7 +291,7 @@ class Source:
     def _stored_names(self) -> dict[str, Path]:
         names: dict[str, Path] = {}
         known: set[str] = set()
-        for path, reader in self._readers.items():
+        for path, reader in self.readers.items():
             new = [name for name in reader.names if folded(name) not in known]
             names |= dict.fromkeys(new, path)
             known.update(map(folded, new))

@@ -1,10 +1,11 @@
 """The readers of typed columns: Parquet files and data frames. A struct's fields are columns."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,10 +21,12 @@ from recsys.data.cells.chunk import (
 )
 from recsys.data.cells.values import is_list
 from recsys.data.read.reader import Reader, Remarks, as_text, bare_numbers_in, text_column
+from recsys.data.read.stretch import Stretch
 from recsys.errors import UserError
 
 Keys = tuple[str, ...]
 _FRAME = "The data frame"
+_CELL_BYTES = 6
 
 
 class _TypedReader(Reader):
@@ -82,6 +85,7 @@ class ParquetReader(_TypedReader):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._stretch: Stretch | None = None
         try:
             with _parquet_file(path) as file:
                 schema, self.rows = file.schema_arrow, file.metadata.num_rows
@@ -95,15 +99,37 @@ class ParquetReader(_TypedReader):
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
         stored = list(dict.fromkeys(".".join(it) for it in keys if it[0] not in self._ranges))
-        start = 0
+        start = self._stretch.first if self._stretch else 0
+        groups = self._stretch and range(self._stretch.start, self._stretch.stop)
         try:
             with _parquet_file(self.path) as file:
-                for batch in file.iter_batches(CHUNK_ROWS, columns=stored, use_threads=False):
+                for batch in file.iter_batches(CHUNK_ROWS, groups, stored, use_threads=False):
                     table = pa.table([self._column(batch, start, it) for it in keys], names=names)
                     yield Chunk(table, partial(self._locate, start))
                     start += len(batch)
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
+
+    def stretches(self, size: int) -> list[Stretch]:
+        try:
+            with _parquet_file(self.path) as file:
+                rows = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from None
+        found, enough = [Stretch(0, 0, 0, 0)], size * self.rows / self.text_bytes()
+        for group, more in enumerate(rows):
+            if (last := found[-1]).rows >= enough:
+                found.append(last := Stretch(group, group, last.first + last.rows, 0))
+            found[-1] = last._replace(stop=group + 1, rows=last.rows + more)
+        return found
+
+    def within(self, stretch: Stretch) -> Self:
+        reader = copy.copy(self)
+        reader._stretch, reader.rows = stretch, stretch.rows
+        return reader
+
+    def text_bytes(self) -> int:
+        return max(self.path.stat().st_size, self.rows * len(self.names) * _CELL_BYTES)
 
     def share_read(self, rows: int) -> float:
         return rows / max(self.rows, 1)
@@ -156,7 +182,7 @@ def _parquet_file(path: Path) -> Iterator[Any]:
     from pyarrow import parquet  # Its 14 MB are a tenth of a process that only answers requests.
 
     with (
-        pa.OSFile(bytes(path)) as stream,
+        path.open("rb") as stream,
         parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
     ):
         yield file

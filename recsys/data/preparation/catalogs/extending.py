@@ -17,10 +17,12 @@ from recsys.data.encode.parsing import Parser
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary
 from recsys.data.preparation.catalogs.latest import latest_values
-from recsys.data.preparation.catalogs.meetings import in_pieces, meetings_of, sort_events
+from recsys.data.preparation.catalogs.meetings import MEETING, in_pieces, meetings_of, sort_events
 from recsys.data.preparation.catalogs.remembering import Remembered
-from recsys.data.preparation.counting import IdCounter, vocabulary_on_disk
-from recsys.data.preparation.scratch import Spool
+from recsys.data.preparation.counting import CountedTable, Sightings, counted, vocabulary_on_disk
+from recsys.data.preparation.pieces.files import Facts, PieceWriter, made
+from recsys.data.preparation.pieces.workshop import Workshop
+from recsys.data.preparation.scratch import Spool, array_on_disk
 from recsys.data.read.files import find_files
 from recsys.data.schema import CATALOGS, Field
 from recsys.data.settings import PARTS
@@ -50,7 +52,7 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[
         catalogs = _catalogs(stored, log, scratch)
         fitted = replace(stored, catalogs=catalogs, latest={}, latest_before={})
         tested = ((parsed, np.full(length_of(parsed), _TEST)) for parsed, _ in log.chunks())
-        meetings = meetings_of(fitted, tested, scratch)
+        meetings = array_on_disk((meetings_of(fitted, *it) for it in tested), MEETING, scratch)
         old = Remembered(stored, fitted, meetings, scratch)
         both = chain(in_pieces(old.meetings), in_pieces(meetings, without=old.known))
         fitted.events = sort_events(both, len(catalogs["user"]), scratch)
@@ -83,12 +85,19 @@ def _read(encoder: Encoder, file: str | Path, more: list[Field], scratch: Path) 
 
 
 def _catalogs(stored: Transforms, log: Spool, scratch: Path) -> dict[str, Vocabulary]:
-    counter = IdCounter(scratch, dict.fromkeys(CATALOGS, 0))
-    for role, catalog in stored.catalogs.items():
-        counter.add(role, catalog.ids, catalog.own_counts, catalog.counts)
-    for parsed, _ in log.chunks():
-        for role in CATALOGS:
-            ids = parsed[stored.schema.role(role)].dictionary
-            counter.add(role, ids.filter(pc.not_equal(ids, "")))
-    counted = counter.counted(drop_after=None)
-    return {role: vocabulary_on_disk(wanted, scratch) for role, (wanted, _) in counted.items()}
+    tables = {role: CountedTable(0, len(catalog)) for role, catalog in stored.catalogs.items()}
+
+    def count(writer: PieceWriter) -> Facts:
+        sightings = Sightings(tables, writer)
+        for role, catalog in stored.catalogs.items():
+            sightings.add(role, catalog.ids, own=catalog.own_counts, added=catalog.counts)
+        for parsed, _ in log.chunks():
+            for role in CATALOGS:
+                ids = parsed[stored.schema.role(role)].dictionary
+                sightings.add(role, ids.filter(pc.not_equal(ids, "")))
+        sightings.flush()
+        return {}
+
+    made(file := scratch / "sightings", count)
+    found = counted(tables, [file], None, Workshop.within(scratch))
+    return {role: vocabulary_on_disk(wanted, scratch) for role, wanted, _ in found}

@@ -18,23 +18,15 @@ MEETING = np.dtype([("user", "<i4"), *EVENT.descr])
 """An event and its user. The user or the item is -1 where a row has none."""
 
 
-def meetings_of(
-    fitted: Transforms, log: Iterable[tuple[Parsed, np.ndarray]], scratch: Path
-) -> np.ndarray:
-    """One for each row of a log that comes with its parts."""
-    schema = fitted.schema
-
-    def of_chunk(parsed: Parsed, parts: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(parts), MEETING)
-        for role in CATALOGS:
-            found[role] = fitted.catalogs[role].index.find(parsed[schema.role(role)])
-        label = parsed.get(schema.label_fields()[0]) if schema.labels else None
-        found["part"], found["positive"] = parts, True if label is None else floats(label) > 0
-        if "time" in schema.roles:
-            found["time"] = parsed[schema.role("time")].to_numpy()
-        return found
-
-    return array_on_disk((of_chunk(*chunk) for chunk in log), MEETING, scratch)
+def meetings_of(fitted: Transforms, parsed: Parsed, parts: np.ndarray) -> np.ndarray:
+    schema, found = fitted.schema, np.zeros(len(parts), MEETING)
+    for role in CATALOGS:
+        found[role] = fitted.catalogs[role].index.find(parsed[schema.role(role)])
+    label = parsed.get(schema.label_fields()[0]) if schema.labels else None
+    found["part"], found["positive"] = parts, True if label is None else floats(label) > 0
+    if "time" in schema.roles:
+        found["time"] = parsed[schema.role("time")].to_numpy()
+    return found
 
 
 def in_pieces(meetings: np.ndarray, without: np.ndarray | None = None) -> Iterator[np.ndarray]:

@@ -1,0 +1,1 @@
+"""Where the jobs of preparation run. None of this changes a result."""

@@ -1,0 +1,87 @@
+"""Jobs as the tasks of a Ray cluster, which places them, and runs those of a lost worker again."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from recsys.data.cache import cache_dir
+from recsys.data.preparation.engines.engine import Engine, Job, Result, in_order
+from recsys.errors import UserError
+
+_FEWEST_OPEN = 256
+"""Waiting tasks are what makes a cluster grow."""
+
+
+class RayEngine(Engine):
+    def __init__(self, address: str | None, workers: int | None) -> None:
+        if find_spec("ray") is None:
+            raise UserError("prepare.engine=ray needs Ray: pip install 'recsys[ray]'")
+        self._address, self._workers = address, workers
+        self._is_ours = False
+        """Whether the connection is, or that of the user's script."""
+
+    @cached_property
+    def _ray(self) -> Any:
+        import ray
+
+        if ray.is_initialized():
+            return ray
+        before = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(self._address or "auto", logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError) as error:
+            where = f"at {self._address}" if self._address else "on this machine or at $RAY_ADDRESS"
+            raise UserError(
+                f"prepare.engine=ray: no Ray cluster answers {where}. Start one with `ray start "
+                f"--head`, or set prepare.address to its HOST:PORT. Ray says: {error}"
+            ) from None
+        finally:
+            if before is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, before)  # Ray sets its own.
+        self._is_ours = True
+        return ray
+
+    def start(self) -> None:
+        _ = self._ray
+
+    def map(
+        self, work: Callable[[Job], Result], jobs: Iterable[Job], scratch: Path | None = None
+    ) -> Iterator[Result]:
+        ray = self._ray
+        task, shared = ray.remote(num_cpus=1)(_run), ray.put(work)
+        here = str(Path.cwd()), str(cache_dir())
+        most = self._workers or max(_FEWEST_OPEN, 4 * int(ray.cluster_resources().get("CPU", 0)))
+        tickets = (task.remote(*here, shared, job) for job in jobs)
+        try:
+            yield from in_order(tickets, most, ray.get, self._cancel)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except ray.exceptions.RayError as error:
+            raise UserError(
+                f"Ray gave up on a piece of the data: {str(error).strip().splitlines()[0]} "
+                "Start again: the finished pieces are kept."
+            ) from None
+
+    def _cancel(self, task: Any) -> None:
+        if self._ray.is_initialized():
+            self._ray.cancel(task)
+
+    def close(self) -> None:
+        if self._is_ours:
+            self._is_ours = False
+            self._ray.shutdown()
+
+
+def _run(folder: str, cache: str, work: Callable[[Job], Result], job: Job) -> Result:
+    """Paths mean what they do where the job comes from."""
+    with suppress(OSError):
+        os.chdir(folder)
+    os.environ["RECSYS_CACHE_DIR"] = cache
+    return work(job)

@@ -1,0 +1,1 @@
+"""Preparation as independent jobs, each of which leaves one file."""
