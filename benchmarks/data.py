@@ -1,8 +1,9 @@
 """Preparation and loading of generated Criteo-shaped logs, beside DuckDB's copy to Parquet.
 
-    python -m benchmarks.data [--rows 1000000 10000000] [--repeats 3] [--infer] [--json]
+    python -m benchmarks.data [--rows 1000000 10000000] [--repeats 3] [--infer] [--parts] [--json]
 
-Every measurement runs in a fresh process, so that its peak memory is its own.
+Every measurement runs in a fresh process, so that its peak memory is its own. `--parts` also
+times one worker on one core, two on two, and a log that has gained a file.
 """
 
 import argparse
@@ -13,15 +14,18 @@ import resource
 import shutil
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import psutil
 
-from recsys.data import Dataset, DataSettings, prepare
+from recsys.data import Dataset, DataSettings, PrepareSettings, prepare
 
 MEMORY_CAP_GB = 3
 BATCH_SIZE = 2048
@@ -34,7 +38,7 @@ CARDINALITIES = (
 )
 
 
-def generate(file: Path, rows: int) -> None:
+def generate(file: Path, rows: int, first: int = 0) -> None:
     """A label, 13 counts with a fifth missing, and 26 hexadecimal ids with Zipf frequencies."""
 
     def draw(stream: int) -> str:
@@ -49,7 +53,7 @@ def generate(file: Path, rows: int) -> None:
         for i, size in enumerate(CARDINALITIES, 14)
     ]
     duckdb.execute("SET enable_progress_bar = false")
-    relation = duckdb.table_function("range", [rows]).project(", ".join(cells))
+    relation = duckdb.table_function("range", [first, first + rows]).project(", ".join(cells))
     relation.write_csv(str(file), sep="\t", header=False)
 
 
@@ -59,10 +63,19 @@ def copy_to_parquet(file: Path) -> None:
     relation.write_parquet(str(file.with_suffix(".parquet")))
 
 
-def prepare_log(file: Path, infer: bool) -> Path:
+def prepare_log(file: Path, infer: bool, cores: int | None = None) -> Path:
+    if cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     declared: dict[str, Any] = {} if infer else {"ids": IDS, "numbers": NUMBERS}
     settings = DataSettings(str(file), label="label", columns=("label", *NUMBERS, *IDS), **declared)
-    return prepare(settings, progress=False)
+    return prepare(settings, progress=False, where=PrepareSettings(workers=cores))
+
+
+def cpu_seconds(file: Path, infer: bool) -> tuple[float, float]:
+    """Of the process that hands out the pieces, and of its two workers."""
+    before = time.process_time()
+    prepare_log(file, infer, 2)
+    return time.process_time() - before, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def loader_rate(folder: Path) -> float:
@@ -80,22 +93,34 @@ def loader_rate(folder: Path) -> float:
 
 
 def _measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
+    peaks, done = [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.2):
+            with suppress(psutil.Error):
+                family = [psutil.Process(), *psutil.Process().children()]
+                peaks.append(sum(process.memory_info().rss for process in family))
+
+    threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     result = work(*arguments)
     seconds = time.perf_counter() - start
-    return result, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    done.set()
+    return (
+        result,
+        seconds,
+        max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, *peaks) / 1e9,
+    )
 
 
 def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
-    """The result, the seconds, and the peak resident GB, mapped files included."""
+    """The result, the seconds, and the peak resident GB, with workers and mapped files."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, work, *arguments).result()
 
 
 def measure(rows: int, repeats: int, infer: bool, scratch: Path) -> dict[str, float]:
     file, cache = scratch / "log.tsv", scratch / "cache"
-    os.environ["RECSYS_CACHE_DIR"] = str(cache)
-    in_fresh_process(generate, file, rows)
     copies, preparations, peaks = [], [], []
     for _ in range(repeats):
         shutil.rmtree(cache, ignore_errors=True)
@@ -118,19 +143,47 @@ def measure(rows: int, repeats: int, infer: bool, scratch: Path) -> dict[str, fl
     }
 
 
+def measure_parts(rows: int, repeats: int, infer: bool, scratch: Path) -> dict[str, float]:
+    file, cache = scratch / "log.tsv", scratch / "cache"
+
+    def afresh(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
+        shutil.rmtree(cache, ignore_errors=True)
+        return in_fresh_process(work, *arguments)
+
+    ones, twos = [], []
+    for _ in range(repeats):
+        ones.append(afresh(prepare_log, file, infer, 1)[1])
+        twos.append(afresh(cpu_seconds, file, infer))
+    days = scratch / "log*.tsv"
+    afresh(prepare_log, days, infer)
+    in_fresh_process(generate, scratch / "log_later.tsv", rows // 10, rows)
+    return {
+        "one_worker_seconds": statistics.median(ones),
+        "two_workers_seconds": statistics.median(it[1] for it in twos),
+        "speedup": statistics.median(one / two[1] for one, two in zip(ones, twos, strict=True)),
+        "own_cpu_seconds": statistics.median(it[0][0] for it in twos),
+        "workers_cpu_seconds": statistics.median(it[0][1] for it in twos),
+        "a_tenth_more_seconds": in_fresh_process(prepare_log, days, infer)[1],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--infer", action="store_true", help="declare no column but the label")
+    parser.add_argument("--parts", action="store_true", help="also by workers, and a new file")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     arguments = parser.parse_args()
     print("      rows  DuckDB s  prepare s  s/M rows  ratio (spread)  peak GB  loader rows/s")
     results = []
     for rows in arguments.rows:
         with tempfile.TemporaryDirectory() as scratch:
-            found = measure(rows, arguments.repeats, arguments.infer, Path(scratch))
-        results.append(found)
+            os.environ["RECSYS_CACHE_DIR"] = str(Path(scratch, "cache"))
+            in_fresh_process(generate, Path(scratch, "log.tsv"), rows)
+            how = rows, arguments.repeats, arguments.infer, Path(scratch)
+            found, parts = measure(*how), measure_parts(*how) if arguments.parts else {}
+        results.append(found | parts)
         print(
             f"{rows:10,}  {found['duckdb_seconds']:8.1f}  {found['prepare_seconds']:9.1f}  "
             f"{found['prepare_seconds'] / rows * 1e6:8.1f}  "
@@ -138,7 +191,12 @@ def main() -> None:
             f"{found['loader_rows_per_second']:13,.0f}",
             flush=True,
         )
-    print(f"Targets: ratio 4 or less, peak under {MEMORY_CAP_GB} GB, loader 1,000,000 rows/s.")
+        for name, value in parts.items():
+            print(f"{'':12}{name.replace('_', ' '):22}{value:7.2f}", flush=True)
+    print(
+        f"Targets: ratio 1.3 or less, speedup 1.7, peak under {MEMORY_CAP_GB} GB, "
+        "loader 1,000,000 rows/s."
+    )
     if arguments.json:
         print(json.dumps({"sizes": results}))
 

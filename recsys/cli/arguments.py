@@ -22,7 +22,7 @@ examples:
 
 groups:  data model optimizer init placement dtype dense_optimizer schedule experiment
 keys:    embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* export.*
-         cluster.* seed run_dir init_from drop_ids_after device comm_dtype hang_seconds
+         prepare.* cluster.* seed run_dir init_from drop_ids_after device comm_dtype hang_seconds
 
 A name that is not known is answered with the choices: try optimizer=help or trainer.help=1."""
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from recsys.data.cache import cache_dir, holding, runs_noted
 from recsys.data.encode.encoder import FORMAT
 from recsys.data.infer.describe import aligned
+from recsys.data.preparation.pieces.shelf import SHELVES, ShelfLabel
 from recsys.errors import UserError
 from recsys.runs.data_note import DataNote
 from recsys.storage import discard_drafts, remove_whole, writing
 from recsys.storage.drafts import drafts_in, target_of
 from recsys.storage.lease import Held
 
-_KINDS = ("prepared", "synthetic", "downloads")
+_KINDS = ("prepared", "synthetic", "downloads", SHELVES)
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class _Entry:
     size: int
     made: datetime
     runs: list[Path]
-    """Those that exist, and were trained on it."""
+    """Those that exist, and were trained on it, or on the last data set that was made of it."""
 
     @property
     def is_unused(self) -> bool:
@@ -34,6 +35,8 @@ class _Entry:
         name = self.folder.relative_to(cache_dir()).as_posix()
         more = f" and {len(self.runs) - 1} more" * (len(self.runs) > 1)
         use = f"{self.runs[0]}{more}" if self.runs else "unused" if self.is_unused else "kept"
+        if self.folder.parent.name == SHELVES:
+            use += f", from {ShelfLabel.of(self.folder).log}"
         return [name, _megabytes(self.size).rjust(12), f"{self.made:%Y-%m-%d %H:%M}", use]
 
 
@@ -88,6 +91,8 @@ def _entries() -> list[_Entry]:
 
 
 def _fingerprint(folder: Path) -> str:
+    if folder.parent.name == SHELVES:
+        return ShelfLabel.of(folder).entry
     try:
         return str(FORMAT.read(folder / "encoder" / "encoder.json").get("fingerprint"))
     except UserError:

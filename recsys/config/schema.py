@@ -7,10 +7,11 @@ from typing import Any, Literal
 import torch
 
 from recsys.config.building import Factory
-from recsys.data import DataSettings
+from recsys.data import DataSettings, PrepareSettings
+from recsys.data.settings import changed_fields
 from recsys.embedding import Dtypes, Init, Placement
 from recsys.embedding.options import BackendName, Sharding
-from recsys.errors import require
+from recsys.errors import SettingError, require
 from recsys.inference.publishing import ExportSettings
 from recsys.optim import Rule, Schedule
 from recsys.storage import require_local
@@ -75,6 +76,8 @@ class ClusterSettings:
 class Settings:
     data: DataSettings | DescribedData
     """The data set."""
+    prepare: PrepareSettings = field(default_factory=PrepareSettings)
+    """Where a large log is prepared."""
     model: Factory[torch.nn.Module]
     """The dense model."""
     embedding_dim: int = 16
@@ -159,6 +162,8 @@ class Settings:
 
     def _check_stream(self, data: DataSettings) -> None:
         trainer, schedule = self.trainer, self.schedule
+        for key, value in changed_fields(self.prepare).items():
+            raise SettingError(f"prepare.{key}", value, "a stream is never prepared. Leave it out.")
         problem = "a stream is read once. Set it to 1, or to null."
         require(trainer.epochs in (None, 1), "trainer.epochs", trainer.epochs, problem)
         problem = (

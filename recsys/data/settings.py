@@ -411,7 +411,7 @@ class PrepareSettings:
         require(usable, "address", self.address, "needs prepare.engine=ray")
 
 
-def changed_fields(settings: Feature | Label | Join) -> dict[str, Any]:
+def changed_fields(settings: Feature | Label | Join | PrepareSettings) -> dict[str, Any]:
     """The fields that differ from their defaults."""
     values = ((key, getattr(settings, key.name)) for key in fields(settings))
     return {key.name: value for key, value in values if value != key.default}

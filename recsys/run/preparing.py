@@ -54,11 +54,13 @@ def _prepare_here(config: Config) -> Path:
             origin = Origin.of(settings, encoder.released)
         require_same(run, then, origin.identity | parent_now(config, then))
         with blame("data"):
-            return prepare_again(origin, then, encoder)
+            return prepare_again(origin, then, encoder, config.prepare)
     previous = encoder_of(config.init_from) if config.init_from else None
     vectors = partial(_vectors_by_id, config)
     with blame("data"):
-        return prepare_pinned(settings, previous, config.drop_ids_after, vectors)
+        return prepare_pinned(
+            settings, previous, config.drop_ids_after, vectors, where=config.prepare
+        )
 
 
 def parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:

@@ -32,10 +32,11 @@ class CountedTable(NamedTuple):
     min_count: int
     most_ids: int
     """About how many sightings there will be."""
+    shares: int
 
-    @property
-    def shares(self) -> int:
-        return min(self.most_ids // SHARE_IDS + 1, _MOST_SHARES)
+    @classmethod
+    def of(cls, min_count: int, most_ids: int) -> "CountedTable":
+        return cls(min_count, most_ids, min(most_ids // SHARE_IDS + 1, _MOST_SHARES))
 
 
 class Sightings:

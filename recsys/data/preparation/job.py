@@ -29,7 +29,7 @@ from recsys.data.preparation.fitting import fit
 from recsys.data.preparation.leaving_out import notes_on_held_out
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.overlap import Overlap
-from recsys.data.preparation.pieces.cutting import Piece, cut, is_large
+from recsys.data.preparation.pieces.cutting import LogPiece, cut, is_large
 from recsys.data.preparation.pieces.shelf import Shelf
 from recsys.data.preparation.pieces.surveying import survey_in_pieces
 from recsys.data.preparation.pieces.workshop import Workshop
@@ -167,7 +167,7 @@ class _Job:
         return Workshop(self._engine, Shelf.of_log(str(self._origin.located.path)), self._report)
 
     @cached_property
-    def _pieces(self) -> dict[str, list[Piece]]:
+    def _pieces(self) -> dict[str, list[LogPiece]]:
         shop, parts = self._workshop, self._sources.parts
         return {part: cut(source, shop) for part, source in parts.items()} if shop else {}
 

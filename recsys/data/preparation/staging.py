@@ -52,7 +52,7 @@ class Staged:
         report: Report,
         released: bool = False,
         workshop: Workshop | None = None,
-        pieces: Mapping[str, list[cutting.Piece]] | None = None,
+        pieces: Mapping[str, list[cutting.LogPiece]] | None = None,
         name: str = "",
     ) -> None:
         """For `released`, see `parser_for`. A large log comes with `pieces` for each part, and
@@ -94,7 +94,7 @@ class Staged:
         self._join(sides)
 
     def _read(
-        self, part: str, pieces: list[cutting.Piece], parser: Parser, malformed: Malformed
+        self, part: str, pieces: list[cutting.LogPiece], parser: Parser, malformed: Malformed
     ) -> int:
         schema, settings, source = self._schema, self._sources.settings, self._sources.parts[part]
         stable = part == "train" and settings.split == "stable"

@@ -135,7 +135,9 @@ def _tables(schema: Schema, staged: Staged, earlier: _Earlier) -> dict[str, Coun
         ids[table] += staged.most_ids[schema.role(role)]
     for table, counts, _ in earlier.counts:
         ids[table] += len(counts)
-    return {name: CountedTable(fewest, ids[name]) for name, fewest in _min_counts(schema).items()}
+    return {
+        name: CountedTable.of(fewest, ids[name]) for name, fewest in _min_counts(schema).items()
+    }
 
 
 def _summaries(schema: Schema) -> tuple[dict[Field, NumberSummary], dict[Field, VectorSummary]]:
@@ -150,7 +152,7 @@ def _repeated(staged: Staged, rows: TrainingRows) -> Iterator[np.ndarray | None]
     """For each job: which of its training rows were counted before, if that can be told."""
     start = 0
     for place in staged.places():
-        stop = start + np.count_nonzero(staged.parts[place] == 0)
+        stop = start + int(np.count_nonzero(staged.parts[place] == 0))
         yield np.array(rows.counted_before[start:stop]) if rows.is_comparable else None
         start = stop
 

@@ -85,7 +85,7 @@ def _read(encoder: Encoder, file: str | Path, more: list[Field], scratch: Path) 
 
 
 def _catalogs(stored: Transforms, log: Spool, scratch: Path) -> dict[str, Vocabulary]:
-    tables = {role: CountedTable(0, len(catalog)) for role, catalog in stored.catalogs.items()}
+    tables = {role: CountedTable.of(0, len(catalog)) for role, catalog in stored.catalogs.items()}
 
     def count(writer: PieceWriter) -> Facts:
         sightings = Sightings(tables, writer)

@@ -17,7 +17,7 @@ _PIECES_OF_A_FILE = 256
 
 
 @dataclass(frozen=True)
-class Piece:
+class LogPiece:
     """Some small files, one file, or a stretch of one."""
 
     files: list[Path]
@@ -43,15 +43,15 @@ def is_large(sources: Iterable[Source]) -> bool:
     return sum(it.text_bytes() for each in sources for it in each.readers.values()) > PIECE_BYTES
 
 
-def as_one_piece(source: Source) -> list[Piece]:
-    return [Piece(list(source.readers))]
+def as_one_piece(source: Source) -> list[LogPiece]:
+    return [LogPiece(list(source.readers))]
 
 
-def cut(source: Source, workshop: Workshop) -> list[Piece]:
+def cut(source: Source, workshop: Workshop) -> list[LogPiece]:
     sizes = {path: reader.text_bytes() for path, reader in source.readers.items()}
     if source.reading.format:  # A user's items are counted on from line to line.
-        return [Piece(list(sizes), content_digest(list(sizes)))]
-    pieces = [Piece(files, content_digest(files)) for files in _grouped(sizes)]
+        return [LogPiece(list(sizes), content_digest(list(sizes)))]
+    pieces = [LogPiece(files, content_digest(files)) for files in _grouped(sizes)]
     large = [piece for piece in pieces if sizes[piece.files[0]] > PIECE_BYTES]
     jobs = [(it, it.of(source), _piece_bytes(sizes[it.files[0]])) for it in large]
     files = [
@@ -87,7 +87,7 @@ def _piece_bytes(file_bytes: int) -> int:
     return PIECE_BYTES * min(max(file_bytes // (PIECE_BYTES * _PIECES_OF_A_FILE), 1), 8)
 
 
-def _cut(job: tuple[Piece, Source, int], _: PieceWriter) -> Facts:
+def _cut(job: tuple[LogPiece, Source, int], _: PieceWriter) -> Facts:
     piece, source, size = job
     stretches = source.first.stretches(size)
     piece.require_unchanged()

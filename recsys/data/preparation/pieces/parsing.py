@@ -19,7 +19,7 @@ from recsys.data.cells.values import is_list
 from recsys.data.encode.parsing import Parser
 from recsys.data.prefetch import ahead
 from recsys.data.preparation.hashing import hash_cells, hash_fields
-from recsys.data.preparation.pieces.cutting import Piece
+from recsys.data.preparation.pieces.cutting import LogPiece
 from recsys.data.preparation.pieces.files import Facts, PieceWriter, facts_if_finished, made
 from recsys.data.preparation.pieces.parsed import FieldLayout
 from recsys.data.preparation.pieces.workshop import Workshop
@@ -35,7 +35,7 @@ class _Taught(NamedTuple):
     learned: dict[str, str]
     """By the file so far."""
 
-    def to(self, piece: Piece) -> "_Taught":
+    def to(self, piece: LogPiece) -> "_Taught":
         return self if piece.continues_a_file else _Taught(self.spellings, {})
 
 
@@ -60,13 +60,14 @@ class PieceParser:
         return self.parser.interpretation() + repr(own)
 
     def parse(
-        self, piece: Piece, source: Source, advance: Callable[[float], None], writer: PieceWriter
+        self, piece: LogPiece, source: Source, advance: Callable[[float], None], writer: PieceWriter
     ) -> Facts:
         # The reader's thread keeps its own tally.
         malformed, unreadable = (
             Malformed(self.malformed.skip, self.malformed.advice) for _ in "ab"
         )
-        remarks, chunks, ids = Remarks(), [], Counter[int]()
+        remarks, ids = Remarks(), Counter[int]()
+        chunks: list[list[int]] = []
         for chunk in ahead(
             source.read(self.columns, unreadable, remarks, advance, self.parser.convert)
         ):
@@ -100,12 +101,12 @@ def _most_ids(values: pa.Array | None, rows: int) -> int:
 
 
 def parse_pieces(
-    source: Source, pieces: list[Piece], parser: PieceParser, workshop: Workshop, stage: str
+    source: Source, pieces: list[LogPiece], parser: PieceParser, workshop: Workshop, stage: str
 ) -> Iterator[tuple[Path, Facts]]:
     """In order. What they teach is left in the source's spellings."""
     taught, done, how = _Taught(dict(source.spellings), {}), 0, parser.interpretation()
 
-    def job(piece: Piece, given: _Taught) -> _ParseJob:
+    def job(piece: LogPiece, given: _Taught) -> _ParseJob:
         own = piece.of(source)
         own.spellings = dict(given.spellings)
         own.learned = dict(given.learned) if piece.stretch else None
@@ -136,7 +137,7 @@ def parse_pieces(
 
 
 class _ParseJob(NamedTuple):
-    piece: Piece
+    piece: LogPiece
     source: Source
     given: _Taught
     file: Path

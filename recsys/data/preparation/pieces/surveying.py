@@ -8,7 +8,7 @@ import numpy as np
 
 from recsys.data.cells.chunk import Malformed
 from recsys.data.infer.survey import Seen, Survey, any_files
-from recsys.data.preparation.pieces.cutting import Piece
+from recsys.data.preparation.pieces.cutting import LogPiece
 from recsys.data.preparation.pieces.files import (
     Facts,
     PieceWriter,
@@ -21,13 +21,17 @@ from recsys.data.read.source import Source
 
 
 def survey_in_pieces(
-    log: Source, pieces: list[Piece], columns: list[str], malformed: Malformed, workshop: Workshop
+    log: Source,
+    pieces: list[LogPiece],
+    columns: list[str],
+    malformed: Malformed,
+    workshop: Workshop,
 ) -> Survey:
     """Rows are drawn by position. A piece whose position was misjudged is read again."""
     log.begin(columns)
     sources = [piece.of(log) for piece in pieces]
 
-    def place(piece: Piece, source: Source, start: int) -> Path:
+    def place(piece: LogPiece, source: Source, start: int) -> Path:
         key = [piece.content, piece.stretch, source.interpretation(), columns, malformed.skip]
         return workshop.shelf.place("survey", key, start)
 
@@ -56,13 +60,13 @@ def survey_in_pieces(
     return seen.survey(log, malformed)
 
 
-def _likely_rows(piece: Piece) -> int:
+def _likely_rows(piece: LogPiece) -> int:
     """Where nobody knows, so many that the pieces after it draw few rows in vain."""
     return piece.stretch.rows if piece.stretch else 2**32
 
 
 def _look(
-    columns: list[str], policy: Malformed, job: tuple[Piece, Source, int], writer: PieceWriter
+    columns: list[str], policy: Malformed, job: tuple[LogPiece, Source, int], writer: PieceWriter
 ) -> Facts:
     piece, source, start = job
     seen, malformed = Seen(columns, start), Malformed(policy.skip, policy.advice)
