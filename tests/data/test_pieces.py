@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -314,10 +316,10 @@ _CLUSTER = """if True:
     from ray.cluster_utils import Cluster
     # Even with no dashboard and no usage reports, this process asks cloud metadata servers.
     Node.start_api_server = lambda *_, **__: None
-    cluster = Cluster(enable_token_auth=False)
+    cluster = Cluster()
     node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 * 2**20}
     node |= {"node_ip_address": "127.0.0.1", "include_log_monitor": False}
-    cluster.add_node(include_dashboard=False, no_monitor=True, temp_dir=sys.argv[1], **node)
+    cluster.add_node(include_dashboard=False, no_monitor=True, **node)
     cluster.add_node(**node)
     print(cluster.address, flush=True)
     sys.stdin.read()
@@ -330,17 +332,16 @@ def two_nodes(monkeypatch):
     """The address of a Ray cluster on loopback, and the process that holds it."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Or Ray looks for a network.
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    # A socket's path must be short.
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        subprocess.Popen([sys.executable, "-c", _CLUSTER, folder], **pipes) as holder,
-    ):
-        address = holder.stdout.readline().strip()
-        assert address.startswith("127.0.0.1:")
-        yield address, psutil.Process(holder.pid)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)  # A socket's path must be short.
+        with subprocess.Popen([sys.executable, "-c", _CLUSTER], **pipes) as holder:
+            address = holder.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield address, psutil.Process(holder.pid)
 
 
 @pytest.mark.services
