@@ -13,13 +13,16 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
+from recsys.data.short_hashes import of_4_to_8, of_9_to_16
+
 if TYPE_CHECKING:
     import duckdb
 
 MEMORY_LIMIT = "1GB"
 # Each thread needs its own share of the memory limit.
 _MOST_THREADS = 4
-_HASHED_AT_ONCE = 2**16
+_HASHED_AT_ONCE = 2**14
+_WORTH_AN_ARRAY = 256
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -86,10 +89,26 @@ def stable_hash_of(text: str) -> int:
 
 
 def quick_hash(strings: pa.Array) -> np.ndarray:
-    """Each string's XXH3-64, at a tenth of the cost of `stable_hash`. Null counts as empty."""
+    """Each string's XXH3-64, far quicker than `stable_hash`. Null counts as empty."""
     hashes = np.empty(len(strings), np.uint64)
     for start in range(0, len(strings), _HASHED_AT_ONCE):
-        some = strings.slice(start, _HASHED_AT_ONCE).fill_null("").cast(pa.large_binary())
-        keys = some.to_numpy(zero_copy_only=False)
-        hashes[start : start + len(keys)] = np.fromiter(map(xxh3_64_intdigest, keys), np.uint64)
+        some = strings.slice(start, _HASHED_AT_ONCE)
+        some = (some.fill_null("") if some.null_count else some).cast(pa.large_binary())
+        some = some.combine_chunks() if isinstance(some, pa.ChunkedArray) else some
+        _hash_into(hashes[start : start + len(some)], some)
     return hashes
+
+
+def _hash_into(hashes: np.ndarray, strings: pa.LargeBinaryArray) -> None:
+    _, offsets, content = strings.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
+    lengths, left = np.diff(bounds), np.ones(len(strings), bool)
+    for shortest, longest, hash_all in ((4, 8, of_4_to_8), (9, 16, of_9_to_16)):
+        chosen = np.flatnonzero((lengths >= shortest) & (lengths <= longest))
+        if len(chosen) >= _WORTH_AN_ARRAY:
+            rows = slice(len(strings)) if len(chosen) == len(strings) else chosen
+            hashes[rows] = hash_all(np.frombuffer(content, np.uint8), bounds[rows], lengths[rows])
+            left[rows] = False
+    if left.any():
+        keys = (strings if left.all() else strings.filter(left)).to_numpy(zero_copy_only=False)
+        hashes[left] = np.fromiter(map(xxh3_64_intdigest, keys), np.uint64)

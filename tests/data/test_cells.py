@@ -9,10 +9,12 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from xxhash import xxh3_64_intdigest
 
 from recsys.data import Label
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Chunk, Notation
 from recsys.data.encode.fields import convert
+from recsys.data.engine import quick_hash
 from recsys.data.schema import Field
 from recsys.data.settings import Reading
 
@@ -217,3 +219,10 @@ def test_accents_symbols_and_spreadsheet_days():
     refused("is not a number", 0, "number", ["$1", "2 €"])
     expected = read("time", ["2024-03-15 12:00"] * 2)
     assert read("time", ["45366.5", "2024-03-15 12:00"], time_format="spreadsheet") == expected
+
+
+def test_hashes_of_many_ids_are_the_library_s():
+    random = np.random.default_rng(0)
+    for lengths in ([8] * 300, [12] * 300, random.integers(20, size=20_000)):
+        ids = [random.bytes(length) for length in lengths]
+        assert quick_hash(pa.array(ids)[3:]).tolist() == list(map(xxh3_64_intdigest, ids[3:]))

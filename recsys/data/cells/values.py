@@ -98,10 +98,11 @@ def spell_ids(cells: pa.Array, notation: Notation) -> pa.Array:
         cells = _floats_as_text(cells)
     cells = pc.fill_null(text(cells, notation), "")
     content = cells.buffers()[2].to_pybytes() if cells.buffers()[2] else b""
-    if b"E+" in content:
+    # One byte is found many times as fast as two.
+    if b"+" in content and b"E+" in content:
         problem = "is an id that a spreadsheet has rounded. Export the column as text."
         refuse(matches(cells, r"\d[.,]\d+E\+\d\d"), problem, skippable=False)
-    if b".0" in content or b",0" in content:
+    if any(mark in content and mark + b"0" in content for mark in (b".", b",")):
         # ",000" is left alone, since it may be a group of thousands.
         cells = pc.replace_substring_regex(cells, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
     if not content.isascii():

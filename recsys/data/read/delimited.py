@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,6 +20,7 @@ from recsys.data.read.stretch import Stretch
 from recsys.data.settings import Reading
 
 _STAND_IN = b"\x1f"
+_CACHED_BYTES = 2**20
 
 
 @dataclass
@@ -144,23 +146,22 @@ class DelimitedReader(TextReader):
             block, delimiter = block.replace(delimiter, _STAND_IN), _STAND_IN
         if not is_regular(block, delimiter):
             return None
-        try:
-            return csv.read_csv(
-                pa.BufferReader(block),
-                csv.ReadOptions(
-                    column_names=self.names, block_size=len(block) + 1, use_threads=False
-                ),
-                csv.ParseOptions(delimiter=delimiter.decode(), newlines_in_values=b'"' in block),
-                csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()),
-                    include_columns=names,
-                    check_utf8=False,
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
-            )
-        except pa.ArrowInvalid:
-            return None
+        parsing = csv.ParseOptions(delimiter=delimiter.decode(), newlines_in_values=b'"' in block)
+        converting = csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            include_columns=names,
+            check_utf8=False,
+            null_values=[""],
+            strings_can_be_null=True,
+        )
+        # Arrow is over twice as fast on what fits the CPU's cache, but a row must fit too.
+        whole = len(block) + 1
+        for size in dict.fromkeys([min(max(_CACHED_BYTES, 2**12 * len(names)), whole), whole]):
+            reading = csv.ReadOptions(column_names=self.names, block_size=size, use_threads=False)
+            with suppress(pa.ArrowInvalid):
+                table = csv.read_csv(pa.BufferReader(block), reading, parsing, converting)
+                return table.combine_chunks()
+        return None
 
     def _read_irregular(
         self,

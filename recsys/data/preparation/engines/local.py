@@ -1,9 +1,11 @@
 """Jobs on a pool of this machine's processes."""
 
+import importlib
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -49,8 +51,8 @@ class LocalEngine(Engine):
         )
 
     def start(self) -> None:
-        if self._workers > 1:
-            self._pool.submit(int)
+        for _ in range(self._workers if self._workers > 1 else 0):
+            self._pool.submit(_import_jobs)
 
     def map(
         self, work: Callable[[Job], Result], jobs: Iterable[Job], scratch: Path | None = None
@@ -100,6 +102,10 @@ def _run(file: str, extents: _Extents, job: object) -> object:
     return _load(file, extents)(job)
 
 
+def _import_jobs() -> None:
+    importlib.import_module("recsys.data.preparation.job")
+
+
 def _begin(parent: int) -> None:
     """A worker leaves signals to its parent, and doesn't outlive it."""
 
@@ -108,5 +114,7 @@ def _begin(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    # Arrow would import it, where it is installed, for half a second and for nothing.
+    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
