@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -60,9 +59,10 @@ class LocalEngine(Engine):
         if self._workers == 1:
             yield from map(work, jobs)
             return
-        with tempfile.NamedTemporaryFile(prefix="recsys-", dir=scratch) as shared:
-            extents = _store(work, shared)
-            tickets = (self._pool.submit(_run, shared.name, extents, job) for job in jobs)
+        with tempfile.TemporaryDirectory(prefix="recsys-", dir=scratch) as folder:
+            with (shared := Path(folder, "work")).open("wb") as file:
+                extents = _store(work, file)
+            tickets = (self._pool.submit(_run, str(shared), extents, job) for job in jobs)
             try:
                 yield from in_order(tickets, 4 * self._workers, Future.result, Future.cancel)
             except BrokenExecutor:
@@ -86,7 +86,6 @@ def _store(work: object, file: IO[bytes]) -> _Extents:
         extents.append((file.tell(), file.write(content)))
 
     append(pickle.dumps(work, 5, buffer_callback=lambda buffer: append(buffer.raw())))
-    file.flush()
     return tuple(extents)
 
 
@@ -104,6 +103,7 @@ def _run(file: str, extents: _Extents, job: object) -> object:
 
 def _import_jobs() -> None:
     importlib.import_module("recsys.data.preparation.job")
+    pa.array([])  # The first one imports pandas, where that is installed.
 
 
 def _begin(parent: int) -> None:
@@ -114,7 +114,5 @@ def _begin(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
-    # Arrow would import it, where it is installed, for half a second and for nothing.
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
