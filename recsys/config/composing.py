@@ -1,5 +1,6 @@
 """From files and arguments to one checked config."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,18 +9,22 @@ from typing import Any
 
 from recsys.config import overrides
 from recsys.config.building import Builder, unknown_key
-from recsys.config.library import Library
-from recsys.config.schema import GROUP_OF, Settings
+from recsys.config.library import GROUPS, Library
+from recsys.config.overrides import Argument, to_tree
+from recsys.config.schema import Settings
 from recsys.config.signatures import keys_of
 from recsys.config.stored import FORMAT, as_yaml
 from recsys.config.tables import Tables
-from recsys.config.tree import NAME, Tree, escape, interpolate, merge, parsed
+from recsys.config.tree import NAME, Tree, escape, find, interpolate, merge, nest, parsed, without
 from recsys.data import DataSettings
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
 from recsys.models.sequential import SequenceModel
 from recsys.optim import Rule
 from recsys.training.settings import TrainerSettings
+
+ConfigFiles = Library | str | Path | None
+"""A user's folder of options and recipes, or a library that has all folders already."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,17 +52,79 @@ class Config(Settings):
         return as_yaml(tree)
 
 
-def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
+def compose(arguments: Sequence[str] = (), config_dir: ConfigFiles = None) -> Config:
     """The defaults, then the recipe that `experiment` names, then the `key=value` arguments."""
-    library = Library(config_dir)
-    assignments = overrides.parse(arguments)
-    typed = overrides.to_tree([item for item in assignments if item.path[0] != "tables"])
-    experiment = typed.pop("experiment", None)
-    if not isinstance(experiment, str | None):
-        raise SettingError("experiment", parsed(experiment), "must name one recipe.")
-    layers = library.layers(experiment)
-    layers += [_own_folder(experiment, layers), typed, *_table_layers(assignments)]
-    return _assemble(layers, library)
+    return Merged(overrides.parse(arguments), config_dir).checked()
+
+
+class Merged:
+    """All layers as one tree, with nothing filled in or checked. `tables` stay apart, in order."""
+
+    def __init__(self, arguments: Sequence[Argument], files: ConfigFiles) -> None:
+        self.library = library = files if isinstance(files, Library) else Library(files)
+        self.tree: Tree = {}
+        self.tables: list[tuple[str, Tree]] = []
+        self._at_default: list[Argument] = []
+        picks = [it for it in arguments if it.key not in GROUPS and library.is_group(it.key)]
+        self.recipes = {it.key: None if it.deletes else _recipe(it) for it in picks}
+        rest = [it for it in arguments if it not in picks and not it.is_hydras]
+        typed = [it for it in rest if not it.deletes and it.path[0] != "tables"]
+        layers = library.layers(self.recipes)
+        for layer in (*layers, _own_folder(self.recipes.get("experiment"), layers), to_tree(typed)):
+            self._add(layer)
+        for argument in (it for it in rest if it.deletes):
+            self._delete(argument)
+            below = (it for it in typed if it.path[: len(argument.path)] == argument.path)
+            self._add(to_tree(below))
+        for layer in _table_layers([it for it in rest if not it.deletes and it not in typed]):
+            self._add(layer)
+        self.hydra = self.tree.pop("hydra", None) or {}
+
+    def checked(self) -> Config:
+        keys, text = keys_of(Settings), str((self.tree, self.tables, self.hydra))
+        for name, value in self.tree.items():
+            # A key of the user's own is no slip if something refers to it.
+            if name not in keys and not re.search(rf"\${{{re.escape(str(name))}[.}}]", text):
+                raise _unknown_at_the_top(str(name), value, [*keys, "tables", "experiment"])
+        tree, builder = interpolate(self.tree, self.tree), Builder(self.library)
+        settings, stored = builder.build(Settings, {k: tree[k] for k in tree if k in keys}, "")
+        more: Tree = {}
+        data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)
+        if sequential and isinstance(data, DataSettings) and data.sequence is None:
+            more = {"data": {"sequence": data.default_sequence()}}
+        for it in self._at_default:
+            if (default := find(stored, it.path)) is ...:
+                raise UserError(f"{it.typed}: there is no such key to delete.")
+            if isinstance(default, dict) and len(it.path) > 2:  # A named entry.
+                more = merge(more, nest(it.path, None))
+        if more:
+            tree = merge(tree, more)
+            settings, stored = builder.build(Settings, {k: tree[k] for k in tree if k in keys}, "")
+        return Config(**vars(settings), tables=Tables(self.tables, tree, builder), stored=stored)
+
+    def _add(self, layer: Tree) -> None:
+        layer = dict(layer)
+        FORMAT.require_readable(parsed(layer.pop("format", FORMAT.version)), "The config")
+        if not isinstance(tables := layer.pop("tables", None) or {}, dict):
+            problem = "needs a table and a key, as in tables.user.dim=32."
+            raise SettingError("tables", parsed(tables), problem)
+        self.tables += [(str(pattern), values) for pattern, values in tables.items()]
+        self.tree = self.library.overlay(self.tree, layer)
+
+    def _delete(self, it: Argument) -> None:
+        trees = [self.tree, *({"tables": {name: values}} for name, values in self.tables)]
+        found = [value for tree in trees if (value := find(tree, it.path)) is not ...]
+        if it.text and parsed(found[-1:]) != [parsed(it.value)]:
+            raise UserError(f"{it.typed}: the config files don't give {it.key} that value.")
+        self._at_default += [it] * (not found)
+        self.tree, *entries = (without(tree, it.path) for tree in trees)
+        self.tables = [entry for tree in entries for entry in tree.get("tables", {}).items()]
+
+
+def _recipe(argument: Argument) -> str | None:
+    if not isinstance(argument.value, str | None):
+        raise SettingError(argument.key, parsed(argument.value), "must name one recipe.")
+    return argument.value
 
 
 def _own_folder(experiment: str | None, layers: Sequence[Tree]) -> Tree:
@@ -70,13 +137,12 @@ def _own_folder(experiment: str | None, layers: Sequence[Tree]) -> Tree:
 
 def compose_data(path: str, arguments: Sequence[str], config_dir: str | Path | None = None) -> Any:
     """The data settings of one file, for a command to which no other key means anything."""
-    library = Library(config_dir)
-    typed = overrides.to_tree(overrides.parse(["data=file", *arguments]))
-    for name in typed.keys() - {"data"}:
-        raise UserError(f"{_first_leaf(name, typed[name])}: only data.* keys apply here.")
-    tree = library.overlay({}, typed)
+    typed = overrides.parse(["data=file", *arguments])
+    for argument in (it for it in typed if it.path[0] != "data" or it.deletes):
+        raise UserError(f"{argument.key}: only data.* keys apply here.")
+    tree = (library := Library(config_dir)).overlay({}, to_tree(typed))
     values = merge(interpolate(tree, tree)["data"], {"path": path})
-    return Builder(library, GROUP_OF).build(DataSettings, values, "data").value
+    return Builder(library).build(DataSettings, values, "data").value
 
 
 def options(group: str) -> list[str]:
@@ -87,56 +153,27 @@ def options(group: str) -> list[str]:
 def build_option(group: str, name: str, /, **values: Any) -> Any:
     """The object for one option of a group, with `values` on top."""
     hint = keys_of(Settings)[group].hint
-    return Builder(Library(), GROUP_OF).build(hint, {NAME: name, **values}, group).value
+    return Builder(Library()).build(hint, {NAME: name, **values}, group).value
 
 
-def _table_layers(assignments: Sequence[overrides.Assignment]) -> list[Tree]:
+def _table_layers(arguments: Sequence[Argument]) -> list[Tree]:
     """One layer for each `tables...` argument, so that a later glob beats an earlier one.
 
     Arguments about the same key of the same table or glob share the layer of the last of them:
     an option and its sub-keys may come in any order.
     """
-    ours = [item for item in assignments if item.path[0] == "tables"]
-    last = {item.path[:3]: index for index, item in enumerate(ours)}
-    ours.sort(key=lambda item: last[item.path[:3]])
-    return [overrides.to_tree(list(same)) for _, same in groupby(ours, lambda item: item.path[:3])]
-
-
-def _assemble(layers: Sequence[Tree], library: Library) -> Config:
-    tree: Tree = {}
-    entries: list[tuple[str, Tree]] = []
-    keys = [*keys_of(Settings), "tables", "experiment"]
-    for layer in map(dict, layers):
-        FORMAT.require_readable(parsed(layer.pop("format", FORMAT.version)), "The config")
-        tables = layer.pop("tables", None) or {}
-        if not isinstance(tables, dict):
-            problem = "needs a table and a key, as in tables.user.dim=32."
-            raise SettingError("tables", parsed(tables), problem)
-        entries += [(str(pattern), values) for pattern, values in tables.items()]
-        for name in layer.keys() - keys:
-            raise _unknown_at_the_top(str(name), layer[name], keys)
-        tree = library.overlay(tree, layer)
-    tree = interpolate(tree, tree)
-    builder = Builder(library, GROUP_OF)
-    settings, stored = builder.build(Settings, tree, "")
-    data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)
-    if sequential and isinstance(data, DataSettings) and data.sequence is None:
-        tree = merge(tree, {"data": {"sequence": data.default_sequence()}})
-        settings, stored = builder.build(Settings, tree, "")
-    return Config(**vars(settings), tables=Tables(entries, tree, builder), stored=stored)
+    last = {item.path[:3]: index for index, item in enumerate(arguments)}
+    ordered = sorted(arguments, key=lambda item: last[item.path[:3]])
+    return [to_tree(same) for _, same in groupby(ordered, lambda item: item.path[:3])]
 
 
 def _unknown_at_the_top(name: str, value: Any, keys: list[str]) -> UserError:
     """`lr` and `epochs` are not misspelt: they lack their group."""
     owners = {"trainer": TrainerSettings, "data": DataSettings, "optimizer": Rule}
-    homes = [f"{group}.{name}" for group, owner in owners.items() if name in keys_of(owner)]
-    if homes:
-        return UserError(f"{name} is not a setting. Did you mean {homes[0]}?")
-    return unknown_key(_first_leaf(name, value), name, keys)
-
-
-def _first_leaf(key: str, value: Any) -> str:
+    for group in (group for group, owner in owners.items() if name in keys_of(owner)):
+        return UserError(f"{name} is not a setting. Did you mean {group}.{name}?")
+    key = name
     while isinstance(value, dict) and value:
-        name, value = next(iter(value.items()))
-        key = f"{key}.{name}"
-    return key
+        inner, value = next(iter(value.items()))
+        key = f"{key}.{inner}"
+    return unknown_key(key, name, keys)

@@ -1,73 +1,73 @@
-"""The YAML files: ours, a user's folder of them, and single files named by their path.
+"""The YAML files: ours, a user's folders of them, and single files named by their path.
 
-Hydra finds the files and resolves their `defaults` lists. Its public `compose` would also merge
-them, into one tree that no longer tells a recipe's values from an option's, and it needs global
-state that a caller's own Hydra application may hold. So this file uses the layer beneath it.
+Hydra resolves their `defaults` lists. We merge the files ourselves, since in one merged tree
+nothing tells a recipe's values from an option's.
 """
 
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import hydra
 import torch
 import yaml
-from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.defaults_list import create_defaults_list
-from hydra.core.default_element import ResultDefault
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from recsys.config.source import as_option, read, searching
 from recsys.config.tree import NAME, TARGET, Tree, merge, nest, selects
+from recsys.config_files import config_folders, options_in
 from recsys.errors import SettingError, UserError, suggest
 
-GROUPS = (
-    "data",
-    "model",
-    "optimizer",
-    "init",
-    "placement",
-    "dtype",
-    "dense_optimizer",
-    "schedule",
-)
-_UNREADABLE = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError)
-
-
-def shipped_configs() -> Path:
-    """Inside the package when installed from a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+DEFAULT_OPTIONS = {
+    "data": "synthetic",
+    "model": "dcn_v2",
+    "optimizer": "rowwise_adagrad",
+    "dense_optimizer": "adam",
+}
+"""For a primary config of the user's own that picks none."""
+GROUPS = (*DEFAULT_OPTIONS, "init", "placement", "dtype", "schedule")
+UNREADABLE = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError)
 
 
 class Library:
-    def __init__(self, config_dir: str | Path | None = None) -> None:
-        self._folders = [shipped_configs()]
-        if config_dir is not None:
-            folder = Path(config_dir).expanduser()
-            if not folder.is_dir():
-                raise UserError(f"--config-dir {config_dir}: there is no such folder.")
-            self._folders.insert(0, folder.resolve())
-        self._repository = _Repository(self._folders)
+    def __init__(
+        self,
+        config_dir: str | Path | None = None,
+        config_path: str | Path | None = None,
+        config_name: str = "config",
+    ) -> None:
+        self.folders = config_folders(config_dir, config_path)
+        self.name = config_name.removesuffix(".yaml")
+        self._loaded: dict[tuple[str, ...], tuple[list[Tree], dict[str, Any]]] = {}
+        if not any((folder / f"{self.name}.yaml").is_file() for folder in self.folders):
+            names = [path.stem for folder in self.folders for path in folder.glob("*.yaml")]
+            problem = f"there is no such file. {suggest(self.name, dict.fromkeys(names))}"
+            raise UserError(f"--config-name {config_name}: {problem} --config-path adds a folder.")
 
     def options(self, group: str) -> list[str]:
-        return sorted(
-            {
-                path.relative_to(folder / group).with_suffix("").as_posix()
-                for folder in self._folders
-                for path in (folder / group).rglob("*.yaml")
-            }
-        )
+        return options_in(self.folders, group)
 
-    def layers(self, experiment: str | None) -> list[Tree]:
-        """The defaults and then the recipe, one tree for each file, in the order they apply."""
-        if experiment is None:
-            return self._load("config")
-        return self._load("config", f"experiment='{self._find('experiment', experiment)}'")
+    def layers(self, recipes: Mapping[str, str | None]) -> list[Tree]:
+        """The primary config and then the recipes, a tree for each file, in the order they apply."""
+        layers, chosen = self._load(self.name, *self.choosing(recipes))
+        return [{g: name for g, name in DEFAULT_OPTIONS.items() if not chosen.get(g)}, *layers]
+
+    def choosing(self, recipes: Mapping[str, str | None]) -> list[str]:
+        """Hydra's overrides that pick these options, or for None take a group out."""
+        return [
+            f"~{group}" if name is None else f"{self.key_of(group)}='{self.find(group, name)}'"
+            for group, name in recipes.items()
+        ]
+
+    def key_of(self, group: str) -> str:
+        """Hydra wants a `+` before a group that the primary config doesn't list."""
+        return group if group in self._load(self.name)[1] else f"+{group}"
 
     def option(self, group: str, choice: str | Tree, key: str) -> Tree:
         """The option that `choice` names, with any sub-keys of `choice` on top."""
@@ -77,7 +77,7 @@ class Library:
         if name not in self.options(group) and name.lower() in known:
             return merge({TARGET: f"torch.optim.{known[name.lower()]}"}, values, key)
         tree: Tree = {}
-        for layer in self._load(f"{group}/{self._find(group, name, key)}"):
+        for layer in self._load(f"{group}/{self.find(group, name, key)}")[0]:
             tree = merge(tree, layer)
         if set(tree) - {group}:
             raise SettingError(key, name, f"an option of {group} cannot set keys outside it.")
@@ -93,13 +93,11 @@ class Library:
                 tree[name] = merge(base.get(name), value, f"{prefix}{name}")
         return tree
 
-    def _find(self, group: str, name: str, key: str | None = None) -> str:
+    def find(self, group: str, name: str, key: str | None = None) -> str:
         """The name by which Hydra knows an option or a file."""
         options = self.options(group)
-        if name.removesuffix(".yaml") in options and not Path(name).is_file():
+        if name in options or (name.removesuffix(".yaml") in options and not Path(name).is_file()):
             return name.removesuffix(".yaml")
-        if name in options:
-            return name
         if not name.endswith((".yaml", ".yml")):
             if group == "data" and Path(name).exists():
                 problem = f"that is not an option. For your own log: data=file data.path={name}"
@@ -111,68 +109,48 @@ class Library:
             problem = f"not known. {suggest(name, dict.fromkeys(options))}"
             raise SettingError(key or group, name, problem)
         try:
-            node = OmegaConf.load(Path(name).expanduser())
-            if not isinstance(node, DictConfig):
-                raise ValueError("it must hold `key: value` lines, not a list.")
-            return self._repository.adopt(group, name, node)
-        except _UNREADABLE as error:
-            raise SettingError(key or group, name, f"cannot be read: {_reason(error)}") from None
+            read(Path(name).expanduser())
+        except UNREADABLE as error:
+            raise SettingError(key or group, name, f"cannot be read: {reason(error)}") from None
+        return as_option(Path(name).expanduser())
 
-    def _load(self, name: str, *choices: str) -> list[Tree]:
-        try:
-            with warnings.catch_warnings():
-                # Hydra remarks on a missing `_self_`, and then does what the author meant.
-                warnings.simplefilter("ignore", UserWarning)
-                overrides = OverridesParser.create().parse_overrides(list(choices))
-                found = create_defaults_list(self._repository, name, overrides, False, False)
-            return [self._repository.layer(entry) for entry in found.defaults]
-        except _UNREADABLE as error:
-            raise UserError(f"A config file cannot be used: {_reason(error)}") from None
+    @contextmanager
+    def hydra(self) -> Iterator[None]:
+        """Hydra's `compose` and its config loader, over these files."""
+        with searching(self.folders), hydra.initialize(None, "train", version_base="1.3"):
+            yield
+
+    def _load(self, name: str, *choices: str) -> tuple[list[Tree], dict[str, Any]]:
+        """The files of a defaults list but for Hydra's own, and the option of each group in it."""
+        if (name, *choices) not in self._loaded:
+            try:
+                with self.hydra(), warnings.catch_warnings():
+                    # Hydra remarks on a missing `_self_`, and then does what the author meant.
+                    warnings.simplefilter("ignore", UserWarning)
+                    loader = GlobalHydra.instance().config_loader()
+                    found = loader.compute_defaults_list(name, list(choices), RunMode.RUN)
+                    layers = [_layer(entry, loader.get_sources()) for entry in found.defaults]
+            except UNREADABLE as error:
+                raise UserError(f"A config file cannot be used: {reason(error)}") from None
+            self._loaded[name, *choices] = layers, found.overrides.known_choices
+        return self._loaded[name, *choices]
 
 
-class _Repository(ConfigRepository):
-    """Folders of YAML files and single files, without Hydra's plugins and its global store."""
-
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self.sources = [FileConfigSource("main", f"file://{folder}") for folder in folders]
-        self._loaded: dict[str, ConfigResult | None] = {}
-
-    def adopt(self, group: str, path: str, node: DictConfig) -> str:
-        """Make one file an option of `group`, and return its name as such."""
-        name = f"{len(self._loaded)}_" + re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII)
-        result = ConfigResult("main", path, node, header={"package": None})
-        defaults = self._extract_defaults_list(path, node)
-        result.defaults_list = self._create_defaults_list(path, defaults)
-        self._loaded[f"{group}/{name}"] = result
-        return name
-
-    def config_exists(self, config_path: str) -> bool:
-        return self.load_config(config_path) is not None
-
-    def load_config(self, config_path: str) -> ConfigResult | None:
-        if config_path not in self._loaded:
-            self._loaded[config_path] = super().load_config(config_path)
-        result = self._loaded[config_path]
-        if result and config_path.startswith("experiment/"):
-            result.header["package"] = "_global_"  # A recipe need not say so itself.
-        return result
-
-    def layer(self, entry: ResultDefault) -> Tree:
-        loaded = self.load_config(str(entry.config_path))
-        assert loaded is not None
-        values = OmegaConf.to_container(loaded.config)
-        if not isinstance(values, dict):
-            raise ValueError(f"{entry.config_path}.yaml must hold `key: value` lines, not a list.")
-        return nest(entry.package.split(".") if entry.package else [], values)
+def _layer(entry: Any, sources: list[Any]) -> Tree:
+    source = next((it for it in sources if it.is_config(entry.config_path)), None)
+    if source is None:
+        raise ValueError(f"name the folder of {entry.config_path} with --config-dir.")
+    if source.provider in ("hydra", "schema") and entry.config_path.startswith("hydra/"):
+        return {}
+    values: Any = OmegaConf.to_container(source.load_config(entry.config_path).config)
+    values.pop("defaults", None)
+    return nest(entry.package.split(".") if entry.package else [], values)
 
 
 def _torch_optimizers() -> dict[str, str]:
-    return {
-        name.lower(): name
-        for name, value in vars(torch.optim).items()
-        if isinstance(value, type) and name != "Optimizer"
-    }
+    classes = [name for name, value in vars(torch.optim).items() if isinstance(value, type)]
+    return {name.lower(): name for name in classes if name != "Optimizer"}
 
 
-def _reason(error: Exception) -> str:
+def reason(error: BaseException) -> str:
     return " ".join(str(error).partition("Config search path")[0].split())
