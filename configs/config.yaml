@@ -7,6 +7,8 @@ defaults:
   - schedule: constant
   - _self_
   - experiment: null
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
 
 embedding_dim: 16
 sharding: auto

@@ -13,12 +13,13 @@ from typing import Any, get_args
 
 import yaml
 
-from recsys.config.building import arms_of, class_of, describe, to_plain
-from recsys.config.library import GROUPS, Library, shipped_configs
-from recsys.config.schema import GROUP_OF, Settings
+from recsys.config.building import GROUP_OF, arms_of, class_of, describe, to_plain
+from recsys.config.library import GROUPS, Library
+from recsys.config.schema import Settings
 from recsys.config.signatures import NO_DEFAULT, keys_of, locate
 from recsys.config.tables import SHARED_KEYS, TableSettings
 from recsys.config.tree import REQUIRED, TARGET
+from recsys.config_files import shipped_configs
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """\

@@ -1,7 +1,8 @@
 """A user's mistake, as opposed to a fault of ours."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UserError(ValueError):
@@ -28,6 +29,15 @@ class SettingError(UserError):
 
     def under(self, prefix: str) -> "SettingError":
         return SettingError(f"{prefix}.{self.key}", self.value, self.problem)
+
+
+@contextlib.contextmanager
+def blame(key: str) -> Iterator[None]:
+    """Put the path that the user typed in front of an object's complaint about its own key."""
+    try:
+        yield
+    except SettingError as error:
+        raise (error.under(key) if key else error) from None
 
 
 def require(ok: bool, key: str, value: object, problem: str) -> None:

@@ -1,11 +1,14 @@
 """The commands' flags and help."""
 
 import argparse
+import textwrap
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from recsys.cli import commands, installation
+from recsys.config_files import config_folders, options_in
 from recsys.errors import UserError
 
 Command = Callable[..., int | None]
@@ -17,14 +20,16 @@ examples:
   recsys train optimizer=ensemble_rowwise_adagrad optimizer.step_mode=nesterov
   recsys train tables.user.optimizer=adam tables.user.optimizer.lr=0.01 'tables.item*.dim=32'
   recsys train --multirun optimizer.lr=0.01,0.05,0.1
+  recsys train -m hydra/sweeper=optuna 'optimizer.lr=tag(log,interval(0.001,1))'
   recsys train experiment=runs/first/config.yaml trainer.epochs=20      continue a run
   torchrun --nproc-per-node 2 -m recsys train     on two ranks
 
-groups:  data model optimizer init placement dtype dense_optimizer schedule experiment
-keys:    embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* export.*
-         cluster.* seed run_dir init_from drop_ids_after device comm_dtype hang_seconds
+keys:
+  embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* export.* cluster.*
+  seed run_dir init_from drop_ids_after device comm_dtype hang_seconds hydra.*
+  --cfg job shows them all, and a name that is not known is answered with the choices.
 
-A name that is not known is answered with the choices: try optimizer=help or trainer.help=1."""
+groups:"""
 
 _SERVE_HELP = """\
 examples:
@@ -51,8 +56,19 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
         parser.error("name a command first")
     # Intermixed, so that a flag may stand between two settings.
     arguments = vars(subparsers[argv[0]].parse_intermixed_args(argv[1:]))
+    if arguments.pop("help", False):
+        return partial(_help_with_groups, subparsers[argv[0]]), arguments
     installation.require_install_for(argv[0])
     return getattr(commands, argv[0]), arguments
+
+
+def _help_with_groups(parser: argparse.ArgumentParser, **flags: Any) -> None:
+    folders = config_folders(flags["config_dir"], flags["config_path"])
+    parser.print_help()
+    for group in sorted({path.name for folder in folders for path in folder.iterdir()}):
+        if options := options_in(folders, group):
+            line = f"{group}: {', '.join(options)}"
+            print(textwrap.fill(line, 96, initial_indent="  ", subsequent_indent="      "))
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
@@ -72,21 +88,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
             description=summary,
             epilog=epilog,
             allow_abbrev=False,
+            add_help=name != "train",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
-    train = _with_settings(add("train", _TRAIN_HELP))
-    train.add_argument(
-        "-m", "--multirun", action="store_true", help="train once for each value in key=a,b,c"
-    )
+    _with_hydra_flags(_with_primary(_with_settings(add("train", _TRAIN_HELP))))
 
     inspect = add("inspect", "example: recsys inspect clicks.csv data.label=clicked")
     inspect.add_argument("file", metavar="FILE", help="a file, a folder or a glob")
     _with_settings(inspect)
     _with_output(inspect, "the data config to write (default: FILE's name, with .yaml)", False)
 
-    _with_settings(add("prepare"))
-    _with_settings(add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80"))
+    _with_primary(_with_settings(add("prepare")))
+    plan = add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80")
+    _with_primary(_with_settings(plan))
 
     evaluate = _with_histories(_with_model(add("evaluate")))
     evaluate.add_argument(
@@ -177,12 +192,36 @@ def _with_settings(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings, in any order"
     )
     parser.add_argument(
+        "-cd",
         "--config-dir",
         type=Path,
         metavar="FOLDER",
         help="your own options and recipes, as in FOLDER/experiment/NAME.yaml",
     )
     return parser
+
+
+def _with_primary(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    flag = parser.add_argument
+    flag("-cp", "--config-path", metavar="FOLDER", help="the folder of your own primary config")
+    flag("-cn", "--config-name", metavar="NAME", default="config", help="that config's name")
+    return parser
+
+
+def _with_hydra_flags(parser: argparse.ArgumentParser) -> None:
+    flag, action = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    action("-m", "--multirun", action="store_true", help="train once for each value in key=a,b,c")
+    action(
+        "-r", "--run", dest="once", action="store_true", help="train once, whatever hydra.mode says"
+    )
+    action("-c", "--cfg", choices=("job", "hydra", "all"), help="show the settings, and stop")
+    flag("--resolve", action="store_true", help="with --cfg: fill in each ${...}")
+    flag("-p", "--package", metavar="KEY", help="with --cfg: show this part alone")
+    topics = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+    help = f"what Hydra knows of {', '.join(topics)}"
+    action("-i", "--info", nargs="?", const="all", choices=topics, metavar="TOPIC", help=help)
+    action("--hydra-help", action="store_true", help="show Hydra's own groups")
+    flag("-h", "--help", action="store_true", help="show this help message and exit")
 
 
 def _with_model(

@@ -10,12 +10,31 @@ from recsys.cli.installation import require_torchrec
 from recsys.errors import UserError
 
 
-def train(overrides: list[str], config_dir: Path | None, multirun: bool) -> None:
+def train(
+    overrides: list[str],
+    multirun: bool,
+    once: bool,
+    cfg: str | None,
+    resolve: bool,
+    package: str | None,
+    info: str | None,
+    hydra_help: bool,
+    **files: Any,
+) -> None:
     """Train a model, or continue a run."""
+    if (resolve or package) and not cfg:
+        raise UserError("--resolve and --package go with --cfg job.")
     require_torchrec()
-    from recsys import run
+    from recsys.config.library import Library
+    from recsys.run import launching
 
-    (run.sweep if multirun else run.train)(overrides, config_dir=config_dir)
+    asked = {"cfg": cfg, "package": package, "info": info}
+    flags = [f"--{flag}={value}" for flag, value in asked.items() if value]
+    flags += ["--resolve"] * resolve + ["--hydra-help"] * hydra_help
+    if not flags:
+        launching.launch(overrides, Library(**files), multirun or (False if once else None))
+    elif _is_first_rank():
+        launching.show(overrides, Library(**files), flags)
 
 
 def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Path | None) -> None:
@@ -36,20 +55,22 @@ def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Pa
         _say(_offer_config(path, inspection.config))
 
 
-def prepare(overrides: list[str], config_dir: Path | None) -> None:
+def prepare(overrides: list[str], **files: Any) -> None:
     """Read and encode the data ahead of time; train does it when needed."""
     require_torchrec()
     from recsys import run
 
-    run.prepare(overrides, config_dir=config_dir)
+    with run.composing(overrides, **files) as library:
+        run.prepare(overrides, config_dir=library)
 
 
-def plan(overrides: list[str], config_dir: Path | None) -> None:
+def plan(overrides: list[str], **files: Any) -> None:
     """Show where each table would go; needs no GPU and allocates nothing."""
     require_torchrec()
     from recsys import run
 
-    _say(run.plan(overrides, config_dir=config_dir).render())
+    with run.composing(overrides, **files) as library:
+        _say(run.plan(overrides, config_dir=library).render())
 
 
 def evaluate(source: Path, file: str | None, **options: Any) -> None:

@@ -1,6 +1,6 @@
 """Typed settings, composed from YAML files and `key=value` arguments."""
 
-from recsys.config.composing import Config, build_option, compose, options
-from recsys.config.schema import DescribedData
+from recsys.config.composing import Config, ConfigFiles, build_option, compose, options
+from recsys.data.sets.described import DescribedData
 
-__all__ = ["Config", "DescribedData", "build_option", "compose", "options"]
+__all__ = ["Config", "ConfigFiles", "DescribedData", "build_option", "compose", "options"]

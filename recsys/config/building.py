@@ -9,10 +9,12 @@ import contextlib
 import dataclasses
 import math
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+
+import torch
 
 from recsys.config.library import Library
 from recsys.config.signatures import NO_DEFAULT, Key, dotted_name, keys_of, locate, takes_any_key
@@ -30,10 +32,24 @@ from recsys.config.tree import (
     parsed,
     selects,
 )
-from recsys.errors import SettingError, UserError, suggest
+from recsys.data import DataSettings
+from recsys.embedding import Dtypes, Init, Placement
+from recsys.errors import SettingError, UserError, blame, suggest
+from recsys.optim import Rule, Schedule
 
 T = TypeVar("T")
 
+GROUP_OF: dict[type, str] = {
+    DataSettings: "data",
+    torch.nn.Module: "model",
+    Rule: "optimizer",
+    Init: "init",
+    Placement: "placement",
+    Dtypes: "dtype",
+    torch.optim.Optimizer: "dense_optimizer",
+    Schedule: "schedule",
+}
+"""The config group whose options are classes of each type."""
 _GROUPS_OF_CLASSES = ("model", "optimizer", "init", "dense_optimizer")
 _SCALARS = {
     bool: "true or false",
@@ -64,20 +80,9 @@ class Built(NamedTuple):
     """Plain data that builds the same value again, with every default spelt out."""
 
 
-@contextlib.contextmanager
-def blame(key: str) -> Iterator[None]:
-    """Put the path that the user typed in front of an object's complaint about its own key."""
-    try:
-        yield
-    except SettingError as error:
-        raise (error.under(key) if key else error) from None
-
-
 @dataclass(frozen=True)
 class Builder:
     library: Library
-    groups: Mapping[type, str]
-    """The config group whose options are classes of each type."""
     trust_code: bool = True
 
     def build(self, hint: Any, value: Any, key: str) -> Built:
@@ -100,8 +105,8 @@ class Builder:
 
     def _wanted(self, hint: Any) -> str:
         for cls in map(class_of, arms_of(hint)):
-            if cls and cls in self.groups:
-                return f"one of {', '.join(self.library.options(self.groups[cls]))}"
+            if cls and cls in GROUP_OF:
+                return f"one of {', '.join(self.library.options(GROUP_OF[cls]))}"
         return describe(hint)
 
     def _has_shape_of(self, arm: Any, value: Any) -> bool:
@@ -110,7 +115,7 @@ class Builder:
         if _is_sequence(arm):
             return not isinstance(value, dict)
         if _is_mapping(arm) or class_of(arm):
-            named = isinstance(value, str) and class_of(arm) in self.groups
+            named = isinstance(value, str) and class_of(arm) in GROUP_OF
             return named or isinstance(value, dict)
         is_scalar = arm in _SCALARS or get_origin(arm) is Literal
         return is_scalar and not isinstance(value, dict | list)
@@ -152,7 +157,7 @@ class Builder:
     def _instance(self, arm: Any, value: Any, key: str) -> Built:
         base = class_of(arm)
         assert base is not None
-        group = self.groups.get(base)
+        group = GROUP_OF.get(base)
         if group and selects(value):
             option = self.library.option(group, value, key)
             value = interpolate(option, nest(key.split("."), option), key)

@@ -4,24 +4,28 @@ Hydra resolves their `defaults` lists. We merge the files ourselves, since in on
 nothing tells a recipe's values from an option's.
 """
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-import hydra
 import torch
 import yaml
+from hydra import initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from recsys.config.source import as_option, read, searching
+from recsys.config.source import SLASH, YamlFolder, searching
 from recsys.config.tree import NAME, TARGET, Tree, merge, nest, selects
-from recsys.config_files import config_folders, options_in
+from recsys.config_files import config_folders, options_in, shipped_configs
 from recsys.errors import SettingError, UserError, suggest
 
 DEFAULT_OPTIONS = {
@@ -33,6 +37,8 @@ DEFAULT_OPTIONS = {
 """For a primary config of the user's own that picks none."""
 GROUPS = (*DEFAULT_OPTIONS, "init", "placement", "dtype", "schedule")
 UNREADABLE = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError)
+_Loaded = tuple[list[Tree], dict[str, Any]]
+_shipped: dict[tuple[str, ...], _Loaded] = {}
 
 
 class Library:
@@ -44,7 +50,13 @@ class Library:
     ) -> None:
         self.folders = config_folders(config_dir, config_path)
         self.name = config_name.removesuffix(".yaml")
-        self._loaded: dict[tuple[str, ...], tuple[list[Tree], dict[str, Any]]] = {}
+        given = {
+            "dir": config_dir,
+            "path": config_path,
+            "name": self.name != "config" and self.name,
+        }
+        self.flags = [f"--config-{flag}={value}" for flag, value in given.items() if value]
+        self._loaded: dict[tuple[str, ...], _Loaded] = {}
         if not any((folder / f"{self.name}.yaml").is_file() for folder in self.folders):
             names = [path.stem for folder in self.folders for path in folder.glob("*.yaml")]
             problem = f"there is no such file. {suggest(self.name, dict.fromkeys(names))}"
@@ -53,8 +65,13 @@ class Library:
     def options(self, group: str) -> list[str]:
         return options_in(self.folders, group)
 
+    def is_group(self, key: str) -> bool:
+        """`hydra/sweeper` is one, and so is any folder of options."""
+        hydras = key.startswith("hydra/")
+        return hydras or any((folder / key).is_dir() for folder in self.folders)
+
     def layers(self, recipes: Mapping[str, str | None]) -> list[Tree]:
-        """The primary config and then the recipes, a tree for each file, in the order they apply."""
+        """The primary config and then the recipes: a tree for each file, in their order."""
         layers, chosen = self._load(self.name, *self.choosing(recipes))
         return [{g: name for g, name in DEFAULT_OPTIONS.items() if not chosen.get(g)}, *layers]
 
@@ -96,6 +113,8 @@ class Library:
     def find(self, group: str, name: str, key: str | None = None) -> str:
         """The name by which Hydra knows an option or a file."""
         options = self.options(group)
+        if group.startswith("hydra/"):
+            return name
         if name in options or (name.removesuffix(".yaml") in options and not Path(name).is_file()):
             return name.removesuffix(".yaml")
         if not name.endswith((".yaml", ".yml")):
@@ -108,43 +127,53 @@ class Library:
             options += sorted(_torch_optimizers()) if group == "dense_optimizer" else []
             problem = f"not known. {suggest(name, dict.fromkeys(options))}"
             raise SettingError(key or group, name, problem)
+        option = quote(str(Path(name).expanduser().absolute()), safe="")
         try:
-            read(Path(name).expanduser())
+            YamlFolder("", "").load_config(option)
         except UNREADABLE as error:
             raise SettingError(key or group, name, f"cannot be read: {reason(error)}") from None
-        return as_option(Path(name).expanduser())
+        return option
 
     @contextmanager
     def hydra(self) -> Iterator[None]:
         """Hydra's `compose` and its config loader, over these files."""
-        with searching(self.folders), hydra.initialize(None, "train", version_base="1.3"):
+        with searching(self.folders), initialize_config_dir(str(shipped_configs()), "train", "1.3"):
             yield
 
-    def _load(self, name: str, *choices: str) -> tuple[list[Tree], dict[str, Any]]:
-        """The files of a defaults list but for Hydra's own, and the option of each group in it."""
-        if (name, *choices) not in self._loaded:
-            try:
-                with self.hydra(), warnings.catch_warnings():
-                    # Hydra remarks on a missing `_self_`, and then does what the author meant.
-                    warnings.simplefilter("ignore", UserWarning)
-                    loader = GlobalHydra.instance().config_loader()
-                    found = loader.compute_defaults_list(name, list(choices), RunMode.RUN)
-                    layers = [_layer(entry, loader.get_sources()) for entry in found.defaults]
-            except UNREADABLE as error:
-                raise UserError(f"A config file cannot be used: {reason(error)}") from None
-            self._loaded[name, *choices] = layers, found.overrides.known_choices
-        return self._loaded[name, *choices]
+    def _load(self, *key: str) -> _Loaded:
+        """The files of a config, given with any choices, and the option of each group in it."""
+        loaded = self._loaded if self.folders[1:] or SLASH in str(key) else _shipped
+        try:
+            return loaded.get(key) or loaded.setdefault(key, self._resolve(*key))
+        except UNREADABLE as error:
+            raise UserError(f"A config file cannot be used: {reason(error)}") from None
+
+    def _resolve(self, name: str, *choices: str) -> _Loaded:
+        with self.hydra(), warnings.catch_warnings():
+            # Hydra remarks on a missing `_self_`, and then does what the author meant.
+            warnings.simplefilter("ignore", UserWarning)
+            loader = GlobalHydra.instance().config_loader()
+            load, group = partial(_file, loader.get_sources()), name.partition("/")[0]
+            file = load(name)
+            if group in GROUPS and "defaults" not in file.config and not file.header["package"]:
+                return [_layer(file, group)], {}  # Resolving a defaults list takes 40 ms.
+            found = loader.compute_defaults_list(name, list(choices), RunMode.RUN)
+        layers = [_layer(load(entry.config_path), entry.package) for entry in found.defaults]
+        return layers, found.overrides.known_choices
 
 
-def _layer(entry: Any, sources: list[Any]) -> Tree:
-    source = next((it for it in sources if it.is_config(entry.config_path)), None)
-    if source is None:
-        raise ValueError(f"name the folder of {entry.config_path} with --config-dir.")
-    if source.provider in ("hydra", "schema") and entry.config_path.startswith("hydra/"):
-        return {}
-    values: Any = OmegaConf.to_container(source.load_config(entry.config_path).config)
+def _file(sources: list[ConfigSource], name: str) -> ConfigResult:
+    for source in (it for it in sources if it.is_config(name)):
+        if name.startswith("hydra/") and source.provider in ("hydra", "schema"):
+            return ConfigResult("hydra", name, OmegaConf.create(), {})  # Not the user's doing.
+        return source.load_config(name)
+    raise ValueError(f"name the folder of {name}.yaml with --config-dir.")
+
+
+def _layer(file: ConfigResult, package: str) -> Tree:
+    values: Any = OmegaConf.to_container(file.config)
     values.pop("defaults", None)
-    return nest(entry.package.split(".") if entry.package else [], values)
+    return nest(package.split(".") if package and values else [], values)
 
 
 def _torch_optimizers() -> dict[str, str]:
@@ -153,4 +182,6 @@ def _torch_optimizers() -> dict[str, str]:
 
 
 def reason(error: BaseException) -> str:
-    return " ".join(str(error).partition("Config search path")[0].split())
+    text = " ".join(str(error).partition("Config search path")[0].split())
+    plugin = re.search(r"not find 'hydra/(sweeper|launcher)/(optuna|submitit|joblib)", text)
+    return text + (f". Install it: pip install hydra-{plugin[2]}-{plugin[1]}" if plugin else "")

@@ -8,11 +8,13 @@ import torch
 
 from recsys.config.building import Factory
 from recsys.data import DataSettings
+from recsys.data.sets.described import DescribedData
 from recsys.embedding import Dtypes, Init, Placement
 from recsys.embedding.options import BackendName, Sharding
 from recsys.errors import require
 from recsys.inference.publishing import ExportSettings
 from recsys.optim import Rule, Schedule
+from recsys.sharding.cluster import ClusterSettings
 from recsys.storage import require_local
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 
@@ -22,53 +24,6 @@ _WIDEST_TABLE = 65536
 def require_width(key: str, width: int | None) -> None:
     fits = width is None or 1 <= width <= _WIDEST_TABLE
     require(fits, key, width, f"must be from 1 to {_WIDEST_TABLE}.")
-
-
-@dataclass(frozen=True)
-class DescribedTable:
-    rows: int
-    """The table's height."""
-    ids_per_bag: float = 1.0
-    """How many ids an example looks up in it, on average."""
-
-    def __post_init__(self) -> None:
-        require(self.rows >= 1, "rows", self.rows, "must be at least 1.")
-        fits = 0 < self.ids_per_bag < float("inf")
-        require(fits, "ids_per_bag", self.ids_per_bag, "must be above 0.")
-
-
-@dataclass(frozen=True)
-class DescribedData:
-    """The sizes of a data set without its files. Enough to plan, not to train."""
-
-    tables: dict[str, DescribedTable]
-    """By name, as in `data.tables.user.rows=1000000`."""
-    numbers: int = 0
-    """How many numeric columns there are."""
-
-    def __post_init__(self) -> None:
-        require(bool(self.tables), "tables", self.tables, "needs a table: tables.user.rows=1000.")
-        require(self.numbers >= 0, "numbers", self.numbers, "cannot be negative.")
-
-
-@dataclass(frozen=True)
-class ClusterSettings:
-    """The machines to plan for. What is left at null is measured where the command runs."""
-
-    world_size: int | None = None
-    """Ranks in all. Training needs the launch to have this many."""
-    ranks_per_node: int | None = None
-    """Ranks on each machine; all on one if only `world_size` is given."""
-    device_gb: float | None = None
-    """Memory of each GPU, in GiB."""
-    host_gb: float | None = None
-    """RAM of each machine, in GiB."""
-    disk_gb: float | None = None
-    """Free disk space of each machine, in GiB."""
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            require(value is None or 0 < value < float("inf"), name, value, "must be above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,15 +137,3 @@ class Settings:
         problem = "a stream has no catalog of items to rank. Choose a model that predicts labels."
         ranks_items = getattr(self.model.target, "trained_on", "labels") != "labels"
         require(not ranks_items, "model", self.model.target.__name__, problem)
-
-
-GROUP_OF: dict[type, str] = {
-    DataSettings: "data",
-    torch.nn.Module: "model",
-    Rule: "optimizer",
-    Init: "init",
-    Placement: "placement",
-    Dtypes: "dtype",
-    torch.optim.Optimizer: "dense_optimizer",
-    Schedule: "schedule",
-}

@@ -11,7 +11,7 @@ import yaml
 
 from recsys.config.building import Builder
 from recsys.config.library import Library
-from recsys.config.schema import GROUP_OF, Settings
+from recsys.config.schema import Settings
 from recsys.config.signatures import NO_DEFAULT, keys_of
 from recsys.config.tree import Tree, escape, unescape
 from recsys.embedding import Placement
@@ -42,7 +42,7 @@ def as_yaml(tree: Tree) -> str:
 class StoredConfig:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._builder = Builder(Library(), GROUP_OF, trust_code=False)
+        self._builder = Builder(Library(), trust_code=False)
         try:
             self._tree = yaml.safe_load(path.read_text(encoding="utf-8"))
             if not isinstance(self._tree, dict) or "format" not in self._tree:

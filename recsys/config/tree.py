@@ -1,6 +1,8 @@
 """Settings as plain dictionaries, lists and scalars, before they are checked."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from datetime import datetime
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -15,6 +17,8 @@ NAME = "_name_"
 """Selects a group's option where sub-keys stand beside it."""
 TARGET = "_target_"
 REQUIRED = "???"
+STARTED: ContextVar[datetime | None] = ContextVar("started", default=None)
+"""What `${now:...}` tells in a job, whose ranks' clocks differ."""
 
 
 class Word(str):
@@ -83,26 +87,35 @@ def parsed(value: Any) -> Any:
     return value.parsed if isinstance(value, Word) else value
 
 
+def find(tree: Any, path: Sequence[str]) -> Any:
+    """The value at `path`, or `...` if there is none."""
+    for name in path:
+        tree = tree.get(name, ...) if isinstance(tree, dict) else ...
+    return tree
+
+
+def without(tree: Tree, path: Sequence[str]) -> Tree:
+    if len(path) > 1 and isinstance(tree.get(path[0]), dict):
+        return tree | {path[0]: without(tree[path[0]], path[1:])}
+    return {name: value for name, value in tree.items() if (name,) != tuple(path)}
+
+
 def escape(value: Any) -> Any:
     """`value` as a config file must hold it for `interpolate` to give it back unchanged."""
-    return _with_text(value, escaped)
+    return with_text(value, escaped)
 
 
 def unescape(value: Any) -> Any:
     """The reverse of `escape`, which fills nothing in."""
-    return _with_text(value, _unescaped)
+    return with_text(value, lambda it: Verbatim(to) if (to := unescaped(it)) == REQUIRED else to)
 
 
-def _unescaped(text: str) -> str:
-    plain = unescaped(text)
-    return Verbatim(plain) if plain == REQUIRED else plain
-
-
-def _with_text(value: Any, change: Callable[[str], str]) -> Any:
+def with_text(value: Any, change: Callable[[str], str], names_too: bool = False) -> Any:
     if isinstance(value, dict):
-        return {name: _with_text(item, change) for name, item in value.items()}
+        names = with_text(list(value), change) if names_too else value
+        return dict(zip(names, with_text([*value.values()], change, names_too), strict=True))
     if isinstance(value, list):
-        return [_with_text(item, change) for item in value]
+        return [with_text(item, change, names_too) for item in value]
     return change(value) if isinstance(value, str) and not isinstance(value, Word) else value
 
 
@@ -116,6 +129,7 @@ def interpolate(value: Any, context: Tree, key: str = "") -> Any:
         return value
     if is_literal(value):
         return value if unescaped(value) == value else unescape(value)
+    OmegaConf.register_new_resolver("now", _now, replace=True, use_cache=True)
     try:
         root = OmegaConf.create(parsed(context))
         OmegaConf.update(root, key, value, merge=False)
@@ -123,3 +137,7 @@ def interpolate(value: Any, context: Tree, key: str = "") -> Any:
         return OmegaConf.to_object(filled) if OmegaConf.is_config(filled) else filled
     except OmegaConfBaseException as error:
         raise UserError(f"{key}={value!r}: {str(error).splitlines()[0]}") from None
+
+
+def _now(pattern: str) -> str:
+    return (STARTED.get() or datetime.now()).strftime(pattern)

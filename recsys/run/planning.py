@@ -9,9 +9,8 @@ import torch
 
 from recsys import comm
 from recsys.comm import warn
-from recsys.config import Config, DescribedData, compose
+from recsys.config import Config, ConfigFiles, DescribedData, compose
 from recsys.config.building import Factory, blame
-from recsys.config.schema import ClusterSettings
 from recsys.data import Dataset
 from recsys.data.encode.encoder import Encoder
 from recsys.data.stream.stream import Stream
@@ -24,9 +23,10 @@ from recsys.models.dense_init import start_xavier_normal
 from recsys.run.opening import open_data
 from recsys.run.sizing import checked_sketch
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
+from recsys.sharding.cluster import ClusterSettings
 
 
-def plan(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> Plan:
+def plan(overrides: Sequence[str] = (), *, config_dir: ConfigFiles = None) -> Plan:
     """Where each table would go, on this job's ranks or on the machines that `cluster` describes.
 
     It needs no GPU and allocates no weights.

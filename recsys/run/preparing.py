@@ -7,7 +7,7 @@ from pathlib import Path
 
 from recsys import comm, data
 from recsys.comm import say
-from recsys.config import Config, DescribedData, compose
+from recsys.config import Config, ConfigFiles, DescribedData, compose
 from recsys.config.building import blame
 from recsys.data.encode.encoder import Encoder
 from recsys.data.preparation.job import one_message, parentage, prepare_again, prepare_pinned
@@ -23,7 +23,7 @@ from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.store import best_checkpoint
 
 
-def prepare(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> Path:
+def prepare(overrides: Sequence[str] = (), *, config_dir: ConfigFiles = None) -> Path:
     """Read and encode the data ahead of training, and return the folder that holds the result."""
     config = compose(overrides, config_dir)
     comm.start("cpu")

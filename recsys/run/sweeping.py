@@ -1,57 +1,105 @@
-"""Several runs in a row, in one process group, and a table that compares them."""
+"""A sweep's ends: which way its sweeper is to search, and then its table and its winner."""
 
-import gc
+import shlex
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from recsys import comm
 from recsys.comm import say
-from recsys.config import compose
-from recsys.config import overrides as arguments
-from recsys.errors import UserError
-from recsys.run.training import RUNS, train_config
-from recsys.runs.folder import new_run_dir
-from recsys.runs.record import BASELINE
+from recsys.config import Config
+from recsys.config.composing import Merged
+from recsys.config.tree import find
+from recsys.data import DataSettings
+from recsys.errors import UserError, require
+from recsys.run.translating import asks_for_hydra
+from recsys.run.trials import HydraTask, Trial, assignments
+from recsys.runs.record import BASELINE, FORMAT
 from recsys.runs.report import write_report
+from recsys.training.objectives.ranking import LOWER_IS_BETTER
 
-Trial = tuple[dict[str, str], dict[str, Any]]
+
+def steering(sweeper: Any, config: Config, task: HydraTask) -> list[str]:
+    """Overrides for the sweeper. `task` learns which end of its values is sought."""
+    if sweeper._target_.endswith(".BasicSweeper"):
+        return []
+    if "direction" not in sweeper:
+        task.sign = -1
+        return []
+    translation, more = task.translation, []
+    files = Merged(next(translation.grid()), translation.library).hydra
+    typed = [it for it in translation.arguments if it.key == "hydra.sweeper.direction"]
+    if typed or find(files, ("sweeper", "direction")) is not ...:
+        direction = getattr(sweeper.direction, "name", sweeper.direction)
+        problem = "must be minimize or maximize: a run has one watched metric."
+        require(
+            direction in ("minimize", "maximize"), "hydra.sweeper.direction", direction, problem
+        )
+    else:
+        direction = "minimize" if _seems_to_watch_a_loss(config) else "maximize"
+        more.append(f"hydra.sweeper.direction={direction}")
+    task.sign = 1 if direction == "maximize" else -1
+    if sweeper.get("storage") is None and sweeper.get("sampler", {}).get("seed", 0) is None:
+        # The same command then makes the same trials, and so continues the sweep.
+        more.append(f"hydra.sweeper.sampler.seed={config.seed % 2**32}")
+    return more
 
 
-def sweep(
-    overrides: Sequence[str], *, config_dir: str | Path | None = None
-) -> list[dict[str, Any]]:
-    """Train once for each combination of the values in `key=a,b,c`, and return the summaries.
+def _seems_to_watch_a_loss(config: Config) -> bool:
+    """Only the data tells for sure. A wrong guess changes the sign that the sweeper shows."""
+    if config.trainer.watch:
+        return config.trainer.watch.rpartition("/")[2] in LOWER_IS_BETTER
+    tasks = config.data.tasks() if isinstance(config.data, DataSettings) else {}
+    return any(label.kind == "regression" for label in tasks.values())
 
-    Run n lives in `<run_dir>/<n>`, so the same `run_dir` again continues the sweep. A run that
-    fails ends the sweep: ranks that went on to the next would pair up with the wrong job.
-    """
-    jobs = arguments.sweep(overrides)
-    configs = [compose(job, config_dir) for job, _ in jobs]
-    for key in ("run_dir", "device"):
-        if len({getattr(config, key) for config in configs}) > 1:
-            raise UserError(f"{key} must be the same for all runs of a sweep.")
-    comm.start(configs[0].device)
-    folder = configs[0].run_dir or new_run_dir(RUNS, "sweep")
-    results: list[Trial] = []
-    try:
-        for index, (config, (_, values)) in enumerate(zip(configs, jobs, strict=True)):
-            described = " ".join(f"{key}={value}" for key, value in values.items())
-            say(f"\nRun {index} ({len(jobs) - index - 1} more to come): {described}")
-            results.append((values, train_config(replace(config, run_dir=folder / str(index)))))
-            gc.collect()  # A sharded model has cycles, and the next one needs its memory.
-    finally:
-        if results:
-            say(compare(results))
-    runs = [folder / str(index) for index in range(len(jobs))]
-    report = comm.on_rank_zero(lambda: write_report(runs, folder / "report.html"))
-    say(f"Compared in {report}")
-    return [summary for _, summary in results]
+
+def conclude(task: HydraTask, trials: Sequence[Trial]) -> None:
+    """Write the report and `sweep.json`, and name the winner. Rank 0 alone calls."""
+    finished = [trial for trial in trials if trial.summary]
+    if not finished:
+        raise UserError("Every run of the sweep diverged. Try lower learning rates.")
+    winner, verdict = _winner(finished)
+    command = winner and _command(task, winner)
+    runs = [{"folder": it.subdir, "values": it.values, "diverged": not it.summary} for it in trials]
+    record = {"runs": runs, "winner": winner and winner.subdir, "command": command}
+    FORMAT.write(task.folder / "sweep.json", {"format": FORMAT.version, **record}, 2)
+    folders = [task.folder / trial.subdir for trial in finished]
+    say(f"Compared in {write_report(folders, task.folder / 'report.html')}")
+    say(verdict)
+    if winner:
+        say(f"It is in {task.folder / winner.subdir}. To repeat it:\n  {command}")
+
+
+def _winner(finished: Sequence[Trial]) -> tuple[Trial | None, str]:
+    scored = [(trial, it) for trial in finished if (it := trial.summary) and "score" in it]
+    watched = sorted({summary["watched"] for _, summary in scored})
+    if not scored:
+        return None, "There is no winner, since no run had a validation part."
+    if len(watched) > 1:
+        return None, f"There is no winner, since the runs watch {' and '.join(watched)}."
+    best, summary = max(scored, key=lambda pair: pair[1]["score"])
+    figure = f"valid {watched[0]} {summary['valid'][watched[0]]:.4f}"
+    return best, f"Winner: run {best.number}, with {figure}: {' '.join(assignments(best.values))}"
+
+
+def _command(task: HydraTask, trial: Trial) -> str:
+    """It trains the same model in a new folder."""
+    library = task.translation.library
+    arguments = task.translation.job(trial.values)
+    arguments = [it for it in arguments if not it.is_hydras and it.key != "run_dir"]
+    merged = Merged(arguments, library)
+    if (
+        asks_for_hydra(merged, arguments)
+        or merged.tree.get("run_dir")
+        or "${run_dir" in str(merged.tree)
+    ):
+        words = [f"experiment={task.folder / trial.subdir / 'config.yaml'}", "run_dir=null"]
+    else:
+        words = [it.typed if it.deletes else f"{it.key}={it.text}" for it in arguments]
+        words = [*library.flags, *words]
+    return shlex.join(["recsys", "train", *words])
 
 
 def _headline(summary: dict[str, Any]) -> list[str]:
@@ -59,23 +107,26 @@ def _headline(summary: dict[str, Any]) -> list[str]:
     return [summary["watched"]] if "watched" in summary else list(summary.get("test", ()))[:1]
 
 
-def compare(results: Sequence[Trial]) -> str:
+def compare(trials: Sequence[Trial]) -> str:
     """A row for each run. The test figures are shown, but choose by the validation ones."""
-    shown = [name for _, summary in results for name in _headline(summary)]
+    summaries = [trial.summary or {} for trial in trials]
+    shown = [name for summary in summaries for name in _headline(summary)]
     shown += [*(BASELINE + name for name in shown), "logloss"]
     metrics = [
         (part, name)
         for part in ("valid", "test")
         for name in dict.fromkeys(shown)
-        if any(name in (summary.get(part) or {}) for _, summary in results)
+        if any(name in (summary.get(part) or {}) for summary in summaries)
     ]
-    table = Table("run", *results[0][0], box=box.SIMPLE_HEAD, pad_edge=False)
+    keys = dict.fromkeys(key for trial in trials for key in trial.values)
+    table = Table("run", *keys, box=box.SIMPLE_HEAD, pad_edge=False)
     for header in ["steps", *(f"{part} {name}" for part, name in metrics)]:
         table.add_column(header, justify="right")
-    for index, (values, summary) in enumerate(results):
+    for trial, summary in zip(trials, summaries, strict=True):
         figures = [(summary.get(part) or {}).get(name) for part, name in metrics]
         cells = ["" if figure is None else f"{figure:.4f}" for figure in figures]
-        table.add_row(str(index), *values.values(), str(summary["steps"]), *cells)
+        values = [trial.values.get(key, "") for key in keys]
+        table.add_row(str(trial.number), *values, str(summary.get("steps", "diverged")), *cells)
     console = Console(width=1000, markup=False, emoji=False, color_system=None)
     with console.capture() as capture:
         console.print(table)

@@ -1,6 +1,6 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from recsys import comm
 from recsys.comm import say
-from recsys.config import Config, compose
+from recsys.config import Config
 from recsys.data import Dataset
 from recsys.data.cache import note_use
 from recsys.data.encode.encoder import Encoder
@@ -37,14 +37,6 @@ from recsys.training.trainer import Trainer
 from recsys.training.watching import WatchedMetric
 
 RUNS = Path("runs")
-
-
-def train(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> dict[str, Any]:
-    """Train as `recsys train` would with these `key=value` arguments, and return the summary.
-
-    A bad setting or input raises `UserError`. Under torchrun, all ranks must call.
-    """
-    return train_config(compose(overrides, config_dir))
 
 
 def train_config(config: Config) -> dict[str, Any]:
@@ -81,7 +73,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         plan = plan_tables(config, model, data, cluster)
         identity = _identity(config, data, growths) | model_spec(model)
 
-        with RunFolder(config.run_dir or new_run_dir(RUNS, _label(config))) as folder:
+        with RunFolder(config.run_dir or new_run_dir(RUNS, label_of(config))) as folder:
             sharded = apply_plan(
                 model,
                 plan,
@@ -176,5 +168,5 @@ def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]
     return {key: config.stored[key] for key in keys} | {"metrics": metrics} | growth | data.identity
 
 
-def _label(config: Config) -> str:
+def label_of(config: Config) -> str:
     return config.model.target.__module__.rpartition(".")[2]

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
@@ -31,13 +32,17 @@ def new_run_dir(root: Path, label: str) -> Path:
 
     All ranks must call.
     """
+    return Path(same_after_restart(lambda: str(_make_unique(root, label))))
+
+
+def same_after_restart(choose: Callable[[], str]) -> str:
+    """What rank 0 chooses, or chose before a torchrun restart. All ranks must call."""
     note = _note_for_restarts(next(_calls))
     remembered = comm.gather_objects(note.read_text() if note and note.exists() else "")
-    chosen = next(filter(None, remembered), None)
-    path = Path(chosen) if chosen else comm.on_rank_zero(lambda: _make_unique(root, label))
+    chosen = next(filter(None, remembered), None) or comm.on_rank_zero(choose)
     if note and os.environ.get("LOCAL_RANK") == "0":
-        write_whole(note, str(path))
-    return path
+        write_whole(note, chosen)
+    return chosen
 
 
 def _note_for_restarts(call: int) -> Path | None:

@@ -18,6 +18,26 @@ GIB = 2**30
 
 
 @dataclass(frozen=True)
+class ClusterSettings:
+    """The machines to plan for. What is left at null is measured where the command runs."""
+
+    world_size: int | None = None
+    """Ranks in all. Training needs the launch to have this many."""
+    ranks_per_node: int | None = None
+    """Ranks on each machine; all on one if only `world_size` is given."""
+    device_gb: float | None = None
+    """Memory of each GPU, in GiB."""
+    host_gb: float | None = None
+    """RAM of each machine, in GiB."""
+    disk_gb: float | None = None
+    """Free disk space of each machine, in GiB."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require(value is None or 0 < value < float("inf"), name, value, "must be above 0.")
+
+
+@dataclass(frozen=True)
 class Cluster:
     """Equal nodes, each running `ranks_per_node` ranks. Sizes are in GiB."""
 

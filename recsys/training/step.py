@@ -96,7 +96,7 @@ class TrainingStep:
         with phase("agreeing on the loss"):
             vote = count()  # The step's one wait for a GPU, which brings the ids' counts too.
         if not math.isfinite(vote.loss):
-            raise diverged(f"The loss of step {number:,} is {vote.loss}")
+            raise DivergedError(f"The loss of step {number:,} is {vote.loss}")
         if upcoming is not None:
             with phase("starting the next id exchange"):
                 self.tables.prefetch(upcoming.ids)
@@ -121,8 +121,16 @@ class TrainingStep:
             torch.cuda.manual_seed(seed)
 
 
-def diverged(symptom: str) -> UserError:
-    return UserError(
-        f"{symptom}, so training stopped before the next update. Start a new run with a lower "
-        "optimizer.lr or dense_optimizer.lr, with warm-up, or with trainer.clip_grad_norm."
-    )
+class DivergedError(UserError):
+    """All ranks raise it together, so a sweep can go on."""
+
+    @property
+    def symptom(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.symptom}, so training stopped before the next update. Start a new run with a "
+            "lower optimizer.lr or dense_optimizer.lr, with warm-up, or with "
+            "trainer.clip_grad_norm."
+        )

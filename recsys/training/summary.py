@@ -30,7 +30,7 @@ def of_training(
         comm.say(f"Stopped early: no {missed} in {settings.patience} validations.")
     comm.say(f"{'Best' if best else 'Last'} weights: step {summary['best_step']:,}.")
     if best:
-        summary |= {"watched": best.watched, "valid": best.metrics}
+        summary |= {"watched": best.watched, "score": best.score, "valid": best.metrics}
         comm.say(f"valid  {figures(best.metrics)}")
     return summary
 

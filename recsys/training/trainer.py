@@ -25,7 +25,7 @@ from recsys.training.keeper import Keeper, Kept
 from recsys.training.pipeline import on_device
 from recsys.training.profiling import StepProfiler
 from recsys.training.settings import ENDLESS, CheckpointSettings, TrainerSettings
-from recsys.training.step import Phase, TrainingStep, diverged
+from recsys.training.step import DivergedError, Phase, TrainingStep
 from recsys.training.stopping import Stopped
 from recsys.training.warm_start import carry_ids, warm_start
 from recsys.training.watching import WatchedMetric
@@ -220,7 +220,7 @@ class Trainer:
         with comm.activity("evaluating"):
             result = step.objective.evaluate(step.model, batches, part)
         if not math.isfinite(result.score):
-            raise diverged(f"The model's outputs on the {part} part are not finite")
+            raise DivergedError(f"The model's outputs on the {part} part are not finite")
         if result.collapsed != self._collapsed:
             result.warn_if_collapsed(f"the {part} part")
         self._collapsed = result.collapsed

@@ -1,13 +1,15 @@
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import hydra
 import pytest
 import torch
 
+import recsys
 from recsys.config import build_option, compose, options
-from recsys.config.library import GROUPS
-from recsys.config.overrides import sweep
+from recsys.config.library import GROUPS, Library
 from recsys.embedding import Dtypes, Normal
 from recsys.errors import UserError
 from recsys.optim import SGD, Adam, RowwiseAdagrad, Rule
@@ -209,7 +211,10 @@ tables:
         ("epochs=3", r"mean trainer\.epochs"),
         ("embedding_dim=1e9", "from 1 to"),
         ("optimizer=custom optimizer._target_=recsys.optim.Rule", "must implement update"),
-        ("~seed", "cannot be deleted"),
+        ("~trainer.patiense", "no such key to delete"),
+        ("~seed=1", "don't give seed that value"),
+        ("~optimizer", "optimizer has no default"),
+        ("hydra/launcher=jobib", "hydra/launcher/jobib.*basic"),
         ("drop_ids_after=2", "needs init_from"),
         ("cluster.world_size=0", r"cluster\.world_size=0"),
     ],
@@ -219,15 +224,68 @@ def test_a_mistake_names_the_key_and_what_would_be_right(arguments, message):
         compose(arguments.split())
 
 
-def test_a_sweep_is_the_product_of_its_choices():
-    jobs = sweep(["seed=range(2)", "tables.u*.dim=08,16", "model.hidden=[8,4]", "data.path=é,ü"])
-    assert len(jobs) == 8
-    assert jobs[-1] == (
-        ["seed=1", "tables.u*.dim=16", "model.hidden=[8,4]", "data.path=ü"],
-        {"seed": "1", "tables.u*.dim": "16", "data.path": "ü"},
-    )
-    assert jobs[0][1]["tables.u*.dim"] == "08"
-    assert [values for _, values in sweep(["model.hidden=[8,4],[2]"])] == [
-        {"model.hidden": "[8,4]"},
-        {"model.hidden": "[2]"},
-    ]
+class TestDeleting:
+    def test_a_key_goes_back_to_its_default(self):
+        assert compose(["experiment=adult", "~optimizer.lr"]).optimizer == RowwiseAdagrad()
+        assert compose(["experiment=adult", "~optimizer.lr=0.02"]).optimizer == RowwiseAdagrad()
+        assert compose(["experiment=small_log", "~schedule", "~init"]).schedule.kind == "constant"
+        assert compose(["~trainer.patience", "~experiment"]).stored == compose().stored
+
+    def test_a_named_entry_goes_whether_a_file_or_a_class_has_it(self):
+        assert "age_bucket" not in compose(["~data.features.age_bucket", "data=adult"]).data.features
+        assert list(compose(["~data.features.tags"]).data.features) == ["history", "hour"]
+
+    def test_what_is_typed_below_it_stays(self):
+        config = compose(["data=adult", "~data.features", "+data.features.age.kind=buckets"])
+        assert list(config.data.features) == ["age"]
+
+    def test_a_tables_key_falls_back_on_the_default_for_all(self, tmp_path):
+        recipe = write(tmp_path / "a.yaml", "tables: {user: {optimizer: sgd, dim: 4}}")
+        arguments = [f"experiment={recipe}", "optimizer=adam"]
+        table = compose([*arguments, "~tables.user.optimizer"]).tables["user"]
+        assert (table.optimizer, table.dim) == (Adam(), 4)
+        assert compose([*arguments, "~tables.user"]).table_options(["item"])
+
+
+def test_hydras_spelling_of_an_option_for_one_table():
+    config = compose(["+optimizer@tables.user.optimizer=adam"])
+    assert (config.tables["user"].optimizer, config.optimizer) == (Adam(), RowwiseAdagrad())
+
+
+def test_a_key_of_ones_own_is_taken_if_something_refers_to_it():
+    assert compose(["+tag=a", "run_dir=runs/${tag}"]).run_dir == Path("runs/a")
+    with pytest.raises(UserError, match="tag is not a setting"):
+        compose(["+tag=a", "+tags=b", "run_dir=runs/${tags}"])
+
+
+def test_ones_own_groups_and_primary_config(tmp_path):
+    write(tmp_path / "mine.yaml", "defaults: [{model: fm}, {trainer: slow}]\noptimizer: {lr: 3}")
+    write(tmp_path / "trainer/slow.yaml", "epochs: 50")
+    write(tmp_path / "trainer/fast.yaml", "epochs: 1")
+    write(tmp_path / "debug/short.yaml", "# @package _global_\ntrainer: {max_steps: 2}")
+    library = Library(config_path=tmp_path, config_name="mine.yaml")
+    config = compose([], library)
+    assert (config.model.target.__name__, config.trainer.epochs) == ("FM", 50)
+    assert config.optimizer == RowwiseAdagrad(lr=3)
+    config = compose(["trainer=fast", "+debug=short"], library)
+    assert (config.trainer.epochs, config.trainer.max_steps) == (1, 2)
+    assert compose(["~trainer"], library).trainer.epochs is None
+    with pytest.raises(UserError, match=r"debug='shrt'.*mean 'short'"):
+        compose(["debug=shrt"], library)
+    with pytest.raises(UserError, match=r"--config-name mien.*mean 'mine'"):
+        Library(config_path=tmp_path, config_name="mien")
+
+
+def test_a_callers_own_hydra_is_left_as_it_was(tmp_path):
+    write(tmp_path / "config.yaml", "theirs: 1")
+    write(tmp_path / "recipe.yaml", "seed: 5")
+    with hydra.initialize_config_dir(str(tmp_path), "theirs", version_base="1.2"):
+        assert compose([f"experiment={tmp_path}/recipe.yaml"]).seed == 5
+        theirs = hydra.compose("config", return_hydra_config=True)
+    assert (theirs.theirs, theirs.hydra.job.name) == (1, "theirs")
+    assert theirs.hydra.runtime.version_base == "1.2"
+
+
+def test_nothing_is_taken_from_hydras_insides():
+    for path in Path(recsys.__file__).parent.rglob("*.py"):
+        assert not re.search(r"(hydra|omegaconf)(\.\w+)*\._", path.read_text("utf-8")), path

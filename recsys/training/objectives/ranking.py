@@ -29,6 +29,7 @@ _DIRECTIONS = {
     "binary": {"auc": 1, "pr_auc": 1, "gauc": 1, "logloss": -1, "ne": -1},
     "regression": {"rmse": -1, "mae": -1},
 }
+LOWER_IS_BETTER = {"loss", *(n for it in _DIRECTIONS.values() for n in it if it[n] < 0)}
 _TAKEN = {*_DIRECTIONS["binary"], *_DIRECTIONS["regression"], "calibration", "loss", "rows"}
 
 

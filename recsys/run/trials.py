@@ -1,0 +1,151 @@
+"""What Hydra calls for each job. A launcher may pickle it, and call it in another process."""
+
+import gc
+import json
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+from recsys import comm
+from recsys.config.composing import Merged
+from recsys.config.tree import escape
+from recsys.errors import UserError
+from recsys.run.training import train_config
+from recsys.run.translating import Translation, resolving, spelt_out
+from recsys.storage import write_whole, writing
+from recsys.training.step import DivergedError
+
+
+class Ended(BaseException):
+    """Carries a failure past Hydra, which would start the next job while ranks are in this one."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    subdir: str
+    values: dict[str, str]
+    """What tells it from the others, by key."""
+    summary: dict[str, Any] | None
+    """None if it diverged."""
+
+
+@dataclass
+class HydraTask:
+    translation: Translation
+    folder: Path
+    """Of the run or the sweep."""
+    local: Path
+    """Hydra's own folder: the same, unless that is in an object store."""
+    started: datetime
+    sign: int = 0
+    """1 if the sweeper seeks high values, -1 if low ones, and 0 if it heeds none."""
+    _done: list[Trial] = field(default_factory=list)
+
+    def __call__(self, _: object) -> float | None:
+        """Train, and return the watched metric, negated if the sweeper would seek its wrong end."""
+        settings: Any = HydraConfig.get()
+        if is_inline(settings) or not self.translation.multirun:
+            try:
+                return self._run(comm.broadcast(HydraConfig.instance().cfg, 0))
+            except Exception as error:
+                if settings.sweeper.get("max_failure_rate") and comm.world_size() == 1:
+                    raise
+                raise Ended from error
+        if settings.launcher.get("tasks_per_node", 1) * settings.launcher.get("nodes", 1) > 1:
+            from submitit.helpers import TorchDistributedEnvironment
+
+            TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+        value = self._run(HydraConfig.instance().cfg)
+        if comm.rank() == 0:
+            with writing(self._notes):
+                self._notes.mkdir(exist_ok=True)
+            write_whole(
+                self._notes / f"{settings.job.num}.json", json.dumps(asdict(self._done[-1]))
+            )
+        return value
+
+    def follow(self) -> None:
+        """Join each job that rank 0 starts, until it has no more."""
+        while (config := comm.broadcast(None, 0)) is not None:
+            os.environ.update(config.hydra.job.env_set)
+            try:
+                self._run(config)
+            except Exception as error:
+                raise Ended from error
+
+    def collect(self) -> list[Trial]:
+        """The jobs that have ended, wherever they ran."""
+        trials = {trial.number: trial for trial in self._done}
+        for note in self._notes.glob("*.json"):
+            trials[int(note.stem)] = Trial(**json.loads(note.read_text("utf-8")))
+            note.unlink()
+        with suppress(OSError):
+            self._notes.rmdir()
+        return [trials[number] for number in sorted(trials)]
+
+    @property
+    def _notes(self) -> Path:
+        return self.local / f".trials-{self.started:%H%M%S%f}"
+
+    def _run(self, config: Any) -> float | None:
+        settings, translation = config.hydra, self.translation
+        with resolving(config, self.started):
+            if not translation.multirun:
+                self._done.append(Trial(0, "", {}, self._train({}, self.folder, settings)))
+                return None
+            number, subdir = settings.job.num, str(settings.sweep.subdir)
+            subdir, values = comm.broadcast(subdir, 0), translation.chosen(settings.overrides.task)
+            if os.environ.get("RANK", "0") == "0":
+                print(f"\nRun {number}: {' '.join(assignments(values))}", flush=True)
+            try:
+                summary = self._train(values, self.folder / subdir, settings)
+            except DivergedError as error:
+                comm.warn(f"Run {number} diverged, and the sweep goes on. {error.symptom}.")
+                summary = None
+        gc.collect()  # A sharded model has cycles, and the next one needs its memory.
+        self._done.append(Trial(number, subdir, values, summary))
+        return self._value(summary, number)
+
+    def _train(self, values: dict[str, str], folder: Path, settings: Any) -> dict[str, Any]:
+        merged = Merged(self.translation.job(values), self.translation.library)
+        merged.tree["run_dir"] = escape(str(folder))
+        config = merged.checked()
+        if settings.output_subdir and os.environ.get("RANK", "0") == "0":
+            copy = Path(settings.runtime.output_dir, settings.output_subdir, "config.yaml")
+            write_whole(copy, OmegaConf.to_yaml(spelt_out(merged, config)))
+        return train_config(config)
+
+    def _value(self, summary: dict[str, Any] | None, number: int) -> float | None:
+        if not self.sign:
+            return summary and summary.get("score")  # type: ignore[return-value]
+        if summary is None:
+            return -self.sign * math.inf
+        if "score" not in summary:
+            raise UserError(
+                "The sweeper chooses by validation, and this run had none. "
+                "Set data.valid_fraction or data.valid_path."
+            )
+        value, watched = self.sign * summary["score"], summary["watched"]
+        if value != summary["valid"][watched] and number == 0:
+            seeks, better = ("high", "low")[:: self.sign]
+            reason = f"The sweeper seeks {seeks} values and a {better} {watched} is better"
+            comm.say(f"{reason}, so it sees -{watched}.")
+        return value
+
+
+def is_inline(settings: Any) -> bool:
+    """Whether Hydra's launcher runs the jobs in this process, one after the other."""
+    return settings.launcher._target_.endswith(".BasicLauncher")
+
+
+def assignments(values: dict[str, str]) -> Sequence[str]:
+    return [f"{key}={text}" for key, text in values.items()]
