@@ -173,8 +173,8 @@ class Builder:
             raise UserError(f"{key} needs an option before its keys: {key}=one of {choices}.")
         cls = base if target is None else locate(target, base, join(key, TARGET), self.trust_code)
         arguments, stored = self._arguments(cls, given, key, skip=int(deferred))
-        if target is not None:
-            stored = {TARGET: str(target)} | stored
+        if target is not None or group == "data":  # Without it, it would add to data=synthetic.
+            stored = {TARGET: str(target or dotted_name(cls))} | stored
         if deferred:
             return Built(Factory(cls, arguments, key), stored)
         with blame(key):

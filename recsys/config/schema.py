@@ -105,35 +105,7 @@ class Settings:
         if (runs := self.drop_ids_after) is not None:
             require(runs >= 1, "drop_ids_after", runs, "must be at least 1.")
             require(self.init_from is not None, "drop_ids_after", runs, "needs init_from=RUN.")
-        if isinstance(self.data, DataSettings) and self.data.stream:
-            self._check_stream(self.data)
-        else:
+        if not (isinstance(self.data, DataSettings) and self.data.stream):
             rows = self.trainer.progressive_rows
             usual = rows == TrainerSettings.progressive_rows
             require(usual, "trainer.progressive_rows", rows, "needs data.stream=true.")
-
-    def _check_stream(self, data: DataSettings) -> None:
-        trainer, schedule = self.trainer, self.schedule
-        problem = "a stream is read once. Set it to 1, or to null."
-        require(trainer.epochs in (None, 1), "trainer.epochs", trainer.epochs, problem)
-        problem = (
-            "nobody knows how long a stream is. Set schedule.decay_steps or trainer.max_steps."
-        )
-        known = schedule.decay_steps or trainer.max_steps
-        require(
-            bool(known) or schedule.kind not in ("cosine", "polynomial"),
-            "schedule",
-            schedule.kind,
-            problem,
-        )
-        problem = "needs the number of training rows, which a stream doesn't know."
-        require(self.decay_rows is None, "decay_rows", self.decay_rows, problem)
-        problem = "a stream's tables forget ids by evicting them. Leave it out."
-        require(self.drop_ids_after is None, "drop_ids_after", self.drop_ids_after, problem)
-        problem = "in a stream, yours are measured on data.test_path alone. Set that."
-        require(
-            not self.metrics or data.test_path is not None, "metrics", list(self.metrics), problem
-        )
-        problem = "a stream has no catalog of items to rank. Choose a model that predicts labels."
-        ranks_items = getattr(self.model.target, "trained_on", "labels") != "labels"
-        require(not ranks_items, "model", self.model.target.__name__, problem)

@@ -39,7 +39,7 @@ from recsys.run.translating import (
     resolving,
     spelt_out,
 )
-from recsys.run.trials import Ended, HydraTask, assignments, is_inline
+from recsys.run.trials import Ended, HydraTask, assignments, is_grid, is_inline
 from recsys.runs.folder import new_run_dir, same_after_restart
 
 
@@ -79,7 +79,7 @@ def show(overrides: Sequence[str], library: Library, flags: Sequence[str]) -> No
     """Let Hydra answer `--cfg`, `--info` or `--hydra-help`."""
     translation = Translation(library, parse(overrides))
     merged = Merged(translation.arguments, library)
-    with resolving(translation.composed()):
+    with resolving(translation.composed(rough=True)):
         translation.hold(spelt_out(merged, merged.checked()))
     more = STAND_INS * ("--resolve" in flags)
     _main(print, library, [*translation.overrides(values=False), *more, *flags])
@@ -90,13 +90,13 @@ def composing(overrides: Sequence[str], **files: Any) -> Iterator[Library]:
     """Within, these settings' `${hydra:...}` is filled in, though no job runs."""
     arguments, library = parse(overrides), Library(**files)
     asks = asks_for_hydra(Merged(arguments, library), arguments)
-    with resolving(Translation(library, arguments).composed() if asks else None):
+    with resolving(Translation(library, arguments).composed(rough=True) if asks else None):
         yield library
 
 
 def _run(translation: Translation) -> list[dict[str, Any]]:
     multirun = translation.multirun
-    draft = _first_job(translation)
+    draft = _first_job(translation, rough=True)
     _require_workable(draft.hydra, translation)
     more = ["hydra.mode=" + ("MULTIRUN" if multirun else "RUN")]
     if multirun and (spans := draft.hydra.sweeper.get("params")):
@@ -104,7 +104,7 @@ def _run(translation: Translation) -> list[dict[str, Any]]:
         filed = [it for it in parse(assignments(spans)) if it.key not in typed]
         translation.arguments = [*filed, *translation.arguments]
         more.append("++hydra.sweeper.params=null")
-        draft = _first_job(translation)
+        draft = _first_job(translation, rough=True)
     with resolving(draft):
         merged = Merged(next(translation.grid()), translation.library)
         config = merged.checked()
@@ -151,17 +151,16 @@ def _run_jobs(task: HydraTask, more: Sequence[str]) -> list[dict[str, Any]]:
     return comm.on_rank_zero(end)
 
 
-def _first_job(translation: Translation) -> Any:
+def _first_job(translation: Translation, rough: bool = False) -> Any:
     """Hydra's config for it."""
     arguments = next(translation.grid())
-    return Translation(translation.library, arguments, False, translation.settings).composed()
+    return Translation(translation.library, arguments, False, translation.settings).composed(rough)
 
 
 def _checked_folder(translation: Translation, settings: Any) -> Path | None:
     """Compose the jobs that are known before any starts, and return the folder that they name."""
     key, configs = "sweep.dir" if translation.multirun else "run.dir", []
-    is_grid = settings.sweeper._target_.endswith(".BasicSweeper")
-    for arguments in islice(translation.grid(), None if is_grid else 1):
+    for arguments in islice(translation.grid(), None if is_grid(settings.sweeper) else 1):
         merged = Merged(arguments, translation.library)
         if _hydra_names_the_folder(merged, arguments, key):
             merged.tree["run_dir"] = f"${{hydra:{key}}}"
@@ -192,11 +191,21 @@ def _require_workable(settings: Any, translation: Translation) -> None:
             "hydra.job.chdir=true: relative paths start from the working directory, so a job "
             "stays in it. ${hydra:runtime.output_dir} is the run's folder."
         )
+    both = {"hydra.run.dir", "hydra.sweep.dir"} <= {it.key for it in translation.arguments}
     for it in translation.arguments:
-        if not translation.multirun and re.match(r"hydra[./](launcher|sweep)", it.key):
+        of_sweeps = re.match(
+            r"hydra[./](launcher|sweeper)" if both else r"hydra[./](launcher|sweep)", it.key
+        )
+        if of_sweeps and not translation.multirun:
             raise UserError(f"{it.typed} applies to a sweep alone. Add --multirun.")
-        if translation.multirun and it.key == "hydra.run.dir":
+        if translation.multirun and it.key == "hydra.run.dir" and not both:
             raise UserError(f"{it.typed} applies to a single run. A sweep's is hydra.sweep.dir.")
+        if (
+            is_grid(settings.sweeper)
+            and re.search(r"\binterval *\(", it.text)
+            and translation.multirun
+        ):
+            raise UserError(f"{it.key}={it.text}: to search an interval, add hydra/sweeper=optuna.")
     if translation.multirun and _ranks() > 1 and not is_inline(settings):
         raise UserError(
             f"hydra/launcher={settings.runtime.choices['hydra/launcher']} starts processes of its "

@@ -17,6 +17,7 @@ from recsys.data.preparation.job import parentage
 from recsys.data.preparation.origin import Origin
 from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.data.stream.stream import Stream
+from recsys.errors import require
 from recsys.growing.growth import Growth
 from recsys.run.preparing import encoder_of, parent_now, prepared_folder
 from recsys.run.stored import stored_data
@@ -28,6 +29,7 @@ def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
     """With how each table grows, if any does. All ranks must call."""
     data: Dataset | Stream
     if isinstance(config.data, DataSettings) and config.data.stream:
+        _require_streamable(config, config.data)
         data = _stream(config, config.data)
     else:
         data = Dataset(prepared_folder(config))
@@ -43,6 +45,31 @@ def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
             growths[name] = Growth(**usual | given)
     data.resize({name: growth.capacity for name, growth in growths.items()})
     return data, growths
+
+
+def _require_streamable(config: Config, data: DataSettings) -> None:
+    trainer, schedule = config.trainer, config.schedule
+    problem = "a stream is read once. Set it to 1, or to null."
+    require(trainer.epochs in (None, 1), "trainer.epochs", trainer.epochs, problem)
+    problem = "nobody knows how long a stream is. Set schedule.decay_steps or trainer.max_steps."
+    known = schedule.decay_steps or trainer.max_steps
+    require(
+        bool(known) or schedule.kind not in ("cosine", "polynomial"),
+        "schedule",
+        schedule.kind,
+        problem,
+    )
+    problem = "needs the number of training rows, which a stream doesn't know."
+    require(config.decay_rows is None, "decay_rows", config.decay_rows, problem)
+    problem = "a stream's tables forget ids by evicting them. Leave it out."
+    require(config.drop_ids_after is None, "drop_ids_after", config.drop_ids_after, problem)
+    problem = "in a stream, yours are measured on data.test_path alone. Set that."
+    require(
+        not config.metrics or data.test_path is not None, "metrics", list(config.metrics), problem
+    )
+    problem = "a stream has no catalog of items to rank. Choose a model that predicts labels."
+    ranks_items = getattr(config.model.target, "trained_on", "labels") != "labels"
+    require(not ranks_items, "model", config.model.target.__name__, problem)
 
 
 def _stream(config: Config, settings: DataSettings) -> Stream:

@@ -10,9 +10,9 @@ from torch import nn
 
 from recsys import comm
 from recsys.config.signatures import locate
-from recsys.config.stored import StoredConfig
 from recsys.config.tree import TARGET, Tree
 from recsys.errors import UserError, require
+from recsys.run.stored_config import StoredConfig
 from recsys.training.objectives.own_loss import OwnLoss
 
 if TYPE_CHECKING:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from recsys import comm
 from recsys.config.building import blame
-from recsys.config.stored import StoredConfig
 from recsys.data import Dataset, DataSettings
 from recsys.data.cache import cache_dir, is_whole, note_use
 from recsys.data.encode.encoder import Encoder
@@ -16,6 +15,7 @@ from recsys.data.preparation.origin import Origin
 from recsys.data.stream.stream import Stream
 from recsys.embedding import Placement
 from recsys.errors import UserError
+from recsys.run.stored_config import StoredConfig
 from recsys.runs.checkpoint.identity import of_data
 from recsys.runs.checkpoint.manifest import ENCODER
 from recsys.runs.checkpoint.store import CheckpointStore, best_checkpoint

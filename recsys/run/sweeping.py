@@ -15,7 +15,7 @@ from recsys.config.tree import find
 from recsys.data import DataSettings
 from recsys.errors import UserError, require
 from recsys.run.translating import asks_for_hydra
-from recsys.run.trials import HydraTask, Trial, assignments
+from recsys.run.trials import HydraTask, Trial, assignments, is_grid
 from recsys.runs.record import BASELINE, FORMAT
 from recsys.runs.report import write_report
 from recsys.training.objectives.ranking import LOWER_IS_BETTER
@@ -23,7 +23,7 @@ from recsys.training.objectives.ranking import LOWER_IS_BETTER
 
 def steering(sweeper: Any, config: Config, task: HydraTask) -> list[str]:
     """Overrides for the sweeper. `task` learns which end of its values is sought."""
-    if sweeper._target_.endswith(".BasicSweeper"):
+    if is_grid(sweeper):
         return []
     if "direction" not in sweeper:
         task.sign = -1

@@ -53,10 +53,18 @@ class Translation:
         found = [self._override(it, values) for it in self.arguments]
         return [*filter(None, found), *["+hydra/recsys=[reset,settings]"] * bool(self.settings)]
 
-    def composed(self) -> Any:
-        """Hydra's whole config, as a job would see it. Nothing may be swept."""
+    def composed(self, rough: bool = False) -> Any:
+        """Hydra's whole config, as a job would see it. Nothing may be swept.
+
+        A `rough` one names no folders, which may refer to defaults that only `settings` hold.
+        """
         with self.library.hydra(), as_mistakes():
             overrides = [*self.overrides(), *STAND_INS]
+            overrides += [
+                "hydra.run.dir=runs",
+                "hydra.sweep.dir=runs",
+                "hydra.sweep.subdir=0",
+            ] * rough
             return hydra.compose(self.library.name, overrides, return_hydra_config=True)
 
     def swept(self) -> list[Argument]:

@@ -53,9 +53,12 @@ class HydraTask:
     def __call__(self, _: object) -> float | None:
         """Train, and return the watched metric, negated if the sweeper would seek its wrong end."""
         settings: Any = HydraConfig.get()
+        values = self.translation.chosen(settings.overrides.task)
+        subdir = str(settings.sweep.subdir) if self.translation.multirun else ""
+        job = HydraConfig.instance().cfg, subdir, values
         if is_inline(settings) or not self.translation.multirun:
             try:
-                return self._run(comm.broadcast(HydraConfig.instance().cfg, 0))
+                return self._run(*comm.broadcast(job, 0))
             except Exception as error:
                 if settings.sweeper.get("max_failure_rate") and comm.world_size() == 1:
                     raise
@@ -64,7 +67,7 @@ class HydraTask:
             from submitit.helpers import TorchDistributedEnvironment
 
             TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
-        value = self._run(HydraConfig.instance().cfg)
+        value = self._run(*job)
         if comm.rank() == 0:
             with writing(self._notes):
                 self._notes.mkdir(exist_ok=True)
@@ -75,10 +78,11 @@ class HydraTask:
 
     def follow(self) -> None:
         """Join each job that rank 0 starts, until it has no more."""
-        while (config := comm.broadcast(None, 0)) is not None:
-            os.environ.update(config.hydra.job.env_set)
+        job: Any = None
+        while job := comm.broadcast(job, 0):
+            os.environ.update(job[0].hydra.job.env_set)
             try:
-                self._run(config)
+                self._run(*job)
             except Exception as error:
                 raise Ended from error
 
@@ -96,14 +100,13 @@ class HydraTask:
     def _notes(self) -> Path:
         return self.local / f".trials-{self.started:%H%M%S%f}"
 
-    def _run(self, config: Any) -> float | None:
+    def _run(self, config: Any, subdir: str, values: dict[str, str]) -> float | None:
         settings, translation = config.hydra, self.translation
         with resolving(config, self.started):
             if not translation.multirun:
                 self._done.append(Trial(0, "", {}, self._train({}, self.folder, settings)))
                 return None
-            number, subdir = settings.job.num, str(settings.sweep.subdir)
-            subdir, values = comm.broadcast(subdir, 0), translation.chosen(settings.overrides.task)
+            number = settings.job.num
             if os.environ.get("RANK", "0") == "0":
                 print(f"\nRun {number}: {' '.join(assignments(values))}", flush=True)
             try:
@@ -126,7 +129,7 @@ class HydraTask:
 
     def _value(self, summary: dict[str, Any] | None, number: int) -> float | None:
         if not self.sign:
-            return summary and summary.get("score")  # type: ignore[return-value]
+            return summary["valid"][summary["watched"]] if summary and "score" in summary else None
         if summary is None:
             return -self.sign * math.inf
         if "score" not in summary:
@@ -140,6 +143,11 @@ class HydraTask:
             reason = f"The sweeper seeks {seeks} values and a {better} {watched} is better"
             comm.say(f"{reason}, so it sees -{watched}.")
         return value
+
+
+def is_grid(sweeper: Any) -> bool:
+    """Whether it runs every combination, whatever their results."""
+    return sweeper._target_.endswith(".BasicSweeper")
 
 
 def is_inline(settings: Any) -> bool:

@@ -7,12 +7,12 @@ import pytest
 import yaml
 
 from recsys.config import compose
-from recsys.config.stored import StoredConfig
 from recsys.config.tree import escape
 from recsys.data import DataSettings, Feature, Join, Label
 from recsys.data.infer.inspection import inspect_file
 from recsys.errors import UserError
 from recsys.run.planning import make_model
+from recsys.run.stored_config import StoredConfig
 from recsys.sharding import table_shapes
 from tests.data.helpers import encoded, prepared, write
 

@@ -232,7 +232,9 @@ class TestDeleting:
         assert compose(["~trainer.patience", "~experiment"]).stored == compose().stored
 
     def test_a_named_entry_goes_whether_a_file_or_a_class_has_it(self):
-        assert "age_bucket" not in compose(["~data.features.age_bucket", "data=adult"]).data.features
+        assert (
+            "age_bucket" not in compose(["~data.features.age_bucket", "data=adult"]).data.features
+        )
         assert list(compose(["~data.features.tags"]).data.features) == ["history", "hour"]
 
     def test_what_is_typed_below_it_stays(self):

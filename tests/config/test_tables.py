@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from recsys.config import build_option, compose, options
-from recsys.config.stored import StoredConfig
 from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.optim import Adam, RowwiseAdagrad
+from recsys.run.stored_config import StoredConfig
 
 NAMES = ["user", "user_linear", "item", "7"]
 PER_TABLE = [
