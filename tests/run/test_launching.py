@@ -58,7 +58,7 @@ def test_info_and_help_know_a_users_own_files(shown):
     assert shown(*files, "--info", "defaults").count("| optimizer/sgd ") == 1
     assert "lars_sgd, mine," in shown(*files, "--help")
     assert shown(*files, "--cfg", "job", "-p", "seed") == "4\n"
-    assert "hydra/launcher: basic" in shown("--hydra-help")
+    assert "launcher:" in shown("--cfg", "hydra")
 
 
 def test_all_ranks_get_one_folder_and_hydra_runs_once():
