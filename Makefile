@@ -45,6 +45,8 @@ test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Tri
 	$(PYTEST) -m simulated
 
 test-services: install ## The tests with real servers and clusters on loopback
+	-command -v minio || test -x $(VENV)/minio/bin/minio || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$(VENV)/minio --channel conda-forge minio-server
 	$(PYTEST) -m services
 
 # It installs nothing, since a GPU machine often has a torch of its own.

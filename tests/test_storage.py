@@ -8,6 +8,7 @@ from recsys.storage import (
     Draft,
     Format,
     discard_drafts,
+    discard_drafts_of,
     drafting,
     remove_whole,
     write_whole,
@@ -48,7 +49,7 @@ def test_the_drafts_of_one_name_are_dropped_without_those_of_another(tmp_path):
     drafts = [Draft.of(tmp_path / name) for name in ("[a]", "[a]", "a")]
     for draft in drafts:
         draft.path.mkdir()
-    discard_drafts(tmp_path, "[a]")
+    discard_drafts_of(tmp_path / "[a]")
     assert names_in(tmp_path) == [drafts[2].path.name]
     discard_drafts(tmp_path)
     assert names_in(tmp_path) == []

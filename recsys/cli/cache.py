@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from recsys.data.cache import cache_dir, holding, runs_noted
+from recsys.data.cache import cache_dir, holding, remove_entry, runs_noted
 from recsys.data.encode.encoder import FORMAT
 from recsys.data.infer.describe import aligned
 from recsys.errors import UserError
 from recsys.runs.data_note import DataNote
-from recsys.storage import discard_drafts, remove_whole, writing
+from recsys.storage import discard_drafts_of, writing
 from recsys.storage.drafts import drafts_in, target_of
 from recsys.storage.lease import Held
 
@@ -57,11 +57,11 @@ def prune_cache() -> str:
         for entry in _entries():
             with suppress(Held), holding(entry.folder, wait=False):
                 if entry.is_unused:
-                    remove_whole(entry.folder)
+                    remove_entry(entry.folder)
                     removed.append(entry)
         for name in {it for kind in _KINDS for it in _begun_in(cache_dir() / kind)}:
             with suppress(Held), holding(name, wait=False):
-                discard_drafts(name.parent, name.name)
+                discard_drafts_of(name)
     return f"Removed {_total(removed)}.\n{describe_cache()}"
 
 
@@ -79,7 +79,7 @@ def _entries() -> list[_Entry]:
         _Entry(
             folder,
             sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()),
-            datetime.fromtimestamp(folder.stat().st_mtime),
+            datetime.fromtimestamp(max((it.stat().st_mtime for it in folder.iterdir()), default=0)),
             runs.get(_fingerprint(folder), []),
         )
         for folder in folders

@@ -88,9 +88,11 @@ def export(source: Path, folder: Path, **options: Any) -> None:
 def vectors(folder: Path, role: str, output: Path) -> None:
     """Write each item's or user's vector, for a vector database."""
     from recsys.serving import Scorer
+    from recsys.storage import place_of
 
     if _is_first_rank():
-        print(f"Wrote {Scorer.load(folder).write_vectors(role, output):,} vectors to {output}.")
+        count = Scorer.load(folder).write_vectors(role, output)
+        print(f"Wrote {count:,} vectors to {place_of(output)}.")
 
 
 def serve(**flags: Any) -> None:
@@ -104,7 +106,9 @@ def serve(**flags: Any) -> None:
 def report(runs: list[Path], output: Path | None) -> None:
     """Write an HTML page about a run, or one that compares several."""
     from recsys.runs.report import write_report
+    from recsys.storage import place_of
 
+    runs, output = list(map(place_of, runs)), output and place_of(output)
     default = runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")
     if _is_first_rank():
         print(f"Wrote {write_report(runs, output or default)}")

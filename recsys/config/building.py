@@ -31,6 +31,7 @@ from recsys.config.tree import (
     selects,
 )
 from recsys.errors import SettingError, UserError, suggest
+from recsys.storage import place_of
 
 T = TypeVar("T")
 
@@ -123,7 +124,7 @@ class Builder:
         if class_of(arm):
             return self._instance(arm, value, key)
         scalar = _scalar(arm, value, key)
-        return Built(Path(scalar).expanduser() if arm is Path else scalar, scalar)
+        return Built(place_of(scalar) if arm is Path else scalar, scalar)
 
     def _mapping(self, arm: Any, values: Tree, key: str) -> Built:
         name_hint, hint = get_args(arm) or (str, Any)

@@ -13,7 +13,6 @@ from recsys.embedding.options import BackendName, Sharding
 from recsys.errors import require
 from recsys.inference.publishing import ExportSettings
 from recsys.optim import Rule, Schedule
-from recsys.storage import require_local
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 
 _WIDEST_TABLE = 65536
@@ -145,8 +144,6 @@ class Settings:
             "must be 10 or more, or null.",
         )
         require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
-        for key, path in (("run_dir", self.run_dir), ("init_from", self.init_from)):
-            require_local(key, path or Path())
         if (runs := self.drop_ids_after) is not None:
             require(runs >= 1, "drop_ids_after", runs, "must be at least 1.")
             require(self.init_from is not None, "drop_ids_after", runs, "needs init_from=RUN.")

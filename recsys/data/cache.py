@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import random
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,23 +14,27 @@ import pooch
 
 from recsys.data.progress import warn
 from recsys.storage import (
+    SEAL,
+    Address,
+    Blocks,
     DamagedFileError,
+    Draft,
     Seal,
     checksum_of_file,
-    discard_drafts,
-    drafting,
-    require_local,
+    discard_drafts_of,
+    place_of,
+    remove_whole,
 )
 from recsys.storage.lease import Held, Lease
+from recsys.storage.moving import delete_all, in_parallel, upload_folder
+from recsys.storage.stores import StoreError
 
 _RUNS = "runs"
 _ALWAYS_READ_BYTES = 16 * 2**20
 
 
 def cache_dir() -> Path:
-    folder = Path(os.environ.get("RECSYS_CACHE_DIR") or pooch.os_cache("recsys"))
-    require_local("RECSYS_CACHE_DIR", folder)
-    return folder.expanduser().absolute()
+    return place_of(os.environ.get("RECSYS_CACHE_DIR") or pooch.os_cache("recsys")).absolute()
 
 
 def digest_of(value: object) -> str:
@@ -40,7 +43,7 @@ def digest_of(value: object) -> str:
 
 
 def content_digest(files: list[Path]) -> str:
-    return digest_of([_remembered(file, _sha256) for file in files])
+    return digest_of(in_parallel(lambda file: _remembered(file, _sha256), files))
 
 
 def _sha256(file: Path) -> str:
@@ -50,6 +53,8 @@ def _sha256(file: Path) -> str:
 
 def _remembered(file: Path, compute: Callable[[Path], str], ours: bool = False) -> str:
     """A large file is read again only once its inode, size or times have changed."""
+    if isinstance(file, Address):
+        return str(noted([compute.__name__, str(file), file.stat().version], lambda: compute(file)))
     status = file.stat()
     # A file written just now could change again within one tick of the file system's clock.
     settled = ours or time.time() - status.st_ctime > 2
@@ -62,10 +67,10 @@ def _remembered(file: Path, compute: Callable[[Path], str], ours: bool = False) 
 def noted(key: object, compute: Callable[[], Any], folder: str = "digests") -> Any:
     """A small value that JSON can hold, computed unless the cache has it under `key`."""
     note = cache_dir() / folder / digest_of(key)
-    with suppress(OSError, ValueError):
+    with suppress(OSError, json.JSONDecodeError, UnicodeError):
         return json.loads(note.read_bytes())
     value = compute()
-    with suppress(OSError):  # The cache may be read-only.
+    with suppress(OSError, StoreError):  # The cache may be read-only.
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps(value))
     return value
@@ -80,13 +85,22 @@ def note_use(run: Path) -> None:
 def runs_noted() -> list[Path]:
     runs = []
     for note in sorted((cache_dir() / _RUNS).glob("*")):
-        with suppress(OSError, ValueError):
-            runs.append(Path(json.loads(note.read_bytes())))
+        with suppress(OSError, json.JSONDecodeError, UnicodeError):
+            runs.append(place_of(json.loads(note.read_bytes())))
     return runs
 
 
 def verify(folder: Path) -> None:
-    """Raise `DamagedFileError` unless an entry is as it was made."""
+    """Raise `DamagedFileError` unless an entry is as it was made.
+
+    In a store only sizes are compared, and checksums by whoever fetches the files.
+    """
+    if isinstance(folder, Address):
+        found = {it.relative_to(folder).as_posix(): it.stat().st_size for it in folder.rglob("*")}
+        for name, size in Seal.of(folder).sizes.items():
+            if found.get(name) != size:
+                raise DamagedFileError(folder / name, f"it should have {size:,} bytes")
+        return
     try:
         # Entries of format 1 have sizes, and no checksums.
         seal = Seal(folder, json.loads((folder / "sizes.json").read_bytes()), {})
@@ -131,12 +145,34 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
             verify(folder)
             return folder
         except DamagedFileError as error:
-            if folder.exists():
+            if (folder / SEAL if isinstance(folder, Address) else folder).exists():
                 warn(f"{error} It is made again.")
-        discard_drafts(folder.parent, folder.name)
-        shutil.rmtree(folder, ignore_errors=True)
-        with drafting(folder) as draft:
-            draft.mkdir()
-            build(draft)
-            Seal.put_on(draft, checksum_of=lambda it: _remembered(it, checksum_of_file, ours=True))
+        discard_drafts_of(folder)
+        if folder.exists():
+            remove_entry(folder)
+        draft = Draft.of(folder)
+        try:
+            draft.path.mkdir()
+            build(draft.path)
+            _publish(draft)
+        finally:
+            draft.discard()
     return folder
+
+
+def remove_entry(folder: Path) -> None:
+    if isinstance(folder, Address):
+        (folder / SEAL).unlink()
+        delete_all(folder.rglob("*"))
+    else:
+        remove_whole(folder)
+
+
+def _publish(draft: Draft) -> None:
+    if not isinstance(draft.target, Address):
+        Seal.put_on(draft.path, checksum_of=lambda it: _remembered(it, checksum_of_file, ours=True))
+        return draft.publish()
+    Seal.put_on(draft.path)
+    for array in list(draft.path.glob("*.bin")):
+        Blocks.write_for(array)  # For a machine that fetches only some of it.
+    upload_folder(draft.path, draft.target, last=SEAL)

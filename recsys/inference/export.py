@@ -23,6 +23,7 @@ from recsys.serving.export import CONTENTS, ENCODER, WEIGHTS, is_export, put_sea
 from recsys.serving.tables import StoredTable
 from recsys.serving.weight_file import table_layout
 from recsys.sharding import ShardedTables
+from recsys.storage.versions import POINTER, current, is_version
 
 _VALUES_AT_ONCE = 2**23
 
@@ -40,7 +41,7 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
     finisher = Finisher(type(model), tables.shapes, faiss)
     with staged(folder, replacing) as draft:
         notes = write_export(draft, model, tables, trained.encoder, finisher, int8)
-    size = on_writer(folder, lambda: (folder / WEIGHTS).stat().st_size)
+    size = on_writer(folder, lambda: (current(folder) / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
     for note in notes:
         comm.say(note)
@@ -66,13 +67,21 @@ def write_export(
 
 
 def require_unused(folder: Path, replacing: bool) -> None:
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if not folder.exists():
         return
-    if not is_export(folder):
+    # A version that `current.json` doesn't name is what a killed job left in a store.
+    names = (
+        sorted(it.name for it in folder.iterdir() if not is_version(it.name))
+        if folder.is_dir()
+        else None
+    )
+    if names == []:
+        return
+    if names is None or not is_export(folder):
         raise UserError(f"{folder} exists already. Name a new or empty folder, or remove it.")
     if not replacing:
         raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
-    if others := sorted(path.name for path in folder.iterdir() if path.name not in CONTENTS):
+    if others := [name for name in names if name not in (*CONTENTS, POINTER)]:
         raise UserError(f"{folder} holds {others[0]}, which --replace would delete. Move it first.")
 
 

@@ -1,5 +1,6 @@
 """Files that rank 0 writes, and that appear whole or not at all."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow.parquet
 
 from recsys import comm
 from recsys.errors import UserError
-from recsys.storage import Draft, require_local, writing
+from recsys.storage import Draft, writing
 
 T = TypeVar("T")
 
@@ -29,7 +30,6 @@ def on_writer(path: Path, work: Callable[..., T], *args: Any) -> T:
 @contextmanager
 def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
     """A path for rank 0 to write to, which becomes `path` on success. All ranks must call."""
-    require_local("The output", path)
     draft = comm.on_rank_zero(lambda: Draft.of(path.resolve()))
     try:
         yield draft.path
@@ -42,7 +42,8 @@ def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
 def check_table_path(path: Path, input_file: Path | None = None) -> None:
     if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
         raise UserError(f"--output {path}: must name a file that ends in .csv or .parquet.")
-    if input_file and input_file.exists() and path.exists() and path.samefile(input_file):
+    both = [it.stat() for it in (path, input_file) if it and it.exists()]
+    if len(both) == 2 and os.path.samestat(*both):
         raise UserError(f"--output {path}: is the input file. Choose another name.")
 
 

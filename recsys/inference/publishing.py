@@ -18,7 +18,8 @@ from recsys.models import Model
 from recsys.serving.deltas import Changed, Delta, DeltaIndex
 from recsys.serving.export import identity_of
 from recsys.sharding import ShardedTables
-from recsys.storage import discard_drafts, require_local
+from recsys.storage import discard_drafts_of
+from recsys.storage.versions import current
 
 _LEAST_DELTA_BYTES, _MOST_DELTA_BYTES = 2**26, 2**30
 """A server holds the deltas' rows in memory. Between these, they may take as much as the tables."""
@@ -41,7 +42,6 @@ class ExportSettings:
             require(value is None or value >= 1, key, value, "must be 1 or more")
         usable = self.every is not None or self.full_every == ExportSettings.full_every
         require(usable, "full_every", self.full_every, "needs export.every")
-        require_local("export.path", self.path or Path())
 
 
 class Publisher:
@@ -86,7 +86,7 @@ class Publisher:
             index is not None
             and len(index.deltas) + 1 < self.settings.full_every
             and self._bytes <= self._most_bytes
-            and comm.on_rank_zero(lambda: index.is_all_in(self.folder))
+            and comm.on_rank_zero(lambda: index.is_all_in(current(self.folder)))
         ):
             weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
             self._index = on_writer(
@@ -97,7 +97,7 @@ class Publisher:
 
     def _clear_the_way(self) -> None:
         require_unused(self.folder, replacing=True)
-        discard_drafts(self.folder.resolve().parent, self.folder.resolve().name)
+        discard_drafts_of(self.folder.resolve())
 
     def _write_full(self, step: int) -> DeltaIndex:
         keys = self._changes.keys(of_all=True)
@@ -132,4 +132,4 @@ class Publisher:
         }
         keys = {name: changed for name, changed in keys.items() if len(changed.rows)}
         delta = Delta(raw, graph, weights, keys)
-        return index.added(self.folder, step, delta.to_bytes())
+        return index.added(current(self.folder), step, delta.to_bytes())

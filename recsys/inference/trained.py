@@ -23,6 +23,7 @@ from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.eager.model import model_of
 from recsys.serving.export import is_export, reading_export
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
+from recsys.storage.local import on_a_disk
 
 BATCH_SIZE = 4096
 
@@ -98,7 +99,7 @@ def _from_run(
 
 def _scratch_folder(run: Path) -> tempfile.TemporaryDirectory[str]:
     try:
-        return tempfile.TemporaryDirectory(prefix=".scoring-", dir=run)
+        return tempfile.TemporaryDirectory(prefix=".scoring-", dir=on_a_disk(run))
     except OSError:
         return tempfile.TemporaryDirectory(prefix="recsys-scoring-")
 

@@ -101,5 +101,5 @@ def _require_visible(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(
             f"Rank {comm.rank()} cannot see the prepared data in {folder}. "
-            "Set RECSYS_CACHE_DIR to a folder that all machines share."
+            "Set RECSYS_CACHE_DIR to an address in an object store, or a folder that all share."
         )

@@ -17,6 +17,7 @@ from recsys.inference.output import check_table_path
 from recsys.inference.trained import Trained, open_trained
 from recsys.run.own import allowed_metrics
 from recsys.run.stored import dataset_of, placements_of
+from recsys.storage import place_of
 from recsys.training.objectives import make_objective
 
 
@@ -57,12 +58,12 @@ def predict(
     device: str = "auto",
 ) -> None:
     """Write the `keep` columns and `score` for each row of a raw file, in order."""
-    check_table_path(Path(output), Path(file))
+    check_table_path(place_of(output), place_of(file))
     with (
         _opened(source, model_class, device) as stored,
         predicting.with_histories(stored, file, extend_histories) as trained,
     ):
-        predicting.predict(trained, file, Path(output), keep)
+        predicting.predict(trained, file, place_of(output), keep)
 
 
 def recommend(
@@ -74,10 +75,10 @@ def recommend(
     device: str = "auto",
 ) -> None:
     """Write each user's `top_k` best items as raw ids, leaving out all that the user has seen."""
-    check_table_path(Path(output))
+    check_table_path(place_of(output))
     require(top_k >= 1, "--top-k", top_k, "must be 1 or more.")
     with _opened(source, model_class, device) as trained:
-        predicting.recommend(trained, Path(output), top_k)
+        predicting.recommend(trained, place_of(output), top_k)
 
 
 def export(
@@ -92,14 +93,17 @@ def export(
 ) -> None:
     """Write a self-contained model. With `int8`, print what that costs on the run's own data."""
     with _opened(run, model_class, device) as trained:
-        exporting.export(trained, Path(folder), int8, replace, faiss)
+        exporting.export(trained, place_of(folder), int8, replace, faiss)
         if int8:
             objective = make_objective(trained.model, trained.encoder)
-            evaluation.say_int8_cost(trained, objective, dataset_of, Path(folder))
+            evaluation.say_int8_cost(trained, objective, dataset_of, place_of(folder))
 
 
 @contextmanager
 def _opened(source: str | Path, model_class: str | None, device_type: str) -> Iterator[Trained]:
     device = comm.start(device_type)
-    with comm.watch_ranks(), open_trained(Path(source), model_class, device, placements_of) as it:
+    with (
+        comm.watch_ranks(),
+        open_trained(place_of(source), model_class, device, placements_of) as it,
+    ):
         yield it

@@ -17,9 +17,9 @@ from recsys.data.stream.stream import Stream
 from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.runs.checkpoint.identity import of_data
-from recsys.runs.checkpoint.manifest import ENCODER
 from recsys.runs.checkpoint.store import CheckpointStore, best_checkpoint
 from recsys.runs.data_note import DataNote
+from recsys.storage import Address, place_of
 
 
 def dataset_of(run: Path) -> Dataset | Stream:
@@ -41,7 +41,7 @@ def stored_data(run: Path) -> tuple[Encoder, dict[str, str]] | None:
     """The encoder of a run that has begun, and the identity of its data. One rank calls."""
     store = CheckpointStore(run)
     if checkpoint := store.stored_encoder():
-        return Encoder.load(checkpoint.folder / ENCODER), of_data(checkpoint.identity)
+        return Encoder.load(checkpoint.encoder_folder), of_data(checkpoint.identity)
     if checkpoint := store.newest():
         with contextlib.suppress(UserError):
             return Dataset(DataNote.read(run).folder).encoder, of_data(checkpoint.identity)
@@ -57,7 +57,8 @@ def _stream_settings(run: Path) -> DataSettings | None:
     if settings.test_path is None:
         return settings
     start = DataNote.read(run).working_directory
-    path = (start if start.is_dir() else Path()) / Path(settings.test_path).expanduser()
+    if not isinstance(path := place_of(settings.test_path), Address):
+        path = (start if start.is_dir() else Path()) / path
     return replace(settings, test_path=str(path))
 
 

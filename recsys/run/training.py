@@ -29,6 +29,7 @@ from recsys.runs.data_note import DataNote
 from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
+from recsys.storage.local import on_a_disk
 from recsys.training.dense import DenseOptimizer
 from recsys.training.objectives import Objective, make_objective
 from recsys.training.precision import Precision
@@ -65,7 +66,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
     device = comm.start(config.device)
     with comm.watch_ranks(config.hang_seconds):
         # Whatever can be refused without a run folder comes first, so that none is left behind.
-        cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
+        cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
         Precision(config.trainer.precision, device)  # The same.
@@ -87,7 +88,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 plan,
                 device=device,
                 seed=config.seed,
-                directory=folder.path,
+                directory=on_a_disk(folder.path),
                 comm_dtype=config.comm_dtype,
                 blank=True,
             )
@@ -112,7 +113,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                     identity=identity,
                     encoder=data.encoder,
                     about=data.facts,
-                    publisher=_publisher(config, folder.path, step, data.encoder),
+                    publisher=_publisher(config, folder, step, data.encoder),
                 )
                 _fill_tables(trainer, config, data)
                 folder.describe(config.to_yaml(tables.shapes, folder.path, growths), plan)
@@ -148,10 +149,13 @@ def _trainer_for(config: Config, data: Dataset | Stream) -> Callable[..., Traine
     return partial(StreamTrainer, stream=data, source=source, seed=config.seed)
 
 
-def _publisher(config: Config, run: Path, step: TrainingStep, encoder: Encoder) -> Publisher | None:
+def _publisher(
+    config: Config, run: RunFolder, step: TrainingStep, encoder: Encoder
+) -> Publisher | None:
     if config.export.every is None and config.export.path is None:
         return None
-    return Publisher(config.export, run, step.model.module, step.tables, step.maps, encoder)
+    run.fence(config.export.path or run.path)
+    return Publisher(config.export, run.path, step.model.module, step.tables, step.maps, encoder)
 
 
 def _fill_tables(trainer: Trainer, config: Config, data: Dataset | Stream) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from recsys.storage import DamagedFileError, Format
+from recsys.storage import DamagedFileError, Format, place_of
 
 _FORMAT = Format(1)
 _NAME = "data.json"
@@ -23,6 +23,8 @@ class DataNote:
     def read(cls, run: Path) -> "DataNote":
         note = _FORMAT.read(run / _NAME)
         try:
-            return cls(Path(note["folder"]), note["fingerprint"], Path(note["working_directory"]))
+            return cls(
+                place_of(note["folder"]), note["fingerprint"], Path(note["working_directory"])
+            )
         except (KeyError, TypeError):
             raise DamagedFileError(run / _NAME, "it doesn't name the run's data") from None

@@ -16,7 +16,8 @@ from recsys.errors import UserError
 from recsys.runs.checkpoint.store import CheckpointStore
 from recsys.runs.record import FORMAT, json_safe
 from recsys.sharding import Plan
-from recsys.storage import discard_drafts, write_whole, writing
+from recsys.storage import Address, discard_drafts_of, write_whole, writing
+from recsys.storage.addresses import fences
 from recsys.storage.lease import Held, Lease
 
 _OWN_FILES = (
@@ -69,18 +70,27 @@ class RunFolder:
         self.path = path
         self.checkpoints = CheckpointStore(path, self.require_owner)
         self._lease = Lease(path / ".run")
+        self._fenced: list[Address] = []
 
     def __enter__(self) -> "RunFolder":
         try:
             token = comm.on_rank_zero(self._claim)
             comm.together(lambda: self._check_shared(token))
         except BaseException:
-            self._lease.release()
+            self.__exit__()
             raise
         return self
 
     def __exit__(self, *error: object) -> None:
+        while self._fenced:
+            fences.pop(self._fenced.pop(), None)
         self._lease.release()
+
+    def fence(self, folder: Path) -> None:
+        """In a store, rank 0 then changes what is in `folder` only while the run is this job's."""
+        if isinstance(folder, Address) and comm.rank() == 0:
+            fences[folder] = self.require_owner
+            self._fenced.append(folder)
 
     @property
     def is_lost(self) -> bool:
@@ -134,8 +144,9 @@ class RunFolder:
                     f"run_dir={self.path} is in use by another job ({holder}). "
                     "Wait for it, stop it, or choose another run_dir."
                 ) from None
+        self.fence(self.path)
         for name in _OWN_FILES:  # Another command may be writing its output here.
-            discard_drafts(self.path, name)
+            discard_drafts_of(self.path / name)
         token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
         write_whole(owner, token)
         return token
@@ -163,5 +174,5 @@ class RunFolder:
                 return
         raise UserError(
             f"Rank {comm.rank()} on {socket.gethostname()} does not see the same run folder "
-            f"{self.path} as rank 0. Put run_dir on storage that all machines share."
+            f"{self.path} as rank 0. Put run_dir in an object store, or on a disk that all share."
         )

@@ -1,5 +1,6 @@
 """The export folder, opened: verified, mapped, and with no further need of its path."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -14,7 +15,10 @@ from recsys.errors import UserError
 from recsys.serving.deltas import FOLDER as DELTAS
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.weight_file import WeightFile
-from recsys.storage import SEAL, DamagedFileError, Format, Seal, checksum
+from recsys.storage import SEAL, Address, DamagedFileError, Format, Seal, checksum, writing
+from recsys.storage.local import local_dir
+from recsys.storage.moving import download
+from recsys.storage.versions import current
 
 FORMAT = Format(2)
 """Format 1 had no checksums and no graph."""
@@ -55,7 +59,17 @@ class Export:
 
 
 def is_export(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / WEIGHTS).is_file()
+    files = current(folder)
+    return (files / MANIFEST).is_file() or (files / WEIGHTS).is_file()
+
+
+def copy_export(folder: Path, target: Path) -> None:
+    """With the deltas that it has by then."""
+    source = current(folder).resolve()
+    files = [it for it in source.rglob("*") if it.is_file() and it.parent != source / DELTAS]
+    download({it: target / it.relative_to(source) for it in files})
+    if (source / DELTAS).exists():
+        DeltaIndex.read(source).copy(source, target)
 
 
 @contextmanager
@@ -69,13 +83,37 @@ def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
             f"{folder} is not an export: it has no {MANIFEST}. "
             "Make one with `recsys export RUN FOLDER`."
         )
-    with _unchanged(folder), _one_message(folder):
+    with _on_this_machine(folder) as folder, _unchanged(folder), _one_message(folder):
         manifest = FORMAT.read(folder / MANIFEST)
         sealed = manifest["format"] > 1
         export = _sealed(folder, manifest, verify_all) if sealed else _unsealed(folder, manifest)
         if manifest.get("deltas"):
             export = with_deltas(replace(export, index=DeltaIndex(export.identity)), folder)
         yield export
+
+
+@contextmanager
+def _on_this_machine(folder: Path) -> Iterator[Path]:
+    """A mapped file needs no name, so a store's export is fetched only for as long as it opens."""
+    if not isinstance(folder, Address):
+        yield current(folder)
+        return
+    while True:
+        files = current(folder)
+        with tempfile.TemporaryDirectory(prefix="export-", dir=local_dir()) as copy:
+            try:
+                with _one_message(folder), writing(Path(copy)):
+                    copy_export(files, Path(copy))
+            except UserError:
+                if current(folder) == files:
+                    raise
+            if current(folder) != files:
+                continue  # It was replaced meanwhile.
+            try:
+                yield Path(copy)
+            except UserError as error:
+                raise UserError(str(error).replace(copy, str(folder))) from None
+            return
 
 
 def with_deltas(export: Export, folder: Path) -> Export:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from recsys.data.progress import tell, warn
 from recsys.errors import require, require_one_of
 from recsys.serving.served import Ranked, Served
-from recsys.storage import drafting, require_local, writing
+from recsys.storage import drafting, place_of, writing
 
 
 class Scorer:
@@ -41,7 +41,7 @@ class Scorer:
         when it is first needed, or here with `verify_all`. `exact` passes over a FAISS index.
         A model of your own needs its `model_class` only if the export has no ONNX graph.
         """
-        served = Served.open(Path(folder), model_class, verify_all=verify_all, exact=exact)
+        served = Served.open(place_of(folder), model_class, verify_all=verify_all, exact=exact)
         for note in served.notes:
             tell(note)
         return cls(served)
@@ -95,7 +95,7 @@ class Scorer:
         from pyarrow import parquet
 
         require_one_of("role", role, ("item", "user"))
-        require_local("The output", path := Path(path))
+        path = place_of(path)
         require(path.suffix == ".parquet", "output", str(path), "must end in .parquet")
         width = self._served.item_vectors.vectors.shape[1]
         ids, written = self._served.encoder.transforms.catalogs[role].ids, 0

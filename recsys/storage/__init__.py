@@ -1,12 +1,13 @@
-"""Whole-or-nothing writes, with versions and checksums."""
+"""Whole-or-nothing writes, with versions and checksums, on a disk or in an object store."""
 
+from recsys.storage.addresses import Address, place_of
 from recsys.storage.checksums import SEAL, Blocks, Seal, checksum, checksum_of_file, checksums_of
 from recsys.storage.drafts import (
     Draft,
     discard_drafts,
+    discard_drafts_of,
     drafting,
     remove_whole,
-    require_local,
     sync,
     write_whole,
     writing,
@@ -15,6 +16,7 @@ from recsys.storage.formats import DamagedFileError, Format, reading
 
 __all__ = [
     "SEAL",
+    "Address",
     "Blocks",
     "DamagedFileError",
     "Draft",
@@ -24,10 +26,11 @@ __all__ = [
     "checksum_of_file",
     "checksums_of",
     "discard_drafts",
+    "discard_drafts_of",
     "drafting",
+    "place_of",
     "reading",
     "remove_whole",
-    "require_local",
     "sync",
     "write_whole",
     "writing",

@@ -15,7 +15,7 @@ from recsys.storage.formats import DamagedFileError, Format, reading
 
 SEAL = "checksums.json"
 _FORMAT = Format(1)
-_BLOCK_BYTES = 2**16
+BLOCK_BYTES = 2**16
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -98,15 +98,15 @@ class Blocks:
     @staticmethod
     def write_for(path: Path) -> None:
         with path.open("rb") as file:
-            blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
+            blocks = iter(partial(file.read, BLOCK_BYTES), b"")
             np.fromiter(map(xxhash.xxh3_64_intdigest, blocks), "<u8").tofile(f"{path}.blocks")
 
     def verify(self, start: int, length: int) -> None:
         """No block is read twice."""
-        for block in range(start // _BLOCK_BYTES, -(-(start + length) // _BLOCK_BYTES)):
+        for block in range(start // BLOCK_BYTES, -(-(start + length) // BLOCK_BYTES)):
             if not self._verified[block]:
-                first = block * _BLOCK_BYTES
-                found = xxhash.xxh3_64_intdigest(os.pread(self._descriptor, _BLOCK_BYTES, first))
+                first = block * BLOCK_BYTES
+                found = xxhash.xxh3_64_intdigest(os.pread(self._descriptor, BLOCK_BYTES, first))
                 if found != self._expected[block]:
                     problem = f"it fails its checksum from byte {first:,} on"
                     raise DamagedFileError(self._path, problem)
@@ -114,9 +114,9 @@ class Blocks:
 
     def verify_each(self, starts: np.ndarray, length: int) -> None:
         verified = np.frombuffer(self._verified, bool)
-        ends = verified[starts // _BLOCK_BYTES] & verified[(starts + length - 1) // _BLOCK_BYTES]
-        for start in (starts[~ends] if length <= _BLOCK_BYTES else starts).tolist():
+        ends = verified[starts // BLOCK_BYTES] & verified[(starts + length - 1) // BLOCK_BYTES]
+        for start in (starts[~ends] if length <= BLOCK_BYTES else starts).tolist():
             self.verify(start, length)
 
     def verify_all(self) -> None:
-        self.verify(0, len(self._verified) * _BLOCK_BYTES)
+        self.verify(0, len(self._verified) * BLOCK_BYTES)

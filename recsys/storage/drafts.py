@@ -1,13 +1,13 @@
 """Files and folders that appear whole or not at all.
 
 Whatever is stored is first written under a hidden name beside its target, and renamed once it is
-on the disk. So a kill or a power cut leaves the old content or the new.
+on the disk. So a kill or a power cut leaves the old content or the new. What is meant for a store
+is written to a temporary folder, and uploaded.
 """
 
 import ctypes
 import glob
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,25 +15,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import xxhash
+
 from recsys.errors import UserError
+from recsys.storage.addresses import Address
+from recsys.storage.local import local_dir
+from recsys.storage.moving import upload
+from recsys.storage.versions import publish_version
 
 _DRAFT = ".partial-"
-
-
-def require_local(name: str, path: Path) -> None:
-    """An address such as `s3://bucket/run` must not become a folder named `s3:`."""
-    if address := re.match(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)", str(path)):
-        # The rest of it may hold a password.
-        raise UserError(
-            f"{name} is an address that starts with {address[0]}//, and only paths on a file "
-            "system can be used. Mount the store, or copy the files."
-        )
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a missing permission into one message."""
-    require_local("The output", path)
     try:
         yield
     except OSError as error:
@@ -50,9 +45,10 @@ class Draft:
     @classmethod
     def of(cls, target: Path) -> "Draft":
         """Nothing is at `path` yet. It is unique: a killed job may still write to an older one."""
+        folder, name = _drafted_as(target)
         with writing(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-        return cls(target, target.parent / f"{_prefix(target.name)}{uuid.uuid4().hex[:16]}")
+            folder.mkdir(parents=True, exist_ok=True)
+        return cls(target, folder / f"{_prefix(name)}{uuid.uuid4().hex[:16]}")
 
     def publish(self, replacing: bool = False) -> None:
         """Take the place of a file, of an empty folder or of nothing.
@@ -60,6 +56,8 @@ class Draft:
         If `replacing`, also that of a full folder, which is left under the draft's name.
         """
         with writing(self.target):
+            if isinstance(self.target, Address):
+                return (publish_version if self.path.is_dir() else upload)(self.path, self.target)
             for path in (*self.path.rglob("*"), self.path):
                 sync(path)
             if replacing and self.target.is_dir():
@@ -84,6 +82,8 @@ def drafting(target: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
+    if isinstance(path, Address):
+        return path.write_text(text)
     with drafting(path) as draft, writing(path):
         draft.write_text(text, encoding="utf-8")
 
@@ -96,14 +96,20 @@ def remove_whole(path: Path) -> None:
     draft.discard()
 
 
-def discard_drafts(folder: Path, name: str | None = None) -> None:
-    """Delete what killed jobs left in `folder`: all drafts, or those of one name."""
-    for path in drafts_in(folder, name):
+def discard_drafts(folder: Path) -> None:
+    """Delete what killed jobs left in `folder`."""
+    for path in drafts_in(folder):
         _delete(path)
 
 
-def drafts_in(folder: Path, name: str | None = None) -> list[Path]:
-    return list(folder.glob(f"{glob.escape(_prefix(name)) if name else _DRAFT}*"))
+def discard_drafts_of(target: Path) -> None:
+    folder, name = _drafted_as(target)
+    for path in folder.glob(f"{glob.escape(_prefix(name))}*"):
+        _delete(path)
+
+
+def drafts_in(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{_DRAFT}*"))
 
 
 def target_of(draft: Path) -> str:
@@ -131,6 +137,12 @@ def _exchange(one: Path, other: Path) -> None:
             aside.rename(other)
             raise
         aside.rename(one)
+
+
+def _drafted_as(target: Path) -> tuple[Path, str]:
+    if isinstance(target, Address):
+        return local_dir(), xxhash.xxh3_64_hexdigest(str(target).encode())
+    return target.parent, target.name
 
 
 def _prefix(name: str) -> str:

@@ -1,4 +1,4 @@
-"""One holder at a time, on any shared file system. It needs no lock, only exclusive creation.
+"""One holder at a time, on any file system or store. It needs no lock, only exclusive creation.
 
 A holder has a file `<stem>.lease-<n>`, which it rewrites every few seconds. On the holder's own
 machine its process says whether it lives; elsewhere, whether the file keeps changing.
@@ -10,11 +10,15 @@ import os
 import socket
 import threading
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from recsys.storage.addresses import Address
+from recsys.storage.stores import StoreError
 
 BEAT_SECONDS = 3.0
 EXPIRY_SECONDS = 20.0
@@ -28,7 +32,8 @@ class Lease:
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         self._file: Path | None = None
-        self._released = threading.Event()
+        self._token = uuid.uuid4().hex
+        self._released, self._writing = threading.Event(), threading.Lock()
         self.is_lost = False
         """Whether another has taken over, because this process was stalled."""
 
@@ -38,53 +43,55 @@ class Lease:
         for file in old:
             if holder := self._living_holder(file):
                 raise Held(holder)
-        number = max((int(file.name.rpartition("-")[2]) for file in old), default=0) + 1
+        number = max(map(_number_of, old), default=0) + 1
         file = self._stem.with_name(f"{self._stem.name}.lease-{number}")
         try:
-            with file.open("x") as stream:
-                stream.write(self._record(0))
+            _create(file, self._record(0))
         except FileExistsError:
             raise Held("one that started just now") from None
         if set(self._files()) - {file, *old}:
-            file.unlink()
+            _remove(file)
             raise Held("one that started just now")
         for dead in old:
-            dead.unlink(missing_ok=True)
+            _remove(dead)
         self._file, self._released, self.is_lost = file, threading.Event(), False
         threading.Thread(target=self._renew, args=(file, self._released), daemon=True).start()
 
     def check(self) -> bool:
         """Whether it is still held, as of now."""
-        self.is_lost = self._file is None or self._files() != [self._file]
+        self.is_lost = self._file is None or not self._is_mine(self._file)
         return not self.is_lost
 
     def release(self) -> None:
         self._released.set()
-        if self._file is not None and not self.is_lost:
-            with suppress(OSError):
-                self._file.unlink()
+        with self._writing, suppress(OSError, StoreError):
+            if self._file is not None and self.check():
+                _remove(self._file)
         self._file = None
+
+    def _is_mine(self, file: Path) -> bool:
+        """Numbers start again once a lease has been released, so the name doesn't tell."""
+        with suppress(FileNotFoundError):
+            newest = max(self._files(), key=_number_of, default=None)
+            return newest == file and self._token.encode() in file.read_bytes()
+        return False
 
     def _files(self) -> list[Path]:
         return list(self._stem.parent.glob(f"{glob.escape(self._stem.name)}.lease-[0-9]*"))
 
     def _record(self, beat: int) -> str:
-        process, folder = psutil.Process(), self._stem.parent.stat().st_ino
+        process, folder = psutil.Process(), _identity(self._stem.parent)
         mine = {"host": socket.gethostname(), "pid": process.pid, "began": _start_of(process)}
-        return json.dumps(mine | {"machine": _machine(), "folder": folder, "beat": beat}).ljust(512)
+        mine |= {"machine": _machine(), "folder": folder, "token": self._token}
+        return json.dumps(mine | {"beat": beat}).ljust(512)
 
     def _renew(self, file: Path, released: threading.Event) -> None:
         beat = 0
         while not released.wait(BEAT_SECONDS):
             beat += 1
-            try:
-                with file.open("r+") as stream:  # It must not make the file again.
-                    stream.write(self._record(beat))
-            except FileNotFoundError:
-                self.is_lost = not released.is_set()
-                return
-            except OSError:
-                continue
+            with self._writing, suppress(OSError, StoreError):
+                if not released.is_set() and self.check():
+                    _rewrite(file, self._record(beat))
 
     def _living_holder(self, file: Path) -> str | None:
         first, deadline = None, time.monotonic() + EXPIRY_SECONDS
@@ -93,7 +100,7 @@ class Lease:
                 record: Any = json.loads(file.read_bytes())
             except FileNotFoundError:
                 return None
-            except ValueError:
+            except (json.JSONDecodeError, UnicodeError):
                 record = None  # It is being written, or its writer was killed.
             if record is not None:
                 who = f"process {record['pid']} on {record['host']}"
@@ -101,13 +108,48 @@ class Lease:
                     # A copy of the folder has the file too.
                     return (
                         who
-                        if record["folder"] == file.parent.stat().st_ino and _lives(record)
+                        if record["folder"] == _identity(file.parent) and _lives(record)
                         else None
                     )
                 if (first := first or record) != record:
                     return who
             time.sleep(min(0.2, BEAT_SECONDS))
         return None
+
+
+def _number_of(file: Path) -> int:
+    return int(file.name.rpartition("-")[2])
+
+
+def _identity(folder: Path) -> object:
+    return str(folder) if isinstance(folder, Address) else folder.stat().st_ino
+
+
+def _create(file: Path, record: str) -> None:
+    if not isinstance(file, Address):
+        with file.open("x") as stream:
+            stream.write(record)
+        return
+    file.create(record.encode())
+    with suppress(FileExistsError):
+        file.create(record.encode() + b" ")
+        file.delete()
+        raise StoreError(
+            f"{file.bucket} ignores conditional writes, so it can't keep a second job out. "
+            "Upgrade the store, or use another."
+        )
+
+
+def _rewrite(file: Path, record: str) -> None:
+    if isinstance(file, Address):
+        # Should this bring it back, it is harmless: its successor has a higher number.
+        return file.put(record.encode())
+    with file.open("r+") as stream:
+        stream.write(record)
+
+
+def _remove(file: Path) -> None:
+    file.delete() if isinstance(file, Address) else file.unlink(missing_ok=True)
 
 
 def _machine() -> str:

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from recsys import comm
 from recsys.comm import say
-from recsys.storage import writing
+from recsys.storage import drafting, writing
 
 _PREFIX = "step: "
 _SKIPPED = 10
@@ -62,9 +62,8 @@ class StepProfiler:
             return
         trace.stop()
         if self._traced:
-            with writing(self._path):
-                self._path.parent.mkdir(exist_ok=True)
-                trace.export_chrome_trace(str(self._path))
+            with drafting(self._path) as draft, writing(self._path):
+                trace.export_chrome_trace(str(draft))
             say(self._breakdown(trace))
 
     def _breakdown(self, trace: profile) -> str:

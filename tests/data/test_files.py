@@ -128,9 +128,9 @@ def test_a_released_run_keeps_its_files():
         lambda address: DataSettings("a.csv", test_path=Path(address)),
     ],
 )
-def test_an_address_is_refused_and_not_repeated(settings, address):
+def test_an_address_with_a_secret_is_refused_and_not_repeated(settings, address):
     make("a.csv")
-    with pytest.raises(UserError, match=r"path='\w+://\.\.\.': only local files") as error:
+    with pytest.raises(UserError, match=r"starts with \w+:// holds a password") as error:
         prepare(settings(address))
     assert "secret" not in str(error.value)
 

@@ -5,9 +5,8 @@ import io
 import json
 import math
 import re
-import shutil
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +17,13 @@ import torch
 
 import recsys
 from recsys import comm
+from recsys.data.cache import remove_entry
 from recsys.models.outputs import evaluating
 from recsys.run.scoring import evaluate, export, predict
 from recsys.run.training import open_trainer
 from recsys.runs.data_note import DataNote
 from recsys.serving.served import Served
+from recsys.storage.moving import arrow_file
 from tests.ranks import run_ranks
 from tests.serving.servers import serving_in_thread
 from tests.training.runs import SignalledStep, config_of
@@ -47,6 +48,12 @@ class Life:
     def metrics(self):
         """The classes of the run's own, by name."""
         return dict(re.findall(r"metrics\.(\S+)\._target_=(\S+)", " ".join(self.settings)))
+
+    def moved(self, old, new):
+        """With all that was below `old` below `new`."""
+        settings = [it.replace(str(old), str(new)) for it in self.settings]
+        folder, rows = (new / it.relative_to(old) for it in (self.folder, self.rows))
+        return replace(self, settings=settings, folder=folder, rows=rows)
 
     def open(self, run, *more):
         short = [f"trainer.max_steps={END}", "trainer.eval_every=2", "trainer.patience=null"]
@@ -113,7 +120,7 @@ def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
     encoder, sharded, scores = trainer._keeper._encoder, trainer.step.model, []
     with evaluating(sharded):
-        for encoded in encoder.read(life.rows):
+        for encoded in encoder.read(str(life.rows)):
             for batch in encoded.batches(len(encoded), comm.rank(), comm.world_size()):
                 outputs = comm.gather_rows(sharded(batch))[: batch.total_rows]
                 scores.append(sharded.module.scores_from_outputs(outputs))
@@ -123,7 +130,7 @@ def _scores_in_training(trainer, life):
 def _predicted(life, source):
     output = life.folder / f"{Path(source).name}.parquet"
     predict(life.folder / source, life.rows, output, model_class=life.model_class, device="cpu")
-    return np.stack(pyarrow.parquet.read_table(output).columns, axis=1)
+    return np.stack(pyarrow.parquet.read_table(arrow_file(output)).columns, axis=1)
 
 
 def _train_and_stop(life):
@@ -141,7 +148,7 @@ def _train_and_stop(life):
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.
     if trainer.step.loader is not None:
-        comm.on_rank_zero(lambda: shutil.rmtree(DataNote.read(trainer.folder.path).folder))
+        comm.on_rank_zero(lambda: remove_entry(DataNote.read(trainer.folder.path).folder))
     return {"stopped": stopped, "unbroken": unbroken}
 
 
@@ -173,14 +180,16 @@ def _as_a_request(life, exported):
     needed = [
         name for name, column in served.inputs.items() if column.required or column.kind == "time"
     ]
-    table = pa.concat_tables(piece.kept for piece in served.encoder.read(life.rows, keep=needed))
+    table = pa.concat_tables(
+        piece.kept for piece in served.encoder.read(str(life.rows), keep=needed)
+    )
     return json.loads(json.dumps(table.to_pylist(), default=str))
 
 
 def _serve(life):
     exported = life.folder / "export"
     scorer = recsys.Scorer.load(exported)
-    served, rows = scorer.score(life.rows), _as_a_request(life, exported)
+    served, rows = scorer.score(str(life.rows)), _as_a_request(life, exported)
     with serving_in_thread(exported) as client:
         over_http = client.answer("/score", rows=rows)["scores"]
     found = {

@@ -35,7 +35,7 @@ from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of, suggest
 from recsys.features import Features
-from recsys.storage import Format
+from recsys.storage import Address, Format, place_of
 
 if TYPE_CHECKING:
     from recsys.batch import Batch
@@ -85,8 +85,8 @@ class Encoder:
         """
         self.files.verify_all()
         schema = self.transforms.schema
-        if isinstance(source, str | os.PathLike):
-            files = find_files(os.fspath(source), "file")
+        if isinstance(source, str | os.PathLike | Address):
+            files = find_files(str(place_of(source)), "file")
             for note in files.notes:
                 tell(note)
             needed = Parser(schema, schema.fields(labels), self.transforms.sides).columns

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass, fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
@@ -17,6 +16,7 @@ from recsys.data.infer.sources import Sources, input_files
 from recsys.data.infer.survey import Survey
 from recsys.data.progress import printable, reporting
 from recsys.data.settings import DataSettings, changed_fields
+from recsys.storage import place_of
 
 _LABEL_NAMES = re.compile(r"(is|has)?(label|target|y|click|clicked|converted|conversion|rating)")
 _NOT_TEXT_IN_YAML = ("true", "false", "yes", "no", "on", "off", "null", "y", "n")
@@ -118,7 +118,7 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(place_of(path).absolute())
 
 
 def _yaml(value: Any) -> str:

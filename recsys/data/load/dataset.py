@@ -12,10 +12,11 @@ from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.interactions import mapped
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.vocabulary import Carried
+from recsys.data.load.fetched import Fetched, PagedRows
 from recsys.data.load.loader import Loader
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of
-from recsys.storage import Format
+from recsys.storage import Address, Format, place_of
 
 FORMAT = Format(2)
 """Format 1 had no checksums and no missing labels."""
@@ -25,15 +26,17 @@ class Dataset:
     """The folder that `prepare` returned. Its rows are memory-mapped, never loaded."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = Path(folder)
+        self.folder = place_of(folder)
         if not self.folder.is_dir():
             raise UserError(
-                f"The prepared data set {folder} isn't on this machine. With several machines, "
-                "set RECSYS_CACHE_DIR to a folder that they all share."
+                f"The prepared data set {folder} isn't on this machine. With several machines, set "
+                "RECSYS_CACHE_DIR to an address in an object store, or a folder that all share."
             )
         self._stored = FORMAT.read(self.folder / "dataset.json")
-        verify(self.folder)
-        self.encoder = Encoder.load(self.folder / "encoder")
+        self._fetched = Fetched(self.folder) if isinstance(self.folder, Address) else None
+        if self._fetched is None:
+            verify(self.folder)
+        self.encoder = Encoder.load(self._file("encoder"))
         self.features = self.encoder.features
         self.fingerprint = self.encoder.fingerprint
         self.identity: dict[str, str] = self._stored["identity"]
@@ -52,19 +55,26 @@ class Dataset:
 
     def describe(self) -> str:
         """Sizes, what was made of each column, and warnings."""
-        return str(self._stored["description"])
+        text = str(self._stored["description"])
+        if self._fetched and (size := sum(self._fetched.paged.values())):
+            text += (
+                f"\nThe rows take {size / 2**30:,.3g} GB, more than RECSYS_LOCAL_GB has room for, "
+                "so each machine fetches them again in every epoch."
+            )
+        return text
 
     @cached_property
     def carried(self) -> dict[str, Carried]:
         """What became of each table of the encoder given to `prepare` as `previous`."""
         return {
-            table: Carried(**counts, new_rows=np.load(self.folder / f"carried-{place}.npy"))
+            table: Carried(**counts, new_rows=np.load(self._file(f"carried-{place}.npy")))
             for place, (table, counts) in enumerate(self._stored["carried"].items())
         }
 
     def training_times(self) -> np.ndarray:
         """Of each training row, where the data has a sequence."""
-        return mapped(self.folder / "train-times.bin", np.dtype("<i8"))
+        times = self._array("train-times.bin", np.dtype("<i8"))
+        return times[np.arange(len(times))]
 
     def held_out(self, batch_size: int, rank: int, world_size: int) -> dict[str, Loader]:
         """`valid` and `test`, where they have rows."""
@@ -84,11 +94,11 @@ class Dataset:
         """`batch_size` is global. By default only the training part is shuffled."""
         require_one_of("part", part, PARTS)
         form = self.encoder.transforms.row_format
-        rows = Rows(
+        rows = (PagedRows if self._fetched and self._fetched.paged else Rows)(
             form,
-            mapped(self.folder / f"{part}.bin", form.dtype),
-            mapped(self.folder / "values.bin", form.id_type),
-            mapped(self.folder / "weights.bin", np.dtype("<f4")),
+            self._array(f"{part}.bin", form.dtype),
+            self._array("values.bin", form.id_type),
+            self._array("weights.bin", np.dtype("<f4")),
         )
         return Loader(
             rows,
@@ -99,4 +109,12 @@ class Dataset:
             shuffle=part == "train" if shuffle is None else shuffle,
             unknown_keys=self._stored["unknown_keys"],
             unknown_rate=self._stored["unknown_rate"],
+        )
+
+    def _file(self, name: str) -> Path:
+        return (self._fetched.folder() if self._fetched else self.folder) / name
+
+    def _array(self, name: str, dtype: np.dtype) -> np.ndarray:
+        return (
+            self._fetched.array(name, dtype) if self._fetched else mapped(self._file(name), dtype)
         )

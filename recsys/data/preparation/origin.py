@@ -18,7 +18,7 @@ class Origin:
     files: dict[str, Listing]
     identity: dict[str, str]
     """By the keys that users type. Files count by content, not name, and defaults not at all."""
-    stamps: dict[Path, tuple[int, ...]]
+    stamps: dict[Path, tuple[object, ...]]
 
     @classmethod
     def of(cls, settings: DataSettings, released: bool = False) -> "Origin":
@@ -64,9 +64,9 @@ def _content(listing: Listing) -> str:
     return f"content {digest_of([content, partitions]) if any(partitions) else content}"
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
+def _stamp(file: Path) -> tuple[object, ...]:
     try:
-        status = file.stat()
+        status = file.resolve().stat()
     except FileNotFoundError:
         return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, getattr(status, "version", None)

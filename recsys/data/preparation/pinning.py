@@ -12,6 +12,7 @@ from recsys.data.cache import content_digest
 from recsys.data.cells.chunk import BadCells, Notation
 from recsys.data.cells.values import spell_ids
 from recsys.errors import UserError
+from recsys.storage.copies import local_file
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class IdColumn:
 
     def ids(self, notation: Notation) -> pa.Array:
         try:
-            with parquet.ParquetFile(self.path) as file:
+            with parquet.ParquetFile(local_file(self.path)) as file:
                 raw = file.read([self.column])[self.column].combine_chunks()
             ids = pc.unique(spell_ids(raw, notation))
         except BadCells as error:

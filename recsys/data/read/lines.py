@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import MAX_LINE_BYTES
 from recsys.errors import UserError
+from recsys.storage.moving import arrow_file
 
 BLOCK_BYTES = 16 * 2**20
 
@@ -111,7 +112,7 @@ class TextFile:
 
     def _decompressed(self, size: int) -> Iterator[bytes]:
         try:
-            with pa.OSFile(bytes(self.path)) as stored:
+            with arrow_file(self.path) as stored:
                 magic, length = stored.read(4), stored.size()
                 stored.seek(0)
                 kind = next((v for k, v in _COMPRESSIONS.items() if magic.startswith(k)), None)

@@ -21,6 +21,7 @@ from recsys.data.cells.chunk import (
 from recsys.data.cells.values import is_list
 from recsys.data.read.reader import Reader, Remarks, as_text, bare_numbers_in, text_column
 from recsys.errors import UserError
+from recsys.storage.moving import arrow_file
 
 Keys = tuple[str, ...]
 _FRAME = "The data frame"
@@ -156,7 +157,7 @@ def _parquet_file(path: Path) -> Iterator[Any]:
     from pyarrow import parquet  # Its 14 MB are a tenth of a process that only answers requests.
 
     with (
-        pa.OSFile(bytes(path)) as stream,
+        arrow_file(path) as stream,
         parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
     ):
         yield file

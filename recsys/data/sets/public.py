@@ -9,9 +9,10 @@ import pooch
 
 from recsys.data.cache import build_once, cache_dir, digest_of
 from recsys.data.infer.sources import PATH_KEYS
-from recsys.data.read.files import has_files, refuse_address
+from recsys.data.read.files import has_files
 from recsys.data.settings import DataSettings, Join
 from recsys.errors import SettingError, UserError
+from recsys.storage import place_of
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,14 @@ class PublicSet(DataSettings):
 
     def located(self) -> DataSettings:
         values = {key.name: getattr(self, key.name) for key in fields(DataSettings)}
-        values |= {key: self._locate(values[key], key) for key in PATH_KEYS.values()}
+        values |= {key: self._locate(values[key]) for key in PATH_KEYS.values()}
         values["joins"] = tuple(
-            replace(join, path=str(self._locate(join.path, f"joins.{i}.path")))
-            for i, join in enumerate(self.joins)
+            replace(join, path=str(self._locate(join.path))) for join in self.joins
         )
         return DataSettings(**values)
 
-    def _locate(self, path: str | None, key: str) -> str | None:
-        refuse_address(path or "", key)
-        if path is None or Path(path).expanduser().is_absolute() or path.startswith(("./", "../")):
+    def _locate(self, path: str | None) -> str | None:
+        if path is None or place_of(path).is_absolute() or path.startswith(("./", "../")):
             return path
         folder = self._folder(fetch=False)
         if not (folder and has_files(folder / path)) and has_files(Path(path)):
@@ -52,9 +51,8 @@ class PublicSet(DataSettings):
         return str(self._found() / path)
 
     def _folder(self, fetch: bool) -> Path | None:
-        refuse_address(self.folder, "folder")
-        given = Path(self.folder).expanduser()
-        for folder in (Path(os.environ.get("RECSYS_DATA_DIR", "")).expanduser() / given, given):
+        given, root = place_of(self.folder), place_of(os.environ.get("RECSYS_DATA_DIR", ""))
+        for folder in (given if given.is_absolute() else root / given, given):
             if folder.is_dir():
                 return folder
         if fetch and self.downloads:
@@ -147,13 +145,12 @@ class MovieLens(PublicSet):
     columns: tuple[str, ...] = _RATINGS
 
     def located(self) -> DataSettings:
-        refuse_address(self.path or "", "path")
-        given = Path(self.path).expanduser() if self.path else self._found()
+        given = place_of(self.path) if self.path else self._found()
         folder = given.parent if given.is_file() else given
         for layout in _LAYOUTS:
             if (folder / layout.ratings).is_file():
                 joins = [replace(join, path=str(folder / join.path)) for join in layout.joins]
-                joins = [join for join in joins if Path(join.path).is_file()]
+                joins = [join for join in joins if place_of(join.path).is_file()]
                 unused = [name for name in layout.unused if any(name in j.columns for j in joins)]
                 return replace(
                     PublicSet.located(replace(self, path=None)),

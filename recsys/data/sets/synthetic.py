@@ -67,7 +67,9 @@ class Synthetic(DataSettings):
 
     def facts(self, parts: np.ndarray) -> dict[str, Any]:
         """The AUC of the true probabilities, which no model can expect to beat."""
-        chances, clicks = np.fromfile(self._folder() / "truth.bin").reshape(-1, 2).T
+        chances, clicks = (
+            np.frombuffer((self._folder() / "truth.bin").read_bytes()).reshape(-1, 2).T
+        )
         best = {
             part: auc_of(chances[parts == place], clicks[parts == place] > 0)
             for place, part in enumerate(PARTS)

@@ -17,12 +17,15 @@ from recsys.data.read.files import Listing, find_files, natural_order
 from recsys.data.read.files.walk import identity, split_pattern
 from recsys.data.read.lines import TextFile
 from recsys.errors import SettingError, UserError
+from recsys.storage import Address, place_of
 
 POLL_SECONDS = 0.2
 QUIET_SECONDS = 2.0
 """When following, a file must stay unchanged for so long."""
 CUT_SECONDS = 60.0
 """Or for so long, if it doesn't end as a whole file of its kind does."""
+_STORE_SECONDS = 1.0
+"""Between two listings of a store, which charges for each."""
 _HEAD_BYTES = 2**20
 _UNFINISHED = (".part", ".partial", ".filepart", ".temp")
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh")
@@ -115,7 +118,7 @@ class Arrivals:
             if self._taken and not self._next_look and isinstance(error, SettingError):
                 warn(str(error.under("data")))
             self._listing = Listing([])
-        self._root = split_pattern(Path(self._pattern).expanduser())[0]
+        self._root = split_pattern(place_of(self._pattern))[0]
         for note in self._listing.notes:
             if not self._next_look or "unreadable" in note:
                 self._tell_once(note)
@@ -123,7 +126,7 @@ class Arrivals:
         others = set()
         for path in self._others:
             with suppress(OSError):
-                others.add(identity(path.stat()))
+                others.add(identity(path.resolve().stat()))
         since, self._since = self._since, {}
         for path in self._listing.files:
             if state := self._state_if_new(path, others):
@@ -132,7 +135,8 @@ class Arrivals:
                 )
         self._queue = deque(self._since)
         # A long listing must not take all of the time.
-        self._next_look = began + 5 * (time.monotonic() - began) * self._follow
+        least = _STORE_SECONDS * isinstance(self._root, Address)
+        self._next_look = began + max(least, 5 * (time.monotonic() - began)) * self._follow
 
     def _state_if_new(self, path: Path, others: set[tuple[int, int]]) -> tuple[int, int] | None:
         try:
@@ -150,6 +154,8 @@ class Arrivals:
         return state
 
     def _is_whole(self, path: Path) -> bool:
+        if isinstance(path, Address):
+            return True  # An object appears all at once.
         status, now = path.stat(), time.monotonic()
         if self._since[path][0] != (state := (status.st_size, status.st_mtime_ns)):
             self._since[path] = state, now

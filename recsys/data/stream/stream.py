@@ -17,6 +17,7 @@ from recsys.data.stream.batching import in_batches, shuffled, skipping
 from recsys.data.stream.source import RowSource
 from recsys.features import Features
 from recsys.seeding import derive_key
+from recsys.storage import place_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Stream:
 
     @property
     def folder(self) -> Path:
-        return Path(str(self.settings.path))
+        return place_of(str(self.settings.path))
 
     def describe(self) -> str:
         return self.description

@@ -20,7 +20,14 @@ VectorBlock = tuple[int, Tensor, Any]
 
 class VectorFile:
     def __init__(self, path: str, key: str | None, id_column: str | None) -> None:
-        self.path = Path(path).expanduser()
+        self.path = self._file = Path(path).expanduser()
+        if (
+            ":/" in path
+        ):  # Imported only then, since a machine that tests kernels lacks what it needs.
+            from recsys.storage import copies, place_of
+
+            self.path = place_of(path)
+            self._file = copies.local_file(self.path) if self.path.is_file() else self._file
         self._id_column = id_column
         self._matrix: Any = None
         if not self.path.is_file():
@@ -53,18 +60,18 @@ class VectorFile:
 
     def _open(self, key: str | None) -> tuple[int, ...]:
         if self.path.suffix == ".npy":
-            self._matrix = np.load(self.path, mmap_mode="r", allow_pickle=False)
+            self._matrix = np.load(self._file, mmap_mode="r", allow_pickle=False)
             return tuple(self._matrix.shape)
         from safetensors import safe_open
 
-        file = safe_open(self.path, "pt")
+        file = safe_open(self._file, "pt")
         self._matrix = file.get_slice(self._choose(key, list(file.keys())))
         return tuple(self._matrix.get_shape())
 
     def _open_parquet(self, key: str | None) -> tuple[int, ...]:
         import pyarrow.parquet as pq
 
-        self._parquet = pq.ParquetFile(self.path)
+        self._parquet = pq.ParquetFile(self._file)
         schema = self._parquet.schema_arrow
         if self._id_column is not None and self._id_column not in schema.names:
             hint = suggest(self._id_column, schema.names)

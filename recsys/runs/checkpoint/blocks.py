@@ -18,6 +18,7 @@ from recsys.runs.checkpoint.manifest import (
     StoredBox,
     data_file,
 )
+from recsys.runs.checkpoint.parts import PartWriter
 from recsys.storage import checksum
 
 # Small enough to stay in the processor's cache between the copy and the checksum.
@@ -28,7 +29,7 @@ def block_rows_of(rows: Tensor) -> int:
     return max(1, BLOCK_BYTES // max(1, math.prod(rows.shape[1:]) * rows.element_size()))
 
 
-def write_blocks(file: BinaryIO, rows: Tensor, box: StoredBox) -> None:
+def write_blocks(file: BinaryIO | PartWriter, rows: Tensor, box: StoredBox) -> None:
     """Append the next of a box's rows, which may be strided, on any device or backed by a file."""
     for first in range(0, len(rows), box.block_rows):
         data = _bytes_of(rows[first : first + box.block_rows].cpu().contiguous())
@@ -84,7 +85,7 @@ def blocks(
     step = chunk.block_rows
     path = data_file(checkpoint.folder, chunk.rank)
     # One open file for all of them, since the system reads ahead for each open file.
-    with _reading(path), path.open("rb") as file:
+    with _reading(path), checkpoint.open_data(chunk.rank) as file:
         for first in range(start - start % step, rows if stop is None else stop, step):
             yield Block(checkpoint.folder, file, key, chunk, dtype, first, min(step, rows - first))
 

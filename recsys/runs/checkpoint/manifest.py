@@ -2,14 +2,19 @@
 
 import json
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from recsys.errors import UserError
+from recsys.runs.checkpoint.parts import open_parts
 from recsys.runs.progress import Progress
-from recsys.storage import DamagedFileError, Format, checksum, checksums_of
+from recsys.storage import Address, DamagedFileError, Format, checksum, checksums_of
+from recsys.storage.copies import local_copy
+from recsys.storage.moving import download
 
-FORMAT = Format(1)
+FORMAT = Format(2)
+"""Format 1 had no `attempt` and no parts."""
 MANIFEST = "manifest.json"
 ENCODER = "encoder"
 
@@ -54,6 +59,14 @@ class Checkpoint:
     """The model's state that is not a tensor."""
     tensors: dict[str, StoredTensor]
     encoder_checksums: dict[str, str]
+    attempt: str = ""
+    """If it was written to a store: the folder in `folder` that has all but the manifest."""
+    part_bytes: int = 0
+    """If so, the size of the parts into which each rank's file is cut."""
+
+    @property
+    def files(self) -> Path:
+        return self.folder / self.attempt
 
     @property
     def step(self) -> int:
@@ -61,16 +74,35 @@ class Checkpoint:
 
     @property
     def encoder_folder(self) -> Path:
-        """What maps raw values to rows, checked against its checksums."""
+        """What maps raw values to rows, on this machine and checked against its checksums."""
+        if not isinstance(stored := self.files / ENCODER, Address):
+            return self._checked(stored)
+        files = {it.name: it for it in stored.iterdir() if it.name in self.encoder_checksums}
+        key = sorted((name, it.stat().version) for name, it in files.items())
+        size = sum(it.stat().st_size for it in files.values())
+
+        def fetch(folder: Path) -> None:
+            download({it: folder / name for name, it in files.items()})
+
+        def is_whole(folder: Path) -> bool:
+            return checksums_of(folder) == self.encoder_checksums
+
+        return self._checked(local_copy((key, self.encoder_checksums), size, fetch, is_whole))
+
+    def open_data(self, rank: int) -> BufferedReader:
+        path = data_file(self.files, rank)
+        return open_parts(path, self.part_bytes) if self.part_bytes else path.open("rb")
+
+    def _checked(self, encoder: Path) -> Path:
         try:
-            found = checksums_of(self.folder / ENCODER)
+            found = checksums_of(encoder)
         except OSError as error:
             raise DamagedCheckpointError(self.folder, str(error)) from None
         for name, expected in self.encoder_checksums.items():
             if found.get(name) != expected:
                 problem = "fails its checksum" if name in found else "is missing"
                 raise DamagedCheckpointError(self.folder, f"{ENCODER}/{name} {problem}")
-        return self.folder / ENCODER
+        return encoder
 
     def write_manifest(self) -> None:
         content = {name: value for name, value in vars(self).items() if name != "folder"}

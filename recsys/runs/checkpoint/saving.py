@@ -1,9 +1,10 @@
 """Writing each rank's boxes, in two parts: only the first needs the tensors to stand still."""
 
 import math
-import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import BinaryIO, Literal
 
 import psutil
 import torch
@@ -13,10 +14,11 @@ from recsys import comm
 from recsys.embedding.allocation import huge_memory
 from recsys.runs.checkpoint.blocks import block_rows_of, write_blocks
 from recsys.runs.checkpoint.manifest import StoredBox, StoredTensor, data_file
+from recsys.runs.checkpoint.parts import PartWriter
 from recsys.runs.checkpoint.tensors import Parts
 from recsys.sharding import Cluster
 from recsys.sharding.cluster import GIB
-from recsys.storage import writing
+from recsys.storage import Address, sync, writing
 
 _ALIGNMENT = 64
 
@@ -51,6 +53,7 @@ class Saving:
     def __init__(self, state: Mapping[str, Parts], folder: Path, buffer: SaveBuffer) -> None:
         """What `buffer` can't hold is written at once."""
         self._path = data_file(folder, comm.rank())
+        self._parts = PartWriter(self._path) if isinstance(self._path, Address) else None
         self._shapes = {key: list(parts.shape) for key, parts in state.items()}
         self._boxes: list[tuple[str, str, StoredBox]] = []
         self._copies: list[tuple[StoredBox, Tensor]] = []
@@ -69,7 +72,7 @@ class Saving:
     def _begin(self, mine: list[tuple[str, tuple[int, ...], Tensor]], buffer: SaveBuffer) -> None:
         left = sum(_aligned(tensor.nbytes) for _, _, tensor in mine)
         room, start = buffer.take(left), 0
-        with writing(self._path), self._path.open("wb") as file:
+        with writing(self._path), self._opened("wb") as file:
             for key, offsets, tensor in mine:
                 rows = torch.atleast_1d(tensor.detach())
                 box = StoredBox(
@@ -86,11 +89,14 @@ class Saving:
                 start += rows.nbytes
 
     def _write_copies(self) -> None:
-        with writing(self._path), self._path.open("ab") as file:
-            for box, copy in self._copies:
-                write_blocks(file, copy, box)
-            file.flush()
-            os.fsync(file.fileno())
+        with writing(self._path):
+            with self._opened("ab") as file:
+                for box, copy in self._copies:
+                    write_blocks(file, copy, box)
+            self._parts.close() if self._parts else sync(self._path)
+
+    def _opened(self, mode: Literal["wb", "ab"]) -> AbstractContextManager[BinaryIO | PartWriter]:
+        return nullcontext(self._parts) if self._parts else self._path.open(mode)
 
 
 def save_tensors(state: Mapping[str, Parts], folder: Path) -> dict[str, StoredTensor]:

@@ -1,12 +1,6 @@
-"""A run's `checkpoints/` folder: adding one whole, finding the newest good one, dropping old ones.
+"""A run's `checkpoints/`: adding one whole, finding the newest good one, dropping old ones."""
 
-A folder named `step-N` is complete at every moment.
-"""
-
-import re
-import shutil
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +9,8 @@ from typing import Any, Protocol
 from recsys import comm
 from recsys.comm import warn
 from recsys.errors import UserError
+from recsys.runs.checkpoint.layouts import InStore, OnDisk
 from recsys.runs.checkpoint.manifest import (
-    ENCODER,
     MANIFEST,
     Checkpoint,
     DamagedCheckpointError,
@@ -24,7 +18,8 @@ from recsys.runs.checkpoint.manifest import (
 from recsys.runs.checkpoint.saving import SaveBuffer, Saving
 from recsys.runs.checkpoint.tensors import Parts
 from recsys.runs.progress import Progress
-from recsys.storage import Draft, checksums_of, discard_drafts, remove_whole, writing
+from recsys.storage import Address, checksums_of, writing
+from recsys.storage.stores import StoreError
 
 
 class Saveable(Protocol):
@@ -35,14 +30,14 @@ class CheckpointStore:
     def __init__(self, run: Path, require_owner: Callable[[], None] = lambda: None) -> None:
         """Rank 0 calls `require_owner` before it changes what other jobs can see."""
         self.path, self._require_owner = run / "checkpoints", require_owner
+        self._layout = (InStore if isinstance(run, Address) else OnDisk)(self.path)
 
     def folder(self, step: int) -> Path:
         return self.path / f"step-{step:09d}"
 
     def steps(self) -> list[int]:
         """Oldest first."""
-        names = [path.name for path in self.path.glob("step-*")]
-        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{9,}", name))
+        return sorted(int(folder.name[5:]) for folder in self._layout.whole())
 
     def open(self, step: int) -> Checkpoint:
         """All ranks must call, and all get the same checkpoint or the same error."""
@@ -65,14 +60,14 @@ class CheckpointStore:
 
         If either fails, all stays as it was. All ranks must call both.
         """
-        draft = comm.on_rank_zero(lambda: self._new_draft(progress.step))
+        draft = comm.on_rank_zero(lambda: self._layout.begin(self.folder(progress.step)))
         with self._undone_on_failure(progress.step):
-            saving = Saving(tensors, draft.path, buffer)
+            saving = Saving(tensors, draft, buffer)
 
         def finish() -> None:
             with self._undone_on_failure(progress.step):
-                checkpoint = Checkpoint(draft.path, progress, identity, values, saving.finish(), {})
-                comm.on_rank_zero(lambda: self._publish(draft, checkpoint, encoder))
+                checkpoint = Checkpoint(draft, progress, identity, values, saving.finish(), {})
+                comm.on_rank_zero(lambda: self._publish(checkpoint, encoder))
 
         return finish
 
@@ -81,13 +76,18 @@ class CheckpointStore:
         try:
             yield
         except UserError as error:
-            comm.on_rank_zero(self._require_owner)
-            steps = comm.on_rank_zero(self._clean_up)
-            way_on = f"continues from step {steps[-1]}" if steps else "starts again"
+            way_on = comm.on_rank_zero(self._undo)
             raise UserError(
                 f"The checkpoint of step {step} was not saved. {error} "
                 f"Once that is mended, run_dir={self.path.parent} {way_on}."
             ) from None
+
+    def _undo(self) -> str:
+        with suppress(StoreError):
+            self._require_owner()
+            steps = self._clean_up()
+            return f"continues from step {steps[-1]}" if steps else "starts again"
+        return "continues from its last checkpoint"
 
     def update(self, progress: Progress) -> None:
         """Record new progress in the checkpoint of the same step. Rank 0 alone calls."""
@@ -103,7 +103,7 @@ class CheckpointStore:
             with suppress(DamagedCheckpointError):
                 kept |= Checkpoint.open(self.folder(step)).progress.needed_steps()
         for step in set(steps) - kept:
-            remove_whole(self.folder(step))
+            self._layout.remove(self.folder(step))
 
     def load_newest(self, load: Callable[[Checkpoint], None]) -> Checkpoint | None:
         """Load the newest checkpoint that is not damaged, if there is any. All ranks must call."""
@@ -129,17 +129,13 @@ class CheckpointStore:
     def set_aside(self, step: int, reason: DamagedCheckpointError) -> None:
         """All ranks must call."""
 
-        def rename() -> None:
-            folder = self.folder(step)
-            if not folder.exists():
-                warn(f"The checkpoint {folder} is gone.")
-                return
-            aside = folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}")
-            with writing(aside):
-                folder.rename(aside)
-            warn(f"{reason} It is kept as {aside.name}.")
+        def move() -> None:
+            if step in self.steps():
+                warn(f"{reason} It is kept as {self._layout.set_aside(self.folder(step))}.")
+            else:
+                warn(f"The checkpoint {self.folder(step)} is gone.")
 
-        comm.on_rank_zero(rename)
+        comm.on_rank_zero(move)
 
     def stored_encoder(self) -> Checkpoint | None:
         """The newest checkpoint whose encoder is whole. This neither communicates nor writes."""
@@ -157,16 +153,13 @@ class CheckpointStore:
         """Checkpoints share their encoder's files, so one fault spoils all. Rank 0 alone calls."""
         if not self.steps() or self.stored_encoder():
             return
-        draft = self._new_draft(0)
-        with writing(self.path):
-            encoder.save(fresh := draft.path / ENCODER)
+        with writing(self.path), self._layout.scratch() as name:
+            encoder.save(fresh := Path(name))
             checksums = checksums_of(fresh)
             for checkpoint in self._newest_first():
                 if checkpoint.encoder_checksums == checksums:
-                    shutil.rmtree(checkpoint.folder / ENCODER, ignore_errors=True)
-                    _link(fresh, checkpoint.folder / ENCODER, checksums)
+                    self._layout.add_encoder(fresh, checksums, checkpoint.files)
                     warn(f"The encoder of {checkpoint.folder} was damaged, and has been restored.")
-        draft.discard()
 
     def _newest_first(self) -> Iterator[Checkpoint]:
         for step in reversed(self.steps()):
@@ -176,40 +169,26 @@ class CheckpointStore:
                 continue
             yield checkpoint
 
-    def _publish(self, draft: Draft, checkpoint: Checkpoint, encoder: Saveable | None) -> None:
-        """A run's encoder never changes, so only its first checkpoint writes it."""
-        with writing(draft.path):
+    def _publish(self, written: Checkpoint, encoder: Saveable | None) -> None:
+        """A run's encoder never changes, so only its first checkpoint saves it."""
+        with writing(written.folder), self._layout.scratch() as name:
             if earlier := self.stored_encoder():
-                checksums = earlier.encoder_checksums
-                _link(earlier.folder / ENCODER, draft.path / ENCODER, checksums)
+                source, checksums = earlier.encoder_folder, earlier.encoder_checksums
             else:
+                source = Path(name)
                 if encoder is not None:
-                    encoder.save(draft.path / ENCODER)
-                checksums = checksums_of(draft.path / ENCODER)
-            replace(checkpoint, encoder_checksums=checksums).write_manifest()
+                    encoder.save(source)
+                checksums = checksums_of(source)
+            self._layout.add_encoder(source, checksums, written.folder)
         self._require_owner()
-        draft.publish()
-
-    def _new_draft(self, step: int) -> Draft:
-        draft = Draft.of(self.folder(step))
-        with writing(draft.path):
-            (draft.path / ENCODER).mkdir(parents=True)
-        return draft
+        self._layout.publish(
+            replace(written, encoder_checksums=checksums), self.folder(written.step)
+        )
 
     def _clean_up(self) -> list[int]:
-        """Delete what is half written or half deleted; return the steps that remain."""
-        discard_drafts(self.path)
+        """Returns the steps that remain."""
+        self._layout.clean_up()
         return self.steps()
-
-
-def _link(source: Path, target: Path, names: Iterable[str]) -> None:
-    """By hard links, so that each checkpoint stays whole when it is moved or another is deleted."""
-    target.mkdir(exist_ok=True)
-    for name in names:
-        try:
-            (target / name).hardlink_to(source / name)
-        except OSError:  # Some file systems have none.
-            shutil.copyfile(source / name, target / name)
 
 
 def _try_to_open(folder: Path) -> UserError | None:

@@ -4,10 +4,12 @@ Its own file storage is not used: that pickles the metadata and every tensor, ha
 copies whole shards.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ from recsys import comm
 from recsys.errors import UserError
 from recsys.runs.checkpoint.blocks import blocks, stored_dtype
 from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.storage import Address
+from recsys.storage.moving import AT_ONCE, in_parallel
 
 _BLOCKS_A_TASK = 16
 
@@ -140,12 +144,16 @@ class _BlockReader(dcp.StorageReader):
         pass
 
     def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for item in plan.items:
-                self._read_item(item, torch.atleast_1d(planner.resolve_tensor(item)), pool)
+        tasks = [
+            task
+            for item in plan.items
+            for task in self._tasks(item, torch.atleast_1d(planner.resolve_tensor(item)))
+        ]
+        remote = isinstance(self.checkpoint.folder, Address)
+        in_parallel(operator.call, tasks, AT_ONCE if remote else torch.get_num_threads())
         return _finished(None)
 
-    def _read_item(self, item: dcp.ReadItem, target: Tensor, pool: ThreadPoolExecutor) -> None:
+    def _tasks(self, item: dcp.ReadItem, target: Tensor) -> list[Callable[[], None]]:
         key, offsets = item.storage_index.fqn, list(item.storage_index.offset or ())
         chunk = next(c for c in self.checkpoint.tensors[key].chunks if c.offsets == offsets)
         start, *corner = item.storage_offsets or [0]
@@ -163,10 +171,7 @@ class _BlockReader(dcp.StorageReader):
 
         span = _BLOCKS_A_TASK * chunk.block_rows
         edges = [start, *range(start - start % span + span, stop, span), stop]
-        if len(edges) == 2:
-            read(start, stop)
-        else:
-            list(pool.map(read, edges, edges[1:]))
+        return [partial(read, first, last) for first, last in pairwise(edges)]
 
 
 def _finished(result: Any) -> Future[Any]:

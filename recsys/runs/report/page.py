@@ -13,7 +13,7 @@ import yaml
 from recsys.errors import UserError
 from recsys.runs.record import BASELINE, RunRecord, flatten
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
-from recsys.storage import write_whole, writing
+from recsys.storage import write_whole
 
 _PARTS = ("progressive", "valid", "test")
 _COUNTS = ("rows", "users", "rows_of_unknown_users")
@@ -50,7 +50,7 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
     if output.is_dir():
         raise UserError(f"{output} is a folder. Give a file name, such as {output}/report.html.")
     records = [RunRecord.read(path) for path in runs]
-    paths = [path.resolve() for path in runs]
+    paths = [Path("/", str(path.resolve())) for path in runs]
     root = os.path.commonpath([path.parent for path in paths])
     named = [
         _Run(str(path.relative_to(root)), COLORS[index % len(COLORS)], record)
@@ -77,8 +77,6 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
         plans=[_plan(run.record) for run in named],
         places=_PLACES,
     )
-    with writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
     write_whole(output, page)
     return output
 

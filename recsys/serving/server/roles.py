@@ -6,6 +6,7 @@ from pathlib import Path
 from recsys.errors import UserError
 from recsys.serving.served import Served
 from recsys.serving.server.options import ServerOptions
+from recsys.storage import place_of
 
 
 def openers(options: ServerOptions) -> dict[str, tuple[Path, Callable[[Path, bool], Served]]]:
@@ -26,5 +27,8 @@ def openers(options: ServerOptions) -> dict[str, tuple[Path, Callable[[Path, boo
         return served
 
     if options.ranker is None:
-        return {"model": (options.export, model)}
-    return {"model": (options.export, model), "ranker": (options.ranker, ranker)}
+        return {"model": (place_of(options.export), model)}
+    return {
+        "model": (place_of(options.export), model),
+        "ranker": (place_of(options.ranker), ranker),
+    }

@@ -6,8 +6,8 @@ overwritten if one of its files is then written to.
 """
 
 import logging
+import math
 import os
-import shutil
 import tempfile
 import threading
 import time
@@ -16,10 +16,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from recsys.errors import UserError
-from recsys.serving.deltas import DeltaIndex
-from recsys.serving.export import DELTAS, is_export
+from recsys.serving.export import DELTAS, copy_export, is_export
 from recsys.serving.served import Served
 from recsys.serving.server.metrics import ServerMetrics
+from recsys.storage import Address
+from recsys.storage.stores import StoreError
+from recsys.storage.versions import current
 
 _RETRY_SECONDS = 60
 """A rejected folder is tried again though it is unchanged, since a full disk may have been why."""
@@ -51,6 +53,8 @@ class Watched:
         self.served: Served
         self.overwritten = False
         self._open_served, self._most_copied_bytes = open_served, most_copied_bytes
+        if isinstance(folder, Address):
+            self._most_copied_bytes = math.inf
         self._metrics, self._link = metrics, link
         self._kept = ExitStack()
         self._mapped: dict[int, tuple[int, int]] = {}
@@ -68,7 +72,11 @@ class Watched:
     def poll(self) -> None:
         """Look at the folder once, and tell the log and the metrics of any news."""
         before = self.served.identity
-        if self._rejects_anew():
+        try:
+            rejects = self._rejects_anew()
+        except StoreError as error:
+            rejects, self._problem, self._retry_at = not self._problem, str(error), 0.0
+        if rejects:
             self._log_problem()
             self._metrics.reloads.labels(self.role, "rejected").inc()
         elif self.served.identity != before:
@@ -112,9 +120,9 @@ class Watched:
         return bool(problem) and is_news
 
     def _take_deltas(self) -> None:
-        served = self.served.with_deltas(self.folder)
+        served = self.served.with_deltas(files := current(self.folder))
         if self._link and not self._mapped and (index := served.export.index):
-            index.copy(self.folder, self._link)
+            index.copy(files, self._link)
         self.served = served
 
     def _load(self, listing: Listing, verify_all: bool) -> None:
@@ -154,13 +162,7 @@ class Watched:
             try:
                 parent = self._link.parent if self._link else None
                 copy = Path(stack.enter_context(tempfile.TemporaryDirectory("", "recsys-", parent)))
-                real = self.folder.resolve()
-                for path in _listing(real):
-                    target = copy / path.relative_to(real)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy2(path, target)
-                if (real / DELTAS).exists():
-                    DeltaIndex.read(real).copy(real, copy)
+                copy_export(self.folder, copy)
             except OSError as error:
                 raise UserError(
                     f"Could not make a private copy of {self.folder}: {error.strerror}. If the "
@@ -196,14 +198,14 @@ def polling(polls: Sequence[Callable[[], object]], seconds: float) -> Iterator[N
 def _listing(folder: Path) -> Listing:
     """Without deltas. Empty for what is vanishing, or is no export and may be a huge tree."""
     with suppress(OSError):
-        if is_export(folder):
-            return _stamps(path for path in folder.rglob("*") if path.parent != folder / DELTAS)
+        if is_export(files := current(folder)):
+            return _stamps(path for path in files.rglob("*") if path.parent != files / DELTAS)
     return {}
 
 
 def _listing_of_deltas(folder: Path) -> Listing:
     with suppress(OSError):
-        return _stamps((folder / DELTAS).glob("[!.]*"))
+        return _stamps((current(folder) / DELTAS).glob("[!.]*"))
     return {}
 
 

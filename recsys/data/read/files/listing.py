@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
@@ -11,9 +11,8 @@ from urllib.parse import unquote_to_bytes
 from recsys.data.read.files.released import released_files
 from recsys.data.read.files.walk import Walk, identity, natural_order, split_pattern
 from recsys.errors import SettingError, require, suggest
+from recsys.storage import Address, place_of
 
-# `Path` turns `s3://` into `s3:/`. A single letter before the colon is a drive.
-_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+)(?::+[a-z0-9+.-]+)*:/", re.IGNORECASE)
 _PARTITION = re.compile(r"([^=]*[^=\s][^=]*)=(.*)", re.DOTALL)
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _MOST_NAMED = 5
@@ -46,25 +45,28 @@ class Listing:
 
 def find_files(pattern: str, key: str, released: bool = False) -> Listing:
     """`key` names the setting. `released` asks for the rule that runs of format 1 were read by."""
-    refuse_address(pattern, key)
     require(bool(pattern), key, pattern, "name a file, a folder or a glob")
-    path = Path(os.path.expanduser(pattern))  # noqa: PTH111
+    path = place_of(pattern)
     root, rest = split_pattern(path)
     notes = []
-    if released:
+    if isinstance(path, Address) and rest and path.is_file():
+        files = [replace(path, listed=path.stat())]
+    elif isinstance(path, Address):
+        files, notes = _walked(root, rest)
+    elif released:
         files = list(released_files(path))
     elif os.path.isfile(path):  # noqa: PTH113
         files = [path]
     elif rest and os.path.lexists(path):
         files = []
     else:
-        walk = Walk(root, rest)
-        files = walk.files
-        notes = [
-            f"Passed over as {why}: {_some(them)}." for why, them in sorted(walk.passed.items())
-        ]
+        files, notes = _walked(root, rest)
     if not files:
-        raise SettingError(key, pattern, " ".join([_why_nothing(path), *notes]))
+        raise SettingError(
+            key,
+            str(path) if isinstance(path, Address) else pattern,
+            " ".join([_why_nothing(path), *notes]),
+        )
     files.sort(key=lambda file: natural_order(str(file)))
     return Listing(files, {} if released else _partitions(root, files), notes)
 
@@ -74,16 +76,16 @@ def has_files(path: Path) -> bool:
     return path.exists() or bool(Walk(*split_pattern(path)).files)
 
 
-def refuse_address(path: str | os.PathLike[str], key: str) -> None:
-    """Only the scheme is shown, since the rest of an address may hold a password or a token."""
-    if (scheme := _SCHEME.match(os.fspath(path))) and not os.path.isdir(scheme[0]):  # noqa: PTH112
-        problem = "only local files are read. Copy or mount the data, and give its path"
-        raise SettingError(key, f"{scheme[1]}://...", problem)
+def _walked(root: Path, pattern: tuple[str, ...]) -> tuple[list[Path], list[str]]:
+    walk = Walk(root, pattern)
+    passed = sorted(walk.passed.items())
+    return walk.files, [f"Passed over as {why}: {_some(them)}." for why, them in passed]
 
 
 def _partitions(root: Path, files: list[Path]) -> dict[Path, dict[str, str]]:
     """From `name=value` folders below `root`, and those right above, where it is one partition."""
-    upwards = reversed(Path(os.path.abspath(root)).parts)  # noqa: PTH100
+    whole = root if isinstance(root, Address) else Path(os.path.abspath(root))  # noqa: PTH100
+    upwards = reversed(whole.parts)
     above = list(takewhile(_PARTITION.fullmatch, upwards))[::-1]
     partitions = {}
     for file in files:
@@ -111,9 +113,10 @@ def _why_nothing(path: Path) -> str:
     root, rest = split_pattern(path)
     if not rest:
         return "the folder holds no data files."
-    if os.path.exists(path):  # noqa: PTH110
+    on_disk = not isinstance(path, Address)
+    if on_disk and os.path.exists(path):  # noqa: PTH110
         return "not a regular file; save the data to one first."
-    if os.path.islink(path):  # noqa: PTH114
+    if on_disk and os.path.islink(path):  # noqa: PTH114
         return f"a link to {path.readlink()}, which leads to no file."
     nearby = sorted(file.name for file in root.glob("[!.]*"))
     hint = f" {suggest(rest[0], nearby, most=8)}" if nearby else ""

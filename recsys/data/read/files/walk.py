@@ -14,6 +14,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from recsys.storage import Address
+
 _PROSE = r"(\.(txt|rst|html?|pdf|rtf))?"
 _NOT_DATA = {
     "hidden or unfinished": re.compile(
@@ -41,7 +43,7 @@ def identity(status: os.stat_result) -> tuple[int, int]:
 
 def split_pattern(path: Path) -> tuple[Path, tuple[str, ...]]:
     """The longest start of `path` that is a folder, and the names after it."""
-    root = next((it for it in (path, *path.parents) if os.path.isdir(it)), Path())  # noqa: PTH112
+    root = next((it for it in (path, *path.parents) if _is_folder(it)), Path())
     return root, path.parts[len(root.parts) :]
 
 
@@ -85,25 +87,24 @@ class Walk:
         self._seen.add(key)
 
     def _enter(self, folder: Path, places: frozenset[int], links: int) -> None:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                is_folder = os.path.isdir(entry)  # noqa: PTH112
-                why = _why_not_data(entry.name, is_folder)
-                steps = self._steps(entry.name, places)
-                if not is_folder and os.path.exists(entry):  # noqa: PTH110
-                    steps = [step for step in steps if step[1] == len(self._pattern)]
-                # A glob such as `_part*` asks for the kind of name that would be passed over.
-                reached = {
-                    place
-                    for glob, place in steps
-                    if why is None or why == _why_not_data(glob, is_folder)
-                }
-                path = folder / entry.name
-                if reached:
-                    order = (links + entry.is_symlink(), natural_order(str(path)))
-                    heapq.heappush(self._waiting, (*order, path, self._with_skips(reached)))
-                elif steps and why:
-                    self.passed[why].append(path)
+        for path in folder.iterdir():
+            is_folder = _is_folder(path)
+            why = _why_not_data(path.name, is_folder)
+            steps = self._steps(path.name, places)
+            if not is_folder and (isinstance(path, Address) or os.path.exists(path)):  # noqa: PTH110
+                steps = [step for step in steps if step[1] == len(self._pattern)]
+            # A glob such as `_part*` asks for the kind of name that would be passed over.
+            reached = {
+                place
+                for glob, place in steps
+                if why is None or why == _why_not_data(glob, is_folder)
+            }
+            if reached:
+                is_link = not isinstance(path, Address) and os.path.islink(path)  # noqa: PTH114
+                order = (links + is_link, natural_order(str(path)))
+                heapq.heappush(self._waiting, (*order, path, self._with_skips(reached)))
+            elif steps and why:
+                self.passed[why].append(path)
 
     def _steps(self, name: str, places: frozenset[int]) -> list[tuple[str, int]]:
         """Each glob that takes `name`, with the place in the pattern that it leads to."""
@@ -127,6 +128,11 @@ class Walk:
         """Whether a link leads above itself, which would bring in all that lies beside the data."""
         target = folder.resolve()
         return any(it.resolve().is_relative_to(target) for it in (folder.parent, self._root))
+
+
+def _is_folder(path: Path) -> bool:
+    """Not where that may not be asked."""
+    return path.is_dir() if isinstance(path, Address) else os.path.isdir(path)  # noqa: PTH112
 
 
 def _why_not_data(name: str, is_folder: bool) -> str | None:
