@@ -2,6 +2,8 @@ PYTHON ?= python3
 # auto, cpu or cuda
 BUILD ?= auto
 KILLS ?= 30
+# --stream, --store or both
+SOAK ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -76,7 +78,7 @@ bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
 	$(BIN)/python -m benchmarks
 
 soak: install ## Kill, stop and resize a run KILLS times, and compare it with a calm one
-	$(BIN)/python -m tests.soak --kills $(KILLS)
+	$(BIN)/python -m tests.soak --kills $(KILLS) $(SOAK)
 
 notebook: install ## Open the tutorial
 	test -x $(BIN)/jupyter-lab || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[notebook]'

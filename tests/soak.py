@@ -1,14 +1,15 @@
 """Disturb a run at seeded moments; it must end exactly as one that nobody disturbed.
 
-    python -m tests.soak [--kills 30] [--seed 0] [--stream]
+    python -m tests.soak [--kills 30] [--seed 0] [--stream] [--store]
 
 SIGKILL goes to one rank, after which torchrun restarts the job, or to the whole job, which is then
-launched again, perhaps on other ranks. Or a rank is stopped, or can write no more. The calm run
-changes its ranks at the same steps, since they decide the rounding. A kill takes about 15 s, nearly
+launched again, perhaps on other ranks. Or a rank is stopped, or can write no more; with
+`--store`, the S3 server is killed instead, and comes back. The calm run changes its ranks at the same steps, since they decide the rounding. A kill takes about 15 s, nearly
 all in imports, so pytest does not collect this.
 """
 
 import argparse
+import atexit
 import contextlib
 import io
 import json
@@ -24,7 +25,9 @@ import psutil
 import pytest
 
 from recsys.errors import UserError
+from recsys.storage import Address
 from tests.ranks import run_ranks
+from tests.stores.server import Server
 from tests.training.launches import Launch, last_step
 from tests.training.runs import assert_same_end, lines_of, run, steps_saved, write_log
 
@@ -56,6 +59,9 @@ def stream_settings(folder, steps):
 
 def drafts(folder):
     """Checkpoints that are being written or deleted."""
+    if isinstance(folder, Address):
+        steps = (folder / "checkpoints").iterdir()
+        return [it for it in steps if not (it / "manifest.json").exists()]
     return list(folder.glob("checkpoints/.partial-*"))
 
 
@@ -64,7 +70,13 @@ def owner(folder):
     return (folder / ".owner").read_text() if (folder / ".owner").exists() else ""
 
 
-def disturb(job, folder, step, fault, pick):
+def strike_the_store(server, pick):
+    server.kill()
+    time.sleep(5 * pick.random())
+    server.start()
+
+
+def disturb(job, folder, step, fault, pick, server):
     """Wait for the next start of the ranks, then strike at a moment that `pick` chooses."""
     moment = pick.choice(["step", "step", "save", "save", "save", "start"])
     victim, delay = pick.random(), pick.random()
@@ -77,7 +89,14 @@ def disturb(job, folder, step, fault, pick):
     if moment == "save":
         job.wait_until(lambda: drafts(folder), pause=0.0005)
     time.sleep(delay * {"start": 0.3, "step": 0.05, "save": 0.01}[moment])
-    if fault == "full disk":
+    if server and fault == "full disk":
+        strike_the_store(server, pick)
+        # It must outlive that, and then makes way for the next fault.
+        reached = last_step(folder)
+        job.wait_until(lambda: last_step(folder) > reached + 7)
+        assert job.ranks() == ranks, job.log.read_text()[-4000:]
+        job.kill(victim)
+    elif fault == "full disk":
         victim.rlimit(psutil.RLIMIT_FSIZE, (500, 500))
     elif fault == "stopped rank" and len(ranks) > 1:
         victim.suspend()
@@ -88,23 +107,24 @@ def disturb(job, folder, step, fault, pick):
     return moment
 
 
-def run_disturbed(settings, folder, kills, pick):
+def run_disturbed(settings, root, folder, kills, pick, server):
     """Returns the number of ranks from each step on, and how many faults fell in a save."""
     sizes, done, half_written, ranks = {}, 0, 0, 2
     while not (folder / "summary.json").exists():
         sizes[max(steps_saved(folder), default=0)] = ranks
         options = ["--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={kills}"]
         options.append("--shutdown-timeout=2")
-        with Launch(folder.parent, options, [*settings, f"run_dir={folder}"]) as job:
+        with Launch(root, options, [*settings, f"run_dir={folder}"]) as job:
             fault = None
             while done < kills and fault not in _OF_THE_JOB:
                 fault, done = FAULTS[done] if done < len(FAULTS) else pick.choice(FAULTS), done + 1
-                moment = disturb(job, folder, done * STEPS_BETWEEN_KILLS, fault, pick)
+                moment = disturb(job, folder, done * STEPS_BETWEEN_KILLS, fault, pick, server)
                 # A kill during the start may still find the draft that the kill before it left.
                 torn = moment != "start" and bool(drafts(folder))
                 half_written += torn
+                name = "killed store" if server and fault == "full disk" else fault
                 print(
-                    f"{done:3}. {fault}, on {ranks} ranks, in a {moment}, after step "
+                    f"{done:3}. {name}, on {ranks} ranks, in a {moment}, after step "
                     f"{last_step(folder)}{', leaving a partial checkpoint' * torn}",
                     flush=True,
                 )
@@ -127,6 +147,7 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--stream", action="store_true", help="on files, in tables that evict")
+    parser.add_argument("--store", action="store_true", help="with the run and the cache in S3")
     arguments = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="recsys-soak-"))
     os.environ.update(RECSYS_CACHE_DIR=str(root / "cache"), OMP_NUM_THREADS="1")
@@ -139,7 +160,14 @@ def main():
         settings = list({it.partition("=")[0]: it for it in settings}.values())
     calm, killed = root / "calm", root / "killed"
     pick = random.Random(arguments.seed)
-    sizes, half_written = run_disturbed(settings, killed, arguments.kills, pick)
+    if server := arguments.store and Server(root):
+        server.start()
+        atexit.register(server.kill)
+        os.environ.update(server.environment, TMPDIR=str(root))
+        killed = server.bucket() / "killed"
+        os.environ["RECSYS_CACHE_DIR"] = str(killed.with_name("cache"))
+    sizes, half_written = run_disturbed(settings, root, killed, arguments.kills, pick, server)
+    os.environ["RECSYS_CACHE_DIR"] = str(root / "cache")
     changes = [next(its) for _, its in groupby(sizes.items(), key=lambda item: item[1])]
     for (_, ranks), (stop, _) in pairwise([*changes, (None, None)]):
         run_ranks(ranks, _until, settings, calm, stop, deadline=3600)
@@ -156,11 +184,13 @@ def main():
     own = ("progressive", "growing") * arguments.stream
     assert all(ours[key] == theirs[key] for key in ("steps", "best_step", "test", *own))
     assert all(table["evictions"] for table in ours.get("growing", {}).values())
-    assert not drafts(killed) and not list(killed.glob("checkpoints/damaged-*"))
+    assert not drafts(killed) and not list((killed / "checkpoints").rglob("damaged-*"))
     print(
         f"After {arguments.kills} faults, {half_written} of them in saves, and {len(changes) - 1} "
         "resizes, the weights, optimizer state and test metrics equal the calm run's, bit for bit."
     )
+    if server:
+        server.kill()
     shutil.rmtree(root)
 
 

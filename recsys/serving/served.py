@@ -21,7 +21,7 @@ from recsys.serving.export import Export, reading_export, with_deltas
 from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
 from recsys.serving.runners import open_runner
 from recsys.serving.search import ItemVectors, require_finite
-from recsys.storage import place_of
+from recsys.storage import Address, place_of
 
 
 class Scored(NamedTuple):
@@ -82,7 +82,7 @@ class Served:
 
     def score(self, rows: Any, context: Any = None, *, strict: bool = False) -> Scored:
         """If `strict`, a row may hold no name that training never met, and lack none it needs."""
-        if isinstance(rows, str | os.PathLike):
+        if isinstance(rows, str | os.PathLike | Address):
             require(not context, "context", context, "goes with rows in memory, not with a file")
             return self._scored(self._read(rows))
         request = self._request(rows, context)

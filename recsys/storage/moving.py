@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from recsys.storage.addresses import Address
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 AT_ONCE = 8
 PART_BYTES = 2**24

@@ -91,7 +91,7 @@ class PagePool:
                 content = file.read_range(start, min(start + len(run) * PAGE, self._sizes[file]))
             for place, (page, slot) in enumerate(zip(missing[run], free[run], strict=True)):
                 data = np.frombuffer(content, np.uint8)[place * PAGE :][:PAGE]
-                if xxhash.xxh3_64_intdigest(data) != int(self._checksums[page]) % 2**64:
+                if xxhash.xxh3_64_intdigest(data.data) != int(self._checksums[page]) % 2**64:
                     problem = f"it fails its checksum from byte {start + place * PAGE:,} on"
                     raise DamagedFileError(file, problem)
                 self._data[slot * PAGE :][: len(data)] = data

@@ -120,7 +120,7 @@ def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
     encoder, sharded, scores = trainer._keeper._encoder, trainer.step.model, []
     with evaluating(sharded):
-        for encoded in encoder.read(str(life.rows)):
+        for encoded in encoder.read(life.rows):
             for batch in encoded.batches(len(encoded), comm.rank(), comm.world_size()):
                 outputs = comm.gather_rows(sharded(batch))[: batch.total_rows]
                 scores.append(sharded.module.scores_from_outputs(outputs))
@@ -180,16 +180,14 @@ def _as_a_request(life, exported):
     needed = [
         name for name, column in served.inputs.items() if column.required or column.kind == "time"
     ]
-    table = pa.concat_tables(
-        piece.kept for piece in served.encoder.read(str(life.rows), keep=needed)
-    )
+    table = pa.concat_tables(piece.kept for piece in served.encoder.read(life.rows, keep=needed))
     return json.loads(json.dumps(table.to_pylist(), default=str))
 
 
 def _serve(life):
     exported = life.folder / "export"
     scorer = recsys.Scorer.load(exported)
-    served, rows = scorer.score(str(life.rows)), _as_a_request(life, exported)
+    served, rows = scorer.score(life.rows), _as_a_request(life, exported)
     with serving_in_thread(exported) as client:
         over_http = client.answer("/score", rows=rows)["scores"]
     found = {

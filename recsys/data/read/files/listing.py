@@ -48,7 +48,8 @@ def find_files(pattern: str, key: str, released: bool = False) -> Listing:
     require(bool(pattern), key, pattern, "name a file, a folder or a glob")
     path = place_of(pattern)
     root, rest = split_pattern(path)
-    notes = []
+    files: list[Path]
+    notes: list[str] = []
     if isinstance(path, Address) and rest and path.is_file():
         files = [replace(path, listed=path.stat())]
     elif isinstance(path, Address):
