@@ -15,7 +15,7 @@ RUN python -m pip wheel --no-cache-dir --no-deps --wheel-dir /dist . \
     && python -m pip wheel --no-cache-dir --no-deps --wheel-dir /dist-serving ./packaging/serving
 
 FROM python:3.11-slim-bookworm AS serve
-# `[faiss]` for exports that have an approximate index
+# Such as `[faiss]` for exports that have an approximate index, or `[s3]` for those in a store
 ARG EXTRAS=""
 ENV PATH=/opt/venv/bin:$PATH \
     ORT_DISABLE_TELEMETRY=1
@@ -44,13 +44,13 @@ COPY --from=wheel /dist /opt/dist
 # Triton compiles a launcher for each kernel at run time. Debian drops old versions, so no pin.
 # hadolint ignore=DL3008
 RUN if [ "$BUILD" = cuda ]; then \
-        extras="[triton]" \
+        extras=",triton" \
         && apt-get update \
         && apt-get install -y --no-install-recommends gcc libc6-dev \
         && rm -rf /var/lib/apt/lists/*; \
     fi \
     && python -m venv /opt/venv \
-    && /opt/packaging/install.sh /opt/venv/bin/python "$BUILD" "$(ls /opt/dist/*.whl)${extras:-}" \
+    && /opt/packaging/install.sh /opt/venv/bin/python "$BUILD" "$(ls /opt/dist/*.whl)[s3,gcs${extras:-}]" \
     && useradd --create-home --uid 1000 recsys \
     && install -d -o recsys -g recsys /work
 WORKDIR /work

@@ -1,5 +1,5 @@
 # kubectl apply -f docker/kubernetes.yaml     two pods train one model
-# It needs the CUDA image of docker/Dockerfile, and a ReadWriteMany claim named `shared`.
+# It needs the CUDA image of docker/Dockerfile, and a service account `recsys` that may use the bucket.
 apiVersion: v1
 kind: Service
 metadata: {name: recsys}
@@ -21,7 +21,7 @@ spec:
       subdomain: recsys
       restartPolicy: Never
       terminationGracePeriodSeconds: 300
-      securityContext: {fsGroup: 1000}
+      serviceAccountName: recsys
       containers:
         - name: train
           image: recsys:cuda
@@ -37,19 +37,17 @@ spec:
             - -m
             - recsys
             - train
-            - run_dir=/shared/runs/shop
+            - run_dir=s3://shop/runs/ranker
             - data=file
-            - data.path=/shared/logs
+            - data.path=s3://shop/logs
             - data.label=clicked
           env:
-            - {name: RECSYS_CACHE_DIR, value: /shared/cache}
+            - {name: RECSYS_CACHE_DIR, value: "s3://shop/cache"}
             - {name: GLOO_SOCKET_IFNAME, value: eth0}
           resources:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:
-            - {name: shared, mountPath: /shared}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - {name: shared, persistentVolumeClaim: {claimName: shared}}
         # NCCL needs more than the 64 MB that a container has there.
         - {name: shm, emptyDir: {medium: Memory}}

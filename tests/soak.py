@@ -4,8 +4,9 @@
 
 SIGKILL goes to one rank, after which torchrun restarts the job, or to the whole job, which is then
 launched again, perhaps on other ranks. Or a rank is stopped, or can write no more; with
-`--store`, the S3 server is killed instead, and comes back. The calm run changes its ranks at the same steps, since they decide the rounding. A kill takes about 15 s, nearly
-all in imports, so pytest does not collect this.
+`--store`, the S3 server is killed instead, and comes back. The calm run changes its ranks at the
+same steps, since they decide the rounding. A kill takes about 15 s, nearly all in imports, so
+pytest does not collect this.
 """
 
 import argparse
