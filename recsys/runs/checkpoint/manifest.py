@@ -14,7 +14,7 @@ from recsys.storage.copies import local_copy
 from recsys.storage.moving import download
 
 FORMAT = Format(2)
-"""Format 1 had no `attempt` and no parts."""
+"""For those written to a store. All others have no `attempt` and no parts, and are of format 1."""
 MANIFEST = "manifest.json"
 ENCODER = "encoder"
 
@@ -106,7 +106,10 @@ class Checkpoint:
 
     def write_manifest(self) -> None:
         content = {name: value for name, value in vars(self).items() if name != "folder"}
-        FORMAT.write(self.folder / MANIFEST, {"checksum": _checksum_of_json(content), **content})
+        if not self.attempt:
+            del content["attempt"], content["part_bytes"]
+        form = FORMAT if self.attempt else Format(1)
+        form.write(self.folder / MANIFEST, {"checksum": _checksum_of_json(content), **content})
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
