@@ -174,5 +174,6 @@ class RunFolder:
                 return
         raise UserError(
             f"Rank {comm.rank()} on {socket.gethostname()} does not see the same run folder "
-            f"{self.path} as rank 0. Put run_dir in an object store, or on a disk that all share."
+            f"{self.path} as rank 0. Put run_dir on storage that all machines share."
+            " An object store will do."
         )

@@ -101,8 +101,8 @@ def test_no_changed_byte_of_the_manifest_goes_unnoticed(checkpoint):
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(checkpoint):
-    (checkpoint.folder / "manifest.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UserError, match=r"format 2.*Upgrade") as refusal:
+    (checkpoint.folder / "manifest.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(UserError, match=r"format 3.*Upgrade") as refusal:
         Checkpoint.open(checkpoint.folder)
     assert not isinstance(refusal.value, DamagedCheckpointError)
 

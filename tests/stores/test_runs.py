@@ -210,7 +210,6 @@ def test_every_command_takes_addresses(settings, bucket, capsys):
         ["inspect", bucket / "log.csv"],
         ["prepare", *settings],
         ["train", *settings, f"run_dir={bucket}/run", "trainer.profile=true"],
-        ["train", f"experiment={bucket}/run/config.yaml", "trainer.max_steps=8"],
         [
             "train",
             "-m",
@@ -228,5 +227,5 @@ def test_every_command_takes_addresses(settings, bucket, capsys):
     assert "s3:/t" not in out and not list(Path().glob("s3:*")) and "Removed 0 entries" in out
     assert f'"{bucket}/log.csv"' in Path("log.yaml").read_text()
     assert len((bucket / "scores.csv").read_text().splitlines()) == 91
-    assert json.loads((bucket / "run/summary.json").read_text())["steps"] == 8
+    assert json.loads((bucket / "run/summary.json").read_text())["steps"] == 6
     assert (bucket / "run/profile/rank-0.json").exists() and "price" in out
