@@ -21,6 +21,7 @@ from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
 from recsys.models.sequential import SequenceModel
 from recsys.optim import Rule
+from recsys.storage import place_of
 from recsys.training.settings import TrainerSettings
 
 ConfigFiles = Library | str | Path | None
@@ -129,7 +130,7 @@ def _recipe(argument: Argument) -> str | None:
 
 def _own_folder(experiment: str | None, layers: Sequence[Tree]) -> Tree:
     """A run's `config.yaml` stands for the run that it lies in, also after a copy or a move."""
-    path = Path(experiment or "").expanduser()
+    path = place_of(experiment or "")
     in_a_run = any((path.parent / name).exists() for name in ("checkpoints", "plan.json"))
     stored = path.name == "config.yaml" and any("format" in layer for layer in layers)
     return escape({"run_dir": str(path.parent)}) if stored and in_a_run else {}

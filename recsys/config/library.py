@@ -27,6 +27,7 @@ from recsys.config.source import SLASH, YamlFolder, searching
 from recsys.config.tree import NAME, TARGET, Tree, merge, nest, selects
 from recsys.config_files import config_folders, options_in, shipped_configs
 from recsys.errors import SettingError, UserError, suggest
+from recsys.storage import place_of
 
 DEFAULT_OPTIONS = {
     "data": "synthetic",
@@ -127,7 +128,7 @@ class Library:
             options += sorted(_torch_optimizers()) if group == "dense_optimizer" else []
             problem = f"not known. {suggest(name, dict.fromkeys(options))}"
             raise SettingError(key or group, name, problem)
-        option = quote(str(Path(name).expanduser().absolute()), safe="")
+        option = quote(str(place_of(name).absolute()), safe="")
         try:
             YamlFolder("", "").load_config(option)
         except UNREADABLE as error:

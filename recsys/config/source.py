@@ -1,5 +1,6 @@
 """Two Hydra plugins, by which a user's folders come first and any file can be an option."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 
+from recsys.storage import place_of
+
 SLASH = quote("/", safe="")
 """A file is the option whose name is its absolute path, with this for each slash."""
 
@@ -30,9 +33,11 @@ class YamlFolder(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path)
-        if not isinstance(node := OmegaConf.load(file), DictConfig):
+        stream = io.StringIO(text := file.read_text("utf-8"))
+        stream.name = str(file)  # For YAML's messages.
+        if not isinstance(node := OmegaConf.load(stream), DictConfig):
             raise ValueError(f"{file.name} must hold `key: value` lines, not a list.")
-        header = self._get_header_dict("" if SLASH in config_path else file.read_text("utf-8"))
+        header = self._get_header_dict("" if SLASH in config_path else text)
         if config_path.startswith("experiment/"):
             header["package"] = "_global_"  # A recipe need not say so itself.
         return ConfigResult(self.provider, self.full_path(), node, header)
@@ -53,8 +58,8 @@ class YamlFolder(ConfigSource):
         return sorted(set(names))
 
     def _file(self, name: str) -> Path:
-        if (option := name.rpartition("/")[2]).startswith(SLASH):
-            return Path(unquote(option))
+        if SLASH in name:
+            return place_of(unquote(name.rpartition("/")[2]))
         return Path(self.path, name.removesuffix(".yaml") + ".yaml")
 
 
