@@ -2,6 +2,8 @@ PYTHON ?= python3
 # auto, cpu or cuda
 BUILD ?= auto
 KILLS ?= 30
+# --stream, --store or both
+SOAK ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -45,6 +47,8 @@ test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Tri
 	$(PYTEST) -m simulated
 
 test-services: install ## The tests with real servers and clusters on loopback
+	-command -v minio || test -x $(VENV)/minio/bin/minio || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$(VENV)/minio --channel conda-forge minio-server
 	$(PYTEST) -m services
 
 # It installs nothing, since a GPU machine often has a torch of its own.
@@ -74,7 +78,7 @@ bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
 	$(BIN)/python -m benchmarks
 
 soak: install ## Kill, stop and resize a run KILLS times, and compare it with a calm one
-	$(BIN)/python -m tests.soak --kills $(KILLS)
+	$(BIN)/python -m tests.soak --kills $(KILLS) $(SOAK)
 
 notebook: install ## Open the tutorial
 	test -x $(BIN)/jupyter-lab || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[notebook]'

@@ -1,6 +1,6 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from recsys import comm
 from recsys.comm import say
-from recsys.config import Config, compose
+from recsys.config import Config
 from recsys.data import Dataset
 from recsys.data.cache import note_use
 from recsys.data.encode.encoder import Encoder
@@ -29,6 +29,7 @@ from recsys.runs.data_note import DataNote
 from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
+from recsys.storage.local import on_a_disk
 from recsys.training.dense import DenseOptimizer
 from recsys.training.objectives import Objective, make_objective
 from recsys.training.precision import Precision
@@ -37,14 +38,6 @@ from recsys.training.trainer import Trainer
 from recsys.training.watching import WatchedMetric
 
 RUNS = Path("runs")
-
-
-def train(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> dict[str, Any]:
-    """Train as `recsys train` would with these `key=value` arguments, and return the summary.
-
-    A bad setting or input raises `UserError`. Under torchrun, all ranks must call.
-    """
-    return train_config(compose(overrides, config_dir))
 
 
 def train_config(config: Config) -> dict[str, Any]:
@@ -65,7 +58,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
     device = comm.start(config.device)
     with comm.watch_ranks(config.hang_seconds):
         # Whatever can be refused without a run folder comes first, so that none is left behind.
-        cluster = this_cluster(config.cluster, device, config.run_dir or RUNS)
+        cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
         Precision(config.trainer.precision, device)  # The same.
@@ -81,13 +74,13 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
         plan = plan_tables(config, model, data, cluster)
         identity = _identity(config, data, growths) | model_spec(model)
 
-        with RunFolder(config.run_dir or new_run_dir(RUNS, _label(config))) as folder:
+        with RunFolder(config.run_dir or new_run_dir(RUNS, label_of(config))) as folder:
             sharded = apply_plan(
                 model,
                 plan,
                 device=device,
                 seed=config.seed,
-                directory=folder.path,
+                directory=on_a_disk(folder.path),
                 comm_dtype=config.comm_dtype,
                 blank=True,
             )
@@ -112,7 +105,7 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                     identity=identity,
                     encoder=data.encoder,
                     about=data.facts,
-                    publisher=_publisher(config, folder.path, step, data.encoder),
+                    publisher=_publisher(config, folder, step, data.encoder),
                 )
                 _fill_tables(trainer, config, data)
                 folder.describe(config.to_yaml(tables.shapes, folder.path, growths), plan)
@@ -148,10 +141,13 @@ def _trainer_for(config: Config, data: Dataset | Stream) -> Callable[..., Traine
     return partial(StreamTrainer, stream=data, source=source, seed=config.seed)
 
 
-def _publisher(config: Config, run: Path, step: TrainingStep, encoder: Encoder) -> Publisher | None:
+def _publisher(
+    config: Config, run: RunFolder, step: TrainingStep, encoder: Encoder
+) -> Publisher | None:
     if config.export.every is None and config.export.path is None:
         return None
-    return Publisher(config.export, run, step.model.module, step.tables, step.maps, encoder)
+    run.fence(config.export.path or run.path)
+    return Publisher(config.export, run.path, step.model.module, step.tables, step.maps, encoder)
 
 
 def _fill_tables(trainer: Trainer, config: Config, data: Dataset | Stream) -> None:
@@ -176,5 +172,5 @@ def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]
     return {key: config.stored[key] for key in keys} | {"metrics": metrics} | growth | data.identity
 
 
-def _label(config: Config) -> str:
+def label_of(config: Config) -> str:
     return config.model.target.__module__.rpartition(".")[2]

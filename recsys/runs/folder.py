@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
@@ -16,7 +17,8 @@ from recsys.errors import UserError
 from recsys.runs.checkpoint.store import CheckpointStore
 from recsys.runs.record import FORMAT, json_safe
 from recsys.sharding import Plan
-from recsys.storage import discard_drafts, write_whole, writing
+from recsys.storage import Address, discard_drafts_of, write_whole, writing
+from recsys.storage.addresses import fences
 from recsys.storage.lease import Held, Lease
 
 _OWN_FILES = (
@@ -31,13 +33,17 @@ def new_run_dir(root: Path, label: str) -> Path:
 
     All ranks must call.
     """
+    return Path(same_after_restart(lambda: str(_make_unique(root, label))))
+
+
+def same_after_restart(choose: Callable[[], str]) -> str:
+    """What rank 0 chooses, or chose before a torchrun restart. All ranks must call."""
     note = _note_for_restarts(next(_calls))
     remembered = comm.gather_objects(note.read_text() if note and note.exists() else "")
-    chosen = next(filter(None, remembered), None)
-    path = Path(chosen) if chosen else comm.on_rank_zero(lambda: _make_unique(root, label))
+    chosen = next(filter(None, remembered), None) or comm.on_rank_zero(choose)
     if note and os.environ.get("LOCAL_RANK") == "0":
-        write_whole(note, str(path))
-    return path
+        write_whole(note, chosen)
+    return chosen
 
 
 def _note_for_restarts(call: int) -> Path | None:
@@ -69,18 +75,27 @@ class RunFolder:
         self.path = path
         self.checkpoints = CheckpointStore(path, self.require_owner)
         self._lease = Lease(path / ".run")
+        self._fenced: list[Address] = []
 
     def __enter__(self) -> "RunFolder":
         try:
             token = comm.on_rank_zero(self._claim)
             comm.together(lambda: self._check_shared(token))
         except BaseException:
-            self._lease.release()
+            self.__exit__()
             raise
         return self
 
     def __exit__(self, *error: object) -> None:
+        while self._fenced:
+            fences.pop(self._fenced.pop(), None)
         self._lease.release()
+
+    def fence(self, folder: Path) -> None:
+        """In a store, rank 0 then changes what is in `folder` only while the run is this job's."""
+        if isinstance(folder, Address) and comm.rank() == 0:
+            fences[folder] = self.require_owner
+            self._fenced.append(folder)
 
     @property
     def is_lost(self) -> bool:
@@ -134,8 +149,9 @@ class RunFolder:
                     f"run_dir={self.path} is in use by another job ({holder}). "
                     "Wait for it, stop it, or choose another run_dir."
                 ) from None
+        self.fence(self.path)
         for name in _OWN_FILES:  # Another command may be writing its output here.
-            discard_drafts(self.path, name)
+            discard_drafts_of(self.path / name)
         token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
         write_whole(owner, token)
         return token
@@ -164,4 +180,5 @@ class RunFolder:
         raise UserError(
             f"Rank {comm.rank()} on {socket.gethostname()} does not see the same run folder "
             f"{self.path} as rank 0. Put run_dir on storage that all machines share."
+            " An object store will do."
         )

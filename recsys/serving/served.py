@@ -21,6 +21,7 @@ from recsys.serving.export import Export, reading_export, with_deltas
 from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
 from recsys.serving.runners import open_runner
 from recsys.serving.search import ItemVectors, require_finite
+from recsys.storage import Address, place_of
 
 
 class Scored(NamedTuple):
@@ -67,7 +68,7 @@ class Served:
         exact: bool = False,
     ) -> "Served":
         """Its files stay mapped, and none is opened later."""
-        with reading_export(Path(folder), verify_all) as export:
+        with reading_export(place_of(folder), verify_all) as export:
             return cls(export, model_class, exact)
 
     def with_deltas(self, folder: Path) -> "Served":
@@ -81,7 +82,7 @@ class Served:
 
     def score(self, rows: Any, context: Any = None, *, strict: bool = False) -> Scored:
         """If `strict`, a row may hold no name that training never met, and lack none it needs."""
-        if isinstance(rows, str | os.PathLike):
+        if isinstance(rows, str | os.PathLike | Address):
             require(not context, "context", context, "goes with rows in memory, not with a file")
             return self._scored(self._read(rows))
         request = self._request(rows, context)

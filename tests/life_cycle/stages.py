@@ -5,9 +5,8 @@ import io
 import json
 import math
 import re
-import shutil
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +17,13 @@ import torch
 
 import recsys
 from recsys import comm
+from recsys.data.cache import remove_entry
 from recsys.models.outputs import evaluating
 from recsys.run.scoring import evaluate, export, predict
 from recsys.run.training import open_trainer
 from recsys.runs.data_note import DataNote
 from recsys.serving.served import Served
+from recsys.storage.moving import arrow_file
 from tests.ranks import run_ranks
 from tests.serving.servers import serving_in_thread
 from tests.training.runs import SignalledStep, config_of
@@ -47,6 +48,12 @@ class Life:
     def metrics(self):
         """The classes of the run's own, by name."""
         return dict(re.findall(r"metrics\.(\S+)\._target_=(\S+)", " ".join(self.settings)))
+
+    def moved(self, old, new):
+        """With all that was below `old` below `new`."""
+        settings = [it.replace(str(old), str(new)) for it in self.settings]
+        folder, rows = (new / it.relative_to(old) for it in (self.folder, self.rows))
+        return replace(self, settings=settings, folder=folder, rows=rows)
 
     def open(self, run, *more):
         short = [f"trainer.max_steps={END}", "trainer.eval_every=2", "trainer.patience=null"]
@@ -123,7 +130,7 @@ def _scores_in_training(trainer, life):
 def _predicted(life, source):
     output = life.folder / f"{Path(source).name}.parquet"
     predict(life.folder / source, life.rows, output, model_class=life.model_class, device="cpu")
-    return np.stack(pyarrow.parquet.read_table(output).columns, axis=1)
+    return np.stack(pyarrow.parquet.read_table(arrow_file(output)).columns, axis=1)
 
 
 def _train_and_stop(life):
@@ -141,7 +148,7 @@ def _train_and_stop(life):
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.
     if trainer.step.loader is not None:
-        comm.on_rank_zero(lambda: shutil.rmtree(DataNote.read(trainer.folder.path).folder))
+        comm.on_rank_zero(lambda: remove_entry(DataNote.read(trainer.folder.path).folder))
     return {"stopped": stopped, "unbroken": unbroken}
 
 

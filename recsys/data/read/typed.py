@@ -23,6 +23,7 @@ from recsys.data.cells.values import is_list
 from recsys.data.read.reader import Reader, Remarks, as_text, bare_numbers_in, text_column
 from recsys.data.read.stretch import Stretch
 from recsys.errors import UserError
+from recsys.storage.moving import arrow_file
 
 Keys = tuple[str, ...]
 _FRAME = "The data frame"
@@ -182,7 +183,11 @@ def _parquet_file(path: Path) -> Iterator[Any]:
     from pyarrow import parquet  # Its 14 MB are a tenth of a process that only answers requests.
 
     with (
+<<<<<<< HEAD
         path.open("rb") as stream,
+=======
+        arrow_file(path) as stream,
+>>>>>>> main
         parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
     ):
         yield file
