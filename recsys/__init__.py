@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from recsys.serving import Scorer
     from recsys.sharding import Cluster, ShardedTables
     from recsys.sharding.parallel import plan, shard
+    from recsys.training.own_loops import load, save
 
 __all__ = [
     "Cluster",
@@ -22,7 +23,9 @@ __all__ = [
     "ShardedTables",
     "TableOptions",
     "UserError",
+    "load",
     "plan",
+    "save",
     "shard",
     "train",
 ]
@@ -32,7 +35,9 @@ _HOMES = {
     "Scorer": "recsys.serving",
     "ShardedTables": "recsys.sharding",
     "TableOptions": "recsys.embedding",
+    "load": "recsys.training.own_loops",
     "plan": "recsys.sharding.parallel",
+    "save": "recsys.training.own_loops",
     "shard": "recsys.sharding.parallel",
     "train": "recsys.run",
 }

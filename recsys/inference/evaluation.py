@@ -1,4 +1,4 @@
-"""A trained model's metrics, on a raw file or on the parts of its run. All ranks must call."""
+"""A model's metrics on some rows."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -17,9 +17,6 @@ from recsys.growing.tables import with_rows
 from recsys.inference.predicting import say_unseen
 from recsys.inference.trained import BATCH_SIZE, Trained, from_export
 from recsys.runs.record import BASELINE
-
-DatasetOf = Callable[[Path], Dataset | Stream]
-"""The data set that a run trained on."""
 
 
 @dataclass(frozen=True)
@@ -52,53 +49,6 @@ class Evaluator(Protocol):
         ...
 
 
-def evaluate_file(trained: Trained, evaluator: Evaluator, file: str | Path) -> dict[str, float]:
-    unseen: Counter[str] = Counter()
-
-    def batches() -> Iterator[Batch]:
-        for encoded in trained.encoder.read(file, labels=True):
-            unseen.update(encoded.unseen)
-            yield from encoded.batches(BATCH_SIZE, comm.rank(), comm.world_size())
-
-    result = evaluator.evaluate(trained.module, batches(), "test")
-    comm.say(f"{file}: {figures(result.metrics, digits=5)}")
-    say_unseen(unseen)
-    result.warn_if_collapsed(file)
-    return result.metrics
-
-
-def evaluate_parts(
-    trained: Trained, evaluator: Evaluator, dataset_of: DatasetOf
-) -> dict[str, dict[str, float]]:
-    """The metrics under `valid` and `test`, where the run has such rows."""
-    parts = {}
-    for part, loader in _loaders(trained, dataset_of).items():
-        result = _evaluate_part(trained, evaluator, loader, part)
-        parts[part] = result.metrics
-        comm.say(f"{part}: {figures(parts[part], digits=5)}")
-        result.warn_if_collapsed(f"the {part} part")
-    return parts
-
-
-def say_int8_cost(
-    trained: Trained, evaluator: Evaluator, dataset_of: DatasetOf, folder: Path
-) -> None:
-    """Compare a run with its int8 export in `folder`, on the run's own held-out rows."""
-    try:
-        part, loader = _loaders(trained, dataset_of).popitem()
-    except UserError as error:
-        way_on = f"Use `recsys evaluate {folder} FILE`."
-        comm.say(f"What int8 costs was not measured: {error} {way_on}")
-        return
-    small = comm.together(lambda: from_export(folder, type(trained.model), trained.device))
-    before, after = (_evaluate_part(each, evaluator, loader, part) for each in (trained, small))
-    name = before.watched
-    comm.say(
-        f"{part} {name}: {before.metrics[name]:.5f} in fp32, {after.metrics[name]:.5f} in int8, "
-        f"a loss of {before.score - after.score:.5f}."
-    )
-
-
 def figures(metrics: dict[str, float], digits: int = 4) -> str:
     """Metrics on one line, each with its baseline."""
     shown: dict[str, str] = {}
@@ -109,20 +59,3 @@ def figures(metrics: dict[str, float], digits: int = 4) -> str:
         else:
             shown[name] = f"{name} {text}"
     return "  ".join(shown.values())
-
-
-def _evaluate_part(
-    trained: Trained, evaluator: Evaluator, loader: Iterable[Batch], part: str
-) -> Evaluation:
-    features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
-    batches = (with_rows(batch, features, rows_of) for batch in loader)
-    return evaluator.evaluate(trained.module, batches, part)
-
-
-def _loaders(trained: Trained, dataset_of: DatasetOf) -> dict[str, Iterable[Batch]]:
-    if trained.run is None:
-        raise UserError("An export holds no rows to evaluate on. Name a file after it.")
-    parts = dataset_of(trained.run).held_out(BATCH_SIZE, comm.rank(), comm.world_size())
-    if not parts:
-        raise UserError(f"{trained.run} has no validation or test rows. Name a file to evaluate.")
-    return dict(parts)

@@ -1,11 +1,12 @@
 """A trained model ready to score, from a run or from an export."""
 
 import importlib
+import math
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.eager.model import model_of
 from recsys.serving.export import is_export, reading_export
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
+from recsys.sharding.declared import declared_tables
 from recsys.storage.local import on_a_disk
 
 BATCH_SIZE = 4096
@@ -41,6 +43,10 @@ class Trained:
     device: torch.device
     run: Path | None = None
     tables: ShardedTables | None = None
+    step: int | None = None
+    """Of a run's checkpoint."""
+    sizes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
+    """By id feature: the bytes of its tables' weights, and the others that read those tables."""
 
 
 @contextmanager
@@ -60,11 +66,13 @@ def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> 
     with reading_export(folder) as export:
         model = model_of(export, cls)
         export.encoder.files.verify_all()
+        sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
+        sizes = _sizes(sketch, lambda name: 1 if name in export.manifest["int8"] else 4)
     for note in export.notes:
         comm.say(note)
     # Marks the device for a model that has no dense weight.
     model.register_buffer("_device_marker", torch.empty(0), persistent=False)
-    return Trained(folder, model, model.to(device), export.encoder, device)
+    return Trained(folder, model, model.to(device), export.encoder, device, sizes=sizes)
 
 
 @contextmanager
@@ -82,6 +90,7 @@ def _from_run(
         )
         for name, place in placements_of(run, table_shapes(model)).items()
     }
+    sizes = _sizes(model, lambda name: 2 if options[name].dtype.weights == "bf16" else 4)
     lengths = {feature.name: feature.mean_length for feature in encoder.features.ids}
     # Tables on `disk` get files of their own: the run may be read-only, or still training.
     with _scratch_folder(run) as scratch:
@@ -94,7 +103,19 @@ def _from_run(
         module = apply_plan(model, plan, device=device, directory=Path(scratch), blank=True)
         with closing(ShardedTables(module)) as tables:
             load_weights(checkpoint, tables)
-            yield Trained(source, model, module, encoder, device, run, tables)
+            yield Trained(source, model, module, encoder, device, run, tables, checkpoint.step, sizes)
+
+
+def _sizes(model: Model, bytes_of: Callable[[str], int]) -> dict[str, tuple[int, list[str]]]:
+    """Of a model whose tables are still on `meta`. `bytes_of` is for one value of a table."""
+    found: dict[str, tuple[int, list[str]]] = {}
+    shapes = table_shapes(model)
+    for name, table in declared_tables(model).items():
+        for feature in table.features:
+            size, shared = found.get(feature, (0, []))
+            shared = sorted({*shared, *table.features} - {feature})
+            found[feature] = size + math.prod(shapes[name]) * bytes_of(name), shared
+    return found
 
 
 def _scratch_folder(run: Path) -> tempfile.TemporaryDirectory[str]:

@@ -5,13 +5,18 @@
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from recsys import comm
-from recsys.errors import require
-from recsys.inference import evaluation, predicting
+from recsys.analysis import evaluating, worth
+from recsys.analysis.estimates import Estimate
+from recsys.analysis.held_out import HeldOut, held_out
+from recsys.errors import UserError, require
+from recsys.inference import predicting
+from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
+from recsys.runs.report import write_report
 from recsys.inference import export as exporting
 from recsys.inference.output import check_table_path
 from recsys.inference.trained import Trained, open_trained
@@ -25,6 +30,7 @@ def evaluate(
     source: str | Path,
     file: str | Path | None = None,
     *,
+    by: Sequence[str] = (),
     extend_histories: bool = False,
     metric_classes: Sequence[str] = (),
     model_class: str | None = None,
@@ -32,19 +38,60 @@ def evaluate(
 ) -> dict[str, Any]:
     """The metrics on a raw file; with none, those of the run's parts, under `valid` and `test`.
 
-    `metric_classes` are the dotted names of `torchmetrics.Metric`s to measure too.
+    `by` names columns to slice by. `metric_classes` are the dotted names of `torchmetrics.Metric`s to measure too.
     """
-    problem = "needs a file. The histories of a run's own parts hold all earlier rows already."
-    require(file is not None or not extend_histories, "--extend-histories", True, problem)
-    with _opened(source, model_class, device) as stored:
-        metrics = allowed_metrics(stored.run, metric_classes)
-        if file is None:
-            objective = make_objective(stored.model, stored.encoder, metrics=metrics)
-            return evaluation.evaluate_parts(stored, objective, dataset_of)
-        ranks_items = stored.model.trained_on == "interactions"
-        with predicting.with_histories(stored, file, extend_histories, ranks_items) as trained:
-            objective = make_objective(trained.model, trained.encoder, metrics=metrics)
-            return evaluation.evaluate_file(trained, objective, file)
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+        metrics = allowed_metrics(trained.run, metric_classes)
+        objective, found = make_objective(trained.model, trained.encoder, metrics=metrics), {}
+        for rows in parts:
+            found[rows.name], record = evaluating.evaluate(trained, objective, rows, by)
+        if file is None or by:
+            _add_to_report(trained, SLICES, record)
+        return found if file is None else found[rows.name]
+
+
+def compare(
+    source: str | Path,
+    other: str | Path,
+    file: str | Path | None = None,
+    *,
+    extend_histories: bool = False,
+    model_class: str | None = None,
+    other_class: str | None = None,
+    device: str = "auto",
+) -> dict[str, dict[str, Estimate]]:
+    """For the file, or each part that both runs have: the metrics of `other` less those of `source`."""
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+        objective = make_objective(trained.model, trained.encoder)
+        firsts = {rows.name: evaluating.Side(trained, objective, rows) for rows in parts}
+    with _measuring(other, file, extend_histories, other_class, device) as (trained, parts):
+        objective = make_objective(trained.model, trained.encoder)
+        if not (parts := [rows for rows in parts if rows.name in firsts]):
+            raise UserError(f"{source} and {other} have no held-out part in common. Name a file.")
+        seconds = {it.name: evaluating.Side(trained, objective, it, firsts[it.name]) for it in parts}
+    comm.say(f"first:  {place_of(source)}\nsecond: {place_of(other)}")
+    gains = {name: evaluating.compare(firsts[name], second) for name, second in seconds.items()}
+    comm.say("The intervals are for the choice of rows. Another seed moves a metric too.")
+    return gains
+
+
+def explain(
+    source: str | Path,
+    file: str | Path | None = None,
+    *,
+    metric: str | None = None,
+    rows: int = 200_000,
+    extend_histories: bool = False,
+    model_class: str | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Each feature's worth, on at most `rows` of a file or else of the validation part."""
+    require(rows >= 1, "--rows", rows, "must be 1 or more.")
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+        objective = make_objective(trained.model, trained.encoder)
+        record = worth.explain(trained, objective, parts[0], metric, rows)
+        _add_to_report(trained, WORTH, record)
+    return record
 
 
 def predict(
@@ -95,8 +142,43 @@ def export(
     with _opened(run, model_class, device) as trained:
         exporting.export(trained, place_of(folder), int8, replace, faiss)
         if int8:
+            try:
+                rows = held_out(trained, None, dataset_of)[-1]
+            except UserError as error:
+                way_on = f"Use `recsys evaluate {place_of(folder)} FILE`."
+                comm.say(f"What int8 costs was not measured: {error} {way_on}")
+                return
             objective = make_objective(trained.model, trained.encoder)
-            evaluation.say_int8_cost(trained, objective, dataset_of, place_of(folder))
+            evaluating.say_int8_cost(trained, objective, rows, place_of(folder))
+
+
+@contextmanager
+def _measuring(
+    source: str | Path, file: str | Path | None, extend: bool, model_class: str | None, device: str
+) -> Iterator[tuple[Trained, list[HeldOut]]]:
+    problem = "needs a file. The histories of a run's own parts hold all earlier rows already."
+    require(file is not None or not extend, "--extend-histories", True, problem)
+    with ExitStack() as stack:
+        trained = stack.enter_context(_opened(source, model_class, device))
+        if file is not None:
+            ranks_items = trained.model.trained_on == "interactions"
+            trained = stack.enter_context(predicting.with_histories(trained, file, extend, ranks_items))
+        yield trained, held_out(trained, file, dataset_of)
+
+
+def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
+    """Only of a finished run's best weights. A run that can't be written to still gets its answer."""
+
+    def write(run: Path) -> None:
+        try:
+            if (run / JOURNAL).is_file() and RunRecord.read(run).summary.get("best_step") == trained.step:
+                FORMAT.write(run / name, json_safe({"step": trained.step, **record}), indent=1)
+                comm.say(f"Report: {write_report([run], run / 'report.html')}")
+        except UserError as error:
+            comm.warn(f"The report was not brought up to date. {error}")
+
+    if (run := trained.run) is not None:
+        comm.on_rank_zero(lambda: write(run))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from recsys.storage import Format
 
 FORMAT = Format(1)
 JOURNAL = "metrics.jsonl"
+SLICES, WORTH = "slices.json", "worth.json"
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 
@@ -26,6 +27,9 @@ class RunRecord:
     summary: dict[str, Any]
     curves: dict[str, Any]
     plan: dict[str, Any]
+    slices: dict[str, Any]
+    worth: dict[str, Any]
+    """Both are empty unless they were computed, and for the best weights."""
 
     @classmethod
     def read(cls, run: Path) -> "RunRecord":
@@ -33,11 +37,15 @@ class RunRecord:
             problem = f"has no {JOURNAL}" if run.exists() else "does not exist"
             raise UserError(f"{run} {problem}. Give the folder of a run.")
         config = run / "config.yaml"
+        summary = _read_json(run / "summary.json")
+        studies = [_read_json(run / name) for name in (SLICES, WORTH)]
         return cls(
             run,
             config.read_text("utf-8", errors="replace") if config.exists() else "",
             read_journal(run),
-            *(_read_json(run / f"{name}.json") for name in ("summary", "curves", "plan")),
+            summary,
+            *(_read_json(run / f"{name}.json") for name in ("curves", "plan")),
+            *(it if it.get("step") == summary.get("best_step") else {} for it in studies),
         )
 
     def series(self, *path: str) -> tuple[list[int], list[float]]:

@@ -74,6 +74,15 @@ class ShardedTables:
         for table in self._tables.values():
             table.group["lr"] = table.options.optimizer.lr * factor
 
+    def hyperparameters(self) -> dict[str, dict[str, Any]]:
+        """What each table's parameter group holds: its `lr`, and what a scheduler has added."""
+        groups = {name: self._tables[name].group for name in sorted(self._tables)}
+        return {name: {k: v for k, v in it.items() if k != "params"} for name, it in groups.items()}
+
+    def set_hyperparameters(self, groups: dict[str, dict[str, Any]]) -> None:
+        for name, group in groups.items():
+            self._tables[name].group.update(group)
+
     def announce(self, ids: KeyedJaggedTensor) -> None:
         """Before a wait for the GPU, this spares `prefetch` one of its own. All ranks must call."""
         for collection in self._collections:

@@ -85,7 +85,7 @@ class CheckpointStore:
     def _undo(self) -> str:
         with suppress(StoreError):
             self._require_owner()
-            steps = self._clean_up()
+            steps = self.clean_up()
             return f"continues from step {steps[-1]}" if steps else "starts again"
         return "continues from its last checkpoint"
 
@@ -108,7 +108,7 @@ class CheckpointStore:
     def load_newest(self, load: Callable[[Checkpoint], None]) -> Checkpoint | None:
         """Load the newest checkpoint that is not damaged, if there is any. All ranks must call."""
         damaged: dict[int, DamagedCheckpointError] = {}
-        for step in reversed(comm.on_rank_zero(self._clean_up)):
+        for step in reversed(comm.on_rank_zero(self.clean_up)):
             try:
                 checkpoint = self.open(step)
                 load(checkpoint)
@@ -185,8 +185,8 @@ class CheckpointStore:
             replace(written, encoder_checksums=checksums), self.folder(written.step)
         )
 
-    def _clean_up(self) -> list[int]:
-        """Returns the steps that remain."""
+    def clean_up(self) -> list[int]:
+        """Delete what killed jobs left, and return the steps that remain. Rank 0 alone calls."""
         self._layout.clean_up()
         return self.steps()
 

@@ -55,7 +55,8 @@ class BinaryMetrics(Metric):
             return {"metrics": metrics, "curves": {}}
         rate = positive / weight
         entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
-        (auc, auc_error), (pr_auc, pr_error) = tally.auc(levels), tally.average_precision(levels)
+        areas = (*tally.auc(levels), *tally.average_precision(levels))
+        auc, auc_error, pr_auc, pr_error = map(float, areas)
         metrics = {"auc": auc, "pr_auc": pr_auc, **metrics}
         metrics |= {"ne": loss / weight / entropy, "calibration": predicted / positive}
         if self.rows > self.exact_rows:

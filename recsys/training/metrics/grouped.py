@@ -103,6 +103,12 @@ class GroupedAUC:
                 yield np.frombuffer(chunk, _RECORD)
 
 
+def grouped_auc(groups: Tensor, rows: Tensor) -> dict[str, Tensor]:
+    """`GroupedAUC.compute` for rows in memory, as a function of their weights."""
+    weight, area, _ = _sums(*_merge(groups, rows))
+    return {"gauc": area / weight} if weight else {}
+
+
 def _merge(groups: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """One tally for each group, in the order of the groups."""
     order = rows[:, 0].argsort()
@@ -134,4 +140,5 @@ def _sums(groups: Tensor, levels: Tensor) -> Tensor:
     half_ties = by_group(positive * negative) / 2
     pairs = positives * negatives
     figures = torch.stack([pairs, by_group(positive * up_to_here) - half_ties, half_ties])
-    return (figures * (positives + negatives) / pairs)[:, pairs > 0].sum(1)
+    both = pairs > 0
+    return (figures[:, both] * (positives + negatives)[both] / pairs[both]).sum(1)

@@ -42,15 +42,9 @@ class RetrievalMetrics(Metric):
 
     def update(self, hits: Tensor, wanted: Tensor) -> None:
         """`hits`: [users, k] bool, best first. `wanted`: [users], each one's held-out items."""
-        hits, wanted = hits[wanted > 0].double(), wanted[wanted > 0]
-        most = max([hits.shape[1], *wanted.tolist()])  # Any larger k gives the same figures.
-        gains = 1 / torch.log2(torch.arange(most, dtype=torch.float64, device=hits.device) + 2)
-        for sums, k in zip(self.sums, (min(k, most) for k in self.top_k), strict=True):
-            top = hits[:, :k]
-            ideal = gains.cumsum(0)[wanted.clamp(max=k) - 1]
-            sums[0] += (top.sum(1) / wanted).sum()
-            sums[1] += (top @ gains[: top.shape[1]] / ideal).sum()
-        self.users += len(wanted)
+        figures = of_each_user(hits[wanted > 0], wanted[wanted > 0], self.top_k)
+        self.sums += figures.sum(0)
+        self.users += len(figures)
 
     def compute(self) -> dict[str, float]:
         users = int(self.users)
@@ -58,3 +52,14 @@ class RetrievalMetrics(Metric):
         for k, (recall, ndcg) in zip(self.top_k, (self.sums / max(users, 1)).tolist(), strict=True):
             metrics |= {f"recall@{k}": recall, f"ndcg@{k}": ndcg}
         return {**metrics, "users": users}
+
+
+def of_each_user(hits: Tensor, wanted: Tensor, top_k: Sequence[int]) -> Tensor:
+    """[users, k, 2]: recall and NDCG, of users who want something."""
+    most = max([hits.shape[1], *wanted.tolist()])  # Any larger k gives the same figures.
+    gains = 1 / torch.log2(torch.arange(most, dtype=torch.float64, device=hits.device) + 2)
+    figures = []
+    for k in (min(k, most) for k in top_k):
+        top, ideal = hits[:, :k].double(), gains.cumsum(0)[wanted.clamp(max=k) - 1]
+        figures.append(torch.stack([top.sum(1) / wanted, top @ gains[: top.shape[1]] / ideal], 1))
+    return torch.stack(figures, dim=1)

@@ -82,7 +82,7 @@ class Progressive:
             if weight and task.kind == "regression":
                 figures[task] = {"rmse": math.sqrt(loss / weight), "mae": first / weight}
             elif weight and its_levels[:, 1:].sum(0).all():
-                auc = tally.auc(its_levels)[0]
+                auc = float(tally.auc(its_levels)[0])
                 figures[task] = {
                     "auc": auc,
                     "logloss": loss / weight,

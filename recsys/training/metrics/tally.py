@@ -29,31 +29,31 @@ def grid_logit(index: Tensor) -> Tensor:
 
 
 def tally(rows: Tensor) -> Tensor:
-    scores, level = rows[:, 0].unique(return_inverse=True)
+    scores, level = rows[:, 0].detach().unique(return_inverse=True)
     weights = rows.new_zeros(len(scores), 2, dtype=torch.float64)
     weights.index_add_(0, level, rows[:, 1:].double())
     return torch.cat([scores.double().unsqueeze(1), weights], dim=1)[weights.sum(1) > 0]
 
 
-def auc(levels: Tensor) -> tuple[float, float]:
+def auc(levels: Tensor) -> tuple[Tensor, Tensor]:
     """The area under the ROC curve, and the most that breaking ties could move it."""
     _, positive, negative = levels.T
     pairs = positive.sum() * negative.sum()
     half_ties = positive @ negative / 2
-    return float((positive @ negative.cumsum(0) - half_ties) / pairs), float(half_ties / pairs)
+    return (positive @ negative.cumsum(0) - half_ties) / pairs, half_ties / pairs
 
 
-def average_precision(levels: Tensor) -> tuple[float, float]:
+def average_precision(levels: Tensor) -> tuple[Tensor, Tensor]:
     """The area under the precision-recall steps, and the most that breaking ties could move it."""
     _, positive, negative = levels.flip(0).T
     hits, misses = positive.cumsum(0), negative.cumsum(0)
 
-    def area(hits: Tensor, misses: Tensor) -> float:
-        return float(positive @ (hits / (hits + misses)).nan_to_num(1.0) / positive.sum())
+    def area(hits: Tensor, misses: Tensor) -> Tensor:
+        return positive @ (hits / (hits + misses)).nan_to_num(1.0) / positive.sum()
 
     value = area(hits, misses)
     best, worst = area(hits, misses - negative), area(hits - positive, misses)
-    return value, max(best - value, value - worst)
+    return value, (best - value).maximum(value - worst)
 
 
 def roc_curve(levels: Tensor, points: int = 200) -> dict[str, list[float]]:

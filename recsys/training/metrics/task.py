@@ -56,17 +56,17 @@ class TaskMetrics:
         return result
 
 
-def by_task(figures: dict[Task, dict[str, float]], tasks: int) -> dict[str, float]:
+def by_task(figures: dict[Task, dict[str, Any]], tasks: int) -> dict[str, Any]:
     """Of several tasks, each one's under its name, after the mean AUC (if any) and the loss."""
     if tasks == 1:
         return next(iter(figures.values()))
-    metrics = {}
+    metrics: dict[str, Any] = {}
     if all("auc" in its for its in figures.values()):
         total = sum(task.weight for task in figures) or 1.0
         metrics["auc"] = sum(task.weight * its["auc"] for task, its in figures.items()) / total
     metrics["loss"] = 0.0
     for task, its in figures.items():
         loss = its["logloss"] if task.kind == "binary" else (its["rmse"] / label_scale(task)) ** 2
-        metrics["loss"] += task.weight * loss
+        metrics["loss"] = metrics["loss"] + task.weight * loss
         metrics |= {f"{task.name}/{name}": value for name, value in its.items()}
     return metrics

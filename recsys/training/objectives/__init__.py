@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from recsys.data.encode.encoder import Encoder
 
-__all__ = ["Objective", "make_objective"]
+__all__ = ["Objective", "Retrieval", "make_objective"]
 
 
 def make_objective(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from recsys import comm
 from recsys.batch import Batch
+from recsys.data.encode.catalog import Catalog
 from recsys.data.load.candidates import Candidates, LoaderWithCandidates
 from recsys.data.load.dataset import Dataset
 from recsys.data.load.loader import Loader
@@ -99,25 +100,12 @@ class Retrieval:
     ) -> Evaluation:
         from recsys.training.metrics import RetrievalMetrics
 
-        past = ("train",) if part == "valid" else ("train", "valid")
-        users, items = self.encoder.catalog("user", past), self.encoder.catalog("item", past)
         with evaluating(module) as device:
-            pairs, wanted, counts = self._held_out(batches, len(users), len(items), device)
-
-            def is_held_out(user: Tensor, item: Tensor) -> Tensor:
-                keys = user * len(items) + item
-                return (pairs[torch.searchsorted(pairs, keys)] == keys) & (item >= 0)
-
+            pairs, counts = self._held_out(batches, device)
             metric, baseline = (RetrievalMetrics(self.top_k).to(device) for _ in range(2))
-            chosen = wanted.nonzero()[:, 0].cpu().numpy()
-            for found in search(module, users, chosen, items, max(self.top_k), device):
-                # A repeat of a seen item is never offered, so it is not asked for either.
-                rows, seen_items = found.left_out
-                repeats = rows[is_held_out(found.users[rows], seen_items)]
-                new = wanted[found.users] - repeats.bincount(minlength=len(found.users))
-                metric.update(is_held_out(found.users.unsqueeze(1), found.items), new)
-                popular = most_popular(found, len(items))
-                baseline.update(is_held_out(found.users.unsqueeze(1), popular), new)
+            for _, hits, popular_hits, wanted in self._hits(module, pairs, self.catalogs(part)):
+                metric.update(hits, wanted)
+                baseline.update(popular_hits, wanted)
         metrics, watched = metric.compute(), f"recall@{self.top_k[0]}"
         metrics |= {BASELINE + name: it for name, it in baseline.compute().items() if "@" in name}
         if not metrics["users"]:
@@ -126,6 +114,27 @@ class Retrieval:
             )
         return Evaluation(metrics | counts, watched, metrics[watched])
 
+    def by_user(
+        self, module: nn.Module, pairs: Tensor, part: str, catalogs: Sequence[Catalog] = ()
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The users of these [rows, 2] who count, and each one's metrics. All ranks must call."""
+        from recsys.training.metrics.means import of_each_user
+
+        with evaluating(module) as device:
+            users = [torch.zeros(0, dtype=torch.int64, device=device)]
+            figures = [torch.zeros(0, len(self.top_k), 2, dtype=torch.float64, device=device)]
+            found = self._hits(module, pairs.to(device), catalogs or self.catalogs(part))
+            for its, hits, _, wanted in found:
+                users.append(its[wanted > 0])
+                figures.append(of_each_user(hits[wanted > 0], wanted[wanted > 0], self.top_k))
+        user, values = (torch.cat(comm.gather_uneven(torch.cat(it))).cpu() for it in (users, figures))
+        return user.numpy(), dict(zip(self.directions(), values.flatten(1).T.numpy(), strict=True))
+
+    def catalogs(self, part: str) -> list[Catalog]:
+        """The users and the items, as they are before `part`."""
+        past = ("train",) if part == "valid" else ("train", "valid")
+        return [self.encoder.catalog(role, past) for role in ("user", "item")]
+
     def directions(self) -> dict[str, int]:
         return {f"{name}@{k}": 1 for k in self.top_k for name in ("recall", "ndcg")}
 
@@ -133,22 +142,42 @@ class Retrieval:
         return batch.mask if self.label is None else batch.mask & (batch.labels[:, self.label] > 0)
 
     def _held_out(
-        self, batches: Iterable[Batch], users: int, items: int, device: torch.device
-    ) -> tuple[Tensor, Tensor, dict[str, float]]:
-        """Sorted keys of the (user, item) pairs, each user's distinct items, and counts of rows."""
+        self, batches: Iterable[Batch], device: torch.device
+    ) -> tuple[Tensor, dict[str, float]]:
+        """The user and the item of all ranks' positive rows, and counts of rows."""
         rows, pieces = 0, [torch.zeros(0, 2, dtype=torch.int64)]
         for batch in batches:
             assert batch.users is not None and batch.items is not None
             both = torch.stack([batch.users, batch.items], dim=1)
             pieces.append(both[self._positives(batch)].cpu())
             rows += batch.total_rows
-        user, item = torch.cat(comm.gather_uneven(torch.cat(pieces).to(device))).T
+        pairs = torch.cat(comm.gather_uneven(torch.cat(pieces).to(device)))
         counts: dict[str, float] = {"rows": rows}
-        if strangers := int((user < 0).sum()):
+        if strangers := int((pairs[:, 0] < 0).sum()):
             counts["rows_of_unknown_users"] = strangers
-        pairs = (user * items + item)[(user >= 0) & (item >= 0)].unique()
+        return pairs, counts
+
+    def _hits(
+        self, module: nn.Module, pairs: Tensor, catalogs: Sequence[Catalog]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """Some of this rank's users; the hits of the model and of popularity; how many are wanted."""
+        (users, items), (user, item) = catalogs, pairs.T
+        keys = (user * len(items) + item)[(user >= 0) & (item >= 0)].unique()
         # An item that is in no catalog can't be found, so it counts as a miss.
         misses = (user * 2**32 - item)[(user >= 0) & (item < 0)].unique()
-        owners = torch.cat([pairs // items, misses // 2**32])
-        last = pairs.new_full((1,), users * items)  # so that every search lands on an element
-        return torch.cat([pairs, last]), owners.bincount(minlength=users), counts
+        wanted = torch.cat([keys // len(items), misses // 2**32]).bincount(minlength=len(users))
+        # So that every search lands on an element.
+        keys = torch.cat([keys, keys.new_full((1,), len(users) * len(items))])
+
+        def is_held_out(user: Tensor, item: Tensor) -> Tensor:
+            asked = user * len(items) + item
+            return (keys[torch.searchsorted(keys, asked)] == asked) & (item >= 0)
+
+        chosen = wanted.nonzero()[:, 0].cpu().numpy()
+        for found in search(module, users, chosen, items, max(self.top_k), pairs.device):
+            # A repeat of a seen item is never offered, so it is not asked for either.
+            rows, seen_items = found.left_out
+            repeats = rows[is_held_out(found.users[rows], seen_items)]
+            new = wanted[found.users] - repeats.bincount(minlength=len(found.users))
+            its, popular = found.users.unsqueeze(1), most_popular(found, len(items))
+            yield found.users, is_held_out(its, found.items), is_held_out(its, popular), new

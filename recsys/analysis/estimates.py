@@ -1,0 +1,119 @@
+"""Metrics with their noise, by the infinitesimal jackknife (Jaeckel, 1972).
+
+A row's influence is how a metric moves with its weight. Rows of one group, such as a user, come
+and go together, so a metric's variance is the sum of the squares of the groups' influences. For
+AUC on single rows that is DeLong's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from recsys.features import Task
+from recsys.models.outputs import to_scores
+from recsys.training.metrics import tally
+from recsys.training.metrics.grouped import grouped_auc
+from recsys.training.metrics.task import by_task
+
+_QUANTILE = 1.96
+_LEAST_UNITS, _LEAST_OF_A_CLASS = 30, 10
+"""With fewer, such an interval holds the truth much less often than it claims."""
+
+
+class Estimate(NamedTuple):
+    value: float
+    margin: float | None
+    """Half of a 95% interval."""
+
+    def text(self, sign: str = "") -> str:
+        return f"{self.value:{sign}.4f}" + ("" if self.margin is None else f" ±{self.margin:.4f}")
+
+
+@dataclass(frozen=True)
+class Measured:
+    values: dict[str, float]
+    influences: dict[str, np.ndarray]
+    """Of each of `units`; NaN where there are too few rows to tell."""
+    units: np.ndarray
+    """What is drawn independently, named alike for all models and each once."""
+    rows: int
+
+    def estimates(self) -> dict[str, Estimate]:
+        return {it: Estimate(self.values[it], _margin(self.influences[it])) for it in self.values}
+
+    def minus(self, other: "Measured") -> "Measured":
+        """What both owe to the same rows cancels."""
+        units, places = np.unique(np.append(self.units, other.units), return_inverse=True)
+        names = [name for name in self.values if name in other.values]
+        influences = {
+            name: np.bincount(places, np.append(self.influences[name], -other.influences[name]))
+            for name in names
+        }
+        values = {name: self.values[name] - other.values[name] for name in names}
+        return Measured(values, influences, units, self.rows)
+
+
+def of_means(values: dict[str, np.ndarray], units: np.ndarray, rows: int) -> Measured:
+    """Each metric is the mean of one value for each unit."""
+    means = {name: float(its.mean()) for name, its in values.items() if len(its)}
+    influences = {name: (values[name] - mean) / len(units) for name, mean in means.items()}
+    return Measured(means, influences, units, rows)
+
+
+def of_predictions(
+    tasks: Sequence[Task],
+    outputs: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    groups: np.ndarray | None,
+    units: np.ndarray,
+) -> Measured:
+    """`units` gives each row's."""
+    names, places = np.unique(units, return_inverse=True)
+    figures, scarce = {}, False
+    with torch.enable_grad():
+        factors = torch.ones(len(names), dtype=torch.float64, requires_grad=True)
+        moved = torch.tensor(weights, dtype=torch.float64) * factors[places]
+        for place, task in enumerate(tasks):
+            if len(rows := np.flatnonzero(~np.isnan(labels[:, place]) & (weights > 0))):
+                z, y = (torch.from_numpy(it[rows, place]).double() for it in (outputs, labels))
+                if task.kind == "binary":
+                    its_groups = None if groups is None else torch.from_numpy(groups[rows])
+                    figures[task] = _binary(z, y, moved[rows], its_groups)
+                    scarce |= min(int(y.count_nonzero()), int((y < 1).sum())) < _LEAST_OF_A_CLASS
+                else:
+                    figures[task] = _regression(to_scores(z[:, None], [task])[:, 0] - y, moved[rows])
+        metrics = by_task(figures, len(tasks)) if figures else {}
+        influences = {
+            name: torch.autograd.grad(value, factors, retain_graph=True)[0].numpy()
+            for name, value in metrics.items()
+        }
+    influences = {name: its * (np.nan if scarce else 1) for name, its in influences.items()}
+    values = {name: float(value.detach()) for name, value in metrics.items()}
+    return Measured(values, influences, names, len(weights))
+
+
+def _binary(z: Tensor, y: Tensor, w: Tensor, groups: Tensor | None) -> dict[str, Tensor]:
+    loss = w @ binary_cross_entropy_with_logits(z, y, reduction="none") / w.sum()
+    if not (y.any() and (y < 1).any()):
+        return {"logloss": loss}
+    rows, rate = tally.as_rows(z, y, w), w @ y / w.sum()
+    levels, entropy = tally.tally(rows), -rate * rate.log() - (1 - rate) * (-rate).log1p()
+    metrics = {"auc": tally.auc(levels)[0], "pr_auc": tally.average_precision(levels)[0]}
+    metrics |= {"logloss": loss, "ne": loss / entropy, "calibration": w @ z.sigmoid() / (w @ y)}
+    return metrics if groups is None else metrics | grouped_auc(groups, rows)
+
+
+def _regression(errors: Tensor, w: Tensor) -> dict[str, Tensor]:
+    return {"rmse": (w @ errors.square() / w.sum()).sqrt(), "mae": w @ errors.abs() / w.sum()}
+
+
+def _margin(influences: np.ndarray) -> float | None:
+    if (units := len(influences)) < _LEAST_UNITS or not np.isfinite(influences).all():
+        return None
+    return float(_QUANTILE * np.sqrt(np.square(influences).sum() * units / (units - 1)))

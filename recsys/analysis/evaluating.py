@@ -1,0 +1,127 @@
+"""`recsys evaluate`, `recsys compare`, and what int8 costs. All ranks must call."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recsys import comm
+from recsys.analysis.estimates import Estimate, Measured
+from recsys.analysis.held_out import HeldOut
+from recsys.analysis.observing import Observed, observe
+from recsys.analysis.slices import newcomers, slicer_for
+from recsys.data.infer.describe import aligned
+from recsys.errors import UserError
+from recsys.inference.evaluation import figures
+from recsys.inference.predicting import say_unseen
+from recsys.inference.trained import Trained, from_export
+from recsys.training.objectives import Objective
+
+_IN_SLICES = ("auc", "logloss", "calibration", "rmse", "mae")
+
+
+def evaluate(
+    trained: Trained, objective: Objective, rows: HeldOut, by: Sequence[str]
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """The metrics, and their intervals and slices as the report takes them."""
+    asked = [slicer_for(trained.encoder, name, rows.is_file) for name in dict.fromkeys(by)]
+    slicers = [*newcomers(trained.encoder), *asked]
+    found = observe(trained, objective, rows, slicers)
+    result, observed = found.evaluation, found.observed
+    comm.say(f"{rows.name}: {figures(result.metrics, digits=5)}")
+    whole = observed.measure().estimates()
+    if margins := [f"{name} ±{it.margin:.4f}" for name, it in whole.items() if it.margin is not None]:
+        comm.say(f"  95% intervals{found.sampled}: {'  '.join(margins)}")
+    shown, slices = _headline(list(whole), result.watched), []
+    for slicer in slicers:
+        its = list(slicer.slices(observed.columns[slicer]))
+        for name, chosen in its if len(its) > 1 or slicer in asked else ():
+            estimates = observed.measure(chosen).estimates()
+            cells = [estimates.get(metric) for metric in shown]
+            slices.append({"by": slicer.name, "name": name, "rows": len(chosen), "figures": cells})
+    if slices:
+        lines = [
+            [it["by"], it["name"], f"{it['rows']:,}", *map(_text, it["figures"])] for it in slices
+        ]
+        comm.say("\n".join(aligned([["by", "slice", "rows", *shown], *lines])))
+    say_unseen(found.unseen)
+    result.warn_if_collapsed(rows.words)
+    margins_of = {name: it.margin for name, it in whole.items()}
+    record = {"on": rows.words + found.sampled, "margins": margins_of, "metrics": shown}
+    return result.metrics, record | {"slices": slices}
+
+
+class Side:
+    """One model of a comparison, measured while it is open."""
+
+    def __init__(
+        self, trained: Trained, objective: Objective, rows: HeldOut, first: "Side | None" = None
+    ) -> None:
+        found = observe(trained, objective, rows)
+        self.source, self.words, self.directions = trained.source, rows.words, objective.directions()
+        self.words += found.sampled
+        self._observed: Observed = found.observed
+        if first is not None:
+            self._require_same_rows(first)
+            self._observed = self._observed.in_the_units_of(first._observed)
+        self.measured: Measured = self._observed.measure()
+
+    def _require_same_rows(self, first: "Side") -> None:
+        mine, theirs = self._observed.columns, first._observed.columns
+        names = ["labels", "weight"] + ["group"] * (mine["group"].shape == theirs["group"].shape)
+        if ("outputs" in mine) != ("outputs" in theirs):
+            raise UserError("One model ranks all items, and the other predicts labels.")
+        if not all(np.array_equal(mine[it], theirs[it], equal_nan=True) for it in names):
+            raise UserError(
+                f"{first.source} and {self.source} don't have the same rows and labels in "
+                f"{self.words}. They need the same data.label, and the same split or a file to "
+                "be compared on."
+            )
+
+
+def compare(first: Side, second: Side) -> dict[str, Estimate]:
+    """Each metric of `second`, less that of `first`."""
+    gains = second.measured.minus(first.measured).estimates()
+    if not gains:
+        raise UserError(f"{first.source} and {second.source} have no metric in common.")
+    lines = [["", "first", "second", "difference", "the second is"]]
+    for name, gain in gains.items():
+        values = (f"{side.measured.values[name]:.4f}" for side in (first, second))
+        lines.append([name, *values, gain.text("+"), _verdict(gain, first.directions.get(name))])
+    comm.say(f"On {first.words}, with 95% intervals:\n" + "\n".join(aligned(lines)))
+    return gains
+
+
+def say_int8_cost(trained: Trained, objective: Objective, rows: HeldOut, folder: Path) -> None:
+    """Compare a run with its int8 export in `folder`."""
+    small = comm.together(lambda: from_export(folder, type(trained.model), trained.device))
+    before, after = (observe(each, objective, rows).evaluation for each in (trained, small))
+    name = before.watched
+    comm.say(
+        f"{rows.name} {name}: {before.metrics[name]:.5f} in fp32, {after.metrics[name]:.5f} in "
+        f"int8, a loss of {before.score - after.score:.5f}."
+    )
+
+
+def _headline(names: list[str], watched: str) -> list[str]:
+    """Few enough for a line of a table."""
+    if "@" in watched:
+        return names[:2]
+    if any("/" in name for name in names):
+        return [watched, *(it for it in names if it.endswith(("/auc", "/rmse")))]
+    return [name for name in names if name in _IN_SLICES]
+
+
+def _text(estimate: Estimate | None) -> str:
+    return "-" if estimate is None else estimate.text()
+
+
+def _verdict(gain: Estimate, direction: int | None) -> str:
+    if gain.margin is None:
+        return "unclear: too few rows"
+    if abs(gain.value) <= gain.margin:
+        return "within noise"
+    if direction is None:
+        return "higher" if gain.value > 0 else "lower"
+    return "better" if gain.value * direction > 0 else "worse"

@@ -1,0 +1,63 @@
+"""The labelled rows that a model is measured on: a raw file, or the parts of its run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from recsys.batch import Batch
+from recsys import comm
+from recsys.data import Dataset
+from recsys.data.encode.encoder import Encoded
+from recsys.data.encode.rows import Rows
+from recsys.data.stream.stream import Stream
+from recsys.errors import UserError
+from recsys.growing.tables import with_rows
+from recsys.inference.trained import BATCH_SIZE, Trained
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    part: str
+    """`valid` or `test`, which decides what counts as the past."""
+    source: Rows | str | Path
+
+    @property
+    def is_file(self) -> bool:
+        return not isinstance(self.source, Rows)
+
+    @property
+    def words(self) -> str:
+        return f"the {self.name} part" if self.name == self.part else self.name
+
+    def pieces(self, trained: Trained, keep: Sequence[str] = ()) -> Iterator[Encoded]:
+        """All of them, on every rank. Only a file has raw columns to `keep`."""
+        if not isinstance(self.source, Rows):
+            return trained.encoder.read(self.source, labels=True, keep=keep)
+        return (Encoded(it, pa.table({}), {}) for it in self.source.pieces(16 * BATCH_SIZE))
+
+
+def held_out(
+    trained: Trained, file: str | Path | None, dataset_of: Callable[[Path], Dataset | Stream]
+) -> list[HeldOut]:
+    """`dataset_of` gives the data that a run trained on. All ranks must call."""
+    if file is not None:
+        return [HeldOut(str(file), "test", file)]
+    if trained.run is None:
+        raise UserError("An export holds no rows to evaluate on. Name a file after it.")
+    if isinstance(data := dataset_of(trained.run), Stream):
+        found = [HeldOut("test", "test", path) for path in [data.settings.test_path] if path]
+    else:
+        found = [HeldOut(part, part, it.data) for part, it in data.held_out(1, 0, 1).items()]
+    if not found:
+        raise UserError(f"{trained.run} has no validation or test rows. Name a file to evaluate.")
+    return found
+
+
+def batches_of(trained: Trained, rows: Rows) -> Iterator[Batch]:
+    """This rank's slices."""
+    features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
+    for batch in rows.in_order(BATCH_SIZE, comm.rank(), comm.world_size()):
+        yield with_rows(batch, features, rows_of)

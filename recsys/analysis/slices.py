@@ -1,0 +1,145 @@
+"""Sorting rows into slices: by a raw column, by a feature, or as new and known."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.cells.chunk import find_column
+from recsys.data.encode.encoder import Encoded, Encoder
+from recsys.data.encode.scaling import Scaler
+from recsys.data.schema import CATALOGS
+from recsys.errors import SettingError, require, suggest
+
+_MOST_VALUES, _RANGES = 20, 5
+_MISSING, _RARE = "(missing)", "(rare or new)"
+_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+@dataclass(frozen=True)
+class Slicer:
+    name: str
+    values: Callable[[Encoded], pa.Array]
+    """Text, or float64."""
+    raw: bool = False
+    """Whether it reads the column `name` of a file."""
+    may_be_numbers: bool = False
+    order: tuple[str, ...] = ()
+    """Of its values, where that isn't by falling count."""
+
+    def slices(self, values: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
+        """Each one's name and rows. Every row is in one."""
+        if self.may_be_numbers and pc.count_distinct(values).as_py() > _MOST_VALUES:
+            with suppress(pa.ArrowInvalid):
+                values = values.cast(pa.float64())
+        found = _ranges(values) if pa.types.is_floating(values.type) else self._values(values)
+        return ((name, np.flatnonzero(mask)) for name, mask in found if mask.any())
+
+    def _values(self, values: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
+        coded = values.fill_null(_MISSING).dictionary_encode()
+        codes, names = coded.indices.to_numpy(), coded.dictionary
+        shown = np.argsort(-np.bincount(codes), kind="stable").tolist()
+        if self.order:
+            shown.sort(key=lambda code: self.order.index(names[code].as_py()))
+        elif len(shown) > _MOST_VALUES + 1:
+            shown = shown[:_MOST_VALUES]
+        yield from ((names[code].as_py(), codes == code) for code in shown)
+        yield f"({len(names) - len(shown):,} other values)", ~np.isin(codes, shown)
+
+
+def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
+    fitted = encoder.transforms
+    schema, spec = fitted.schema, fitted.schema.features.get(name)
+    if isinstance(scaler := fitted.scalers.get(name), Scaler):
+        place = encoder.features.numbers.index(name)
+        return Slicer(name, lambda it: _unscaled(scaler, it.rows.records["numbers"][:, place:]))
+    if spec and spec.kind in ("buckets", "hour", "weekday"):
+        names = (_MISSING, *_names_of_rows(spec.kind, fitted.edges.get(name, [])))
+        return Slicer(name, lambda it: pa.array(names).take(_rows(encoder, name, it)), order=names)
+    if in_file and name not in schema.joined and (not spec or find_column(name, encoder.log_columns)):
+        return Slicer(name, partial(_raw, name), raw=True, may_be_numbers=spec is None)
+    if spec is None:
+        problem = f"the run's own rows hold only its features. {suggest(name, schema.features)}"
+        raise SettingError("--by", name, f"{problem} For any other column, name a file.")
+    require(spec.kind in ("id", "cross"), "--by", name, "a row has several values of it.")
+    vocabulary = fitted.vocabularies.get(schema.table_of(name))
+    require(vocabulary is not None, "--by", name, "its table keeps no raw ids. Name a file.")
+    assert vocabulary is not None
+    ids = pa.concat_arrays([pa.array([_RARE]), vocabulary.ids.cast(pa.string())])
+    ids = pc.replace_substring(pc.if_else(pc.equal(ids, ""), _MISSING, ids), "\x1f", ", ")
+    return Slicer(name, lambda it: ids.take(_rows(encoder, name, it)))
+
+
+def newcomers(encoder: Encoder) -> list[Slicer]:
+    """For the user and the item, where the model can tell whom it has trained on."""
+    fitted, found = encoder.transforms, []
+
+    def by_catalog(place: int, counts: np.ndarray, encoded: Encoded) -> pa.Array:
+        at = encoded.rows.records["user_item"][:, place]
+        return pa.array(["known", "new"]).take(((at < 0) | (counts[at.clip(0)] == 0)).astype(int))
+
+    def by_table(name: str, encoded: Encoded) -> pa.Array:
+        return pa.array(["known", "rare or new"]).take((_rows(encoder, name, encoded) == 0).astype(int))
+
+    for place, role in enumerate(CATALOGS):
+        if role in fitted.catalogs:
+            values = partial(by_catalog, place, fitted.catalogs[role].counts)
+        elif (name := getattr(encoder.features, role)) and fitted.may_lack_ids(
+            fitted.schema.table_of(name)
+        ):
+            values = partial(by_table, name)
+        else:
+            continue
+        found.append(Slicer(f"{role}s", values, order=("known", "new", "rare or new")))
+    return found
+
+
+def _rows(encoder: Encoder, name: str, encoded: Encoded) -> np.ndarray:
+    """Each row's in the table of a feature with one id."""
+    form, fitted = encoded.rows.format, encoder.transforms
+    singles = [key for key, is_bag in zip(form.keys, form.is_bag, strict=True) if not is_bag]
+    ids = encoded.rows.records["ids"][:, singles.index(name)].astype(np.int64)
+    return fitted.rows_of_keys(ids, [fitted.schema.table_of(name)], [len(ids)]) if form.keyed else ids
+
+
+def _raw(name: str, encoded: Encoded) -> pa.Array:
+    column = encoded.kept[name].combine_chunks()
+    require(not pa.types.is_nested(column.type), "--by", name, "a row has several values of it.")
+    text = pc.utf8_trim_whitespace(column.cast(pa.string()))
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def _unscaled(scaler: Scaler, columns: np.ndarray) -> pa.Array:
+    values = columns[:, 0].astype(np.float64)
+    if scaler.transform != "none":
+        values = values * scaler.std + scaler.mean
+        if scaler.transform == "log":
+            values = np.copysign(np.expm1(np.abs(values)), values)
+        # The last digits are float32's noise.
+        values = values.round(4 - math.floor(math.log10(1 if scaler.transform == "log" else scaler.std)))
+    return pa.array(values + 0.0, mask=columns[:, 1] > 0 if scaler.flags_missing else None)
+
+
+def _names_of_rows(kind: str, edges: list[float]) -> list[str]:
+    if kind != "buckets":
+        return [f"{hour:02d}:00" for hour in range(24)] if kind == "hour" else list(_DAYS)
+    between = (f"{low:.8g} to under {high:.8g}" for low, high in pairwise(edges))
+    return [f"under {edges[0]:.8g}", *between, f"from {edges[-1]:.8g}"] if edges else ["any"]
+
+
+def _ranges(column: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
+    values = column.to_numpy(zero_copy_only=False)
+    edges = np.unique(known := values[~np.isnan(values)])
+    if len(edges) > _MOST_VALUES:
+        edges = np.unique(np.quantile(known, np.arange(1, _RANGES + 1) / _RANGES, method="lower"))
+    places = np.searchsorted(edges, values)
+    for place in range(len(edges)):
+        low, high = values[mask := places == place].min(), edges[place]
+        yield f"{low:.6g}" + f" to {high:.6g}" * bool(low < high), mask
+    yield _MISSING, np.isnan(values)
