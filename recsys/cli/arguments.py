@@ -109,9 +109,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     plan = add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80")
     _with_primary(_with_settings(plan))
 
-    evaluate = _with_histories(_with_model(add("evaluate")))
+    evaluate = _with_labelled_rows(_with_model(add("evaluate")))
     evaluate.add_argument(
-        "file", metavar="FILE", nargs="?", help="labelled rows (default: the run's own)"
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="give the metrics for each value or range of a feature, or of any column of FILE",
     )
     evaluate.add_argument(
         "--metric-class",
@@ -120,6 +124,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         default=[],
         metavar="MODULE.CLASS",
         help="a torchmetrics.Metric to add, with the arguments that the run gave it; may repeat",
+    )
+
+    compare = _with_model(add("compare"))
+    compare.add_argument("other", metavar="OTHER", type=Path, help="a second run or export")
+    compare.add_argument("--other-class", metavar="MODULE.CLASS", help="--model-class for OTHER")
+    _with_labelled_rows(compare)
+
+    explain = _with_labelled_rows(_with_model(add("explain")))
+    explain.add_argument("--metric", help="what to measure (default: auc, rmse or recall)")
+    explain.add_argument(
+        "--rows", type=int, default=200_000, metavar="N", help="the most to use (default: 200000)"
     )
 
     predict = _with_histories(_with_model(add("predict")))
@@ -157,7 +172,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     _with_server_flags(add("serve", _SERVE_HELP))
 
     report = add("report")
-    report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="runs' folders")
+    report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="runs' folders, or a sweep's")
     _with_output(report, "the page to write (default: RUN/report.html, or comparison.html)", False)
 
     add("cache", "RECSYS_CACHE_DIR chooses the folder.").add_argument(
@@ -245,6 +260,13 @@ def _with_model(
         "--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: auto)"
     )
     return parser
+
+
+def _with_labelled_rows(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument(
+        "file", metavar="FILE", nargs="?", help="labelled rows (default: the run's own)"
+    )
+    return _with_histories(parser)
 
 
 def _with_histories(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -74,11 +74,27 @@ def plan(overrides: list[str], **files: Any) -> None:
 
 
 def evaluate(source: Path, file: str | None, **options: Any) -> None:
-    """Compute a trained model's metrics."""
+    """Compute a trained model's metrics, with intervals and by slice."""
     require_torchrec()
     from recsys.run import scoring
 
     scoring.evaluate(source, file, **options)
+
+
+def compare(source: Path, other: Path, file: str | None, **options: Any) -> None:
+    """Tell whether one model is better than another, or the difference is noise."""
+    require_torchrec()
+    from recsys.run import scoring
+
+    scoring.compare(source, other, file, **options)
+
+
+def explain(source: Path, file: str | None, **options: Any) -> None:
+    """Show what each feature is worth, beside the size of its table."""
+    require_torchrec()
+    from recsys.run import scoring
+
+    scoring.explain(source, file, **options)
 
 
 def predict(source: Path, file: str, output: Path, keep: list[str], **options: Any) -> None:

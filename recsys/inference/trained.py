@@ -25,6 +25,7 @@ from recsys.serving.eager.model import model_of
 from recsys.serving.export import is_export, reading_export
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 from recsys.sharding.declared import declared_tables
+from recsys.sharding.noise import quietly
 from recsys.storage.local import on_a_disk
 
 BATCH_SIZE = 4096
@@ -66,7 +67,8 @@ def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> 
     with reading_export(folder) as export:
         model = model_of(export, cls)
         export.encoder.files.verify_all()
-        sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
+        with quietly():
+            sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
         sizes = _sizes(sketch, lambda name: 1 if name in export.manifest["int8"] else 4)
     for note in export.notes:
         comm.say(note)

@@ -19,6 +19,7 @@ from recsys.errors import require
 from recsys.growing.growth import Growth
 from recsys.growing.tables import GrowingTables, maps_of
 from recsys.inference.publishing import Publisher
+from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.run.advice import advice
 from recsys.run.opening import open_data
@@ -109,7 +110,8 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 )
                 _fill_tables(trainer, config, data)
                 folder.describe(config.to_yaml(tables.shapes, folder.path, growths), plan)
-                note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd())
+                about = _about(config, data, model)
+                note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd(), about)
                 comm.on_rank_zero(lambda: note.write(folder.path))
                 comm.on_rank_zero(lambda: note_use(folder.path))
                 say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
@@ -174,3 +176,21 @@ def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]
 
 def label_of(config: Config) -> str:
     return config.model.target.__module__.rpartition(".")[2]
+
+
+def _about(config: Config, data: Dataset | Stream, model: Model) -> dict[str, Any]:
+    features = data.features
+    names = (getattr(config.data, key, None) for key in ("folder", "path"))
+    return {
+        "model": type(model).__name__,
+        "retrieves": model.trained_on == "interactions",
+        "data": str(next(filter(None, names), "a synthetic click log")),
+        "rows": data.rows("train") if isinstance(data, Dataset) else None,
+        "init_from": config.init_from and str(config.init_from),
+        "tasks": [{"name": task.name, "std": task.label_std} for task in features.tasks],
+        "ids": len(features.ids),
+        "numbers": len({name.removesuffix(":missing") for name in features.numbers}),
+        "description": data.describe(),
+    }
+
+

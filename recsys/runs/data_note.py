@@ -1,6 +1,7 @@
-"""`data.json`: where a run's prepared data lies, and how to know it again."""
+"""`data.json`: where a run's prepared data lies, how to know it again, and what it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 from pathlib import Path
 
 from recsys.storage import DamagedFileError, Format, place_of
@@ -15,9 +16,11 @@ class DataNote:
     fingerprint: str
     working_directory: Path
     """What the run's relative paths started from."""
+    about: dict[str, Any] = field(default_factory=dict)
+    """For the report."""
 
     def write(self, run: Path) -> None:
-        _FORMAT.write(run / _NAME, {key: str(v) for key, v in vars(self).items()}, indent=2)
+        _FORMAT.write(run / _NAME, {key: str(v) for key, v in vars(self).items()} | {"about": self.about}, indent=2)
 
     @classmethod
     def read(cls, run: Path) -> "DataNote":

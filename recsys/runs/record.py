@@ -12,7 +12,7 @@ from recsys.storage import Format
 
 FORMAT = Format(1)
 JOURNAL = "metrics.jsonl"
-SLICES, WORTH = "slices.json", "worth.json"
+SLICES, WORTH, SWEEP = "slices.json", "worth.json", "sweep.json"
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 
@@ -27,6 +27,7 @@ class RunRecord:
     summary: dict[str, Any]
     curves: dict[str, Any]
     plan: dict[str, Any]
+    about: dict[str, Any]
     slices: dict[str, Any]
     worth: dict[str, Any]
     """Both are empty unless they were computed, and for the best weights."""
@@ -45,6 +46,7 @@ class RunRecord:
             read_journal(run),
             summary,
             *(_read_json(run / f"{name}.json") for name in ("curves", "plan")),
+            _read_json(run / "data.json").get("about", {}),
             *(it if it.get("step") == summary.get("best_step") else {} for it in studies),
         )
 

@@ -1,5 +1,6 @@
 """The Python examples of the manual's pages on tables, run as they are written."""
 
+import os
 import re
 from pathlib import Path
 
@@ -19,13 +20,14 @@ def run_example(page):
     return names
 
 
-def _own_model():
+def _own_model(folder):
+    os.chdir(folder)
     tables = ShardedTables(run_example("sharding.md")["model"])
     return tables.step, bool(tables.gather("user", "m").any()), tables.gather("item", "v").shape
 
 
-def test_the_example_of_a_users_own_model_trains():
-    assert run_ranks(2, _own_model) == [(10, True, (1000,))] * 2
+def test_the_example_of_a_users_own_model_trains(tmp_path):
+    assert run_ranks(2, _own_model, tmp_path) == [(10, True, (1000,))] * 2
 
 
 def _own_rule():

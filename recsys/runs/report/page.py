@@ -11,8 +11,9 @@ import jinja2
 import yaml
 
 from recsys.errors import UserError
-from recsys.runs.record import BASELINE, RunRecord, flatten
+from recsys.runs.record import BASELINE, FORMAT, SWEEP, RunRecord, flatten
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
+from recsys.runs.report.opening import against_a_baseline, what_was_trained
 from recsys.storage import write_whole
 
 _PARTS = ("progressive", "valid", "test")
@@ -25,6 +26,10 @@ class _Run:
     name: str
     color: str
     record: RunRecord
+
+    @property
+    def opening(self) -> str:
+        return " ".join([what_was_trained(self.record), *against_a_baseline(self.record)]).strip()
 
     @property
     def metrics(self) -> list[str]:
@@ -44,7 +49,11 @@ class _Run:
 
 
 def write_report(runs: Sequence[Path], output: Path) -> Path:
-    """Write the page for one run, or a comparison of several, and return its path."""
+    """Write the page for one run, or a comparison of several or of a sweep's, and return its path."""
+    winner = None
+    if sweep := _sweep_of(runs):
+        winner = sweep["winner"] and runs[0] / sweep["winner"]
+        runs = [runs[0] / it["folder"] for it in sweep["runs"] if not it["diverged"]]
     if not runs:
         raise UserError("Give the folder of at least one run.")
     if output.is_dir():
@@ -66,6 +75,8 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
     environment.filters.update(number=_number)
     page = environment.get_template("page.html.j2").render(
         runs=named,
+        sweep=sweep,
+        winner=next((it for it in named if it.record.path == winner), None),
         metrics=list(dict.fromkeys(name for run in named for name in run.metrics)),
         settings=_differing_settings(named) if len(named) > 1 else {},
         learning=_with_data(_learning_charts(named)),
@@ -79,6 +90,11 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
     )
     write_whole(output, page)
     return output
+
+
+def _sweep_of(runs: Sequence[Path]) -> dict[str, Any]:
+    """If `runs` is one sweep's folder."""
+    return FORMAT.read(runs[0] / SWEEP) if len(runs) == 1 and (runs[0] / SWEEP).is_file() else {}
 
 
 def _number(value: Any) -> str:

@@ -1,0 +1,64 @@
+"""The sentences that a report starts with: what was trained on what, and against a baseline."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from recsys.runs.record import BASELINE, RunRecord
+
+
+def what_was_trained(record: RunRecord) -> str:
+    """Empty for a run of the first release, which didn't record it."""
+    if not (about := record.about):
+        return ""
+    rows = "a stream" if about["rows"] is None else _counted(about["rows"], "row")
+    aim = "rank each user's items"
+    if not about["retrieves"]:
+        aim = f"predict {' and '.join(task['name'] for task in about['tasks'])}"
+    features = f"{_counted(about['ids'], 'id feature')} and {_counted(about['numbers'], 'number')}"
+    start = f", starting from {about['init_from']}" if about["init_from"] else ""
+    return f"{about['model']} was trained on {rows} of {about['data']}{start}, to {aim} from {features}."
+
+
+def against_a_baseline(record: RunRecord) -> list[str]:
+    """One sentence for each task, on the last part that was measured."""
+    part = next((it for it in ("test", "valid", "progressive") if record.summary.get(it)), None)
+    if part is None:
+        return []
+    where = "Over the stream" if part == "progressive" else f"On the {part} part"
+    margins = record.slices.get("margins", {}) if record.slices.get("on") == f"the {part} part" else {}
+    tasks = record.about.get("tasks", ())
+    return [f"{where}, {it}." for it in _comparisons(record.summary[part], margins, tasks)]
+
+
+def _comparisons(
+    metrics: Mapping[str, Any], margins: Mapping[str, Any], tasks: list[dict[str, Any]]
+) -> Iterator[str]:
+    def shown(name: str) -> str:
+        margin = f" ±{margins[name]:.4f}" if margins.get(name) is not None else ""
+        return f"{name} is {metrics[name]:.4f}{margin}"
+
+    known = {name for name, value in metrics.items() if value is not None}
+    for name in [it for it in metrics if BASELINE + it in known][:1]:
+        theirs = metrics[BASELINE + name]
+        yield f"{shown(name)}, against {theirs:.4f} for the most popular items"
+    for name in metrics:
+        task, slash, metric = name.rpartition("/")
+        if metric == "ne" and {name, auc := f"{task}{slash}auc"} <= known:
+            yield (
+                f"{shown(auc)}, against 0.5 for a guess, and the log loss is "
+                f"{_beside(metrics[name])} that of giving every row the average rate"
+            )
+        spreads = [it["std"] for it in tasks if it["name"] == task or not slash]
+        if metric == "rmse" and name in known and spreads and spreads[0]:
+            yield (
+                f"{shown(name)}: {_beside(metrics[name] / spreads[0])} the {spreads[0]:.4f} that "
+                "predicting the mean has on the training rows"
+            )
+
+
+def _beside(ratio: float) -> str:
+    return f"{abs(1 - ratio):.1%} {'below' if ratio <= 1 else 'above'}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

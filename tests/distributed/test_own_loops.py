@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch.optim.lr_scheduler import MultiStepLR
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+
+import recsys
+from recsys import TableOptions, UserError, optim
+from tests.distributed.sharded_model import Model, local_batch, weights_of
+from tests.ranks import run_ranks
+
+ENSEMBLE = optim.EnsembleRowwiseAdagrad(lr=0.1, step_ema=2, step_swap=4)
+
+
+def objects(wrapped, rule=ENSEMBLE, seed=0):
+    tables = {"wide": TableOptions(optim.Adam(lr=0.01), sharding="row_wise")}
+    model = recsys.shard(Model(), TableOptions(rule), tables, seed=seed)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    if wrapped:
+        dense = KeyedOptimizerWrapper(dict(model.named_parameters()), lambda _: optimizer)
+        optimizer = CombinedOptimizer([model.fused_optimizer, dense])
+    return model, optimizer, MultiStepLR(optimizer, [2, 5], gamma=0.5)
+
+
+def _loop(folder, wrapped, stop, resumes):
+    model, optimizer, scheduler = everything = objects(wrapped, seed=int(resumes))
+    start = recsys.load(folder, *everything)["step"] if resumes else 0
+    for step in range(start + 1, stop + 1):
+        ids, labels, scale = local_batch(step)
+        optimizer.zero_grad()
+        ((model(ids) - labels).square() * scale).sum().backward()
+        optimizer.step()
+        scheduler.step()
+        recsys.save(folder, *everything, values={"step": step})
+    return weights_of(model)
+
+
+def _both(folder, stop, resumes):
+    return [_loop(folder / str(wrapped), wrapped, stop, resumes) for wrapped in (True, False)]
+
+
+def test_a_loop_goes_on_as_if_it_had_not_stopped_on_other_ranks(tmp_path):
+    unbroken = run_ranks(1, _both, tmp_path / "unbroken", 7, False)[0]
+    run_ranks(2, _both, tmp_path / "broken", 3, False)
+    continued = run_ranks(3, _both, tmp_path / "broken", 7, True)[0]
+    torch.testing.assert_close(continued, unbroken, rtol=1e-4, atol=1e-6)
+    assert len(list(tmp_path.glob("broken/True/checkpoints/*"))) == 1
+
+
+def _mistakes(folder):
+    model, optimizer, scheduler = objects(True)
+    with pytest.raises(UserError, match="holds nothing"):
+        recsys.load(folder, model)
+    recsys.save(folder, model, optimizer, scheduler, values={"best": (1, torch.ones(2))})
+    with pytest.raises(UserError, match="A set can't be saved"):
+        recsys.save(folder, model, values={"seen": {1}})
+    with pytest.raises(UserError, match=r"\['Adam', 'MultiStepLR'\], but load was given \['Adam'\]"):
+        recsys.load(folder, model, optimizer)
+    with pytest.raises(UserError, match="optimizer: was EnsembleRowwiseAdagrad, now Adam"):
+        recsys.load(folder, objects(True, optim.Adam())[0])
+    return recsys.load(folder, model)
+
+
+def test_what_does_not_fit_is_refused_and_the_last_save_stays(tmp_path):
+    for values in run_ranks(2, _mistakes, tmp_path):
+        torch.testing.assert_close(values, {"best": (1, torch.ones(2))})
