@@ -24,16 +24,10 @@ examples:
   recsys train experiment=runs/first/config.yaml trainer.epochs=20      continue a run
   torchrun --nproc-per-node 2 -m recsys train     on two ranks
 
-<<<<<<< HEAD
-groups:  data model optimizer init placement dtype dense_optimizer schedule experiment
-keys:    embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* export.*
-         prepare.* cluster.* seed run_dir init_from drop_ids_after device comm_dtype hang_seconds
-=======
 keys:
   embedding_dim sharding backend tables.<name>.* trainer.* checkpoint.* export.* cluster.*
-  seed run_dir init_from drop_ids_after device comm_dtype hang_seconds hydra.*
+  prepare.* seed run_dir init_from drop_ids_after device comm_dtype hang_seconds hydra.*
   --cfg job shows them all, and a name that is not known is answered with the choices.
->>>>>>> main
 
 groups:"""
 

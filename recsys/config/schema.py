@@ -7,16 +7,11 @@ from typing import Any, Literal
 import torch
 
 from recsys.config.building import Factory
-<<<<<<< HEAD
 from recsys.data import DataSettings, PrepareSettings
-from recsys.data.settings import changed_fields
-=======
-from recsys.data import DataSettings
 from recsys.data.sets.described import DescribedData
->>>>>>> main
 from recsys.embedding import Dtypes, Init, Placement
 from recsys.embedding.options import BackendName, Sharding
-from recsys.errors import SettingError, require
+from recsys.errors import require
 from recsys.inference.publishing import ExportSettings
 from recsys.optim import Rule, Schedule
 from recsys.sharding.cluster import ClusterSettings
@@ -113,46 +108,3 @@ class Settings:
             rows = self.trainer.progressive_rows
             usual = rows == TrainerSettings.progressive_rows
             require(usual, "trainer.progressive_rows", rows, "needs data.stream=true.")
-<<<<<<< HEAD
-
-    def _check_stream(self, data: DataSettings) -> None:
-        trainer, schedule = self.trainer, self.schedule
-        for key, value in changed_fields(self.prepare).items():
-            raise SettingError(f"prepare.{key}", value, "a stream is never prepared. Leave it out.")
-        problem = "a stream is read once. Set it to 1, or to null."
-        require(trainer.epochs in (None, 1), "trainer.epochs", trainer.epochs, problem)
-        problem = (
-            "nobody knows how long a stream is. Set schedule.decay_steps or trainer.max_steps."
-        )
-        known = schedule.decay_steps or trainer.max_steps
-        require(
-            bool(known) or schedule.kind not in ("cosine", "polynomial"),
-            "schedule",
-            schedule.kind,
-            problem,
-        )
-        problem = "needs the number of training rows, which a stream doesn't know."
-        require(self.decay_rows is None, "decay_rows", self.decay_rows, problem)
-        problem = "a stream's tables forget ids by evicting them. Leave it out."
-        require(self.drop_ids_after is None, "drop_ids_after", self.drop_ids_after, problem)
-        problem = "in a stream, yours are measured on data.test_path alone. Set that."
-        require(
-            not self.metrics or data.test_path is not None, "metrics", list(self.metrics), problem
-        )
-        problem = "a stream has no catalog of items to rank. Choose a model that predicts labels."
-        ranks_items = getattr(self.model.target, "trained_on", "labels") != "labels"
-        require(not ranks_items, "model", self.model.target.__name__, problem)
-
-
-GROUP_OF: dict[type, str] = {
-    DataSettings: "data",
-    torch.nn.Module: "model",
-    Rule: "optimizer",
-    Init: "init",
-    Placement: "placement",
-    Dtypes: "dtype",
-    torch.optim.Optimizer: "dense_optimizer",
-    Schedule: "schedule",
-}
-=======
->>>>>>> main

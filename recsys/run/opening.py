@@ -15,9 +15,10 @@ from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.preparation.job import parentage
 from recsys.data.preparation.origin import Origin
+from recsys.data.settings import changed_fields
 from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.data.stream.stream import Stream
-from recsys.errors import require
+from recsys.errors import SettingError, require
 from recsys.growing.growth import Growth
 from recsys.run.preparing import encoder_of, parent_now, prepared_folder
 from recsys.run.stored import stored_data
@@ -49,6 +50,8 @@ def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
 
 def _require_streamable(config: Config, data: DataSettings) -> None:
     trainer, schedule = config.trainer, config.schedule
+    for key, value in changed_fields(config.prepare).items():
+        raise SettingError(f"prepare.{key}", value, "a stream is never prepared. Leave it out.")
     problem = "a stream is read once. Set it to 1, or to null."
     require(trainer.epochs in (None, 1), "trainer.epochs", trainer.epochs, problem)
     problem = "nobody knows how long a stream is. Set schedule.decay_steps or trainer.max_steps."

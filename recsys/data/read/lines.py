@@ -18,7 +18,6 @@ import pyarrow as pa
 from recsys.data.cells.chunk import MAX_LINE_BYTES
 from recsys.data.read.stretch import Stretch
 from recsys.errors import UserError
-from recsys.storage.moving import arrow_file
 
 BLOCK_BYTES = 16 * 2**20
 
@@ -178,21 +177,8 @@ class TextFile:
     @contextmanager
     def _stored(self) -> Iterator[BinaryIO]:
         try:
-<<<<<<< HEAD
             with self.path.open("rb") as stored:
                 yield stored
-=======
-            with arrow_file(self.path) as stored:
-                magic, length = stored.read(4), stored.size()
-                stored.seek(0)
-                kind = next((v for k, v in _COMPRESSIONS.items() if magic.startswith(k)), None)
-                stream = pa.CompressedInputStream(stored, kind) if kind else stored
-                # Arrow sets aside all that is asked for, which costs more than a small file does.
-                size = min(size, max(2**16, length * (32 if kind else 1)))
-                while piece := stream.read(size):
-                    self.share_read = stored.tell() / max(length, 1)
-                    yield piece
->>>>>>> main
         except OSError as error:
             raise UserError(f"{self.path} can't be read: {error.strerror or error}") from None
 

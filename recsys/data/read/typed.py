@@ -183,11 +183,7 @@ def _parquet_file(path: Path) -> Iterator[Any]:
     from pyarrow import parquet  # Its 14 MB are a tenth of a process that only answers requests.
 
     with (
-<<<<<<< HEAD
-        path.open("rb") as stream,
-=======
         arrow_file(path) as stream,
->>>>>>> main
         parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
     ):
         yield file
