@@ -34,7 +34,8 @@ class LogPiece:
 
     def require_unchanged(self) -> None:
         """What was read from a changing file must not be kept under its old content."""
-        if self.content is not None and content_digest(self.files) != self.content:
+        now = [file.absolute() for file in self.files]  # An address forgets what its listing said.
+        if self.content is not None and content_digest(now) != self.content:
             raise UserError(f"{self.files[0]} changed while it was being read.")
 
 

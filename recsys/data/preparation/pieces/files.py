@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from recsys.storage import DamagedFileError, Draft, checksum
+from recsys.storage import Address, DamagedFileError, Draft, checksum
 
 Facts = dict[str, Any]
 _DIGITS = 16
@@ -100,7 +100,10 @@ def made(path: Path, make: Callable[[PieceWriter], Facts]) -> Facts:
         with draft.path.open("wb") as stream:
             writer = PieceWriter(stream)
             writer.finish(facts := make(writer))
-        draft.path.replace(path)
+        if isinstance(path, Address):
+            draft.publish()
+        else:
+            draft.path.replace(path)
     finally:
         draft.discard()
     return dict(json.loads(json.dumps(facts)))  # Just as a later job would find them.

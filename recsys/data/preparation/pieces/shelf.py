@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from recsys.data.cache import cache_dir, digest_of, holding
+from recsys.data.cache import cache_dir, digest_of, holding, remove_entry
 from recsys.data.read.files.walk import split_pattern
-from recsys.storage import remove_whole, write_whole
+from recsys.storage import place_of, write_whole
 from recsys.storage.lease import Held
+from recsys.storage.moving import in_parallel
 
 SHELVES = "pieces"
 KEPT_DAYS = 14
@@ -28,7 +29,7 @@ class ShelfLabel(NamedTuple):
 
     @classmethod
     def of(cls, folder: Path) -> "ShelfLabel":
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, json.JSONDecodeError, UnicodeError, TypeError):
             return cls(*json.loads((folder / _LABEL).read_bytes()))
         return cls()
 
@@ -41,7 +42,7 @@ class Shelf:
     @classmethod
     def of_log(cls, pattern: str) -> "Shelf":
         """One for a file, or for all globs that start in one folder."""
-        root, rest = split_pattern(path := Path(pattern).expanduser())
+        root, rest = split_pattern(path := place_of(pattern))
         log = str((path if rest and path.is_file() else root).resolve())
         return cls(cache_dir() / SHELVES / digest_of(log), log)
 
@@ -64,9 +65,8 @@ class Shelf:
 
     def tidy(self, entry: str) -> None:
         """Once that data set has been made."""
-        for file in self._folder.iterdir():
-            if file.name not in self._kept:
-                file.unlink(missing_ok=True)
+        unused = [file for file in self._folder.iterdir() if file.name not in self._kept]
+        in_parallel(lambda file: file.unlink(missing_ok=True), unused)
         self._label(entry)
 
     def _label(self, entry: str) -> None:
@@ -80,4 +80,4 @@ def _remove_old(shelves: Path) -> None:
     for folder in filter(is_old, list(shelves.glob("[!.]*"))):
         with suppress(Held), holding(folder, wait=False):
             if is_old(folder):
-                remove_whole(folder)
+                remove_entry(folder)
