@@ -87,7 +87,9 @@ def of_predictions(
                     figures[task] = _binary(z, y, moved[rows], its_groups)
                     scarce |= min(int(y.count_nonzero()), int((y < 1).sum())) < _LEAST_OF_A_CLASS
                 else:
-                    figures[task] = _regression(to_scores(z[:, None], [task])[:, 0] - y, moved[rows])
+                    figures[task] = _regression(
+                        to_scores(z[:, None], [task])[:, 0] - y, moved[rows]
+                    )
         metrics = by_task(figures, len(tasks)) if figures else {}
         influences = {
             name: torch.autograd.grad(value, factors, retain_graph=True)[0].numpy()

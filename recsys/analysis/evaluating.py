@@ -31,7 +31,9 @@ def evaluate(
     result, observed = found.evaluation, found.observed
     comm.say(f"{rows.name}: {figures(result.metrics, digits=5)}")
     whole = observed.measure().estimates()
-    if margins := [f"{name} ±{it.margin:.4f}" for name, it in whole.items() if it.margin is not None]:
+    if margins := [
+        f"{name} ±{it.margin:.4f}" for name, it in whole.items() if it.margin is not None
+    ]:
         comm.say(f"  95% intervals{found.sampled}: {'  '.join(margins)}")
     shown, slices = _headline(list(whole), result.watched), []
     for slicer in slicers:
@@ -59,7 +61,11 @@ class Side:
         self, trained: Trained, objective: Objective, rows: HeldOut, first: "Side | None" = None
     ) -> None:
         found = observe(trained, objective, rows)
-        self.source, self.words, self.directions = trained.source, rows.words, objective.directions()
+        self.source, self.words, self.directions = (
+            trained.source,
+            rows.words,
+            objective.directions(),
+        )
         self.words += found.sampled
         self._observed: Observed = found.observed
         if first is not None:

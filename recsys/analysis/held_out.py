@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from recsys.batch import Batch
 from recsys import comm
+from recsys.batch import Batch
 from recsys.data import Dataset
 from recsys.data.encode.encoder import Encoded
 from recsys.data.encode.rows import Rows

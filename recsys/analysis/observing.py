@@ -50,7 +50,9 @@ class Observed:
             )
         label, pairs = self.objective.label, its["user_item"]
         wanted = torch.from_numpy(pairs if label is None else pairs[its["labels"][:, label] > 0])
-        users, values = self.objective.by_user(self.trained.module, wanted.long(), self.part, catalogs)
+        users, values = self.objective.by_user(
+            self.trained.module, wanted.long(), self.part, catalogs
+        )
         ids = self.trained.encoder.transforms.catalogs["user"].ids.take(users)
         return of_means(values, quick_hash(ids), len(pairs))
 

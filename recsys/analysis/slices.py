@@ -62,7 +62,11 @@ def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
     if spec and spec.kind in ("buckets", "hour", "weekday"):
         names = (_MISSING, *_names_of_rows(spec.kind, fitted.edges.get(name, [])))
         return Slicer(name, lambda it: pa.array(names).take(_rows(encoder, name, it)), order=names)
-    if in_file and name not in schema.joined and (not spec or find_column(name, encoder.log_columns)):
+    if (
+        in_file
+        and name not in schema.joined
+        and (not spec or find_column(name, encoder.log_columns))
+    ):
         return Slicer(name, partial(_raw, name), raw=True, may_be_numbers=spec is None)
     if spec is None:
         problem = f"the run's own rows hold only its features. {suggest(name, schema.features)}"
@@ -85,7 +89,9 @@ def newcomers(encoder: Encoder) -> list[Slicer]:
         return pa.array(["known", "new"]).take(((at < 0) | (counts[at.clip(0)] == 0)).astype(int))
 
     def by_table(name: str, encoded: Encoded) -> pa.Array:
-        return pa.array(["known", "rare or new"]).take((_rows(encoder, name, encoded) == 0).astype(int))
+        return pa.array(["known", "rare or new"]).take(
+            (_rows(encoder, name, encoded) == 0).astype(int)
+        )
 
     for place, role in enumerate(CATALOGS):
         if role in fitted.catalogs:
@@ -105,7 +111,9 @@ def _rows(encoder: Encoder, name: str, encoded: Encoded) -> np.ndarray:
     form, fitted = encoded.rows.format, encoder.transforms
     singles = [key for key, is_bag in zip(form.keys, form.is_bag, strict=True) if not is_bag]
     ids = encoded.rows.records["ids"][:, singles.index(name)].astype(np.int64)
-    return fitted.rows_of_keys(ids, [fitted.schema.table_of(name)], [len(ids)]) if form.keyed else ids
+    return (
+        fitted.rows_of_keys(ids, [fitted.schema.table_of(name)], [len(ids)]) if form.keyed else ids
+    )
 
 
 def _raw(name: str, encoded: Encoded) -> pa.Array:
@@ -122,7 +130,9 @@ def _unscaled(scaler: Scaler, columns: np.ndarray) -> pa.Array:
         if scaler.transform == "log":
             values = np.copysign(np.expm1(np.abs(values)), values)
         # The last digits are float32's noise.
-        values = values.round(4 - math.floor(math.log10(1 if scaler.transform == "log" else scaler.std)))
+        values = values.round(
+            4 - math.floor(math.log10(1 if scaler.transform == "log" else scaler.std))
+        )
     return pa.array(values + 0.0, mask=columns[:, 1] > 0 if scaler.flags_missing else None)
 
 

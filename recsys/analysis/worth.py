@@ -18,7 +18,7 @@ from recsys.data.encode.rows import Rows
 from recsys.data.infer.describe import aligned
 from recsys.data.shuffle import permute
 from recsys.errors import UserError, require_one_of
-from recsys.features import Features, table_name
+from recsys.features import Features
 from recsys.inference.trained import Trained
 from recsys.models.outputs import evaluating
 from recsys.sharding.cluster import format_bytes
@@ -47,9 +47,14 @@ def explain(
         shuffled = _measure(trained, objective, held.part, rows, name)
         lost = whole.minus(shuffled) if directions[metric] > 0 else shuffled.minus(whole)
         size, shared = sizes.get(name, (0, []))
-        found.append({"name": name, "worth": lost.estimates()[metric], "bytes": size, "shared": shared})
+        found.append(
+            {"name": name, "worth": lost.estimates()[metric], "bytes": size, "shared": shared}
+        )
     found.sort(key=lambda it: -it["worth"].value)
-    lines = [["feature", "worth", "table"], *([it["name"], it["worth"].text(), _size(it)] for it in found)]
+    lines = [
+        ["feature", "worth", "table"],
+        *([it["name"], it["worth"].text(), _size(it)] for it in found),
+    ]
     comm.say(
         f"{metric} is {whole.values[metric]:.4f} on {held.words}{sample.note()}. A feature's worth "
         "is how much worse it gets when that one is shuffled, with a 95% interval:"
@@ -89,7 +94,9 @@ class _Shuffled(Catalog):
     def chunks(self, only: np.ndarray | None = None, size: int = CHUNK_ROWS) -> Iterator[Rows]:
         own = np.arange(len(self)) if only is None else np.asarray(only, np.int64)
         theirs = permute(0, own, len(self))
-        for rows, donors in zip(super().chunks(own, size), super().chunks(theirs, size), strict=True):
+        for rows, donors in zip(
+            super().chunks(own, size), super().chunks(theirs, size), strict=True
+        ):
             if self.name == self.features.sequence:  # Its events lie beside the records.
                 others = [it for it in self.features.names if it != self.name]
                 yield _borrowing(donors, rows, self.features, others)
@@ -99,10 +106,19 @@ class _Shuffled(Catalog):
 
 def _borrowing(rows: Rows, donors: Rows, features: Features, names: Sequence[str]) -> Rows:
     """`rows`, with the donors' values of these features."""
-    records, keys, is_bag = rows.records.copy(), np.array(rows.format.keys), np.array(rows.format.is_bag, bool)
+    records, keys, is_bag = (
+        rows.records.copy(),
+        np.array(rows.format.keys),
+        np.array(rows.format.is_bag, bool),
+    )
     singles, bags = np.isin(keys[~is_bag], names), np.isin(keys[is_bag], names)
     numbers = np.isin(features.numbers, [*names, *(f"{it}:missing" for it in names)])
-    for field, chosen in (("ids", singles), ("numbers", numbers), ("lengths", bags), ("starts", bags)):
+    for field, chosen in (
+        ("ids", singles),
+        ("numbers", numbers),
+        ("lengths", bags),
+        ("starts", bags),
+    ):
         records[field][:, chosen] = donors.records[field][:, chosen]
     records["starts"][:, bags] += len(rows.values)
     values, weights = np.append(rows.values, donors.values), np.append(rows.weights, donors.weights)

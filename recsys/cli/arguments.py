@@ -166,7 +166,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     _with_server_flags(add("serve", _SERVE_HELP))
 
     report = add("report")
-    report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="runs' folders, or a sweep's")
+    report.add_argument(
+        "runs", metavar="RUN", type=Path, nargs="+", help="runs' folders, or a sweep's"
+    )
     _with_output(report, "the page to write (default: RUN/report.html, or comparison.html)", False)
 
     add("cache", "RECSYS_CACHE_DIR chooses the folder.").add_argument(

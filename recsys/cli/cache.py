@@ -1,5 +1,6 @@
 """`recsys cache`: what the cache holds, and removing what no run uses."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from recsys.data.cache import cache_dir, holding, remove_entry, runs_noted
 from recsys.data.encode.encoder import FORMAT
+from recsys.data.frames import FRAMES
 from recsys.data.infer.describe import aligned
 from recsys.data.preparation.pieces.shelf import SHELVES, ShelfLabel
 from recsys.errors import UserError
@@ -15,7 +17,7 @@ from recsys.storage import discard_drafts_of, writing
 from recsys.storage.drafts import drafts_in, target_of
 from recsys.storage.lease import Held
 
-_KINDS = ("prepared", "synthetic", "downloads", SHELVES)
+_KINDS = ("prepared", "synthetic", "downloads", FRAMES, SHELVES)
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ def _begun_in(folder: Path) -> list[Path]:
 def _entries() -> list[_Entry]:
     runs: dict[str, list[Path]] = {}
     for run in runs_noted():
-        with suppress(UserError):
+        with suppress(UserError, OSError):
             runs.setdefault(DataNote.read(run).fingerprint, []).append(run)
+            for frame in re.findall(rf"/{FRAMES}/(\w+)/", (run / "config.yaml").read_text()):
+                runs.setdefault(frame, []).append(run)
     folders = [it for kind in _KINDS for it in (cache_dir() / kind).glob("[!.]*") if it.is_dir()]
     entries = [
         _Entry(

@@ -1,21 +1,13 @@
 """A model's metrics on some rows."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 from torch import nn
 
 from recsys import comm
 from recsys.batch import Batch
-from recsys.data import Dataset
-from recsys.data.stream.stream import Stream
-from recsys.errors import UserError
-from recsys.growing.tables import with_rows
-from recsys.inference.predicting import say_unseen
-from recsys.inference.trained import BATCH_SIZE, Trained, from_export
 from recsys.runs.record import BASELINE
 
 

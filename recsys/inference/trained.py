@@ -105,7 +105,9 @@ def _from_run(
         module = apply_plan(model, plan, device=device, directory=Path(scratch), blank=True)
         with closing(ShardedTables(module)) as tables:
             load_weights(checkpoint, tables)
-            yield Trained(source, model, module, encoder, device, run, tables, checkpoint.step, sizes)
+            yield Trained(
+                source, model, module, encoder, device, run, tables, checkpoint.step, sizes
+            )
 
 
 def _sizes(model: Model, bytes_of: Callable[[str], int]) -> dict[str, tuple[int, list[str]]]:

@@ -27,6 +27,7 @@ from recsys.config.overrides import Argument, parse
 from recsys.config.source import searching
 from recsys.config.tree import escape, find
 from recsys.config_files import shipped_configs
+from recsys.data.frames import stored_frame
 from recsys.errors import UserError
 from recsys.run import sweeping
 from recsys.run.training import RUNS, label_of, train_config
@@ -43,12 +44,30 @@ from recsys.run.trials import Ended, HydraTask, assignments, is_grid, is_inline
 from recsys.runs.folder import new_run_dir, same_after_restart
 
 
-def train(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None) -> dict[str, Any]:
+def train(
+    overrides: Sequence[str] = (), *, data: Any = None, config_dir: str | Path | None = None
+) -> dict[str, Any]:
     """Train as `recsys train` would with these `key=value` arguments, and return the summary.
 
-    A bad setting or input raises `UserError`. Under torchrun, all ranks must call.
+    `data` is a pandas or Polars frame or an Arrow table, in place of `data.path`. A bad setting or
+    input raises `UserError`. Under torchrun, all ranks must call, and rank 0's `data` counts.
     """
-    return launch(overrides, Library(config_dir), multirun=False)[0]
+    library = Library(config_dir)
+    if data is not None:
+        overrides = _with_frame(overrides, library, data)
+    return launch(overrides, library, multirun=False)[0]
+
+
+def _with_frame(overrides: Sequence[str], library: Library, frame: Any) -> list[str]:
+    arguments = parse(overrides)
+    if any(it.key == "data.path" for it in arguments):
+        raise UserError("data.path is set, and data= is given too. Leave one of them out.")
+    tree = Merged(arguments, library).tree
+    if _ranks() > 1:
+        comm.start(tree.get("device", "auto"))
+    path = comm.on_rank_zero(lambda: stored_frame(frame))
+    is_default = str(find(tree, ("data", "_target_"))).endswith(".Synthetic")
+    return [*["data=file"] * is_default, *overrides, f"data.path={quoted(escape(str(path)))}"]
 
 
 def sweep(

@@ -14,14 +14,14 @@ from recsys.analysis import evaluating, worth
 from recsys.analysis.estimates import Estimate
 from recsys.analysis.held_out import HeldOut, held_out
 from recsys.errors import UserError, require
-from recsys.inference import predicting
-from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
-from recsys.runs.report import write_report
 from recsys.inference import export as exporting
+from recsys.inference import predicting
 from recsys.inference.output import check_table_path
 from recsys.inference.trained import Trained, open_trained
 from recsys.run.own import allowed_metrics
 from recsys.run.stored import dataset_of, placements_of
+from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
+from recsys.runs.report import write_report
 from recsys.storage import place_of
 from recsys.training.objectives import make_objective
 
@@ -68,7 +68,9 @@ def compare(
         objective = make_objective(trained.model, trained.encoder)
         if not (parts := [rows for rows in parts if rows.name in firsts]):
             raise UserError(f"{source} and {other} have no held-out part in common. Name a file.")
-        seconds = {it.name: evaluating.Side(trained, objective, it, firsts[it.name]) for it in parts}
+        seconds = {
+            it.name: evaluating.Side(trained, objective, it, firsts[it.name]) for it in parts
+        }
     comm.say(f"first:  {place_of(source)}\nsecond: {place_of(other)}")
     gains = {name: evaluating.compare(firsts[name], second) for name, second in seconds.items()}
     comm.say("The intervals are for the choice of rows. Another seed moves a metric too.")
@@ -162,7 +164,9 @@ def _measuring(
         trained = stack.enter_context(_opened(source, model_class, device))
         if file is not None:
             ranks_items = trained.model.trained_on == "interactions"
-            trained = stack.enter_context(predicting.with_histories(trained, file, extend, ranks_items))
+            trained = stack.enter_context(
+                predicting.with_histories(trained, file, extend, ranks_items)
+            )
         yield trained, held_out(trained, file, dataset_of)
 
 
@@ -171,7 +175,9 @@ def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
 
     def write(run: Path) -> None:
         try:
-            if (run / JOURNAL).is_file() and RunRecord.read(run).summary.get("best_step") == trained.step:
+            if (run / JOURNAL).is_file() and RunRecord.read(run).summary.get(
+                "best_step"
+            ) == trained.step:
                 FORMAT.write(run / name, json_safe({"step": trained.step, **record}), indent=1)
                 comm.say(f"Report: {write_report([run], run / 'report.html')}")
         except UserError as error:

@@ -16,7 +16,7 @@ from recsys.data import DataSettings
 from recsys.errors import UserError, require
 from recsys.run.translating import asks_for_hydra
 from recsys.run.trials import HydraTask, Trial, assignments, is_grid
-from recsys.runs.record import BASELINE, FORMAT
+from recsys.runs.record import BASELINE, FORMAT, SWEEP
 from recsys.runs.report import write_report
 from recsys.training.objectives.ranking import LOWER_IS_BETTER
 
@@ -64,9 +64,8 @@ def conclude(task: HydraTask, trials: Sequence[Trial]) -> None:
     command = winner and _command(task, winner)
     runs = [{"folder": it.subdir, "values": it.values, "diverged": not it.summary} for it in trials]
     record = {"runs": runs, "winner": winner and winner.subdir, "command": command}
-    FORMAT.write(task.folder / "sweep.json", {"format": FORMAT.version, **record}, 2)
-    folders = [task.folder / trial.subdir for trial in finished]
-    say(f"Compared in {write_report(folders, task.folder / 'report.html')}")
+    FORMAT.write(task.folder / SWEEP, {"format": FORMAT.version, **record}, 2)
+    say(f"Compared in {write_report([task.folder], task.folder / 'report.html')}")
     say(verdict)
     if winner:
         say(f"It is in {task.folder / winner.subdir}. To repeat it:\n  {command}")

@@ -12,6 +12,7 @@ from recsys.config import Config
 from recsys.data import Dataset
 from recsys.data.cache import note_use
 from recsys.data.encode.encoder import Encoder
+from recsys.data.frames import FRAME_FILE
 from recsys.data.load.loader import Loader
 from recsys.data.stream.files import FileSource
 from recsys.data.stream.stream import Stream
@@ -181,10 +182,11 @@ def label_of(config: Config) -> str:
 def _about(config: Config, data: Dataset | Stream, model: Model) -> dict[str, Any]:
     features = data.features
     names = (getattr(config.data, key, None) for key in ("folder", "path"))
+    name = str(next(filter(None, names), "a synthetic click log"))
     return {
         "model": type(model).__name__,
         "retrieves": model.trained_on == "interactions",
-        "data": str(next(filter(None, names), "a synthetic click log")),
+        "data": "a data frame" if name.endswith(f"/{FRAME_FILE}") else name,
         "rows": data.rows("train") if isinstance(data, Dataset) else None,
         "init_from": config.init_from and str(config.init_from),
         "tasks": [{"name": task.name, "std": task.label_std} for task in features.tasks],
@@ -192,5 +194,3 @@ def _about(config: Config, data: Dataset | Stream, model: Model) -> dict[str, An
         "numbers": len({name.removesuffix(":missing") for name in features.numbers}),
         "description": data.describe(),
     }
-
-

@@ -1,8 +1,8 @@
 """`data.json`: where a run's prepared data lies, how to know it again, and what it is."""
 
 from dataclasses import dataclass, field
-from typing import Any
 from pathlib import Path
+from typing import Any
 
 from recsys.storage import DamagedFileError, Format, place_of
 
@@ -20,7 +20,11 @@ class DataNote:
     """For the report."""
 
     def write(self, run: Path) -> None:
-        _FORMAT.write(run / _NAME, {key: str(v) for key, v in vars(self).items()} | {"about": self.about}, indent=2)
+        _FORMAT.write(
+            run / _NAME,
+            {key: str(v) for key, v in vars(self).items()} | {"about": self.about},
+            indent=2,
+        )
 
     @classmethod
     def read(cls, run: Path) -> "DataNote":

@@ -22,7 +22,12 @@ from recsys.sharding import ShardedTables
 from recsys.sharding.state import TableOptimizer
 from recsys.storage import place_of
 
-_PACKED: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "Counter": lambda pairs: Counter(dict(pairs))}
+_PACKED: dict[str, Any] = {
+    "list": list,
+    "tuple": tuple,
+    "dict": dict,
+    "Counter": lambda pairs: Counter(dict(pairs)),
+}
 
 
 def save(
@@ -118,7 +123,9 @@ def _load_optimizer(optimizer: Optimizer, stored: dict[str, Any]) -> None:
 
 def _require_same_tables(checkpoint: Checkpoint, tables: ShardedTables) -> None:
     def fixed(identity: Mapping[str, Any]) -> dict[str, Any]:
-        free = tuple(f"tables.{name}.{it}" for name in tables.shapes for it in ("init", "optimizer.lr"))
+        free = tuple(
+            f"tables.{name}.{it}" for name in tables.shapes for it in ("init", "optimizer.lr")
+        )
         return {key: value for key, value in identity.items() if not key.startswith(free)}
 
     if changed := differences(fixed(checkpoint.identity), fixed(identity_of({}, tables))):
@@ -136,7 +143,9 @@ def _packed(value: Any, tensors: dict[str, Parts]) -> Any:
         kind = "Counter" if isinstance(value, Counter) else "dict"
         return {kind: [_packed(pair, tensors) for pair in value.items()]}
     if isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": [_packed(it, tensors) for it in value]}
+        return {
+            "list" if isinstance(value, list) else "tuple": [_packed(it, tensors) for it in value]
+        }
     raise UserError(
         f"A {_kind(value)} can't be saved: only tensors, numbers, text, and lists and dicts of those."
     )
@@ -146,4 +155,8 @@ def _unpacked(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
-    return tensors[content] if kind == "tensor" else _PACKED[kind]([_unpacked(it, tensors) for it in content])
+    return (
+        tensors[content]
+        if kind == "tensor"
+        else _PACKED[kind]([_unpacked(it, tensors) for it in content])
+    )

@@ -99,7 +99,10 @@ def test_a_comparison_tells_a_gain_from_none(folder, capsys):
     assert gain.value == pytest.approx(second["auc"] - first["auc"]) and gain.margin < gain.value
     assert "better" in capsys.readouterr().out
     file = folder / "next.csv"
-    assert scoring.compare(folder / "good", folder / "good", file, **CPU)[str(file)]["auc"] == (0, 0)
+    assert scoring.compare(folder / "good", folder / "good", file, **CPU)[str(file)]["auc"] == (
+        0,
+        0,
+    )
     with pytest.raises(UserError, match="don't have the same rows"):
         scoring.compare(folder / "good", folder / "resplit", **CPU)
     assert scoring.compare(folder / "good", folder / "resplit", file, **CPU)
@@ -126,7 +129,9 @@ def test_a_retrieval_model_is_measured_user_by_user(model, tmp_path):
     rng, user = np.random.default_rng(0), np.repeat(np.arange(120), 12)
     item = np.concatenate([rng.permutation(20)[:12] for _ in range(120)]) * 2 + user % 2
     log = {"user": user, "item": item, "time": np.arange(len(user)) + 1_700_000_000}
-    pd.DataFrame(log | {"kind": np.array(["a", "b"])[item % 2]}).to_csv(tmp_path / "log.csv", index=False)
+    pd.DataFrame(log | {"kind": np.array(["a", "b"])[item % 2]}).to_csv(
+        tmp_path / "log.csv", index=False
+    )
     settings = ["data=file", f"data.path={tmp_path}/log.csv", "data.user=user", "data.item=item"]
     settings += ["data.time=time", "data.split=leave_one_out", "data.infer=false", "device=cpu"]
     settings += ["data.features.before={kind:history,max_length:4}", f"model={model}"]

@@ -37,7 +37,9 @@ def test_the_margin_of_auc_is_delongs():
     z = (y + rng.normal(size=600)).round(1)
     wins = (np.sign(z[y, None] - z[~y]) + 1) / 2
     variance = wins.mean(1).var(ddof=1) / y.sum() + wins.mean(0).var(ddof=1) / (~y).sum()
-    assert measured(z, y).estimates()["auc"].margin == pytest.approx(1.96 * variance**0.5, rel=0.005)
+    assert measured(z, y).estimates()["auc"].margin == pytest.approx(
+        1.96 * variance**0.5, rel=0.005
+    )
 
 
 def test_intervals_are_as_wide_as_new_rows_scatter_also_where_users_repeat():

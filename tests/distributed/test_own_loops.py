@@ -53,7 +53,9 @@ def _mistakes(folder):
     recsys.save(folder, model, optimizer, scheduler, values={"best": (1, torch.ones(2))})
     with pytest.raises(UserError, match="A set can't be saved"):
         recsys.save(folder, model, values={"seen": {1}})
-    with pytest.raises(UserError, match=r"\['Adam', 'MultiStepLR'\], but load was given \['Adam'\]"):
+    with pytest.raises(
+        UserError, match=r"\['Adam', 'MultiStepLR'\], but load was given \['Adam'\]"
+    ):
         recsys.load(folder, model, optimizer)
     with pytest.raises(UserError, match="optimizer: was EnsembleRowwiseAdagrad, now Adam"):
         recsys.load(folder, objects(True, optim.Adam())[0])

@@ -25,7 +25,9 @@ def against_a_baseline(record: RunRecord) -> list[str]:
     if part is None:
         return []
     where = "Over the stream" if part == "progressive" else f"On the {part} part"
-    margins = record.slices.get("margins", {}) if record.slices.get("on") == f"the {part} part" else {}
+    margins = (
+        record.slices.get("margins", {}) if record.slices.get("on") == f"the {part} part" else {}
+    )
     tasks = record.about.get("tasks", ())
     return [f"{where}, {it}." for it in _comparisons(record.summary[part], margins, tasks)]
 

@@ -127,7 +127,9 @@ class Retrieval:
             for its, hits, _, wanted in found:
                 users.append(its[wanted > 0])
                 figures.append(of_each_user(hits[wanted > 0], wanted[wanted > 0], self.top_k))
-        user, values = (torch.cat(comm.gather_uneven(torch.cat(it))).cpu() for it in (users, figures))
+        user, values = (
+            torch.cat(comm.gather_uneven(torch.cat(it))).cpu() for it in (users, figures)
+        )
         return user.numpy(), dict(zip(self.directions(), values.flatten(1).T.numpy(), strict=True))
 
     def catalogs(self, part: str) -> list[Catalog]:
