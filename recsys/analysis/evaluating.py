@@ -35,7 +35,8 @@ def evaluate(
         f"{name} ±{it.margin:.4f}" for name, it in whole.items() if it.margin is not None
     ]:
         comm.say(f"  95% intervals{found.sampled}: {'  '.join(margins)}")
-    shown, slices = _headline(list(whole), result.watched), []
+    shown = _headline(list(whole), result.watched)
+    slices: list[dict[str, Any]] = []
     for slicer in slicers:
         its = list(slicer.slices(observed.columns[slicer]))
         for name, chosen in its if len(its) > 1 or slicer in asked else ():

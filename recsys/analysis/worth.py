@@ -42,7 +42,8 @@ def explain(
         problem = f"has too few rows{sample.note()} to measure {metric or 'anything'}"
         raise UserError(f"{held.words} {problem}.")
     assert metric is not None
-    unread, sizes, found = set(trained.model.unread_features()), trained.sizes, []
+    unread, sizes = set(trained.model.unread_features()), trained.sizes
+    found: list[dict[str, Any]] = []
     for name in (it for it in features.names if it not in unread and not _is_flag(features, it)):
         shuffled = _measure(trained, objective, held.part, rows, name)
         lost = whole.minus(shuffled) if directions[metric] > 0 else shuffled.minus(whole)

@@ -9,6 +9,7 @@ from pyarrow import parquet
 
 from recsys.data.cache import build_once, cache_dir
 from recsys.data.cells.chunk import Malformed
+from recsys.data.read.reader import Remarks
 from recsys.data.read.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
@@ -22,10 +23,13 @@ def stored_frame(frame: Any) -> Path:
     if isinstance(frame, str | Path):
         raise UserError(f"data= takes a data frame. For a file, set data=file data.path={frame}")
     source = Source.of_frame(frame, Reading())
-    (chunk,) = source.first.chunks(source.names, Malformed(), {})
+    (chunk,) = source.first.chunks(source.names, Malformed(), Remarks())
     if not len(chunk):
         raise UserError("The data frame has no rows.")
     with tempfile.TemporaryDirectory(prefix="recsys-") as folder, writing(cache_dir()):
         parquet.write_table(chunk.table, file := Path(folder, FRAME_FILE))
-        entry = cache_dir() / FRAMES / checksum_of_file(file)
-        return build_once(entry, lambda to: shutil.move(file, to)) / FRAME_FILE
+
+        def fill(entry: Path) -> None:
+            shutil.move(file, entry)
+
+        return build_once(cache_dir() / FRAMES / checksum_of_file(file), fill) / FRAME_FILE

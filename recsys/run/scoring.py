@@ -38,7 +38,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """The metrics on a raw file; with none, those of the run's parts, under `valid` and `test`.
 
-    `by` names columns to slice by. `metric_classes` are the dotted names of `torchmetrics.Metric`s to measure too.
+    `by` names columns to slice by. `metric_classes` are the dotted names of
+    `torchmetrics.Metric`s to measure too.
     """
     with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
         metrics = allowed_metrics(trained.run, metric_classes)
@@ -60,7 +61,7 @@ def compare(
     other_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, dict[str, Estimate]]:
-    """For the file, or each part that both runs have: the metrics of `other` less those of `source`."""
+    """For the file, or each part that both have: the metrics of `other` less those of `source`."""
     with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
         objective = make_objective(trained.model, trained.encoder)
         firsts = {rows.name: evaluating.Side(trained, objective, rows) for rows in parts}
@@ -171,7 +172,7 @@ def _measuring(
 
 
 def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
-    """Only of a finished run's best weights. A run that can't be written to still gets its answer."""
+    """Only of a finished run's best weights. A run that is read-only still gets its answer."""
 
     def write(run: Path) -> None:
         try:

@@ -39,15 +39,20 @@ class RunRecord:
             raise UserError(f"{run} {problem}. Give the folder of a run.")
         config = run / "config.yaml"
         summary = _read_json(run / "summary.json")
-        studies = [_read_json(run / name) for name in (SLICES, WORTH)]
+        slices, worth = (
+            it if (it := _read_json(run / name)).get("step") == summary.get("best_step") else {}
+            for name in (SLICES, WORTH)
+        )
         return cls(
             run,
             config.read_text("utf-8", errors="replace") if config.exists() else "",
             read_journal(run),
             summary,
-            *(_read_json(run / f"{name}.json") for name in ("curves", "plan")),
+            _read_json(run / "curves.json"),
+            _read_json(run / "plan.json"),
             _read_json(run / "data.json").get("about", {}),
-            *(it if it.get("step") == summary.get("best_step") else {} for it in studies),
+            slices,
+            worth,
         )
 
     def series(self, *path: str) -> tuple[list[int], list[float]]:

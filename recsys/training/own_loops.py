@@ -147,7 +147,7 @@ def _packed(value: Any, tensors: dict[str, Parts]) -> Any:
             "list" if isinstance(value, list) else "tuple": [_packed(it, tensors) for it in value]
         }
     raise UserError(
-        f"A {_kind(value)} can't be saved: only tensors, numbers, text, and lists and dicts of those."
+        f"A {_kind(value)} can't be saved: only tensors, numbers, text, lists and dicts."
     )
 
 

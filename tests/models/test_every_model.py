@@ -127,7 +127,10 @@ def train_export_predict(folder, world_size):
 
 @pytest.fixture(scope="module")
 def by_world_size(folder):
-    return {size: run_ranks(size, train_export_predict, folder, size)[0] for size in (1, 2)}
+    return {
+        size: run_ranks(size, train_export_predict, folder, size, deadline=500)[0]
+        for size in (1, 2)
+    }
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -16,7 +16,8 @@ def what_was_trained(record: RunRecord) -> str:
         aim = f"predict {' and '.join(task['name'] for task in about['tasks'])}"
     features = f"{_counted(about['ids'], 'id feature')} and {_counted(about['numbers'], 'number')}"
     start = f", starting from {about['init_from']}" if about["init_from"] else ""
-    return f"{about['model']} was trained on {rows} of {about['data']}{start}, to {aim} from {features}."
+    data = f"{rows} of {about['data']}{start}"
+    return f"{about['model']} was trained on {data}, to {aim} from {features}."
 
 
 def against_a_baseline(record: RunRecord) -> list[str]:

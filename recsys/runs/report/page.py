@@ -49,7 +49,7 @@ class _Run:
 
 
 def write_report(runs: Sequence[Path], output: Path) -> Path:
-    """Write the page for one run, or a comparison of several or of a sweep's, and return its path."""
+    """Write the page for one run, or a comparison of several or of a sweep's. Returns `output`."""
     winner = None
     if sweep := _sweep_of(runs):
         winner = sweep["winner"] and runs[0] / sweep["winner"]

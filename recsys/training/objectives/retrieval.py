@@ -162,7 +162,7 @@ class Retrieval:
     def _hits(
         self, module: nn.Module, pairs: Tensor, catalogs: Sequence[Catalog]
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """Some of this rank's users; the hits of the model and of popularity; how many are wanted."""
+        """Some of this rank's users, the hits of the model and of popularity, and the wanted."""
         (users, items), (user, item) = catalogs, pairs.T
         keys = (user * len(items) + item)[(user >= 0) & (item >= 0)].unique()
         # An item that is in no catalog can't be found, so it counts as a miss.
