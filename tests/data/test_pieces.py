@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -328,11 +329,16 @@ _CLUSTER = """if True:
 
 
 @pytest.fixture
-def two_nodes(monkeypatch):
-    """The address of a Ray cluster on loopback, and the process that holds it."""
+def loopback(monkeypatch):
+    """Ray reads these as it is imported."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Or Ray looks for a network.
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
+
+
+@pytest.fixture
+def two_nodes(monkeypatch, loopback):
+    """The address of a Ray cluster on loopback, and the process that holds it."""
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -369,3 +375,12 @@ def test_ray_gives_the_same_bytes_though_a_worker_is_killed(
             ends = (end for it in process.net_connections() for end in (it.laddr, it.raddr) if end)
             hosts |= {end.ip.removeprefix("::ffff:") for end in ends}
     assert hosts == {"127.0.0.1"}
+
+
+@pytest.mark.services
+def test_a_ray_cluster_that_is_down_is_one_message(tmp_path, loopback):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*deaf.getsockname())
+        with pytest.raises(UserError, match=f"could not join a Ray cluster at {address}.*refused"):
+            made(write(tmp_path / "a.csv", log()), PrepareSettings("ray", address=address))

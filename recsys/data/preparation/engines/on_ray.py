@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,6 +17,7 @@ from recsys.data.cache import cache_dir
 from recsys.data.preparation.engines.engine import Engine, Job, Result, in_order
 from recsys.errors import UserError
 
+_PATIENCE_SECONDS = 30
 _FEWEST_OPEN = 256
 """Waiting tasks are what makes a cluster grow."""
 
@@ -33,14 +36,18 @@ class RayEngine(Engine):
 
         if ray.is_initialized():
             return ray
+        address = self._address or os.environ.get("RAY_ADDRESS") or "auto"
         before = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(self._address or "auto", logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
-            where = f"at {self._address}" if self._address else "on this machine or at $RAY_ADDRESS"
+            if given := re.fullmatch(r"([\w.-]+):(\d+)", address):
+                # Ray would try a wrong address for many minutes.
+                socket.create_connection((given[1], int(given[2])), _PATIENCE_SECONDS).close()
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, ValueError) as error:
+            where = "on this machine" if address == "auto" else f"at {address}"
             raise UserError(
-                f"prepare.engine=ray: no Ray cluster answers {where}. Start one with `ray start "
-                f"--head`, or set prepare.address to its HOST:PORT. Ray says: {error}"
+                f"prepare.engine=ray: could not join a Ray cluster {where}. Start one with `ray start "
+                f"--head`, or set prepare.address to its HOST:PORT. The cause: {error}"
             ) from None
         finally:
             if before is not None and threading.current_thread() is threading.main_thread():
