@@ -14,10 +14,14 @@ _ROUNDS = 6
 
 def random_bits(key: int, positions: np.ndarray) -> np.ndarray:
     """`recsys.seeding.random_bits` for NumPy, as uint64."""
-    x = positions.astype(np.uint64) * np.uint64(GAMMA % 2**64) + np.uint64(key % 2**64)
-    x = (x ^ (x >> 30)) * np.uint64(MIX_1 % 2**64)
-    x = (x ^ (x >> 27)) * np.uint64(MIX_2 % 2**64)
-    return x ^ (x >> 31)
+    x = positions.astype(np.uint64)
+    x *= np.uint64(GAMMA % 2**64)
+    x += np.uint64(key % 2**64)
+    for shift, factor in ((30, MIX_1), (27, MIX_2)):
+        x ^= x >> shift
+        x *= np.uint64(factor % 2**64)
+    x ^= x >> 31
+    return x
 
 
 def fractions(key: int, count: int) -> np.ndarray:

@@ -25,7 +25,9 @@ _BETWEEN = "\x1f"
 
 def flags(array: pa.Array) -> np.ndarray:
     """A boolean Arrow array in NumPy, with null as False."""
-    return pc.fill_null(array, False).to_numpy(zero_copy_only=False)
+    return (pc.fill_null(array, False) if array.null_count else array).to_numpy(
+        zero_copy_only=False
+    )
 
 
 def matches(array: pa.Array, pattern: str) -> np.ndarray:

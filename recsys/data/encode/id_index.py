@@ -16,7 +16,9 @@ from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.engine import quick_hash
 
 # Arrow builds its hash table anew for every call, which is quick only for so many ids.
-_FEW_IDS = 100_000
+_FEW_IDS = 10_000
+# The last searches are long, and not worth a round of array operations for each step.
+_LAST_SEARCHES = 100
 _IDS_IN_A_DICT = 2048
 """So few take 200 kB as Python objects, and are found ten times as fast."""
 
@@ -58,12 +60,16 @@ class IdIndex:
             return pc.index_in(wanted, self.ids).fill_null(-1).to_numpy().astype(np.int64)
         found = np.full(len(wanted), -1, np.int64)
         searching, slots = np.arange(len(wanted)), self._home_of(wanted)
-        while len(searching):
-            held = self._slots[slots]
-            searching, slots, held = searching[held >= 0], slots[held >= 0], held[held >= 0]
-            same = flags(pc.equal(self.ids.take(held), wanted.take(searching)))
-            found[searching[same]] = held[same]
-            searching, slots = searching[~same], slots[~same] + 1
+        while len(searching) > _LAST_SEARCHES:
+            held = self._slots.take(slots)
+            taken = np.flatnonzero(held >= 0)
+            searching, slots, held = searching.take(taken), slots.take(taken), held.take(taken)
+            others = np.flatnonzero(~flags(pc.equal(self.ids.take(held), wanted.take(searching))))
+            held[others] = -1
+            found[searching] = held
+            searching, slots = searching.take(others), slots.take(others) + 1
+        last = wanted.take(searching)
+        found[searching[flags(last.is_valid())]] = self.positions(last.drop_null().to_pylist())
         return found
 
     def positions(self, wanted: Iterable[str]) -> list[int]:

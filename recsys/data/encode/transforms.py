@@ -212,7 +212,7 @@ class Transforms:
 
     def _rows_of(self, name: str, bags: RawIds) -> _Found:
         rows = self._look_up(self.schema.table_of(name), bags.ids.dictionary)
-        return _Found(rows[bags.ids.indices.to_numpy()], bags.lengths, bags.weights)
+        return _Found(rows.take(bags.ids.indices.to_numpy()), bags.lengths, bags.weights)
 
     def _pack(self, bags: list[_Found], records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """All bags' ids and weights, one feature after another, noting where in `records`."""

@@ -58,7 +58,11 @@ def name_of(field: Field) -> str:
 def hash_fields(parsed: Parsed, fields: Sequence[Field]) -> np.ndarray:
     total = np.zeros(length_of(parsed), np.uint64)
     for field in fields:
-        total += random_bits(derive_key(0, name_of(field)), hash_values(parsed[field]))
+        key, values = derive_key(0, name_of(field)), parsed[field]
+        if isinstance(values, pa.DictionaryArray):  # Once for each distinct id.
+            total += random_bits(key, quick_hash(values.dictionary)).take(values.indices.to_numpy())
+        else:
+            total += random_bits(key, hash_values(values))
     return total
 
 
@@ -66,10 +70,11 @@ def hash_values(values: pa.Array) -> np.ndarray:
     if pa.types.is_string(values.type):
         values = values.dictionary_encode()
     if isinstance(values, pa.DictionaryArray):
-        return quick_hash(values.dictionary)[values.indices.to_numpy()]
+        return quick_hash(values.dictionary).take(values.indices.to_numpy())
     if is_list(values.type):
         sums = np.cumsum(np.append(np.uint64(0), random_bits(0, hash_values(values.flatten()))))
         return np.diff(sums[offsets_of(list_lengths(values))])
     if pa.types.is_integer(values.type):
         return values.fill_null(0).to_numpy().astype(np.uint64)
-    return np.nan_to_num(floats(values).astype(np.float64, copy=False), nan=np.inf).view(np.uint64)
+    # A missing number counts as infinite. Parsing refuses those that are.
+    return np.fmin(floats(values).astype(np.float64, copy=False), np.inf).view(np.uint64)

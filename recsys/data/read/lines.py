@@ -61,7 +61,7 @@ class TextFile:
         `ends_a_row` hears all of `blocks`, and says whether the next line begins another row.
         """
         cuts, can_cut = [(0, 1)], 0
-        step = min(size, BLOCK_BYTES)
+        step = min(size // 8, 2**20)
         with self._stored() as stored:
             if _compression_of(stored):
                 return []

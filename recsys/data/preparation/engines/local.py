@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -114,5 +115,7 @@ def _begin(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    # The pool would take a job that needs more memory than the first for a leak, and start over.
+    sys.modules["joblib.externals.loky.process_executor"].__dict__["_MAX_MEMORY_LEAK_SIZE"] = 2**62
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

@@ -46,8 +46,8 @@ class RayEngine(Engine):
         except (OSError, ValueError) as error:
             where = "on this machine" if address == "auto" else f"at {address}"
             raise UserError(
-                f"prepare.engine=ray: could not join a Ray cluster {where}. Start one with `ray start "
-                f"--head`, or set prepare.address to its HOST:PORT. The cause: {error}"
+                f"prepare.engine=ray: could not join a Ray cluster {where}. Start one with "
+                f"`ray start --head`, or set prepare.address to its HOST:PORT. The cause: {error}"
             ) from None
         finally:
             if before is not None and threading.current_thread() is threading.main_thread():

@@ -13,12 +13,26 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from recsys.storage import Address, DamagedFileError, Draft, checksum
 
 Facts = dict[str, Any]
 _DIGITS = 16
 """Of the footer's checksum and of its length, with which the file ends."""
+
+
+class _Summing:
+    """As much of a file as Arrow needs."""
+
+    closed = False
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.size, self.checksum = stream, 0, xxhash.xxh3_64()
+
+    def write(self, content: Any) -> None:
+        self.checksum.update(content)
+        self.size += self._stream.write(content)
 
 
 class PieceWriter:
@@ -28,16 +42,14 @@ class PieceWriter:
 
     def add(self, section: str, content: pa.Table | pa.RecordBatch | np.ndarray) -> None:
         """A section is a list of tables, or of arrays that are stored as their bare bytes."""
+        sink = _Summing(self._stream)
         if isinstance(content, np.ndarray):
-            data = np.ascontiguousarray(content).reshape(-1).view(np.uint8).data
+            sink.write(np.ascontiguousarray(content).reshape(-1).view(np.uint8).data)
         else:
-            sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, content.schema) as writer:
                 writer.write(content)
-            data = memoryview(sink.getvalue())
-        self._sections[section].append((self._size, len(data), checksum(data)))
-        self._stream.write(data)
-        self._size += len(data)
+        self._sections[section].append((self._size, sink.size, sink.checksum.hexdigest()))
+        self._size += sink.size
 
     def finish(self, facts: Facts) -> None:
         footer = json.dumps([facts, self._sections]).encode()
