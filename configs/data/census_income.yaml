@@ -1,8 +1,9 @@
 # Census-Income (KDD) (US Census Bureau, UCI; CC BY 4.0), with its usual two tasks.
 # One task alone: data.labels.never_married=null
-_target_: recsys.data.PublicSet
+_target_: recsys.data.CensusIncome
 folder: census-income
-path: census-income.test.gz
+downloads:
+  - url: https://archive.ics.uci.edu/static/public/117/census+income+kdd.zip
 columns: [age, worker_class, industry_code, occupation_code, education, wage_per_hour, enrolled,
   marital_status, industry, occupation, race, hispanic_origin, sex, union_member,
   unemployment_reason, employment, capital_gains, capital_losses, dividends, tax_filer,

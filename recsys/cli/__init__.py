@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         announce(str(error))
         status = 2
     except MemoryError as error:
-        announce(f"Out of memory ({error}). Lower trainer.batch_size, or the size of the model.")
+        ways = "Raise trainer.micro_batches, or lower trainer.batch_size or the size of the model."
+        announce(f"Out of memory ({error}). {ways}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -37,6 +37,7 @@ from recsys.embedding import Dtypes, Init, Placement
 from recsys.errors import SettingError, UserError, blame, suggest
 from recsys.optim import Rule, Schedule
 from recsys.storage import place_of
+from recsys.training.tracking import Tracking
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ GROUP_OF: dict[type, str] = {
     Dtypes: "dtype",
     torch.optim.Optimizer: "dense_optimizer",
     Schedule: "schedule",
+    Tracking: "tracking",
 }
 """The config group whose options are classes of each type."""
 _GROUPS_OF_CLASSES = ("model", "optimizer", "init", "dense_optimizer")

@@ -36,7 +36,7 @@ DEFAULT_OPTIONS = {
     "dense_optimizer": "adam",
 }
 """For a primary config of the user's own that picks none."""
-GROUPS = (*DEFAULT_OPTIONS, "init", "placement", "dtype", "schedule")
+GROUPS = (*DEFAULT_OPTIONS, "init", "placement", "dtype", "schedule", "tracking")
 UNREADABLE = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError)
 _Loaded = tuple[list[Tree], dict[str, Any]]
 _shipped: dict[tuple[str, ...], _Loaded] = {}

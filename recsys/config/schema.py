@@ -16,6 +16,7 @@ from recsys.inference.publishing import ExportSettings
 from recsys.optim import Rule, Schedule
 from recsys.sharding.cluster import ClusterSettings
 from recsys.training.settings import CheckpointSettings, TrainerSettings
+from recsys.training.tracking import Tracking
 
 _WIDEST_TABLE = 65536
 
@@ -65,6 +66,8 @@ class Settings:
     """When to save, and what to keep."""
     export: ExportSettings = field(default_factory=ExportSettings)
     """Publishing the model during training."""
+    tracking: Tracking | None = None
+    """A tracker that mirrors the run's settings, metrics and report."""
     seed: int = 0
     """Decides first weights, the order of rows and dropout."""
     run_dir: Path | None = None

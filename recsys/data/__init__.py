@@ -11,10 +11,11 @@ from recsys.data.settings import DataSettings, Feature, Join, Label, PrepareSett
 if TYPE_CHECKING:
     from recsys.data.load.dataset import Dataset
     from recsys.data.preparation.job import prepare
-    from recsys.data.sets.public import Download, MovieLens, PublicSet
+    from recsys.data.sets.public import CensusIncome, Download, MovieLens, PublicSet
     from recsys.data.sets.synthetic import Synthetic
 
 __all__ = [
+    "CensusIncome",
     "DataSettings",
     "Dataset",
     "Download",
@@ -29,6 +30,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CensusIncome": "sets.public",
     "Dataset": "load.dataset",
     "Download": "sets.public",
     "MovieLens": "sets.public",

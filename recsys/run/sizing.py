@@ -80,6 +80,7 @@ class _Sizing:
             ranked_items=len(catalogs.get("item", ())) if evaluated else 0,
             tables=sum(weight.bytes for weight in weights if weight.place == "device"),
             bf16=config.trainer.precision == "bf16",
+            passes=config.trainer.micro_batches,
         )
 
     def _factory(self, changed: Sizes) -> Factory[Model]:

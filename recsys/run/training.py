@@ -1,10 +1,12 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from recsys import comm
 from recsys.comm import say
@@ -30,10 +32,13 @@ from recsys.runs.folder import RunFolder, new_run_dir
 from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.storage.local import on_a_disk
+from recsys.training.compiling import announcing_compilation
 from recsys.training.dense import DenseOptimizer
 from recsys.training.objectives import Objective, make_objective
+from recsys.training.passes import require_splittable
 from recsys.training.precision import Precision
 from recsys.training.step import TrainingStep
+from recsys.training.tracking import Tracker
 from recsys.training.trainer import Trainer
 from recsys.training.watching import WatchedMetric
 
@@ -41,7 +46,7 @@ RUNS = Path("runs")
 
 
 def train_config(config: Config) -> dict[str, Any]:
-    with open_trainer(config) as trainer:
+    with open_trainer(config) as trainer, _tracked(config, trainer):
         summary = trainer.fit()
         report = trainer.folder.path / "report.html"
         comm.on_rank_zero(lambda: write_report([trainer.folder.path], report))
@@ -56,19 +61,22 @@ def train_config(config: Config) -> dict[str, Any]:
 def open_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer that holds its run folder and is ready to `fit`: continued, warm or fresh."""
     device = comm.start(config.device)
-    with comm.watch_ranks(config.hang_seconds):
+    with comm.watch_ranks(config.hang_seconds), announcing_compilation():
         # Whatever can be refused without a run folder comes first, so that none is left behind.
         cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
         Precision(config.trainer.precision, device)  # The same.
+        if config.tracking:
+            comm.on_rank_zero(config.tracking.address)
         data, growths = open_data(config)
         say(data.describe())
         model = make_model(config, data)
+        require_splittable(model, config.trainer.micro_batches)
         map_of = maps_of(model, data.features)
         objective = make_objective(model, data.encoder, losses, metrics)
-        slicing = (config.trainer.batch_size, comm.rank(), comm.world_size())
-        held_out = data.held_out(*slicing)
+        rows_at_once = -(-config.trainer.batch_size // config.trainer.micro_batches)
+        held_out = data.held_out(rows_at_once, comm.rank(), comm.world_size())
         _require_watchable(config, held_out, objective)
         loader = _training_loader(config, data, objective) if isinstance(data, Dataset) else None
         plan = plan_tables(config, model, data, cluster)
@@ -114,6 +122,20 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 comm.on_rank_zero(lambda: note_use(folder.path))
                 say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
                 yield trainer
+
+
+def _tracked(config: Config, trainer: Trainer) -> AbstractContextManager[Any]:
+    def start() -> Tracker | None:
+        if config.tracking is None or comm.rank():
+            return None
+        run = trainer.folder.path
+        settings = yaml.safe_load((run / "config.yaml").read_text("utf-8"))
+        return Tracker(config.tracking, run, settings, trainer.lines_so_far())
+
+    if config.tracking and (tracker := comm.together(start)):
+        trainer.mirror = tracker.add
+        return tracker
+    return nullcontext()
 
 
 def _require_watchable(config: Config, held_out: Collection[str], objective: Objective) -> None:

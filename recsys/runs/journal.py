@@ -87,6 +87,6 @@ class Journal:
                 self._writer = SummaryWriter(str(self._folder / _EVENTS), flush_secs=10)
             for line in self._unmirrored:
                 for tag, value in flatten(line, "/"):
-                    if tag not in ("step", "epoch") and value is not None:
+                    if tag not in ("step", "epoch") and isinstance(value, int | float):
                         self._writer.add_scalar(tag, value, line["step"])
         self._unmirrored.clear()

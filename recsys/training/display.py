@@ -1,5 +1,6 @@
 """What a run prints, from rank 0 alone: a progress bar on a terminal, plain lines elsewhere."""
 
+import math
 import sys
 import time
 from datetime import timedelta
@@ -9,21 +10,50 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from recsys import comm
 from recsys.runs.progress import StepTotals
+from recsys.training.compiling import Compilations
 from recsys.training.settings import ENDLESS
 
 _PLAIN_SECONDS = 10.0
 _BAR_SECONDS = 0.2
+_STEPS_TO_JUDGE_BY = 3
+
+
+class Forecast:
+    """The time left, from steps that compiled nothing and from the shortest pause so far."""
+
+    def __init__(self, total: int, pause_every: int) -> None:
+        self._total, self._pause_every = total, pause_every
+        self._steps, self._seconds = 0, 0.0
+        self._compilations: int | None = None
+        self._paused_at: float | None = None
+        self._pause: float | None = None
+
+    def note(self, seconds: float, pause: bool, now: float) -> bool:
+        """Whether the step was a usual one. A job's first loads or compiles kernels."""
+        is_usual, self._compilations = self._compilations == Compilations.count, Compilations.count
+        if is_usual:
+            self._steps, self._seconds = self._steps + 1, self._seconds + seconds
+            if self._paused_at is not None:
+                self._pause = min(now - seconds - self._paused_at, self._pause or math.inf)
+        self._paused_at = now if pause else None
+        return is_usual
+
+    def seconds_left(self, step: int) -> float | None:
+        if self._total == ENDLESS or self._steps < _STEPS_TO_JUDGE_BY or step == self._total:
+            return None
+        pauses = math.ceil(self._total / self._pause_every) - step // self._pause_every
+        return self._seconds / self._steps * (self._total - step) + pauses * (self._pause or 0)
 
 
 class Display:
     """Loss, rows a second and time left. Lines printed meanwhile appear above the bar."""
 
-    def __init__(self, step: int, total: int) -> None:
-        self._total = total
-        self._first = step
-        self._began = self._shown = time.monotonic()
+    def __init__(self, step: int, total: int, pause_every: int, may_stop: bool) -> None:
+        self._total, self._may_stop = total, may_stop
+        self._forecast = Forecast(total, pause_every)
+        self._shown = time.monotonic()
         self._bar: Progress | None = None
-        self._recent = StepTotals()
+        self._recent, self._usual = StepTotals(), StepTotals()
         console = Console(highlight=False, soft_wrap=True)
         if comm.rank() == 0 and sys.stdout.isatty() and not console.is_dumb_terminal:
             self._bar = Progress(
@@ -50,21 +80,20 @@ class Display:
         """Count a step. Before a `pause`, such as a validation, a plain line is always printed."""
         self._recent.add(loss, rows, seconds)
         now = time.monotonic()
-        if step == self._first + 1:  # It may have compiled kernels, so it says little of the rest.
-            self._began = now
+        if self._forecast.note(seconds, pause, now):
+            self._usual.add(loss, rows, seconds)
         if not pause and now < self._shown + (_BAR_SECONDS if self._bar else _PLAIN_SECONDS):
             return
-        left = (
-            ((now - self._began) or seconds) / max(1, step - self._first - 1) * (self._total - step)
-        )
-        text = f"{self._place(step)}  loss {self._recent.mean_loss:.4f}  "
-        text += f"{self._recent.rows_per_second:,.0f} rows/s"
-        text += "" if self._total == ENDLESS else f"  {timedelta(seconds=round(left))} left"
+        text = f"{self._place(step)}  loss {self._recent.mean_loss:.4f}"
+        if self._usual.rows:
+            text += f"  {self._usual.rows_per_second:,.0f} rows/s"
+        if (left := self._forecast.seconds_left(step)) is not None:
+            text += f"  {'at most ' * self._may_stop}{timedelta(seconds=round(left))} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         else:
             comm.say(text)
-        self._recent = StepTotals()
+        self._recent, self._usual = StepTotals(), StepTotals()
         self._shown = now
 
     def _place(self, step: int) -> str:

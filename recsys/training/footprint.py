@@ -49,11 +49,12 @@ def footprint_of(
     ranked_items: int,
     tables: int,
     bf16: bool,
+    passes: int = 1,
 ) -> Footprint:
     rows = -(-batch_size // ranks)
     real_rows = min(rows, training_rows or rows)
     batch, kept, output = trace_step(sketch, rows, real_rows)
-    step, catalog = batch + kept // (2 if bf16 else 1), 0
+    step, catalog = batch + kept // (2 if bf16 else 1) // passes, 0
     if sketch.trained_on == "interactions":
         step += _bytes_of_logits(cast(RetrievalModel, sketch), rows, ranks)
         catalog = 4 * ranked_items * (output[-1] if output else 0)
@@ -116,7 +117,8 @@ def _shortage(found: Footprint, cluster: Cluster) -> tuple[str, str] | None:
     # Tables that are too large by themselves are the planner's to explain.
     room = memory - found.dense - (found.tables if found.tables <= USABLE * memory else 0)
     if found.step > room:
-        advice = ", or use more GPUs" if cluster.device == "cuda" else ", or use more machines"
+        more = "GPUs" if cluster.device == "cuda" else "machines"
+        advice = f", raise trainer.micro_batches, or use more {more}"
         return "step", words("a training step needs", found.step, room, advice)
     if found.catalog > room:
         return "catalog", words("the vectors of all items need", found.catalog, room)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from recsys import comm
 from recsys.runs.checkpoint.id_maps import map_parts, restore_maps
-from recsys.runs.checkpoint.identity import identity_of, require_same
+from recsys.runs.checkpoint.identity import changed_rates, identity_of, require_same
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.saving import SaveBuffer
 from recsys.runs.checkpoint.state import restore
@@ -41,6 +41,9 @@ class Keeper:
         more: Sequence[Kept] = (),
     ) -> None:
         self.identity = identity_of(identity, step.tables)
+        self.rates_may_change = False
+        self.changed: dict[str, list[Any]] = {}
+        """The rates that differ from those of the checkpoint that was resumed: then and now."""
         self._run, self._store = folder.path, folder.checkpoints
         self._settings, self._encoder, self._more = settings, encoder, more
         self._tables, self._optimizer, self._maps = step.tables, step.optimizer, step.maps
@@ -128,7 +131,9 @@ class Keeper:
         return best
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        require_same(self._run, checkpoint.identity, self.identity)
+        self.changed = changed_rates(checkpoint.identity, self.identity)
+        allowed = self.changed if self.rates_may_change else ()
+        require_same(self._run, checkpoint.identity, self.identity, allowed)
         self._restore(checkpoint)
         restore_optimizer(checkpoint, self._optimizer)
         for kept in self._more:

@@ -17,6 +17,8 @@ class TrainerSettings:
 
     batch_size: int = 1024
     """Rows in a step, over all ranks together."""
+    micro_batches: int = field(default=1, kw_only=True)
+    """Run the dense model on this many parts of a batch in turn, with the same result."""
     epochs: int | None = None
     """The most passes over the training part. Unset: 10, or no limit if `max_steps` is set."""
     max_steps: int | None = None
@@ -29,6 +31,8 @@ class TrainerSettings:
     """The validation metric that says what is best. Unset: AUC, RMSE or the first recall."""
     min_gain: float = field(default=0.0, kw_only=True)
     """For `patience` and `schedule=plateau`, a new best must lead the last by more than this."""
+    allow_lr_change: bool = field(default=False, kw_only=True)
+    """Let a run continue with other learning rates or another schedule."""
     clip_grad_norm: float | None = None
     """Scale the dense weights' gradient down to this norm when it is larger."""
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
@@ -45,7 +49,9 @@ class TrainerSettings:
         _require_counts(
             self, "batch_size", "epochs", "max_steps", "eval_every", "patience", "log_every"
         )
-        _require_counts(self, "progressive_rows")
+        _require_counts(self, "progressive_rows", "micro_batches")
+        parts = self.micro_batches
+        require(parts <= self.batch_size, "micro_batches", parts, "must not exceed batch_size")
         require(0 <= self.min_gain < math.inf, "min_gain", self.min_gain, "must be 0 or more")
         norm = self.clip_grad_norm
         require(norm is None or 0 < norm < math.inf, "clip_grad_norm", norm, "must be above 0")

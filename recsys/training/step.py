@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchrec.distributed import DistributedModelParallel
 
 from recsys.batch import Batch
@@ -20,6 +21,7 @@ from recsys.sharding import ShardedTables
 from recsys.training.allocator import keep_freed_memory
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
 from recsys.training.objectives import Objective
+from recsys.training.passes import Passes
 from recsys.training.pipeline import on_device, with_next
 from recsys.training.precision import Precision
 from recsys.training.settings import TrainerSettings
@@ -53,6 +55,7 @@ class TrainingStep:
         self.optimizer = DenseOptimizer(parameters, make_optimizer, settings.clip_grad_norm)
         self.stopping = Stopping(self.device)
         self._scores: Scores = ()
+        self._passes = settings.micro_batches
         self.steps_per_epoch = None if loader is None else loader.steps_per_epoch
         self.total = settings.total_steps(self.steps_per_epoch)
         self._schedule, self._precision = schedule, Precision(settings.precision, self.device)
@@ -86,9 +89,7 @@ class TrainingStep:
         factor = self.lr_factor(number)
         self.tables.scale_lr(factor)
         self.optimizer.scale_lr(factor)
-        self._seed_torch(batch)
-        with phase("forward"), self._precision.forward():
-            loss = self.objective.loss(self.model, batch)
+        loss, backward = self._forward(batch, phase)
         count = self.stopping.start_vote(loss, save_overdue)
         if upcoming is not None:
             with phase("announcing the next ids"):
@@ -101,7 +102,7 @@ class TrainingStep:
             with phase("starting the next id exchange"):
                 self.tables.prefetch(upcoming.ids)
         with phase("backward, with the tables' update"), self._precision.backward():
-            loss.backward()
+            backward()
         with phase("dense update"):
             self.optimizer.step()
         return vote
@@ -112,6 +113,24 @@ class TrainingStep:
 
     def lr_factor(self, number: int) -> float:
         return self._schedule.factor(number, self.total, self._scores)
+
+    def _forward(self, batch: Batch, phase: Phase) -> tuple[Tensor, Callable[[], None]]:
+        """The loss, and the rest of the backward pass, which updates the tables."""
+        if self._passes == 1:
+            loss = self._loss(batch, phase)
+            return loss, loss.backward
+        passes, losses = Passes(self.model, batch, self._passes), []
+        for part in passes:
+            loss = self._loss(part, phase)
+            with phase("backward of a micro-batch"), self._precision.backward():
+                loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum(), passes.update_tables
+
+    def _loss(self, batch: Batch, phase: Phase) -> Tensor:
+        self._seed_torch(batch)
+        with phase("forward"), self._precision.forward():
+            return self.objective.loss(self.model, batch)
 
     def _seed_torch(self, batch: Batch) -> None:
         """Our layers use `batch.key`. This lets a user's own `nn.Dropout` continue exactly too."""

@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from recsys import comm
@@ -14,11 +14,13 @@ from recsys.data.encode.vocabulary import Carried
 from recsys.errors import UserError
 from recsys.inference.evaluation import Evaluation, figures
 from recsys.inference.publishing import Publisher
+from recsys.runs.checkpoint.identity import described
 from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.store import Saveable
 from recsys.runs.folder import RunFolder
 from recsys.runs.journal import Journal
 from recsys.runs.progress import Progress, StepTotals, Validation
+from recsys.runs.record import read_journal
 from recsys.training import summary
 from recsys.training.display import Display
 from recsys.training.keeper import Keeper, Kept
@@ -59,6 +61,9 @@ class Trainer:
         identity = {**identity, "trainer.batch_size": settings.batch_size}
         identity |= {"trainer.watch": settings.watch, "trainer.min_gain": settings.min_gain}
         self._keeper = Keeper(folder, checkpoint, step, identity, encoder, more)
+        self._keeper.rates_may_change = settings.allow_lr_change
+        self.mirror: Callable[[dict[str, Any]], None] | None = None
+        """Is told of each new line of the journal."""
         step.stopping.watched = self._keeper
         self._total, self._epoch = step.total, step.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch or ENDLESS
@@ -72,6 +77,10 @@ class Trainer:
         if progress:
             say(f"Continuing {self.folder.path} from step {progress.step:,}.")
         return progress is not None
+
+    def lines_so_far(self) -> list[dict[str, Any]]:
+        """The journal's, up to the checkpoint that `resume` loaded. Any one rank may call."""
+        return read_journal(self.folder.path)[: self._progress.journal_lines]
 
     def warm_start(
         self, source: Checkpoint, carried: Mapping[str, Carried], encoder: Encoder
@@ -112,9 +121,14 @@ class Trainer:
         self._validate_if_due()  # The last job may have stopped just before it, or during it.
         if self._is_over():
             return
+        if self._keeper.changed:
+            factor = self.step.lr_factor(progress.step + 1)
+            say(f"From step {progress.step + 1:,} on, where the schedule's factor is {factor:.3g}:")
+            say("\n".join(described(self._keeper.changed)))
         profiled = (self._total - progress.step) * self._settings.profile
         profiler = StepProfiler(self.folder.path, self.step.device, profiled)
-        with Display(progress.step, self._total) as display, profiler:
+        may_stop = self._settings.patience is not None and "valid" in self._parts
+        with Display(progress.step, self._total, self._eval_every, may_stop) as display, profiler:
             self._clock, phase, first = time.perf_counter(), profiler.phase, progress.step
             for number, batch, upcoming in self._batches(phase):
                 pause = number % self._eval_every == 0 or number == self._total
@@ -128,6 +142,9 @@ class Trainer:
                         number, batch, upcoming, save_overdue=overdue, phase=phase
                     )
 
+                # Only now, since a checkpoint of the step before keeps the settings that it had.
+                if number == first + 1 and self._keeper.changed:
+                    self._log(changed=self._keeper.changed)
                 progress.step, seconds = number, time.perf_counter() - self._clock
                 progress.recent.add(vote.loss, batch.examples, seconds)
                 progress.overall.add(vote.loss, batch.examples, seconds)
@@ -194,7 +211,10 @@ class Trainer:
     def _log(self, **values: Any) -> None:
         step = self._progress.step
         epoch = {"epoch": step / self._epoch} if self._epoch else {}
-        self._journal.write({"step": step, **epoch, **values})
+        line = {"step": step, **epoch, **values}
+        self._journal.write(line)
+        if self.mirror:
+            self.mirror(line)
 
     def _validate_if_due(self) -> bool:
         progress, step = self._progress, self._progress.step

@@ -1,7 +1,6 @@
 """Named public data sets: found under `$RECSYS_DATA_DIR`, or else downloaded."""
 
 import os
-import zipfile
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pooch
 from recsys.data.cache import build_once, cache_dir, digest_of
 from recsys.data.infer.sources import PATH_KEYS
 from recsys.data.read.files import has_files
+from recsys.data.sets.archives import find_file, is_archive, unpack
 from recsys.data.settings import DataSettings, Join
 from recsys.errors import SettingError, UserError
 from recsys.storage import place_of
@@ -17,7 +17,7 @@ from recsys.storage import place_of
 
 @dataclass(frozen=True)
 class Download:
-    """One file to fetch. A zip archive is unpacked."""
+    """One file to fetch. A zip or tar archive is unpacked."""
 
     url: str
     """Where the publisher offers it."""
@@ -30,7 +30,7 @@ class PublicSet(DataSettings):
     """A data set whose paths are relative to its folder, unless they exist as given."""
 
     folder: str = ""
-    """The set's folder: a name under `$RECSYS_DATA_DIR`, or a path."""
+    """The set's folder or archive: a name under `$RECSYS_DATA_DIR`, or a path."""
     downloads: tuple[Download, ...] = ()
     """What to fetch into the cache when the folder isn't there."""
 
@@ -48,12 +48,17 @@ class PublicSet(DataSettings):
         folder = self._folder(fetch=False)
         if not (folder and has_files(folder / path)) and has_files(Path(path)):
             return path
-        return str(self._found() / path)
+        folder = self._found()
+        return str(
+            folder / path if has_files(folder / path) else find_file(folder, path) or folder / path
+        )
 
     def _folder(self, fetch: bool) -> Path | None:
         given, root = place_of(self.folder), place_of(os.environ.get("RECSYS_DATA_DIR", ""))
-        for folder in (given if given.is_absolute() else root / given, given):
-            if folder.is_dir():
+        fetched = [root / download.url.rpartition("/")[2] for download in self.downloads]
+        places = (given if given.is_absolute() else root / given, given)
+        for folder in (*places, *filter(is_archive, fetched)):
+            if folder.is_dir() or is_archive(folder):
                 return folder
         if fetch and self.downloads:
             name = digest_of([(download.url, download.sha256) for download in self.downloads])
@@ -78,23 +83,31 @@ class PublicSet(DataSettings):
             try:
                 fetch = pooch.HTTPDownloader(timeout=30)
                 pooch.retrieve(download.url, download.sha256, name, folder, downloader=fetch)
-                if name.endswith(".zip"):
-                    _unpack(folder / name)
-            except (OSError, ValueError, zipfile.BadZipFile) as error:
+                if is_archive(folder / name):
+                    unpack(folder / name, folder)
+                    (folder / name).unlink()
+            except (OSError, ValueError) as error:
                 raise UserError(
                     f"Could not download {download.url}: {error}\nFetch it yourself into a folder "
                     f"named {self.folder}, and set RECSYS_DATA_DIR to the folder above that."
                 ) from None
 
 
-def _unpack(file: Path) -> None:
-    """Into the archive's own folder, without the folders inside it."""
-    with zipfile.ZipFile(file) as archive:
-        for member in archive.infolist():
-            if not member.is_dir():
-                member.filename = Path(member.filename).name
-                archive.extract(member, file.parent)
-    file.unlink()
+@dataclass(frozen=True)
+class CensusIncome(PublicSet):
+    """Without a `path`, the publisher's two files train and test. One alone is split."""
+
+    def located(self) -> DataSettings:
+        if self.path:
+            return PublicSet.located(self)
+        folder = self._found()
+        train, test = (find_file(folder, f"census-income.{part}") for part in ("data", "test"))
+        if not (path := train or test):
+            problem = "holds neither census-income.data nor census-income.test, packed or not"
+            raise SettingError("folder", str(folder), problem)
+        settings = replace(PublicSet.located(self), path=str(path))
+        is_free = self.test_path is None and self.test_fraction is None
+        return replace(settings, test_path=str(test)) if train and test and is_free else settings
 
 
 _RATINGS = ("user", "movie", "rating", "time")
@@ -137,7 +150,7 @@ _LAYOUTS = (
 
 @dataclass(frozen=True)
 class MovieLens(PublicSet):
-    """Any MovieLens folder, in the 100K, 1M or CSV layout, which `path` or `folder` names.
+    """A MovieLens folder or archive, in the 100K, 1M or CSV layout, named by `path` or `folder`.
 
     The columns are called user, movie, rating and time in all of them.
     """
@@ -146,6 +159,8 @@ class MovieLens(PublicSet):
 
     def located(self) -> DataSettings:
         given = place_of(self.path) if self.path else self._found()
+        if given.is_dir() or is_archive(given):
+            given = find_file(given, *(layout.ratings for layout in _LAYOUTS)) or given
         folder = given.parent if given.is_file() else given
         for layout in _LAYOUTS:
             if (folder / layout.ratings).is_file():

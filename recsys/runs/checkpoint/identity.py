@@ -1,7 +1,7 @@
 """What a run cannot change when it continues, and naming the differences."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,6 +13,7 @@ from recsys.sharding import ShardedTables
 
 _MOST_NAMED = 12
 _UNSET = "unset"
+_RATES = ("tables.*.optimizer.lr", "dense_optimizer.lr", "schedule.*")
 _BEFORE_THEY_WERE_KEYS = {
     "dense_init": "default",
     "loss": None,
@@ -48,18 +49,24 @@ def _described(key: str, value: Any) -> dict[str, Any]:
     return described
 
 
-def require_same(run: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def require_same(
+    run: Path, then: Mapping[str, Any], now: Mapping[str, Any], but: Collection[str] = ()
+) -> None:
+    then, now = ({key: it[key] for key in it if key not in but} for it in (then, now))
     if changed := differences(then, now):
+        way = f"Add init_from={run} to start that one from this run's weights."
+        if _changed(then, now).keys() == changed_rates(then, now).keys():
+            way = "Or go on with them, by adding trainer.allow_lr_change=true."
+        heading = f"run_dir={run} holds a run that cannot continue with these changes:"
         raise UserError(
-            "\n".join(
-                [
-                    f"run_dir={run} holds a run that cannot continue with these changes:",
-                    *changed,
-                    "Undo them, or choose a new run_dir. "
-                    f"Add init_from={run} to start that one from this run's weights.",
-                ]
-            )
+            "\n".join([heading, *changed, f"Undo them, or choose a new run_dir. {way}"])
         )
+
+
+def changed_rates(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The learning rates and the settings of the schedule that differ, each as then and now."""
+    changed = _changed(then, now)
+    return {key: changed[key] for key in changed if any(fnmatchcase(key, it) for it in _RATES)}
 
 
 def of_data(identity: Mapping[str, Any]) -> dict[str, str]:
@@ -72,21 +79,27 @@ def _implied(keys: Iterable[str]) -> dict[str, Any]:
     return {key: value for key in keys for pattern, value in known if fnmatchcase(key, pattern)}
 
 
+def _changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    then = {**_implied(now), **then}
+    pairs = {key: [then.get(key, _UNSET), now.get(key, _UNSET)] for key in {**then, **now}}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """One line for each change, leaving out those that follow from another."""
-    then = {**_implied(now), **then}
-    keys = [key for key in {**then, **now} if then.get(key, _UNSET) != now.get(key, _UNSET)]
+    keys = _changed(then, now)
     # Another class brings other arguments, and another rule other state.
     replaced = (
         *(f"{key}." for key in keys),
         *(key.removesuffix("_target_") for key in keys if key.endswith("._target_")),
         *(key.removesuffix("optimizer") + "dtype." for key in keys if key.endswith(".optimizer")),
     )
-    lines = [
-        f"  {key}: was {then.get(key, _UNSET)}, now {now.get(key, _UNSET)}"
-        for key in keys
-        if key.endswith("._target_") or not key.startswith(replaced)
-    ]
+    named = (key for key in keys if key.endswith("._target_") or not key.startswith(replaced))
+    return described({key: keys[key] for key in named})
+
+
+def described(changes: Mapping[str, Sequence[Any]]) -> list[str]:
+    lines = [f"  {key}: was {then}, now {now}" for key, (then, now) in changes.items()]
     if len(lines) > _MOST_NAMED:
         lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED} more"]
     return lines

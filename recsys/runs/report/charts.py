@@ -32,6 +32,8 @@ class Line:
     y: Sequence[float]
     star: float | None = None
     """The x of a point to mark."""
+    breaks: Sequence[float] = ()
+    """Where its run's learning rates were changed."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Chart:
                 x, y = _thin(line.x), _thin(line.y)
                 marker = "o" if len(x) <= 30 else ""
                 axes.plot(x, y, color=line.color, lw=1.4, marker=marker, markersize=3)
+                for place in line.breaks:
+                    axes.axvline(place, color=line.color, lw=0.9, linestyle="--")
                 if line.star is not None and line.star in line.x:
                     height = line.y[line.x.index(line.star)]
                     axes.plot(line.star, height, "*", color=line.color, markersize=11)

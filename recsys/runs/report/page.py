@@ -35,6 +35,10 @@ class _Run:
         return any("valid" in line for line in self.record.lines)
 
     @property
+    def changes(self) -> list[dict[str, Any]]:
+        return [line for line in self.record.lines if "changed" in line]
+
+    @property
     def streamed(self) -> bool:
         return "progressive" in self.record.summary
 
@@ -99,7 +103,8 @@ def _lines(runs: Sequence[_Run], *path: str, starred: bool = False) -> list[Line
         steps, values = run.record.series(*path)
         if steps:
             star = run.record.summary.get("best_step") if starred else None
-            lines.append(Line(run.name * (len(runs) > 1), run.color, steps, values, star=star))
+            label, breaks = run.name * (len(runs) > 1), [it["step"] for it in run.changes]
+            lines.append(Line(label, run.color, steps, values, star, breaks))
     return lines
 
 
