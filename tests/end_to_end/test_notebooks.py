@@ -2,9 +2,11 @@ import copy
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 TUTORIAL = Path(__file__).parents[2] / "notebooks" / "tutorial.ipynb"
+LOG_TO_SERVER = TUTORIAL.with_name("log_to_server.ipynb")
 
 
 def code_cells(notebook):
@@ -17,11 +19,12 @@ def printed(cell):
     )
 
 
-def test_the_tutorial_is_stored_with_its_outputs():
-    cells = code_cells(nbformat.read(TUTORIAL, 4))
+@pytest.mark.parametrize(("file", "pictures"), [(TUTORIAL, 3), (LOG_TO_SERVER, 0)])
+def test_a_notebook_is_stored_with_its_outputs(file, pictures):
+    cells = code_cells(nbformat.read(file, 4))
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell.outputs]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == pictures
     assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
 
 
@@ -38,3 +41,14 @@ def test_the_tutorial_runs_and_its_cells_run_again_in_the_same_kernel(tmp_path):
     assert "identical: True" in first
     assert "Plan for 2 cpu ranks" in printed(launch)
     assert "summary.json" in printed(launch)
+
+
+@pytest.mark.services
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("data_dir")
+def test_a_real_log_reaches_a_server_and_the_next_day(tmp_path):
+    notebook = nbformat.read(LOG_TO_SERVER, 4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    said = "".join(map(printed, code_cells(notebook)))
+    assert "the same score: True" in said and "from Tuesday's model: {'scores': [0." in said
+    assert "Warning" not in said
