@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import find_column
+from recsys.data.cells.chunk import Notation, find_column
+from recsys.data.cells.times import times
 from recsys.data.encode.encoder import Encoded, Encoder
 from recsys.data.encode.scaling import Scaler
 from recsys.data.schema import CATALOGS
@@ -32,13 +33,15 @@ class Slicer:
     may_be_numbers: bool = False
     order: tuple[str, ...] = ()
     """Of its values, where that isn't by falling count."""
+    spell: Callable[[float], str] = "{:.6g}".format
 
     def slices(self, values: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
         """Each one's name and rows. Every row is in one."""
         if self.may_be_numbers and pc.count_distinct(values).as_py() > _MOST_VALUES:
             with suppress(pa.ArrowInvalid):
                 values = values.cast(pa.float64())
-        found = _ranges(values) if pa.types.is_floating(values.type) else self._values(values)
+        is_number = pa.types.is_floating(values.type)
+        found = _ranges(values, self.spell) if is_number else self._values(values)
         return ((name, np.flatnonzero(mask)) for name, mask in found if mask.any())
 
     def _values(self, values: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
@@ -67,6 +70,10 @@ def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
         and name not in schema.joined
         and (not spec or find_column(name, encoder.log_columns))
     ):
+        timed = [it.column for it in schema.fields(labels=True) if it.kind == "time"]
+        if column := find_column(name, timed):
+            notation = Notation(schema.reading, elsewhere=dict(fitted.spellings))
+            return Slicer(name, partial(_moments, name, column, notation), raw=True, spell=_date)
         return Slicer(name, partial(_raw, name), raw=True, may_be_numbers=spec is None)
     if spec is None:
         problem = f"the run's own rows hold only its features. {suggest(name, schema.features)}"
@@ -123,6 +130,15 @@ def _raw(name: str, encoded: Encoded) -> pa.Array:
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
+def _moments(name: str, column: str, notation: Notation, encoded: Encoded) -> pa.Array:
+    return times(encoded.kept[name].combine_chunks(), column, notation).cast("f8", safe=False)
+
+
+def _date(microseconds: float) -> str:
+    moment = str(np.datetime64(int(microseconds), "us").astype("datetime64[s]"))
+    return moment.replace("T", " ").removesuffix(" 00:00:00")
+
+
 def _unscaled(scaler: Scaler, columns: np.ndarray) -> pa.Array:
     values = columns[:, 0].astype(np.float64)
     if scaler.transform != "none":
@@ -143,7 +159,7 @@ def _names_of_rows(kind: str, edges: list[float]) -> list[str]:
     return [f"under {edges[0]:.8g}", *between, f"from {edges[-1]:.8g}"] if edges else ["any"]
 
 
-def _ranges(column: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
+def _ranges(column: pa.Array, spell: Callable[[float], str]) -> Iterator[tuple[str, np.ndarray]]:
     values = column.to_numpy(zero_copy_only=False)
     edges = np.unique(known := values[~np.isnan(values)])
     if len(edges) > _MOST_VALUES:
@@ -151,5 +167,5 @@ def _ranges(column: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
     places = np.searchsorted(edges, values)
     for place in range(len(edges)):
         low, high = values[mask := places == place].min(), edges[place]
-        yield f"{low:.6g}" + f" to {high:.6g}" * bool(low < high), mask
+        yield spell(low) + f" to {spell(high)}" * bool(low < high), mask
     yield _MISSING, np.isnan(values)

@@ -80,6 +80,20 @@ def test_a_slice_has_the_metrics_of_its_rows_on_any_ranks(folder):
     assert "against 0.5 for a guess" in opening and "below that of giving every row" in opening
 
 
+@pytest.mark.parametrize("spelt", [1709251200, "2024-03-01T00:00:00Z"])
+def test_times_are_sliced_as_dates(spelt, tmp_path):
+    log = shop(200, 20, 0)
+    later = 1709337630 if spelt == 1709251200 else "2024-03-02T00:00:30Z"
+    log.assign(at=[later, spelt] * 100).to_csv(tmp_path / "log.csv", index=False)
+    settings = ["data=file", f"data.path={tmp_path}/log.csv", "data.label=click", "data.time=at"]
+    run([*settings, "model=fm", "device=cpu", "trainer.max_steps=1"], tmp_path / "run")
+    scoring.evaluate(tmp_path / "run", tmp_path / "log.csv", by=["at"], **CPU)
+    assert list(slices_of(tmp_path / "run")) == [
+        ("at", "2024-03-01"),
+        ("at", "2024-03-02 00:00:30"),
+    ]
+
+
 def test_the_runs_own_parts_are_sliced_by_features_alone(folder, monkeypatch, capsys):
     metrics = scoring.evaluate(folder / "good", by=["town"], **CPU)
     found = slices_of(folder / "good")

@@ -45,7 +45,7 @@ def test_the_margin_of_auc_is_delongs():
 def test_intervals_are_as_wide_as_new_rows_scatter_also_where_users_repeat():
     rng, users = np.random.default_rng(2), np.repeat(np.arange(150), 8)
     found = []
-    for _ in range(150):
+    for _ in range(600):
         z = rng.normal(size=150)[users] + rng.normal(size=1200)
         y = z + 2 * rng.normal(size=150)[users] + rng.normal(size=1200) > 0
         first, second = (measured(it, y, groups=users) for it in (z, z + rng.normal(0, 0.1, 1200)))
@@ -53,7 +53,7 @@ def test_intervals_are_as_wide_as_new_rows_scatter_also_where_users_repeat():
     assert set(found[0]) == {"auc", "pr_auc", "gauc", "logloss", "ne", "calibration", "gain"}
     for name in found[0]:
         values, margins = np.array([it[name] for it in found]).T
-        assert margins.mean() == pytest.approx(1.96 * values.std(), rel=0.16), name
+        assert margins.mean() == pytest.approx(1.96 * values.std(), rel=0.1), name
     assert found[0]["gain"].margin < found[0]["auc"].margin / 10
 
 

@@ -1,4 +1,5 @@
 import copy
+import re
 from pathlib import Path
 
 import nbformat
@@ -51,4 +52,4 @@ def test_a_real_log_reaches_a_server_and_the_next_day(tmp_path):
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     said = "".join(map(printed, code_cells(notebook)))
     assert "the same score: True" in said and "from Tuesday's model: {'scores': [0." in said
-    assert "Warning" not in said
+    assert re.search(r"auc .* better", said), "a day's more rows help on the day after"

@@ -68,7 +68,8 @@ def _join_warnings(sources: Sources, staged: Staged) -> list[str]:
         require(count < len(staged.parts), f"joins.{i}.key", side.key, problem)
         if count:
             warnings.append(
-                f"{count:,} rows have a {side.key!r} that {side.source.path.name} lacks; "
+                f"{count:,} {'row has' if count == 1 else 'rows have'} a {side.key!r} that "
+                f"{side.source.path.name} lacks; "
                 "its columns are missing there."
             )
     return warnings
