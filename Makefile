@@ -80,9 +80,9 @@ bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
 soak: install ## Kill, stop and resize a run KILLS times, and compare it with a calm one
 	$(BIN)/python -m tests.soak --kills $(KILLS) $(SOAK)
 
-notebook: install ## Open the tutorial
+notebook: install ## Open the tutorials
 	test -x $(BIN)/jupyter-lab || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[notebook]'
-	$(BIN)/jupyter-lab notebooks/tutorial.ipynb
+	$(BIN)/jupyter-lab notebooks/log_to_server.ipynb notebooks/tutorial.ipynb
 
 reference: install ## Write docs/reference.md from the settings' classes
 	$(BIN)/python docs/make_reference.py
