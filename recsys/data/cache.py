@@ -2,17 +2,19 @@
 
 import hashlib
 import json
+import math
 import os
 import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import pooch
 
-from recsys.data.progress import warn
+from recsys.data.progress import tell, warn
 from recsys.storage import (
     SEAL,
     Address,
@@ -30,6 +32,7 @@ from recsys.storage.moving import delete_all, in_parallel, upload_folder
 from recsys.storage.stores import StoreError
 
 _RUNS = "runs"
+_SILENT_SECONDS = 5
 _ALWAYS_READ_BYTES = 16 * 2**20
 
 
@@ -54,7 +57,7 @@ def _sha256(file: Path) -> str:
 def _remembered(file: Path, compute: Callable[[Path], str], ours: bool = False) -> str:
     """A large file is read again only once its inode, size or times have changed."""
     if isinstance(file, Address):
-        return str(noted([compute.__name__, str(file), file.stat().version], lambda: compute(file)))
+        return _of_object(file, file.stat().version, compute)
     status = file.stat()
     # A file written just now could change again within one tick of the file system's clock.
     settled = ours or time.time() - status.st_ctime > 2
@@ -62,6 +65,11 @@ def _remembered(file: Path, compute: Callable[[Path], str], ours: bool = False) 
         return compute(file)
     stamp = [status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns]
     return str(noted([compute.__name__, file.name, *stamp], lambda: compute(file)))
+
+
+@lru_cache(2**17)
+def _of_object(file: Path, version: str, compute: Callable[[Path], str]) -> str:
+    return str(noted([compute.__name__, str(file), version], lambda: compute(file)))
 
 
 def noted(key: object, compute: Callable[[], Any], folder: str = "digests") -> Any:
@@ -120,14 +128,17 @@ def is_whole(folder: Path) -> bool:
 @contextmanager
 def holding(folder: Path, wait: bool = True) -> Iterator[None]:
     """For whoever makes or removes the entry. Without `wait`, it raises `Held` if another does."""
-    lease = Lease(folder)
+    lease, tell_at = Lease(folder), time.monotonic() + _SILENT_SECONDS
     while True:
         try:
             lease.acquire()
             break
-        except Held:
+        except Held as holder:
             if not wait:
                 raise
+            if time.monotonic() >= tell_at:
+                tell_at = math.inf
+                tell(f"Waiting for another job ({holder}), which is making {folder}.")
             time.sleep(0.05 + random.random() / 4)
     try:
         yield

@@ -1,6 +1,5 @@
 """The machines that a plan is made for."""
 
-import contextlib
 import math
 import resource
 import shutil
@@ -8,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import psutil
 import torch
 
 from recsys import comm
 from recsys.errors import require, require_one_of
+from recsys.memory import most_ram
 
 GIB = 2**30
 
@@ -97,9 +96,7 @@ class Cluster:
 
 def _memory_limit(ranks: int) -> int:
     """Total rather than free memory, so that the same launch gets the same plan."""
-    limit = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    limit = most_ram()
     each, _ = resource.getrlimit(resource.RLIMIT_AS)  # as set by `ulimit -v`
     return limit if each == resource.RLIM_INFINITY else min(limit, each * ranks)
 

@@ -156,7 +156,9 @@ class Address(_PathLike):
         return self._ask("read", lambda fs: fs.cat_file(str(self), start=start, end=stop))
 
     def read_bytes(self) -> bytes:
-        return self._ask("read", lambda fs: fs.cat_file(str(self)))
+        # Or s3fs would first ask for the size, and might join ranges of two versions.
+        options = {"max_concurrency": 1} if self.store.is_s3 else {}
+        return self._ask("read", lambda fs: fs.cat_file(str(self), **options))
 
     def read_text(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return self.read_bytes().decode(encoding, errors)
@@ -223,7 +225,7 @@ class Address(_PathLike):
             try:
                 if before is None:
                     return if_not()
-                return if_there(**({"IfMatch": before} if self.store.scheme[:2] == "s3" else {}))
+                return if_there(**({"IfMatch": before} if self.store.is_s3 else {}))
             except (FileExistsError, RefusedError):
                 if self._version() == before:
                     raise

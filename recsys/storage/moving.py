@@ -32,19 +32,22 @@ def arrow_file(path: Path) -> pa.NativeFile:
     return pa.OSFile(bytes(path))
 
 
-def upload(file: Path, target: Address) -> None:
-    """The object appears whole or not at all."""
+def upload(file: Path, target: Address, fenced: bool = True) -> None:
+    """The object appears whole or not at all. Only a name of this job's own needs no fence."""
     if file.stat().st_size <= 4 * PART_BYTES:
-        return target.write_bytes(file.read_bytes())
-    target.pass_fence()
+        return (target.write_bytes if fenced else target.put)(file.read_bytes())
+    if fenced:
+        target.pass_fence()
     target.store.ask(f"write {target}", lambda fs: fs.put_file(str(file), str(target)))
 
 
-def upload_folder(folder: Path, target: Address, last: str | None = None) -> None:
+def upload_folder(
+    folder: Path, target: Address, last: str | None = None, fenced: bool = True
+) -> None:
     """The file named `last` goes once all others are there."""
     names = [it.relative_to(folder).as_posix() for it in folder.rglob("*") if it.is_file()]
     for some in ([it for it in names if it != last], [it for it in names if it == last]):
-        in_parallel(lambda name: upload(folder / name, target / name), some)
+        in_parallel(lambda name: upload(folder / name, target / name, fenced), some)
 
 
 def download(files: Mapping[Path, Path]) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -31,6 +32,7 @@ class Store:
 
     def __init__(self, root: str) -> None:
         self.root, self.scheme = root, root.partition(":")[0]
+        self.is_s3 = _EXTRAS.get(self.scheme) == "s3"
         self._has_answered, self._warned_at = False, -PATIENCE_SECONDS
         try:
             import fsspec
@@ -100,6 +102,8 @@ def _store_of(root: str, process: int) -> Store:
 
 
 def _cause(error: Exception) -> str:
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    # A request's query may hold a signature.
-    return text.strip().splitlines()[0].partition("?")[0].rstrip(".")
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    # A first line that ends in a colon only announces the cause.
+    text = re.sub(r":\s*\n\s*", ": ", text.strip()).splitlines()[0]
+    # An endpoint may hold a password, and a request's query a signature.
+    return re.sub(r"[^\s\"/:]*:(?!//)\S*@", "", text).partition("?")[0].rstrip(".")

@@ -35,6 +35,7 @@ def publish_version(files: Path, folder: Address) -> None:
     """All that `folder` held before is deleted afterwards."""
     name = f"version-{uuid.uuid4().hex[:16]}"
     old = [it for it in folder.rglob("*") if it != folder / POINTER]
-    upload_folder(files, folder / name)
+    folder.pass_fence()
+    upload_folder(files, folder / name, fenced=False)
     (folder / POINTER).write_text(json.dumps({"format": _FORMAT, "folder": name}) + "\n")
     delete_all(old)

@@ -104,6 +104,10 @@ class TestStored:
         assert stored.placement("user") == Placement()
         assert stored.placement("item") == Placement("disk", directory="big")
 
+    def test_a_table_cannot_lie_in_a_store(self):
+        with pytest.raises(UserError, match=r"placement\.directory=.*each machine's disk"):
+            tables("placement.state=disk", "placement.directory=s3://shop/tables")
+
     def test_a_newer_format_is_refused(self, path):
         path.write_text(path.read_text().replace("format: 1", "format: 2"))
         with pytest.raises(UserError, match=r"format 2.*Upgrade"):

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -30,6 +31,7 @@ from recsys.data.preparation.engines import on_ray
 from recsys.data.preparation.pieces import cutting, parsing, shelf, surveying
 from recsys.errors import UserError
 from recsys.storage import checksums_of
+from recsys.storage.lease import Lease
 from tests.data.dying import parse_or_die
 from tests.data.helpers import contents, write
 
@@ -249,6 +251,14 @@ def test_pieces_do_not_pile_up(tmp_path, cache, monkeypatch):
     assert not first[0].parent.exists() and pieces_in(cache)
     prune_cache()
     assert not pieces_in(cache)
+
+
+def test_a_job_that_waits_for_another_says_so_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("recsys.data.cache._SILENT_SECONDS", 0)
+    (other := Lease(tmp_path / "entry")).acquire()
+    threading.Timer(0.7, other.release).start()
+    with holding(tmp_path / "entry"):
+        assert capsys.readouterr().err.count(f"another job (process {os.getpid()} on") == 1
 
 
 def test_a_small_log_starts_no_worker_and_leaves_no_piece(tmp_path, cache, monkeypatch):

@@ -4,6 +4,8 @@ import threading
 import numpy as np
 import pytest
 
+from recsys.data import DataSettings, prepare
+from recsys.data.preparation import origin
 from recsys.data.read.files import find_files
 from recsys.errors import UserError
 from recsys.storage import Address, Blocks, DamagedFileError, lease, moving, place_of, stores
@@ -67,6 +69,30 @@ def test_a_missing_bucket_or_bad_credentials_give_one_message(bucket, monkeypatc
             use()
         assert not any(it in str(error.value) for it in (KEY, SECRET, "another", "\n"))
     forget_connections()
+
+
+def test_a_bad_endpoint_or_name_is_explained_without_its_password(server, bucket, monkeypatch):
+    with pytest.raises(UserError, match='Invalid bucket name "a!b"'):
+        place_of("s3://a!b/c").exists()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"me:{SECRET}@127.0.0.1:{server.port}")
+    forget_connections()
+    with pytest.raises(UserError, match=r"Invalid endpoint: 127\.0\.0\.1:\d+\.$"):
+        (bucket / "a").exists()
+    forget_connections()
+
+
+def test_an_object_that_is_replaced_just_after_the_listing_is_not_read_in_part(bucket, monkeypatch):
+    (bucket / "log/a.csv").write_text("a,y\n" + "p,1\nq,0\n" * 20)
+    input_files = origin.input_files
+
+    def and_replace(*args):
+        found = input_files(*args)
+        (bucket / "log/a.csv").write_text("a,y\n" + "r,1\ns,0\n" * 40)
+        return found
+
+    monkeypatch.setattr(origin, "input_files", and_replace)
+    with pytest.raises(UserError, match=r"a\.csv changed while it was being read"):
+        prepare(DataSettings(f"{bucket}/log", label="y"))
 
 
 def test_a_store_that_stays_down_is_given_up_and_is_not_called_damaged(server, bucket, monkeypatch):

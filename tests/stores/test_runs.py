@@ -19,6 +19,7 @@ from recsys.runs.checkpoint import parts
 from recsys.storage import Address, lease, versions
 from recsys.storage.lease import Lease
 from recsys.storage.moving import download, upload, upload_folder
+from recsys.storage.stores import Store
 from tests.life_cycle.axes import PLAIN, life_of, write_files
 from tests.life_cycle.stages import live
 from tests.life_cycle.test_data import STREAM, STREAMED, of_sequences
@@ -97,6 +98,22 @@ def test_a_run_goes_on_after_it_is_copied_either_way(settings, bucket, tmp_path)
     assert_same_end(tmp_path / "third", tmp_path / "calm")
 
 
+def test_checkpoints_that_were_copied_from_a_disk_leave_nothing_behind(settings, bucket, tmp_path):
+    run(settings, tmp_path / "run", signal_at=1)
+    upload_folder(tmp_path / "run", bucket / "run")
+    run(settings, bucket / "run", "checkpoint.keep=1", "trainer.max_steps=2")
+    assert {it.name for it in (bucket / "run/checkpoints").iterdir()} == {"step-000000002"}
+
+
+def test_a_save_asks_the_store_little(settings, bucket, monkeypatch):
+    asked, ask = [], Store.ask
+    with open_trainer(config_of(settings, bucket / "run")) as trainer:
+        monkeypatch.setattr(Store, "ask", lambda *it: asked.append(it[1]) or ask(*it))
+        trainer._keeper.save(trainer._progress)
+    written = [it for it in asked if "/encoder/" in it]
+    assert len(written) == len(names_in(checkpoint_at(bucket / "run").files / "encoder")) > 3
+
+
 def test_a_save_outlasts_a_server_that_is_killed_in_the_middle_of_it(
     settings, server, bucket, tmp_path, monkeypatch, capsys
 ):
@@ -120,14 +137,15 @@ def test_a_save_outlasts_a_server_that_is_killed_in_the_middle_of_it(
     assert_same_end(bucket / "run", tmp_path / "calm")
 
 
+@pytest.mark.parametrize("size", [3001, 10], ids=["zeroed", "cut short"])
 def test_what_has_no_manifest_is_cleared_away_and_what_is_damaged_is_kept(
-    settings, bucket, tmp_path, capsys
+    settings, bucket, tmp_path, capsys, size
 ):
     run(settings, tmp_path / "calm")
     run(settings, folder := bucket / "run", "checkpoint.keep=9")
     unfinished, damaged = checkpoint_at(folder, 6), checkpoint_at(folder, 5)
     (unfinished.folder / "manifest.json").unlink()
-    (damaged.files / "rank-0.bin.000000").write_bytes(bytes(3001))
+    (damaged.files / "rank-0.bin.000000").write_bytes(bytes(size))
     assert run(settings, folder, "checkpoint.keep=1")["steps"] == 6
     out, error = capsys.readouterr()
     assert "from step 4" in out and f"It is kept as step-000000005/{damaged.attempt}" in error
@@ -161,7 +179,7 @@ def test_an_export_is_replaced_in_one_step_and_a_server_follows(settings, bucket
         export(bucket / "run", target)
     first = recsys.Scorer.load(target).score(ROWS).tolist()
 
-    def cut_short(files, to):
+    def cut_short(files, to, fenced):
         upload(files / "model.json", to / "model.json")
         raise KeyboardInterrupt
 

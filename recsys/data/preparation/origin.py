@@ -9,6 +9,7 @@ from recsys.data.infer.sources import input_files, other_files, require_path
 from recsys.data.read.files import Listing
 from recsys.data.settings import DataSettings
 from recsys.errors import UserError
+from recsys.storage.moving import in_parallel
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class Origin:
 
     def require_unchanged(self) -> None:
         """Rows that were read from a changing file must not be stored under its old content."""
-        changed = [str(file) for file, stamp in self.stamps.items() if _stamp(file) != stamp]
+        # An address is asked afresh: it was read by the size and version that its listing gave.
+        now = in_parallel(lambda file: _stamp(file.resolve()), self.stamps)
+        pairs = zip(self.stamps.items(), now, strict=True)
+        changed = [str(file) for (file, stamp), its in pairs if its != stamp]
         changed = changed or [
             f"A file of data.{key}"
             for key, listing in self.files.items()
@@ -66,7 +70,9 @@ def _content(listing: Listing) -> str:
 
 def _stamp(file: Path) -> tuple[object, ...]:
     try:
-        status = file.resolve().stat()
+        status = file.stat()
     except FileNotFoundError:
         return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, getattr(status, "version", None)
+    # Some stores quote a version, but not in their listings.
+    version = getattr(status, "version", "").strip('"')
+    return status.st_ino, status.st_size, version or status.st_mtime_ns

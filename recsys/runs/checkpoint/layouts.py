@@ -82,7 +82,7 @@ class InStore(OnDisk):
 
     def add_encoder(self, source: Path, names: Iterable[str], files: Path) -> None:
         assert isinstance(files, Address)
-        upload_folder(source, files / ENCODER)
+        upload_folder(source, files / ENCODER, fenced=False)
 
     def publish(self, written: Checkpoint, folder: Path) -> None:
         attempt = written.folder.name
@@ -91,9 +91,10 @@ class InStore(OnDisk):
         ).write_manifest()
 
     def remove(self, folder: Path) -> None:
-        files = _files_of(_attempts_in(folder))
+        files = [it for it in folder.rglob("*") if it.name != MANIFEST]
+        damaged = {it.parent for it in files if it.name == _DAMAGED}
         (folder / MANIFEST).unlink()
-        delete_all(files)
+        delete_all(it for it in files if damaged.isdisjoint(it.parents))
 
     def set_aside(self, folder: Path) -> str:
         """Nothing can be moved, so each of its attempts gets the manifest, and is then spared."""
@@ -101,7 +102,7 @@ class InStore(OnDisk):
         for attempt in attempts:
             (attempt / _DAMAGED).write_bytes((folder / MANIFEST).read_bytes())
         (folder / MANIFEST).unlink()
-        return ", ".join(f"{folder.name}/{it.name}" for it in attempts) or "nothing"
+        return ", ".join(f"{folder.name}/{it.name}" for it in attempts) or folder.name
 
     def clean_up(self) -> None:
         for folder in self._path.glob("step-*"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from recsys.storage import Address
 from recsys.storage.ranges import RangeReader
+from recsys.storage.stores import RefusedError
 
 PART_BYTES = 2**24
 _AT_ONCE = 4
@@ -50,7 +51,12 @@ def open_parts(path: Path, part_bytes: int) -> io.BufferedReader:
         number, at = divmod(start, part_bytes)
         part, length = _part(path, number), min(stop - start, part_bytes - at)
         if isinstance(part, Address):
-            return part.read_range(at, at + length)
+            try:
+                return part.read_range(at, at + length)
+            except RefusedError:
+                if at < part.stat().st_size:
+                    raise
+                return b""
         with part.open("rb") as file:
             file.seek(at)
             return file.read(length)

@@ -97,7 +97,8 @@ class CheckpointStore:
     def prune(self, keep: int) -> None:
         """Keep the newest checkpoints, and the best as each of those knows it. Rank 0 alone."""
         self._require_owner()
-        steps = self.steps()
+        if len(steps := self.steps()) <= keep:
+            return
         kept = set(steps[-keep:])
         for step in steps[-keep:]:
             with suppress(DamagedCheckpointError):

@@ -20,8 +20,9 @@ import pyarrow as pa
 
 from recsys.data.preparation.engines.engine import Engine, Job, Result, in_order
 from recsys.errors import UserError
+from recsys.memory import most_ram
 
-_WORKER_BYTES = 2**30
+_WORKER_BYTES, _OWN_BYTES = 2**30, 2 * 2**30
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _ALIGNMENT = 64
 
@@ -38,7 +39,7 @@ class LocalEngine(Engine):
 
         if multiprocessing.current_process().daemon:  # Python allows it no children.
             return 1
-        room = psutil.virtual_memory().available // _WORKER_BYTES
+        room = min(psutil.virtual_memory().available, most_ram() - _OWN_BYTES) // _WORKER_BYTES
         return int(self._wanted or max(1, min(cpu_count(), room)))
 
     @cached_property
