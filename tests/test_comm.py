@@ -2,8 +2,10 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,6 +119,12 @@ def test_a_rank_that_hangs_is_named_and_then_the_job_ends(how, words, tmp_path):
     warning, error = (tmp_path / "0.err").read_text().splitlines()
     assert re.match(f"Warning: .*{words}", warning) and re.match(f"Error: .*{words}", error)
     assert not (tmp_path / "2.err").read_text().startswith("Warning")
+
+
+def test_a_rank_stands_at_no_line_of_a_frozen_module():
+    pulse = SimpleNamespace(_main=threading.get_ident())
+    code = compile("hanging.Pulse._place(pulse)", "<frozen importlib>", "eval")
+    assert eval(code, {"hanging": hanging, "pulse": pulse}).startswith("test_comm.py:")
 
 
 def test_long_work_is_no_hang(tmp_path):

@@ -97,6 +97,8 @@ class Pulse:
         ]
 
         def is_telling(file: Path) -> bool:
+            if file.name.startswith("<"):  # Such as Python's frozen modules.
+                return False
             if file.is_relative_to(Path(__file__).parents[1]):
                 return file.parent != Path(__file__).parent
             return not file.is_relative_to(sys.prefix) and not file.is_relative_to(sys.base_prefix)

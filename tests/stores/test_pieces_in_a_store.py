@@ -3,11 +3,14 @@
 import gzip
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from recsys.cli.cache import describe_cache, prune_cache
 from recsys.data import Dataset, DataSettings, PrepareSettings, prepare
 from recsys.data.preparation.pieces import cutting
+from recsys.data.preparation.pieces.files import facts_if_finished, made
+from recsys.storage import Address
 from tests.data.helpers import contents
 from tests.stores.server import names_in
 
@@ -38,3 +41,10 @@ def test_pieces_are_kept_in_the_store_and_give_the_same_rows(bucket, monkeypatch
     assert len(names_in(shelves)) == len(versions) + 1
     prune_cache()
     assert not names_in(shelves)
+
+
+def test_one_range_brings_the_facts_of_a_piece(bucket, monkeypatch):
+    made(bucket / "piece", lambda writer: writer.add("a", np.arange(10**5)) or {"rows": 7})
+    ranges, read = [], Address.read_range
+    monkeypatch.setattr(Address, "read_range", lambda *it: ranges.append(it) or read(*it))
+    assert facts_if_finished(bucket / "piece") == {"rows": 7} and len(ranges) == 1

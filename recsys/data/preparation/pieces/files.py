@@ -20,6 +20,8 @@ from recsys.storage import Address, DamagedFileError, Draft, checksum
 Facts = dict[str, Any]
 _DIGITS = 16
 """Of the footer's checksum and of its length, with which the file ends."""
+_TAIL_BYTES = 2**16
+"""Read first, so that one request to a store brings the footer too."""
 
 
 class _Summing:
@@ -59,8 +61,9 @@ class PieceWriter:
 class PieceReader:
     def __init__(self, path: Path, stream: BinaryIO) -> None:
         self._path, self._stream = path, stream
-        end = stream.seek(0, 2) - 2 * _DIGITS
-        last = self._read(max(end, 0), 2 * _DIGITS).to_pybytes()
+        size = stream.seek(0, 2)
+        end, tail = size - 2 * _DIGITS, min(size, _TAIL_BYTES)
+        last = self._read(size - tail, tail).to_pybytes()[-2 * _DIGITS :]
         length = int(last[_DIGITS:]) if last[_DIGITS:].isdigit() else end + 1
         footer = self._read(end - length, length).to_pybytes() if length <= end else b""
         if checksum(footer).encode() != last[:_DIGITS]:
