@@ -49,6 +49,7 @@ class Config(Settings):
     ) -> str:
         """A run's `config.yaml`. Given as `experiment`, it continues that run."""
         tree = {"format": FORMAT.version, **self.stored, "run_dir": str(run_dir)}
+        tree["trainer"] = tree["trainer"] | {"allow_lr_change": False}  # It holds for one job.
         tree["tables"] = self.tables.stored(table_names, growing)
         return as_yaml(tree)
 

@@ -85,7 +85,8 @@ class Library:
 
     def key_of(self, group: str) -> str:
         """Hydra wants a `+` before a group that the primary config doesn't list."""
-        return group if group in self._load(self.name)[1] else f"+{group}"
+        is_plugins = group.startswith(("hydra/sweeper/", "hydra/launcher/"))  # The plugin lists it.
+        return group if is_plugins or group in self._load(self.name)[1] else f"+{group}"
 
     def option(self, group: str, choice: str | Tree, key: str) -> Tree:
         """The option that `choice` names, with any sub-keys of `choice` on top."""

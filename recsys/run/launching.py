@@ -179,8 +179,10 @@ def _first_job(translation: Translation, rough: bool = False) -> Any:
 def _checked_folder(translation: Translation, settings: Any) -> Path | None:
     """Compose the jobs that are known before any starts, and return the folder that they name."""
     key, configs = "sweep.dir" if translation.multirun else "run.dir", []
-    for arguments in islice(translation.grid(), None if is_grid(settings.sweeper) else 1):
+    jobs = translation.grid() if is_grid(settings.sweeper) else translation.each_choice()
+    for arguments in islice(jobs, 1 if settings.sweeper.get("max_failure_rate") else None):
         merged = Merged(arguments, translation.library)
+        _require_own_export(merged, translation.swept())
         if _hydra_names_the_folder(merged, arguments, key):
             merged.tree["run_dir"] = f"${{hydra:{key}}}"
         configs.append(merged.checked())
@@ -190,6 +192,16 @@ def _checked_folder(translation: Translation, settings: Any) -> Path | None:
             hint = " hydra.sweep.subdir names each run's folder in it." * (name == "run_dir")
             raise UserError(f"{name} must be the same for all runs of a sweep.{hint}")
     return configs[0].run_dir
+
+
+def _require_own_export(merged: Merged, swept: Sequence[Argument]) -> None:
+    path = find(merged.tree, ("export", "path"))
+    is_fixed = isinstance(path, str) and "${" not in path
+    if is_fixed and swept and all(it.key != "export.path" for it in swept):
+        raise UserError(
+            f"export.path={path} would hold the sweep's last run, not its winner. Give each run "
+            "its own with 'export.path=${run_dir}/export', or use `recsys export` on the winner."
+        )
 
 
 def _hydra_names_the_folder(merged: Merged, arguments: Sequence[Argument], key: str) -> bool:

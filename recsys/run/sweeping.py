@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 from rich import box
@@ -11,10 +12,10 @@ from rich.table import Table
 from recsys.comm import say
 from recsys.config import Config
 from recsys.config.composing import Merged
-from recsys.config.tree import find
+from recsys.config.tree import escape, find
 from recsys.data import DataSettings
 from recsys.errors import UserError, require
-from recsys.run.translating import asks_for_hydra
+from recsys.run.translating import asks_for_hydra, spelled
 from recsys.run.trials import HydraTask, Trial, assignments, is_grid
 from recsys.runs.record import BASELINE, FORMAT, SWEEP
 from recsys.runs.report import write_report
@@ -28,6 +29,8 @@ def steering(sweeper: Any, config: Config, task: HydraTask) -> list[str]:
     if "direction" not in sweeper:
         task.sign = -1
         return []
+    if sweeper.get("storage") and "optuna" in sweeper._target_:
+        _require_working_storage()
     translation, more = task.translation, []
     files = Merged(next(translation.grid()), translation.library).hydra
     typed = [it for it in translation.arguments if it.key == "hydra.sweeper.direction"]
@@ -45,6 +48,16 @@ def steering(sweeper: Any, config: Config, task: HydraTask) -> list[str]:
         # The same command then makes the same trials, and so continues the sweep.
         more.append(f"hydra.sweeper.sampler.seed={config.seed % 2**32}")
     return more
+
+
+def _require_working_storage() -> None:
+    optuna, sqlalchemy = version("optuna"), version("sqlalchemy")
+    if optuna.startswith("2.") and not sqlalchemy.startswith("1."):
+        raise UserError(
+            f"hydra.sweeper.storage: Optuna {optuna} can't use SQLAlchemy {sqlalchemy}. Run "
+            "pip install 'sqlalchemy<2', or leave it out: the same command with the same run_dir "
+            "continues a search too."
+        )
 
 
 def _seems_to_watch_a_loss(config: Config) -> bool:
@@ -94,7 +107,8 @@ def _command(task: HydraTask, trial: Trial) -> str:
         or merged.tree.get("run_dir")
         or "${run_dir" in str(merged.tree)
     ):
-        words = [f"experiment={task.folder / trial.subdir / 'config.yaml'}", "run_dir=null"]
+        recipe = spelled(escape(str(task.folder / trial.subdir / "config.yaml")))
+        words = [f"experiment={recipe}", "run_dir=null"]
     else:
         words = [it.typed if it.deletes else f"{it.key}={it.text}" for it in arguments]
         words = [*library.flags, *words]

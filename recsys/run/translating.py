@@ -82,6 +82,9 @@ class Translation:
             return [text]
         sweep: Any = override.value()
         if override.is_interval_sweep():
+            if sweep.start > sweep.end or ("log" in sweep.tags and sweep.start <= 0):
+                problem = "must go from low to high, and on a log scale start above 0."
+                raise UserError(f"{key}={text}: an interval {problem}")
             return [str(type(sweep.end)((sweep.start + sweep.end) / 2))]
         if isinstance(sweep, Glob):
             choices = sweep.filter(self.library.options(key))
@@ -96,6 +99,14 @@ class Translation:
         """The arguments of each combination."""
         for texts in product(*map(self.choices, self.arguments)):
             yield [it._replace(text=text) for it, text in zip(self.arguments, texts, strict=True)]
+
+    def each_choice(self) -> Iterator[list[Argument]]:
+        """The first combination, and then each other choice in it. Of a range, the last alone."""
+        yield (first := next(self.grid()))
+        for place, it in enumerate(self.arguments):
+            others = self.choices(it)[1:]
+            for text in others[-1:] if re.search(r"\brange *\(", it.text) else others:
+                yield [*first[:place], it._replace(text=text), *first[place + 1 :]]
 
     def chosen(self, overrides: Sequence[str]) -> dict[str, str]:
         """By key, what the sweeper chose for the job that Hydra gave these overrides."""
@@ -128,10 +139,10 @@ class Translation:
         else:
             name, texts = self._key(argument), choices
         self._ours[name] = key
-        spelled = [_spelled(text) for text in texts]
-        self._ours |= {f"{name}={it}": text for it, text in zip(spelled, choices, strict=True)}
+        words = [spelled(text) for text in texts]
+        self._ours |= {f"{name}={it}": text for it, text in zip(words, choices, strict=True)}
         is_span = choices != [argument.text] and re.search(r"(range|interval) *\(", argument.text)
-        return f"{name}={argument.text if is_span else ','.join(spelled)}"
+        return f"{name}={argument.text if is_span else ','.join(words)}"
 
     def _key(self, argument: Argument) -> str:
         """The grammar has no globs and no accents, and wants `++` where a key may be new."""
@@ -149,7 +160,8 @@ def _coded(name: str) -> str:
     return "$" + re.sub(r"[^\w-]", lambda letter: f"${ord(letter[0]):x}", name, flags=re.ASCII)
 
 
-def _spelled(text: str) -> str:
+def spelled(text: str) -> str:
+    """As one value of the grammar."""
     override = grammar(text)
     if override is None or override.is_sweep_override():
         return quoted(text)

@@ -107,6 +107,11 @@ class HydraTask:
                 self._done.append(Trial(0, "", {}, self._train({}, self.folder, settings)))
                 return None
             number = settings.job.num
+            for other in (it for it in self._done if it.subdir == subdir and it.values != values):
+                raise UserError(
+                    f"hydra.sweep.subdir gives runs {other.number} and {number} one folder, "
+                    f"{subdir}. Put ${{hydra.job.num}} in it."
+                )
             if os.environ.get("RANK", "0") == "0":
                 print(f"\nRun {number}: {' '.join(assignments(values))}", flush=True)
             try:

@@ -36,7 +36,7 @@ def require_splittable(model: Model, count: int) -> None:
     require(model.trained_on == "labels", _KEY, count, problem)
     ways = {
         Dice: "model.activation=relu",
-        BatchNorm: "model.norm=layer",
+        BatchNorm: "model.norm=none",
         nn.modules.batchnorm._BatchNorm: "a LayerNorm",
     }
     for kind, way in ways.items():

@@ -37,7 +37,7 @@ _ENVIRONMENT = {
 class Tracking:
     """A tracker that mirrors the run's settings, metrics and report."""
 
-    kind: Literal["mlflow"]
+    kind: Literal["mlflow"] = "mlflow"
     """The tracker."""
     uri: str | None = None
     """Its address; by default `$MLFLOW_TRACKING_URI`."""
@@ -178,7 +178,7 @@ class Tracker:
         client.update_run(name, "RUNNING", settings.name or str(self._run))
         # MLflow's parameters can't change, as a continued run's epochs may.
         changed = {f"now.{k}": v for k, v in self._params.items() if then.get(k, v) != v}
-        changed |= {k: then[k[4:]] for k in run.data.tags if k[4:] in then and k not in changed}
+        changed = {f"now.{k}": v for k, v in then.items() if f"now.{k}" in run.data.tags} | changed
         tags = {**changed, _FOLDER_TAG: folder, **settings.tags}
         client.log_batch(
             name,

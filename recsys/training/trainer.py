@@ -74,6 +74,10 @@ class Trainer:
         """Load the run's newest good checkpoint. False if it has none."""
         progress = self._keeper.resume()
         self._progress = progress or Progress()
+        if self._keeper.changed and self._is_over():
+            way = "Raise trainer.epochs, trainer.max_steps or trainer.patience too."
+            heading = f"{self.folder.path} has ended, so no step would have these rates:"
+            raise UserError("\n".join([heading, *described(self._keeper.changed), way]))
         if progress:
             say(f"Continuing {self.folder.path} from step {progress.step:,}.")
         return progress is not None

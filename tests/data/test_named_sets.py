@@ -38,12 +38,12 @@ def people(rows):
 CENSUS = {"census-income.data": people(100), "census-income.test": people(30)}
 IN_TAR = {"census.tar.gz": tarred(CENSUS | {"census-income.names": b"| About"})}
 PERSON = "39, Private, 7, HS-grad, 9, Divorced, ?, Wife, White, Female, 0, 0, 40, Peru, {}\n"
-ADULTS = "".join(PERSON.format(label) for label in ("<=50K", ">50K") * 10)
+ADULTS = "".join(PERSON.format(label) for label in ("<=50K", ">50K") * 50)
 ADULT = {
     "adult.data": ADULTS + "\n",
     "adult.test": "|1x3 Cross validator\n" + ADULTS.replace("K\n", "K.\n") + "\n",
 }
-RATINGS = [(user, movie, 3 + movie % 3, 10**9 + movie) for user in (1, 2) for movie in range(10)]
+RATINGS = [(user, movie, 1 + 4 * ((user + movie) % 2), 10**9 + movie) for user in (1, 2) for movie in range(10)]
 DAT = "".join("::".join(map(str, row)) + "\n" for row in RATINGS).encode()
 CSV = b"userId,movieId,rating,timestamp\n" + DAT.replace(b"::", b",")
 MOVIES = b"1::One (1990)::Drama|War\n2::Two (1991)::War\n"
@@ -61,7 +61,7 @@ SHIPPED = [
         [90, 10, 30],
     ),
     ("census_income", {"census-income/census-income.data": people(100)}, {}, [80, 10, 10]),
-    ("adult", {"adult/adult.zip": zipped(ADULT)}, {}, [18, 2, 20]),
+    ("adult", {"adult/adult.zip": zipped(ADULT)}, {}, [90, 10, 100]),
     ("movielens", {"ml-latest-small/ml-latest-small/ratings.csv": CSV}, {}, [16, 2, 2]),
     (
         "movielens",
@@ -116,3 +116,19 @@ def test_a_folder_without_the_set_is_a_users_mistake(files, message):
     put(files)
     with pytest.raises(UserError, match=message):
         prepare(build_option("data", "census_income"))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"ml/1m/ratings.dat": DAT, "ml/20m/ratings.csv": CSV}, "more than once: in 1m, 20m"),
+        (
+            {"ml/all.zip": zipped({"1m/ratings.dat": DAT, "10m/ratings.dat": DAT})},
+            "all.zip holds several files named ratings.dat",
+        ),
+    ],
+)
+def test_none_of_several_releases_is_picked_in_silence(files, message):
+    put(files)
+    with pytest.raises(UserError, match=message):
+        prepare(build_option("data", "movielens", folder="ml"))

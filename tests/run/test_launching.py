@@ -61,6 +61,11 @@ def test_info_and_help_know_a_users_own_files(shown):
     assert "launcher:" in shown("--cfg", "hydra")
 
 
+def test_a_plugins_own_groups_can_be_picked(shown):
+    picks = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=random"]
+    assert "RandomSampler" in shown("--cfg", "hydra", "-p", "hydra.sweeper", *picks)
+
+
 def test_all_ranks_get_one_folder_and_hydra_runs_once():
     awkward = ["tables.us?r.optimizer.lr=0.5", "tables.us?r.optimizer=sgd", "init=null"]
     awkward += ["model.hidden.0=4", "dense_optimizer=nadam", "~data.features.tags", "seed=7"]
@@ -86,6 +91,9 @@ def test_what_cannot_work_is_refused_on_all_ranks_with_the_way_that_does():
         "Give one of them": ["hydra.run.dir=a", "run_dir=b"],
         "stays in it": ["hydra.job.chdir=true"],
         "hydra.run.dirr": ["hydra.run.dirr=a"],
+        "not its winner": ["-m", "seed=1,2", "export.path=served"],
+        "start above 0": ["-m", "hydra/sweeper=optuna", "optimizer.lr=tag(log,interval(0,1))"],
+        "Did you mean 'adam'": ["-m", "hydra/sweeper=optuna", "optimizer=choice(sgd,adm)"],
         "go with --cfg": ["--resolve"],
     }
     first, second = commands(2, *([*TRAIN, *words] for words in mistakes.values()))

@@ -9,6 +9,8 @@ import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from recsys import cli
+from recsys.config import compose
 from recsys.config.library import Library
 from recsys.config.overrides import parse
 from recsys.run.sweeping import compare
@@ -91,6 +93,19 @@ def test_a_sweep_outlives_a_run_that_diverges_and_its_command_repeats_the_winner
     assert summary(again)["test"] == summary(folder / record["winner"])["test"]
 
 
+def test_two_runs_never_share_a_folder():
+    line = [*SWEEP, "trainer.max_steps=1,2", "run_dir=s", "hydra.sweep.subdir=${seed}"]
+    [[(status, _, err)]] = commands(1, line)
+    assert status == 2 and "runs 0 and 1 one folder" in err
+    assert summary("s/0")["steps"] == 1
+
+
+def test_the_winners_command_survives_a_comma_in_its_folder():
+    commands(1, [*SWEEP, "hydra.sweep.dir='a,b'", "seed=${hydra:job.num}"])
+    words = shlex.split(json.loads(Path("a,b/sweep.json").read_text())["command"])
+    assert compose(words[2:]).trainer.max_steps == 3
+
+
 @pytest.mark.services
 class TestPlugins:
     RECIPE = """
@@ -137,6 +152,13 @@ hydra:
         lowest, other = sorted(summary(f"s/{n}")["valid"]["logloss"] for n in range(2))
         found = yaml.safe_load(Path("s/optimization_results.yaml").read_text())
         assert sign * found["best_value"] == lowest < other
+
+    def test_a_storage_that_optuna_cannot_use_is_refused(self, monkeypatch, capsys):
+        versions = {"optuna": "2.10.1", "sqlalchemy": "2.0.0"}
+        monkeypatch.setattr("recsys.run.sweeping.version", versions.get)
+        search = ["hydra/sweeper=optuna", "hydra.sweeper.storage=sqlite:///study.db"]
+        assert cli.main([*SWEEP, *search, "seed=choice(1,2)"]) == 2
+        assert "pip install 'sqlalchemy<2'" in capsys.readouterr().err
 
     @pytest.mark.parametrize(
         ("launcher", "ranks"),

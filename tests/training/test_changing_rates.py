@@ -15,6 +15,7 @@ def _runs(settings, folder):
     refusals = [
         run(settings, folder / "halved", *HALF),
         run(settings, folder / "halved", *HALF, ALLOW, "seed=1"),
+        run(settings, folder / "halved", *HALF, ALLOW, "trainer.max_steps=3"),
     ]
     run(settings, folder / "halved", *HALF, ALLOW)
     run(settings, folder / "stopped", *HALF, ALLOW, signal_at=4)
@@ -26,9 +27,11 @@ def _runs(settings, folder):
 
 def test_new_rates_hold_from_the_next_step_and_the_change_is_recorded_once(tmp_path):
     settings = [*write_log(tmp_path / "log.csv"), "trainer.max_steps=6", "trainer.log_every=1"]
-    (unasked, more), _ = run_ranks(2, _runs, settings, tmp_path)
+    (unasked, more, ended), _ = run_ranks(2, _runs, settings, tmp_path)
     assert "dense_optimizer.lr: was 0.001, now 0.0005" in unasked and ALLOW in unasked
     assert "seed: was 0, now 1" in more and ".lr" not in more and ALLOW not in more
+    assert "no step would have these rates" in ended
+    assert "allow_lr_change: false" in (tmp_path / "halved/config.yaml").read_text()
 
     # Half the rate from step 4 on is what that schedule does in a run that never stopped.
     for name in ("halved", "stopped", "scheduled"):

@@ -20,9 +20,9 @@ from tests.training.runs import (
 
 CASES = {
     "dropout and weighted lists": ({"feature": "list"}, ["model.dropout=0.3"]),
-    "two collections, all rows": ({"model": "deepfm", "optimizer": "adam", "reach": "all"}, []),
+    "two collections and all rows": ({"model": "deepfm", "optimizer": "adam", "reach": "all"}, []),
     "sequences": ({"model": "din", "sharding": "row_wise"}, ["model.activation=relu"]),
-    "missing labels, growing": (
+    "missing labels and growing": (
         {"model": "mmoe", "label": "some missing", "vocabulary": "lru"},
         [],
     ),
@@ -84,7 +84,7 @@ def _limits(settings, folder):
 def test_what_needs_the_whole_batch_is_refused(tmp_path):
     settings = [*write_log(tmp_path / "log.csv"), "trainer.micro_batches=4", "trainer.max_steps=1"]
     [ends] = run_ranks(1, _limits, settings, tmp_path)
-    for end, reason in zip(ends, ["model.norm=layer", "batch.ids", "exceed"], strict=True):
+    for end, reason in zip(ends, ["model.norm=none", "batch.ids", "exceed"], strict=True):
         assert isinstance(end, UserError) and reason in str(end)
 
 
