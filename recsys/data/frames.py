@@ -1,10 +1,13 @@
 """A data frame to train on becomes a Parquet file in the cache, which a run can read again."""
 
+import io
+import json
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from pyarrow import parquet
 
 from recsys.data.cache import build_once, cache_dir
@@ -22,14 +25,34 @@ def stored_frame(frame: Any) -> Path:
     """Equal frames give one path."""
     if isinstance(frame, str | Path):
         raise UserError(f"data= takes a data frame. For a file, set data=file data.path={frame}")
+    if type(frame).__name__ == "LazyFrame":
+        raise UserError("data= takes a data frame, and this one is lazy. Call its collect() first.")
     source = Source.of_frame(frame, Reading())
     (chunk,) = source.first.chunks(source.names, Malformed(), Remarks())
     if not len(chunk):
         raise UserError("The data frame has no rows.")
     with tempfile.TemporaryDirectory(prefix="recsys-") as folder, writing(cache_dir()):
-        parquet.write_table(chunk.table, file := Path(folder, FRAME_FILE))
+        _write(chunk.table, file := Path(folder, FRAME_FILE))
 
         def fill(entry: Path) -> None:
             shutil.move(file, entry)
 
         return build_once(cache_dir() / FRAMES / checksum_of_file(file), fill) / FRAME_FILE
+
+
+def _write(table: pa.Table, file: Path) -> None:
+    """With pandas' note of the categories, without which those of numbers would be numbers."""
+    names = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+    columns = [{"name": name, "pandas_type": "categorical"} for name in names]
+    note = {"pandas": json.dumps({"columns": columns, "index_columns": []})}
+    try:
+        parquet.write_table(table.replace_schema_metadata(note), file)
+    except pa.ArrowNotImplementedError:
+        for name in table.column_names:
+            try:
+                parquet.write_table(table.select([name]), io.BytesIO())
+            except pa.ArrowNotImplementedError:
+                problem = f"holds {table[name].type}, which Parquet can't store"
+                way = "Drop it, or make text of it, as with astype(str)."
+                raise UserError(f"The data frame's column {name!r} {problem}. {way}") from None
+        raise

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
+from torchrec.optim.warmup import WarmupOptimizer
 
 from recsys import comm
 from recsys.errors import UserError
@@ -84,6 +86,20 @@ def load(folder: str | Path, model: nn.Module, *others: Any) -> dict[str, Any]:
     return dict(own["values"])
 
 
+class Warmup:
+    """The part of a `WarmupOptimizer`'s state that is its own."""
+
+    def __init__(self, wrapper: WarmupOptimizer) -> None:
+        self._wrapper: Any = wrapper
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._wrapper.state.get(self._wrapper._warmup_param, {}))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            self._wrapper.state[self._wrapper._warmup_param] = state
+
+
 def _leaves(others: tuple[Any, ...]) -> Iterator[Any]:
     """TorchRec's wrappers load only the state that an optimizer has already: none, if it's new."""
     for it in others:
@@ -91,6 +107,10 @@ def _leaves(others: tuple[Any, ...]) -> Iterator[Any]:
             yield from _leaves(tuple(inner for _, inner in it.optimizers))
         elif isinstance(it, KeyedOptimizerWrapper):
             yield it._optimizer
+        elif isinstance(it, OptimizerWrapper):
+            yield from _leaves((it._optimizer,))
+            if isinstance(it, WarmupOptimizer):
+                yield Warmup(it)
         elif not hasattr(it, "load_state_dict"):
             raise UserError(f"A {_kind(it)} has no state_dict. Put plain data in `values`.")
         elif not isinstance(it, TableOptimizer):
@@ -102,7 +122,15 @@ def _kind(it: object) -> str:
 
 
 def _state_of(it: Any, tables: ShardedTables) -> dict[str, Any]:
-    return it.state_dict() | ({"names": _names(it, tables)} if isinstance(it, Optimizer) else {})
+    if not isinstance(it, Optimizer):
+        return it.state_dict()
+    # A wrapper may keep entries of its own there, under tensors that are no parameters.
+    foreign = it.state.keys() - {each for group in it.param_groups for each in group["params"]}
+    aside = {key: it.state.pop(key) for key in foreign if isinstance(key, Tensor)}
+    try:
+        return it.state_dict() | {"names": _names(it, tables)}
+    finally:
+        it.state.update(aside)
 
 
 def _names(optimizer: Optimizer, tables: ShardedTables) -> list[list[str | None]]:
@@ -137,6 +165,8 @@ def _packed(value: Any, tensors: dict[str, Parts]) -> Any:
     if isinstance(value, Tensor):
         tensors[key := f"own_loop.{len(tensors)}"] = Parts.whole(value)
         return {"tensor": key}
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping):

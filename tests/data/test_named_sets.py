@@ -132,3 +132,12 @@ def test_none_of_several_releases_is_picked_in_silence(files, message):
     put(files)
     with pytest.raises(UserError, match=message):
         prepare(build_option("data", "movielens", folder="ml"))
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("path", "Give it as data.folder"), ("folder", "holds no adult.data")]
+)
+def test_an_archive_in_the_wrong_place_is_named(key, message):
+    put({"other.zip": zipped(CENSUS)})
+    with pytest.raises(UserError, match=message):
+        prepare(build_option("data", "adult", **{key: "other.zip"}))

@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from torch.optim.lr_scheduler import MultiStepLR
+from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import recsys
 from recsys import TableOptions, UserError, optim
@@ -17,6 +20,9 @@ def objects(wrapped, rule=ENSEMBLE, seed=0):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     if wrapped:
         dense = KeyedOptimizerWrapper(dict(model.named_parameters()), lambda _: optimizer)
+        if wrapped == "twice":
+            dense = GradientClippingOptimizer(dense, GradientClipping.NORM, 0.1)
+            dense = WarmupOptimizer(dense, [WarmupStage(WarmupPolicy.LINEAR, 6, 0.1)], lr=0.05)
         optimizer = CombinedOptimizer([model.fused_optimizer, dense])
     return model, optimizer, MultiStepLR(optimizer, [2, 5], gamma=0.5)
 
@@ -30,18 +36,18 @@ def _loop(folder, wrapped, stop, resumes):
         ((model(ids) - labels).square() * scale).sum().backward()
         optimizer.step()
         scheduler.step()
-        recsys.save(folder, *everything, values={"step": step})
+        recsys.save(folder, *everything, values={"step": np.int64(step)})
     return weights_of(model)
 
 
-def _both(folder, stop, resumes):
-    return [_loop(folder / str(wrapped), wrapped, stop, resumes) for wrapped in (True, False)]
+def _each(folder, stop, resumes):
+    return [_loop(folder / str(it), it, stop, resumes) for it in (True, False, "twice")]
 
 
 def test_a_loop_goes_on_as_if_it_had_not_stopped_on_other_ranks(tmp_path):
-    unbroken = run_ranks(1, _both, tmp_path / "unbroken", 7, False)[0]
-    run_ranks(2, _both, tmp_path / "broken", 3, False)
-    continued = run_ranks(3, _both, tmp_path / "broken", 7, True)[0]
+    unbroken = run_ranks(1, _each, tmp_path / "unbroken", 7, False)[0]
+    run_ranks(2, _each, tmp_path / "broken", 3, False)
+    continued = run_ranks(3, _each, tmp_path / "broken", 7, True)[0]
     torch.testing.assert_close(continued, unbroken, rtol=1e-4, atol=1e-6)
     assert len(list(tmp_path.glob("broken/True/checkpoints/*"))) == 1
 

@@ -8,6 +8,7 @@ import pytest
 import recsys
 from recsys import cli
 from recsys.data.cache import cache_dir
+from recsys.data.frames import stored_frame
 from recsys.run.scoring import evaluate
 from tests.analysis.test_commands import shop
 from tests.ranks import run_ranks
@@ -31,6 +32,12 @@ def test_each_kind_of_frame_gives_the_model_of_its_file(tmp_path):
         assert found == [pytest.approx(wanted, rel=1e-4)]
 
 
+def test_categories_of_numbers_are_ids(capsys):
+    frame = pd.DataFrame({"band": pd.Categorical([10, 25] * 99), "click": [0, 1, 1] * 66})
+    assert cli.main(["inspect", str(stored_frame(frame)), "data.label=click"]) == 0
+    assert "stored as categories" in capsys.readouterr().out
+
+
 def test_a_run_keeps_its_frame_and_continues_only_on_the_same_one(tmp_path, monkeypatch):
     monkeypatch.setenv("RECSYS_CACHE_DIR", str(tmp_path / "it's ${a} cache"))
     settings, frame = [*SETTINGS[:-1], "run_dir=run"], shop(400, 20, 0)
@@ -50,6 +57,8 @@ def test_a_run_keeps_its_frame_and_continues_only_on_the_same_one(tmp_path, monk
         (["data.path=a.csv"], {"click": [1]}, "Leave one of them out"),
         ([], "a.csv", "data=file data.path=a.csv"),
         ([], pd.DataFrame({"click": []}), "has no rows"),
+        ([], pl.LazyFrame({"click": [1]}), "collect"),
+        ([], pd.DataFrame({"band": pd.cut([1, 2], 2)}), "column 'band' holds"),
         ([], 5, "Expected a path or a data frame"),
     ],
 )

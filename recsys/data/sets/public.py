@@ -35,6 +35,9 @@ class PublicSet(DataSettings):
     """What to fetch into the cache when the folder isn't there."""
 
     def located(self) -> DataSettings:
+        if self.path and is_archive(place_of(self.path)):
+            problem = "is an archive. Give it as data.folder, where data.path names a file in it."
+            raise SettingError("path", self.path, problem)
         values = {key.name: getattr(self, key.name) for key in fields(DataSettings)}
         values |= {key: self._locate(values[key]) for key in PATH_KEYS.values()}
         values["joins"] = tuple(
@@ -49,9 +52,10 @@ class PublicSet(DataSettings):
         if not (folder and has_files(folder / path)) and has_files(Path(path)):
             return path
         folder = self._found()
-        return str(
-            folder / path if has_files(folder / path) else find_file(folder, path) or folder / path
-        )
+        found = folder / path if has_files(folder / path) else find_file(folder, path)
+        if found is None and is_archive(folder):
+            raise SettingError("folder", str(folder), f"this archive holds no {path}.")
+        return str(found or folder / path)
 
     def _folder(self, fetch: bool) -> Path | None:
         given, root = place_of(self.folder), place_of(os.environ.get("RECSYS_DATA_DIR", ""))
