@@ -133,7 +133,8 @@ class Translation:
             return library.choosing({key: None})[0] if library.key_of(key) == key else None
         values = [argument._replace(text=text).value for text in choices]
         if is_recipe or (key in GROUPS and all(it in library.options(key) for it in values)):
-            name, texts = library.key_of(key), [library.find(key, value) for value in values]
+            name = library.key_of(key)  # Hydra has no null for a group, but an empty list.
+            texts = ["[]" if it is None else library.find(key, it) for it in values]
         elif argument.deletes or not with_values:
             return None
         else:

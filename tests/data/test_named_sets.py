@@ -43,7 +43,11 @@ ADULT = {
     "adult.data": ADULTS + "\n",
     "adult.test": "|1x3 Cross validator\n" + ADULTS.replace("K\n", "K.\n") + "\n",
 }
-RATINGS = [(user, movie, 1 + 4 * ((user + movie) % 2), 10**9 + movie) for user in (1, 2) for movie in range(10)]
+RATINGS = [
+    (user, movie, 1 + 4 * ((user + movie) % 2), 10**9 + movie)
+    for user in (1, 2)
+    for movie in range(10)
+]
 DAT = "".join("::".join(map(str, row)) + "\n" for row in RATINGS).encode()
 CSV = b"userId,movieId,rating,timestamp\n" + DAT.replace(b"::", b",")
 MOVIES = b"1::One (1990)::Drama|War\n2::Two (1991)::War\n"

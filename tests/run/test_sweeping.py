@@ -93,6 +93,13 @@ def test_a_sweep_outlives_a_run_that_diverges_and_its_command_repeats_the_winner
     assert summary(again)["test"] == summary(folder / record["winner"])["test"]
 
 
+def test_a_sweep_compares_a_recipe_with_none():
+    Path("mine.yaml").write_text("seed: 5")
+    [[(status, _, err)]] = commands(1, [*SWEEP, "experiment=mine.yaml,null", "run_dir=s"])
+    assert status == 0, err
+    assert [stored(f"s/{number}")["seed"] for number in range(2)] == [5, 0]
+
+
 def test_two_runs_never_share_a_folder():
     line = [*SWEEP, "trainer.max_steps=1,2", "run_dir=s", "hydra.sweep.subdir=${seed}"]
     [[(status, _, err)]] = commands(1, line)
