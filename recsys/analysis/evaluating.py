@@ -55,11 +55,11 @@ def evaluate(
     return result.metrics, record | {"slices": slices}
 
 
-class Side:
+class Compared:
     """One model of a comparison, measured while it is open."""
 
     def __init__(
-        self, trained: Trained, objective: Objective, rows: HeldOut, first: "Side | None" = None
+        self, trained: Trained, objective: Objective, rows: HeldOut, first: "Compared | None" = None
     ) -> None:
         found = observe(trained, objective, rows)
         self.source, self.words, self.directions = (
@@ -74,7 +74,7 @@ class Side:
             self._observed = self._observed.in_the_units_of(first._observed)
         self.measured: Measured = self._observed.measure()
 
-    def _require_same_rows(self, first: "Side") -> None:
+    def _require_same_rows(self, first: "Compared") -> None:
         mine, theirs = self._observed.columns, first._observed.columns
         names = ["labels", "weight"] + ["group"] * (mine["group"].shape == theirs["group"].shape)
         if ("outputs" in mine) != ("outputs" in theirs):
@@ -87,7 +87,7 @@ class Side:
             )
 
 
-def compare(first: Side, second: Side) -> dict[str, Estimate]:
+def compare(first: Compared, second: Compared) -> dict[str, Estimate]:
     """Each metric of `second`, less that of `first`."""
     gains = second.measured.minus(first.measured).estimates()
     if not gains:

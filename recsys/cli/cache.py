@@ -1,6 +1,7 @@
 """`recsys cache`: what the cache holds, and removing what no run uses."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,6 +17,7 @@ from recsys.runs.data_note import DataNote
 from recsys.storage import discard_drafts_of, writing
 from recsys.storage.drafts import drafts_in, target_of
 from recsys.storage.lease import Held
+from recsys.storage.stores import NoBucketError, StoreError
 
 _KINDS = ("prepared", "synthetic", "downloads", FRAMES, SHELVES)
 
@@ -77,10 +79,8 @@ def _begun_in(folder: Path) -> list[Path]:
 def _entries() -> list[_Entry]:
     runs: dict[str, list[Path]] = {}
     for run in runs_noted():
-        with suppress(UserError, OSError):
-            runs.setdefault(DataNote.read(run).fingerprint, []).append(run)
-            for frame in re.findall(rf"/{FRAMES}/(\w+)/", (run / "config.yaml").read_text()):
-                runs.setdefault(frame, []).append(run)
+        for name in _used_by(run):
+            runs.setdefault(name, []).append(run)
     folders = [it for kind in _KINDS for it in (cache_dir() / kind).glob("[!.]*") if it.is_dir()]
     entries = [
         _Entry(
@@ -92,6 +92,16 @@ def _entries() -> list[_Entry]:
         for folder in folders
     ]
     return sorted(entries, key=lambda entry: entry.made)
+
+
+def _used_by(run: Path) -> Iterator[str]:
+    """Nothing, if the run is gone. A store that doesn't answer may still hold it."""
+    try:
+        yield DataNote.read(run).fingerprint
+        yield from re.findall(rf"/{FRAMES}/(\w+)/", (run / "config.yaml").read_text("utf-8"))
+    except (UserError, OSError) as error:
+        if isinstance(error, StoreError) and not isinstance(error, NoBucketError):
+            raise UserError(f"Can't tell what the run {run} uses. {error}") from None
 
 
 def _fingerprint(folder: Path) -> str:

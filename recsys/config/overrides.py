@@ -15,6 +15,7 @@ from hydra.errors import HydraException
 
 from recsys.config.tree import NAME, Tree, Word, merge, nest, with_text
 from recsys.errors import UserError
+from recsys.storage.addresses import refuse_secrets
 
 
 class Argument(NamedTuple):
@@ -47,6 +48,7 @@ def parse(arguments: Sequence[str]) -> list[Argument]:
         key, equals, text = typed.partition("=")
         # Hydra's optimizer@tables.user.optimizer=adam is our tables.user.optimizer=adam.
         found.append(Argument(typed, re.sub(r"^[+~]*(\w+@)?", "", key), text))
+        refuse_secrets("" if found[-1].is_hydras else typed)
         if not (equals or found[-1].deletes) or not all(found[-1].path):
             raise UserError(f"{typed!r} is not a setting. Write key=value, as in trainer.epochs=3.")
     return found

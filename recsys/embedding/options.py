@@ -8,7 +8,6 @@ from recsys.embedding.init.policy import Init
 from recsys.errors import SettingError, require, require_one_of
 from recsys.optim import RowwiseAdagrad, Rule
 from recsys.optim.backlog import STAMP
-from recsys.storage import Address, place_of
 
 Place = Literal["device", "managed", "managed_cached", "host", "disk"]
 Dtype = Literal["fp32", "bf16"]
@@ -50,7 +49,7 @@ class Placement:
             require_one_of(key, place, get_args(Place))
         fraction = self.cache_fraction
         require(0 < fraction <= 1, "cache_fraction", fraction, "must be above 0 and at most 1.")
-        on_a_disk = not isinstance(place_of(self.directory or ""), Address)
+        on_a_disk = "://" not in str(self.directory)
         require(on_a_disk, "directory", self.directory, "must be a folder on each machine's disk.")
 
     def of_weights_alone(self) -> "Placement":

@@ -101,15 +101,20 @@ class Shard:
             rows, keys = rows[mine] - self.row_start, keys[mine]
         if not len(rows):
             return
-        if self.staged:
+        queued = self.staged if self._staging.is_busy else ()  # A flush would wait for the GPU.
+        if self.staged and not queued:
             self.flush()
         on_host = torch.from_numpy(rows)
         first = self.first_weights(keys).to(self.arrays["weight"].dtype)
         for name, array in self.arrays.items():
             device = torch.device("cpu") if name in self.staged else self.device
-            places = upload(on_host, device)
-            if name not in self.begin_as_weights:
-                array.index_fill_(0, places, self.stamp() if name == STAMP else 0)
+            places, fill = upload(on_host, device), self.stamp() if name == STAMP else 0
+            if name in queued:
+                values = array.new_full((len(rows), *array.shape[1:]), fill)
+                values = values.copy_(first) if name in self.begin_as_weights else values
+                self._staging.put(array, places.clone(), values)
+            elif name not in self.begin_as_weights:
+                array.index_fill_(0, places, fill)
             elif name == "weight" and self.cache is not None:
                 self.cache.put(places, upload(first.float(), device))
             else:

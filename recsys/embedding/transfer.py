@@ -41,7 +41,7 @@ class Staging:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._unstored: list[tuple[Tensor, Tensor, Readback]] = []
+        self._unstored: list[tuple[Tensor, Tensor, Readback | Tensor]] = []
 
     def take(self, array: Tensor, rows: Tensor) -> Tensor:
         self.flush()
@@ -49,12 +49,17 @@ class Staging:
         torch.index_select(array, 0, rows, out=pinned)
         return pinned.to(self._device, non_blocking=True)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unstored)
+
     def put(self, array: Tensor, rows: Tensor, values: Tensor) -> None:
-        self._unstored.append((array, rows, Readback(values)))
+        """Values from the host wait their turn too, since earlier ones may be for the same rows."""
+        self._unstored.append((array, rows, values if values.is_cpu else Readback(values)))
 
     def flush(self) -> None:
         for array, rows, values in self._unstored:
-            array.index_copy_(0, rows, values.result())
+            array.index_copy_(0, rows, values if isinstance(values, Tensor) else values.result())
         self.discard()
 
     def discard(self) -> None:

@@ -42,6 +42,7 @@ from recsys.run.translating import (
 )
 from recsys.run.trials import Ended, HydraTask, assignments, is_grid, is_inline
 from recsys.runs.folder import new_run_dir, same_after_restart
+from recsys.storage.addresses import refuse_secrets
 
 
 def train(
@@ -182,6 +183,7 @@ def _checked_folder(translation: Translation, settings: Any) -> Path | None:
     jobs = translation.grid() if is_grid(settings.sweeper) else translation.each_choice()
     for arguments in islice(jobs, 1 if settings.sweeper.get("max_failure_rate") else None):
         merged = Merged(arguments, translation.library)
+        refuse_secrets(str((merged.tree, merged.tables)))  # Hydra stores them before a run starts.
         _require_own_export(merged, translation.swept())
         if _hydra_names_the_folder(merged, arguments, key):
             merged.tree["run_dir"] = f"${{hydra:{key}}}"

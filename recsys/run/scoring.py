@@ -64,13 +64,13 @@ def compare(
     """For the file, or each part that both have: the metrics of `other` less those of `source`."""
     with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
         objective = make_objective(trained.model, trained.encoder)
-        firsts = {rows.name: evaluating.Side(trained, objective, rows) for rows in parts}
+        firsts = {rows.name: evaluating.Compared(trained, objective, rows) for rows in parts}
     with _measuring(other, file, extend_histories, other_class, device) as (trained, parts):
         objective = make_objective(trained.model, trained.encoder)
         if not (parts := [rows for rows in parts if rows.name in firsts]):
             raise UserError(f"{source} and {other} have no held-out part in common. Name a file.")
         seconds = {
-            it.name: evaluating.Side(trained, objective, it, firsts[it.name]) for it in parts
+            it.name: evaluating.Compared(trained, objective, it, firsts[it.name]) for it in parts
         }
     comm.say(f"first:  {place_of(source)}\nsecond: {place_of(other)}")
     gains = {name: evaluating.compare(firsts[name], second) for name, second in seconds.items()}

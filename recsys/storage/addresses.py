@@ -69,6 +69,12 @@ def place_of(given: "str | os.PathLike[str] | Path") -> Path:
     return Address(f"{scheme.lower()}://{bucket}", tuple(filter(None, names)))
 
 
+def refuse_secrets(text: str) -> None:
+    """Before `text` is stored or shown: as `place_of` would, for each store's address in it."""
+    for address in re.findall(r"(?i)\b(?!https?:)[a-z][a-z0-9]*://[^\s'\",]*@", text):
+        place_of(address)
+
+
 @dataclass(frozen=True, order=True)
 class Address(_PathLike):
     """It has no `__fspath__`, so that it can never become a folder named `s3:`."""

@@ -27,6 +27,10 @@ class RefusedError(StoreError):
     """The request itself was turned down, as when its condition didn't hold."""
 
 
+class NoBucketError(StoreError):
+    """So nothing lies there."""
+
+
 class Store:
     """One bucket, such as `s3://logs`."""
 
@@ -77,7 +81,7 @@ class Store:
             time.sleep(pause := min(2 * pause, 5))
 
     def no_bucket(self) -> StoreError:
-        return StoreError(f"The bucket {self.root} does not exist. Check its name, or make it.")
+        return NoBucketError(f"The bucket {self.root} does not exist. Check its name, or make it.")
 
     def _require_passing(self, doing: str, error: Exception) -> None:
         # The store's own words may quote a key.

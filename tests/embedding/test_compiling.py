@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -35,7 +36,7 @@ def test_every_kernel_compiles(architecture):
             assert kernel["target"].startswith(f"sm_{architecture}") and kernel["cubin"]
             assert kernel["shared"] <= 48 << 10
             # Atomic sums have no fixed order, and approximate results differ from a CPU's.
-            assert not any(word in used for word in ("atom.", "red.", "approx", "div.full"))
+            assert not re.search(r"\b(atom|red)\.|approx|div\.full", used)
             if width == 128 and kernel["name"] in ("pool", "update"):
                 assert "ld.global.v4" in used and "st.global.v4" in used
 

@@ -62,7 +62,7 @@ def test_the_benchmark_runs_triton_on_the_pretend_gpu_and_is_reported():
 
 @pytest.mark.simulated
 def test_the_kernel_part_imports_no_more_than_a_bare_gpu_machine_has():
-    absent = "torchrec fbgemm_gpu hydra omegaconf torchmetrics pyarrow hypothesis yaml"
+    absent = "torchrec fbgemm_gpu hydra omegaconf torchmetrics pyarrow hypothesis yaml xxhash"
     code = f"""
 import sys, torch
 sys.modules.update(dict.fromkeys({absent.split()}))

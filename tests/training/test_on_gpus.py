@@ -81,7 +81,7 @@ def test_off_the_device_more_tables_add_no_wait(backend, tmp_path):
     runs = [
         [*log, *rule, f"backend={backend}", f"placement={placement}", "sharding=table_wise"]
         for placement in OFF_DEVICE
-        if allowed({"backend": backend, "placement": placement})
+        if backend != "triton" or "disk" not in placement  # Its kernels can't reach a file.
         for log in logs
     ]
     for counts in waits_of(runs, tmp_path).values():

@@ -133,7 +133,12 @@ class FbgemmBackend(Backend):
         return allocated
 
     def prepare(self, bags: Bags, training: bool) -> bool:
-        return self.shards[0].timeline is not None and self.prepare_to_read(bags)
+        if self.shards[0].timeline is None:
+            return False
+        if training:  # The update checks the idle rows too, and must not wait for the answer.
+            self.prepare_to_read(self.idle.added_to(bags))
+            self.touched(self.idle.added_to(bags))
+        return self.prepare_to_read(bags)
 
     def check(self, bags: Bags) -> None:
         if self.shards[0].timeline is not None:
