@@ -14,7 +14,8 @@ def what_was_trained(record: RunRecord) -> str:
     aim = "rank each user's items"
     if not about["retrieves"]:
         aim = f"predict {' and '.join(task['name'] for task in about['tasks'])}"
-    features = f"{_counted(about['ids'], 'id feature')} and {_counted(about['numbers'], 'number')}"
+    kinds = {"id feature": about["ids"], "number": about["numbers"]}
+    features = " and ".join(_counted(count, kind) for kind, count in kinds.items() if count)
     start = f", starting from {about['init_from']}" if about["init_from"] else ""
     data = f"{rows} of {about['data']}{start}"
     return f"{about['model']} was trained on {data}, to {aim} from {features}."

@@ -43,6 +43,17 @@ class _Run:
     def changes(self) -> list[dict[str, Any]]:
         return [line for line in self.record.lines if "changed" in line]
 
+    @staticmethod
+    def told(changed: dict[str, list[Any]]) -> str:
+        """A new rate for all tables is one change."""
+        keys: dict[str, list[str]] = {}
+        for key, (then, now) in changed.items():
+            keys.setdefault(f"from {then} to {now}", []).append(key)
+        return ", ".join(
+            f"{first}{f' and {len(more)} more' * bool(more)} {how}"
+            for how, (first, *more) in keys.items()
+        )
+
     @property
     def streamed(self) -> bool:
         return "progressive" in self.record.summary
