@@ -27,7 +27,7 @@ def events(dataset, part="train"):
     [
         PLAIN,
         PLAIN.replace(" ", "\t").replace("\n", "\r\n").encode("utf-16"),
-        gzip.compress(PLAIN.strip().encode()),
+        gzip.compress(PLAIN.strip().encode(), mtime=0),
         " 1   10\t11 12 \n\n2 11\n3 12 10\n",
         "# users, then items\n" + PLAIN,
         "My export\n\n" + PLAIN,
