@@ -1,5 +1,6 @@
 """What the server that forks the ranks does once, so that no rank has to. It starts no thread."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -14,6 +15,8 @@ for name in (
     *("recsys.embedding.backends.cpu.driver", "recsys.embedding.backends.fbgemm", "pytest"),
 ):
     importlib.import_module(name)
+with contextlib.suppress(ImportError):
+    importlib.import_module("tests.interpreter")
 numba.core.registry.cpu_target.target_context.refresh()
 # Every export would parse the source of 500 operators again, which is a third of its time.
 onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)

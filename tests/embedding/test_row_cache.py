@@ -23,8 +23,6 @@ from tests.embedding.lookups import (
 from tests.pretend_cuda.launching import run_on_pretend_gpus
 from tests.pretend_cuda.waits import counting_waits
 from tests.ranks import run_ranks
-from tests.training.gpu_runs import assert_same_model, fit
-from tests.training.runs import write_log
 
 pytest.importorskip("fbgemm_gpu")
 
@@ -154,6 +152,7 @@ def test_on_a_gpu_repeated_ids_are_caught_up_with_no_wait(ema, waits):
 
 def _flushes_of_a_run(settings, folder):
     from tests.embedding.row_cache import CachingModule
+    from tests.training.gpu_runs import fit
 
     use_the_stand_in(pytest.MonkeyPatch())
     flush = CachingModule.flush
@@ -170,6 +169,10 @@ def _flushes_of_a_run(settings, folder):
 
 @pytest.mark.simulated
 def test_a_run_that_logs_every_step_flushes_only_for_its_checkpoint(tmp_path):
+    # Here, since a bare GPU machine collects this file and has no Hydra.
+    from tests.training.gpu_runs import assert_same_model, fit
+    from tests.training.runs import write_log
+
     rule = ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=2", "optimizer.step_swap=2"]
     settings = [*write_log(tmp_path / "log.csv", "a"), *rule, "optimizer.eps=1e-3"]
     settings += ["trainer.log_every=1", "sharding=row_wise"]

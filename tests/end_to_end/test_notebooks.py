@@ -47,7 +47,8 @@ def test_the_tutorial_runs_and_its_cells_run_again_in_the_same_kernel(tmp_path):
 @pytest.mark.services
 @pytest.mark.timeout(600)
 @pytest.mark.usefixtures("data_dir")
-def test_a_real_log_reaches_a_server_and_the_next_day(tmp_path):
+def test_a_real_log_reaches_a_server_and_the_next_day(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Other tests have the other cores.
     notebook = nbformat.read(LOG_TO_SERVER, 4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     said = "".join(map(printed, code_cells(notebook)))
