@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -60,7 +61,7 @@ def test_a_damaged_cache_is_made_again(tmp_path, cache, capsys, name, damage):
 def test_a_large_file_is_verified_again_only_once_it_has_been_touched(tmp_path, cache, monkeypatch):
     read, checksum_of_file = [], caching.checksum_of_file
     monkeypatch.setattr(caching, "_ALWAYS_READ_BYTES", -1)
-    monkeypatch.setattr(caching, "time", SimpleNamespace(time=lambda: math.inf))
+    monkeypatch.setattr(caching, "time", SimpleNamespace(**vars(time) | {"time": lambda: math.inf}))
     monkeypatch.setattr(
         caching, "checksum_of_file", lambda f: read.append(f.name) or checksum_of_file(f)
     )

@@ -231,7 +231,7 @@ def test_a_bad_value_is_named(encoder, row, context, message):
 
 
 def test_no_damaged_block_of_a_large_encoder_reaches_a_request(encoder, tmp_path, monkeypatch):
-    monkeypatch.setattr(checksums, "_BLOCK_BYTES", 8)
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", 8)
     monkeypatch.setattr(id_index, "_IDS_IN_A_DICT", -1)
     replace(encoder, trained_on=None).save(tmp_path, indexed=True)
     names = [path.name for path in tmp_path.iterdir() if path.suffix != ".json"]

@@ -161,7 +161,7 @@ def test_an_export_in_place_that_is_written_over_answers_nothing_until_it_is_who
 
 def test_a_block_that_proves_damaged_is_a_500(live, monkeypatch, capsys):
     monkeypatch.setattr(exports, "_MOST_BYTES_AT_ONCE", 0)
-    monkeypatch.setattr("recsys.storage.checksums._BLOCK_BYTES", 64)
+    monkeypatch.setattr("recsys.storage.checksums.BLOCK_BYTES", 64)
     shutil.rmtree(live)
     export("ranking", live)
     content = bytearray((weights := live / "model.safetensors").read_bytes())

@@ -108,7 +108,7 @@ def test_the_schedule_reaches_tables_and_dense_weights_on_the_right_step(setting
 
 def _stop_and_go_on(settings, folder):
     more = ("trainer.max_steps=12", "trainer.log_every=4", "trainer.profile=true")
-    run(settings, folder, *more, signal_at=7)
+    run(settings, folder, *more, signal_at=6)
     return _printing(settings, folder, *more)
 
 
@@ -179,8 +179,9 @@ def test_a_terminal_gets_a_bar(monkeypatch):
             return True
 
     monkeypatch.setenv("TERM", "xterm")
-    with contextlib.redirect_stdout(Terminal()) as screen, Display(0, 10) as display:
-        display.advance(5, loss=0.25, rows=100, seconds=0.05, pause=True)
+    with contextlib.redirect_stdout(Terminal()) as screen, Display(0, 10, 5, False) as display:
+        for step in range(1, 6):
+            display.advance(step, loss=0.25, rows=100, seconds=0.05, pause=step == 5)
     assert "━" in screen.getvalue()
     assert "step 5/10  loss 0.2500  2,000 rows/s  0:00:00 left" in screen.getvalue()
 
