@@ -111,13 +111,13 @@ def stream(_: Any, address: Any, vector: Any) -> Any:
     return types.void(types.int64, vector), generate
 
 
-def _prefetch_lines(builder: Any, address: Any, lines: int) -> None:
+def _prefetch_lines(builder: Any, address: Any, lines: int, locality: int = 3) -> None:
     pointer = ir.IntType(8).as_pointer()
     declaration = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
     function = cgutils.get_or_insert_function(builder.module, declaration, "llvm.prefetch.p0")
     for line in range(lines):
         target = builder.inttoptr(builder.add(address, _I64(64 * line)), pointer)
-        builder.call(function, [target, _I32(0), _I32(3), _I32(1)])
+        builder.call(function, [target, _I32(0), _I32(locality), _I32(1)])
 
 
 @intrinsic
@@ -138,6 +138,16 @@ def prefetch_vector(_: Any, like: Any, address: Any) -> Any:
     return types.void(like, types.int64), generate
 
 
+@intrinsic
+def prefetch_for_later(_: Any, like: Any, address: Any) -> Any:
+    """As `prefetch_vector`, but only into the second-level cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _prefetch_lines(builder, args[1], max(1, like.lanes // 16), locality=2)
+
+    return types.void(like, types.int64), generate
+
+
 @inline
 def prefetch_row(address: int, pitch: int, row: int) -> None:
     line, end = address + row * pitch, address + (row + 1) * pitch
@@ -147,33 +157,12 @@ def prefetch_row(address: int, pitch: int, row: int) -> None:
 
 
 @intrinsic
-def read_int16(_: Any, address: Any) -> Any:
-    """Sees all that a thread stored before it published this value."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = builder.load_atomic(builder.inttoptr(args[0], _I16.as_pointer()), "acquire", 2)
-        return builder.sext(value, _I64)
-
-    return types.int64(types.int64), generate
-
-
-@intrinsic
-def publish_int16(_: Any, address: Any, value: Any) -> Any:
+def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store_atomic(args[1], builder.inttoptr(args[0], _I16.as_pointer()), "release", 2)
+        ends = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, *ends, args[2], 1)
 
-    return types.void(types.int64, types.int16), generate
-
-
-@intrinsic
-def exchange_int16(_: Any, address: Any, old: Any, new: Any) -> Any:
-    """Atomically replace `old` by `new`, and return whether it was there."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        target = builder.inttoptr(args[0], _I16.as_pointer())
-        return builder.extract_value(builder.cmpxchg(target, args[1], args[2], "acquire"), 1)
-
-    return types.boolean(types.int64, types.int16, types.int16), generate
+    return types.void(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic
@@ -197,3 +186,8 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
         builder.call(target, cgutils.unpack_tuple(builder, args[1]))
 
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+
+
+def of_int64s(count: int) -> Any:
+    """The signature of a function that `call` can call."""
+    return types.void(*[types.int64] * count)

@@ -23,7 +23,9 @@ LANES = 8
 
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 
-inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+inline = numba.njit(
+    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 """Decorates a helper of a kernel."""
 
 
@@ -41,11 +43,15 @@ class _VectorModel(models.PrimitiveModel):
 
 @functools.cache
 def compiled(function: Callable[..., None], signature: Any) -> Any:
-    """`function` as a C function (see its `.address`), compiled once and cached on disk."""
+    """`function` as a C function (see its `.address`), compiled once and cached on disk.
+
+    The values that it closes over are constants, and the branches that they rule out cost nothing.
+    """
     # Numba notices changes to the function's own file only, so the files of the helpers that it
     # may inline go into its name.
     modules = {getattr(value, "__module__", None) or "" for value in function.__globals__.values()}
-    digest = hashlib.blake2b(digest_size=4)
+    constants = [cell.cell_contents for cell in function.__closure__ or ()]
+    digest = hashlib.blake2b(repr(constants).encode(), digest_size=6)
     for name in sorted(name for name in modules | {__name__} if name.startswith("recsys.")):
         digest.update(Path(str(sys.modules[name].__file__)).read_bytes())
     function.__qualname__ += f"_{digest.hexdigest()}"
@@ -188,6 +194,19 @@ def gated(_: Any, x: Any, gate: Any) -> Any:
 
 
 @intrinsic
+def masked(_: Any, x: Any, mask: Any) -> Any:
+    """`x` for a mask of -1, and zeros for one of 0, with no branch."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = ir.VectorType(_INT32, x.lanes)
+        bits = builder.bitcast(builder.trunc(args[1], _INT32), _FLOAT)
+        spread = builder.bitcast(as_vector(context, builder, bits, types.float32, x.lanes), words)
+        return builder.bitcast(builder.and_(builder.bitcast(args[0], words), spread), args[0].type)
+
+    return x(x, types.int64), generate
+
+
+@intrinsic
 def nonzero_bits(_: Any, x: Any) -> Any:
     """For a vector of 64 lanes, an int64 with a bit set for each lane that is not zero."""
 
@@ -204,5 +223,13 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def count_bits(_: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
 
     return types.int64(types.int64), generate

@@ -1,7 +1,7 @@
-"""A program as a C function that updates one row.
+"""A program as a C function that updates a list of rows.
 
-The function sweeps the row once for each level of reductions, and once more to write. What a later
-sweep needs again waits in spare rows behind the gradient. An array that no later sweep reads is
+The function sweeps a row once for each level of reductions, and once more to write. What a later
+sweep needs again waits in spare rows. An array that no later sweep reads is
 written as soon as its result is known.
 """
 
@@ -10,21 +10,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from recsys.kernels import memory, simd
 from recsys.kernels.rules import lanes
 from recsys.kernels.rules.program import LEAVES, REDUCTIONS, Program
 
-SIGNATURE = types.void(*[types.int64] * 6)
-"""`(arrays, row, ahead, gradient, width, constants)`.
+SIGNATURE = memory.of_int64s(7)
+"""`(arrays, rows, count, gradients, spares, width, constants)`.
 
-`arrays` is the address of the addresses of float32 arrays, whose row `ahead` is prefetched. Rows
-must be whole vectors wide, unless `row` is 0 and they have room for that. `gradient` is the address
-of `1 + spares` such rows.
+`arrays` is the address of the addresses of float32 arrays. `rows` lists row numbers in the high
+halves of int64s, and goes on for ROWS_AHEAD more, which are prefetched. All rows are padded to
+whole vectors, those of `gradients` and `spares` too.
 """
+ROWS_AHEAD = 32
 
-_STEP = 4 * simd.LANES
 _REDUCTIONS = {"sum": ("zero", "add", "total"), "amax": ("lowest", "maximum", "largest")}
 """The value that changes nothing, how two vectors are joined, and how the lanes are."""
 
@@ -36,23 +35,29 @@ class RowKernel:
 
 
 @functools.cache
-def row_kernel(program: Program) -> RowKernel:
-    """Compiled once for each program, and cached on disk beside our other kernels."""
-    writer = _Writer(program)
+def row_kernel(program: Program, vector: int = simd.LANES) -> RowKernel:
+    """Compiled once for each program and length of `vector`, and cached on disk."""
+    writer = _Writer(program, vector)
     names: dict[str, Any] = {"__name__": __name__, **lanes.PRIMITIVES}
     names |= {name: getattr(lanes, name) for name in ("first_lanes", "spread", "largest")}
     for name in ("floats", "int64s", "load", "store", "prefetch", "prefetch_row"):
         names[name] = getattr(memory, name)
-    names |= {"total": simd.total, "zero": np.float32(0), "lowest": np.float32("-inf")}
+    names |= {
+        "total": simd.total,
+        "zeros": simd.zeros,
+        "zero": np.float32(0),
+        "lowest": np.float32("-inf"),
+    }
     # Under this file's name, which Numba needs for its cache. The digest tells the entries apart.
     exec(compile(writer.source(), __file__, "exec"), names)
-    function = simd.compiled(names[f"row_{program.digest}"], SIGNATURE)
+    function = simd.compiled(names[writer.name], SIGNATURE)
     return RowKernel(function.address, len(writer.spares))
 
 
 class _Writer:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, lanes: int) -> None:
+        self.program, self.lanes = program, lanes
+        self.name = f"rows_{program.digest}_{lanes}"
         self.stage: dict[int, int] = {}
         """For each node: how many sweeps must come before it."""
         for index in program.needed:
@@ -82,7 +87,7 @@ class _Writer:
         used = [index for index in behind if program.wide[index]]
         for index in used:
             if index in self.made_in:
-                self.spares.setdefault(index, 1 + len(self.spares))
+                self.spares.setdefault(index, len(self.spares))
             elif program.nodes[index][0] not in LEAVES:
                 self.made_in[index] = sweep
         return used
@@ -95,29 +100,45 @@ class _Writer:
 
     def source(self) -> str:
         program = self.program
+        start = [
+            f"whole = width // {self.lanes} * {4 * self.lanes}",
+            f"padded = (width + {self.lanes - 1}) // {self.lanes} * {4 * self.lanes}",
+            f"like = zeros({self.lanes})",
+        ]
         lines = [
-            f"whole = width // {simd.LANES} * {_STEP}",
-            f"padded = (width + {simd.LANES - 1}) // {simd.LANES} * {_STEP}",
-            "like = spread(zero)",
+            "row, gradient = int64s(rows)[i] >> 32, gradients + i * padded",
+            f"ahead = int64s(rows)[i + {ROWS_AHEAD}] >> 32",
         ]
         for k, per_row in enumerate(program.per_row):
             if k in program.needed or k in program.written:
-                first, pitch = f"int64s(arrays)[{k}]", "4" if per_row else "4 * width"
-                lines.append(f"a{k} = {first} + row * {pitch}")
+                start.append(f"first{k} = int64s(arrays)[{k}]")
+                lines.append(f"a{k} = first{k} + row * {4 if per_row else 'padded'}")
                 lines.append(
-                    f"prefetch({first} + 4 * ahead)"
+                    f"prefetch(first{k} + 4 * ahead)"
                     if per_row
-                    else f"prefetch_row({first}, {pitch}, ahead)"
+                    else f"prefetch_row(first{k}, padded, ahead)"
                 )
+        same_for_all = self._same_for_all_rows()
         for sweep in range(self.last + 1):
             for index in program.needed:
                 if self.stage[index] == sweep and not program.wide[index]:
-                    lines.append(f"x{index} = {self._expression(index)}")
+                    place = start if index in same_for_all else lines
+                    place.append(f"x{index} = {self._expression(index)}")
             lines += self._last_sweep() if sweep == self.last else self._reducing_sweep(sweep)
         narrow = [k for k in program.written if program.per_row[k]]
         lines += [f"floats(a{k})[0] = x{program.results[k]}" for k in narrow]
-        head = f"def row_{program.digest}(arrays, row, ahead, gradient, width, constants):"
-        return "\n".join([head, *_indented(lines), ""])
+        head = f"def {self.name}(arrays, rows, count, gradients, spares, width, constants):"
+        return "\n".join(
+            [head, *_indented([*start, "for i in range(count):", *_indented(lines)]), ""]
+        )
+
+    def _same_for_all_rows(self) -> set[int]:
+        found: set[int] = set()
+        for index in self.program.needed:
+            of_a_row = self.program.nodes[index][0] in ("array", "gradient", *REDUCTIONS)
+            if not of_a_row and found.issuperset(self.program.operands(index)):
+                found.add(index)
+        return found
 
     def _expression(self, index: int) -> str:
         name, *operands = self.program.nodes[index]
@@ -135,7 +156,7 @@ class _Writer:
     def _body(self, sweep: int) -> list[str]:
         lines = []
         for index in self.sweeps[sweep]:
-            spare = f"gradient + {self.spares.get(index)} * padded + at"
+            spare = f"spares + {self.spares.get(index)} * padded + at"
             if self.made_in.get(index, sweep) < sweep:
                 lines.append(f"x{index} = load(like, {spare})")
                 continue
@@ -143,7 +164,7 @@ class _Writer:
             if index in self.spares:
                 lines.append(f"store({spare}, x{index})")
         for k in self._written_by(sweep):
-            lines.append(f"store(a{k} + at, spread(x{self.program.results[k]}))")
+            lines.append(f"store(a{k} + at, spread(like, x{self.program.results[k]}))")
         return lines
 
     def _reducing_sweep(self, sweep: int) -> list[str]:
@@ -151,18 +172,22 @@ class _Writer:
         for index in self._reduced_by(sweep):
             name, operand = self.program.nodes[index]
             neutral, join, _ = _REDUCTIONS[name]
-            inside = f"where(first_lanes(width % {simd.LANES}), x{operand}, {neutral})"
-            starts.append(f"r{index} = spread({neutral})")
+            inside = f"where(first_lanes(like, width % {self.lanes}), x{operand}, {neutral})"
+            starts.append(f"r{index} = spread(like, {neutral})")
             whole.append(f"r{index} = {join}(r{index}, x{operand})")
             rest.append(f"r{index} = {join}(r{index}, {inside})")
-        return [*starts, *_loop("whole", whole), "if whole < padded:", *_indented(rest)]
+        return [*starts, *_loop("whole", whole, self.lanes), "if whole < padded:", *_indented(rest)]
 
     def _last_sweep(self) -> list[str]:
-        return _loop("padded", self._body(self.last)) if self._written_by(self.last) else []
+        return (
+            _loop("padded", self._body(self.last), self.lanes)
+            if self._written_by(self.last)
+            else []
+        )
 
 
-def _loop(end: str, body: list[str]) -> list[str]:
-    return ["at = 0", f"while at < {end}:", *_indented([*body, f"at += {_STEP}"])]
+def _loop(end: str, body: list[str], lanes: int) -> list[str]:
+    return ["at = 0", f"while at < {end}:", *_indented([*body, f"at += {4 * lanes}"])]
 
 
 def _indented(lines: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from recsys.kernels.simd import LANES, Vector, as_vector, call_llvm, folded
+from recsys.kernels.simd import Vector, as_vector, call_llvm, folded
 
 Build = Callable[..., Any]
 """Makes the instructions, from a builder and operands of one type."""
@@ -64,25 +64,25 @@ def _where(builder: Any, truth: Any, x: Any, y: Any) -> Any:
 
 
 @intrinsic
-def first_lanes(_: Any, count: Any) -> Any:
+def first_lanes(_: Any, like: Any, count: Any) -> Any:
     """A vector that is true in its first `count` lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        limit = as_vector(context, builder, args[0], types.int64, LANES)
-        places = ir.Constant(limit.type, [float(lane) for lane in range(LANES)])
+        limit = as_vector(context, builder, args[1], types.int64, like.lanes)
+        places = ir.Constant(limit.type, [float(lane) for lane in range(like.lanes)])
         return builder.uitofp(builder.fcmp_ordered("<", places, limit), limit.type)
 
-    return Vector(LANES)(types.int64), generate
+    return like(like, types.int64), generate
 
 
 @intrinsic
-def spread(_: Any, x: Any) -> Any:
+def spread(_: Any, like: Any, x: Any) -> Any:
     """A number in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return as_vector(context, builder, args[0], x, LANES)
+        return as_vector(context, builder, args[1], x, like.lanes)
 
-    return Vector(LANES)(x), generate
+    return like(like, x), generate
 
 
 @intrinsic

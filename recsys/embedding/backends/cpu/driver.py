@@ -1,4 +1,4 @@
-"""Describes each call to the kernels and splits it into tasks."""
+"""Describes each call to the kernels."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,15 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recsys.embedding.allocation import huge_memory
 from recsys.embedding.backends.backend import Site
-from recsys.embedding.backends.cpu import backward, forward
+from recsys.embedding.backends.cpu import backward, catching_up, forward, staging, summing
 from recsys.embedding.backends.cpu.buffers import Buffers
 from recsys.embedding.backends.cpu.job import ARRAY, JOB, SHARD
+from recsys.embedding.backends.cpu.tasks import lookup_tasks, update_tasks
 from recsys.embedding.backends.traced import Constants, TracedBackend, array_names, slow_weights
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
 from recsys.kernels import simd
+from recsys.kernels.memory import of_int64s
+from recsys.kernels.processor import SUMMED_LANES
 from recsys.kernels.rules.for_numba import row_kernel
 from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
 
@@ -23,7 +27,10 @@ _IDS_PER_THREAD = 1024
 _STREAM_ABOVE = 8 << 20
 """An output of more bytes would only push the tables out of the cache."""
 
-Portion = tuple[int, int, int]
+
+def lanes_for(width: int) -> int:
+    """The block of columns in which sums run. A row's last block may overlap the one before."""
+    return min(SUMMED_LANES, 1 << width.bit_length() - 1)
 
 
 class CpuBackend(TracedBackend):
@@ -32,7 +39,7 @@ class CpuBackend(TracedBackend):
     ) -> None:
         super().__init__(specs, feature_counts, pooled, site)
         self._outputs = Buffers()
-        self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._scratch = np.zeros(0, np.uint8)
         self._features = np.array([self.shard_of_feature, self.columns[:-1]], np.int64)
         self._records = np.zeros(len(specs), SHARD)
         most = max(len(array_names(spec)) for spec in specs)
@@ -40,8 +47,11 @@ class CpuBackend(TracedBackend):
         self._addresses = np.zeros((len(specs), most), np.int64)
         slots = max((len(program.nodes) for program in self.programs if program), default=0)
         self._numbers = np.zeros((len(specs), slots), np.float32)
+        self._most = {"width": max(s.cols for s in self.shards), "arrays": most, "spares": 0}
         self._rounded: list[tuple[int, int, str]] = []
         self._whole_lines = all(shard.cols % 16 == 0 for shard in self.shards)
+        self._weighted: dict[str, bool] = {}
+        """For `fill` and `add_up`: whether the functions in the records are for weighted ids."""
         self._ensembles = [i for i, shard in enumerate(self.shards) if shard.timeline]
         for index in range(len(specs)):
             self._describe(index)
@@ -59,6 +69,7 @@ class CpuBackend(TracedBackend):
                 array.element_size(),
                 0,
                 *shard.placing(per_row=array.dim() == 1),
+                4 * simd.LANES * -(-shard.cols // simd.LANES) if array.dim() == 2 else 4,
                 k in changed,
             )
             self._addresses[index, k] = array.data_ptr()
@@ -80,11 +91,8 @@ class CpuBackend(TracedBackend):
     def forward(self, bags: Bags, training: bool) -> Tensor:
         size, threads = bags.batch_size, self._threads(bags)
         out = self._outputs.empty(size if self.pooled else len(bags.ids), self.width)
-        share = (len(bags.ids) + len(bags.offsets)) / (4 * threads)
-        tasks = []
-        for f in range(len(self.shard_of_feature)):
-            parts = 1 + int((bags.starts[f + 1] - bags.starts[f] + size) / share)
-            tasks += [(f, size * p // parts, size * (p + 1) // parts) for p in range(parts)]
+        tasks = lookup_tasks(tuple(bags.starts), size, threads)
+        self._choose("fill", bags, self._filler)
         streams = self._whole_lines and out.nbytes > _STREAM_ABOVE
         self._run(forward.look_up, tasks, bags, out, training, streams=streams)
         return out
@@ -94,35 +102,57 @@ class CpuBackend(TracedBackend):
             grad = grad.contiguous()
         if len(grad) * grad.stride(0) >= 2**32 or len(bags.ids) >= 2**31:
             raise UserError("The batch is too large for backend=cpu. Lower trainer.batch_size.")
-        threads = self._threads(bags)
-        bounds = [bags.starts[f] for f in self.first_features]
         self._prepare_rules(constants)
-        counts = {i: bounds[i + 1] - bounds[i] for i in constants}
-        share = sum(counts.values()) / threads
-        tasks = []
-        for index in sorted(counts, key=lambda i: -counts[i] * self.shards[i].cols):
-            # Each part reads all of the shard's ids, so only a large shard is split.
-            parts = 1
-            while threads > 1 and counts[index] > 0.55 * share * parts and parts < threads:
-                parts *= 2
-            tasks += [(index, part, parts) for part in range(parts) if counts[index]]
-        capacity = max(counts.values(), default=0)
-        rows = 1 + int(self._records["spares"].max()) + self._arrays.shape[1]
-        size = backward.scratch_size(capacity, max(shard.cols for shard in self.shards), rows)
-        if len(self._scratch) < threads * size:
-            self._scratch = torch.empty(threads * size * 5 // 4, dtype=torch.uint8)
-        scratch = {"scratch": self._scratch.data_ptr(), "scratch_size": size, "capacity": capacity}
-        self._run(backward.update, tasks, bags, grad, True, **scratch)
+        self._choose("add_up", bags, self._summer)
+        threads, starts, size = self._threads(bags), bags.starts, bags.batch_size * self.pooled
+        loads = tuple(
+            (index, starts[stop] - starts[first], (stop - first) * size, self.shards[index].cols)
+            for index in constants
+            for first, stop in [self.first_features[index : index + 2]]
+        )
+        tasks, gathers = update_tasks(loads, threads), self._records["gathers"]
+        gathers[:], gathers[tasks.gathering] = 0, 1
+        fields = {"capacity": tasks.most_ids, "gathered_size": tasks.gathered_size}
+        room = backward.scratch_size(**fields, **self._most)
+        if len(self._scratch) < threads * room:
+            self._scratch = np.frombuffer(huge_memory(threads * room * 5 // 4), np.uint8)
+        fields |= {"scratch": self._scratch.ctypes.data, "scratch_size": room}
+        self._run(backward.update, tasks.listed, bags, grad, True, **fields)
+
+    def _choose(self, name: str, bags: Bags, function_of: Callable[[int, bool], int]) -> None:
+        weighted = self.pooled and bags.weights is not None
+        if self._weighted.get(name) != weighted:
+            self._records[name] = [function_of(i, weighted) for i in range(len(self.shards))]
+            self._weighted[name] = weighted
+
+    def _filler(self, index: int, weighted: bool) -> int:
+        shard, sizes = self.shards[index], self._arrays["size"][index].tolist()
+        slow, stays_zero = slow_weights(shard.spec)
+        ema_size = sizes[slow] if slow and not stays_zero else 0
+        return forward.filler(lanes_for(shard.cols), sizes[0], bool(slow), ema_size, weighted)
+
+    def _summer(self, index: int, weighted: bool) -> int:
+        return summing.summer(lanes_for(self.shards[index].cols), weighted)
 
     def _prepare_rules(self, constants: Constants) -> None:
         rules = self._records["rule"]
         for index, numbers in constants.items():
             self._numbers[index, : len(numbers)] = numbers
             if not rules[index]:
-                kernel = row_kernel(self.programs[index])
-                rules[index], self._records["spares"][index] = kernel.address, kernel.spares
+                self._compile_update(index)
         for index, k, name in self._rounded:
             self._arrays["key"][index, k] = self.shards[index].rounding_key(name)
+
+    def _compile_update(self, index: int) -> None:
+        record, width = self._records[index], self.shards[index].cols
+        kernel = row_kernel(self.programs[index], simd.LANES if width % 16 else 16)
+        if not record["direct"]:
+            record["stage"] = simd.compiled(staging.stage, of_int64s(4)).address
+            record["unstage"] = simd.compiled(staging.unstage, of_int64s(4)).address
+        if record["stamps"]:
+            record["catch_up"] = simd.compiled(catching_up.catch_up, of_int64s(5)).address
+        record["rule"], record["spares"] = kernel.address, kernel.spares
+        self._most["spares"] = max(self._most["spares"], kernel.spares)
 
     def _threads(self, bags: Bags) -> int:
         return max(1, min(torch.get_num_threads(), len(bags.ids) // _IDS_PER_THREAD))
@@ -130,7 +160,7 @@ class CpuBackend(TracedBackend):
     def _run(
         self,
         kernel: Callable[[int], None],
-        tasks: list[Portion],
+        tasks: np.ndarray,
         bags: Bags,
         vectors: Tensor,
         training: bool,
@@ -142,14 +172,13 @@ class CpuBackend(TracedBackend):
             assert backlog is not None
             self._records["matrices"][index] = backlog.matrices.ctypes.data
             self._records["stamp"][index] = backlog.stamp
-        listed = np.array(tasks, np.int64)
         ids, offsets = bags.ids.long().contiguous(), bags.offsets.long().contiguous()
         weights = (
             bags.weights.float().contiguous() if self.pooled and bags.weights is not None else None
         )
         fields |= {
             "task_count": len(tasks),
-            "tasks": listed.ctypes.data,
+            "tasks": tasks.ctypes.data,
             "shards": self._records.ctypes.data,
             "shard_of_feature": self._features[0].ctypes.data,
             "columns": self._features[1].ctypes.data,
@@ -159,7 +188,6 @@ class CpuBackend(TracedBackend):
             "weights": 0 if weights is None else weights.data_ptr(),
             "batch_size": bags.batch_size,
             "pooled": self.pooled,
-            "training": training,
             "vectors": vectors.data_ptr(),
             "stride": vectors.stride(0),
         }

@@ -1,27 +1,27 @@
 """The lookup kernel. A bag is summed in registers, a block of columns at a time."""
 
+import functools
 from typing import Any
 
-import numpy as np
-
-from recsys.embedding.backends.cpu.catching_up import catch_up_in_place, matrix_for
+from recsys.embedding.backends.cpu.catching_up import matrix_for
 from recsys.embedding.backends.cpu.job import array_at, job_at, shard_at
 from recsys.kernels.memory import (
+    call,
     floats,
     int16s,
     int64s,
     load,
     load_bf16,
+    of_int64s,
     prefetch,
     prefetch_vector,
     store,
     stream,
     take_ticket,
 )
-from recsys.kernels.simd import inline, zeros
+from recsys.kernels.simd import compiled, inline, zeros
 
-_AHEAD = 16
-"""How many ids early a row is prefetched."""
+_BAGS_AHEAD = 8
 
 
 @inline
@@ -42,67 +42,60 @@ def is_valid(job: Any, first: int, stop: int, rows: int) -> bool:
     return signs >= 0
 
 
-@inline
-def _plain_sum(total: Any, table: int, pitch: int, ids: Any, low: int, high: int, last: int) -> Any:
-    for i in range(low, high):
-        prefetch_vector(total, table + ids[min(i + _AHEAD, last)] * pitch)
-        total += load(total, table + ids[i] * pitch)
-    return total
+@functools.cache
+def filler(lanes: int, size: int, has_events: bool, ema_size: int, weighted: bool) -> int:
+    """The address of a function that fills the output of a range of bags, or of unpooled ids.
 
+    The sizes are the bytes in a value, and `ema_size` is 0 if it need not be read. Rows that have
+    missed events are caught up in registers alone; the update stores them.
+    """
+    # Ids by which a row is prefetched early. Rows that are in the cache pass in a few cycles.
+    ahead, span = 128 if lanes <= 16 else 64, max(1, lanes * size // 4)
 
-@inline
-def _any_sum(total: Any, job: Any, shard: Any, column: int, low: int, high: int) -> Any:
-    """As `_plain_sum`, with weighted ids, bf16, and the ensemble's rows caught up on the way."""
-    weight, ema = array_at(shard.arrays, 0), array_at(shard.arrays, shard.ema)
-    ids, last, width, stamps = int64s(job.ids), job.id_count - 1, shard.width, shard.stamps
-    for i in range(low, high):
-        here, ahead = ids[i], ids[min(i + _AHEAD, last)]
-        at, soon = here * width + column, ahead * width + column
-        prefetch_vector(total, weight.address + soon * weight.size)
-        row = load_values(total, weight.address + at * weight.size, weight.size)
-        if stamps:
-            prefetch(stamps + 2 * ahead)
-            prefetch_vector(total, ema.address + soon * ema.size)
-            matrix = matrix_for(shard, int16s(stamps)[here])
-            row = matrix[0] * row + matrix[1] * load_values(
-                total, ema.address + at * ema.size, ema.size
-            )
-        total += row * floats(job.weights)[i] if job.weights else row
-    return total
+    def fill(address: int, index: int, out: int, first: int, stop: int) -> None:
+        job = job_at(address, 0)
+        shard, zero = shard_at(job.shards, index), zeros(lanes)
+        table, ema = array_at(shard.arrays, 0).address, array_at(shard.arrays, shard.ema).address
+        ids, offsets, weights = int64s(job.ids), int64s(job.offsets), floats(job.weights)
+        width, step, pooled, streams = shard.width, 4 * job.stride, job.pooled, job.streams
+        stamps, current = shard.stamps, shard.stamp
+        last = (offsets[stop] if pooled else stop) - 1
+        for bag in range(first, stop):
+            low, high = (offsets[bag], offsets[bag + 1]) if pooled else (bag, bag + 1)
+            column = 0
+            while column < width:
+                column = min(column, width - lanes)
+                total = zero
+                for i in range(low, high):
+                    at, soon = ids[i] * width + column, ids[min(i + ahead, last)]
+                    coming = table + (soon * width + column) * size
+                    prefetch_vector(zeros(span), coming)
+                    row = load_values(zero, table + at * size, size)
+                    if has_events:
+                        prefetch(stamps + 2 * ids[min(i + 2 * ahead, last)])
+                        stamp = int16s(stamps)[ids[i]]
+                        matrix = matrix_for(shard, stamp)
+                        row *= matrix[0]
+                        if ema_size:
+                            # A row that is up to date reads a stand-in from the cache, times zero.
+                            is_late = int16s(stamps)[soon] != current
+                            prefetch_vector(
+                                zero, ema + (soon * width + column) * ema_size * is_late
+                            )
+                            slow = load_values(
+                                zero, ema + at * ema_size * (stamp != current), ema_size
+                            )
+                            row += matrix[1] * slow
+                    total += row * weights[i] if weighted else row
+                target = out + bag * step + 4 * column
+                if lanes >= 16 and streams:
+                    stream(target, total)
+                else:
+                    prefetch_vector(zero, target + _BAGS_AHEAD * step)
+                    store(target, total)
+                column += lanes
 
-
-@inline
-def _fill(
-    zero: Any, lanes: int, job: Any, shard: Any, out: int, column: int, first: int, stop: int
-) -> int:
-    """Fill as many blocks of `lanes` columns as still fit, for a range of bags (unpooled: ids)."""
-    blocks = (shard.width - column) // lanes
-    if blocks == 0:
-        return column
-    weight = array_at(shard.arrays, 0)
-    # In training the rows are about to be written anyway. Evaluation must leave them as they are.
-    in_place = job.training and shard.stamps and shard.direct
-    plain = weight.size == 4 and (in_place or not shard.stamps) and not job.weights
-    table, pitch, step = weight.address, 4 * shard.width, 4 * job.stride
-    ids, offsets, last = int64s(job.ids), int64s(job.offsets), job.id_count - 1
-    pooled, streams, end = job.pooled, job.streams and lanes >= 16, column + blocks * lanes
-    last_valid = (offsets[stop] if pooled else stop) - 1
-    for bag in range(first, stop):
-        low, high = (offsets[bag], offsets[bag + 1]) if pooled else (bag, bag + 1)
-        if in_place and column == 0:
-            catch_up_in_place(shard, ids, low, high, last_valid)
-        at = column
-        while at < end:
-            if plain:
-                total = _plain_sum(zero, table + 4 * at, pitch, ids, low, high, last)
-            else:
-                total = _any_sum(zero, job, shard, at, low, high)
-            if streams:
-                stream(out + bag * step + 4 * at, total)
-            else:
-                store(out + bag * step + 4 * at, total)
-            at += lanes
-    return end
+    return compiled(fill, of_int64s(5)).address
 
 
 def look_up(address: int) -> None:
@@ -116,7 +109,8 @@ def look_up(address: int) -> None:
         feature = numbers[0]
         base = feature * job.batch_size
         first, stop = base + numbers[1], base + numbers[2]
-        shard = shard_at(job.shards, int64s(job.shard_of_feature)[feature])
+        index = int64s(job.shard_of_feature)[feature]
+        shard = shard_at(job.shards, index)
         if not is_valid(job, first, stop, shard.rows):
             job.failed = 1
             continue
@@ -125,8 +119,4 @@ def look_up(address: int) -> None:
             out += 4 * (int64s(job.columns)[feature] - base * job.stride)
         else:
             first, stop = int64s(job.offsets)[first], int64s(job.offsets)[stop]
-        column = _fill(zeros(64), 64, job, shard, out, np.int64(0), first, stop)
-        column = _fill(zeros(32), 32, job, shard, out, column, first, stop)
-        column = _fill(zeros(16), 16, job, shard, out, column, first, stop)
-        column = _fill(zeros(4), 4, job, shard, out, column, first, stop)
-        _fill(zeros(1), 1, job, shard, out, column, first, stop)
+        call(shard.fill, (address, index, out, first, stop))

@@ -12,7 +12,10 @@ from recsys.kernels.memory import int32s, int64s
 from recsys.kernels.simd import inline
 
 LOW_HALF = 2**32 - 1
-_MAX_DIGIT_BITS = 11
+PADDING = 128
+"""Entries behind the end of a list that prefetching may read."""
+_DIGIT_BITS, _MAX_DIGIT_BITS = 11, 17
+"""The counts of the first fit the first-level cache, and those of the second the next."""
 COUNTS_SIZE = 4 << _MAX_DIGIT_BITS
 
 
@@ -24,37 +27,46 @@ def list_uses(job: Any, shard: Any, part: int, parts: int, uses: Any, places: An
     the shard's, and `places` has the offset.
     """
     ids, offsets, size = int64s(job.ids), int64s(job.offsets), job.batch_size
-    base, stride = offsets[shard.first_feature * size], job.stride
-    weighted, pooled = job.weights != 0, job.pooled
-    count = 0
+    base, stride = offsets[shard.first_feature * size], shard.width if shard.gathers else job.stride
+    weighted, pooled, count = job.weights != 0, job.pooled, 0
     for feature in range(shard.first_feature, shard.stop_feature):
         place = int64s(job.columns)[feature]
+        if shard.gathers:
+            place = (feature - shard.first_feature) * size * stride
         for bag in range(feature * size, (feature + 1) * size):
-            for i in range(offsets[bag], offsets[bag + 1]):
-                low = place if pooled else i * stride
+            first, stop = offsets[bag], offsets[bag + 1]
+            if pooled and parts == 1 and not weighted:
+                for i in range(first, stop):
+                    uses[i - base] = ids[i] << 32 | place
+                first, count = stop, stop - base
+            for i in range(first, stop):
+                row, low = ids[i], place if pooled else i * stride
                 if weighted:
                     places[i - base] = low
                     low = i - base
-                uses[count] = ids[i] << 32 | low
+                uses[count] = row << 32 | low
                 # Runs of 32 rows stay with one thread, so that no cache line is shared.
-                count += (ids[i] >> 5) & (parts - 1) == part
+                count += (row >> 5) & (parts - 1) == part
             place += stride
     return count
 
 
 @inline
 def sort_by_row(
-    uses: Any, spare: Any, count: int, rows: int, counts_address: int
-) -> tuple[Any, Any]:
-    """A stable radix sort. Returns the buffer that holds the result, and the other one."""
+    source: int, target: int, count: int, rows: int, counts_address: int
+) -> tuple[int, int]:
+    """A stable radix sort. Returns the list that holds the result, and the other one."""
     counts = int32s(counts_address)
     bits = 1
     while rows > 1 << bits:
         bits += 1
-    passes = (bits + _MAX_DIGIT_BITS - 1) // _MAX_DIGIT_BITS
+    passes = (bits + _DIGIT_BITS - 1) // _DIGIT_BITS
+    if bits <= _MAX_DIGIT_BITS and 1 << bits <= 2 * count:
+        passes = 1
     digit_bits = (bits + passes - 1) // passes
     mask = (1 << digit_bits) - 1
     for shift in range(32, 32 + bits, digit_bits):
+        uses, spare = int64s(source), int64s(target)
         for digit in range(mask + 1):
             counts[digit] = 0
         for i in range(count):
@@ -68,8 +80,8 @@ def sort_by_row(
             slot = counts[digit]
             counts[digit] = slot + 1
             spare[slot] = use
-        uses, spare = spare, uses
-    return uses, spare
+        source, target = target, source
+    return source, target
 
 
 @inline
@@ -81,4 +93,6 @@ def list_runs(uses: Any, count: int, runs: Any) -> int:
         row = uses[i] >> 32
         runs[distinct] = row << 32 | (i + 1)
         distinct += row != uses[i + 1] >> 32
+    for i in range(distinct, distinct + PADDING // 2):
+        runs[i] = 0  # Looking ahead then finds a real row.
     return distinct

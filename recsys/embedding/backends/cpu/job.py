@@ -12,6 +12,7 @@ ARRAY = record(
     "key",  # of this step's stochastic rounding
     "first_position",  # of the shard's first value, in the whole array
     "row_positions",  # values in each row of the whole array
+    "copy_pitch",  # bytes in a row of its float32 copy
     "changes",  # 1 if the rule or an event writes it
 )
 
@@ -24,8 +25,10 @@ SHARD = record(
     "direct",  # 1 if they are float32 and whole vectors wide, so the rule can work in place
     "first_feature",
     "stop_feature",
-    "rule",
-    "spares",  # rows that the rule's kernel needs behind the gradient
+    "gathers",  # 1 to copy its gradient into one block first
+    # Its own functions, which are compiled only if some shard needs them.
+    *("fill", "add_up", "stage", "catch_up", "rule", "unstage"),
+    "spares",  # rows that the rule's function needs
     "constants",
     "stamps",  # 0 without an ensemble
     "ema",  # which of the arrays that is
@@ -49,14 +52,16 @@ JOB = record(
     "weights",  # 0 if there are none
     "batch_size",
     "pooled",
-    "training",
     "vectors",  # the output, or its gradient
     "stride",  # floats from one row of `vectors` to the next
     "streams",  # 1 to write the output past the caches
     "scratch",
     "scratch_size",  # bytes for each thread
     "capacity",  # the most ids that one shard has
+    "gathered_size",  # the most bytes that one shard gathers
 )
+
+SHARD_SIZE = SHARD.itemsize
 
 array_at = record_in(numba.from_dtype(ARRAY))
 shard_at = record_in(numba.from_dtype(SHARD))

@@ -1,0 +1,20 @@
+"""What this CPU can do. Kernels are chosen by this and by shapes, never by timing."""
+
+import llvmlite.binding
+import torch
+
+_INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
+"""It follows ATEN_CPU_CAPABILITY, so that setting holds for our choices too."""
+_FEATURES = llvmlite.binding.get_host_cpu_features() if _INSTRUCTIONS == "AVX512" else {}
+
+AVX512 = _INSTRUCTIONS == "AVX512"
+AVX2 = AVX512 or _INSTRUCTIONS == "AVX2"
+
+SUMMED_LANES = 128 if AVX512 else 64 if AVX2 else 32
+"""Floats in eight vector registers: as many running sums as keep the adders busy."""
+
+SKIPS_ZEROS = _FEATURES.get("avx512vbmi2", False) if AVX512 else AVX2
+"""Whether our product suits it. The first CPUs with AVX-512 lack the cache for its wide tiles."""
+MKL_IS_SLOW = _FEATURES.get("sse4a", False)
+"""On AMD's processors, which alone have SSE4a, MKL leaves AVX-512 unused."""
+BF16 = _FEATURES.get("avx512bf16", False)
