@@ -99,9 +99,9 @@ def _share_cores() -> None:
     chosen = os.environ.get("OMP_NUM_THREADS")
     # torchrun sets 1 by itself whenever it starts several ranks on a machine.
     if chosen is None or (chosen == "1" and local_world_size() > 1):
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        torch.set_num_threads(max(1, cores // local_world_size()))
+        from joblib import cpu_count  # It knows of a container's quota.
+
+        torch.set_num_threads(max(1, cpu_count() // local_world_size()))
 
 
 def patient_group() -> Any:
