@@ -3,7 +3,8 @@
 After a ReLU, half or more of a layer's activations and gradients are exactly zero. Both factors are
 copied into tiles of 64 x 64. One tile of the right factor stays in the first-level cache while each
 row on the left adds, in registers, those of its rows that meet a value other than zero. Sums run in
-one fixed order, so the result does not depend on the number of threads.
+one fixed order, so the result does not depend on the number of threads, or on which of the three
+inner loops a tile takes.
 """
 
 from typing import Any
@@ -13,17 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recsys.kernels import processor
 from recsys.kernels.memory import (
     floats,
     int64s,
     load,
-    prefetch_vector,
+    prefetch_for_later,
     record_in,
     store,
     take_ticket,
 )
 from recsys.kernels.simd import (
     compiled,
+    count_bits,
     gated,
     inline,
     lowest_bit,
@@ -39,6 +42,8 @@ _LINE = 4 * _SIDE
 _TILE = _SIDE * _LINE
 _MOST_PANELS = 8
 """Column tiles in one task, whose sums must fit the second-level cache."""
+_DENSE_ABOVE = 0.65
+"""The share of a tile that is not zero, above which skipping the rest no longer pays."""
 
 _JOB = record(
     "next_task",  # first, so that its address is the job's
@@ -48,7 +53,7 @@ _JOB = record(
     *("left", "left_pitch", "left_flipped", "gate", "gate_pitch"),
     *("right", "right_pitch", "right_flipped", "right_tiles"),
     *("out", "bias", "relu", "row_sums"),
-    *("panels_per_task", "scratch", "scratch_size"),
+    *("panels_per_task", "wide", "scratch", "scratch_size"),
 )
 _job_at = record_in(numba.from_dtype(_JOB))
 
@@ -108,8 +113,10 @@ def _pack(factor: Any, row: int, col: int, rows: int, cols: int, tile: int, spar
         if row + i < rows:
             source = address + (row + i) * pitch + 4 * col
             its_gate = gate and gate + (row + i) * gate_pitch + 4 * col
-            prefetch_vector(zeros(64), source + 4 * pitch)
-            prefetch_vector(zeros(64), its_gate + 4 * gate_pitch if gate else source)
+            # The same line of the tile to the right, which is packed next.
+            prefetch_for_later(zeros(64), source + (_SIDE * pitch if flipped else _LINE))
+            if gate:
+                prefetch_for_later(zeros(64), its_gate + (_SIDE * gate_pitch if flipped else _LINE))
             _copy_line(source, its_gate, target + i * _LINE, count)
     if flipped:
         _flip(spare, tile)
@@ -138,11 +145,54 @@ def _add_product(left: int, masks: Any, right: int, sums: int, rows: int, fresh:
             floats(left + i * _LINE),
             masks[i],
         )
+        prefetch_for_later(zero, right + _TILE + i * _LINE)
         while bits:
             k = lowest_bit(bits)
             line += values[k] * load(zero, right + k * _LINE)
             bits &= bits - 1
         store(sums + i * _LINE, line)
+
+
+@inline
+def _add_two_products(left: int, masks: Any, right: int, sums: int, rows: int, fresh: bool) -> None:
+    """For two tiles side by side. With AVX-512, one has too few sums to keep the adders busy."""
+    zero = zeros(64)
+    for i in range(rows):
+        at, values, bits = sums + i * _LINE, floats(left + i * _LINE), masks[i]
+        one, other = (zero, zero) if fresh else (load(zero, at), load(zero, at + _TILE))
+        prefetch_for_later(zeros(128), right + 2 * (_TILE + i * _LINE))
+        while bits:
+            k = lowest_bit(bits)
+            one += values[k] * load(zero, right + k * _LINE)
+            other += values[k] * load(zero, right + k * _LINE + _TILE)
+            bits &= bits - 1
+        store(at, one)
+        store(at + _TILE, other)
+
+
+@inline
+def _add_dense_product(
+    left: int, depth: int, right: int, sums: int, rows: int, fresh: bool
+) -> None:
+    """Four rows share each load of the right factor. Their sums take 16 registers of AVX-512."""
+    zero = zeros(64)
+    for i in range(0, rows, 4):
+        at, values = sums + i * _LINE, floats(left + i * _LINE)
+        prefetch_for_later(zeros(256), right + _TILE + i * _LINE)
+        a = b = c = d = zero
+        if not fresh:
+            a, b = load(zero, at), load(zero, at + _LINE)
+            c, d = load(zero, at + 2 * _LINE), load(zero, at + 3 * _LINE)
+        for k in range(depth):
+            line = load(zero, right + k * _LINE)
+            a += values[k] * line
+            b += values[_SIDE + k] * line
+            c += values[2 * _SIDE + k] * line
+            d += values[3 * _SIDE + k] * line
+        store(at, a)
+        store(at + _LINE, b)
+        store(at + 2 * _LINE, c)
+        store(at + 3 * _LINE, d)
 
 
 @inline
@@ -172,14 +222,25 @@ def _multiply(address: int) -> None:
         rows, stop = min(_SIDE, job.rows - row), min(first + step, panels)
         for block in range((job.inner + _SIDE - 1) // _SIDE):
             _pack(factor, row, block * _SIDE, job.rows, job.inner, left, spare)
+            depth, nonzeros = min(_SIDE, job.inner - block * _SIDE), 0
             for i in range(rows):
                 line = load(zeros(64), left + i * _LINE)
                 masks[i] = nonzero_bits(line)
+                nonzeros += count_bits(masks[i])
                 if job.row_sums and first == 0:
                     floats(job.row_sums)[row + i] += total(line)
-            for panel in range(first, stop):
+            panel = first
+            while panel < stop:
                 right = job.right_tiles + (block * panels + panel) * _TILE
-                _add_product(left, masks, right, sums + (panel - first) * _TILE, rows, block == 0)
+                its_sums, fresh = sums + (panel - first) * _TILE, block == 0
+                if job.wide and nonzeros > _DENSE_ABOVE * rows * depth:
+                    _add_dense_product(left, depth, right, its_sums, rows, fresh)
+                elif job.wide and panel + 1 < stop:
+                    _add_two_products(left, masks, right, its_sums, rows, fresh)
+                    panel += 1
+                else:
+                    _add_product(left, masks, right, its_sums, rows, fresh)
+                panel += 1
         _write(job, sums, row, rows, first, stop)
 
 
@@ -224,6 +285,7 @@ def matmul(
     job["left_flipped"], job["right_flipped"] = flipped, right_flipped
     job["right_tiles"] = scratch.data_ptr() + threads * scratch_size
     job["panels_per_task"], job["scratch_size"] = -(-panels // groups), scratch_size
+    job["wide"] = processor.AVX512
     for kernel in (_pack_right, _multiply):
         job["next_task"] = job["next_thread"] = 0
         run_on_threads(compiled(kernel, ADDRESS_ONLY), job.ctypes.data, threads)

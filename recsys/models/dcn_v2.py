@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-import torch
 from torch import Tensor, nn
 
 from recsys.batch import Batch
 from recsys.errors import require, require_one_of
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.head import Head, require_tasks
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
 from recsys.models.layers.tables import Embeddings, join
 
@@ -56,9 +56,9 @@ class DCNv2(Model):
         self.bottom = MLP(numbers, bottom, norm=norm)
         width = self.embeddings.width + self.bottom.out_width
         self.crosses = nn.ModuleList(
-            nn.Linear(width, width)
+            Linear(width, width)
             if rank is None
-            else nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+            else nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))
             for _ in range(cross_layers)
         )
         self.deep = MLP(width, hidden, dropout, norm)
@@ -70,5 +70,5 @@ class DCNv2(Model):
         dense = self.bottom(batch.numbers, batch)
         x = x0 = join(vectors(), dense)
         for cross in self.crosses:
-            x = torch.addcmul(x, x0, cross(x))
+            x = (x0 * cross(x)).add_(x)  # The backward of `addcmul` takes two more passes.
         return self.head(join(x, self.deep(x0, batch)) if self.parallel else self.deep(x, batch))

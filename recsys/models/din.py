@@ -12,6 +12,7 @@ from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.head import Head, require_tasks
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Activation, Norm, require_sizes
 from recsys.models.layers.sequences import Entries, Sequences
 from recsys.models.layers.tables import Embeddings, join
@@ -92,5 +93,5 @@ def _weights_for_serving(unit: Any, history: Entries, candidates: Tensor) -> Ten
 def _unit(width: int, sizes: Sequence[int]) -> nn.Module:
     layers: list[nn.Module] = []
     for before, after in pairwise([4 * width, *sizes]):
-        layers += [nn.Linear(before, after), nn.PReLU(after)]
+        layers += [Linear(before, after), nn.PReLU(after)]
     return nn.Sequential(*layers, nn.Linear(sizes[-1], 1))

@@ -9,6 +9,7 @@ from recsys.batch import Batch
 from recsys.errors import require, require_one_of
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.head import Head, only_task
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
 from recsys.models.layers.tables import Embeddings, columns_of, join
 
@@ -82,7 +83,7 @@ class _Gate(nn.Module):
         self.register_buffer("context", torch.tensor(context, dtype=torch.int64), persistent=False)
         self.learned = None if context else nn.Parameter(torch.zeros(1, free))
         self.hidden = MLP(len(context) or free, sizes)
-        self.output = nn.Linear(self.hidden.out_width, width)
+        self.output = Linear(self.hidden.out_width, width)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         context = x.index_select(1, self.context) if self.learned is None else self.learned

@@ -14,7 +14,7 @@ from recsys.features import Task
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.dropout import Dropout
 from recsys.models.layers.head import Head, require_tasks
-from recsys.models.layers.linear import OneDnnLinear
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import require_sizes
 from recsys.models.layers.norm import BatchNorm
 from recsys.models.layers.products import activated_products
@@ -126,7 +126,7 @@ class _ProductBlock(nn.Module):
 class ProductLayer(nn.Module):
     def __init__(self, before: int, after: int, dropout: float, norm: Norm) -> None:
         super().__init__()
-        self.linear = OneDnnLinear(before, after)
+        self.linear = Linear(before, after)
         self.norm = BatchNorm(after) if norm == "batch" else None
         self.dropout = Dropout(dropout)
 

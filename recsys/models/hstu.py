@@ -9,6 +9,7 @@ from recsys.batch import Batch
 from recsys.models.base import Inputs, Negatives
 from recsys.models.layers.attention import Band, RelativeBias
 from recsys.models.layers.dropout import Dropout
+from recsys.models.layers.linear import Linear
 from recsys.models.sequential import SequenceModel
 
 
@@ -58,11 +59,11 @@ class _GatedLayer(nn.Module):
     def __init__(self, model: SequenceModel, heads: int, dropout: float) -> None:
         super().__init__()
         width, self.heads, self.max_length = model.width, heads, model.max_length
-        self.project = nn.Linear(width, 4 * width, bias=False)
+        self.project = Linear(width, 4 * width, bias=False)
         nn.init.normal_(self.project.weight, std=0.02)
         self.relative = RelativeBias(model.max_length, model.timed)
         self.dropout = Dropout(dropout)
-        self.output = nn.Linear(width, width)
+        self.output = Linear(width, width)
 
     def forward(self, x: Tensor, band: Band, batch: Batch) -> Tensor:
         gates, values, queries, keys = silu(self.project(_normed(x))).chunk(4, dim=1)

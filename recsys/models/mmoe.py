@@ -9,6 +9,7 @@ from recsys.batch import Batch
 from recsys.errors import require
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.head import Head, require_tasks
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
 from recsys.models.layers.tables import Embeddings, join
 
@@ -44,7 +45,7 @@ class MMoE(Model):
         self.embeddings = Embeddings(inputs)
         width = self.embeddings.width + len(inputs.features.numbers)
         self.experts = nn.ModuleList(MLP(width, expert, dropout, norm) for _ in range(experts))
-        self.gates = nn.Linear(width, len(tasks) * experts, bias=False)
+        self.gates = Linear(width, len(tasks) * experts, bias=False)
         self.towers = nn.ModuleList(MLP(expert[-1], tower, dropout, norm) for _ in tasks)
         self.heads = nn.ModuleList(Head([*expert, *tower][-1], (task,)) for task in tasks)
 

@@ -9,6 +9,7 @@ from recsys.batch import Batch
 from recsys.models.base import Inputs, Negatives
 from recsys.models.layers.attention import Band, RelativeBias
 from recsys.models.layers.dropout import Dropout
+from recsys.models.layers.linear import Linear
 from recsys.models.sequential import SequenceModel
 
 
@@ -60,10 +61,12 @@ class _TransformerLayer(nn.Module):
         width, self.heads = model.width, heads
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
         # The softmax cancels a bias of the keys, whose gradient would be rounding noise.
-        self.project = nn.Linear(width, 3 * width, bias=False)
+        self.project = Linear(width, 3 * width, bias=False)
         self.relative = RelativeBias(model.max_length, model.timed)
-        self.output = nn.Linear(width, width)
-        self.feed = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+        self.output = Linear(width, width)
+        self.feed = nn.Sequential(
+            Linear(width, width), nn.ReLU(), Linear(width, width, follows_relu=True)
+        )
         self.dropouts = nn.ModuleList(Dropout(dropout) for _ in range(2))
 
     def forward(self, x: Tensor, band: Band, batch: Batch) -> Tensor:

@@ -10,6 +10,7 @@ from recsys.batch import Batch
 from recsys.errors import require, require_one_of
 from recsys.models.base import Inputs, Negatives, RetrievalModel
 from recsys.models.layers.dropout import Dropout
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
 from recsys.models.layers.tables import Embeddings, columns_of, join
 
@@ -123,7 +124,7 @@ class _Tower(nn.Module):
         self.dropout = Dropout(dropout)
         self.hidden = MLP(len(columns), hidden, dropout, norm)
         # At first a bias would drown the tables' small values, making all vectors alike.
-        self.output = nn.Linear(self.hidden.out_width, output, bias=False)
+        self.output = Linear(self.hidden.out_width, output, bias=False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.dropout(x.index_select(1, self.columns), batch)

@@ -1,18 +1,88 @@
+from itertools import product
+
 import pytest
 import torch
 
-from recsys.models.layers.linear import OneDnnLinear, OneDnnProduct
+from recsys.kernels import processor
+from recsys.kernels.matmul import matmul
+from recsys.models.layers.linear import Linear, Product
+
+LAYOUTS = [torch.clone, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 3)[:, ::3]]
+PROCESSORS = {
+    "plain": {"AVX512": False, "SKIPS_ZEROS": False, "MKL_IS_SLOW": False},
+    "AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
+    "Intel's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
+    "AMD's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
+}
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.fixture(params=PROCESSORS)
+def any_processor(request, monkeypatch):
+    """Each one's choices, whose vectors LLVM fits to the registers that there are."""
+    for name, value in PROCESSORS[request.param].items():
+        monkeypatch.setattr(processor, name, value)
+
+
+def outputs_and_gradients(function, inputs, grad):
+    leaves = [x.to(grad.dtype).detach().requires_grad_() for x in inputs]
+    out = function(*leaves)
+    return [x.double() for x in (out, *torch.autograd.grad(out, leaves, grad))]
+
+
+@pytest.mark.usefixtures("any_processor")
 @pytest.mark.parametrize(
-    ("before", "after", "bias"), [(37, 70, True), (70, 37, False), (1, 1, True)]
+    ("rows", "before", "after"), [(1, 1, 1), (64, 64, 64), (131, 13, 600), (96, 587, 135)]
 )
-def test_outputs_and_gradients_are_those_of_float64(before, after, bias):
+def test_outputs_and_gradients_are_those_of_float64(rows, before, after):
     torch.manual_seed(0)
-    layer, grad = OneDnnLinear(before, after, bias), torch.randn(129, 2 * after)[:, ::2]
-    inputs = [torch.randn(129, before + 3)[:, 3:].requires_grad_(), *layer.parameters()]
-    ours = OneDnnProduct.apply(inputs[0], layer.weight, layer.bias)
-    exact = torch.nn.functional.linear(*(each.double() for each in inputs))
-    found, wanted = ([y.float(), *torch.autograd.grad(y, inputs, grad)] for y in (ours, exact))
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    for layout, relu, follows_relu, bias in product(LAYOUTS, *[(True, False)] * 3):
+        x = torch.randn(rows, before)
+        inputs = [layout(x.relu() if follows_relu else x), torch.randn(after, before)]
+        inputs += [torch.randn(after)] * bias
+        grad = layout(torch.randn(rows, after))
+
+        def ours(x, weight, bias=None, flags=(relu, follows_relu)):
+            return Product.apply(x, weight, bias, *flags)
+
+        found = outputs_and_gradients(ours, inputs, grad)
+        # Our own gate, since a sum within rounding of zero may fall on either side.
+        gate = found[0] > 0 if relu else 1
+
+        def exact(*given, gate=gate):
+            return torch.nn.functional.linear(*given) * gate
+
+        torch.testing.assert_close(
+            found, outputs_and_gradients(exact, inputs, grad.double()), rtol=1e-4, atol=1e-4
+        )
+        plain = torch.nn.functional.linear(*inputs)
+        torch.testing.assert_close(
+            found[0].float(), plain.relu() if relu else plain, rtol=1e-4, atol=2e-4
+        )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("zeros", [0.0, 0.35, 0.9])
+def test_our_product_has_the_same_bits_on_any_threads_and_registers(zeros, layout, monkeypatch):
+    torch.manual_seed(0)
+    left, right = (
+        layout(torch.randn(131, 203) * (torch.rand(131, 203) > zeros)),
+        torch.randn(203, 600),
+    )
+    found = []
+    for threads, wide in product((1, 5), (False, True)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        monkeypatch.setattr(processor, "AVX512", wide)
+        found.append(matmul(left, right))
+    torch.testing.assert_close(found[0], left @ right, rtol=1e-4, atol=1e-4)
+    assert all(torch.equal(found[0], other) for other in found)
+
+
+@pytest.mark.usefixtures("any_processor")
+@pytest.mark.parametrize("rows", [256, 257])
+def test_a_nan_reaches_the_loss(rows):
+    x = torch.ones(rows, 128)
+    x[5, 7] = torch.nan
+    for follows_relu, relu in product((True, False), repeat=2):
+        out = Linear(128, 128, follows_relu=follows_relu)(x, relu)
+        assert out.isnan().all(1).nonzero().tolist() == [[5]]
+        assert (type(out.grad_fn).__name__ == "ProductBackward") == processor.SKIPS_ZEROS

@@ -24,7 +24,7 @@ class DotInteraction(nn.Module):
 
     def forward(self, dense: Tensor | None, fields: Tensor) -> Tensor:
         if dense is not None and FusedDot.suits(dense, fields):
-            return FusedDot.apply(dense, fields)
+            return FusedDot.apply(dense.float(), fields)  # Autocast gives `dense` in bf16.
         vectors = fields if dense is None else join(dense.unsqueeze(1), fields)
         products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
         products = products.gather(1, self.pairs.expand(products.shape[0], -1))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from recsys.batch import Batch
 from recsys.errors import require, require_one_of
 from recsys.models.layers.dropout import Dropout
-from recsys.models.layers.linear_relu import linear_relu
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.norm import BatchNorm, Dice
 
 Norm = Literal["none", "batch", "layer"]
@@ -61,9 +61,8 @@ class _Layer(nn.Module):
         follows_relu: bool,
     ) -> None:
         super().__init__()
-        self.follows_relu = follows_relu
         # Batch norm cancels a bias, whose gradient is then rounding noise that Adam would follow.
-        self.linear = nn.Linear(before, after, bias=norm != "batch")
+        self.linear = Linear(before, after, norm != "batch", follows_relu and activation == "relu")
         self.batch_norm = BatchNorm(after) if norm == "batch" else None
         self.layer_norm = nn.LayerNorm(after) if norm == "layer" else None
         self.dice = Dice(after) if activation == "dice" else None
@@ -71,7 +70,7 @@ class _Layer(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.batch_norm is None and self.layer_norm is None and self.dice is None:
-            return self.dropout(linear_relu(x, self.linear, self.follows_relu), batch)
+            return self.dropout(self.linear(x, relu=True), batch)
         x = self.linear(x)
         if self.batch_norm is not None:
             x = self.batch_norm(x, batch)
