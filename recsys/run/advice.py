@@ -1,10 +1,17 @@
-"""What a finished run suggests trying next."""
+"""What a run suggests trying next."""
 
+import torch
+from torch import nn
+
+from recsys import comm
 from recsys.config import Config, compose
 from recsys.features import Features
+from recsys.kernels import processor
 
 _SMALL_LOG_ROWS = range(25_000, 5_000_001)
 _SET_BY_SMALL_LOG = ("model", "optimizer", "schedule")
+_BF16_PAYS_FROM = 1 << 28
+"""Multiplications in a rank's forward pass."""
 
 
 def advice(config: Config, features: Features, train_rows: int) -> str | None:
@@ -18,4 +25,17 @@ def advice(config: Config, features: Features, train_rows: int) -> str | None:
     return (
         "These were the default model and optimizer. On a log of this size, experiment=small_log "
         "trains for longer and often scores higher."
+    )
+
+
+def advice_on_speed(config: Config, model: nn.Module, device: torch.device) -> str | None:
+    """Names bf16 where this CPU has instructions for it, and matrix products fill a step."""
+    if device.type != "cpu" or not processor.BF16 or config.trainer.precision != "fp32":
+        return None
+    weights = sum(it.weight.numel() for it in model.modules() if isinstance(it, nn.Linear))
+    if weights * config.trainer.batch_size < _BF16_PAYS_FROM * comm.world_size():
+        return None
+    return (
+        "This CPU has bf16 instructions. With trainer.precision=bf16, a model of this size should "
+        "train faster, to a slightly different result."
     )

@@ -24,7 +24,7 @@ from recsys.growing.tables import GrowingTables, maps_of
 from recsys.inference.publishing import Publisher
 from recsys.models import Model
 from recsys.models.spec import model_spec
-from recsys.run.advice import advice
+from recsys.run.advice import advice, advice_on_speed
 from recsys.run.opening import open_data
 from recsys.run.own import own_losses, own_metrics
 from recsys.run.planning import make_model, plan_tables, this_cluster
@@ -124,6 +124,8 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 comm.on_rank_zero(lambda: note.write(folder.path))
                 comm.on_rank_zero(lambda: note_use(folder.path))
                 say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
+                if hint := advice_on_speed(config, model, device):
+                    say(hint)
                 yield trainer
 
 

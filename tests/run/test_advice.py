@@ -2,11 +2,12 @@ import contextlib
 import io
 
 import pytest
+import torch
 
 from recsys.config import compose
 from recsys.features import Features, Task
 from recsys.run import train
-from recsys.run.advice import advice
+from recsys.run.advice import advice, advice_on_speed
 from tests.ranks import run_ranks
 
 CLICKS = Features(tables=(), ids=(), numbers=("x",), tasks=(Task("y"),))
@@ -36,3 +37,20 @@ def test_a_run_with_the_defaults_names_the_recipe(tmp_path):
 )
 def test_it_is_named_only_where_it_fits_and_nothing_else_was_chosen(arguments, rows, named):
     assert (advice(compose(arguments.split()), CLICKS, rows) is not None) == named
+
+
+@pytest.mark.parametrize(
+    ("arguments", "device", "has_bf16", "named"),
+    [
+        ("", "cpu", True, True),
+        ("", "cpu", False, False),
+        ("", "cuda", True, False),
+        ("trainer.precision=bf16", "cpu", True, False),
+        ("trainer.batch_size=64", "cpu", True, False),
+    ],
+)
+def test_bf16_is_named_where_it_would_pay(arguments, device, has_bf16, named, monkeypatch):
+    monkeypatch.setattr("recsys.kernels.processor.BF16", has_bf16)
+    model = torch.nn.Linear(512, 512)
+    said = advice_on_speed(compose(arguments.split()), model, torch.device(device))
+    assert ("trainer.precision=bf16" in (said or "")) == named
