@@ -9,6 +9,8 @@ ON_A_DEVICE = (
     ["own_rules"],
     ["ensemble"],
     ["training"],
+    ["training", "--precision", "bf16", "--models", "dlrm", "dcn_v2", "--no-memory"],
+    ["command_line", "--models", "dlrm", "dcn_v2"],
     ["startup"],
     ["first_weights"],
     ["disk"],
@@ -23,6 +25,7 @@ def main() -> None:
     device = flags.parse_args().device
     for name, *arguments in [
         *([*command, "--device", device] for command in ON_A_DEVICE),
+        ["busy_core", "--models", "dlrm", "dcn_v2", "--widths", "16"],
         ["data"],
         ["planner"],
         ["files"],

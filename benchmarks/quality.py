@@ -44,6 +44,11 @@ TABLES: dict[str, list[str]] = {
         f"{_CENSUS_LINEAR} data.labels.never_married=null",
         f"{_CENSUS_LINEAR} data.labels.income=null",
     ],
+    "precision": [
+        f"data={data} model.hidden=[512,256] trainer.precision={precision}"
+        for data in ("adult", "movietweetings", "movielens")
+        for precision in ("fp32", "bf16")
+    ],
     "step_modes": [
         _PLAIN,
         f"{_ENSEMBLE} optimizer.step_mode=scaling optimizer.step_ema_coef=0.005",

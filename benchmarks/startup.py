@@ -2,8 +2,8 @@
 
     python -m benchmarks.startup [--json]
 
-A first launch fills the caches of bytecode, prepared data and compiled kernels, and is not
-counted. Importing recsys and its other libraries is counted, and also shown by itself.
+A first launch fills the caches of prepared data and compiled kernels, and is shown apart.
+Importing recsys and its other libraries is counted, and also shown by itself.
 """
 
 import os
@@ -49,6 +49,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {
             "RECSYS_CACHE_DIR": folder,
+            "NUMBA_CACHE_DIR": folder,
             "PYTHONPATH": os.pathsep.join(sys.path),
             "PYTHONDONTWRITEBYTECODE": "",
         }
@@ -63,7 +64,9 @@ def main() -> None:
     print(f"To the end of the first step: {warm} s warm, {seconds[0]:.2f} s at the first launch")
     print(f"Of the warm time, importing recsys and its other libraries: {warm_imports} s")
     if arguments.json:
-        harness.print_json({"seconds": warm, "import_seconds": warm_imports})
+        harness.print_json(
+            {"seconds": warm, "import_seconds": warm_imports, "first_seconds": seconds[0]}
+        )
 
 
 if __name__ == "__main__":

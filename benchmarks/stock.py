@@ -1,7 +1,8 @@
-"""DLRM as a competent stock TorchRec script trains it."""
+"""A model as a competent stock TorchRec script trains it."""
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,32 +12,40 @@ from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDi
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
 from torchrec.distributed.types import ShardingPlan
-from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.models.dlrm import DLRMTrain
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from benchmarks.ours import Case
+from benchmarks.stock_models import stock_model
 from recsys import comm
+
+
+class AutocastTrain(DLRMTrain):
+    def forward(self, batch: Batch) -> Any:
+        with torch.autocast(self.device_type, torch.bfloat16):
+            return super().forward(batch)
 
 
 class StockTrainer:
     """FBGEMM's fused rowwise Adagrad, evenly spread tables, fused Adam and the usual pipeline."""
 
     def __init__(
-        self,
-        batches: Sequence[Batch],
-        rows: int,
-        width: int,
-        bottom: list[int],
-        top: list[int],
-        device: torch.device,
+        self, batches: Sequence[Batch], rows: int, case: Case, device: torch.device
     ) -> None:
         names = batches[0].sparse_features.keys()
-        configs = [EmbeddingBagConfig(rows, width, name, feature_names=[name]) for name in names]
+        configs = [
+            EmbeddingBagConfig(rows, case.width, name, feature_names=[name]) for name in names
+        ]
         bags = EmbeddingBagCollection(configs, device=torch.device("meta"))
-        bottom = bottom if bottom[-1] == width else [*bottom, width]
-        self.dlrm = DLRM(bags, batches[0].dense_features.shape[1], bottom, [*top, 1], device)
+        self.inner: Any = stock_model(case, bags)
+        with_loss = (AutocastTrain if case.precision == "bf16" else DLRMTrain)(self.inner)
+        with_loss.device_type = device.type
+        for name, part in self.inner.named_children():
+            if name != "sparse_arch":
+                part.to(device)
         apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": 0.05, "eps": 1e-8})
         sharder = EmbeddingBagCollectionSharder()
         ranks = {name: table_wise(i % comm.world_size()) for i, name in enumerate(names)}
@@ -44,7 +53,7 @@ class StockTrainer:
             bags, ranks, sharder, comm.local_world_size(), comm.world_size(), device.type
         )
         self.model = DistributedModelParallel(
-            DLRMTrain(self.dlrm),
+            with_loss,
             device=device,
             plan=ShardingPlan({"model.sparse_arch.embedding_bag_collection": plan}),
             sharders=[sharder],
@@ -67,5 +76,5 @@ class StockTrainer:
 
     def local_table(self, name: str) -> list[Tensor]:
         """The table, on the rank that holds it."""
-        state = self.dlrm.sparse_arch.embedding_bag_collection.state_dict()
+        state = self.inner.sparse_arch.embedding_bag_collection.state_dict()
         return [shard.tensor for shard in state[f"embedding_bags.{name}.weight"].local_shards()]

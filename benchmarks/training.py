@@ -1,11 +1,12 @@
-"""Whole DLRM training, our loader included, beside stock TorchRec on batches ready in memory.
+"""Whole training, our loader included, beside stock TorchRec on batches ready in memory.
 
-    python -m benchmarks.training [--ranks 1 2] [--widths 16 64] [--json]
+    python -m benchmarks.training [--models dlrm] [--ranks 1 2] [--precision bf16] [--json]
 
 It starts its own ranks. Peak memory is measured in ranks that hold our side alone.
 """
 
 import argparse
+import itertools
 import logging
 import os
 import resource
@@ -21,70 +22,51 @@ import torch
 from torchrec.datasets.utils import Batch as StockBatch
 
 from benchmarks import harness
-from benchmarks.dlrm import BOTTOM, IDS, TOP, OurTrainer, Size, prepare_log
+from benchmarks.ours import IDS, MODELS, Case, OurTrainer, Size, prepare_log
 from benchmarks.stock import StockTrainer
+from benchmarks.stock_models import as_stock
 from recsys import comm
 
 STEPS = 10
-Measure = Callable[[Path, Size, int, argparse.Namespace], dict[str, Any]]
+Measure = Callable[[Path, Size, Case, argparse.Namespace], dict[str, Any]]
 
 
-def same_start(ours: OurTrainer, stock: StockTrainer, width: int) -> None:
+def same_start(ours: OurTrainer, stock: StockTrainer, case: Case) -> None:
     """Give the stock model our first weights."""
     for name in IDS:
         whole = ours.tables.gather(name)
         for table in stock.local_table(name):
             table.copy_(whole)
-    # We list the pairs of the interaction below the diagonal, and TorchRec above it.
-    count = len(IDS) + 1
-    low, high = torch.triu_indices(count, count, 1)
-    order = torch.cat([torch.arange(width), width + high * (high - 1) // 2 + low])
-    mine = [parameter for layer in ours.layers for parameter in layer.parameters()]
-    for theirs, values in zip(stock.dense_parameters(), mine, strict=True):
-        follows_interaction = values.shape[1:] == order.shape
-        theirs.detach().copy_(values[:, order] if follows_interaction else values)
+    for theirs, values in zip(stock.dense_parameters(), as_stock(case, ours.layers), strict=True):
+        theirs.detach().copy_(values)
 
 
-def check_same(ours: OurTrainer, stock: StockTrainer) -> None:
+def check_same(ours: OurTrainer, stock: StockTrainer, case: Case) -> None:
     name = IDS[comm.rank()]
     first = [ours.tables.gather(each) for each in IDS[: comm.world_size()]][comm.rank()]
     ours.train_steps(3)
     stock.train_steps(3)
     last = [ours.tables.gather(each) for each in IDS[: comm.world_size()]][comm.rank()]
     error = float((stock.local_table(name)[0].cpu() - last).norm() / (last - first).norm())
-    if not error < 0.01:
+    # Under bf16 the sides round in different places, and Adam's first steps magnify that.
+    if not error < (0.01 if case.precision == "fp32" else 0.2):
         raise SystemExit(f"The two sides differ: their updates of {name} are {error:.1%} apart.")
 
 
-def products_alone(ours: OurTrainer, rows: int, device: torch.device) -> Callable[[], None]:
-    """The three matrix products that each layer needs in a step, by torch.mm."""
-    products = []
-    for layer in ours.layers:
-        w = layer.weight.detach()
-        x, y = (torch.randn(rows, n, device=device) for n in (w.shape[1], w.shape[0]))
-        triples = [(x, w.T, y), (y.T, x, w), (y, w, x)][: 2 if layer is ours.layers[0] else 3]
-        products += [(a, b, torch.empty_like(like)) for a, b, like in triples]
-
-    def run() -> None:
-        for a, b, out in products * STEPS:
-            torch.mm(a, b, out=out)
-
-    return run
-
-
-def speed(data: Path, size: Size, width: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    # Both sides share the process, and so the allocator settings that our trainer makes.
-    device = comm.start(arguments.device)
-    ours = OurTrainer(data, size, width, device)
+def both_sides(data: Path, size: Size, case: Case, device: str) -> tuple[OurTrainer, StockTrainer]:
+    """They share the process, and so the allocator settings that our trainer makes."""
+    place = comm.start(device)
+    ours = OurTrainer(data, size, case, place)
     batches = [StockBatch(b.numbers, b.ids, b.labels[:, 0]) for b in ours.loader]
-    stock = StockTrainer(batches, size.rows, width, BOTTOM, TOP, device)
-    same_start(ours, stock, width)
-    check_same(ours, stock)
-    sides = {
-        "ours": lambda: ours.train_steps(STEPS),
-        "stock": lambda: stock.train_steps(STEPS),
-        "products": products_alone(ours, len(batches[0].labels), device),
-    }
+    stock = StockTrainer(batches, size.rows, case, place)
+    same_start(ours, stock, case)
+    check_same(ours, stock, case)
+    return ours, stock
+
+
+def speed(data: Path, size: Size, case: Case, arguments: argparse.Namespace) -> dict[str, Any]:
+    ours, stock = both_sides(data, size, case, arguments.device)
+    sides = {"ours": lambda: ours.train_steps(STEPS), "stock": lambda: stock.train_steps(STEPS)}
     seconds = harness.take_turns(sides, arguments.rounds, between=lambda: comm.gather_objects(None))
     times = {f"{name}_ms": harness.milliseconds(seconds[name], STEPS) for name in sides}
     rate = round(1000 * size.batch / times["ours_ms"])
@@ -94,9 +76,9 @@ def speed(data: Path, size: Size, width: int, arguments: argparse.Namespace) -> 
     }
 
 
-def memory(data: Path, size: Size, width: int, arguments: argparse.Namespace) -> dict[str, Any]:
+def memory(data: Path, size: Size, case: Case, arguments: argparse.Namespace) -> dict[str, Any]:
     device = comm.start(arguments.device)
-    ours = OurTrainer(data, size, width, device)
+    ours = OurTrainer(data, size, case, device)
     ours.train_steps(size.batches)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if device.type == "cuda":
@@ -123,7 +105,7 @@ def _rank(rank: int, ranks: int, port: int, results: Any, measure: Measure, *arg
     torch.distributed.destroy_process_group()
 
 
-def on_ranks(ranks: int, measure: Measure, *args: Any) -> dict[str, Any]:
+def on_ranks(ranks: int, measure: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -132,35 +114,54 @@ def on_ranks(ranks: int, measure: Measure, *args: Any) -> dict[str, Any]:
     return results.get()
 
 
-def main() -> None:
-    flags = harness.parser(__doc__, rounds=7)
+def case_flags(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    flags = harness.parser(description, rounds)
+    flags.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     flags.add_argument("--ranks", nargs="+", type=int, help="default: 1 and 2")
     flags.add_argument("--widths", nargs="+", type=int, default=[16, 64])
-    flags.add_argument("--no-memory", action="store_true", help="measure speed alone")
-    arguments = flags.parse_args()
-    most = 2 if arguments.device == "cpu" else min(2, torch.cuda.device_count())
-    cases = [
-        (r, w) for r in arguments.ranks or range(1, max(1, most) + 1) for w in arguments.widths
-    ]
-    size = Size(500, 64, 5) if arguments.quick else Size()
-    measures: dict[str, Measure] = {"speed": speed} | (
-        {} if arguments.no_memory else {"memory": memory}
-    )
-    results: dict[str, Any] = {}
+    flags.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
+    return flags
+
+
+def measure_cases(
+    arguments: argparse.Namespace, measures: dict[str, Callable[..., dict[str, Any]]]
+) -> dict[str, list[dict[str, Any]]]:
+    """Each of `measures` takes the prepared log, its size, a case, and the flags with `log`."""
+    most = 2 if arguments.device == "cpu" else max(1, min(2, torch.cuda.device_count()))
+    axes = arguments.models, arguments.ranks or range(1, most + 1), arguments.widths
+    cases = [Case(*case) for case in itertools.product(*axes, [arguments.precision])]
+    size, results = Size(500, 64, 5) if arguments.quick else Size(), {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["RECSYS_CACHE_DIR"] = folder
-        data = prepare_log(size, Path(folder))
+        arguments.log = Path(folder) / "log.parquet"
+        data = prepare_log(size, arguments.log)
         for name, measure in measures.items():
-            results[name] = [
-                {"ranks": ranks, "width": width}
-                | on_ranks(ranks, measure, data, size, width, arguments)
-                for ranks, width in cases
-            ]
-            harness.print_table(f"DLRM training: {name}", results[name])
-    speedup = statistics.geometric_mean(case["speedup"].median for case in results["speed"])
-    print(f"Geometric mean of the speed-ups: {speedup:.2f}x")
+            results[name] = [vars(case) | measure(data, size, case, arguments) for case in cases]
+            harness.print_table(f"Training: {name}", results[name])
+    return results
+
+
+def in_its_ranks(measure: Measure) -> Measure:
+    return lambda data, size, case, flags: on_ranks(case.ranks, measure, data, size, case, flags)
+
+
+def mean_speedups(rows: list[dict[str, Any]]) -> dict[str, float]:
+    means = {}
+    for model, cases in itertools.groupby(rows, lambda row: row["model"]):
+        means[model] = statistics.geometric_mean(case["speedup"].median for case in cases)
+        print(f"{model}: the geometric mean of the speed-ups is {means[model]:.2f}x")
+    return means
+
+
+def main() -> None:
+    flags = case_flags(__doc__, rounds=7)
+    flags.add_argument("--no-memory", action="store_true", help="measure speed alone")
+    arguments = flags.parse_args()
+    measures = {"speed": speed} | ({} if arguments.no_memory else {"memory": memory})
+    results = measure_cases(arguments, {name: in_its_ranks(it) for name, it in measures.items()})
+    means = mean_speedups(results["speed"])
     if arguments.json:
-        harness.print_json({"speedup": speedup} | results)
+        harness.print_json({"speedup": means[arguments.models[0]], "by_model": means} | results)
 
 
 if __name__ == "__main__":

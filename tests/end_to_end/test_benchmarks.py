@@ -7,6 +7,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from tests.ranks import run_ranks
 
@@ -25,7 +26,7 @@ def _last_line(name, *flags):
         ("own_rules", "--widths 16 --threads 1", "speed"),
         ("ensemble", "", "worst"),
         ("first_weights", "", "slowest"),
-        ("training", "--ranks 2 --widths 16 --no-memory", "speedup"),
+        ("training", "--models dlrm --ranks 2 --widths 16 --no-memory", "speedup"),
     ],
 )
 def test_a_benchmark_ends_with_its_figure(name, flags, key):
@@ -37,3 +38,23 @@ def test_the_streams_benchmark_times_a_step_and_both_maps():
     (result,) = run_ranks(1, _last_line, "stream.__main__", "--parts", "step", "map")
     (step,), maps = result.values()
     assert step["evictions a step"] > 0 and all(it["ours"] > 0 for it in maps)
+
+
+def _sides_agree(model, folder):
+    from benchmarks.ours import Case, Size, prepare_log
+    from benchmarks.training import both_sides
+
+    size = Size(500, 64, 5)
+    ours, stock = both_sides(
+        prepare_log(size, folder / "log.parquet"), size, Case(model, 1, 16), "cpu"
+    )
+    return [
+        sum(map(torch.numel, it))
+        for it in (stock.dense_parameters(), ours.tables.dense_parameters().values())
+    ]
+
+
+@pytest.mark.parametrize("model", ["dcn_v2", "dlrm_dcn"])
+def test_the_stock_cross_networks_learn_what_ours_do(model, tmp_path):
+    ((theirs, ours),) = run_ranks(1, _sides_agree, model, tmp_path)
+    assert theirs == ours
