@@ -15,6 +15,7 @@ from benchmarks import harness
 from benchmarks.ours import Case, OurTrainer, Size
 from benchmarks.training import case_flags, in_its_ranks, measure_cases
 from recsys import comm
+from recsys.kernels.openmp import SPINNING
 
 
 def slowdown(data: Path, size: Size, case: Case, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -24,6 +25,7 @@ def slowdown(data: Path, size: Size, case: Case, arguments: argparse.Namespace) 
         def train(busy: bool) -> Callable[[], None]:
             def run() -> None:
                 other.send_signal(signal.SIGCONT if busy and not comm.rank() else signal.SIGSTOP)
+                SPINNING.resume()
                 ours.train_steps(steps)
 
             return run

@@ -33,6 +33,7 @@ def our_step(size: Size, case: Case, arguments: argparse.Namespace) -> float:
         *(f"model={case.group}", f"embedding_dim={case.width}"),
         *(f"model.{key}={json.dumps(value)}" for key, value in case.arguments.items()),
         *(f"trainer.batch_size={size.batch}", f"trainer.precision={case.precision}"),
+        *("optimizer.lr=0.05", "optimizer.eps=1e-8", "dense_optimizer.lr=1e-3"),
         *("trainer.epochs=1", f"trainer.log_every={-(-size.batches // 4)}"),
     ]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

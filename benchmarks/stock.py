@@ -21,6 +21,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from benchmarks.ours import Case
 from benchmarks.stock_models import stock_model
 from recsys import comm
+from recsys.kernels.openmp import SPINNING
 
 
 class AutocastTrain(DLRMTrain):
@@ -68,6 +69,7 @@ class StockTrainer:
         self._batches = itertools.cycle(batches)
 
     def train_steps(self, steps: int) -> None:
+        SPINNING.resume()  # As torch has it, whatever our side chose.
         for _ in range(steps):
             self._pipeline.progress(self._batches)
 

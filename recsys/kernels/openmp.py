@@ -24,6 +24,9 @@ if start_team is not None:
 _SECONDS_BETWEEN_LOOKS = 0.1
 _CROWDED, _FREE = 0.3, 0.15
 """Seconds that our threads wait for a core in each second: 0.05 when alone, 0.6 beside a hog."""
+_MOST_SLEEPERS = 64
+"""More could exceed a container's limit on threads, on a host that has other cores to offer."""
+_IDLE_SECONDS = 2.0
 
 
 def seconds_without_a_core() -> float:
@@ -38,32 +41,35 @@ def seconds_without_a_core() -> float:
 class Spinning:
     def __init__(self) -> None:
         self._looked, self._waited = time.monotonic(), seconds_without_a_core()
-        self._sleepers: threading.Event | None = None
-        """Set it to dismiss them."""
+        self._dismissed = threading.Event()
+        self._dismissed.set()
 
     def adapt(self, threads: int) -> None:
         """Call it often, with the size of the working team."""
-        now = time.monotonic()
-        if now < self._looked + _SECONDS_BETWEEN_LOOKS:
+        now, before = time.monotonic(), self._looked
+        if now < before + _SECONDS_BETWEEN_LOOKS:
             return
-        waited = seconds_without_a_core()
-        share = (waited - self._waited) / (now - self._looked)
-        self._looked, self._waited = now, waited
+        self._looked, waited = now, seconds_without_a_core()
+        share, self._waited = (waited - self._waited) / (now - before), waited
         chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
-        if self._sleepers is None and share > _CROWDED and not chosen:
-            self._sleepers = threading.Event()
+        if share < _FREE:
+            self.resume()
+        elif share > _CROWDED and self._dismissed.is_set() and not chosen:
             size = 2 + max(0, len(os.sched_getaffinity(0)) - threads)
-            threading.Thread(target=_sleep, args=(size, self._sleepers), daemon=True).start()
-        elif self._sleepers is not None and share < _FREE:
-            self._sleepers.set()
-            self._sleepers = None
+            if size <= _MOST_SLEEPERS:
+                self._dismissed = dismissed = threading.Event()
+                threading.Thread(target=self._sleep, args=(size, dismissed), daemon=True).start()
 
+    def resume(self) -> None:
+        self._dismissed.set()
 
-def _sleep(size: int, dismissed: threading.Event) -> None:
-    """A team lasts as long as the thread that started it. `free(NULL)` is its only work."""
-    assert start_team is not None
-    start_team(ctypes.cast(ctypes.CDLL(None).free, ctypes.c_void_p), None, size, 0)
-    dismissed.wait()
+    def _sleep(self, size: int, dismissed: threading.Event) -> None:
+        """A team lasts as long as the thread that started it. `free(NULL)` is its only work."""
+        assert start_team is not None
+        start_team(ctypes.cast(ctypes.CDLL(None).free, ctypes.c_void_p), None, size, 0)
+        while not dismissed.wait(_IDLE_SECONDS):
+            if time.monotonic() > self._looked + _IDLE_SECONDS:
+                dismissed.set()
 
 
 SPINNING = Spinning()

@@ -7,7 +7,6 @@ work on a row of 16 numbers. A `Vector` of any length maps straight onto the mac
 import functools
 import hashlib
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,18 +41,22 @@ class _VectorModel(models.PrimitiveModel):
 
 
 @functools.cache
+def _digest_of(folder: Path) -> str:
+    sources = b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")))
+    return hashlib.blake2b(sources).hexdigest()
+
+
+@functools.cache
 def compiled(function: Callable[..., None], signature: Any) -> Any:
     """`function` as a C function (see its `.address`), compiled once and cached on disk.
 
     The values that it closes over are constants, and the branches that they rule out cost nothing.
     """
-    # Numba notices changes to the function's own file only, so the files of the helpers that it
-    # may inline go into its name.
-    modules = {getattr(value, "__module__", None) or "" for value in function.__globals__.values()}
+    # Numba notices changes to the function's own file only. So the code and constants that it may
+    # use go into its name: all of this package, and of the one where it lies.
     constants = [cell.cell_contents for cell in function.__closure__ or ()]
-    digest = hashlib.blake2b(repr(constants).encode(), digest_size=6)
-    for name in sorted(name for name in modules | {__name__} if name.startswith("recsys.")):
-        digest.update(Path(str(sys.modules[name].__file__)).read_bytes())
+    folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
+    digest = hashlib.blake2b(repr([constants, *map(_digest_of, folders)]).encode(), digest_size=6)
     function.__qualname__ += f"_{digest.hexdigest()}"
     try:
         return numba.cfunc(signature, cache=True, error_model="numpy")(function)

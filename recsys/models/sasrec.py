@@ -64,9 +64,7 @@ class _TransformerLayer(nn.Module):
         self.project = Linear(width, 3 * width, bias=False)
         self.relative = RelativeBias(model.max_length, model.timed)
         self.output = Linear(width, width)
-        self.feed = nn.Sequential(
-            Linear(width, width), nn.ReLU(), Linear(width, width, follows_relu=True)
-        )
+        self.feed = nn.Sequential(Linear(width, width), nn.ReLU(), Linear(width, width))
         self.dropouts = nn.ModuleList(Dropout(dropout) for _ in range(2))
 
     def forward(self, x: Tensor, band: Band, batch: Batch) -> Tensor:

@@ -62,6 +62,13 @@ def test_one_table_that_threads_share_has_the_same_bits(monkeypatch):
     assert all(map(torch.equal, alone, _trained("cpu", [(3000, 24)], 60, **options)))
 
 
+def test_a_row_that_has_overflowed_spoils_no_other():
+    lookup = make_lookup(("cpu", "cpu"), [(9, 16)], optimizer=ENSEMBLE)
+    lookup.shards[0].arrays["ema"][0] = torch.inf
+    out = lookup(Bags.from_lengths(torch.tensor([5, 7]), torch.ones(1, 2).long()), training=False)
+    assert torch.equal(out, weights_of(lookup)[0][[5, 7]])
+
+
 _ELSEWHERE = """
 import torch
 from recsys.kernels import processor
@@ -99,6 +106,7 @@ def test_spinning_stops_while_threads_wait_for_cores(chosen, monkeypatch):
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
     if chosen:
         monkeypatch.setenv("OMP_WAIT_POLICY", "active")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(5))
     before, spinning = set(Path("/proc/self/task").iterdir()), openmp.Spinning()
 
     def new_threads_come_to(count):
@@ -110,7 +118,7 @@ def test_spinning_stops_while_threads_wait_for_cores(chosen, monkeypatch):
 
     waited[0] += 1000
     spinning.adapt(threads=2)
-    # With the working team's two, that is one more than the CPUs, beside the one that leads them.
-    assert new_threads_come_to(0 if chosen else max(2, len(os.sched_getaffinity(0))))
+    # Four sleep beside the thread that leads them. With the working two, six exceed five CPUs.
+    assert new_threads_come_to(0 if chosen else 5)
     spinning.adapt(threads=2)
     assert new_threads_come_to(0)

@@ -5,7 +5,8 @@ import torch
 
 from recsys.kernels import processor
 from recsys.kernels.matmul import matmul
-from recsys.models.layers.linear import Linear, Product
+from recsys.models.layers import MLP
+from recsys.models.layers.linear import Linear, Product, linear
 
 LAYOUTS = [torch.clone, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 3)[:, ::3]]
 PROCESSORS = {
@@ -83,6 +84,51 @@ def test_a_nan_reaches_the_loss(rows):
     x = torch.ones(rows, 128)
     x[5, 7] = torch.nan
     for follows_relu, relu in product((True, False), repeat=2):
-        out = Linear(128, 128, follows_relu=follows_relu)(x, relu)
+        out = linear(x, torch.nn.Linear(128, 128), relu, follows_relu)
         assert out.isnan().all(1).nonzero().tolist() == [[5]]
         assert (type(out.grad_fn).__name__ == "ProductBackward") == processor.SKIPS_ZEROS
+
+
+class Stack(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.output = MLP(256, [256, 256]), Linear(256, 256)
+
+    def forward(self, x):
+        return self.output(self.hidden(x, None))
+
+
+def test_gradients_of_gradients_are_those_of_float64():
+    torch.manual_seed(0)
+    model, x, found = Stack(), torch.randn(128, 256), []
+    for dtype in (torch.float32, torch.float64):
+        leaf = x.to(dtype).requires_grad_()
+        (slope,) = torch.autograd.grad(model.to(dtype)(leaf).sum(), leaf, create_graph=True)
+        found.append(
+            torch.autograd.grad(slope.square().sum(), model.hidden.layers[0].linear.weight)
+        )
+    assert found[1][0].norm() > 1
+    torch.testing.assert_close(found[0][0].double(), found[1][0], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
+        lambda model, x: torch.fx.symbolic_trace(model)(x),
+        lambda model, x: torch.jit.trace(model, x + 1)(x),
+        lambda model, x: torch.func.vjp(model, x)[0],
+    ],
+    ids=["compile", "fx", "jit", "func"],
+)
+def test_torchs_tools_see_through_the_layers(tool):
+    model, x = Stack(), torch.randn(128, 256)
+    torch.testing.assert_close(tool(model, x), model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_hook_on_a_layer_sees_it_before_the_relu():
+    model, seen = Stack(), []
+    model.hidden.layers[1].linear.register_forward_hook(lambda _, __, out: seen.append(out.min()))
+    model(torch.randn(128, 256))
+    assert len(seen) == 1 and seen[0] < 0

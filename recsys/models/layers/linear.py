@@ -20,25 +20,28 @@ and the entries of histories another number in each step."""
 
 
 class Linear(nn.Linear):
-    """`follows_relu` says that the input has many zeros, which only changes the speed."""
+    def forward(self, input: Tensor) -> Tensor:
+        if _suits(input, self.weight):
+            return Product.apply(input, self.weight, self.bias, False, False)
+        return super().forward(input)
 
-    def __init__(self, before: int, after: int, bias: bool = True, follows_relu: bool = False):
-        super().__init__(before, after, bias)
-        self.follows_relu = follows_relu
 
-    def forward(self, input: Tensor, relu: bool = False) -> Tensor:
-        fits = input.dim() == 2 and input.shape[1] == self.in_features
-        if fits and _suits(input, self.weight):
-            return Product.apply(input, self.weight, self.bias, relu, self.follows_relu)
-        y = super().forward(input)
-        return torch.relu_(y) if relu else y
+def linear(x: Tensor, layer: nn.Module, relu: bool, follows_relu: bool) -> Tensor:
+    """`layer(x)`, then a ReLU if asked. `follows_relu` says that `x` has many zeros."""
+    # A layer that its user has hooked, wrapped or quantized has to be called.
+    is_plain = type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
+    if is_plain and isinstance(layer, nn.Linear) and _suits(x, layer.weight):
+        return Product.apply(x, layer.weight, layer.bias, relu, follows_relu)
+    return torch.relu_(layer(x)) if relu else layer(x)
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    if not (processor.SKIPS_ZEROS and x.is_cpu) or torch.compiler.is_exporting():
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or not isinstance(x, Tensor)
+    if traced or torch._C._are_functorch_transforms_active():
         return False
+    fits = processor.SKIPS_ZEROS and x.is_cpu and x.shape[1:] == weight.shape[1:]
     float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return float32 and len(x) * weight.numel() >= _SMALLEST
+    return fits and float32 and len(x) * weight.numel() >= _SMALLEST
 
 
 def dense_product(
@@ -79,11 +82,14 @@ class Product(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, y = ctx.saved_tensors
+        x_grad: Tensor | None
         for_x, _, for_bias = ctx.needs_input_grad[:3]
-        if y is not None:
+        if torch.is_grad_enabled():  # For gradients of gradients.
+            grad = grad if y is None else grad * (y > 0)
+            x_grad, weight_grad, bias_grad = grad @ weight, grad.T @ x, grad.sum(0)
+        elif y is not None:
             x_grad = matmul(grad, weight, gate=y) if for_x else None
             bias_grad = weight.new_zeros(len(weight))
             weight_grad = matmul(grad.T, x, gate=y.T, row_sums=bias_grad)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from recsys.batch import Batch
 from recsys.errors import require, require_one_of
 from recsys.models.layers.dropout import Dropout
-from recsys.models.layers.linear import Linear
+from recsys.models.layers.linear import linear
 from recsys.models.layers.norm import BatchNorm, Dice
 
 Norm = Literal["none", "batch", "layer"]
@@ -61,17 +61,19 @@ class _Layer(nn.Module):
         follows_relu: bool,
     ) -> None:
         super().__init__()
+        self.follows_relu = follows_relu and activation == "relu"
         # Batch norm cancels a bias, whose gradient is then rounding noise that Adam would follow.
-        self.linear = Linear(before, after, norm != "batch", follows_relu and activation == "relu")
+        self.linear = nn.Linear(before, after, bias=norm != "batch")
         self.batch_norm = BatchNorm(after) if norm == "batch" else None
         self.layer_norm = nn.LayerNorm(after) if norm == "layer" else None
         self.dice = Dice(after) if activation == "dice" else None
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if self.batch_norm is None and self.layer_norm is None and self.dice is None:
-            return self.dropout(self.linear(x, relu=True), batch)
-        x = self.linear(x)
+        plain = self.batch_norm is None and self.layer_norm is None and self.dice is None
+        x = linear(x, self.linear, relu=plain, follows_relu=self.follows_relu)
+        if plain:
+            return self.dropout(x, batch)
         if self.batch_norm is not None:
             x = self.batch_norm(x, batch)
         if self.layer_norm is not None:

@@ -19,7 +19,7 @@ from recsys.kernels.memory import (
     stream,
     take_ticket,
 )
-from recsys.kernels.simd import compiled, inline, zeros
+from recsys.kernels.simd import compiled, inline, masked, zeros
 
 _BAGS_AHEAD = 8
 
@@ -77,15 +77,12 @@ def filler(lanes: int, size: int, has_events: bool, ema_size: int, weighted: boo
                         matrix = matrix_for(shard, stamp)
                         row *= matrix[0]
                         if ema_size:
-                            # A row that is up to date reads a stand-in from the cache, times zero.
-                            is_late = int16s(stamps)[soon] != current
-                            prefetch_vector(
-                                zero, ema + (soon * width + column) * ema_size * is_late
-                            )
-                            slow = load_values(
-                                zero, ema + at * ema_size * (stamp != current), ema_size
-                            )
-                            row += matrix[1] * slow
+                            # A row that is up to date reads row 0, from the cache, and drops it.
+                            late, late_soon = stamp != current, int16s(stamps)[soon] != current
+                            coming = ema + (soon * width + column) * ema_size * late_soon
+                            prefetch_vector(zero, coming)
+                            slow = load_values(zero, ema + at * ema_size * late, ema_size)
+                            row += matrix[1] * masked(slow, 0 - late)
                     total += row * weights[i] if weighted else row
                 target = out + bag * step + 4 * column
                 if lanes >= 16 and streams:
