@@ -166,6 +166,36 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def read_int16(_: Any, address: Any) -> Any:
+    """Sees all that a thread stored before it published this value."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load_atomic(builder.inttoptr(args[0], _I16.as_pointer()), "acquire", 2)
+        return builder.sext(value, _I64)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def publish_int16(_: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store_atomic(args[1], builder.inttoptr(args[0], _I16.as_pointer()), "release", 2)
+
+    return types.void(types.int64, types.int16), generate
+
+
+@intrinsic
+def exchange_int16(_: Any, address: Any, old: Any, new: Any) -> Any:
+    """Atomically replace `old` by `new`, and return whether it was there."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target = builder.inttoptr(args[0], _I16.as_pointer())
+        return builder.extract_value(builder.cmpxchg(target, args[1], args[2], "acquire"), 1)
+
+    return types.boolean(types.int64, types.int16, types.int16), generate
+
+
+@intrinsic
 def take_ticket(_: Any, address: Any) -> Any:
     """Atomically add 1 to an int64 and return its old value. Orders earlier stores too."""
 

@@ -44,7 +44,7 @@ def _gather_gradient(job: Any, shard: Any, target: int) -> None:
 
 
 @inline
-def _update_rows(address: int, source: Any, runs: int, distinct: int, sums: int) -> None:
+def _update_rows(address: int, source: Any, runs: int, distinct: int, sums: int, lag: bool) -> None:
     """Behind the sums lie the rule's spare rows, each array's copies, and two lists of those."""
     shard = shard_at(address, 0)
     grad, uses, weights, places = source
@@ -67,7 +67,7 @@ def _update_rows(address: int, source: Any, runs: int, distinct: int, sums: int)
         call(shard.add_up, (grad, uses + 8 * low, high - low, weights, places, sums, width))
         if not direct:
             call(shard.stage, (address, some, count, copies))
-        if shard.stamps:
+        if lag:
             call(shard.catch_up, (address, some, count, arrays, rows))
         call(shard.rule, (arrays, rows, count, sums, spares, width, shard.constants))
         if not direct:
@@ -104,4 +104,5 @@ def update(address: int) -> None:
         grad = gathered if shard.gathers else job.vectors
         source = grad, uses, job.weights + 4 * base if job.weights else 0, places
         record = job.shards + numbers[0] * SHARD_SIZE
-        _update_rows(record, source, runs, distinct, gathered + job.gathered_size)
+        may_lag = shard.stamps != 0 and not (shard.in_place and job.looked_up)
+        _update_rows(record, source, runs, distinct, gathered + job.gathered_size, may_lag)

@@ -50,8 +50,9 @@ class CpuBackend(TracedBackend):
         self._most = {"width": max(s.cols for s in self.shards), "arrays": most, "spares": 0}
         self._rounded: list[tuple[int, int, str]] = []
         self._whole_lines = all(shard.cols % 16 == 0 for shard in self.shards)
-        self._weighted: dict[str, bool] = {}
-        """For `fill` and `add_up`: whether the functions in the records are for weighted ids."""
+        self._looked_up: Bags | None = None
+        self._chosen: dict[str, tuple[bool, ...]] = {}
+        """For `fill` and `add_up`: the kind of call that the functions in the records are for."""
         self._ensembles = [i for i, shard in enumerate(self.shards) if shard.timeline]
         for index in range(len(specs)):
             self._describe(index)
@@ -82,6 +83,7 @@ class CpuBackend(TracedBackend):
         record["direct"] = all_float32 and shard.cols % simd.LANES == 0
         record["first_feature"], record["stop_feature"] = self.first_features[index : index + 2]
         record["constants"] = self._numbers[index].ctypes.data
+        record["in_place"] = record["direct"] and slow and not record["ema_is_zero"]
         if shard.timeline:
             record["stamps"] = shard.stamps.data_ptr()
 
@@ -92,9 +94,10 @@ class CpuBackend(TracedBackend):
         size, threads = bags.batch_size, self._threads(bags)
         out = self._outputs.empty(size if self.pooled else len(bags.ids), self.width)
         tasks = lookup_tasks(tuple(bags.starts), size, threads)
-        self._choose("fill", bags, self._filler)
+        self._choose("fill", self._filler, self._is_weighted(bags), training)
         streams = self._whole_lines and out.nbytes > _STREAM_ABOVE
         self._run(forward.look_up, tasks, bags, out, training, streams=streams)
+        self._looked_up = bags if training else None
         return out
 
     def update_with_kernels(self, bags: Bags, grad: Tensor, constants: Constants) -> None:
@@ -103,7 +106,7 @@ class CpuBackend(TracedBackend):
         if len(grad) * grad.stride(0) >= 2**32 or len(bags.ids) >= 2**31:
             raise UserError("The batch is too large for backend=cpu. Lower trainer.batch_size.")
         self._prepare_rules(constants)
-        self._choose("add_up", bags, self._summer)
+        self._choose("add_up", self._summer, self._is_weighted(bags))
         threads, starts, size = self._threads(bags), bags.starts, bags.batch_size * self.pooled
         loads = tuple(
             (index, starts[stop] - starts[first], (stop - first) * size, self.shards[index].cols)
@@ -117,19 +120,24 @@ class CpuBackend(TracedBackend):
         if len(self._scratch) < threads * room:
             self._scratch = np.frombuffer(huge_memory(threads * room * 5 // 4), np.uint8)
         fields |= {"scratch": self._scratch.ctypes.data, "scratch_size": room}
+        fields["looked_up"], self._looked_up = bags is self._looked_up, None
         self._run(backward.update, tasks.listed, bags, grad, True, **fields)
 
-    def _choose(self, name: str, bags: Bags, function_of: Callable[[int, bool], int]) -> None:
-        weighted = self.pooled and bags.weights is not None
-        if self._weighted.get(name) != weighted:
-            self._records[name] = [function_of(i, weighted) for i in range(len(self.shards))]
-            self._weighted[name] = weighted
+    def _choose(self, name: str, function_of: Callable[..., int], *kind: bool) -> None:
+        if self._chosen.get(name) != kind:
+            self._records[name] = [function_of(i, *kind) for i in range(len(self.shards))]
+            self._chosen[name] = kind
 
-    def _filler(self, index: int, weighted: bool) -> int:
+    def _is_weighted(self, bags: Bags) -> bool:
+        return self.pooled and bags.weights is not None
+
+    def _filler(self, index: int, weighted: bool, training: bool) -> int:
         shard, sizes = self.shards[index], self._arrays["size"][index].tolist()
         slow, stays_zero = slow_weights(shard.spec)
         ema_size = sizes[slow] if slow and not stays_zero else 0
-        return forward.filler(lanes_for(shard.cols), sizes[0], bool(slow), ema_size, weighted)
+        in_place = training and self._records["in_place"][index]
+        events: forward.Events = "in place" if in_place else "in registers" if slow else "none"
+        return forward.filler(lanes_for(shard.cols), sizes[0], events, ema_size, weighted)
 
     def _summer(self, index: int, weighted: bool) -> int:
         return summing.summer(lanes_for(self.shards[index].cols), weighted)

@@ -1,9 +1,9 @@
 """The lookup kernel. A bag is summed in registers, a block of columns at a time."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
-from recsys.embedding.backends.cpu.catching_up import matrix_for
+from recsys.embedding.backends.cpu.catching_up import catch_up_shared, matrix_for
 from recsys.embedding.backends.cpu.job import array_at, job_at, shard_at
 from recsys.kernels.memory import (
     call,
@@ -22,6 +22,10 @@ from recsys.kernels.memory import (
 from recsys.kernels.simd import compiled, inline, masked, zeros
 
 _BAGS_AHEAD = 8
+Events = Literal["none", "in registers", "in place"]
+"""Where rows are caught up. In place, the slow weights leave memory once a step and not twice.
+That needs float32 rows of whole vectors, and training: evaluation must leave rows as they are.
+"""
 
 
 @inline
@@ -43,14 +47,14 @@ def is_valid(job: Any, first: int, stop: int, rows: int) -> bool:
 
 
 @functools.cache
-def filler(lanes: int, size: int, has_events: bool, ema_size: int, weighted: bool) -> int:
+def filler(lanes: int, size: int, events: Events, ema_size: int, weighted: bool) -> int:
     """The address of a function that fills the output of a range of bags, or of unpooled ids.
 
-    The sizes are the bytes in a value, and `ema_size` is 0 if it need not be read. Rows that have
-    missed events are caught up in registers alone; the update stores them.
+    The sizes are the bytes in a value, and `ema_size` is 0 if it need not be read.
     """
+    in_registers, in_place = events == "in registers", events == "in place"
     # Ids by which a row is prefetched early. Rows that are in the cache pass in a few cycles.
-    ahead, span = 128 if lanes <= 16 else 64, max(1, lanes * size // 4)
+    ahead, span = (128 if lanes <= 16 else 64) // (2 if ema_size else 1), max(1, lanes * size // 4)
 
     def fill(address: int, index: int, out: int, first: int, stop: int) -> None:
         job = job_at(address, 0)
@@ -68,19 +72,22 @@ def filler(lanes: int, size: int, has_events: bool, ema_size: int, weighted: boo
                 total = zero
                 for i in range(low, high):
                     at, soon = ids[i] * width + column, ids[min(i + ahead, last)]
-                    coming = table + (soon * width + column) * size
-                    prefetch_vector(zeros(span), coming)
-                    row = load_values(zero, table + at * size, size)
-                    if has_events:
+                    coming = soon * width + column
+                    prefetch_vector(zeros(span), table + coming * size)
+                    if in_registers or in_place:
                         prefetch(stamps + 2 * ids[min(i + 2 * ahead, last)])
+                    if ema_size:
+                        is_late = int16s(stamps)[soon] != current
+                        prefetch_vector(zero, ema + coming * ema_size * is_late)
+                    if in_place:
+                        catch_up_shared(shard, ids[i], table, ema)
+                    row = load_values(zero, table + at * size, size)
+                    if in_registers:
                         stamp = int16s(stamps)[ids[i]]
-                        matrix = matrix_for(shard, stamp)
+                        matrix, late = matrix_for(shard, stamp), stamp != current
                         row *= matrix[0]
                         if ema_size:
                             # A row that is up to date reads row 0, from the cache, and drops it.
-                            late, late_soon = stamp != current, int16s(stamps)[soon] != current
-                            coming = ema + (soon * width + column) * ema_size * late_soon
-                            prefetch_vector(zero, coming)
                             slow = load_values(zero, ema + at * ema_size * late, ema_size)
                             row += matrix[1] * masked(slow, 0 - late)
                     total += row * weights[i] if weighted else row

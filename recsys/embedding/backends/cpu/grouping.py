@@ -93,6 +93,4 @@ def list_runs(uses: Any, count: int, runs: Any) -> int:
         row = uses[i] >> 32
         runs[distinct] = row << 32 | (i + 1)
         distinct += row != uses[i + 1] >> 32
-    for i in range(distinct, distinct + PADDING // 2):
-        runs[i] = 0  # Looking ahead then finds a real row.
     return distinct

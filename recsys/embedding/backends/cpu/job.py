@@ -34,6 +34,7 @@ SHARD = record(
     "ema",  # which of the arrays that is
     "matrices",
     "stamp",
+    "in_place",  # 1 if a lookup in training stores the rows that it catches up
     "ema_is_zero",  # 1 under `scaling`, which lets the kernels leave it alone
 )
 
@@ -54,6 +55,7 @@ JOB = record(
     "pooled",
     "vectors",  # the output, or its gradient
     "stride",  # floats from one row of `vectors` to the next
+    "looked_up",  # 1 if an update has the very ids of the last lookup in training
     "streams",  # 1 to write the output past the caches
     "scratch",
     "scratch_size",  # bytes for each thread
