@@ -5,7 +5,7 @@ import torch
 
 _INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
 """It follows ATEN_CPU_CAPABILITY, so that setting holds for our choices too."""
-_FEATURES = llvmlite.binding.get_host_cpu_features() if _INSTRUCTIONS == "AVX512" else {}
+_FEATURES = llvmlite.binding.get_host_cpu_features() if _INSTRUCTIONS.startswith("AVX") else {}
 
 AVX512 = _INSTRUCTIONS == "AVX512"
 AVX2 = AVX512 or _INSTRUCTIONS == "AVX2"
@@ -16,5 +16,6 @@ SUMMED_LANES = 128 if AVX512 else 64 if AVX2 else 32
 SKIPS_ZEROS = _FEATURES.get("avx512vbmi2", False) if AVX512 else AVX2
 """Whether our product suits it. The first CPUs with AVX-512 lack the cache for its wide tiles."""
 MKL_IS_SLOW = _FEATURES.get("sse4a", False)
-"""On AMD's processors, which alone have SSE4a, MKL leaves AVX-512 unused."""
-BF16 = _FEATURES.get("avx512bf16", False)
+"""On AMD's processors, which alone have SSE4a, MKL leaves AVX-512 unused, and trails oneDNN
+with AVX2 too."""
+BF16 = AVX512 and _FEATURES.get("avx512bf16", False)

@@ -79,7 +79,7 @@ agree_with_the_portable_backend([(300, 144)], 8, optimizer=ENSEMBLE)
 if processor.SKIPS_ZEROS:
     left, right = torch.randn(70, 130).relu(), torch.randn(130, 200)
     torch.testing.assert_close(matmul(left, right), left @ right, rtol=1e-4, atol=1e-4)
-print(processor.SUMMED_LANES, processor.SKIPS_ZEROS, processor.MKL_IS_SLOW)
+print(processor.SUMMED_LANES, processor.SKIPS_ZEROS, processor.BF16)
 """
 
 

@@ -11,7 +11,8 @@ from recsys.models.layers.linear import Linear, Product, linear
 LAYOUTS = [torch.clone, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 3)[:, ::3]]
 PROCESSORS = {
     "plain": {"AVX512": False, "SKIPS_ZEROS": False, "MKL_IS_SLOW": False},
-    "AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
+    "AMD's AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
+    "Intel's AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
     "Intel's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
     "AMD's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
 }

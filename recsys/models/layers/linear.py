@@ -48,13 +48,14 @@ def dense_product(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False
 ) -> Tensor:
     """`x @ weight.T + bias`, then a ReLU if asked."""
-    if not processor.MKL_IS_SLOW:
-        y = nn.functional.linear(x, weight, bias)
-    elif len(x) % _USUAL_ROWS == 0 and torch.backends.mkldnn.is_available():
+    is_usual = len(x) % _USUAL_ROWS == 0 and torch.backends.mkldnn.is_available()
+    if processor.MKL_IS_SLOW and is_usual:
         # Without oneDNN's own ReLU, which turns NaN into zero.
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    else:
+    elif processor.MKL_IS_SLOW and processor.AVX512:
         return matmul(x, weight.T, bias=bias, relu=relu)
+    else:
+        y = nn.functional.linear(x, weight, bias)
     return y.relu_() if relu else y
 
 
@@ -62,7 +63,7 @@ def weight_gradients(grad: Tensor, x: Tensor, follows_relu: bool) -> tuple[Tenso
     """Of the weight and the bias. oneDNN would first have torch transpose a factor, slowly."""
     if follows_relu:
         return matmul(x.T, grad).T, grad.sum(0)
-    if not processor.MKL_IS_SLOW:
+    if not (processor.MKL_IS_SLOW and processor.AVX512):
         return grad.T @ x, grad.sum(0)
     bias_grad = grad.new_zeros(grad.shape[1])
     return matmul(grad.T, x, row_sums=bias_grad), bias_grad
