@@ -103,6 +103,7 @@ def _rank(rank: int, ranks: int, port: int, results: Any, measure: Measure, *arg
         results.put(result)
     comm.gather_objects(None)
     torch.distributed.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort a process whose interpreter shuts down under them.
 
 
 def on_ranks(ranks: int, measure: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
