@@ -1,4 +1,4 @@
-"""Raw memory for the kernels, which take addresses so that one compiled copy serves all tables."""
+"""Raw memory for the kernels, which take addresses so that one compiled copy serves many tables."""
 
 from typing import Any
 

@@ -42,7 +42,7 @@ class _VectorModel(models.PrimitiveModel):
 
 @functools.cache
 def _digest_of(folder: Path) -> str:
-    sources = b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")))
+    sources = b"".join(file.read_bytes() for file in sorted(folder.rglob("*.py")))
     return hashlib.blake2b(sources).hexdigest()
 
 

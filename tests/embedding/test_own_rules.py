@@ -78,7 +78,7 @@ def test_naming_a_kernel_for_an_untraceable_rule_is_refused():
         make_lookup(("cpu", "cpu"), [(9, 8)], optimizer=own_rules.WarmsUp())
 
 
-def test_nothing_is_compiled_again_for_another_rate_step_setting_or_width():
+def test_nothing_is_compiled_again_for_another_rate_step_setting_or_unusual_width():
     train(make_lookup(("cpu", "cpu"), [(9, 8)], optimizer=optim.Adam()), 1)
     compiled = row_kernel.cache_info().misses
     lookup = make_lookup(("cpu", "cpu"), [(9, 5)], optimizer=optim.Adam(beta1=0.3, eps=0.5))

@@ -19,8 +19,8 @@ SIGNATURE = memory.of_int64s(7)
 """`(arrays, rows, count, gradients, spares, width, constants)`.
 
 `arrays` is the address of the addresses of float32 arrays. `rows` lists row numbers in the high
-halves of int64s, and goes on for ROWS_AHEAD more, which are prefetched. All rows are padded to
-whole vectors, those of `gradients` and `spares` too.
+halves of int64s, and goes on for 2 * ROWS_AHEAD more, which are prefetched. All rows are padded
+to whole vectors, those of `gradients` and `spares` too.
 """
 ROWS_AHEAD = 32
 
@@ -35,9 +35,9 @@ class RowKernel:
 
 
 @functools.cache
-def row_kernel(program: Program, vector: int = simd.LANES) -> RowKernel:
-    """Compiled once for each program and length of `vector`, and cached on disk."""
-    writer = _Writer(program, vector)
+def row_kernel(program: Program, vector: int = simd.LANES, only_width: int = 0) -> RowKernel:
+    """Compiled once, and cached on disk. Without `only_width`, it takes rows of any width."""
+    writer = _Writer(program, vector, only_width)
     names: dict[str, Any] = {"__name__": __name__, **lanes.PRIMITIVES}
     names |= {name: getattr(lanes, name) for name in ("first_lanes", "spread", "largest")}
     for name in ("floats", "int64s", "load", "store", "prefetch", "prefetch_row"):
@@ -55,9 +55,9 @@ def row_kernel(program: Program, vector: int = simd.LANES) -> RowKernel:
 
 
 class _Writer:
-    def __init__(self, program: Program, lanes: int) -> None:
-        self.program, self.lanes = program, lanes
-        self.name = f"rows_{program.digest}_{lanes}"
+    def __init__(self, program: Program, lanes: int, only_width: int) -> None:
+        self.program, self.lanes, self.only_width = program, lanes, only_width
+        self.name = f"rows_{program.digest}_{lanes}_{only_width}"
         self.stage: dict[int, int] = {}
         """For each node: how many sweeps must come before it."""
         for index in program.needed:
@@ -100,14 +100,16 @@ class _Writer:
 
     def source(self) -> str:
         program = self.program
+        ahead = ROWS_AHEAD * (2 if 0 < self.only_width <= 32 else 1)  # Narrow rows pass sooner.
         start = [
+            f"width = {self.only_width or 'width'}",
             f"whole = width // {self.lanes} * {4 * self.lanes}",
             f"padded = (width + {self.lanes - 1}) // {self.lanes} * {4 * self.lanes}",
             f"like = zeros({self.lanes})",
         ]
         lines = [
             "row, gradient = int64s(rows)[i] >> 32, gradients + i * padded",
-            f"ahead = int64s(rows)[i + {ROWS_AHEAD}] >> 32",
+            f"ahead = int64s(rows)[i + {ahead}] >> 32",
         ]
         for k, per_row in enumerate(program.per_row):
             if k in program.needed or k in program.written:

@@ -41,9 +41,9 @@ def _catch_up_row(shard: Any, stamp: int, w: int, ema: int, pitch: int) -> None:
 
 
 @inline
-def catch_up_shared(shard: Any, row: int, w: int, ema: int) -> None:
+def catch_up_shared(shard: Any, row: int, w: int, ema: int, pitch: int) -> None:
     """A row of float32 arrays, in place, which other threads may want too."""
-    place, pitch = shard.stamps + 2 * row, 4 * shard.width
+    place = shard.stamps + 2 * row
     stamp = read_int16(place)
     while stamp != shard.stamp:
         if stamp != _BUSY and exchange_int16(place, stamp, _BUSY):

@@ -28,9 +28,14 @@ _STREAM_ABOVE = 8 << 20
 """An output of more bytes would only push the tables out of the cache."""
 
 
-def lanes_for(width: int) -> int:
-    """The block of columns in which sums run. A row's last block may overlap the one before."""
-    return min(SUMMED_LANES, 1 << width.bit_length() - 1)
+def _only(width: int) -> int:
+    """A usual width gets kernels of its own, a tenth faster. 0 stands for those of any width."""
+    return width if width in (16, 32, 64, 128) else 0
+
+
+def _shape(width: int) -> tuple[int, int]:
+    """`(lanes, only_width)`. Sums run in blocks of `lanes` columns, whose last two may overlap."""
+    return min(SUMMED_LANES, 1 << width.bit_length() - 1), _only(width)
 
 
 class CpuBackend(TracedBackend):
@@ -137,10 +142,10 @@ class CpuBackend(TracedBackend):
         ema_size = sizes[slow] if slow and not stays_zero else 0
         in_place = training and self._records["in_place"][index]
         events: forward.Events = "in place" if in_place else "in registers" if slow else "none"
-        return forward.filler(lanes_for(shard.cols), sizes[0], events, ema_size, weighted)
+        return forward.filler(*_shape(shard.cols), sizes[0], events, ema_size, weighted)
 
     def _summer(self, index: int, weighted: bool) -> int:
-        return summing.summer(lanes_for(self.shards[index].cols), weighted)
+        return summing.summer(*_shape(self.shards[index].cols), weighted)
 
     def _prepare_rules(self, constants: Constants) -> None:
         rules = self._records["rule"]
@@ -153,7 +158,7 @@ class CpuBackend(TracedBackend):
 
     def _compile_update(self, index: int) -> None:
         record, width = self._records[index], self.shards[index].cols
-        kernel = row_kernel(self.programs[index], simd.LANES if width % 16 else 16)
+        kernel = row_kernel(self.programs[index], simd.LANES if width % 16 else 16, _only(width))
         if not record["direct"]:
             record["stage"] = simd.compiled(staging.stage, of_int64s(4)).address
             record["unstage"] = simd.compiled(staging.unstage, of_int64s(4)).address

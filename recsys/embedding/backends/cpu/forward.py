@@ -47,10 +47,13 @@ def is_valid(job: Any, first: int, stop: int, rows: int) -> bool:
 
 
 @functools.cache
-def filler(lanes: int, size: int, events: Events, ema_size: int, weighted: bool) -> int:
+def filler(
+    lanes: int, only_width: int, size: int, events: Events, ema_size: int, weighted: bool
+) -> int:
     """The address of a function that fills the output of a range of bags, or of unpooled ids.
 
-    The sizes are the bytes in a value, and `ema_size` is 0 if it need not be read.
+    The sizes are the bytes in a value, and `ema_size` is 0 if it need not be read. `only_width` is
+    0 for a function that takes any.
     """
     in_registers, in_place = events == "in registers", events == "in place"
     # Ids by which a row is prefetched early. Rows that are in the cache pass in a few cycles.
@@ -61,7 +64,12 @@ def filler(lanes: int, size: int, events: Events, ema_size: int, weighted: bool)
         shard, zero = shard_at(job.shards, index), zeros(lanes)
         table, ema = array_at(shard.arrays, 0).address, array_at(shard.arrays, shard.ema).address
         ids, offsets, weights = int64s(job.ids), int64s(job.offsets), floats(job.weights)
-        width, step, pooled, streams = shard.width, 4 * job.stride, job.pooled, job.streams
+        width, step, pooled, streams = (
+            only_width or shard.width,
+            4 * job.stride,
+            job.pooled,
+            job.streams,
+        )
         stamps, current = shard.stamps, shard.stamp
         last = (offsets[stop] if pooled else stop) - 1
         for bag in range(first, stop):
@@ -80,7 +88,7 @@ def filler(lanes: int, size: int, events: Events, ema_size: int, weighted: bool)
                         is_late = int16s(stamps)[soon] != current
                         prefetch_vector(zero, ema + coming * ema_size * is_late)
                     if in_place:
-                        catch_up_shared(shard, ids[i], table, ema)
+                        catch_up_shared(shard, ids[i], table, ema, 4 * width)
                     row = load_values(zero, table + at * size, size)
                     if in_registers:
                         stamp = int16s(stamps)[ids[i]]

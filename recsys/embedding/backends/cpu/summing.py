@@ -8,7 +8,7 @@ from recsys.kernels.simd import LANES, compiled, masked, zeros
 
 
 @functools.cache
-def summer(lanes: int, weighted: bool) -> int:
+def summer(lanes: int, only_width: int, weighted: bool) -> int:
     """The address of a function that puts a padded row into `sums` for each row of `count` uses.
 
     Each use stores its row's sum so far, which costs less than a mispredicted branch for each row.
@@ -18,7 +18,7 @@ def summer(lanes: int, weighted: bool) -> int:
     def add_up(
         grad: int, listed: int, count: int, weights: int, places: int, sums: int, width: int
     ) -> None:
-        uses, total = int64s(listed), zeros(lanes)
+        uses, total, width = int64s(listed), zeros(lanes), only_width or width
         pitch, column = (width + LANES - 1) // LANES * 4 * LANES, 0
         while column < width:
             column = min(column, width - lanes)
