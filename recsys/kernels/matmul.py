@@ -3,10 +3,12 @@
 After a ReLU, half or more of a layer's activations and gradients are exactly zero. Both factors are
 copied into tiles of 64 x 64. One tile of the right factor stays in the first-level cache while each
 row on the left adds, in registers, those of its rows that meet a value other than zero. Sums run in
-one fixed order, so the result does not depend on the number of threads, or on which of the three
-inner loops a tile takes.
+one fixed order, so the result does not depend on the number of threads or, for finite factors,
+on which of the three inner loops a tile takes.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -53,7 +55,7 @@ _JOB = record(
     *("left", "left_pitch", "left_flipped", "gate", "gate_pitch"),
     *("right", "right_pitch", "right_flipped", "right_tiles"),
     *("out", "bias", "relu", "row_sums"),
-    *("panels_per_task", "wide", "scratch", "scratch_size"),
+    *("panels_per_task", "scratch", "scratch_size"),
 )
 _job_at = record_in(numba.from_dtype(_JOB))
 
@@ -172,27 +174,38 @@ def _add_two_products(left: int, masks: Any, right: int, sums: int, rows: int, f
 
 @inline
 def _add_dense_product(
-    left: int, depth: int, right: int, sums: int, rows: int, fresh: bool
+    zero: Any, left: int, right: int, sums: int, shape: Any, fresh: bool
 ) -> None:
-    """Four rows share each load of the right factor. Their sums take 16 registers of AVX-512."""
-    zero = zeros(64)
-    for i in range(0, rows, 4):
-        at, values = sums + i * _LINE, floats(left + i * _LINE)
-        prefetch_for_later(zeros(256), right + _TILE + i * _LINE)
-        a = b = c = d = zero
-        if not fresh:
-            a, b = load(zero, at), load(zero, at + _LINE)
-            c, d = load(zero, at + 2 * _LINE), load(zero, at + 3 * _LINE)
-        for k in range(depth):
-            line = load(zero, right + k * _LINE)
-            a += values[k] * line
-            b += values[_SIDE + k] * line
-            c += values[2 * _SIDE + k] * line
-            d += values[3 * _SIDE + k] * line
-        store(at, a)
-        store(at + _LINE, b)
-        store(at + 2 * _LINE, c)
-        store(at + 3 * _LINE, d)
+    """Four or six rows share each load of the right factor, which is as many lanes as `zero`."""
+    rows, depth, cols, height, lanes = shape
+    for i in range(0, rows, height):
+        for row in range(i, i + height):
+            prefetch_for_later(zeros(64), right + _TILE + row * _LINE)
+        # A tile's last four rows are no six, so two of them are computed twice.
+        at, last = i * _LINE, min(i + 4, _SIDE - 2) * _LINE
+        values, last_values = floats(left + at), floats(left + last)
+        for col in range(0, 4 * cols, 4 * lanes):
+            top, bottom = sums + at + col, sums + last + col
+            a = b = c = d = e = f = zero
+            if not fresh:
+                a, b = load(zero, top), load(zero, top + _LINE)
+                c, d = load(zero, top + 2 * _LINE), load(zero, top + 3 * _LINE)
+                e, f = load(zero, bottom), load(zero, bottom + _LINE)
+            for k in range(depth):
+                line = load(zero, right + col + k * _LINE)
+                a += values[k] * line
+                b += values[_SIDE + k] * line
+                c += values[2 * _SIDE + k] * line
+                d += values[3 * _SIDE + k] * line
+                e += last_values[k] * line
+                f += last_values[_SIDE + k] * line
+            store(top, a)
+            store(top + _LINE, b)
+            store(top + 2 * _LINE, c)
+            store(top + 3 * _LINE, d)
+            if height == 6:
+                store(bottom, e)
+                store(bottom + _LINE, f)
 
 
 @inline
@@ -207,41 +220,49 @@ def _write(job: Any, sums: int, row: int, rows: int, first: int, stop: int) -> N
             _copy_line(at, at if job.relu else 0, target, min(_SIDE, job.cols - panel * _SIDE))
 
 
-def _multiply(address: int) -> None:
-    job = _job_at(address, 0)
-    spare = job.scratch + take_ticket(address + 8) * job.scratch_size
-    left, masks, sums = spare + _TILE, int64s(spare + 2 * _TILE), spare + 2 * _TILE + 8 * _SIDE
-    panels, step = (job.cols + _SIDE - 1) // _SIDE, job.panels_per_task
-    groups = (panels + step - 1) // step
-    factor = job.left, job.left_pitch, job.left_flipped, job.gate, job.gate_pitch
-    while True:
-        task = take_ticket(address)
-        row, first = task // groups * _SIDE, task % groups * step
-        if row >= job.rows:
-            return
-        rows, stop = min(_SIDE, job.rows - row), min(first + step, panels)
-        for block in range((job.inner + _SIDE - 1) // _SIDE):
-            _pack(factor, row, block * _SIDE, job.rows, job.inner, left, spare)
-            depth, nonzeros = min(_SIDE, job.inner - block * _SIDE), 0
-            for i in range(rows):
-                line = load(zeros(64), left + i * _LINE)
-                masks[i] = nonzero_bits(line)
-                nonzeros += count_bits(masks[i])
-                if job.row_sums and first == 0:
-                    floats(job.row_sums)[row + i] += total(line)
-            panel = first
-            while panel < stop:
-                right = job.right_tiles + (block * panels + panel) * _TILE
-                its_sums, fresh = sums + (panel - first) * _TILE, block == 0
-                if job.wide and nonzeros > _DENSE_ABOVE * rows * depth:
-                    _add_dense_product(left, depth, right, its_sums, rows, fresh)
-                elif job.wide and panel + 1 < stop:
-                    _add_two_products(left, masks, right, its_sums, rows, fresh)
+@functools.cache
+def _multiplier(wide: bool) -> Callable[[int], None]:
+    """The kernel for the registers of AVX-512, or for those of AVX2."""
+    height, lanes = (4, 64) if wide else (6, 16)  # A dense product's sums: 16 or 12 registers.
+
+    def multiply(address: int) -> None:
+        job = _job_at(address, 0)
+        spare = job.scratch + take_ticket(address + 8) * job.scratch_size
+        left, masks, sums = spare + _TILE, int64s(spare + 2 * _TILE), spare + 2 * _TILE + 8 * _SIDE
+        panels, step = (job.cols + _SIDE - 1) // _SIDE, job.panels_per_task
+        groups = (panels + step - 1) // step
+        factor = job.left, job.left_pitch, job.left_flipped, job.gate, job.gate_pitch
+        while True:
+            task = take_ticket(address)
+            row, first = task // groups * _SIDE, task % groups * step
+            if row >= job.rows:
+                return
+            rows, stop = min(_SIDE, job.rows - row), min(first + step, panels)
+            for block in range((job.inner + _SIDE - 1) // _SIDE):
+                _pack(factor, row, block * _SIDE, job.rows, job.inner, left, spare)
+                depth, nonzeros = min(_SIDE, job.inner - block * _SIDE), 0
+                for i in range(rows):
+                    line = load(zeros(64), left + i * _LINE)
+                    masks[i] = nonzero_bits(line)
+                    nonzeros += count_bits(masks[i])
+                    if job.row_sums and first == 0:
+                        floats(job.row_sums)[row + i] += total(line)
+                panel = first
+                while panel < stop:
+                    right = job.right_tiles + (block * panels + panel) * _TILE
+                    its_sums, fresh = sums + (panel - first) * _TILE, block == 0
+                    if nonzeros > _DENSE_ABOVE * rows * depth:
+                        shape = rows, depth, min(_SIDE, job.cols - panel * _SIDE), height, lanes
+                        _add_dense_product(zeros(lanes), left, right, its_sums, shape, fresh)
+                    elif wide and panel + 1 < stop:
+                        _add_two_products(left, masks, right, its_sums, rows, fresh)
+                        panel += 1
+                    else:
+                        _add_product(left, masks, right, its_sums, rows, fresh)
                     panel += 1
-                else:
-                    _add_product(left, masks, right, its_sums, rows, fresh)
-                panel += 1
-        _write(job, sums, row, rows, first, stop)
+            _write(job, sums, row, rows, first, stop)
+
+    return multiply
 
 
 def matmul(
@@ -285,8 +306,7 @@ def matmul(
     job["left_flipped"], job["right_flipped"] = flipped, right_flipped
     job["right_tiles"] = scratch.data_ptr() + threads * scratch_size
     job["panels_per_task"], job["scratch_size"] = -(-panels // groups), scratch_size
-    job["wide"] = processor.AVX512
-    for kernel in (_pack_right, _multiply):
+    for kernel in (_pack_right, _multiplier(processor.AVX512)):
         job["next_task"] = job["next_thread"] = 0
         run_on_threads(compiled(kernel, ADDRESS_ONLY), job.ctypes.data, threads)
     return out

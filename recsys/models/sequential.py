@@ -15,6 +15,7 @@ from recsys.features import BLOCK
 from recsys.models.base import Inputs, Negatives, RetrievalModel
 from recsys.models.layers.attention import GAP_BUCKETS, Band, blocks_behind, gap_buckets
 from recsys.models.layers.dropout import Dropout
+from recsys.models.layers.linear import Linear
 from recsys.models.layers.tables import Embeddings, columns_of, join
 
 _BLOCKS_AT_ONCE = 128
@@ -148,7 +149,7 @@ class _ItemTower(nn.Module):
         self.start, self.width = own[0], len(own)
         others = [c for name in self.names if name != features.item for c in columns[name]]
         self.register_buffer("others", torch.tensor(others, dtype=torch.int64), persistent=False)
-        self.mix = nn.Linear(len(others), self.width, bias=False) if others else None
+        self.mix = Linear(len(others), self.width, bias=False) if others else None
 
     def forward(self, batch: Batch) -> Tensor:
         pooled = self.embeddings(batch)

@@ -12,6 +12,7 @@ import torch
 from benchmarks.limited import LIMITS
 from recsys import optim
 from recsys.embedding import Dtypes
+from recsys.embedding.backends.cpu import driver
 from recsys.embedding.bags import Bags
 from recsys.kernels import openmp, processor
 from tests.embedding.lookups import assert_near, make_lookup, weights_of
@@ -55,6 +56,17 @@ def test_overlapping_blocks_and_each_way_to_sort(rule, bag, monkeypatch):
     assert all(map(torch.equal, alone, _trained("cpu", shapes, bag, optimizer=rule)))
 
 
+@pytest.mark.parametrize("rule", [optim.RowwiseAdagrad(), ENSEMBLE], ids=["plain", "ensemble"])
+def test_each_width_with_kernels_of_its_own_beside_one_that_shares(rule):
+    agree_with_the_portable_backend([(500, w) for w in (16, 32, 48, 64, 128)], 8, optimizer=rule)
+
+
+@pytest.mark.parametrize("lanes", [32, 64, 128])
+def test_the_blocks_of_every_processor_on_this_one(lanes, monkeypatch):
+    monkeypatch.setattr(driver, "SUMMED_LANES", lanes)
+    agree_with_the_portable_backend([(500, 128), (500, 144)], 8, optimizer=ENSEMBLE)
+
+
 def test_one_table_that_threads_share_has_the_same_bits(monkeypatch):
     options = {"optimizer": ENSEMBLE, "dtype": Dtypes("bf16")}
     alone = _trained("cpu", [(3000, 24)], 60, **options)
@@ -75,9 +87,10 @@ from recsys.kernels import processor
 from recsys.kernels.matmul import matmul
 from tests.embedding.test_cpu_kernels import ENSEMBLE, agree_with_the_portable_backend
 
-agree_with_the_portable_backend([(300, 144)], 8, optimizer=ENSEMBLE)
+agree_with_the_portable_backend([(300, 144), (300, 128)], 8, optimizer=ENSEMBLE)
 if processor.SKIPS_ZEROS:
-    left, right = torch.randn(70, 130).relu(), torch.randn(130, 200)
+    left, right = torch.randn(70, 130), torch.randn(130, 200)
+    left[:, :64].relu_()  # Tiles that skip, and dense ones.
     torch.testing.assert_close(matmul(left, right), left @ right, rtol=1e-4, atol=1e-4)
 print(processor.SUMMED_LANES, processor.SKIPS_ZEROS, processor.BF16)
 """

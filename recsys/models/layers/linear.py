@@ -17,6 +17,8 @@ _SMALLEST = 1 << 22
 _USUAL_ROWS = 32
 """oneDNN takes 2 ms to compile for each new shape. Batches mostly have a multiple of so many rows,
 and the entries of histories another number in each step."""
+_MANY_WEIGHTS = 1 << 16
+"""With AVX2 we lead MKL by a sixth, and a smaller gradient has too few tiles for all threads."""
 
 
 class Linear(nn.Linear):
@@ -52,7 +54,7 @@ def dense_product(
     if processor.MKL_IS_SLOW and is_usual:
         # Without oneDNN's own ReLU, which turns NaN into zero.
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    elif processor.MKL_IS_SLOW and processor.AVX512:
+    elif processor.MKL_IS_SLOW:
         return matmul(x, weight.T, bias=bias, relu=relu)
     else:
         y = nn.functional.linear(x, weight, bias)
@@ -63,7 +65,8 @@ def weight_gradients(grad: Tensor, x: Tensor, follows_relu: bool) -> tuple[Tenso
     """Of the weight and the bias. oneDNN would first have torch transpose a factor, slowly."""
     if follows_relu:
         return matmul(x.T, grad).T, grad.sum(0)
-    if not (processor.MKL_IS_SLOW and processor.AVX512):
+    is_large = grad.shape[1] * x.shape[1] >= _MANY_WEIGHTS
+    if not (processor.MKL_IS_SLOW and (processor.AVX512 or is_large)):
         return grad.T @ x, grad.sum(0)
     bias_grad = grad.new_zeros(grad.shape[1])
     return matmul(grad.T, x, row_sums=bias_grad), bias_grad
