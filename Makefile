@@ -9,13 +9,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
+EVERYDAY := not simulated and not services and not pairs
 QUICK := config data embedding optim runs sharding released/test_plain.py \
 	inference/test_storage.py models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
 	training/test_trainer.py life_cycle/test_own.py
 NOT_QUICK := leaks preparation remembering requests
 
-.PHONY: help install demo test test-quick test-cuda test-services gpu-check lint lint-docker test-wheel test-serving \
-	bench soak notebook reference
+.PHONY: help install demo test test-quick test-pairs test-cuda test-services gpu-check lint lint-docker test-wheel \
+	test-serving bench soak notebook reference
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -36,12 +37,15 @@ demo: install ## Train on 2 ranks, with no download
 		device=$$([ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge 2 ] && echo auto || echo cpu)
 
 test: lint ## Lint, types and tests
-	$(PYTEST) -m "not simulated and not services"
+	$(PYTEST) -m "$(EVERYDAY)"
 
 # The parts alone, the loop, a few whole lives, and what users have stored.
 test-quick: install ## The tests that answer within two minutes
-	$(PYTEST) -m "not simulated and not services" --exitfirst $(addprefix tests/,$(QUICK)) \
+	$(PYTEST) -m "$(EVERYDAY)" --exitfirst $(addprefix tests/,$(QUICK)) \
 		$(NOT_QUICK:%=--ignore=tests/data/test_%.py)
+
+test-pairs: install ## The further lives that it takes to hold every pair of options
+	$(PYTEST) -m pairs
 
 test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Triton's interpreter
 	$(PYTEST) -m simulated

@@ -48,3 +48,12 @@ def _complete(start, axes, allowed, dear, left, rng):
             }
             case[axis] = max(choices, key=lambda choice: (gains[choice], choice not in dear))[1]
     return {axis: case[axis] for axis in axes}
+
+
+def with_every_value(cases):
+    """A few of the cases that between them hold every value that any of them has."""
+    left, few = {item for case in cases for item in case.items()}, []
+    while left:
+        few.append(max(cases, key=lambda case: len(left & case.items())))
+        left -= few[-1].items()
+    return few

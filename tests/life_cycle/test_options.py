@@ -7,13 +7,15 @@ import pytest
 from recsys.errors import UserError
 from recsys.run.training import open_trainer
 from tests.life_cycle.axes import AXES, PLAIN, allowed, life_of, settings_of
-from tests.life_cycle.pairs import all_pairs, cover, pairs_in
+from tests.life_cycle.pairs import all_pairs, cover, pairs_in, with_every_value
 from tests.life_cycle.stages import live
 from tests.ranks import run_ranks
 from tests.training.runs import config_of
 
 CASES = cover(AXES, allowed, dear=[("ranks", 3), ("backend", "triton")])
 INTERPRETED = [case for case in CASES if case["backend"] == "triton"]
+COMPILED = [case for case in CASES if case not in INTERPRETED]
+FEW = with_every_value(COMPILED)
 
 
 def test_the_cases_hold_every_pair_that_is_allowed():
@@ -21,10 +23,23 @@ def test_the_cases_hold_every_pair_that_is_allowed():
     assert held == {frozenset(pair.items()) for pair in all_pairs(AXES) if allowed(pair)}
 
 
+def test_the_few_hold_every_value_that_runs_on_a_cpu():
+    held = {item for case in FEW for item in case.items()}
+    every = {(axis, value) for axis, values in AXES.items() for value in values}
+    assert every - held == {("backend", "triton")}
+
+
+@pytest.mark.parametrize("ranks", AXES["ranks"])
+def test_a_row_has_one_score_all_through_a_models_life(ranks, files, tmp_path):
+    _live(FEW, ranks, slice(None), files, tmp_path)
+
+
+@pytest.mark.pairs
 @pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize("ranks", AXES["ranks"])
-def test_a_row_has_one_score_all_through_a_models_life(ranks, half, files, tmp_path):
-    _live([case for case in CASES if case not in INTERPRETED], ranks, half, files, tmp_path)
+def test_so_it_has_with_every_pair_of_options(ranks, half, files, tmp_path):
+    rest = [case for case in COMPILED if case not in FEW]
+    _live(rest, ranks, slice(half, None, 2), files, tmp_path)
 
 
 @pytest.mark.simulated
@@ -32,11 +47,11 @@ def test_a_row_has_one_score_all_through_a_models_life(ranks, half, files, tmp_p
 @pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize("ranks", AXES["ranks"])
 def test_so_it_has_in_tritons_interpreter(ranks, half, files, tmp_path):
-    _live(INTERPRETED, ranks, half, files, tmp_path)
+    _live(INTERPRETED, ranks, slice(half, None, 2), files, tmp_path)
 
 
-def _live(cases, ranks, half, files, folder):
-    cases = [case for case in cases if case["ranks"] == ranks][half::2]
+def _live(cases, ranks, part, files, folder):
+    cases = [case for case in cases if case["ranks"] == ranks][part]
     live([life_of(case, files, folder / str(i)) for i, case in enumerate(cases)], ranks)
 
 
