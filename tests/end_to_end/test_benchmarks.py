@@ -27,6 +27,8 @@ def _last_line(name, *flags):
         ("ensemble", "", "worst"),
         ("first_weights", "", "slowest"),
         ("training", "--models dlrm --ranks 2 --widths 16 --no-memory", "speedup"),
+        ("command_line", "--models dcn_v2 --ranks 1 --widths 16", "speedup"),
+        ("busy_core", "--models dlrm --ranks 1 --widths 16", "worst"),
     ],
 )
 def test_a_benchmark_ends_with_its_figure(name, flags, key):

@@ -25,7 +25,8 @@ def test_a_sweep_goes_to_a_store_and_a_run_continues_by_its_config_there(bucket)
     assert not list(Path().glob("s3*"))
 
 
-def test_a_password_is_refused_before_hydra_stores_or_shows_it(tmp_path):
+def test_a_password_is_refused_before_hydra_stores_or_shows_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     address = "s3://me:pass/word@shop/log.csv"
     Path("recipe.yaml").write_text(f"data: {{_name_: file, label: y, path: '{address}'}}\n")
     sweep = ["train", "-m", "data=file", "data.label=y", "seed=1,2", f"run_dir={tmp_path}/s"]
