@@ -44,8 +44,6 @@ _LINE = 4 * _SIDE
 _TILE = _SIDE * _LINE
 _MOST_PANELS = 8
 """Column tiles in one task, whose sums must fit the second-level cache."""
-_DENSE_ABOVE = 0.65
-"""The share of a tile that is not zero, above which skipping the rest no longer pays."""
 
 _JOB = record(
     "next_task",  # first, so that its address is the job's
@@ -224,6 +222,8 @@ def _write(job: Any, sums: int, row: int, rows: int, first: int, stop: int) -> N
 def _multiplier(wide: bool) -> Callable[[int], None]:
     """The kernel for the registers of AVX-512, or for those of AVX2."""
     height, lanes = (4, 64) if wide else (6, 16)  # A dense product's sums: 16 or 12 registers.
+    # The share of a dense product's multiplications, above which skipping the rest no longer pays.
+    dense_above = 0.65 if wide else 0.8
 
     def multiply(address: int) -> None:
         job = _job_at(address, 0)
@@ -251,8 +251,10 @@ def _multiplier(wide: bool) -> Callable[[int], None]:
                 while panel < stop:
                     right = job.right_tiles + (block * panels + panel) * _TILE
                     its_sums, fresh = sums + (panel - first) * _TILE, block == 0
-                    if nonzeros > _DENSE_ABOVE * rows * depth:
-                        shape = rows, depth, min(_SIDE, job.cols - panel * _SIDE), height, lanes
+                    # Only the dense product leaves out the last tile's padding.
+                    cols = min(_SIDE, (job.cols - panel * _SIDE + lanes - 1) // lanes * lanes)
+                    if nonzeros * _SIDE > dense_above * rows * depth * cols:
+                        shape = rows, depth, cols, height, lanes
                         _add_dense_product(zeros(lanes), left, right, its_sums, shape, fresh)
                     elif wide and panel + 1 < stop:
                         _add_two_products(left, masks, right, its_sums, rows, fresh)
