@@ -1,5 +1,7 @@
+import runpy
 from itertools import product
 
+import llvmlite.binding
 import pytest
 import torch
 
@@ -11,8 +13,8 @@ from recsys.models.layers.linear import Linear, Product, linear
 LAYOUTS = [torch.clone, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 3)[:, ::3]]
 PROCESSORS = {
     "plain": {"AVX512": False, "SKIPS_ZEROS": False, "MKL_IS_SLOW": False},
-    "AMD's AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
-    "Intel's AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
+    "AMD's, held to AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
+    "AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
     "Intel's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
     "AMD's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
 }
@@ -23,6 +25,26 @@ def any_processor(request, monkeypatch):
     """Each one's choices, whose vectors LLVM fits to the registers that there are."""
     for name, value in PROCESSORS[request.param].items():
         monkeypatch.setattr(processor, name, value)
+
+
+@pytest.mark.parametrize(
+    ("instructions", "features", "choices"),
+    [
+        pytest.param("AVX2", "sse4a", "AVX2", id="Zen 3"),
+        pytest.param("AVX512", "sse4a avx512f avx512vbmi2", "AMD's AVX-512", id="Zen 5"),
+        pytest.param("AVX2", "sse4a avx512f avx512vbmi2", "AMD's, held to AVX2", id="Zen 5, held"),
+        pytest.param("AVX2", "", "AVX2", id="Haswell"),
+        pytest.param("AVX512", "avx512f avx512vbmi2", "Intel's AVX-512", id="Ice Lake"),
+        pytest.param("DEFAULT", "sse4a avx512f avx512vbmi2", "plain", id="held to none"),
+        pytest.param("SVE256", "sve", "plain", id="ARM"),
+    ],
+)
+def test_the_choices_follow_from_the_processor(instructions, features, choices, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    has = dict.fromkeys(features.split(), True)
+    monkeypatch.setattr(llvmlite.binding, "get_host_cpu_features", lambda: has)
+    found = runpy.run_path(processor.__file__)
+    assert {name: found[name] for name in PROCESSORS[choices]} == PROCESSORS[choices]
 
 
 def outputs_and_gradients(function, inputs, grad):

@@ -18,7 +18,7 @@ _USUAL_ROWS = 32
 """oneDNN takes 2 ms to compile for each new shape. Batches mostly have a multiple of so many rows,
 and the entries of histories another number in each step."""
 _MANY_WEIGHTS = 1 << 16
-"""With AVX2 we lead MKL by a sixth, and a smaller gradient has too few tiles for all threads."""
+"""Held to AVX2 we lead by a sixth, and a smaller gradient has too few tiles for all threads."""
 
 
 class Linear(nn.Linear):
