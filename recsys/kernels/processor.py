@@ -1,5 +1,7 @@
 """What this CPU can do. Kernels are chosen by this and by shapes, never by timing."""
 
+import math
+
 import llvmlite.binding
 import torch
 
@@ -15,7 +17,8 @@ SUMMED_LANES = 128 if AVX512 else 64 if AVX2 else 32
 
 SKIPS_ZEROS = _FEATURES.get("avx512vbmi2", False) if AVX512 else AVX2
 """Whether our product suits it. The first CPUs with AVX-512 lack the cache for its wide tiles."""
-MKL_IS_SLOW = all(_FEATURES.get(name) for name in ("sse4a", "avx512f"))
-"""On AMD's processors, which alone have SSE4a, MKL leaves AVX-512 unused, and trails oneDNN even
-when both are held to AVX2. On Zen 3, which has no AVX-512, it is as fast as any."""
+_IS_AMD = _FEATURES.get("sse4a", False)
+MKL_IS_SLOW_FROM = math.inf if not _IS_AMD else 0 if _FEATURES.get("avx512f") else 1 << 21
+"""Weights in a layer. On an AMD with AVX-512, MKL leaves that unused, and trails oneDNN even when
+both are held to AVX2. On Zen 3 it trails only in the largest layers."""
 BF16 = AVX512 and _FEATURES.get("avx512bf16", False)

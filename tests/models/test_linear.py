@@ -1,3 +1,4 @@
+import math
 import runpy
 from itertools import product
 
@@ -12,11 +13,12 @@ from recsys.models.layers.linear import Linear, Product, linear
 
 LAYOUTS = [torch.clone, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 3)[:, ::3]]
 PROCESSORS = {
-    "plain": {"AVX512": False, "SKIPS_ZEROS": False, "MKL_IS_SLOW": False},
-    "AMD's, held to AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
-    "AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
-    "Intel's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": False},
-    "AMD's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW": True},
+    "plain": {"AVX512": False, "SKIPS_ZEROS": False, "MKL_IS_SLOW_FROM": math.inf},
+    "AMD's, held to AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW_FROM": 0},
+    "AMD's AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW_FROM": 2**21},
+    "Intel's AVX2": {"AVX512": False, "SKIPS_ZEROS": True, "MKL_IS_SLOW_FROM": math.inf},
+    "Intel's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW_FROM": math.inf},
+    "AMD's AVX-512": {"AVX512": True, "SKIPS_ZEROS": True, "MKL_IS_SLOW_FROM": 0},
 }
 
 
@@ -30,10 +32,10 @@ def any_processor(request, monkeypatch):
 @pytest.mark.parametrize(
     ("instructions", "features", "choices"),
     [
-        pytest.param("AVX2", "sse4a", "AVX2", id="Zen 3"),
+        pytest.param("AVX2", "sse4a", "AMD's AVX2", id="Zen 3"),
         pytest.param("AVX512", "sse4a avx512f avx512vbmi2", "AMD's AVX-512", id="Zen 5"),
         pytest.param("AVX2", "sse4a avx512f avx512vbmi2", "AMD's, held to AVX2", id="Zen 5, held"),
-        pytest.param("AVX2", "", "AVX2", id="Haswell"),
+        pytest.param("AVX2", "", "Intel's AVX2", id="Haswell"),
         pytest.param("AVX512", "avx512f avx512vbmi2", "Intel's AVX-512", id="Ice Lake"),
         pytest.param("DEFAULT", "sse4a avx512f avx512vbmi2", "plain", id="held to none"),
         pytest.param("SVE256", "sve", "plain", id="ARM"),

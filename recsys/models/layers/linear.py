@@ -51,10 +51,11 @@ def dense_product(
 ) -> Tensor:
     """`x @ weight.T + bias`, then a ReLU if asked."""
     is_usual = len(x) % _USUAL_ROWS == 0 and torch.backends.mkldnn.is_available()
-    if processor.MKL_IS_SLOW and is_usual:
+    mkl_is_slow = weight.numel() >= processor.MKL_IS_SLOW_FROM
+    if mkl_is_slow and is_usual:
         # Without oneDNN's own ReLU, which turns NaN into zero.
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    elif processor.MKL_IS_SLOW:
+    elif mkl_is_slow:
         return matmul(x, weight.T, bias=bias, relu=relu)
     else:
         y = nn.functional.linear(x, weight, bias)
@@ -65,8 +66,8 @@ def weight_gradients(grad: Tensor, x: Tensor, follows_relu: bool) -> tuple[Tenso
     """Of the weight and the bias. oneDNN would first have torch transpose a factor, slowly."""
     if follows_relu:
         return matmul(x.T, grad).T, grad.sum(0)
-    is_large = grad.shape[1] * x.shape[1] >= _MANY_WEIGHTS
-    if not (processor.MKL_IS_SLOW and (processor.AVX512 or is_large)):
+    weights = grad.shape[1] * x.shape[1]
+    if weights < processor.MKL_IS_SLOW_FROM or (weights < _MANY_WEIGHTS and not processor.AVX512):
         return grad.T @ x, grad.sum(0)
     bias_grad = grad.new_zeros(grad.shape[1])
     return matmul(grad.T, x, row_sums=bias_grad), bias_grad
