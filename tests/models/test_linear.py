@@ -9,7 +9,7 @@ import torch
 from recsys.kernels import processor
 from recsys.kernels.matmul import matmul
 from recsys.models.layers import MLP
-from recsys.models.layers.linear import Linear, Product, linear
+from recsys.models.layers.linear import Linear, Product, dense_product, linear, weight_gradients
 
 LAYOUTS = [torch.clone, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 3)[:, ::3]]
 PROCESSORS = {
@@ -47,6 +47,38 @@ def test_the_choices_follow_from_the_processor(instructions, features, choices, 
     monkeypatch.setattr(llvmlite.binding, "get_host_cpu_features", lambda: has)
     found = runpy.run_path(processor.__file__)
     assert {name: found[name] for name in PROCESSORS[choices]} == PROCESSORS[choices]
+
+
+def source_of(product, *arguments):
+    with torch.profiler.profile() as profile:
+        product(*arguments)
+    names = {event.name for event in profile.events()}
+    if "mkldnn::_linear_pointwise" in names:
+        return "oneDNN"
+    return "torch" if "aten::mm" in names else "ours"
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(
+    ("kind", "rows", "width", "sources"),
+    [
+        ("Intel's AVX2", 32, 1536, ("torch", "torch")),
+        ("AMD's AVX2", 32, 1024, ("torch", "torch")),
+        ("AMD's AVX2", 32, 1536, ("oneDNN", "ours")),
+        ("AMD's AVX2", 33, 1536, ("ours", "ours")),
+        ("AMD's, held to AVX2", 32, 128, ("oneDNN", "torch")),
+        ("AMD's, held to AVX2", 32, 256, ("oneDNN", "ours")),
+        ("AMD's AVX-512", 32, 128, ("oneDNN", "ours")),
+    ],
+)
+def test_who_computes_a_dense_layer_and_its_gradient(kind, rows, width, sources, monkeypatch):
+    for name, value in PROCESSORS[kind].items():
+        monkeypatch.setattr(processor, name, value)
+    x, weight = torch.ones(rows, width), torch.ones(width, width)
+    assert (
+        source_of(dense_product, x, weight),
+        source_of(weight_gradients, x, x, False),
+    ) == sources
 
 
 def outputs_and_gradients(function, inputs, grad):
