@@ -40,6 +40,7 @@ ENV PIP_NO_CACHE_DIR=1 \
     RECSYS_CACHE_DIR=/work/.cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY packaging /opt/packaging
+COPY recsys/versions.py /opt/recsys/versions.py
 COPY --from=wheel /dist /opt/dist
 # Triton compiles a launcher for each kernel at run time. Debian drops old versions, so no pin.
 # hadolint ignore=DL3008

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from recsys.errors import UserError
+from recsys.fbgemm_compat import import_hook
 
 if TYPE_CHECKING:
     from recsys.embedding import TableOptions
@@ -41,6 +42,8 @@ _HOMES = {
     "shard": "recsys.sharding.parallel",
     "train": "recsys.run",
 }
+
+import_hook.install()
 
 
 def __getattr__(name: str) -> Any:

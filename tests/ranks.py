@@ -14,6 +14,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from recsys.comm.joining import SHARE_GPUS, take_gpu
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -54,6 +56,15 @@ def run_ranks(
         return [pickle.loads((folder / f"{r}.result").read_bytes()) for r in range(world_size)]
 
 
+def run_on_gpus(world_size, work, *args, **options):
+    """`run_ranks` on real GPUs. The test is skipped if they are too few, and not to be shared."""
+    if torch.cuda.device_count() < world_size and not os.environ.get(SHARE_GPUS):
+        import pytest
+
+        pytest.skip(f"needs {world_size} GPUs, or {SHARE_GPUS}=gloo")
+    return run_ranks(world_size, work, *args, device="cuda", **options)
+
+
 def _wait_for_all_or_a_failure(ranks, end):
     while time.monotonic() < end and not any(process.exitcode for process in ranks):
         running = [process.sentinel for process in ranks if process.exitcode is None]
@@ -72,12 +83,14 @@ def _rank_main(rank, world_size, local_world_size, device, folder, environment, 
         LOCAL_RANK=str(rank % local_world_size),
         LOCAL_WORLD_SIZE=str(local_world_size),
     )
+    if device == "cpu":
+        os.environ.pop(SHARE_GPUS, None)  # With it, `recsys.shard` would take gloo to mean a GPU.
     torch.set_num_threads(1)
     try:
+        backend = "gloo"
         if device == "cuda":
-            torch.cuda.set_device(rank)
+            _, backend = take_gpu()
         store = dist.FileStore(str(folder / "store"), world_size)
-        backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(work(*args)))
         dist.barrier()

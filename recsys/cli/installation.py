@@ -3,22 +3,32 @@
 import gc
 import importlib
 import logging
+import platform
 import shlex
 import shutil
+import subprocess
 import sys
-from importlib import metadata, util
+import tomllib
+from importlib import util
 from pathlib import Path
 
-from recsys.cli import gpus
+from recsys import versions
 from recsys.errors import UserError
+from recsys.versions import installed, series
 
-MATCHED_SET = ("torch", "torchrec", "fbgemm-gpu")
+_PACKAGE = Path(__file__).resolve().parents[1]
 _SERVING = "recsys-serving"
 _SERVING_COMMANDS = ("serve", "vectors")
 
 
 def version() -> str:
-    return installed("recsys") or metadata.version(_SERVING)
+    """The version of recsys, also in a checkout that is not installed."""
+    if found := installed("recsys") or installed(_SERVING):
+        return found
+    project = _PACKAGE.parent / "pyproject.toml"
+    if not project.is_file():
+        return "unknown"
+    return tomllib.loads(project.read_text(encoding="utf-8"))["project"]["version"]
 
 
 def require_install_for(command: str) -> None:
@@ -36,64 +46,69 @@ def require_torchrec() -> None:
         return
     # These imports make a million objects that all stay, so collecting among them is wasted time.
     gc.disable()
-    # FBGEMM logs each failed library at length before it raises.
-    logging.disable(logging.ERROR)
+    logging.disable(logging.WARNING)  # TorchRec lists the optional parts that it goes without.
     try:
-        importlib.import_module("fbgemm_gpu")
-        # A mixture of the two builds can import and still have no operators.
-        _ = importlib.import_module("torch").ops.fbgemm.permute_2D_sparse_data
         importlib.import_module("torchrec")
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
-        raise UserError(explain(error)) from None
+        symptom = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        cause = next(filter(None, mismatches().values()), "its files or FBGEMM's are damaged")
+        raise UserError(
+            f"TorchRec cannot be imported: {cause}.\n({symptom})\nTo fix it, run:\n\n  {fix()}\n"
+        ) from None
     finally:
         logging.disable(logging.NOTSET)
         gc.freeze()
         gc.enable()
 
 
-def explain(error: Exception) -> str:
-    symptom = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    if has_pypi_fbgemm() and (obstacle := gpus.driver_obstacle()):
-        return f"FBGEMM cannot be loaded: {obstacle}\n({symptom})\n"
-    return f"FBGEMM cannot be loaded: {_cause()}\n({symptom})\nTo fix it, run:\n\n  {fix()}\n"
+def mismatches() -> dict[str, str]:
+    """For torch, torchrec and fbgemm: how each departs from the matching set, if it does."""
+    wanted, found = versions.matching_set()._asdict(), found_versions()
+    problems = dict.fromkeys(found, "")
+    for name, has in found.items():
+        if has is None:
+            problems[name] = f"{name} is not installed"
+        elif series(has) != series(wanted[name]) and name == "torch":
+            problems[name] = f"torch is {has}, and recsys supports {', '.join(versions.SETS)}"
+        elif series(has) != series(wanted[name]):
+            torch = series(wanted["torch"])
+            problems[name] = f"{name} is {has}, and torch {torch} goes with {series(wanted[name])}"
+    return problems
 
 
-def installed(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
+def found_versions() -> dict[str, str | None]:
+    """The installed versions of the three packages of a set."""
+    found = {name: installed(name) for name in ("torch", "torchrec")}
+    return found | {"fbgemm": versions.installed_fbgemm()}
+
+
+def ask_driver(*arguments: str) -> str | None:
+    """None with no GPU. It asks `nvidia-smi`, since torch's CPU build sees none on any machine."""
+    program = shutil.which("nvidia-smi")
+    if program is None:
         return None
-
-
-def pinned() -> dict[str, str]:
-    """The versions of the matched set that this release asks for."""
-    pins = (line.partition("==") for line in metadata.requires("recsys") or ())
-    return {name: version for name, _, version in pins if name in MATCHED_SET}
-
-
-def is_as_pinned(distribution: str) -> bool:
-    return (installed(distribution) or "").partition("+")[0] == pinned()[distribution]
-
-
-def has_pypi_fbgemm() -> bool:
-    """Other builds, such as `1.8.0+cu126`, are for other GPUs and drivers than we know of."""
-    return installed("fbgemm-gpu") == pinned()["fbgemm-gpu"]
+    result = subprocess.run([program, *arguments], capture_output=True, text=True, errors="replace")
+    return None if result.returncode else result.stdout
 
 
 def has_nvidia_gpu() -> bool:
-    return gpus.ask_driver("-L") is not None
+    return ask_driver("-L") is not None
+
+
+def fbgemm_build() -> str:
+    """The build for this machine, `cpu` or `cuda`. FBGEMM publishes the latter for x86-64 alone."""
+    return "cuda" if has_nvidia_gpu() and platform.machine() == "x86_64" else "cpu"
 
 
 def fix() -> str:
-    """A shell command. Both builds write one folder, so both must go before either comes."""
-    pins = pinned()
-    wanted = [f"{name}=={pins[name]}" for name in ("torch", "torchrec")]
+    """The shell command that installs the matching set, and keeps a supported torch."""
+    wanted = versions.matching_requirements(fbgemm_build())
+    # Both builds of FBGEMM write one folder, so both must go before either comes.
     unwanted = ["fbgemm-gpu", "fbgemm-gpu-cpu"]
-    if not has_nvidia_gpu():
+    if fbgemm_build() == "cpu":
         wanted.append(str(_cpu_stand_in()))
-    else:
-        wanted.append(f"fbgemm-gpu=={pins['fbgemm-gpu']}")
-        unwanted += ["torch"] if (installed("torch") or "").endswith("+cpu") else []
+    if has_nvidia_gpu() and (installed("torch") or "").endswith("+cpu"):
+        unwanted.append("torch")
     if util.find_spec("pip") is None and shutil.which("uv"):
         remove = ["uv", "pip", "uninstall", "--python", sys.executable]
         add = ["uv", "pip", "install", "--python", sys.executable]
@@ -103,23 +118,7 @@ def fix() -> str:
     return f"{shlex.join(remove + unwanted)} && {shlex.join(add + wanted)}"
 
 
-def _cause() -> str:
-    for name, version in pinned().items():
-        if not is_as_pinned(name):
-            found = installed(name)
-            has = f"{found} is installed" if found else "it is not installed"
-            return f"it needs {name} {version}, and {has}."
-    if (installed("fbgemm-gpu") or "").endswith("+cpu"):
-        return "its files are damaged, or are a mixture of its CPU and CUDA builds."
-    if installed("fbgemm-gpu-cpu"):
-        return "its CPU and CUDA builds are both installed, and they overwrite each other's files."
-    if not has_nvidia_gpu():
-        return "pip installed its CUDA build, and this machine has no NVIDIA GPU and driver."
-    return "its CUDA build does not match this torch or this NVIDIA driver."
-
-
 def _cpu_stand_in() -> Path:
     """Inside the package when installed from a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    shipped = package / "packaging" / "fbgemm-cpu"
-    return shipped if shipped.is_dir() else package.parent / "packaging" / "fbgemm-cpu"
+    shipped = _PACKAGE / "packaging" / "fbgemm-cpu"
+    return shipped if shipped.is_dir() else _PACKAGE.parent / "packaging" / "fbgemm-cpu"

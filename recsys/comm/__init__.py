@@ -12,7 +12,15 @@ from recsys.comm.agreeing import (
 from recsys.comm.background import Background
 from recsys.comm.collectives import exchange, gather_rows, gather_uneven, start_sum, sum_over_ranks
 from recsys.comm.hanging import activity
-from recsys.comm.joining import local_world_size, patient_group, rank, start, world_size
+from recsys.comm.joining import (
+    joined_device,
+    local_world_size,
+    patient_group,
+    rank,
+    ranks_per_gpu,
+    start,
+    world_size,
+)
 from recsys.comm.watching import watch_ranks
 
 __all__ = [
@@ -24,10 +32,12 @@ __all__ = [
     "gather_on_rank_zero",
     "gather_rows",
     "gather_uneven",
+    "joined_device",
     "local_world_size",
     "on_rank_zero",
     "patient_group",
     "rank",
+    "ranks_per_gpu",
     "say",
     "start",
     "start_sum",

@@ -11,10 +11,13 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from recsys.errors import UserError
+from recsys.errors import UserError, require_one_of
 
 _NCCL_FAILED = "exception_dump"
 """A failing NCCL group sets this key beneath all prefixes, and any group that finds it ends."""
+
+SHARE_GPUS = "RECSYS_SHARE_GPUS"
+"""The environment variable that lets ranks share GPUs. It names their backend: gloo or nccl."""
 
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _thread = threading.local()
@@ -40,17 +43,8 @@ def start(device_type: str = "auto") -> torch.device:
     """
     if device_type == "auto":
         device_type = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device("cpu")
-    if device_type == "cuda":
-        if torch.cuda.device_count() < local_world_size():
-            raise UserError(
-                f"device=cuda needs a GPU for each of this machine's {local_world_size()} ranks, "
-                f"but torch sees {torch.cuda.device_count()}. Use fewer ranks, or device=cpu."
-            )
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
+    device, backend = take_gpu() if device_type == "cuda" else (torch.device("cpu"), "gloo")
     if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
         if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
             store, index, size = next(dist.rendezvous("env://"))
             store = _store_of_this_attempt(store, index, size)
@@ -59,6 +53,42 @@ def start(device_type: str = "auto") -> torch.device:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         _share_cores()
     return device
+
+
+def take_gpu() -> tuple[torch.device, str]:
+    """Make this rank's GPU the current one, and return it with the backend for its group."""
+    gpus, ranks, sharing = torch.cuda.device_count(), local_world_size(), os.environ.get(SHARE_GPUS)
+    if sharing:
+        require_one_of(SHARE_GPUS, sharing, ("gloo", "nccl"))
+    if gpus < (1 if sharing else ranks):
+        share = f" To test on fewer GPUs, set {SHARE_GPUS}=gloo." if gpus else ""
+        raise UserError(
+            f"device=cuda needs a GPU for each of this machine's {ranks} ranks, "
+            f"but torch sees {gpus}. Use fewer ranks, or device=cpu.{share}"
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    torch.cuda.set_device(device)
+    if sharing == "nccl" and gpus < ranks:
+        # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+        os.environ["NCCL_HOSTID"] = f"recsys-rank-{os.environ.get('RANK', 0)}"
+        if os.environ.get("WORLD_SIZE") == str(ranks):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return device, sharing or "nccl"
+
+
+def ranks_per_gpu() -> int:
+    """The most ranks that one of this machine's GPUs serves."""
+    if not os.environ.get(SHARE_GPUS):
+        return 1
+    return -(-local_world_size() // torch.cuda.device_count())
+
+
+def joined_device() -> torch.device:
+    """The device of a process group that the caller may have started."""
+    shares = os.environ.get(SHARE_GPUS) and torch.cuda.is_available()
+    if shares or "nccl" in dist.get_backend():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def _store_of_this_attempt(store: Any, index: int, size: int) -> dist.Store:

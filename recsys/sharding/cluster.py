@@ -83,12 +83,13 @@ class Cluster:
         folder = Path(directory).expanduser().absolute()
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         on_gpu = device.type == "cuda"
+        memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
         node_size = min(comm.local_world_size(), comm.world_size())
         return cls(
             comm.world_size(),
             node_size,
             "cuda" if on_gpu else "cpu",
-            torch.cuda.get_device_properties(device).total_memory / GIB if on_gpu else 0.0,
+            memory / comm.ranks_per_gpu() / GIB if on_gpu else 0.0,
             _memory_limit(node_size) / GIB,
             shutil.disk_usage(existing).free / GIB,
         )

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import (
-    Awaitable,
     LazyAwaitable,
     LazyGetItemMixin,
     ParameterSharding,
@@ -21,13 +20,14 @@ from torchrec.optim.fused import FusedOptimizerModule
 
 from recsys.embedding import TableOptions
 from recsys.embedding.backends.backend import Site
-from recsys.embedding.backends.choice import batching_key
+from recsys.embedding.backends.choice import ordering_key
 from recsys.sharding.declared import DeclaredTable, tables_of
 from recsys.sharding.exchange import Delivery
 from recsys.sharding.inputs import FeatureSelector
 from recsys.sharding.outputs import PooledOutput, SequenceOutput
 from recsys.sharding.routes import Route, check_sharding, from_torchrec_name, placed_shards
 from recsys.sharding.state import TableOptimizer, TableState
+from recsys.sharding.torchrec_compat import Deferred
 
 
 @dataclass
@@ -40,18 +40,7 @@ class _Context:
             holder.record_stream(stream)
 
 
-class _Stage(Awaitable):
-    """A part of an exchange, in the form that TorchRec's pipelines drive."""
-
-    def __init__(self, finish: Callable[[], Any]) -> None:
-        super().__init__()
-        self._finish = finish
-
-    def _wait_impl(self) -> Any:
-        return self._finish()
-
-
-class _Result(_Stage, LazyGetItemMixin, LazyAwaitable):
+class _Result(Deferred, LazyGetItemMixin, LazyAwaitable):
     """Waits for the vectors only when the model first uses them."""
 
 
@@ -140,13 +129,15 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         check = self._select.start_check(features)
         ctx.batch = features
 
-        def send(route: Route, start: Callable[[], Delivery]) -> _Stage:
+        def send(route: Route, start: Callable[[], Delivery]) -> Deferred:
             check()
             delivery = start()
             ctx.sharding_contexts.append(route.way_back(delivery))
-            return _Stage(delivery.wait)
+            return Deferred(delivery.wait)
 
-        stages = [_Stage(partial(send, *each)) for each in zip(self.routes, announced, strict=True)]
+        stages = [
+            Deferred(partial(send, *each)) for each in zip(self.routes, announced, strict=True)
+        ]
         return KJTListSplitsAwaitable(stages, ctx)
 
     def compute(self, ctx: _Context, dist_input: Any) -> list[Tensor]:
@@ -201,7 +192,7 @@ def _group_by_route(
     device_type: str,
 ) -> list[list[DeclaredTable]]:
     """Within a route, tables that one backend call can serve come together."""
-    routes: dict[Hashable, dict[Hashable, list[DeclaredTable]]] = {}
+    routes: dict[Hashable, dict[Hashable, dict[Hashable, list[DeclaredTable]]]] = {}
     for table in tables:
         chosen = plan[table.key]
         check_sharding(table, options[table.name], from_torchrec_name(chosen.sharding_type))
@@ -209,5 +200,9 @@ def _group_by_route(
         # Unpooled vectors travel as one matrix, so a route's shards must be equally wide.
         route = routes.setdefault((chosen.sharding_type, table.pooled or sizes[1]), {})
         spec = table.shard(options[table.name], device_type, offsets, sizes)
-        route.setdefault(batching_key(spec), []).append(table)
-    return [[table for batch in route.values() for table in batch] for route in routes.values()]
+        batch, run = ordering_key(spec)
+        route.setdefault(batch, {}).setdefault(run, []).append(table)
+    return [
+        [table for batch in route.values() for run in batch.values() for table in run]
+        for route in routes.values()
+    ]

@@ -16,6 +16,7 @@ from recsys.embedding.init.policy import Region
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError, suggest
 from recsys.features import table_name
+from recsys.sharding.torchrec_compat import has_optimizer_in_backward
 
 COLLECTIONS = (EmbeddingBagCollection, EmbeddingCollection)
 
@@ -73,7 +74,7 @@ class DeclaredTable:
                 "it holds values, which sharding would drop. Build its collection with "
                 'device=torch.device("meta"), and give first values through init or load_state_dict'
             )
-        if getattr(self.weight, "_optimizer_classes", None):
+        if has_optimizer_in_backward(self.weight):
             raise self._refusal(
                 "apply_optimizer_in_backward can't set its optimizer. Remove that call and pass "
                 "TableOptions(optimizer=recsys.optim.Adagrad(lr=...)) or another rule"

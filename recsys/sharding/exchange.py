@@ -7,6 +7,7 @@ it reads its loss finds them there, and waits once for both.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,20 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
-from torchrec.distributed.dist_data import _get_recat
 
 from recsys.embedding.transfer import Readback
-
-
-@dataclass(frozen=True)
-class RowBuckets:
-    """How ids are dealt to the shards of tables that are split by row."""
-
-    count: int
-    rows: Tensor
-    """[features]: the rows of a full shard."""
-    order: Tensor | None
-    """[count * features]: the (bucket, feature) pairs by rank, where that is another order."""
+from recsys.sharding.torchrec_compat import InputDistLayout, regrouping
 
 
 @dataclass(frozen=True)
@@ -52,33 +42,31 @@ def keep(ids: KeyedJaggedTensor) -> Callable[[], Delivery]:
 
 
 class IdExchange:
-    """Rank r gets the next `splits[r]` features, or (bucket, feature) pairs. All ranks must call.
+    """Rank r gets the next `layout.splits[r]` features, or (bucket, feature) pairs.
 
-    `nodes` above 1 orders the batches that arrive by local rank first, as the way back needs for
-    tables that are split within a node.
+    `layout.nodes` above 1 orders the batches that arrive by local rank first, as the way back needs
+    for tables that are split within a node. All ranks must call.
     """
 
     def __init__(
         self,
         group: Any,
         features: Sequence[str],
-        splits: Sequence[int],
-        nodes: int,
-        buckets: RowBuckets | None,
+        layout: InputDistLayout,
         pooled: bool,
         device: torch.device,
     ) -> None:
-        self._group, self._buckets, self._pooled = group, buckets, pooled
-        self._splits = list(splits)
+        self._group, self._layout, self._pooled = group, layout, pooled
+        self._splits = splits = list(layout.splits)
         self._spans = list(pairwise([0, *accumulate(splits)]))
-        order = buckets.order.tolist() if buckets and buckets.order is not None else None
+        order = None if layout.order is None else layout.order.tolist()
         parts = range(*self._spans[group.rank()])
         self._keys = [features[(order[i] if order else i) % len(features)] for i in parts]
         # A rank hears its features' counts, and then the batch size, which lies past all counts.
         told = [i for span in self._spans for i in (*range(*span), sum(splits))]
         self._told = torch.tensor(told, device=device)
-        self._regrouping_of = lambda sizes: _get_recat(
-            len(self._keys), len(splits), nodes, device, sizes
+        self._regrouping_of = partial(
+            regrouping, len(self._keys), len(splits), layout.nodes, device
         )
         self._even_regrouping = self._regrouping_of(None)
 
@@ -109,21 +97,21 @@ class IdExchange:
     def _deal(self, ids: KeyedJaggedTensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """[features or pairs, batch] lengths, the ids and weights in that order, and `places`."""
         lengths, values, weights = ids.lengths(), ids.values(), ids.weights_or_none()
-        shape, buckets = (sum(self._splits), ids.stride()), self._buckets
-        if buckets is None:
+        shape, layout = (sum(self._splits), ids.stride()), self._layout
+        if layout.block_sizes is None:
             return lengths.view(shape), values, weights, None
         lengths, values, weights, _, places = torch.ops.fbgemm.block_bucketize_sparse_features(
             lengths.view(-1),
             values,
             bucketize_pos=False,
             sequence=not self._pooled,
-            block_sizes=buckets.rows.to(values.dtype),
-            my_size=buckets.count,
+            block_sizes=layout.block_sizes.to(values.dtype),
+            my_size=shape[0] // len(ids.keys()),
             weights=weights,
         )
-        if buckets.order is not None:
+        if layout.order is not None:
             lengths, values, weights = torch.ops.fbgemm.permute_2D_sparse_data(
-                buckets.order, lengths.view(shape), values, weights, len(values)
+                layout.order, lengths.view(shape), values, weights, len(values)
             )
         return lengths.view(shape), values, weights, places
 
@@ -145,7 +133,7 @@ class IdExchange:
         arriving = [tensor.new_empty(sum(inward)) for tensor, inward, _ in leaving]
         works = [self._start(new, *each) for new, each in zip(arriving, leaving, strict=True)]
         even = len(set(sizes)) == 1
-        regrouping = self._even_regrouping if even else self._regrouping_of(sizes)
+        order = self._even_regrouping if even else self._regrouping_of(sizes)
 
         def wait() -> KeyedJaggedTensor:
             for work in works:
@@ -155,7 +143,7 @@ class IdExchange:
                 ops, grid = torch.ops.fbgemm, (-1, sizes[0]) if even else (-1,)
                 permute = ops.permute_2D_sparse_data if even else ops.permute_1D_sparse_data
                 lengths, values, weights = permute(
-                    regrouping, lengths.view(grid), values, weights, sum(received)
+                    order, lengths.view(grid), values, weights, sum(received)
                 )
             return KeyedJaggedTensor(
                 self._keys,
@@ -166,7 +154,7 @@ class IdExchange:
                 length_per_key=counts.sum(0).tolist(),
             )
 
-        return Delivery(wait, sizes, sent, received, regrouping, places)
+        return Delivery(wait, sizes, sent, received, order, places)
 
     def _start(self, to: Tensor, tensor: Tensor, inward: list[int], outward: list[int]) -> Any:
         return dist.all_to_all_single(to, tensor, inward, outward, self._group, async_op=True)

@@ -24,6 +24,8 @@ def quietly() -> Iterator[None]:
         is_fx_tracing()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+            # TorchRec 1.6 asks torch for a group's device in a deprecated way.
+            warnings.filterwarnings("ignore", "`_get_pg_default_device`|Multiple backends are")
             yield
     finally:
         logging.disable(before)

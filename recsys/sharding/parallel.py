@@ -27,6 +27,7 @@ from recsys.sharding.noise import quietly
 from recsys.sharding.plan import Plan, make_plan
 from recsys.sharding.precision import average_in_fp16
 from recsys.sharding.sharder import make_sharders
+from recsys.sharding.torchrec_compat import dense_module
 
 
 def plan(
@@ -66,11 +67,7 @@ def shard(
 
 
 def _join() -> torch.device:
-    if not dist.is_initialized():
-        return comm.start()
-    if "nccl" in dist.get_backend():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    return comm.joined_device() if dist.is_initialized() else comm.start()
 
 
 def apply_plan(
@@ -114,7 +111,7 @@ def apply_plan(
                 allreduce_comm_precision="bf16" if comm_dtype == "bf16" else None
             ),
         )
-    dense = parallel._dmp_wrapped_module
+    dense = dense_module(parallel)
     if not isinstance(dense, DistributedDataParallel):
         dense.to(device)
     elif comm_dtype == "fp16":

@@ -12,7 +12,7 @@ from torch import nn
 from torchrec.distributed.types import ShardingPlan
 
 from recsys.embedding import TableOptions
-from recsys.embedding.backends.choice import choose_backend
+from recsys.embedding.backends.choice import choose_backend, missing_backends
 from recsys.embedding.options import check_nothing_is_ignored
 from recsys.errors import UserError
 from recsys.optim.tracing import leaves_weights
@@ -108,9 +108,10 @@ def make_plan(
         raise UserError("The model has no EmbeddingBagCollection or EmbeddingCollection to shard.")
     final = {name: table.honour(options[name]) for name, table in tables.items()}
     check_nothing_is_ignored(final)
+    missing = missing_backends(cluster.device)
     for name, table in tables.items():
         check_sharding(table, final[name], final[name].sharding)
-        choose_backend(table.shard(final[name], cluster.device))
+        choose_backend(table.shard(final[name], cluster.device), missing)
         if init := final[name].init:
             init.check(name, table.shape)
     problem = Problem(model, final, cluster, batch_size, ids_per_bag or {})
@@ -122,17 +123,27 @@ def make_plan(
     for path, collection in collections_of(model):
         for table in tables_of(collection):
             planned, remarks = _describe(
-                table, final[table.name], solved.plan[path][table.key], cluster
+                table, final[table.name], solved.plan[path][table.key], cluster, missing
             )
             shards += planned
             for remark in remarks:
                 notes.setdefault(remark, []).append(table.name)
     lines = [f"{', '.join(names)}: {remark}." for remark, names in notes.items()]
+    if missing:
+        lost = "backend=fbgemm" + " and the managed placements" * (cluster.device == "cuda")
+        lines.append(
+            f"Running without FBGEMM's kernels, because {missing['fbgemm']}. "
+            f"Everything but {lost} works, with the same model."
+        )
     return Plan(cluster, final, shards, lines, solved)
 
 
 def _describe(
-    table: DeclaredTable, options: TableOptions, chosen: Any, cluster: Cluster
+    table: DeclaredTable,
+    options: TableOptions,
+    chosen: Any,
+    cluster: Cluster,
+    missing: Mapping[str, str],
 ) -> tuple[list[PlannedShard], list[str]]:
     """A table's shards, and what its owner should be told."""
     sharding = from_torchrec_name(chosen.sharding_type)
@@ -143,8 +154,8 @@ def _describe(
     @cache
     def backend_and_bytes(*sizes: int) -> tuple[str, dict[str, int]]:
         spec = table.shard(options, cluster.device, sizes=sizes)
-        backend, reason = choose_backend(spec)
-        if reason:
+        backend, reason = choose_backend(spec, missing)
+        if reason and reason not in missing.values():
             remarks[f"backend=auto takes {backend}, because {reason}"] = None
         return backend, spec.bytes_by_place()
 

@@ -1,7 +1,4 @@
-"""How ids reach the shards and vectors return: our lookup within TorchRec's shardings.
-
-This is the one file that reaches into TorchRec's shardings.
-"""
+"""How ids reach the shards and vectors return: our lookup within TorchRec's shardings."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,8 +21,9 @@ from recsys.embedding.bags import Bags
 from recsys.embedding.lookup import Lookup
 from recsys.embedding.options import SPLITS_COLUMNS
 from recsys.errors import UserError
+from recsys.sharding import torchrec_compat
 from recsys.sharding.declared import DeclaredTable
-from recsys.sharding.exchange import Delivery, IdExchange, RowBuckets, keep
+from recsys.sharding.exchange import Delivery, IdExchange, keep
 from recsys.sharding.precision import ScaledGradient
 from recsys.sharding.replicas import ReplicaExchange
 
@@ -115,13 +113,13 @@ class Route:
     ) -> list[tuple[DeclaredTable, Any, Any]]:
         """Set the exchanges up, and return this rank's shards in the order of their features."""
         infos = [EmbeddingShardingInfo(_summing_config(t), plan[t.key], t.weight) for t in tables]
+        kind = plan[tables[0].key].sharding_type
         if self.pooled:
             sharding = ShardedEmbeddingBagCollection.create_embedding_bag_sharding(
                 infos, env, self._device, True, codecs
             )
             columns = [0] * len(sharding.embedding_names())
         else:
-            kind = plan[tables[0].key].sharding_type
             sharding = ShardedEmbeddingCollection.create_embedding_sharding(
                 kind, infos, env, self._device, codecs
             )
@@ -129,7 +127,10 @@ class Route:
         self._output_dist = sharding.create_output_dist(self._device)
         self.features = sharding.feature_names()
         if env.world_size > 1:
-            self.announce = self._id_exchange(sharding.create_input_dist()).announce
+            # TorchRec's own exchange waits for the GPU several times a call.
+            layout = torchrec_compat.input_dist_layout(sharding, kind)
+            exchange = IdExchange(self._group, self.features, layout, self.pooled, self._device)
+            self.announce = exchange.announce
             dtypes = [codec.backward.quantized_dtype for codec in (codecs or {}).values()]
             self._in_fp16 = torch.float16 in dtypes
         self.outputs = list(
@@ -142,23 +143,8 @@ class Route:
                 shard.local_metadata.shard_offsets,
                 shard.local_metadata.shard_sizes,
             )
-            for group in sharding._grouped_embedding_configs_per_rank[env.rank]
-            for shard in group.embedding_tables
+            for shard in torchrec_compat.local_shards(sharding, env.rank)
         ]
-
-    def _id_exchange(self, stock: Any) -> IdExchange:
-        """With the layout of TorchRec's own, which waits for the GPU several times a call."""
-        splits, buckets = stock._dist._splits, None
-        if hasattr(stock, "_feature_block_sizes_tensor"):
-            buckets = RowBuckets(
-                sum(splits) // len(self.features),
-                stock._feature_block_sizes_tensor.long(),
-                getattr(stock, "_sf_staggered_shuffle_tensor", None),
-            )
-        nodes = stock._dist._stagger
-        return IdExchange(
-            self._group, self.features, splits, nodes, buckets, self.pooled, self._device
-        )
 
     @property
     def step(self) -> int:

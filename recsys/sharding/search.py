@@ -20,6 +20,7 @@ from recsys.sharding.cluster import GIB, Cluster
 from recsys.sharding.declared import collections_of, dense_weights, tables_of
 from recsys.sharding.noise import quietly
 from recsys.sharding.proposals import Proposals
+from recsys.sharding.torchrec_compat import topology
 
 USABLE = 0.85
 """The share of memory that weights may take; the rest is for activations and buffers."""
@@ -89,9 +90,7 @@ class Problem:
     def _topology(self) -> Topology:
         room, cluster = self.room, self.cluster
         sizes = room.hbm, room.ddr, room.ssd
-        return Topology(
-            cluster.world_size, cluster.device, *sizes, cluster.node_size, created_by_factory=True
-        )
+        return topology(cluster.world_size, cluster.device, *sizes, cluster.node_size)
 
 
 class _Search:

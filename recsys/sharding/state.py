@@ -9,6 +9,7 @@ from torch.distributed._shard import sharded_tensor as st
 from torchrec.distributed.types import ParameterSharding, ShardingEnv
 from torchrec.optim.fused import FusedOptimizer
 
+from recsys import comm
 from recsys.embedding import TableOptions
 from recsys.errors import UserError
 from recsys.sharding.declared import DeclaredTable
@@ -54,7 +55,7 @@ class TableState:
             self._chosen.ranks, self._chosen.sharding_spec.shards, strict=True
         ):
             offsets, sizes = planned.shard_offsets, planned.shard_sizes
-            device = "cpu" if array.place in ("host", "disk") else planned.placement.device()
+            device = "cpu" if array.place in ("host", "disk") else _device_of(planned)
             dims = len(array.shape)
             everywhere.append(
                 st.ShardMetadata(offsets[:dims], sizes[:dims], f"rank:{rank}/{device}")
@@ -112,6 +113,14 @@ class TableState:
             shard.start_at(int(stored["step"]))
         if self.route.lookup is None:
             self.route.step = int(stored["step"])
+
+
+def _device_of(planned: st.ShardMetadata) -> torch.device:
+    """The planner gives each of a node's ranks a GPU of its own, even where they share them."""
+    device = planned.placement.device()  # type: ignore[union-attr]
+    if device.type == "cuda" and comm.ranks_per_gpu() > 1:
+        return torch.device("cuda", device.index % torch.cuda.device_count())
+    return device
 
 
 class TableOptimizer(FusedOptimizer):

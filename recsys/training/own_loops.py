@@ -22,6 +22,7 @@ from recsys.runs.checkpoint.tensors import Parts, load_whole
 from recsys.runs.progress import Progress
 from recsys.sharding import ShardedTables
 from recsys.sharding.state import TableOptimizer
+from recsys.sharding.torchrec_compat import inner_optimizer, warmup_key
 from recsys.storage import place_of
 
 _PACKED: dict[str, Any] = {
@@ -93,11 +94,11 @@ class Warmup:
         self._wrapper: Any = wrapper
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._wrapper.state.get(self._wrapper._warmup_param, {}))
+        return dict(self._wrapper.state.get(warmup_key(self._wrapper), {}))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
-            self._wrapper.state[self._wrapper._warmup_param] = state
+            self._wrapper.state[warmup_key(self._wrapper)] = state
 
 
 def _leaves(others: tuple[Any, ...]) -> Iterator[Any]:
@@ -106,9 +107,9 @@ def _leaves(others: tuple[Any, ...]) -> Iterator[Any]:
         if isinstance(it, CombinedOptimizer):
             yield from _leaves(tuple(inner for _, inner in it.optimizers))
         elif isinstance(it, KeyedOptimizerWrapper):
-            yield it._optimizer
+            yield inner_optimizer(it)
         elif isinstance(it, OptimizerWrapper):
-            yield from _leaves((it._optimizer,))
+            yield from _leaves((inner_optimizer(it),))
             if isinstance(it, WarmupOptimizer):
                 yield Warmup(it)
         elif not hasattr(it, "load_state_dict"):

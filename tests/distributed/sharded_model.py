@@ -107,7 +107,10 @@ def build(options, device="cpu", weighted=False, directory="."):
     """`options` is one `TableOptions`, or one for each table."""
     if isinstance(options, TableOptions):
         options = dict.fromkeys(TABLES, options)
-    model, where = Model(weighted), torch.device(device, comm.rank() if device == "cuda" else None)
+    model, where = (
+        Model(weighted),
+        comm.joined_device() if device == "cuda" else torch.device("cpu"),
+    )
     plan = make_plan(model, options, cluster=Cluster.current(where), batch_size=BATCH)
     return apply_plan(model, plan, device=where, seed=SEED, directory=directory), plan
 

@@ -19,6 +19,7 @@ from recsys.embedding import (
     Uniform,
     XavierUniform,
 )
+from recsys.embedding.backends.choice import missing_backends
 from recsys.embedding.options import SPLITS_COLUMNS, Sharding
 from recsys.sharding import ShardedTables
 from tests.distributed.sharded_model import (
@@ -33,7 +34,7 @@ from tests.distributed.sharded_model import (
     weights_of,
 )
 from tests.oracle import RULES
-from tests.ranks import run_ranks
+from tests.ranks import run_on_gpus, run_ranks
 
 SHARDINGS = [name for name in get_args(Sharding) if name != "auto"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -88,9 +89,8 @@ def _train_all(cases, device, directory="."):
 
 
 def on_ranks(world_size, work, *args, device="cpu", node_size=None):
-    if device == "cuda" and torch.cuda.device_count() < world_size:
-        pytest.skip(f"needs {world_size} GPUs")
-    return run_ranks(world_size, work, *args, device=device, local_world_size=node_size)
+    launch = run_on_gpus if device == "cuda" else run_ranks
+    return launch(world_size, work, *args, local_world_size=node_size)
 
 
 def assert_same_model(actual, wanted, label=""):
@@ -165,11 +165,21 @@ MIXED = {
 }
 
 
+def mixed(device="cpu"):
+    """`MIXED`, with `auto` for the backends that this machine lacks."""
+    missing = missing_backends(device)
+    return {
+        name: replace(its, backend="auto") if its.backend in missing else its
+        for name, its in MIXED.items()
+    }
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_tables_with_options_of_their_own_give_one_model(world_size, device, tmp_path):
-    results = on_ranks(world_size, _train_all, [(MIXED, True)], device, tmp_path, device=device)
-    assert_same_model(results[0][0][1], reference(MIXED, weighted=True))
+    options = mixed(device)
+    results = on_ranks(world_size, _train_all, [(options, True)], device, tmp_path, device=device)
+    assert_same_model(results[0][0][1], reference(options, weighted=True))
     assert not list(tmp_path.iterdir())
 
 
@@ -189,7 +199,7 @@ def test_stochastic_rounding_follows_the_global_row_and_column():
 def _train_with_and_without_interruptions():
     results = []
     for interrupt in (False, True):
-        model, _ = build(MIXED, weighted=True)
+        model, _ = build(mixed(), weighted=True)
         tables = ShardedTables(model)
 
         def between(step, model=model, tables=tables):

@@ -1,11 +1,13 @@
 """Compile the Triton kernels for a GPU that isn't there, as training would call them.
 
-python -m tests.embedding.compiling 90 [folder for the PTX]
+python -m tests.embedding.compiling 90 rules|widths [folder for the PTX]
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from recsys import optim
 from recsys.embedding import Dtypes
+from recsys.embedding.backends.choice import WIDEST_IN_TRITON
 from recsys.embedding.backends.triton import launching
 from tests.embedding.lookups import make_lookup, train
 from tests.optim import own_rules
@@ -40,9 +43,17 @@ CASES = {
     "many states": (21, True, False, {"optimizer": own_rules.ManyStates()}),
     "every operation": (21, True, False, {"optimizer": own_rules.rule_of(every_operation)}),
 }
+# Each power of two, and widths that are odd, twice an odd number, and just past a power of two.
+WIDTHS = sorted([*(2**n for n in range(12)), 3, 10, 33, 50, 100, 132, 300, 1028, 2047])
+_BY_WIDTH = (optim.RowwiseAdagrad(), ENSEMBLE(step_mode="nesterov"), optim.Adam())
+WIDTH_CASES = {
+    f"{rule.name} {width}": (width, True, False, {"optimizer": rule})
+    for width in WIDTHS
+    for rule in _BY_WIDTH
+} | {"widest": (WIDEST_IN_TRITON, True, False, {"optimizer": optim.Adam()})}
 
 
-def compile_all(architecture):
+def compile_all(architecture, cases):
     """Each case's kernels, and those that later steps of other sizes and rates added."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -57,7 +68,7 @@ def compile_all(architecture):
     )
     launching.require_runnable = lambda device: None
     kernels, later = {}, []
-    for case, (width, pooled, weighted, options) in CASES.items():
+    for case, (width, pooled, weighted, options) in cases.items():
         used.clear()
         lookup = make_lookup(("triton", "cpu"), [(9, width), (50, width)], None, pooled, **options)
         train(lookup, 1, batch_size=256, weighted=weighted)
@@ -71,19 +82,26 @@ def compile_all(architecture):
 
 def _facts(kernel):
     ptx = kernel.asm["ptx"]
+    with tempfile.NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return {
         "name": kernel.name,
         "target": re.search(r"\.target (\w+)", ptx)[1],
-        "cubin": len(kernel.asm["cubin"]),
+        "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
-        "instructions": sorted({*re.findall(r"\b(?:ld|st|atom|red|div|sqrt)\.[\w.]+", ptx)}),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "barriers": len(re.findall(r"\b(?:bar|barrier)\.sync", ptx)),
+        "instructions": sorted({*re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z]\w*\.[\w.]+)", ptx, re.M)}),
     }
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    kernels, later = compile_all(int(sys.argv[1]))
-    for folder in sys.argv[2:]:
+    kernels, later = compile_all(int(sys.argv[1]), CASES if sys.argv[2] == "rules" else WIDTH_CASES)
+    for folder in sys.argv[3:]:
         for case, compiled in kernels.items():
             for kernel in compiled:
                 Path(folder, f"{case}-{kernel.name}.ptx").write_text(kernel.asm["ptx"])

@@ -1,5 +1,7 @@
 """Small lookups, and training them beside the float64 oracle."""
 
+import os
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from recsys.embedding.bags import Bags
 from recsys.embedding.init.policy import Region
 from recsys.embedding.lookup import Lookup
 from recsys.embedding.spec import ShardSpec
+from recsys.fbgemm_compat import library
 from tests.oracle import OracleTable, pool
 
 ON_GPU = pytest.mark.gpu
@@ -25,6 +28,11 @@ FULL_BACKENDS = [
 ALL_BACKENDS = [*FULL_BACKENDS, ("fbgemm", "cpu"), pytest.param(("fbgemm", "cuda"), marks=ON_GPU)]
 
 
+def skip_without_fbgemm(device):
+    if obstacle := library.obstacle(device):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(obstacle)
+
+
 def whole_table(name, rows, width, device="cpu", **options):
     region = Region(name, (rows, width), range(rows), range(width))
     return ShardSpec(region, TableOptions(**options), device)
@@ -34,7 +42,7 @@ def make_lookup(where, shapes, counts=None, pooled=True, directory=None, **optio
     """`where` is (backend, device)."""
     backend, device = where
     if backend == "fbgemm":
-        pytest.importorskip("fbgemm_gpu")
+        skip_without_fbgemm(device)
     specs = [
         whole_table(f"t{i}", *shape, device, backend=backend, **options)
         for i, shape in enumerate(shapes)

@@ -15,6 +15,7 @@ from tests.embedding.lookups import (
     ON_GPU,
     assert_near,
     random_bags,
+    skip_without_fbgemm,
     train,
     train_beside_oracle,
     weights_of,
@@ -50,6 +51,7 @@ def use_the_stand_in(patch):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
 def device(request, monkeypatch):
+    skip_without_fbgemm("cuda")
     if request.param == "cpu":
         use_the_stand_in(monkeypatch)
     return request.param

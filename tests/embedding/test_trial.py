@@ -1,13 +1,18 @@
 """On a GPU, `auto` trusts a kernel only once it has agreed with `portable`."""
 
+import mmap
+import os
+import re
 import warnings
 
 import pytest
+import torch
 
 from recsys import optim
 from recsys.embedding import Dtypes, Placement
 from recsys.embedding.backends import building, trial
-from tests.embedding.lookups import make_lookup, train_beside_oracle
+from recsys.embedding.backends.backend import Site
+from tests.embedding.lookups import make_lookup, train_beside_oracle, whole_table
 from tests.optim import own_rules
 from tests.oracle import RULES
 from tests.pretend_cuda import device
@@ -99,6 +104,62 @@ def test_a_faulty_kernel_is_passed_over_with_one_warning(run, fault, cause):
     assert "table t0: backend=triton failed" in warning and cause in warning
 
 
+def _with_one_branch_broken(branch, rows):
+    from recsys.embedding.backends.triton import driver, records, summing
+
+    launch = driver.launch
+
+    def broken(kernel, items, padded, *arguments, **constants):
+        if kernel is summing.list_uses and branch == "int64 keys":
+            launch(kernel, items, padded, *arguments, **constants)
+            keys = arguments[4]
+            keys[keys.long() == 2**32] -= 1  # A neighbour in the same table.
+        elif kernel is summing.list_uses and branch == "search over shards":
+            launch(kernel, items, padded, arguments[0], 2, *arguments[2:], **constants)
+        elif kernel is summing.sum_chunks and branch == f"chunks of {arguments[6]}":
+            arguments[4][arguments[8] :] = 0
+        else:
+            launch(kernel, items, padded, *arguments, **constants)
+            if kernel.fn.__name__ == "pool" and branch == "bad ids":
+                arguments[0][0, records.FAULT.value] = 0
+
+    def one_rate(self, bags, grad, constants, update=driver.TritonBackend.update_with_kernels):
+        update(self, bags, grad, dict.fromkeys(constants, constants[0]))
+
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patch.setattr(driver, "launch", broken)
+        if branch == "each shard's rate":
+            patch.setattr(driver.TritonBackend, "update_with_kernels", one_rate)
+        spec, site = whole_table("t", 9, 10, "cuda"), Site(torch.device("cuda"))
+        return building._trusted(spec, rows, True, site), [str(it.message) for it in caught]
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        *(f"chunks of {size}" for size in (16, 256, 4096)),
+        *("search over shards", "each shard's rate", "bad ids"),
+    ],
+)
+def test_the_trial_finds_a_fault_in_any_branch(run, branch):
+    backend, (warning,) = run(_with_one_branch_broken, branch, 9)
+    assert backend == "portable" and re.search("differs from portable's|out of range", warning)
+
+
+def _wide_keys():
+    cases = (("int64 keys", 2**31 - 1), ("none", 2**31))
+    return [_with_one_branch_broken(*case)[0] for case in cases]
+
+
+def test_wide_keys_are_tried_where_they_will_be_used(run):
+    assert run(_wide_keys) == ["triton", "triton"]
+
+
+def test_the_trial_finds_a_fault_in_wide_keys(run):
+    assert run(_with_one_branch_broken, "int64 keys", 2**31)[0] == "portable"
+
+
 def _broken_fbgemm():
     from recsys.embedding.backends.fbgemm import FbgemmBackend
 
@@ -124,3 +185,29 @@ def _pinned_bytes():
 @pytest.mark.simulated
 def test_a_table_on_the_host_is_pinned_at_its_own_size_until_it_is_closed():
     assert _on_pretend_gpu(_pinned_bytes) == ([12000], [])
+
+
+def _train_where_the_gpu_sees_ram_elsewhere():
+    from recsys.embedding.backends.triton import pinning, records
+
+    mappings, aliases = [], {}
+
+    def mapped_twice(size):
+        os.ftruncate(file := os.memfd_create("table"), size)
+        mappings.extend(mmap.mmap(file, size) for _ in range(2))
+        host, device = (torch.frombuffer(it, dtype=torch.uint8).data_ptr() for it in mappings[-2:])
+        aliases[host] = device
+        return mappings[-2]
+
+    pinning.huge_memory, pinning.device_address = mapped_twice, aliases.__getitem__
+    rule, placement = optim.EnsembleRowwiseAdagrad(step_ema=2), Placement("host", "host")
+    lookup = make_lookup(("triton", "cuda"), [(9, 4)], optimizer=rule, placement=placement)
+    train_beside_oracle(lookup, steps=3)
+    told = {*lookup.backends[0]._records[0, records.STAMPS.value :].tolist()}
+    return len(aliases), told >= {*aliases.values()}, told.isdisjoint(aliases)
+
+
+@pytest.mark.simulated
+def test_kernels_reach_a_table_on_the_host_at_the_gpus_own_address():
+    arrays, told_the_gpus, not_the_hosts = _on_pretend_gpu(_train_where_the_gpu_sees_ram_elsewhere)
+    assert arrays >= 3 and told_the_gpus and not_the_hosts

@@ -50,15 +50,16 @@ def test_sums_have_the_same_bits_on_every_run_and_for_any_tiles(where, monkeypat
     uses = [300, 5, 40]
     grad = torch.randn(2 * sum(uses), 3, generator=torch.Generator().manual_seed(0))
     results = [_one_step(where, uses, grad, True) for _ in range(2)]
-    monkeypatch.setattr(launching, "ROWS_PER_TILE", 32)
+    monkeypatch.setattr(launching, "ROWS_PER_TILE", 4)
     results.append(_one_step(where, uses, grad, True))
     assert all(torch.equal(results[0], other) for other in results[1:])
 
 
 @pytest.mark.parametrize("pooled", [True, False])
 def test_the_tiles_and_unrolling_of_a_gpu_give_portables_result(where, pooled, monkeypatch):
-    monkeypatch.setattr(launching, "VALUES_PER_TILE", 1024)
-    monkeypatch.setattr(launching, "ROWS_PER_TILE", 128)
+    monkeypatch.setattr(launching, "VALUES_PER_TILE", 128)
+    monkeypatch.setattr(launching, "ROWS_PER_TILE", 32)
+    monkeypatch.setattr(launching, "IDS_PER_TILE", 16)
     monkeypatch.setattr(launching, "TOGETHER", 4)
     rule, shapes = optim.EnsembleRowwiseAdagrad(step_ema=1, step_swap=2), [(3, 200), (40, 200)]
     lookups = [make_lookup(w, shapes, None, pooled, optimizer=rule) for w in (where, PORTABLE)]

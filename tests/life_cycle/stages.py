@@ -39,6 +39,7 @@ class Life:
     """The raw file that is scored at every stage."""
     own_class: type | None = None
     rows_are_the_test_part: bool = False
+    device: str = "cpu"
 
     @property
     def model_class(self):
@@ -57,14 +58,15 @@ class Life:
 
     def open(self, run, *more):
         short = [f"trainer.max_steps={END}", "trainer.eval_every=2", "trainer.patience=null"]
+        short += [f"device={self.device}"] * (self.device != "cpu")
         return open_trainer(config_of(self.settings, self.folder / run, *short, *more))
 
 
-def live(lives, ranks):
+def live(lives, ranks, launch=run_ranks):
     """Several lives share each launch, which costs more than any of their stages."""
     other = 2 if ranks == 1 else 1
     launches = [(ranks, _train_and_stop), (other, _go_on), (ranks, _use), (other, _serve)]
-    stages = [run_ranks(size, _each, stage, lives, deadline=500)[0] for size, stage in launches]
+    stages = [launch(size, _each, stage, lives, deadline=500)[0] for size, stage in launches]
     for life, *found in zip(lives, *stages, strict=True):
         with _named(life):
             _check({name: value for stage in found for name, value in stage.items()}, life)
@@ -119,17 +121,18 @@ def _each(stage, lives):
 def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
     encoder, sharded, scores = trainer._keeper._encoder, trainer.step.model, []
-    with evaluating(sharded):
+    with evaluating(sharded) as device:
         for encoded in encoder.read(life.rows):
             for batch in encoded.batches(len(encoded), comm.rank(), comm.world_size()):
-                outputs = comm.gather_rows(sharded(batch))[: batch.total_rows]
+                outputs = comm.gather_rows(sharded(batch.to(device)))[: batch.total_rows]
                 scores.append(sharded.module.scores_from_outputs(outputs))
-    return torch.cat(scores).numpy()
+    return torch.cat(scores).cpu().numpy()
 
 
 def _predicted(life, source):
     output = life.folder / f"{Path(source).name}.parquet"
-    predict(life.folder / source, life.rows, output, model_class=life.model_class, device="cpu")
+    how = {"model_class": life.model_class, "device": life.device}
+    predict(life.folder / source, life.rows, output, **how)
     return np.stack(pyarrow.parquet.read_table(arrow_file(output)).columns, axis=1)
 
 
@@ -163,7 +166,7 @@ def _go_on(life):
 
 
 def _use(life):
-    run, how = life.folder / "run", {"model_class": life.model_class, "device": "cpu"}
+    run, how = life.folder / "run", {"model_class": life.model_class, "device": life.device}
     found = {"evaluated": evaluate(run, metric_classes=[*life.metrics.values()], **how)}
     export(run, life.folder / "export", **how)
     with life.open("warm", f"init_from={run}") as trainer:
@@ -202,6 +205,6 @@ def _serve(life):
     if (life.folder / "run/export").exists():
         found["published"] = _predicted(life, "run/export")
     if life.rows_are_the_test_part:
-        how = {"model_class": life.model_class, "device": "cpu"}
+        how = {"model_class": life.model_class, "device": life.device}
         found["export evaluated"] = evaluate(exported, life.rows, **how)
     return found

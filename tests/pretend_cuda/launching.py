@@ -11,24 +11,28 @@ from tests.pretend_cuda import device
 DEVICES = 4
 
 
-def run_on_pretend_gpus(world_size, work, *args, **options):
-    """As `tests.ranks.run_ranks`, with a pretend GPU for each rank and an NCCL group."""
+def run_on_pretend_gpus(world_size, work, *args, bare=False, **options):
+    """As `tests.ranks.run_ranks`, with a pretend GPU for each rank and an NCCL group.
+
+    A `bare` machine has FBGEMM's CPU build, and one GPU, which its ranks share over gloo.
+    """
     if reason := device.obstacle():
         import pytest
 
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    return _server().submit(_launch, dict(os.environ), world_size, work, args, options).result()
+    environment = ({"RECSYS_SHARE_GPUS": "gloo"} if bare else {}) | dict(os.environ)
+    return _server(bare).submit(_launch, environment, world_size, work, args, options).result()
 
 
 @functools.cache
-def _server():
+def _server(bare):
     # The device must come before torch, so this can't be a fork of the caller.
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (bare,))
 
 
-def _start():
+def _start(bare):
     os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
-    device.install(DEVICES)
+    device.install(1 if bare else DEVICES, fbgemm_has_cuda=not bare)
     importlib.import_module("tests.preload")
 
 

@@ -71,6 +71,9 @@ class Backend(ABC):
     def check(self, bags: Bags) -> None:  # noqa: B027
         """Raise if `forward` let an id that is out of range pass, so as not to wait for a GPU."""
 
+    def number_rows_from(self, first: int) -> None:  # noqa: B027
+        """Work as if `first` rows came before these shards', so that a trial can be small."""
+
     @abstractmethod
     def forward(self, bags: Bags, training: bool) -> Tensor:
         """The looked-up vectors, with no autograd history."""

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from recsys.embedding.backends import trial
 from recsys.embedding.backends.backend import Backend, Site
-from recsys.embedding.backends.choice import batching_key, choose_backend
+from recsys.embedding.backends.choice import batching_key, choose_backend, missing_backends
 from recsys.embedding.backends.portable import PortableBackend
 from recsys.embedding.options import MANAGED
 from recsys.embedding.spec import ShardSpec
@@ -21,7 +21,8 @@ def build_backends(
 ) -> list[Backend]:
     """One for each run of consecutive shards that can be served together."""
     backends = []
-    names = [_trusted(spec, pooled, site) for spec in specs]
+    rows = sum(spec.shape[0] for spec in specs)
+    names = [_trusted(spec, rows, pooled, site) for spec in specs]
     shards = zip(specs, names, feature_counts, strict=True)
     for _, run in groupby(shards, key=lambda shard: batching_key(*shard[:2])):
         run_specs, (name, *_), counts = zip(*run, strict=True)
@@ -29,27 +30,31 @@ def build_backends(
     return backends
 
 
-def _trusted(spec: ShardSpec, pooled: bool, site: Site) -> str:
-    """On a GPU, `auto` takes the first backend that passes its trial."""
-    name, failed = choose_backend(spec)[0], []
+def _trusted(spec: ShardSpec, rows: int, pooled: bool, site: Site) -> str:
+    """On a GPU, `auto` takes the first backend that this machine has and that passes its trial."""
     places = tuple(array.place for array in spec.arrays().values())
+    if spec.device_type == "cpu" and spec.options.backend != "fbgemm":
+        return choose_backend(spec)[0]
+    missing = missing_backends(spec.device_type)
     # Unified memory has one backend, so there is nothing to compare with or to fall back on.
-    if spec.options.backend != "auto" or spec.device_type == "cpu" or {*places} & {*MANAGED}:
-        return name
-    while name != "portable":
-        key = batching_key(spec, name), spec.shape[1], places, pooled, site.device
+    if spec.options.backend != "auto" or {*places} & {*MANAGED}:
+        return choose_backend(spec, missing)[0]
+    # Replicas vote on each backend in turn, also on one that only some of them have.
+    failed: dict[str, str] = {}
+    while (name := choose_backend(spec, failed)[0]) != "portable":
+        many_rows = rows >= 2**31
+        key = batching_key(spec, name), spec.shape[1], places, pooled, site.device, many_rows
         if key not in _passed:
-            _passed[key] = _passes(name, spec, pooled, site)
+            _passed[key] = name not in missing and _passes(name, spec, pooled, site, many_rows)
         if site.agree(_passed[key]):
             break
-        failed.append(name)
-        name, _ = choose_backend(spec, without=failed)
+        failed[name] = "it failed its trial"
     return name
 
 
-def _passes(name: str, spec: ShardSpec, pooled: bool, site: Site) -> bool:
+def _passes(name: str, spec: ShardSpec, pooled: bool, site: Site, many_rows: bool) -> bool:
     try:
-        trial.compare(_backend_class(name), spec, pooled, site)
+        trial.compare(_backend_class(name), spec, pooled, site, many_rows)
     except Exception as error:  # Compilers and drivers raise all sorts.
         warnings.warn(
             f"table {spec.region.table}: backend={name} failed its trial on {site.device}, so "

@@ -1,6 +1,6 @@
 """Which backend serves a shard, decided from its description alone."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 
 import torch
 
@@ -9,6 +9,7 @@ from recsys.embedding.backends.traced import program_of, slow_weights
 from recsys.embedding.options import MANAGED
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
+from recsys.fbgemm_compat import library
 from recsys.optim.moments import MomentRule
 from recsys.optim.tracing import trace
 
@@ -16,34 +17,52 @@ _FBGEMM_ON_CPU = (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Ensemble
 _FBGEMM_DIVIDES_BY_NORMS = (optim.Lamb, optim.PartialRowwiseLamb, optim.LarsSGD)
 _FBGEMM_ON_CUDA = (*_FBGEMM_ON_CPU, optim.Adam, optim.PartialRowwiseAdam, *_FBGEMM_DIVIDES_BY_NORMS)
 
-_WIDEST_IN_FBGEMM, _WIDEST_IN_TRITON = 2048, 2**20
-_PREFERRED = {"cpu": ("cpu", "portable"), "cuda": ("fbgemm", "triton", "portable")}
+_WIDEST_IN_FBGEMM = 2048
+WIDEST_IN_TRITON = 8192
+"""A kernel holds a row in one block's registers."""
+_ENSEMBLE_IN_FBGEMM = "FBGEMM catches the ensemble's rows up table by table, which is slower"
 
 
-def choose_backend(spec: ShardSpec, without: Collection[str] = ()) -> tuple[str, str]:
-    """The backend's name, and why `auto` passed over the one before it, if it did."""
-    asked, table = spec.options.backend, spec.region.table
+def choose_backend(spec: ShardSpec, without: Mapping[str, str] | None = None) -> tuple[str, str]:
+    """The backend's name, and why `auto` passed over the one before it, if it did.
+
+    `without` has the backends that this machine can't run, each with the reason.
+    """
+    asked, table, without = spec.options.backend, spec.region.table, without or {}
+
+    def obstacle_of(name: str) -> str:
+        return without.get(name) or _obstacle(name, spec)
+
     if asked != "auto":
-        if obstacle := _obstacle(asked, spec):
+        if obstacle := obstacle_of(asked):
             raise UserError(
                 f"table {table}: backend={asked} can't be used: {obstacle}. Try backend=auto."
             )
         return asked, ""
-    reason = ""
-    for name in _PREFERRED[spec.device_type]:
-        obstacle = "it failed its trial" if name in without else _obstacle(name, spec)
-        if not obstacle:
+    preferred, reason = ["fbgemm", "triton", "portable"], ""
+    if spec.device_type == "cpu":
+        preferred = ["cpu", "portable"]
+    elif isinstance(spec.options.rule, optim.EnsembleRowwiseAdagrad):
+        preferred, reason = ["triton", "fbgemm", "portable"], _ENSEMBLE_IN_FBGEMM
+    for name in preferred:
+        if not (obstacle := obstacle_of(name)):
             return name, reason
         reason = obstacle
     raise UserError(
-        f"table {table}: unified memory needs the fbgemm backend, but {_fbgemm_obstacle(spec)}. "
+        f"table {table}: unified memory needs the fbgemm backend, but {obstacle_of('fbgemm')}. "
         "Use the place host instead, such as with placement.state=host."
     )
 
 
-def batching_key(spec: ShardSpec, backend: str = "") -> Hashable:
-    """Equal for shards that one backend object can serve together."""
-    name, rule, width = backend or choose_backend(spec)[0], spec.options.rule, spec.shape[1]
+def missing_backends(device_type: str) -> dict[str, str]:
+    """The `without` of `choose_backend` for this machine."""
+    obstacle = library.obstacle(device_type)
+    return {"fbgemm": obstacle} if obstacle else {}
+
+
+def batching_key(spec: ShardSpec, name: str) -> Hashable:
+    """Equal for shards that one object of the backend `name` can serve together."""
+    rule, width = spec.options.rule, spec.shape[1]
     if name == "triton":
         dtypes = tuple(array.dtype for array in spec.arrays().values())
         return name, width, dtypes, program_of(spec), slow_weights(spec)
@@ -53,6 +72,17 @@ def batching_key(spec: ShardSpec, backend: str = "") -> Hashable:
         cached = spec.arrays()["weight"].place == "managed_cached"
         return name, repr(rule), repr(spec.options.placement), cached and width
     return (name,)
+
+
+def ordering_key(spec: ShardSpec) -> tuple[Hashable, Hashable]:
+    """Shards are grouped by its first part, and within a group by its second.
+
+    All ranks must order shards alike, so it doesn't depend on whether a machine has FBGEMM's
+    kernels. One that lacks them takes `triton`, which serves one width at a time.
+    """
+    name, _ = choose_backend(spec)
+    may_fall_back = name == "fbgemm" and spec.options.backend == "auto"
+    return batching_key(spec, name), may_fall_back and spec.shape[1]
 
 
 def _obstacle(backend: str, spec: ShardSpec) -> str:
@@ -71,7 +101,9 @@ def _obstacle(backend: str, spec: ShardSpec) -> str:
         return "the shard has 2^31 rows or more" if spec.shape[0] >= 2**31 else ""
     if spec.device_type != "cpu" and "disk" in places:
         return "a GPU's kernels can't reach the place disk"
-    return "a row has more than 2^20 values" if spec.shape[1] > _WIDEST_IN_TRITON else ""
+    if spec.shape[1] > WIDEST_IN_TRITON:
+        return f"Triton's rows are at most {WIDEST_IN_TRITON} wide, not {spec.shape[1]}"
+    return ""
 
 
 def _fbgemm_obstacle(spec: ShardSpec) -> str:

@@ -19,7 +19,9 @@ _EXPRESSIONS = {
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "neg": "{0} * -1.0",
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "floor")},
+    # In float32 it is `ex2.approx` of a rounded product, whose error grows with the exponent.
+    "exp": "tl.exp({0}.to(tl.float64)).to(tl.float32)",
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "log", "floor")},
     "lt": "({0} < {1}).to(tl.float32)",
     "le": "({0} <= {1}).to(tl.float32)",
     "eq": "({0} == {1}).to(tl.float32)",

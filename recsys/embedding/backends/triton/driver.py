@@ -38,6 +38,7 @@ class TritonBackend(TracedBackend):
         self._owners = upload(torch.tensor(self.shard_of_feature, dtype=torch.int32), self.device)
         self._total_rows = sum(shard.rows for shard in self.shards)
         self._records = self._lasting_fields()
+        self.number_rows_from(0)
         self._fault: tuple[Bags, Readback] | None = None
         for shard in self.shards:
             shard.flush = functools.partial(_in_turn, self._pinned.settle, shard.flush)
@@ -55,17 +56,22 @@ class TritonBackend(TracedBackend):
 
     def _lasting_fields(self) -> np.ndarray:
         table = np.zeros((len(self.shards), self._form.pitch), np.int64)
-        table[:, records.ROWS] = sizes = [shard.rows for shard in self.shards]
-        table[:, records.BASE] = [0, *accumulate(sizes)][:-1]
+        table[:, records.ROWS] = [shard.rows for shard in self.shards]
         for shard, record in zip(self.shards, table, strict=True):
             if shard.timeline:
-                record[records.STAMPS] = shard.stamps.data_ptr()
+                record[records.STAMPS] = self._pinned.address_of(shard.stamps)
             for k, name in enumerate(self._names):
                 array, fields = shard.arrays[name], _array_fields(record, k)
                 first, across = shard.placing(array.dim() == 1)
-                fields[records.ADDRESS] = array.data_ptr()
+                fields[records.ADDRESS] = self._pinned.address_of(array)
                 fields[records.FIRST], fields[records.ACROSS] = first, across
         return table
+
+    def number_rows_from(self, first: int) -> None:
+        *bases, end = accumulate([shard.rows for shard in self.shards], initial=first)
+        self._records[:, records.BASE] = bases
+        # Narrow keys halve the passes of the radix sort.
+        self._key_type = torch.int32 if end < 2**31 else torch.int64
 
     def prepare(self, bags: Bags, training: bool) -> bool:
         return False
@@ -87,7 +93,7 @@ class TritonBackend(TracedBackend):
             launch(
                 forward.pool,
                 count,
-                form.padded,
+                form.width,
                 *inputs,
                 out,
                 count,
@@ -97,7 +103,7 @@ class TritonBackend(TracedBackend):
             )
         else:
             launch(
-                forward.gather, len(ids), form.padded, table, len(table), ids, out, len(ids), form
+                forward.gather, len(ids), form.width, table, len(table), ids, out, len(ids), form
             )
         self._pinned.note_use()
         fault = table[0, records.FAULT.value]
@@ -129,7 +135,7 @@ class TritonBackend(TracedBackend):
         launch(
             backward.update,
             min(count, self._total_rows),
-            form.padded,
+            form.width,
             *(on_device, len(table), keys, runs, grad, sources, weights, sums, count),
             rule=tile_function(self.programs[0]),
             form=form,
@@ -141,19 +147,17 @@ class TritonBackend(TracedBackend):
         """The sorted keys, where their runs begin, and each one's gradient row and weight."""
         ids, weights, count = bags.ids.long().contiguous(), self._weights(bags), len(bags.ids)
         offsets = bags.offsets.long().contiguous() if self.pooled else None
-        # Narrow keys halve the passes of the radix sort.
-        keys = torch.empty_like(ids, dtype=torch.int32 if self._total_rows < 2**31 else torch.int64)
+        keys = torch.empty_like(ids, dtype=self._key_type)
         sources = torch.empty_like(ids, dtype=torch.int32)
         sizes = count, len(bags.offsets) - 1, bags.batch_size
         arguments = table, len(table), ids, offsets, keys, sources, *sizes, self._form
-        launch(summing.list_uses, count, 1, *arguments)
+        launch(summing.list_uses, count, None, *arguments)
         keys, order = keys.sort(stable=True)
         in_order = torch.empty_like(sources), None if weights is None else torch.empty_like(weights)
         begins = torch.empty_like(ids, dtype=torch.int8)
-        launch(
-            summing.follow_order, count, 1, keys, order, sources, weights, *in_order, begins, count
-        )
-        room = min(count, self._total_rows) + launching.tile_for(self._form.padded)
+        unsorted = keys, order, sources, weights
+        launch(summing.follow_order, count, None, *unsorted, *in_order, begins, count)
+        room = min(count, self._total_rows) + launching.tile_for(self._form.width)
         return keys, begins.nonzero_static(size=room, fill_value=count), *in_order
 
     def _sum_chunks(
@@ -166,7 +170,7 @@ class TritonBackend(TracedBackend):
         for level, size in enumerate(sizes):
             arguments = keys, grad, sources, weights, sums, count, size, *firsts[level : level + 2]
             launch(
-                summing.sum_chunks, count // size, form.padded, *arguments, form, of_uses=not level
+                summing.sum_chunks, count // size, form.width, *arguments, form, of_uses=not level
             )
         return sums
 

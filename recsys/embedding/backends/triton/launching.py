@@ -10,9 +10,15 @@ from recsys.errors import UserError
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # The interpreter's time goes by the number of tiles, more than their size.
-# No result depends on these.
-VALUES_PER_TILE = 1 << 16 if INTERPRETED else 1024
-ROWS_PER_TILE = 4096 if INTERPRETED else 128
+VALUES_PER_TILE = 1 << 16 if INTERPRETED else 128
+ROWS_PER_TILE = 4096 if INTERPRETED else 32
+IDS_PER_TILE = 4096 if INTERPRETED else 128
+VALUES_PER_WARP = 256
+"""A tile of rows is one warp's, unless a single row has more values than this.
+
+Triton lays [rows, 1] tensors out otherwise than the rows themselves. Between warps, each
+conversion costs a trip through shared memory and two barriers.
+"""
 TOGETHER = 1 if INTERPRETED else 4
 """How many loads a loop starts before it waits for the first."""
 
@@ -30,17 +36,28 @@ def require_runnable(device: torch.device) -> None:
         )
 
 
-def tile_for(padded: int) -> int:
-    return max(1, min(ROWS_PER_TILE, VALUES_PER_TILE // padded))
+def tile_for(width: int) -> int:
+    """The rows of a tile."""
+    rows = min(ROWS_PER_TILE, VALUES_PER_TILE // triton.next_power_of_2(width))
+    # Rows of 3 values have no vector load, and a lane for each would cost barriers even in a warp.
+    return max(1, rows // 2 if width == 3 else rows)
 
 
-def launch(kernel: Any, items: int, padded: int, *arguments: Any, **constants: Any) -> None:
-    """On `items` rows of `padded` values. The first argument is a tensor on the device."""
+def launch(kernel: Any, items: int, width: int | None, *arguments: Any, **constants: Any) -> None:
+    """On `items` rows of `width` values, or with None on as many ids.
+
+    The first argument is a tensor on the device.
+    """
     if not items:
         return
-    tile, warps = tile_for(padded), min(16, max(4, padded // 256))
+    tile, warps = IDS_PER_TILE, 4
+    if width is not None:
+        tile = tile_for(width)
+        warps = min(16, max(1, tile * triton.next_power_of_2(width) // VALUES_PER_WARP))
     if INTERPRETED:
         tile = min(tile, triton.next_power_of_2(items))
+    # With fused multiply-adds, a result's rounding would follow the compiler's choices.
+    options = {"tile": tile, "num_warps": warps, "enable_fp_fusion": False}
     # The interpreter computes masked-out rows too, with NumPy, which would warn of their 0 / 0.
     with torch.cuda.device_of(arguments[0]), np.errstate(all="ignore"):
-        kernel[triton.cdiv(items, tile),](*arguments, **constants, tile=tile, num_warps=warps)
+        kernel[triton.cdiv(items, tile),](*arguments, **constants, **options)

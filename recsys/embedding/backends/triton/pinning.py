@@ -1,5 +1,6 @@
 """Arrays in RAM that the kernels read and write in place, across the bus."""
 
+import ctypes
 import weakref
 
 import torch
@@ -18,6 +19,7 @@ class PinnedArrays:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._arrays: list[Tensor] = []
+        self._on_gpu: dict[int, int] = {}
         self._last_use: torch.cuda.Event | None = None
         weakref.finalize(self, _unpin, self._arrays, device).atexit = False
 
@@ -33,7 +35,13 @@ class PinnedArrays:
                 f"{cuda.cudaGetErrorString(error)}. backend=portable needs no pinned table."
             )
         self._arrays.append(zeros)
+        with torch.cuda.device(self._device):
+            self._on_gpu[zeros.data_ptr()] = device_address(zeros.data_ptr())
         return zeros
+
+    def address_of(self, array: Tensor) -> int:
+        """Where a kernel finds `array`, whether it is one of these or on the device."""
+        return self._on_gpu.get(array.data_ptr(), array.data_ptr())
 
     def note_use(self) -> None:
         """Call after starting a kernel that may reach the arrays."""
@@ -45,6 +53,20 @@ class PinnedArrays:
         """Afterwards the host may use the arrays."""
         if self._last_use is not None and not self._last_use.query():
             self._last_use.synchronize()
+
+
+def device_address(address: int) -> int:
+    """Where the current GPU sees pinned memory. Under WSL2 that is not the host's address.
+
+    torch has no binding for this call, so it goes to the driver.
+    """
+    found, ask = ctypes.c_uint64(), ctypes.CDLL("libcuda.so.1").cuMemHostGetDevicePointer_v2
+    if error := ask(ctypes.byref(found), ctypes.c_void_p(address), 0):
+        raise UserError(
+            f"The GPU can't reach a table that is pinned on the host (CUDA driver error {error}). "
+            "backend=portable needs no pinned table."
+        )
+    return found.value
 
 
 def _unpin(arrays: list[Tensor], device: torch.device) -> None:
