@@ -114,6 +114,12 @@ class Batch(_Tensors):
         """The log's rows that the global batch trains on."""
         return self.total_rows if self.choices is None else self.choices.total
 
+    def uploaded(self, device: torch.device) -> Self:
+        """On `device`, by a copy that doesn't make the host wait for a GPU."""
+        if device.type == "cuda" and self.mask.is_cpu:
+            return self.pin_memory().to(device, non_blocking=True)
+        return self.to(device)
+
     def totals_of(self, task: int) -> tuple[int, float]:
         """`total_rows` and `total_weight`, of the rows that have this task's label."""
         return self.labelled[task] if self.labelled else (self.total_rows, self.total_weight)

@@ -12,6 +12,7 @@ from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.models.base import Inputs, Model
 from recsys.models.layers.head import Head, require_tasks
+from recsys.models.layers.indexing import take_rows
 from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Activation, Norm, require_sizes
 from recsys.models.layers.sequences import Entries, Sequences
@@ -73,7 +74,7 @@ class DIN(Model):
 
 def _weights(unit: nn.Module, history: Entries, candidates: Tensor) -> Tensor:
     """[entries, 1], with no padding."""
-    past, candidate = history.vectors, candidates.index_select(0, history.rows)
+    past, candidate = history.vectors, take_rows(candidates, history.rows)
     return unit(torch.cat([past, candidate, past - candidate, past * candidate], dim=1))
 
 
@@ -81,8 +82,8 @@ def _weights_for_serving(unit: Any, history: Entries, candidates: Tensor) -> Ten
     """`_weights` multiplied out, for half the passes over the entries."""
     first, *middle, slopes, last = unit
     of_past, of_candidate, of_gap, of_product = first.weight.chunk(4, dim=1)
-    past, candidate = history.vectors, candidates.index_select(0, history.rows)
-    x = linear(candidates, of_candidate - of_gap, first.bias).index_select(0, history.rows)
+    past, candidate = history.vectors, take_rows(candidates, history.rows)
+    x = take_rows(linear(candidates, of_candidate - of_gap, first.bias), history.rows)
     x = x.addmm(past, (of_past + of_gap).T).addmm(past * candidate, of_product.T)
     for layer in middle:
         x = layer(x)

@@ -15,6 +15,7 @@ from recsys.features import BLOCK
 from recsys.models.base import Inputs, Negatives, RetrievalModel
 from recsys.models.layers.attention import GAP_BUCKETS, Band, blocks_behind, gap_buckets
 from recsys.models.layers.dropout import Dropout
+from recsys.models.layers.indexing import take_rows
 from recsys.models.layers.linear import Linear
 from recsys.models.layers.tables import Embeddings, columns_of, join
 
@@ -70,7 +71,7 @@ class SequenceModel(RetrievalModel):
         items = comm.gather_rows(own) if past.items is None else self.items(past.items)
         # Dropout goes by an event's place among those of all ranks.
         states = self._in_slices(items, past, replace(batch, offset=past.offset))
-        users = self._scaled(torch.cat([self.newcomer, states]).index_select(0, past.last + 1))
+        users = self._scaled(take_rows(torch.cat([self.newcomer, states]), past.last + 1))
         if past.items is None:
             return users, self._scaled(items)
         return torch.stack([users, self._scaled(own)], dim=1)
@@ -92,14 +93,14 @@ class SequenceModel(RetrievalModel):
         return torch.cat(found)
 
     def _states(self, items: Tensor, past: Past, batch: Batch) -> Tensor:
-        x = items.index_select(0, past.places.flatten())
+        x = take_rows(items, past.places.flatten())
         x = normalize(x, dim=1, eps=1e-6) * self.width**0.5
         positions, times = past.positions.flatten(), past.times.flatten()
-        x = x + self.positions.index_select(0, positions)
+        x = x + take_rows(self.positions, positions)
         if self.pauses is not None:
             pauses = (times - torch.cat([times[:1], times[:-1]])).where(positions > 0, torch.nan)
             # Scaled like the items, so that it learns as fast as they do.
-            x = x + self.pauses.index_select(0, gap_buckets(pauses)) * self.width**0.5
+            x = x + take_rows(self.pauses, gap_buckets(pauses)) * self.width**0.5
         x, band = self.dropout(x, batch), Band(past, self.timed)
         for layer in self.layers:
             x = layer(x, band, batch)

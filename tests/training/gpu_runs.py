@@ -59,7 +59,7 @@ def _named(settings):
         raise
 
 
-def waits_of(runs, folder):
+def waits_of(runs, folder, bare=False):
     """By world size, each run's waits on the rank that has the most.
 
     Each run must also give the model that it gives on one CPU.
@@ -69,7 +69,9 @@ def waits_of(runs, folder):
     found = {}
     for ranks in (1, 2):
         ours = folder / f"gpus-{ranks}"
-        by_rank = run_on_pretend_gpus(ranks, _fit_each, runs, ours, "device=cuda", deadline=500)
+        by_rank = run_on_pretend_gpus(
+            ranks, _fit_each, runs, ours, "device=cuda", deadline=500, bare=bare
+        )
         for number, settings in enumerate(runs):
             with _named([*settings, f"on {ranks} ranks"]):
                 assert_same_model(settings, ours / str(number), folder / "cpu" / str(number))

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from recsys import comm
 from recsys.batch import Batch
@@ -13,6 +14,7 @@ from recsys.errors import UserError
 from recsys.run.training import open_trainer
 from tests.life_cycle.axes import AXES, PLAIN, allowed, settings_of, write_files
 from tests.pretend_cuda.launching import run_on_pretend_gpus
+from tests.pretend_cuda.waits import counting_waits
 from tests.training.gpu_runs import fit, waits_of
 from tests.training.runs import config_of, write_log
 
@@ -167,3 +169,79 @@ def test_tf32_is_on_when_asked_for_and_only_within_a_step(precision, on, tmp_pat
     settings = [*write_log(tmp_path / "log.csv"), f"trainer.precision={precision}"]
     (seen,) = run_on_pretend_gpus(1, _use_of_tf32, settings, tmp_path / "run")
     assert seen == {"forward": {on}, "backward": {on}, "evaluation": {False}, "afterwards": {False}}
+
+
+class _AtomicSums(TorchDispatchMode):
+    """Notes the operations on floats whose order of summing a GPU leaves to chance."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        name, target = operator.overloadpacket.__name__.rstrip("_"), (*arguments, None)[0]
+        if isinstance(target, torch.Tensor) and target.is_cuda and target.is_floating_point():
+            if name in ("index_add", "scatter_add"):
+                places = arguments[2].sort(0 if name == "index_add" else arguments[1]).values
+                if (places.diff(dim=0 if name == "index_add" else arguments[1]) == 0).any():
+                    self.found.add(f"{name} into {list(target.shape)}")
+            elif name in (
+                "cumsum",
+                "put",
+                "scatter_reduce",
+                "index_reduce",
+                "_embedding_bag_backward",
+            ):
+                self.found.add(name)
+        return operator(*arguments, **(options or {}))
+
+
+def _atomic_sums_of_a_step(runs, folder):
+    with _AtomicSums() as control:
+        weights = torch.ones(2, device="cuda", requires_grad=True)
+        weights.index_select(0, torch.zeros(2, device="cuda").long()).sum().backward()
+    assert control.found == {"index_add into [2]"}
+    found = {}
+    for name, settings in runs.items():
+        config = config_of(settings, folder / name, "device=cuda")
+        with open_trainer(config) as trainer, _AtomicSums() as sums:
+            trainer.step.take(*next(trainer.step.batches(0, 2)))
+        found[name] = sums.found
+    return found
+
+
+def test_no_model_sums_atomically_so_a_gpu_repeats_a_run_bit_for_bit(files, tmp_path):
+    runs = {}
+    for model in AXES["model"]:
+        case = PLAIN | {"model": model, "feature": "list"}
+        runs[model] = [*settings_of(case, files), "backend=portable"]
+    assert {"din", "sasrec", "hstu"} <= runs.keys()
+    (found,) = run_on_pretend_gpus(1, _atomic_sums_of_a_step, runs, tmp_path)
+    assert found == {model: set() for model in runs}
+
+
+def _waits_of_evaluation(settings, folder):
+    with open_trainer(config_of(settings, folder, "device=cuda")) as trainer:
+        step, counts = trainer.step, []
+        batches = [step.loader.batch(number) for number in range(5)]
+        for some in (batches[:1], batches[:1], batches):
+            with counting_waits() as waits:
+                step.objective.evaluate(step.model, some)
+            counts.append(waits)
+    return counts[2] - counts[1]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_evaluation_waits_only_for_each_batchs_check_of_its_ids(ranks, tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), "backend=triton", "data.group=user"]
+    for waits in run_on_pretend_gpus(ranks, _waits_of_evaluation, settings, tmp_path / "run"):
+        assert waits.total() <= 4 * 2 and all("transfer.py" in it for it in waits), waits
+
+
+def test_without_fbgemms_cuda_kernels_a_step_still_waits_once(files, tmp_path):
+    cases = [
+        PLAIN | {"sharding": name, "backend": "triton"} for name in ("row_wise", "column_wise")
+    ]
+    cases.append(cases[0] | {"model": "din"})
+    counts = waits_of([settings_of(case, files) for case in cases], tmp_path, bare=True)
+    assert all(waits.total() == 1 for each in counts.values() for waits in each), counts

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from recsys.batch import Past
 from recsys.features import BLOCK
+from recsys.models.layers.indexing import take_rows
 
 GAP_BUCKETS = 130
 
@@ -55,7 +56,7 @@ class Band:
         return mixed.transpose(1, 2).reshape(-1, values.shape[1])
 
     def _of_keys(self, x: Tensor, heads: int) -> Tensor:
-        found = x.reshape(-1, BLOCK, x.shape[1]).index_select(0, self._blocks)
+        found = take_rows(x.reshape(-1, BLOCK, x.shape[1]), self._blocks)
         return found.view(-1, self._keys, heads, x.shape[1] // heads).transpose(1, 2)
 
 
@@ -75,5 +76,4 @@ class RelativeBias(nn.Module):
 
 
 def _taken(values: Tensor, places: Tensor) -> Tensor:
-    """Unlike that of `values[places]`, its gradient is summed in a fixed order."""
-    return values.index_select(0, places.flatten()).view(places.shape)
+    return take_rows(values, places.flatten()).view(places.shape)

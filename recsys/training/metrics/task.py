@@ -13,6 +13,9 @@ from recsys.training.metrics.binary import BinaryMetrics
 from recsys.training.metrics.grouped import GroupedAUC
 from recsys.training.metrics.means import RegressionMetrics
 
+_ROWS_AT_ONCE = 2**20
+"""Picking out the rows that count makes the host wait for a GPU, so batches are held until then."""
+
 
 class TaskMetrics:
     """A regression's errors, or a binary task's metrics with the grouped AUC if it has groups."""
@@ -26,21 +29,36 @@ class TaskMetrics:
         self.rows, self.weight = 0, 0.0
         """Of the rows that have the task's label, on all ranks."""
         self._extremes = torch.full((2,), -torch.inf, device=device)
+        self._held: list[list[Tensor]] = []
+        self._held_rows = self._rows_added = 0
 
     def update(self, outputs: Tensor, batch: Batch, place: int) -> None:
-        """`place` is the task's column of the batch's labels."""
+        """`place` is the task's column of the batch's labels. All ranks must call."""
         labels, (rows, weight) = batch.labels[:, place], batch.totals_of(place)
         self.rows, self.weight = self.rows + rows, self.weight + weight
         counted = batch.mask & ~labels.isnan()
         both_ways = torch.stack([outputs, -outputs]).masked_fill(~counted, -torch.inf)
         self._extremes = self._extremes.maximum(both_ways.amax(1))
-        outputs, labels, weights = (x[counted] for x in (outputs, labels, batch.weights))
+        groups = [] if batch.groups is None else [batch.groups]
+        # Copies, since a model may reuse its output's memory, and a view would keep all of it.
+        self._held.append([counted, outputs.clone(), labels.clone(), batch.weights, *groups])
+        self._held_rows += batch.total_rows
+        if self._held_rows >= _ROWS_AT_ONCE:
+            self._add_held()
+
+    def _add_held(self) -> None:
+        if not self._held:
+            return
+        counted, *columns = map(torch.cat, zip(*self._held, strict=True))
+        chosen, rows = counted.nonzero()[:, 0], self.rows - self._rows_added
+        outputs, labels, weights, *groups = (column[chosen] for column in columns)
+        self._held, self._held_rows, self._rows_added = [], 0, self.rows
         if isinstance(self.overall, RegressionMetrics):
             self.overall.update(to_scores(outputs[:, None], [self.task])[:, 0], labels, weights)
             return
         self.overall.update(outputs, labels, weights, rows)
-        if batch.groups is not None:
-            self.grouped.update(outputs, labels, weights, batch.groups[counted], rows)
+        if groups:
+            self.grouped.update(outputs, labels, weights, groups[0], rows)
 
     def has_one_score(self) -> bool:
         """Whether the outputs differ by rounding at most. All ranks must call."""
@@ -48,6 +66,7 @@ class TaskMetrics:
         return self.rows > 1 and highest + negated_lowest <= 1e-6 * max(1.0, abs(highest))
 
     def compute(self) -> dict[str, Any]:
+        self._add_held()
         if isinstance(self.overall, RegressionMetrics):
             return {"metrics": self.overall.compute(), "curves": {}}
         result = self.overall.compute()

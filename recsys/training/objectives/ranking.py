@@ -99,7 +99,7 @@ class Ranking:
             for own in self._own:
                 own.start(device)
             for batch in batches:
-                batch = batch.to(device)
+                batch = batch.uploaded(device)
                 outputs = checked_outputs(module(batch), batch, len(self.tasks))
                 for place, meter in enumerate(meters):
                     meter.update(outputs[:, place], batch, place)

@@ -1,0 +1,62 @@
+"""What only a real GPU can show: runs that repeat, unseen waits, and offsets past 32 bits."""
+
+import pytest
+import torch
+
+from recsys import optim
+from recsys.embedding import Constant
+from recsys.embedding.bags import Bags
+from recsys.run.training import open_trainer
+from tests.embedding.lookups import make_lookup
+from tests.pretend_cuda.waits import UNSTEADY_STEPS
+from tests.ranks import run_on_gpus
+from tests.training.runs import assert_same_end, config_of, run
+
+pytestmark = pytest.mark.gpu
+
+_LOG = ["data.rows=20000", "data.users=300", "data.items=200", "device=cuda", "backend=triton"]
+_SHORT = ["trainer.max_steps=12", "trainer.eval_every=12", "trainer.batch_size=1024"]
+
+
+def _twice(settings, folder):
+    for name in ("first", "second"):
+        assert isinstance(run(settings, folder / name), dict)
+
+
+@pytest.mark.parametrize("model", ["sasrec", "hstu", "din", "dcn_v2"])
+def test_a_run_repeats_bit_for_bit(model, tmp_path):
+    run_on_gpus(1, _twice, [*_LOG, *_SHORT, f"model={model}"], tmp_path)
+    assert_same_end(tmp_path / "first", tmp_path / "second")
+
+
+def _step_that_may_not_wait(settings, folder):
+    with open_trainer(config_of(settings, folder)) as trainer:
+        batches = trainer.step.batches(0, UNSTEADY_STEPS + 4)
+        for number in range(UNSTEADY_STEPS + 2):
+            # The step's one wait is for an event, which this mode lets pass.
+            torch.cuda.set_sync_debug_mode("error" if number >= UNSTEADY_STEPS else "default")
+            loss = trainer.step.take(*next(batches)).loss
+        torch.cuda.set_sync_debug_mode("default")
+    return loss
+
+
+@pytest.mark.parametrize("model", ["dcn_v2", "sasrec"])
+def test_torch_finds_no_hidden_wait_in_a_steady_step(model, tmp_path):
+    settings = [*_LOG, *_SHORT, f"model={model}", "optimizer=ensemble_rowwise_adagrad"]
+    (loss,) = run_on_gpus(1, _step_that_may_not_wait, settings, tmp_path / "run")
+    assert loss > 0
+
+
+def test_a_table_past_two_billion_values_is_read_and_updated_in_the_right_rows():
+    rows, width = 17_000_000, 128
+    if torch.cuda.mem_get_info()[0] < 1.2 * 4 * rows * width:
+        pytest.skip("needs 10 GiB of GPU memory")
+    options = {"optimizer": optim.SGD(lr=1), "init": Constant(1)}
+    lookup = make_lookup(("triton", "cuda"), [(rows, width)], **options)
+    ids = torch.tensor([0, 2**24 - 1, 2**24, rows - 1], device="cuda")
+    bags = Bags.from_lengths(ids, torch.ones_like(ids)[None])
+    grad = torch.arange(1.0, 1 + len(ids) * width, device="cuda").view(-1, width)
+    lookup(bags).backward(grad)
+    weights = lookup.shards[0].arrays["weight"]
+    assert torch.equal(lookup(bags, training=False), 1 - grad)
+    assert torch.equal((weights[:, 0] != 1).nonzero()[:, 0], ids)
