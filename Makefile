@@ -4,6 +4,14 @@ BUILD ?= auto
 KILLS ?= 30
 # --stream, --store or both
 SOAK ?=
+# Of gpu-check: runs, kernels, ranks, limits, speed, or --rehearse
+PARTS ?=
+# Of test-versions: series of torch, and lowest
+SETS ?= 2.11 2.14 lowest
+# The machine that offline-wheels is for. HAVE is a file with its `pip list --format=freeze`.
+FOR_PYTHON ?= 3.12
+FOR_TORCH ?= 2.13
+HAVE ?= packaging/usual-packages.txt
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -16,15 +24,15 @@ QUICK := config data embedding optim runs sharding released/test_plain.py \
 NOT_QUICK := leaks preparation remembering requests
 
 .PHONY: help install demo test test-quick test-pairs test-cuda test-services gpu-check lint lint-docker test-wheel \
-	test-serving bench soak notebook reference
+	test-serving test-versions offline-wheels bench soak notebook reference
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 install: $(INSTALLED) ## Make .venv, with the CPU or CUDA build as the machine needs
 
 # Naming a build installs again, so that an existing .venv can change over.
-$(INSTALLED): pyproject.toml packaging/fbgemm-cpu/pyproject.toml $(if $(filter auto,$(BUILD)),,FORCE)
+$(INSTALLED): pyproject.toml packaging/fbgemm-cpu/pyproject.toml recsys/versions.py $(if $(filter auto,$(BUILD)),,FORCE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	packaging/install.sh $(BIN)/python $(BUILD) --editable '.[dev]'
 	touch $@
@@ -56,8 +64,11 @@ test-services: install ## The tests with real servers and clusters on loopback
 	$(PYTEST) -m services
 
 # It installs nothing, since a GPU machine often has a torch of its own.
-gpu-check: ## On a GPU: the CUDA tests and the kernel benchmark, with a report in gpu-check.md
-	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+gpu-check: ## On a GPU: whole runs, the CUDA tests and benchmarks, with a report in gpu-check.md
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(PARTS)
+
+offline-wheels: install ## Gather into wheels/ what a GPU machine with no network lacks
+	$(BIN)/python packaging/offline_wheels.py --python $(FOR_PYTHON) --torch $(FOR_TORCH) --have "$(HAVE)"
 
 lint: install ## Lint and types alone
 	$(BIN)/ruff check .
@@ -77,6 +88,9 @@ test-wheel: install ## Install the wheel in a fresh environment and train from a
 
 test-serving: install ## Install the server in a fresh environment with no torch, and ask it
 	packaging/check-serving.sh $(BIN)/python
+
+test-versions: ## Test the oldest and newest torch and the lowest dependencies; needs 10 GB
+	packaging/check-versions.sh $(PYTHON) $(SETS)
 
 bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
 	$(BIN)/python -m benchmarks

@@ -6,11 +6,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 import torch
 
-from benchmarks import gpu_check, kernel
+from benchmarks import kernel
+from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check import processes, speed
 from tests.pretend_cuda.launching import run_on_pretend_gpus
 
 _TESTS = """
@@ -35,14 +39,14 @@ def test_endless():
 def test_failed_and_unfinished_tests_are_named_and_fail_the_check(tmp_path, monkeypatch):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests" / "test_some.py").write_text(_TESTS)
-    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    monkeypatch.setattr(processes, "ROOT", tmp_path)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    good = gpu_check.run_tests("Some", ["-k", "good or left"], 2, 100)
+    good = processes.run_tests("Some", ["-k", "good or left"], 2, time.monotonic() + 100)
     assert good.passed and "2 passed, 1 skipped" in good.lines[0]
-    every = gpu_check.run_tests("Some", [], 2, 10)
+    every = processes.run_tests("Some", [], 2, time.monotonic() + 10)
     assert not every.passed and "2 passed, 1 failed, 1 skipped, 1 unfinished" in every.lines[0]
     assert every.lines[1:] == [f"- `tests/test_some.py::test_{n}`" for n in ("bad", "endless")]
-    assert not gpu_check.run_tests("None", ["-k", "absent"], 2, 100).passed
+    assert not processes.run_tests("None", ["-k", "absent"], 2, time.monotonic() + 100).passed
 
 
 def _benchmark(rule):
@@ -56,24 +60,48 @@ def _benchmark(rule):
 @pytest.mark.simulated
 def test_the_benchmark_runs_triton_on_the_pretend_gpu_and_is_reported():
     (result,) = run_on_pretend_gpus(1, _benchmark, "rowwise_adagrad")
-    lines = gpu_check.describe_speed(result, "rowwise_adagrad")
+    lines = speed.describe_speed(result, "rowwise_adagrad")
     assert "as fast as FBGEMM" in lines[0] and lines[-1].startswith("| 8 | 20 | uniform |")
 
 
 @pytest.mark.simulated
-def test_the_kernel_part_imports_no_more_than_a_bare_gpu_machine_has():
-    absent = "torchrec fbgemm_gpu hydra omegaconf torchmetrics pyarrow hypothesis yaml xxhash"
-    code = f"""
-import sys, torch
+def test_a_rehearsal_trains_in_the_interpreter_and_times_the_kernels(tmp_path):
+    report = tmp_path / "report.md"
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--report", report]
+    said = subprocess.run([*command, "runs", "speed"], cwd=processes.ROOT, capture_output=True)
+    assert said.returncode == 0, said.stdout + said.stderr
+    text = report.read_text()
+    assert text.count(" | ok |") == 6 and "| triton on 2 ranks | 8 |" in text
+    assert "as fast as EmbeddingBag" in text and "| width | VALUES_PER_TILE |" in text
+
+
+@pytest.mark.simulated
+def test_its_parts_hold_every_gpu_test_and_need_only_what_offline_wheels_brings():
+    def collected(paths, absent=""):
+        code = f"""
+import sys, torch, pytest
 sys.modules.update(dict.fromkeys({absent.split()}))
-import benchmarks.gpu_check, benchmarks.kernel, pytest
-sys.exit(pytest.main(["--collect-only", "-q", "-m", "gpu", "{gpu_check.KERNEL_TESTS}"]))
+sys.exit(pytest.main(["--collect-only", "-q", "-m", "gpu", *{paths}]))
 """
-    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    said = subprocess.run(
-        [sys.executable, "-c", code], cwd=gpu_check.ROOT, env=environment, capture_output=True
-    )
-    assert said.returncode == 0 and b"triton-cuda" in said.stdout, said.stdout + said.stderr
+        environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        said = subprocess.run(
+            [sys.executable, "-c", code], cwd=processes.ROOT, env=environment, capture_output=True
+        )
+        assert said.returncode == 0, said.stdout + said.stderr
+        return {line for line in said.stdout.splitlines() if b"::" in line}
+
+    paths = [*gpu_check.KERNEL_TESTS, *gpu_check.RANK_TESTS, *gpu_check.LIMIT_TESTS]
+    absent = "sklearn pandas polars faiss tritonclient s3fs ray mlflow nbclient flask"
+    assert collected(paths, absent) == collected(["tests"])
+
+
+def test_a_command_past_its_deadline_is_ended_with_its_children():
+    child = "import subprocess as s; p = s.Popen(['sleep', '600'], start_new_session=True)"
+    command = processes.python("-c", f"{child}; print(p.pid); p.wait()")
+    ((status, said),) = processes.run_together([command], time.monotonic() + 3)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int(said)).status() == psutil.STATUS_ZOMBIE
+    assert status is None
 
 
 def test_with_no_gpu_it_says_what_to_run_instead(monkeypatch):

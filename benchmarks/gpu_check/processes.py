@@ -1,0 +1,93 @@
+"""Running commands and tests side by side, and stopping them at a deadline."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+_OUTCOME = re.compile(r"(tests/.*::.*?) (PASSED|FAILED|ERROR|SKIPPED)")
+
+
+@dataclass(frozen=True)
+class Section:
+    passed: bool
+    lines: list[str]
+
+
+def python(*arguments: str, **environment: str) -> list[str]:
+    """A command for `run_together`."""
+    settings = [f"{name}={value}" for name, value in environment.items()]
+    return ["env", *settings, sys.executable, "-u", *arguments]
+
+
+def run_together(
+    commands: Sequence[Sequence[str]], deadline: float
+) -> list[tuple[int | None, str]]:
+    """Each one's exit status, or None if `time.monotonic` passed `deadline`, and its output."""
+    results = []
+    with contextlib.ExitStack() as stack:
+        running = []
+        for command in commands:
+            log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+            stack.callback(_end, process)
+            running.append((process, log))
+        for process, log in running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            status = process.returncode
+            _end(process)
+            log.seek(0)
+            results.append((status, log.read()))
+    return results
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        # torchrun's ranks are in process groups of their own.
+        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+
+
+def run_tests(
+    title: str, selection: list[str], workers: int, deadline: float, launcher: Sequence[str] = ()
+) -> Section:
+    """Most of their time goes on starting and compiling, so several processes share the GPU."""
+    start, pytest = time.monotonic(), python("-m", "pytest", "-p", "no:cacheprovider")
+    ((status, said),) = run_together([[*pytest, "--collect-only", "-q", *selection]], deadline)
+    names = [line for line in said.splitlines() if line.startswith("tests/") and "::" in line]
+    if status != 0:
+        return Section(False, [f"**{title}:** could not be collected.", *quoted(said)])
+    shares = [names[worker::workers] for worker in range(min(workers, len(names)))]
+    commands = [[*launcher, *pytest, "-v", "--tb=short", "--color=no", *share] for share in shares]
+    results = run_together(commands, deadline)
+    printed = [line for _, said in results for line in said.splitlines()]
+    outcomes = dict.fromkeys(names, "unfinished")
+    for line in printed:
+        if found := _OUTCOME.match(line):
+            outcomes[found[1]] = found[2].lower()
+    counts = Counter(outcomes.values())
+    bad = [name for name, word in outcomes.items() if word not in ("passed", "skipped")]
+    for status, said in results:
+        if status != 0:
+            print(said, file=sys.stderr)
+    tally = ", ".join(f"{count} {word}" for word, count in counts.most_common())
+    lines = [f"**{title}:** {tally}, in {time.monotonic() - start:.0f} s."]
+    lines += [f"- `{name}`" for name in bad[:10]]
+    return Section(not bad and all(status == 0 for status, _ in results), lines)
+
+
+def quoted(said: str) -> list[str]:
+    """The end of a command's output, as a Markdown block."""
+    return ["", *(f"    {line}" for line in said.splitlines()[-12:]), ""]
