@@ -68,7 +68,6 @@ def _kernels() -> str:
     import torch
 
     device = "cuda" if _on_gpu() else "cpu"
-    _fbgemm_obstacle()  # On a GPU that FBGEMM has no code for, this puts our operators in.
     offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(torch.tensor([1, 2], device=device))
     if offsets.tolist() != [0, 1, 3] or numba.njit(lambda x: x + 1)(1) != 2:
         raise UserError("a test kernel gave a wrong answer")

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from recsys.errors import UserError, require_one_of
+from recsys.fbgemm_compat import library
 
 _NCCL_FAILED = "exception_dump"
 """A failing NCCL group sets this key beneath all prefixes, and any group that finds it ends."""
@@ -43,7 +44,10 @@ def start(device_type: str = "auto") -> torch.device:
     """
     if device_type == "auto":
         device_type = "cuda" if torch.cuda.is_available() else "cpu"
-    device, backend = take_gpu() if device_type == "cuda" else (torch.device("cpu"), "gloo")
+    device, backend = torch.device("cpu"), "gloo"
+    if device_type == "cuda":
+        device, backend = take_gpu()
+        library.obstacle("cuda")  # Where FBGEMM has no code for this GPU, ours goes in its place.
     if not dist.is_initialized():
         if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
             store, index, size = next(dist.rendezvous("env://"))

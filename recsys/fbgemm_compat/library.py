@@ -33,7 +33,8 @@ def load(package: ModuleType, run_init: Callable[[ModuleType], None]) -> None:
 def obstacle(device_type: str) -> str:
     """Why FBGEMM's own kernels can't run on such a device here, or "" if they can.
 
-    A machine with no GPU that plans for GPUs assumes that they can.
+    The first call for CUDA tries one, and puts our operators in if it fails. A machine with no GPU
+    that plans for GPUs assumes that they can.
     """
     if device_type == "cuda" and not torch.cuda.is_available():
         return ""

@@ -15,6 +15,9 @@ from recsys.sharding.declared import COLLECTIONS, tables_of
 
 
 class Sharder(ModuleSharder):
+    fused_params = None
+    """TorchRec 1.6's planner reads them of any sharder."""
+
     def __init__(
         self,
         kind: type[nn.Module],
