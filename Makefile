@@ -89,7 +89,7 @@ test-wheel: install ## Install the wheel in a fresh environment and train from a
 test-serving: install ## Install the server in a fresh environment with no torch, and ask it
 	packaging/check-serving.sh $(BIN)/python
 
-test-versions: ## Test the oldest and newest torch and the lowest dependencies; needs 10 GB
+test-versions: ## Test the oldest and newest torch and the lowest dependencies; not in CI
 	packaging/check-versions.sh $(PYTHON) $(SETS)
 
 bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
