@@ -59,6 +59,9 @@ def gather(
         # torch is the machine's own, and TorchRec takes either build of FBGEMM.
         if name in ("torch", "fbgemm-gpu") or (name == "fbgemm-gpu-cpu" and "fbgemm-gpu" in have):
             continue
+        # TorchRec pins an old release, which only its own metrics need.
+        if name == "torchmetrics" and name in have:
+            continue
         if marker and not marker.evaluate(environment | {"extra": extra}):
             continue
         bound = bounds[name] = bounds.get(name, SpecifierSet()) & requirement.specifier
@@ -130,7 +133,8 @@ def main() -> None:
         given.output.mkdir(parents=True, exist_ok=True)
         sizes = {it.name: Path(shutil.copy(it, given.output)).stat().st_size for it in wheels}
     for name, size in sorted(sizes.items(), key=lambda item: -item[1]):
-        print(f"{size / 2**20:6.1f} MiB  {name}")
+        old = have.get(parse_wheel_filename(name)[0])
+        print(f"{size / 2**20:6.1f} MiB  {name}" + (f", in place of {old}" if old else ""))
     print(f"{sum(sizes.values()) / 2**20:6.1f} MiB in {given.output}. On that machine, run:")
     print(f"  python -m pip install --no-index --no-deps {given.output}/*.whl")
 

@@ -62,7 +62,7 @@ def run_on_gpus(world_size, work, *args, **options):
         import pytest
 
         pytest.skip(f"needs {world_size} GPUs, or {SHARE_GPUS}=gloo")
-    return run_ranks(world_size, work, *args, device="cuda", **options)
+    return run_ranks(world_size, work, *args, device="cuda", **{"deadline": 400} | options)
 
 
 def _wait_for_all_or_a_failure(ranks, end):

@@ -56,9 +56,10 @@ def _ranks(rehearse: bool, end: float) -> Iterator[Section]:
     sharing = os.environ.get(SHARE_GPUS) or "gloo" * (gpus < 3)
     title = f"Several ranks on {gpus} GPU(s), over {sharing or 'nccl'}"
     launcher = ["env", f"{SHARE_GPUS}={sharing}"]
-    yield run_tests(title, ["-m", "gpu", *RANK_TESTS], _workers(), end, launcher)
-    if gpus == 1 and sharing == "gloo":
-        yield runs.nccl_on_one_gpu(min(end, time.monotonic() + 60))
+    try_nccl = gpus == 1 and sharing == "gloo"
+    yield run_tests(title, ["-m", "gpu", *RANK_TESTS], _workers(), end - 50 * try_nccl, launcher)
+    if try_nccl:
+        yield runs.nccl_on_one_gpu(min(end, time.monotonic() + 90))
 
 
 def _limits(rehearse: bool, end: float) -> Iterator[Section]:

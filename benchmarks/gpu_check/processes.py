@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+_GRACE_SECONDS = 5
 _OUTCOME = re.compile(r"(tests/.*::.*?) (PASSED|FAILED|ERROR|SKIPPED)")
 
 
@@ -39,25 +41,37 @@ def run_together(
         for command in commands:
             log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
             process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
-            stack.callback(_end, process)
+            stack.enter_context(process)
+            stack.callback(_kill, process)
             running.append((process, log))
-        for process, log in running:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - time.monotonic()))
-            status = process.returncode
-            _end(process)
+        statuses = [_wait(process, deadline) for process, _ in running]
+        for process, _ in running:
+            _interrupt(process, stack)
+        grace = time.monotonic() + _GRACE_SECONDS
+        for status, (process, log) in zip(statuses, running, strict=True):
+            _wait(process, grace)
             log.seek(0)
             results.append((status, log.read()))
     return results
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _wait(process: subprocess.Popen[bytes], deadline: float) -> int | None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(max(0, deadline - time.monotonic()))
+    return process.returncode
+
+
+def _interrupt(process: subprocess.Popen[bytes], stack: contextlib.ExitStack) -> None:
+    """pytest then prints its failures. torchrun's ranks could outlive it, and are killed later."""
     if process.poll() is None:
-        # torchrun's ranks are in process groups of their own.
-        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
-        process.wait()
+        for child in psutil.Process(process.pid).children(recursive=True):
+            stack.callback(_kill, child)
+        process.send_signal(signal.SIGINT)
+
+
+def _kill(process: psutil.Process | subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
 
 
 def run_tests(
@@ -85,6 +99,8 @@ def run_tests(
     tally = ", ".join(f"{count} {word}" for word, count in counts.most_common())
     lines = [f"**{title}:** {tally}, in {time.monotonic() - start:.0f} s."]
     lines += [f"- `{name}`" for name in bad[:10]]
+    if reasons := [*dict.fromkeys(it for it in printed if re.match(r"E +[\w.]*Error\b", it))]:
+        lines += quoted("\n".join(reasons))
     return Section(not bad and all(status == 0 for status, _ in results), lines)
 
 

@@ -68,7 +68,8 @@ def nccl_on_one_gpu(deadline: float) -> Section:
     command = python(*_torchrun(2), "-m", "recsys", "doctor", **{SHARE_GPUS: "nccl"})
     ((status, said),) = run_together([command], deadline)
     if status != 0:
-        return Section(True, ["**NCCL on a shared GPU** doesn't work here.", *quoted(said)])
+        ending = "didn't finish in time" if status is None else "doesn't work here"
+        return Section(True, [f"**NCCL on a shared GPU** {ending}.", *quoted(said)])
     advice = f"`{SHARE_GPUS}=nccl make gpu-check PARTS=ranks` runs the tests on it."
     return Section(True, [f"**NCCL on a shared GPU** works. {advice}"])
 

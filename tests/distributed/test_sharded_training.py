@@ -124,7 +124,10 @@ def check_against_reference(sharding, rules, world_size, device, node_size=None)
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("sharding", SHARDINGS)
 def test_every_rule_matches_the_reference(sharding, world_size, device):
-    check_against_reference(sharding, allowed_rules(sharding), world_size, device)
+    rules = allowed_rules(sharding)
+    if device == "cuda":  # Each rule compiles for each width. tests/embedding has all of them.
+        rules = [it for it in rules if it in ("adagrad", "adam", "ensemble_rowwise_adagrad")]
+    check_against_reference(sharding, rules, world_size, device)
 
 
 @pytest.mark.parametrize("sharding", ["table_row_wise", "table_column_wise", "grid"])

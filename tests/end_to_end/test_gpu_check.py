@@ -16,6 +16,7 @@ from benchmarks import kernel
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import processes, speed
 from tests.pretend_cuda.launching import run_on_pretend_gpus
+from tests.serving.servers import until
 
 _TESTS = """
 import time, pytest
@@ -25,7 +26,7 @@ def test_good(word):
     assert word
 
 def test_bad():
-    assert False
+    raise ValueError("the reason")
 
 def test_left_out():
     pytest.skip("no")
@@ -45,7 +46,8 @@ def test_failed_and_unfinished_tests_are_named_and_fail_the_check(tmp_path, monk
     assert good.passed and "2 passed, 1 skipped" in good.lines[0]
     every = processes.run_tests("Some", [], 2, time.monotonic() + 10)
     assert not every.passed and "2 passed, 1 failed, 1 skipped, 1 unfinished" in every.lines[0]
-    assert every.lines[1:] == [f"- `tests/test_some.py::test_{n}`" for n in ("bad", "endless")]
+    assert every.lines[1:3] == [f"- `tests/test_some.py::test_{n}`" for n in ("bad", "endless")]
+    assert "ValueError: the reason" in every.lines[4]
     assert not processes.run_tests("None", ["-k", "absent"], 2, time.monotonic() + 100).passed
 
 
@@ -100,7 +102,8 @@ def test_a_command_past_its_deadline_is_ended_with_its_children():
     command = processes.python("-c", f"{child}; print(p.pid); p.wait()")
     ((status, said),) = processes.run_together([command], time.monotonic() + 3)
     with contextlib.suppress(psutil.NoSuchProcess):
-        assert psutil.Process(int(said)).status() == psutil.STATUS_ZOMBIE
+        child = psutil.Process(int(said.split()[0]))
+        until(lambda: child.status() == psutil.STATUS_ZOMBIE)
     assert status is None
 
 

@@ -49,5 +49,9 @@ def test_a_machine_with_fbgemms_cuda_build_gets_no_cpu_build_over_it(tmp_path):
     assert _gathered(tmp_path, ["fbgemm-gpu-cpu==1.6.0"], "fbgemm_gpu==1.6.0") == []
 
 
+def test_a_newer_torchmetrics_than_torchrec_pins_is_kept(tmp_path):
+    assert _gathered(tmp_path, ["torchmetrics==1.0.3"], "torchmetrics==1.9.0") == []
+
+
 def test_it_asks_for_the_torchrec_and_fbgemm_of_that_torch():
     assert offline.wanted("2.11")[:2] == ["torchrec==1.6.1", "fbgemm-gpu-cpu==1.6.0"]

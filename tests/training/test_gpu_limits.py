@@ -1,5 +1,8 @@
 """What only a real GPU can show: runs that repeat, unseen waits, and offsets past 32 bits."""
 
+import warnings
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -29,22 +32,25 @@ def test_a_run_repeats_bit_for_bit(model, tmp_path):
     assert_same_end(tmp_path / "first", tmp_path / "second")
 
 
-def _step_that_may_not_wait(settings, folder):
+def _waits_of_a_steady_step(settings, folder):
     with open_trainer(config_of(settings, folder)) as trainer:
         batches = trainer.step.batches(0, UNSTEADY_STEPS + 4)
-        for number in range(UNSTEADY_STEPS + 2):
-            # The step's one wait is for an event, which this mode lets pass.
-            torch.cuda.set_sync_debug_mode("error" if number >= UNSTEADY_STEPS else "default")
-            loss = trainer.step.take(*next(batches)).loss
-        torch.cuda.set_sync_debug_mode("default")
-    return loss
+        for _ in range(UNSTEADY_STEPS):
+            trainer.step.take(*next(batches))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            trainer.step.take(*next(batches))
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [it for it in caught if "called a synchronizing" in str(it.message)]
+    return [f"{Path(it.filename).name}:{it.lineno}" for it in waits]
 
 
 @pytest.mark.parametrize("model", ["dcn_v2", "sasrec"])
-def test_torch_finds_no_hidden_wait_in_a_steady_step(model, tmp_path):
+def test_torch_finds_no_wait_in_a_steady_step_but_that_for_the_loss(model, tmp_path):
     settings = [*_LOG, *_SHORT, f"model={model}", "optimizer=ensemble_rowwise_adagrad"]
-    (loss,) = run_on_gpus(1, _step_that_may_not_wait, settings, tmp_path / "run")
-    assert loss > 0
+    (waits,) = run_on_gpus(1, _waits_of_a_steady_step, settings, tmp_path / "run")
+    assert [it.partition(":")[0] for it in waits] == ["stopping.py"], waits
 
 
 def test_a_table_past_two_billion_values_is_read_and_updated_in_the_right_rows():

@@ -11,6 +11,7 @@ from recsys import comm
 from recsys.batch import Batch
 from recsys.config import options
 from recsys.errors import UserError
+from recsys.models.layers.indexing import take_rows
 from recsys.run.training import open_trainer
 from tests.life_cycle.axes import AXES, PLAIN, allowed, settings_of, write_files
 from tests.pretend_cuda.launching import run_on_pretend_gpus
@@ -245,3 +246,15 @@ def test_without_fbgemms_cuda_kernels_a_step_still_waits_once(files, tmp_path):
     cases.append(cases[0] | {"model": "din"})
     counts = waits_of([settings_of(case, files) for case in cases], tmp_path, bare=True)
     assert all(waits.total() == 1 for each in counts.values() for waits in each), counts
+
+
+def _rows_and_their_gradient(device):
+    values = torch.arange(6.0, device=device).view(3, 2).requires_grad_()
+    taken = take_rows(values, torch.arange(20, device=device) ** 2 % 3)
+    taken.backward(torch.arange(40.0, device=device).view(20, 2))
+    return taken.tolist(), values.grad.tolist()
+
+
+def test_rows_that_a_gpu_takes_from_copies_are_those_of_the_table():
+    found = run_on_pretend_gpus(1, _rows_and_their_gradient, "cuda")
+    assert found == [_rows_and_their_gradient("cpu")]

@@ -1,10 +1,11 @@
 """A few steps on small tables, by a backend and by `portable`, which must agree.
 
 Between them the steps take every branch of the kernels: several shards, one of them empty and one
-with two features, empty and long bags, weights, evaluation, a bad id, and a row that is used often
-enough for each level of `triton`'s chunked sums.
+with two features, empty and long bags, weights, evaluation, bad ids and lengths, and a row that
+is used often enough for each level of `triton`'s chunked sums.
 """
 
+import contextlib
 from dataclasses import replace
 
 import torch
@@ -45,14 +46,15 @@ def compare(
             off = (found[name] - values).abs().max().item()
             raise ArithmeticError(f"Its {name} differs from portable's by up to {off:.3g}.")
     if isinstance(tried, TracedBackend):  # FBGEMM ends the process over a bad id.
-        _require_refusal(tried)
+        _require_refusals(tried)
 
 
 def _results(backend: Backend) -> dict[str, Tensor]:
     shards, generator = backend.shards, torch.Generator().manual_seed(0)
     for shard in shards:
         shard.initialise()
-    shards[-1].hyper = {"lr": float(shards[0].hyper["lr"]) / 2}
+        # Rates so high that a wrong update shows beside the weights, and not all the same.
+        shard.hyper = {"lr": 1 / 8 if shard is shards[-1] else 1 / 4}
     results = {}
     for step in (1, 2, 3):
         bags = _bags(generator, backend.device, backend.pooled and step == 2, hot=step == 3)
@@ -73,14 +75,14 @@ def _results(backend: Backend) -> dict[str, Tensor]:
     return {name: values.cpu() for name, values in results.items()}
 
 
-def _require_refusal(backend: Backend) -> None:
-    bags = _bags(torch.Generator().manual_seed(0), backend.device)
-    bags.ids[-1:] += _ROWS[-1]
-    try:
-        backend.forward(bags, training=False)
-    except UserError:
-        return
-    raise ArithmeticError("It took an id that is out of range.")
+def _require_refusals(backend: Backend) -> None:
+    for fault, change in (("an id", _ROWS[-1]), ("an id", -_ROWS[-1]), ("a length", 2**20)):
+        bags = _bags(torch.Generator().manual_seed(0), backend.device)
+        (bags.ids[-1:] if fault == "an id" else bags.offsets[1:2]).add_(change)
+        if fault == "an id" or backend.pooled:
+            with contextlib.suppress(UserError):
+                backend.forward(bags, training=False)
+                raise ArithmeticError(f"It took {fault} that is out of range.")
 
 
 def _bags(

@@ -34,6 +34,7 @@ class TritonBackend(TracedBackend):
         self._pinned = PinnedArrays(site.device)
         super().__init__(specs, feature_counts, pooled, site)
         self._form = records.form_of(specs[0])
+        self._of_weights, self._of_gradients = self._form.of_weights(), self._form.of_gradients()
         self._names = array_names(specs[0])
         self._owners = upload(torch.tensor(self.shard_of_feature, dtype=torch.int32), self.device)
         self._total_rows = sum(shard.rows for shard in self.shards)
@@ -83,7 +84,7 @@ class TritonBackend(TracedBackend):
             self.refuse(bags)
 
     def forward(self, bags: Bags, training: bool) -> Tensor:
-        table, form = self._upload(self._describe(bags, training)), self._form
+        table, form = self._upload(self._describe(bags, training)), self._of_weights
         ids, size = bags.ids.long().contiguous(), bags.batch_size
         shape = size if self.pooled else len(ids), self.width
         out = torch.empty(shape, dtype=torch.float32, device=self.device)
@@ -150,7 +151,7 @@ class TritonBackend(TracedBackend):
         keys = torch.empty_like(ids, dtype=self._key_type)
         sources = torch.empty_like(ids, dtype=torch.int32)
         sizes = count, len(bags.offsets) - 1, bags.batch_size
-        arguments = table, len(table), ids, offsets, keys, sources, *sizes, self._form
+        arguments = table, len(table), ids, offsets, keys, sources, *sizes, self._of_gradients
         launch(summing.list_uses, count, None, *arguments)
         keys, order = keys.sort(stable=True)
         in_order = torch.empty_like(sources), None if weights is None else torch.empty_like(weights)
@@ -163,7 +164,7 @@ class TritonBackend(TracedBackend):
     def _sum_chunks(
         self, keys: Tensor, grad: Tensor, sources: Tensor, weights: Tensor | None
     ) -> Tensor:
-        count, form = len(keys), self._form
+        count, form = len(keys), self._of_gradients
         sizes = [summing.FAN.value ** (level + 1) for level in range(summing.LEVELS.value)]
         firsts = [0, 0, *accumulate(count // size for size in sizes)]
         sums = grad.new_empty(firsts[-1] + 1, form.width)

@@ -1,6 +1,6 @@
 """What the kernels are told of the shards: a form when compiled, and records when called."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -30,6 +30,7 @@ ACROSS = tl.constexpr(2)
 """A value's place in the whole table is `FIRST + row * ACROSS + column`."""
 KEY = tl.constexpr(3)
 PER_ARRAY = tl.constexpr(4)
+_USUAL_PITCH = 32
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ class Form:
     """Where they begin in a record."""
     pitch: int
     """The length of a record."""
+
+    def of_weights(self) -> "Form":
+        """All that a lookup needs. Rules that agree on it share those kernels, and compile less."""
+        bf16 = self.bf16 & (1 | 1 << self.slow)
+        return replace(self, arrays=0, per_row=0, bf16=bf16, written=0, constants=0)
+
+    def of_gradients(self) -> "Form":
+        """All that summing gradients needs."""
+        return replace(self.of_weights(), bf16=0, ensemble=False, slow=0)
 
 
 def form_of(spec: ShardSpec) -> Form:
@@ -70,7 +80,7 @@ def form_of(spec: ShardSpec) -> Form:
         ensemble=bool(slow),
         slow=0 if stays_zero else slow,
         constants=constants,
-        pitch=constants + triton.cdiv(slots, 2),
+        pitch=_USUAL_PITCH * triton.cdiv(constants + triton.cdiv(slots, 2), _USUAL_PITCH),
     )
 
 
