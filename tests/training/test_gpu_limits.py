@@ -3,6 +3,7 @@
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,8 +18,23 @@ from tests.training.runs import assert_same_end, config_of, run
 
 pytestmark = pytest.mark.gpu
 
-_LOG = ["data.rows=20000", "data.users=300", "data.items=200", "device=cuda", "backend=triton"]
-_SHORT = ["trainer.max_steps=12", "trainer.eval_every=12", "trainer.batch_size=1024"]
+
+def _settings(model, folder):
+    """A log with so many uses of each id that atomic sums would show."""
+    rng, rows = np.random.default_rng(0), 20_000
+    columns = [rng.integers(n, size=rows) for n in (300, 200, 2)]
+    times = 1_700_000_000 + rng.integers(10**5, size=rows).cumsum()
+    header = {"header": "user,item,clicked,time", "comments": ""}
+    np.savetxt(folder / "log.csv", np.stack([*columns, times], 1), "%d", ",", **header)
+    settings = [
+        *("data=file", f"data.path={folder}/log.csv", "data.user=user", "data.item=item"),
+        *("data.time=time", "data.label=clicked", "device=cuda", "backend=triton"),
+        *("trainer.max_steps=8", "trainer.eval_every=8", "trainer.batch_size=1024"),
+        *("optimizer=ensemble_rowwise_adagrad", f"model={model}"),
+    ]
+    if model in ("sasrec", "hstu"):
+        return [*settings, "data.split=leave_one_out"]
+    return [*settings, "data.split=time", "data.features.before={kind:history,max_length:20}"]
 
 
 def _twice(settings, folder):
@@ -28,7 +44,7 @@ def _twice(settings, folder):
 
 @pytest.mark.parametrize("model", ["sasrec", "hstu", "din", "dcn_v2"])
 def test_a_run_repeats_bit_for_bit(model, tmp_path):
-    run_on_gpus(1, _twice, [*_LOG, *_SHORT, f"model={model}"], tmp_path)
+    run_on_gpus(1, _twice, _settings(model, tmp_path), tmp_path)
     assert_same_end(tmp_path / "first", tmp_path / "second")
 
 
@@ -48,7 +64,7 @@ def _waits_of_a_steady_step(settings, folder):
 
 @pytest.mark.parametrize("model", ["dcn_v2", "sasrec"])
 def test_torch_finds_no_wait_in_a_steady_step_but_that_for_the_loss(model, tmp_path):
-    settings = [*_LOG, *_SHORT, f"model={model}", "optimizer=ensemble_rowwise_adagrad"]
+    settings = _settings(model, tmp_path)
     (waits,) = run_on_gpus(1, _waits_of_a_steady_step, settings, tmp_path / "run")
     assert [it.partition(":")[0] for it in waits] == ["stopping.py"], waits
 
