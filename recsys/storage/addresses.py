@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import partial
@@ -17,7 +17,7 @@ import xxhash
 
 from recsys.errors import UserError
 from recsys.storage.ranges import RangeReader
-from recsys.storage.stores import RefusedError, Store, store_of
+from recsys.storage.stores import RefusedError, Store, StoreError, store_of
 
 # `Path` turns `s3://` into `s3:/`. A single letter before the colon is a drive.
 _ADDRESS = re.compile(r"\s*([a-z][a-z0-9+.-]+)((?::+[a-z0-9+.-]+)*):(//?)(.*)", re.I | re.DOTALL)
@@ -156,10 +156,29 @@ class Address(_PathLike):
 
     def open(self, mode: str) -> io.BufferedReader:
         assert mode == "rb"
-        return io.BufferedReader(RangeReader(self.read_range, self.stat().st_size))
+        pinned = self.pinned()
+        return io.BufferedReader(RangeReader(pinned.read_range, pinned.stat().st_size))
+
+    def pinned(self) -> "Address":
+        """Its ranges are all of one version: the listed one, or else the present one."""
+        return replace(self, listed=self.stat())
 
     def read_range(self, start: int, stop: int) -> bytes:
-        return self._ask("read", lambda fs: fs.cat_file(str(self), start=start, end=stop))
+        """Unless it is listed or pinned, the object may end before `stop`."""
+        try:
+            content = self._ask("read", partial(self._range, start, stop))
+        except RefusedError:
+            self._require_as_listed()
+            raise
+        if not self.store.is_s3:
+            self._require_as_listed()
+        wanted = max(0, min(stop, self.listed.st_size if self.listed else stop) - start)
+        if len(content) > wanted or (self.listed and len(content) < wanted):
+            raise StoreError(
+                f"{self} gave {len(content):,} bytes for a range of {wanted:,}. A store does so "
+                "for an object with Content-Encoding: gzip. Upload it without that header."
+            )
+        return content
 
     def read_bytes(self) -> bytes:
         # Or s3fs would first ask for the size, and might join ranges of two versions.
@@ -235,6 +254,23 @@ class Address(_PathLike):
             except (FileExistsError, RefusedError):
                 if self._version() == before:
                     raise
+
+    def _range(self, start: int, stop: int, fs: Any) -> bytes:
+        if not (self.listed and self.store.is_s3):
+            return fs.cat_file(str(self), start=start, end=stop)
+        from fsspec.asyn import sync
+
+        # `cat_file` takes no condition.
+        place = {"Bucket": fs.split_path(str(self))[0], "Key": "/".join(self.names), **fs.req_kw}
+        asked = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": self.listed.version}
+        return sync(fs.loop, fs.call_s3("get_object", **place, **asked)["Body"].read)
+
+    def _require_as_listed(self) -> None:
+        # Some stores quote a version, but not in their listings.
+        if self.listed and (self._version() or "").strip('"') != self.listed.version.strip('"'):
+            raise StoreError(
+                f"{self} changed while it was being read. Start again once it is complete."
+            )
 
     def _version(self) -> str | None:
         with suppress(FileNotFoundError):

@@ -57,9 +57,9 @@ def download(files: Mapping[Path, Path]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(source, Address):
             target.write_bytes(b"")
-            size = source.stat().st_size
+            size = (pinned := source.pinned()).stat().st_size
             starts = range(0, size, PART_BYTES)
-            ranges += [(source, target, at, min(at + PART_BYTES, size)) for at in starts]
+            ranges += [(pinned, target, at, min(at + PART_BYTES, size)) for at in starts]
         else:
             shutil.copy2(source, target)
     in_parallel(lambda it: _fetch(*it), ranges)

@@ -85,8 +85,10 @@ class Store:
 
     def _require_passing(self, doing: str, error: Exception) -> None:
         # The store's own words may quote a key.
-        if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-            found = "were refused" if isinstance(error, PermissionError) else "were not found"
+        refused = isinstance(error, PermissionError) or getattr(error, "code", None) in (401, 403)
+        refused |= isinstance(error, OSError) and str(error).startswith("Forbidden")  # gcsfs's 403
+        if refused or "Credential" in type(error).__name__:
+            found = "were refused" if refused else "were not found"
             raise StoreError(
                 f"Could not {doing}: the credentials {found}. They come from the store's usual "
                 "environment variables and files, or from the machine's role."

@@ -50,6 +50,18 @@ def test_a_large_file_goes_both_ways_in_parts(bucket, tmp_path, monkeypatch):
         assert file.seek(-70_000, os.SEEK_END) and file.read(10**6) == content[-70_000:]
 
 
+def test_an_object_that_is_written_over_gives_no_bytes_of_both(bucket, tmp_path):
+    (path := bucket / "a b+c%20é").write_bytes(b"a" * 300_000)
+    (listed,) = bucket.iterdir()
+    with path.open("rb") as file:
+        assert file.read(5) == listed.read_range(0, 5) == b"aaaaa"
+        path.write_bytes(b"b" * 300_000)
+        for read in (file.read, lambda: download({listed: tmp_path / "copy"})):
+            with pytest.raises(UserError, match="changed while it was being read"):
+                read()
+    assert path.open("rb").read() == b"b" * 300_000
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
