@@ -16,11 +16,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from recsys import comm
 from recsys.errors import UserError, require
 from recsys.runs.record import FORMAT, flatten, json_safe
+from recsys.storage import checksum
 
 _NOTE, _KEY_TAG, _FOLDER_TAG = "tracking.json", "recsys.key", "recsys.run_dir"
 _FILES = ("config.yaml", "plan.txt", "summary.json", "report.html")
@@ -30,7 +31,15 @@ _ENVIRONMENT = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     # Its own retries would take minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    # It refuses a `file:` address without this.
+    "MLFLOW_ALLOW_FILE_STORE": "true",
 }
+_SIGNS = str.maketrans({"@": "_at_", ">": "_gt_", "<": "_lt_", "=": "_eq_"})
+
+
+def without_secrets(uri: str) -> str:
+    """With no user, password, query or fragment. A password may hold any character."""
+    return re.split("[?#;]", re.sub(r"(?s)(?<=://)(?!/).*@|\A[^/]*@", "", uri))[0]
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,11 @@ class Tracking:
     """More tags for the run."""
 
     def __post_init__(self) -> None:
-        problem = "holds a password, which would be stored. Set MLFLOW_TRACKING_PASSWORD instead."
-        require(not re.search(r"//[^/]*:[^/]*@", self.uri or ""), "uri", "...", problem)
+        problem = (
+            "holds a password, a user or a query, which would be stored and shown. Leave it out, "
+            "and put the address in MLFLOW_TRACKING_URI or a password in MLFLOW_TRACKING_PASSWORD."
+        )
+        require(without_secrets(self.uri or "") == (self.uri or ""), "uri", "...", problem)
         require(bool(self.experiment), "experiment", self.experiment, "must not be empty.")
 
     def address(self) -> str:
@@ -58,13 +70,25 @@ class Tracking:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         try:
-            importlib.import_module("mlflow")
+            mlflow = importlib.import_module("mlflow")
         except ImportError:
             raise UserError("tracking=mlflow needs MLflow: pip install mlflow-skinny") from None
         uri = self.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
         problem = "needs an address such as http://127.0.0.1:5000, here or in MLFLOW_TRACKING_URI."
         has_scheme = "://" in uri or uri.startswith(("databricks", "file:"))
         require(has_scheme, "tracking.uri", self.uri, problem)
+        shown = without_secrets(uri)
+        problem = "a server's address can't have a query. Put a token in MLFLOW_TRACKING_TOKEN."
+        require(not re.match(r"https?:.*\?", uri), "MLFLOW_TRACKING_URI", shown, problem)
+        try:
+            # The client of a database server would connect, and wait for one that is down.
+            if not uri.startswith(("postgresql", "mysql", "mssql")):
+                mlflow.MlflowClient(uri)
+        except Exception as error:
+            raise UserError(
+                f"MLflow can't use the address {shown}. Give that of a server, such as "
+                f"tracking.uri=http://127.0.0.1:5000. The cause: {_reason(error, uri)}"
+            ) from None
         return uri
 
 
@@ -110,7 +134,7 @@ class Tracker:
                 self._is_down, self._done = False, is_last
             except Exception as error:
                 if not self._is_down:
-                    reason = " ".join(str(error).replace(self._uri, self._shown).split())[:300]
+                    reason = _reason(error, self._uri)
                     comm.warn(f"MLflow at {self._shown} fails, and training goes on: {reason}")
                 self._is_down = True
             if is_last:
@@ -119,7 +143,7 @@ class Tracker:
 
     @property
     def _shown(self) -> str:
-        return re.sub(r"//[^/]*@", "//", self._uri)
+        return without_secrets(self._uri)
 
     def _send(self, is_last: bool) -> None:
         from mlflow.entities import Metric
@@ -200,9 +224,21 @@ def _points(line: Mapping[str, Any]) -> Iterator[tuple[str, int, float]]:
             yield _name(key), line["step"], float(value)
 
 
+def _reason(error: Exception, uri: str) -> str:
+    """A library may quote the whole address or any part of it, decoded or not."""
+    shown = without_secrets(uri)
+    text = str(error).replace(uri, shown)
+    parts = set(re.split("[:/@?#;&=]", uri)) - set(re.split("[:/]", shown)) - {""}
+    for part in sorted(parts | set(map(unquote, parts)), key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(part)}(?![^\W_])", "...", text)
+    return " ".join(text.split())[:300]
+
+
 def _name(key: str) -> str:
-    """With the characters that MLflow allows."""
-    return re.sub(r"[^\w./ -]", "_", key.replace("@", "_at_"))[:240]
+    """One that MLflow allows. A checksum keeps those apart that had to be changed for it."""
+    key = re.sub(r"@(?=\d+$)", "_at_", key)
+    name = re.sub(r"[^\w./ -]|(?<![^/])[./]|/$", "_", key.translate(_SIGNS)[:230])
+    return name if name == key else f"{name}-{checksum(key.encode())[:6]}"
 
 
 def _text(value: Any) -> str:
