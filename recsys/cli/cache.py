@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from recsys.data.cache import cache_dir, holding, remove_entry, runs_noted
+from recsys.data.cache import cache_dir, holding, is_entry, remove_entry, runs_noted
 from recsys.data.encode.encoder import FORMAT
 from recsys.data.frames import FRAMES
 from recsys.data.infer.describe import aligned
@@ -81,7 +81,7 @@ def _entries() -> list[_Entry]:
     for run in runs_noted():
         for name in _used_by(run):
             runs.setdefault(name, []).append(run)
-    folders = [it for kind in _KINDS for it in (cache_dir() / kind).glob("[!.]*") if it.is_dir()]
+    folders = [it for kind in _KINDS for it in (cache_dir() / kind).glob("*") if is_entry(it)]
     entries = [
         _Entry(
             folder,

@@ -13,12 +13,24 @@ from recsys.config.library import GROUPS, Library
 from recsys.config.overrides import Argument, to_tree
 from recsys.config.schema import Settings
 from recsys.config.signatures import keys_of
-from recsys.config.stored import FORMAT, as_yaml
+from recsys.config.stored import FORMAT, as_yaml, for_this_run
 from recsys.config.tables import Tables
-from recsys.config.tree import NAME, Tree, escape, find, interpolate, merge, nest, parsed, without
+from recsys.config.tree import (
+    NAME,
+    Tree,
+    escape,
+    find,
+    interpolate,
+    merge,
+    nest,
+    parsed,
+    unescape,
+    without,
+)
 from recsys.data import DataSettings
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
+from recsys.inference.publishing import IN_THE_RUN
 from recsys.models.sequential import SequenceModel
 from recsys.optim import Rule
 from recsys.storage import place_of
@@ -71,8 +83,10 @@ class Merged:
         self.recipes = {it.key: None if it.deletes else _recipe(it) for it in picks}
         rest = [it for it in arguments if it not in picks and not it.is_hydras]
         typed = [it for it in rest if not it.deletes and it.path[0] != "tables"]
-        layers = library.layers(self.recipes)
-        for layer in (*layers, _own_folder(self.recipes.get("experiment"), layers), to_tree(typed)):
+        layers = _with_stored(
+            self.recipes.get("experiment"), library.layers(self.recipes), arguments
+        )
+        for layer in (*layers, to_tree(typed)):
             self._add(layer)
         for argument in (it for it in rest if it.deletes):
             self._delete(argument)
@@ -88,7 +102,11 @@ class Merged:
             # A key of the user's own is no slip if something refers to it.
             if name not in keys and not re.search(rf"\${{{re.escape(str(name))}[.}}]", text):
                 raise _unknown_at_the_top(str(name), value, [*keys, "tables", "experiment"])
-        tree, builder = interpolate(self.tree, self.tree), Builder(self.library)
+        tree, path = self.tree, find(self.tree, ("export", "path"))
+        if not tree.get("run_dir") and str(path).startswith(f"{IN_THE_RUN}/"):
+            later = escape(IN_THE_RUN) + path.removeprefix(IN_THE_RUN)
+            tree = merge(tree, nest(("export", "path"), later))
+        tree, builder = interpolate(tree, tree), Builder(self.library)
         settings, stored = builder.build(Settings, {k: tree[k] for k in tree if k in keys}, "")
         more: Tree = {}
         data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)
@@ -129,12 +147,22 @@ def _recipe(argument: Argument) -> str | None:
     return argument.value
 
 
-def _own_folder(experiment: str | None, layers: Sequence[Tree]) -> Tree:
+def _with_stored(
+    experiment: str | None, layers: Sequence[Tree], typed: Sequence[Argument]
+) -> list[Tree]:
     """A run's `config.yaml` stands for the run that it lies in, also after a copy or a move."""
     path = place_of(experiment or "")
     in_a_run = any((path.parent / name).exists() for name in ("checkpoints", "plan.json"))
     stored = path.name == "config.yaml" and any("format" in layer for layer in layers)
-    return escape({"run_dir": str(path.parent)}) if stored and in_a_run else {}
+    own = escape({"run_dir": str(path.parent)}) if stored and in_a_run else {}
+    folders = [None, *(unescape(it["run_dir"]) for it in (*layers, own) if "run_dir" in it)]
+    keys = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")
+    folders += [None if it.deletes else it.value for it in typed if it.key in keys]
+    given = {it.key for it in typed}
+    held = (
+        for_this_run(it, path.parent, folders[-1], given) if "format" in it else it for it in layers
+    )
+    return [*held, own]
 
 
 def compose_data(path: str, arguments: Sequence[str], config_dir: str | Path | None = None) -> Any:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +32,7 @@ from recsys.storage.lease import Held, Lease
 from recsys.storage.moving import delete_all, in_parallel, upload_folder
 from recsys.storage.stores import StoreError
 
+_DIGEST = "[0-9a-f]{16}|[0-9a-f]{20}"
 _RUNS = "runs"
 _SILENT_SECONDS = 5
 _ALWAYS_READ_BYTES = 16 * 2**20
@@ -92,7 +94,7 @@ def note_use(run: Path) -> None:
 
 def runs_noted() -> list[Path]:
     runs = []
-    for note in sorted((cache_dir() / _RUNS).glob("*")):
+    for note in sorted((cache_dir() / _RUNS).glob("[0-9a-f]" * 20)):
         with suppress(OSError, json.JSONDecodeError, UnicodeError):
             runs.append(place_of(json.loads(note.read_bytes())))
     return runs
@@ -159,8 +161,8 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
             if (folder / SEAL if isinstance(folder, Address) else folder).exists():
                 warn(f"{error} It is made again.")
         discard_drafts_of(folder)
-        if folder.exists():
-            remove_entry(folder)
+        if folder.exists():  # Its name is the digest of what is being made.
+            _remove(folder)
         draft = Draft.of(folder)
         try:
             draft.path.mkdir()
@@ -171,7 +173,20 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def is_entry(folder: Path) -> bool:
+    """Whether the cache made it. In a store, the name is all that a killed upload has."""
+    marks = (folder / name for name in (SEAL, "sizes.json", "label.json"))
+    is_named = bool(re.fullmatch(_DIGEST, folder.name)) and folder.is_dir()
+    return is_named and (isinstance(folder, Address) or any(it.is_file() for it in marks))
+
+
 def remove_entry(folder: Path) -> None:
+    """Any other folder is left as it is."""
+    if is_entry(folder):
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
     if isinstance(folder, Address):
         (folder / SEAL).unlink()
         delete_all(folder.rglob("*"))

@@ -1,7 +1,8 @@
-"""A data frame to train on becomes a Parquet file in the cache, which a run can read again."""
+"""A data frame to train on becomes a Parquet file in the cache, and each run keeps a copy."""
 
 import io
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,7 +17,8 @@ from recsys.data.read.reader import Remarks
 from recsys.data.read.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
-from recsys.storage import checksum_of_file, writing
+from recsys.storage import checksum_of_file, drafting, place_of, writing
+from recsys.storage.moving import download
 
 FRAMES, FRAME_FILE = "frames", "frame.parquet"
 
@@ -38,6 +40,26 @@ def stored_frame(frame: Any) -> Path:
             shutil.move(file, entry)
 
         return build_once(cache_dir() / FRAMES / checksum_of_file(file), fill) / FRAME_FILE
+
+
+def keep_frame(path: str, run: Path) -> Path | None:
+    """If `path` is a stored frame: the run's own copy, which is made if need be."""
+    if (own := _place_in(run, path)) and (source := place_of(path)).is_file():
+        if not own.is_file() or own.stat().st_size != source.stat().st_size:
+            with drafting(own) as draft, writing(own):
+                download({source: draft})
+        return own
+    return None
+
+
+def kept_frame(path: str, run: Path) -> Path | None:
+    """If `path` is a stored frame and the run has a copy: that, wherever the run lies now."""
+    return own if (own := _place_in(run, path)) and own.is_file() else None
+
+
+def _place_in(run: Path, path: str) -> Path | None:
+    found = re.search(rf"/({FRAMES}/[0-9a-f]{{16}}/{FRAME_FILE})$", path)
+    return run.resolve() / found[1] if found else None
 
 
 def _write(table: pa.Table, file: Path) -> None:

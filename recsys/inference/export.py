@@ -19,28 +19,31 @@ from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.serving.approximate import require_faiss
 from recsys.serving.eager.model import STORED_TYPES
-from recsys.serving.export import CONTENTS, ENCODER, WEIGHTS, is_export, put_seal_on
+from recsys.serving.export import ENCODER, WEIGHTS, is_export, put_seal_on, require_replaceable
 from recsys.serving.tables import StoredTable
 from recsys.serving.weight_file import table_layout
 from recsys.sharding import ShardedTables
-from recsys.storage.versions import POINTER, current, is_version
+from recsys.storage.versions import current
 
 _VALUES_AT_ONCE = 2**23
 
 
 def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: bool) -> None:
     """Write a self-contained model to a new or empty folder. All ranks must call."""
-    if trained.tables is None:
+    if trained.tables is None or trained.run is None:
         raise UserError(f"{trained.source} is an export already. Name the run's folder.")
     if faiss:
         if trained.model.trained_on != "interactions":
             raise UserError("--faiss is for retrieval models, such as model=two_tower.")
         comm.on_rank_zero(lambda: bool(require_faiss()))
-    on_writer(folder, require_unused, folder, replacing)
+    on_writer(folder, require_replaceable, folder, "The export")
+    if not replacing and on_writer(folder, is_export, folder):
+        raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
     model, tables = trained.model, trained.tables
     finisher = Finisher(type(model), tables.shapes, faiss)
     with staged(folder, replacing) as draft:
-        notes = write_export(draft, model, tables, trained.encoder, finisher, int8)
+        more = {"run": run_mark(trained.run, trained.encoder)}
+        notes = write_export(draft, model, tables, trained.encoder, finisher, int8, more)
     size = on_writer(folder, lambda: (current(folder) / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
     for note in notes:
@@ -66,23 +69,9 @@ def write_export(
     return notes
 
 
-def require_unused(folder: Path, replacing: bool) -> None:
-    if not folder.exists():
-        return
-    # A version that `current.json` doesn't name is what a killed job left in a store.
-    names = (
-        sorted(it.name for it in folder.iterdir() if not is_version(it.name))
-        if folder.is_dir()
-        else None
-    )
-    if names == []:
-        return
-    if names is None or not is_export(folder):
-        raise UserError(f"{folder} exists already. Name a new or empty folder, or remove it.")
-    if not replacing:
-        raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
-    if others := [name for name in names if name not in (*CONTENTS, POINTER)]:
-        raise UserError(f"{folder} holds {others[0]}, which --replace would delete. Move it first.")
+def run_mark(run: Path, encoder: Encoder) -> dict[str, str]:
+    """How an export knows its run. A copy of a run is another run."""
+    return {"folder": str(run.resolve()), "data": encoder.fingerprint}
 
 
 def _write(folder: Path, tables: ShardedTables, encoder: Encoder, small: list[str]) -> None:

@@ -1,7 +1,7 @@
 """Files that rank 0 writes, and that appear whole or not at all."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,8 +11,10 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recsys import comm
+from recsys.data.read.files import find_files
 from recsys.errors import UserError
 from recsys.storage import Draft, writing
+from recsys.storage.ownership import require_our_table, sign
 
 T = TypeVar("T")
 
@@ -39,16 +41,20 @@ def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
             draft.discard()
 
 
-def check_table_path(path: Path, input_file: Path | None = None) -> None:
+def check_table_path(path: Path, source: str | Path | None = None) -> None:
     if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
         raise UserError(f"--output {path}: must name a file that ends in .csv or .parquet.")
-    both = [it.stat() for it in (path, input_file) if it and it.exists()]
-    if len(both) == 2 and os.path.samestat(*both):
-        raise UserError(f"--output {path}: is the input file. Choose another name.")
+    if source is not None and path.exists():
+        inputs, output = find_files(str(source), "file").files, path.stat()
+        if any(os.path.samestat(output, it.stat()) for it in inputs):
+            problem = "is the input file, or one of them. Choose a name outside the input."
+            raise UserError(f"--output {path}: {problem}")
 
 
 @contextmanager
-def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None]]:
+def table_writer(
+    path: Path, columns: Sequence[str]
+) -> Iterator[Callable[[Callable[[], pa.Table]], None]]:
     """Yields `write(make)`, which appends rank 0's `make()` to a CSV or Parquet file.
 
     All ranks must call both, and `write` at least once.
@@ -66,10 +72,12 @@ def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise UserError(f"Could not write a kept column to {path}: {error}") from None
 
+    on_writer(path, require_our_table, path, columns)
     with staged(path) as draft:
         try:
             yield lambda make: on_writer(path, append, make)
             on_writer(path, lambda: writer.close())
+            on_writer(path, sign, draft)
         finally:
             if writer is not None:
                 with suppress(OSError, pa.ArrowInvalid):

@@ -11,16 +11,18 @@ from recsys.data.encode.key_index import KeyIndex
 from recsys.errors import UserError, require
 from recsys.growing.id_maps import IdMaps
 from recsys.inference.changes import Changes
-from recsys.inference.export import require_unused, write_export
+from recsys.inference.export import run_mark, write_export
 from recsys.inference.finishing import Finisher
 from recsys.inference.output import on_writer, staged
 from recsys.models import Model
 from recsys.serving.deltas import Changed, Delta, DeltaIndex
-from recsys.serving.export import identity_of
+from recsys.serving.export import identity_of, is_export, manifest_of, require_replaceable
 from recsys.sharding import ShardedTables
 from recsys.storage import discard_drafts_of
 from recsys.storage.versions import current
 
+IN_THE_RUN = "${run_dir}"
+"""At the start of `export.path` it stays, while the run has no folder yet."""
 _LEAST_DELTA_BYTES, _MOST_DELTA_BYTES = 2**26, 2**30
 """A server holds the deltas' rows in memory. Between these, they may take as much as the tables."""
 
@@ -30,7 +32,7 @@ class ExportSettings:
     """Publishing the model during training, for `recsys serve` to follow."""
 
     every: int | None = None
-    """Steps between publications. A stream also publishes whenever it runs out of rows."""
+    """Steps between publications; with a validation part, only a new best is published."""
     path: Path | None = None
     """The export's folder; by default `export` in the run's. Alone, it gets the final model."""
     full_every: int = 100
@@ -42,6 +44,11 @@ class ExportSettings:
             require(value is None or value >= 1, key, value, "must be 1 or more")
         usable = self.every is not None or self.full_every == ExportSettings.full_every
         require(usable, "full_every", self.full_every, "needs export.every")
+
+    def folder_for(self, run: Path) -> Path:
+        if self.path and self.path.parts[:1] == (IN_THE_RUN,):
+            return run / self.path.relative_to(IN_THE_RUN)
+        return (self.path or run / "export").expanduser()
 
 
 class Publisher:
@@ -56,7 +63,9 @@ class Publisher:
         maps: IdMaps,
         encoder: Encoder,
     ) -> None:
-        self.settings, self.folder = settings, (settings.path or run / "export").expanduser()
+        self.settings, self.folder = settings, settings.folder_for(run)
+        self._run = comm.on_rank_zero(lambda: run_mark(run, encoder))
+        self._is_in_the_run = run.resolve() in self.folder.resolve().parents
         self._model, self._tables, self._encoder = model, tables, encoder
         self._changes, self._finisher = (
             Changes(tables, maps),
@@ -69,8 +78,18 @@ class Publisher:
         self._most_bytes = min(max(whole, _LEAST_DELTA_BYTES), _MOST_DELTA_BYTES)
         on_writer(self.folder, self._clear_the_way)
 
-    def is_due(self, step: int) -> bool:
-        return self.settings.every is not None and step % self.settings.every == 0
+    def is_due(self, step: int, since: int) -> bool:
+        """Whether a multiple of `export.every` has been reached after step `since`."""
+        every = self.settings.every
+        return every is not None and step // every > since // every
+
+    def holds_another_runs(self) -> bool:
+        """An export that names no run is taken for another's, unless it lies in this run."""
+
+        def look() -> bool:
+            return is_export(self.folder) and manifest_of(self.folder).get("run") != self._run
+
+        return not self._is_in_the_run and on_writer(self.folder, look)
 
     def publish(self, step: int) -> None:
         """If it fails, readers keep what they had, and the next call writes a full export."""
@@ -96,17 +115,20 @@ class Publisher:
             self._index, self._bytes = self._write_full(step), 0
 
     def _clear_the_way(self) -> None:
-        require_unused(self.folder, replacing=True)
+        self._require_replaceable()
         discard_drafts_of(self.folder.resolve())
+
+    def _require_replaceable(self) -> None:
+        require_replaceable(self.folder, f"export.path={self.folder}")
 
     def _write_full(self, step: int) -> DeltaIndex:
         keys = self._changes.keys(of_all=True)
         encoder = self._encoder.with_grown(
             {name: KeyIndex.of(it.values) for name, it in keys.items()}
         )
-        on_writer(self.folder, require_unused, self.folder, True)
+        on_writer(self.folder, self._require_replaceable)
         with staged(self.folder, replacing=True) as draft:
-            more = {"step": step, "deltas": True}
+            more = {"step": step, "deltas": True, "run": self._run}
             notes = write_export(
                 draft, self._model, self._tables, encoder, self._finisher, more=more
             )

@@ -74,6 +74,8 @@ def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> 
         comm.say(note)
     # Marks the device for a model that has no dense weight.
     model.register_buffer("_device_marker", torch.empty(0), persistent=False)
+    for register in (model.register_forward_pre_hook, model.register_forward_hook):
+        register(lambda *_: export.watch.require_unwritten())
     return Trained(folder, model, model.to(device), export.encoder, device, sizes=sizes)
 
 

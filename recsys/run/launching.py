@@ -136,6 +136,8 @@ def _run(translation: Translation) -> list[dict[str, Any]]:
         named = comm.broadcast(_checked_folder(translation, draft.hydra), 0)
     label = "sweep" if multirun else label_of(config)
     folder = named or new_run_dir(RUNS, label)
+    if multirun:
+        comm.on_rank_zero(lambda: sweeping.require_own_files(folder))
     local = folder if isinstance(folder, Path) else new_run_dir(RUNS, label)
     task = HydraTask(translation, folder, local, started)
     more.append(f"hydra.{'sweep' if multirun else 'run'}.dir={quoted(escape(str(local)))}")

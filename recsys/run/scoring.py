@@ -108,7 +108,7 @@ def predict(
     device: str = "auto",
 ) -> None:
     """Write the `keep` columns and `score` for each row of a raw file, in order."""
-    check_table_path(place_of(output), place_of(file))
+    check_table_path(place_of(output), file)
     with (
         _opened(source, model_class, device) as stored,
         predicting.with_histories(stored, file, extend_histories) as trained,

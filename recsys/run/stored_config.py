@@ -13,7 +13,8 @@ from recsys.config.library import Library
 from recsys.config.schema import Settings
 from recsys.config.signatures import NO_DEFAULT, keys_of
 from recsys.config.stored import FORMAT
-from recsys.config.tree import unescape
+from recsys.config.tree import escape, find, unescape
+from recsys.data.frames import kept_frame
 from recsys.embedding import Placement
 from recsys.errors import UserError
 
@@ -31,6 +32,9 @@ class StoredConfig:
                 raise UserError("it has no `tables`.")
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
+        data = find(self._tree, ("data", "path"))
+        if isinstance(data, str) and (own := kept_frame(data, path.parent)):
+            self._tree["data"]["path"] = escape(str(own))
 
     def setting(self, key: str) -> Any:
         spec = keys_of(Settings)[key]

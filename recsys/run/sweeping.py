@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -19,6 +20,8 @@ from recsys.run.translating import asks_for_hydra, spelled
 from recsys.run.trials import HydraTask, Trial, assignments, is_grid
 from recsys.runs.record import BASELINE, FORMAT, SWEEP
 from recsys.runs.report import write_report
+from recsys.runs.report.page import is_report
+from recsys.storage.ownership import require_ours, stored_json
 from recsys.training.objectives.ranking import LOWER_IS_BETTER
 
 
@@ -66,6 +69,16 @@ def _seems_to_watch_a_loss(config: Config) -> bool:
         return config.trainer.watch.rpartition("/")[2] in LOWER_IS_BETTER
     tasks = config.data.tasks() if isinstance(config.data, DataSettings) else {}
     return any(label.kind == "regression" for label in tasks.values())
+
+
+def require_own_files(folder: Path) -> None:
+    """Before the first run: those that `conclude` will replace."""
+
+    def is_ours(file: Path) -> bool:
+        return is_report(file) or bool(stored_json(file, FORMAT, "runs", "winner"))
+
+    files = [folder / SWEEP, folder / "report.html"]
+    require_ours(f"run_dir={folder}", files, is_ours, "give a new or an empty folder")
 
 
 def conclude(task: HydraTask, trials: Sequence[Trial]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from recsys.config import Config
 from recsys.data import Dataset
 from recsys.data.cache import note_use
 from recsys.data.encode.encoder import Encoder
-from recsys.data.frames import FRAME_FILE
+from recsys.data.frames import FRAME_FILE, keep_frame
 from recsys.data.load.loader import Loader
 from recsys.data.stream.files import FileSource
 from recsys.data.stream.stream import Stream
@@ -118,7 +119,8 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                     publisher=_publisher(config, folder, step, data.encoder),
                 )
                 _fill_tables(trainer, config, data)
-                folder.describe(config.to_yaml(tables.shapes, folder.path, growths), plan)
+                stored = _with_own_frame(config, folder.path)
+                folder.describe(stored.to_yaml(tables.shapes, folder.path, growths), plan)
                 about = _about(config, data, model)
                 note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd(), about)
                 comm.on_rank_zero(lambda: note.write(folder.path))
@@ -127,6 +129,15 @@ def open_trainer(config: Config) -> Iterator[Trainer]:
                 if hint := advice_on_speed(config, model, device):
                     say(hint)
                 yield trainer
+
+
+def _with_own_frame(config: Config, run: Path) -> Config:
+    """The cache may be emptied at any time, and a data frame can't be read again."""
+    path = str(getattr(config.data, "path", ""))
+    if own := comm.on_rank_zero(lambda: keep_frame(path, run)):
+        data = config.stored["data"] | {"path": str(own)}
+        return replace(config, stored=config.stored | {"data": data})
+    return config
 
 
 def _tracked(config: Config, trainer: Trainer) -> AbstractContextManager[Any]:
@@ -173,7 +184,7 @@ def _publisher(
 ) -> Publisher | None:
     if config.export.every is None and config.export.path is None:
         return None
-    run.fence(config.export.path or run.path)
+    run.fence(config.export.folder_for(run.path))
     return Publisher(config.export, run.path, step.model.module, step.tables, step.maps, encoder)
 
 

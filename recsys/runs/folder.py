@@ -15,16 +15,22 @@ from typing import Any
 from recsys import comm
 from recsys.errors import UserError
 from recsys.runs.checkpoint.store import CheckpointStore
-from recsys.runs.record import FORMAT, json_safe
+from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, json_safe
 from recsys.sharding import Plan
 from recsys.storage import Address, discard_drafts_of, write_whole, writing
 from recsys.storage.addresses import fences
 from recsys.storage.lease import Held, Lease
+from recsys.storage.ownership import holds, require_ours, stored_json
 
 _OWN_FILES = (
     *(".owner", "config.yaml", "data.json", "plan.txt", "plan.json"),
-    *("metrics.jsonl", "curves.json", "summary.json"),
+    *(JOURNAL, "curves.json", "summary.json", "report.html", "tracking.json", SLICES, WORTH),
 )
+_OWN_IN_FOLDERS = {
+    "checkpoints": "step-*",
+    "tensorboard": "events.out.tfevents.*",
+    "profile": "rank-*.json",
+}
 _calls = itertools.count()
 
 
@@ -66,6 +72,15 @@ def _make_unique(root: Path, label: str) -> Path:
             except FileExistsError:
                 number += 1
                 path = root / f"{name}-{number}"
+
+
+def is_run(folder: Path) -> bool:
+    """Whether a job has claimed it, which makes the names of a run's files ours."""
+    return bool(
+        holds(folder / ".owner", rb"\Aprocess \d+ on .*\n[0-9a-f]{32}\n")
+        or stored_json(folder / "plan.json", FORMAT, "world_size", "shards")
+        or CheckpointStore(folder).newest()
+    )
 
 
 class RunFolder:
@@ -160,16 +175,18 @@ class RunFolder:
         """With no checkpoint to continue from, a job starts over and replaces the run's files."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir={self.path} is a file. Give a folder, new or of a run.")
-        if self.checkpoints.steps():
-            return
-        ours = (self.path / ".owner").exists() or (self.path / "plan.json").exists()
-        names = ("config.yaml", "metrics.jsonl", "report.html") * (not ours) + ("summary.json",)
-        for name in names:
-            if (self.path / name).exists():
-                raise UserError(
-                    f"run_dir={self.path} has no checkpoint to continue from, and a new run would "
-                    f"overwrite its {name}. Give a new or an empty folder."
-                )
+        if not is_run(self.path):
+            files = [self.path / name for name in _OWN_FILES]
+            files += [
+                it for n, glob in _OWN_IN_FOLDERS.items() for it in (self.path / n).glob(glob)
+            ]
+            way = "give a new or an empty folder"
+            require_ours(f"run_dir={self.path}", files, lambda _: False, way)
+        elif not self.checkpoints.steps() and (self.path / "summary.json").exists():
+            raise UserError(
+                f"run_dir={self.path} has no checkpoint to continue from, and a new run would "
+                "overwrite its summary.json. Give a new or an empty folder."
+            )
 
     def _check_shared(self, token: str) -> None:
         with suppress(OSError):

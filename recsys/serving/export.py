@@ -1,13 +1,18 @@
 """The export folder, opened: verified, mapped, and with no further need of its path."""
 
+import os
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.mapped_files import MappedFiles
@@ -15,10 +20,11 @@ from recsys.errors import UserError
 from recsys.serving.deltas import FOLDER as DELTAS
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.weight_file import WeightFile
-from recsys.storage import SEAL, Address, DamagedFileError, Format, Seal, checksum, writing
+from recsys.storage import SEAL, Address, Blocks, DamagedFileError, Format, Seal, checksum, writing
 from recsys.storage.local import local_dir
 from recsys.storage.moving import download
-from recsys.storage.versions import current
+from recsys.storage.ownership import require_ours, stored_json
+from recsys.storage.versions import POINTER, current, is_version
 
 FORMAT = Format(2)
 """Format 1 had no checksums and no graph."""
@@ -27,21 +33,51 @@ WEIGHTS = "model.safetensors"
 GRAPH = "model.onnx"
 ENCODER = "encoder"
 VECTORS, NORMS, INDEX = "item-vectors.npy", "item-norms.npy", "items.faiss"
-CONTENTS = {
-    MANIFEST,
-    WEIGHTS,
-    GRAPH,
-    ENCODER,
-    VECTORS,
-    NORMS,
-    INDEX,
-    SEAL,
-    f"{WEIGHTS}.blocks",
-    DELTAS,
-}
+_BESIDE_THE_SEALED = rf"{SEAL}|{ENCODER}|{DELTAS}(/(index\.json|\d+\.npz|\.partial-.*))?"
+_WITHOUT_A_SEAL = (
+    rf"model\.(json|onnx|safetensors(\.blocks)?)|{VECTORS}|{NORMS}|{INDEX}"
+    rf"|{ENCODER}/(encoder\.json|[\w.-]+\.(arrow|npy|blocks))"
+)
+_MOST_READ_BYTES = 2**22
+"""A file up to this size is read and not mapped, so nothing that happens to it matters."""
 _MOST_BYTES_AT_ONCE = 2**32
 _SMALL_FILE_BYTES = 2**24
 """A file of the encoder up to this size has one checksum, and is verified at once in any case."""
+
+
+class MappedWatch:
+    """Notices writes to an export's mapped files. A rename or a removal does them no harm."""
+
+    def __init__(self) -> None:
+        self._files: list[tuple[Path, int, tuple[int, ...]]] = []
+
+    def add(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        self._files.append((path, descriptor, _stamp(descriptor)))
+
+    def require_unwritten(self) -> None:
+        """Call it before reading, since a shortened file ends the process, and again after."""
+        for path, descriptor, stamp in self._files:
+            if _stamp(descriptor) != stamp:
+                raise UserError(
+                    f"{path} was written over while its export was open. Load the export again, "
+                    "and next time replace it by a rename or with `recsys export --replace`."
+                )
+
+
+class _Files(MappedFiles):
+    def __init__(self, watch: MappedWatch, unverified: Mapping[Path, Blocks] | None = None) -> None:
+        super().__init__(unverified)
+        self._watch = watch
+
+    def bytes_of(self, path: Path) -> pa.Buffer:
+        is_checked = self.is_verified or path not in self._unverified
+        if is_checked and path.stat().st_size <= _MOST_READ_BYTES:
+            with pa.OSFile(bytes(path)) as file:
+                return file.read_buffer()
+        self._watch.add(path)
+        return super().bytes_of(path)
 
 
 @dataclass(frozen=True)
@@ -56,11 +92,39 @@ class Export:
     """Where not all of it has been verified, a sentence that says so."""
     index: DeltaIndex | None = None
     """The deltas that have been applied, where the export takes any."""
+    watch: MappedWatch = field(default_factory=MappedWatch)
 
 
 def is_export(folder: Path) -> bool:
     files = current(folder)
     return (files / MANIFEST).is_file() or (files / WEIGHTS).is_file()
+
+
+def manifest_of(folder: Path) -> dict[str, Any]:
+    """Empty unless `folder` has that of an export."""
+    return stored_json(current(folder) / MANIFEST, FORMAT, "model", "int8")
+
+
+def require_replaceable(folder: Path, given: str) -> None:
+    """It must be absent, empty, or an export with nothing added. It may be damaged."""
+    files, sealed = current(folder), dict[str, int]()
+    with suppress(UserError):
+        sealed = Seal.of(files).sizes
+    own = [_BESIDE_THE_SEALED, *map(re.escape, sealed)] if WEIGHTS in sealed else []
+    own = own or [_BESIDE_THE_SEALED, _WITHOUT_A_SEAL] * bool(manifest_of(folder))
+    pattern = re.compile("|".join(own))
+
+    def is_ours(path: Path) -> bool:
+        if path != files and files in path.parents and files != folder:
+            return bool(pattern.fullmatch(path.relative_to(files).as_posix()))
+        name = path.relative_to(folder).as_posix()
+        # A version that `current.json` doesn't name is what a killed job left in a store.
+        if is_version(name.partition("/")[0]):
+            return True
+        return bool(pattern.fullmatch(name)) if files == folder else name == POINTER
+
+    found = folder.rglob("*") if folder.is_dir() else [folder]
+    require_ours(given, found, is_ours, "name a new or an empty folder")
 
 
 def copy_export(folder: Path, target: Path) -> None:
@@ -87,6 +151,9 @@ def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
         manifest = FORMAT.read(folder / MANIFEST)
         sealed = manifest["format"] > 1
         export = _sealed(folder, manifest, verify_all) if sealed else _unsealed(folder, manifest)
+        for name in (VECTORS, NORMS, INDEX):  # NumPy and FAISS map these.
+            if (folder / name).exists():
+                export.watch.add(folder / name)
         if manifest.get("deltas"):
             export = with_deltas(replace(export, index=DeltaIndex(export.identity)), folder)
         yield export
@@ -134,9 +201,13 @@ def with_deltas(export: Export, folder: Path) -> Export:
         grown | {t: grown[t].changed(*it) for t, it in new.keys.items()}
     )
     manifest = export.manifest | {"item_vectors": False, "step": index.deltas[-1].step}
-    return Export(
-        export.folder, manifest, encoder, weights, _short_checksum(index), export.notes, index
-    )
+    changes: dict[str, Any] = {
+        "manifest": manifest,
+        "encoder": encoder,
+        "weights": weights,
+        "index": index,
+    }
+    return replace(export, identity=_short_checksum(index), **changes)
 
 
 def identity_of(folder: Path) -> str:
@@ -153,23 +224,28 @@ def put_seal_on(folder: Path) -> None:
 def _sealed(folder: Path, manifest: dict[str, Any], verify_all: bool) -> Export:
     seal = Seal.of(folder)
     seal.verify()
-    blocks = seal.blocks()
-    tables = MappedFiles({folder / WEIGHTS: blocks.pop(folder / WEIGHTS)})
-    ids, notes = MappedFiles(blocks), []
+    blocks, watch = seal.blocks(), MappedWatch()
+    tables = _Files(watch, {folder / WEIGHTS: blocks.pop(folder / WEIGHTS)})
+    ids, notes = _Files(watch, blocks), []
     if verify_all or sum(seal.sizes.values()) <= _MOST_BYTES_AT_ONCE:
         tables.verify_all()
         ids.verify_all()
     else:
         notes.append(f"{folder} is large, so each block of it is verified when it is first needed.")
     encoder, weights = Encoder.load(folder / ENCODER, ids), WeightFile(folder / WEIGHTS, tables)
-    return Export(folder, manifest, encoder, weights, _short_checksum(seal.checksums), notes)
+    identity = _short_checksum(seal.checksums)
+    return Export(folder, manifest, encoder, weights, identity, notes, watch=watch)
 
 
 def _unsealed(folder: Path, manifest: dict[str, Any]) -> Export:
-    encoder, weights = Encoder.load(folder / ENCODER), WeightFile(folder / WEIGHTS, MappedFiles())
+    watch = MappedWatch()
+    # Its encoder maps every file, and there may be more of them than descriptors.
+    for file in sorted((folder / ENCODER).glob("*"), key=os.path.getsize)[-64:]:
+        watch.add(file)
+    encoder, weights = Encoder.load(folder / ENCODER), WeightFile(folder / WEIGHTS, _Files(watch))
     identity = _short_checksum(_stamp(folder / WEIGHTS)[1:])
     note = f"{folder} is of format 1, which has no checksums to verify. Export the run again."
-    return Export(folder, manifest, encoder, weights, identity, [note])
+    return Export(folder, manifest, encoder, weights, identity, [note], watch=watch)
 
 
 def _short_checksum(content: object) -> str:
@@ -192,7 +268,8 @@ def _one_message(folder: Path) -> Iterator[None]:
 @contextmanager
 def _unchanged(folder: Path) -> Iterator[None]:
     def stamps() -> list[tuple[int, ...]]:
-        return [_stamp(folder / name) for name in (MANIFEST, WEIGHTS, ENCODER)]
+        files = sorted([*folder.glob("*"), *folder.glob(f"{ENCODER}/*")])
+        return [_stamp(it) for it in files if it.name != DELTAS]
 
     before = stamps()
     try:
@@ -202,9 +279,9 @@ def _unchanged(folder: Path) -> Iterator[None]:
             raise UserError(f"{folder} was replaced while it was being opened. Try again.")
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(file: Path | int) -> tuple[int, ...]:
     try:
-        status = path.stat()
+        status = os.fstat(file) if isinstance(file, int) else file.stat()
     except OSError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns

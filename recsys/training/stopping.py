@@ -1,5 +1,6 @@
-"""SIGTERM and Ctrl-C as a request that all ranks obey together, at the next safe moment."""
+"""A signal to stop as a request that all ranks obey together, at the next safe moment."""
 
+import os
 import signal
 import threading
 import time
@@ -16,6 +17,8 @@ from recsys.embedding.transfer import upload
 # Launchers and shells often deliver one keypress twice.
 _ECHO_SECONDS = 1.0
 BATCHES_BETWEEN_VOTES = 16
+# submitit ends a job with SIGUSR2, and torchrun forwards the SIGHUP of a closed terminal.
+_SIGNALS = (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Vote(NamedTuple):
@@ -53,28 +56,35 @@ class Stopping:
     def __enter__(self) -> "Stopping":
         self._number = 0
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                self._previous[number] = signal.signal(number, self._handle)
+            for number in _SIGNALS:
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def hand_on(self, number: int) -> None:
+        """Once the run is saved, submitit's own handler may requeue the job."""
+        if number == signal.SIGUSR2 and callable(handler := self._previous.get(signal.SIGUSR2)):
+            handler(number, None)
+
     def start_vote(self, loss: Tensor | None = None, overdue: bool = False) -> Callable[[], Vote]:
         """The loop's one collective. Signals and clocks differ between ranks; this does not."""
-        mine = [0.0, self._number == signal.SIGTERM, self._number == signal.SIGINT, overdue]
-        mine.append(self.watched is not None and self.watched.is_in_trouble())
+        mine = [0.0, overdue, self.watched is not None and self.watched.is_in_trouble()]
+        mine += [self._number == number for number in _SIGNALS]
         votes = upload(torch.tensor(mine, dtype=torch.float64), self._device)
         if loss is not None:
             votes[0] = loss.detach()
         summed = comm.start_sum(votes)
 
         def count() -> Vote:
-            total, terminate, interrupt, overdue, trouble = summed().tolist()
+            total, overdue, trouble, *counts = summed().tolist()
             if trouble and self.watched is not None:
                 self.watched.raise_trouble()
-            number = signal.SIGTERM if terminate else signal.SIGINT if interrupt else 0
+            number = next((it for it, count in zip(_SIGNALS, counts, strict=True) if count), 0)
             return Vote(total / comm.world_size(), number, overdue > 0)
 
         return count
@@ -87,6 +97,11 @@ class Stopping:
             yield batch
 
     def _handle(self, number: int, frame: object) -> None:
+        for descriptor in (1, 2) if number == signal.SIGHUP else ():
+            try:
+                os.write(descriptor, b"")
+            except OSError:  # The terminal is gone, and printing must not stop the save.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         if not self._number:
             self._number, self._first = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._first + _ECHO_SECONDS:

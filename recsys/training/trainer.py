@@ -54,7 +54,7 @@ class Trainer:
         publisher: Publisher | None = None,
         more: Sequence[Kept] = (),
     ) -> None:
-        self._publisher, self._published = publisher, -1
+        self._publisher, self._published, self._resumed_at = publisher, -1, 0
         self.step, self.folder = step, folder
         self._parts, self._settings, self._about = held_out, settings, about
         self._watch = WatchedMetric(settings.watch, step.objective.directions())
@@ -74,6 +74,7 @@ class Trainer:
         """Load the run's newest good checkpoint. False if it has none."""
         progress = self._keeper.resume()
         self._progress = progress or Progress()
+        self._resumed_at = self._progress.step
         if self._keeper.changed and self._is_over():
             way = "Raise trainer.epochs, trainer.max_steps or trainer.patience too."
             heading = f"{self.folder.path} has ended, so no step would have these rates:"
@@ -99,7 +100,7 @@ class Trainer:
     def fit(self) -> dict[str, Any]:
         """After `resume`, train to the end, leave the best weights in place and summarise.
 
-        SIGTERM or Ctrl-C saves at the next step and raises `SystemExit`.
+        SIGTERM, SIGHUP, SIGUSR2 or Ctrl-C saves at the next step and raises `SystemExit`.
         """
         self._prepare()
         with Journal(self.folder.path, self._progress) as self._journal, self.step.stopping:
@@ -113,7 +114,10 @@ class Trainer:
                     f"Stopped by {signal.Signals(stopped.args[0]).name} and saved at step "
                     f"{self._progress.step:,}. Continue with run_dir={self.folder.path}"
                 )
-                comm.gather_objects(None)  # A launcher may end rank 0 once another has left.
+                try:
+                    self.step.stopping.hand_on(stopped.args[0])
+                finally:
+                    comm.gather_objects(None)  # A launcher may end rank 0 once another has left.
                 raise SystemExit(128 + stopped.args[0]) from None
             except UserError:
                 self._keeper.wait()  # A run that diverges keeps the checkpoint before.
@@ -162,19 +166,40 @@ class Trainer:
                     return
                 if self._keeper.is_due(number, pause, vote.save_overdue):
                     self._save(wait=False)
-                if self._publisher and self._publisher.is_due(number) and number < self._total:
+                if number < self._total and self._is_time_to_publish(number):
                     self._publish()
                 self._clock = time.perf_counter()
 
     def _batches(self, phase: Phase) -> Iterator[tuple[int, Batch, Batch | None]]:
         return self.step.batches(self._progress.step, self._total, phase)
 
+    def _is_time_to_publish(self, step: int) -> bool:
+        if self._publisher is None:
+            return False
+        if "valid" not in self._parts:
+            return self._publisher.is_due(step, since=step - 1)
+        best = self._progress.best()
+        is_best = best is not None and best.step == step
+        return is_best and self._publisher.is_due(step, since=max(self._published, 0))
+
+    def _may_publish(self, publisher: Publisher) -> bool:
+        """A job that has learnt nothing must not put an old model in a newer one's place."""
+        if self._progress.step > self._resumed_at or not publisher.holds_another_runs():
+            return True
+        warn(
+            f"This job has taken no step, so it leaves the export in {publisher.folder}, which is "
+            f"not known to be this run's. To replace it: recsys export {self.folder.path} "
+            f"{publisher.folder} --replace"
+        )
+        return False
+
     def _publish(self) -> None:
         """A server keeps the model that it has, so training needn't stop if this fails."""
         step = self._progress.step
         if self._publisher and self._publisher.settings.every and self._published != step:
             try:
-                self._publisher.publish(step)
+                if self._may_publish(self._publisher):
+                    self._publisher.publish(step)
                 self._published = step
             except UserError as error:
                 warn(f"Step {step:,} was not published. {error}")
@@ -265,7 +290,7 @@ class Trainer:
         results = self._results() | summary.of_growth(self.step.maps)
         results |= summary.of_held_out(self.folder, self._parts, self._evaluate)
         written = summary.write(self.folder, self._progress, results, self._about)
-        if self._publisher is not None:
+        if self._publisher is not None and self._may_publish(self._publisher):
             if self._published != results["best_step"]:
                 self._publisher.publish(results["best_step"])
             say(f"Published step {results['best_step']:,} to {self._publisher.folder}.")

@@ -7,14 +7,17 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import pytest
 
+from recsys import cli
+from recsys.config import compose
 from recsys.errors import UserError
 from recsys.run.training import train_config
 from recsys.training.step import TrainingStep
-from recsys.training.tracking import Tracking
+from recsys.training.tracking import Tracker, Tracking, _name
 from tests.ranks import run_ranks
 from tests.training.runs import config_of, lines_of, write_log
 
@@ -114,6 +117,72 @@ def test_one_run_there_holds_each_point_once_through_an_outage_and_a_crash(tmp_p
         assert history("test/auc") == [(summary["best_step"], summary["test"]["auc"])]
         query = {"run_id": run["info"]["run_id"], "path": "report.html"}
         assert api.get("/get-artifact", params=query).text == (folder / "report.html").read_text()
+
+
+SECRETS = [
+    "sqlite:///mlflow.db?password=hush",
+    "http://hush@127.0.0.1",
+    "http://me:a/hush@127.0.0.1",
+    "https://127.0.0.1/?token=hush",
+    "https://127.0.0.1/#hush",
+    "me:hush@127.0.0.1",
+]
+
+
+@pytest.mark.parametrize("uri", SECRETS)
+@pytest.mark.parametrize("more", [[], ["--multirun", "seed=1,2"], ["hydra.run.dir=run"]])
+def test_an_address_with_a_secret_is_neither_stored_nor_shown(
+    uri, more, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    for typed in (uri, f"'{uri}'"):
+        assert cli.main(["train", *more, "tracking=mlflow", f"tracking.uri={typed}"]) == 2
+        said = "".join(capsys.readouterr())
+        assert "MLFLOW_TRACKING_URI" in said and "hush" not in said and not [*tmp_path.iterdir()]
+
+
+def test_a_stored_address_loses_its_secret_and_the_run_goes_on(tmp_path):
+    text = compose(["tracking=mlflow", "tracking.uri=here"]).to_yaml([], Path("run"))
+    (tmp_path / "config.yaml").write_text(text.replace("uri: here", f"uri: '{SECRETS[0]}'"))
+    assert compose([f"experiment={tmp_path}/config.yaml"]).tracking.uri == "sqlite:///mlflow.db"
+
+
+def test_a_secret_from_the_environment_is_in_no_warning(tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise OSError("me cannot log in with hu@sh (hu%40sh) and /db?key=quiet")
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://me:hu%40sh@127.0.0.1/db?key=quiet")
+    monkeypatch.setattr(Tracker, "_send", fail)
+    with Tracker(Tracking(), tmp_path, {}, []):
+        pass
+    said = capsys.readouterr().err
+    assert "postgresql://127.0.0.1/db fails" in said and "cannot log in" in said
+    assert not any(part in said for part in ("hu@sh", "hu%40sh", "quiet"))
+
+
+def test_a_folder_is_tracked_in_and_an_unknown_scheme_refused(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with pytest.raises(UserError, match=r"MLflow can't use the address htp://127\.0\.0\.1"):
+        Tracking(uri="htp://127.0.0.1").address()
+    settings = Tracking(uri=(tmp_path / "mlruns").as_uri())
+    line = {"step": 1, "valid": {"stars>3/auc": 0.25, "stars<3/auc": 0.75}}
+    with pytest.raises(SystemExit), Tracker(settings, tmp_path, {}, [line]):
+        sys.exit()
+    client = MlflowClient(settings.uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("recsys").experiment_id])
+    assert sorted(run.data.metrics.values()) == [0.25, 0.75]
+
+
+def test_names_stay_apart_and_mlflow_takes_them():
+    from mlflow.utils.validation import _validate_metric_name
+
+    tasks = ["a>3", "a<3", "a_gt_3", "a_3", "a+", "a*", "a@b", "a_at_b", "..", ".", "", "a/"]
+    names = [_name(f"test/{it}/auc") for it in (*tasks, "x" * 300 + "1", "x" * 300 + "2")]
+    for name in names:
+        _validate_metric_name(name)
+    assert len(set(names)) == len(names) and _name("test/recall@20") == "test/recall_at_20"
 
 
 def test_what_cannot_track_is_refused_before_training(monkeypatch):

@@ -15,6 +15,7 @@ from recsys.runs.record import BASELINE, FORMAT, SWEEP, RunRecord, flatten
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
 from recsys.runs.report.opening import against_a_baseline, what_was_trained
 from recsys.storage import write_whole
+from recsys.storage.ownership import holds, require_ours
 
 _PARTS = ("progressive", "valid", "test")
 _COUNTS = ("rows", "users", "rows_of_unknown_users")
@@ -63,6 +64,11 @@ class _Run:
         return max((line["step"] for line in self.record.lines), default=0)
 
 
+def is_report(path: Path) -> bool:
+    """By the policy and the first rule of style, with which every release's page begins."""
+    return holds(path, rb"(?s)default-src 'none'; style-src.*<style>\s*body \{ font: 15px/1.45 sys")
+
+
 def write_report(runs: Sequence[Path], output: Path) -> Path:
     """Write the page for one run, or a comparison of several or of a sweep's. Returns `output`."""
     winner = None
@@ -74,6 +80,8 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
     if output.is_dir():
         raise UserError(f"{output} is a folder. Give a file name, such as {output}/report.html.")
     records = [RunRecord.read(path) for path in runs]
+    if output.name != "report.html" or output.parent not in runs:
+        require_ours("The report", [output], is_report, "choose another name with --output")
     paths = [Path("/", str(path.resolve())) for path in runs]
     root = os.path.commonpath([path.parent for path in paths])
     named = [

@@ -1,0 +1,74 @@
+"""We write only over what we wrote. It is known by its content, since a name may be anyone's."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from recsys.errors import UserError
+from recsys.storage.addresses import Address
+from recsys.storage.checksums import checksum_of_file
+from recsys.storage.formats import DamagedFileError, Format
+from recsys.storage.moving import arrow_file
+
+_SIGNATURE = "user.recsys.xxh3"
+
+
+def require_ours(
+    given: str, targets: Iterable[Path], is_ours: Callable[[Path], bool], way: str
+) -> None:
+    """Call it before replacing or deleting `targets`. `given` is the setting that led to them."""
+    for target in targets:
+        if target.exists() and not is_ours(target):
+            raise UserError(
+                f"{given} would overwrite {target}, which exists already and is not known to be "
+                f"recsys's own. Move it, or {way}."
+            )
+
+
+def stored_json(path: Path, form: Format, *keys: str) -> dict[str, Any]:
+    """The content of a file that `form` wrote with these keys. For any other it is empty."""
+    with suppress(DamagedFileError):
+        if path.is_file() and holds(path, rb'\A\{\s*"format": \d+,'):
+            content = form.read(path)
+            return content if content.keys() >= set(keys) else {}
+    return {}
+
+
+def holds(path: Path, pattern: bytes) -> bool:
+    """Whether the pattern is found in a file's first 64 KiB."""
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.search(pattern, file.read(2**16)))
+    return False
+
+
+def sign(file: Path) -> None:
+    """Note its checksum in an extended attribute, where the file system has those."""
+    with suppress(OSError):
+        os.setxattr(file, _SIGNATURE, checksum_of_file(file).encode())
+
+
+def require_our_table(path: Path, columns: Sequence[str]) -> None:
+    """An earlier output is signed and unchanged, or else has these columns, written by Arrow."""
+
+    def is_ours(file: Path) -> bool:
+        with suppress(OSError):
+            if not isinstance(file, Address):
+                return os.getxattr(file, _SIGNATURE).decode() == checksum_of_file(file)
+        if file.suffix.lower() == ".csv":
+            header = ",".join('"{}"'.format(name.replace('"', '""')) for name in columns)
+            return holds(file, rb"\A" + re.escape(f"{header}\n".encode()))
+        from pyarrow import parquet
+
+        with suppress(OSError, pa.ArrowException), arrow_file(file) as stream:
+            stored = parquet.ParquetFile(stream)
+            plain = set(stored.metadata.metadata or ()) == {b"ARROW:schema"}
+            by_arrow = plain and stored.metadata.created_by.startswith("parquet-cpp")
+            return by_arrow and stored.schema_arrow.names == list(columns)
+        return False
+
+    require_ours("The output", [path], is_ours, "choose another name")
