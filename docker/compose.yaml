@@ -17,11 +17,12 @@ x-node: &node
     - --nproc-per-node=1
     - --master-addr=node0
     - --master-port=29500
+    - --shutdown-timeout=55
     - -m
     - recsys
     - train
     - experiment=demo
-  # Time to save a checkpoint.
+  # Time to save a checkpoint. Keep --shutdown-timeout just under it.
   stop_grace_period: 1m
 
 services:

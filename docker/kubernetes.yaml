@@ -16,6 +16,11 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      # An eviction or a preemption is no failure of the run, and doesn't count against the limit.
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
     spec:
       subdomain: recsys

@@ -18,6 +18,7 @@ from recsys.data.preparation.engines.engine import Engine, Job, Result, in_order
 from recsys.errors import UserError
 
 _PATIENCE_SECONDS = 30
+_RETRIES = 3
 _FEWEST_OPEN = 256
 """Waiting tasks are what makes a cluster grow."""
 
@@ -32,6 +33,8 @@ class RayEngine(Engine):
 
     @cached_property
     def _ray(self) -> Any:
+        # Kills for memory have a count of their own, with no limit. Ray reads it as it loads.
+        os.environ.setdefault("RAY_task_oom_retries", str(_RETRIES))
         import ray
 
         if ray.is_initialized():
@@ -62,7 +65,7 @@ class RayEngine(Engine):
         self, work: Callable[[Job], Result], jobs: Iterable[Job], scratch: Path | None = None
     ) -> Iterator[Result]:
         ray = self._ray
-        task, shared = ray.remote(num_cpus=1)(_run), ray.put(work)
+        task, shared = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run), ray.put(work)
         here = str(Path.cwd()), str(cache_dir())
         most = self._workers or max(_FEWEST_OPEN, 4 * int(ray.cluster_resources().get("CPU", 0)))
         tickets = (task.remote(*here, shared, job) for job in jobs)
