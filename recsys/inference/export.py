@@ -36,7 +36,7 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
         if trained.model.trained_on != "interactions":
             raise UserError("--faiss is for retrieval models, such as model=two_tower.")
         comm.on_rank_zero(lambda: bool(require_faiss()))
-    on_writer(folder, require_replaceable, folder, "The export")
+    on_writer(folder, require_replaceable, folder, "--replace" if replacing else "the export")
     if not replacing and on_writer(folder, is_export, folder):
         raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
     model, tables = trained.model, trained.tables

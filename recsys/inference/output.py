@@ -1,7 +1,7 @@
 """Files that rank 0 writes, and that appear whole or not at all."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,9 +52,7 @@ def check_table_path(path: Path, source: str | Path | None = None) -> None:
 
 
 @contextmanager
-def table_writer(
-    path: Path, columns: Sequence[str]
-) -> Iterator[Callable[[Callable[[], pa.Table]], None]]:
+def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None]]:
     """Yields `write(make)`, which appends rank 0's `make()` to a CSV or Parquet file.
 
     All ranks must call both, and `write` at least once.
@@ -67,12 +65,12 @@ def table_writer(
         table = make()
         if writer is None:
             writer, schema = _open(draft, path.suffix, table.schema), table.schema
+            require_our_table(path, table.column_names)
         try:
             writer.write_table(table.cast(schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise UserError(f"Could not write a kept column to {path}: {error}") from None
 
-    on_writer(path, require_our_table, path, columns)
     with staged(path) as draft:
         try:
             yield lambda make: on_writer(path, append, make)

@@ -22,7 +22,6 @@ from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import search
 
-_RECOMMENDED = ["user", "rank", "item", "score"]
 # By whether all items are ranked for each user, and whether the histories are extended.
 _HISTORIES = {
     (False, False): "from the stored log alone. --extend-histories adds the earlier rows of {}.",
@@ -60,9 +59,8 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
     names = trained.model.score_columns()
     for name in keep:
         require(name not in names, "--keep", name, "is the name of the scores' own column.")
-    keep = tuple(dict.fromkeys(keep))
-    with evaluating(trained.module) as device, table_writer(output, [*keep, *names]) as write:
-        for encoded in trained.encoder.read(file, keep=keep):
+    with evaluating(trained.module) as device, table_writer(output) as write:
+        for encoded in trained.encoder.read(file, keep=tuple(dict.fromkeys(keep))):
             pieces = [torch.zeros(0, len(names), dtype=torch.float64)]
             for batch in encoded.batches(BATCH_SIZE, comm.rank(), comm.world_size()):
                 scores = trained.model.scores_from_outputs(trained.module(batch.to(device)))
@@ -88,7 +86,7 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
         comm.warn(warning)
     encoder, parts = trained.encoder, ("train", "valid", "test")
     users, items = encoder.catalog("user", parts), encoder.catalog("item", parts)
-    with evaluating(trained.module) as device, table_writer(output, _RECOMMENDED) as write:
+    with evaluating(trained.module) as device, table_writer(output) as write:
         for found in search(trained.module, users, np.arange(len(users)), items, top_k, device):
             mine = (found.users, found.items, found.scores)
             everyone = [torch.cat(comm.gather_uneven(x)).cpu().numpy() for x in mine]
@@ -111,5 +109,11 @@ def _recommended(
     user_ids: pa.Array, item_ids: pa.Array, users: np.ndarray, items: np.ndarray, scores: np.ndarray
 ) -> pa.Table:
     rows, places = np.nonzero(items >= 0)
-    columns = [user_ids.take(users[rows]), places + 1, item_ids.take(items[rows, places])]
-    return pa.table([*columns, scores[rows, places]], _RECOMMENDED)
+    return pa.table(
+        {
+            "user": user_ids.take(users[rows]),
+            "rank": places + 1,
+            "item": item_ids.take(items[rows, places]),
+            "score": scores[rows, places],
+        }
+    )

@@ -119,7 +119,7 @@ class Publisher:
         discard_drafts_of(self.folder.resolve())
 
     def _require_replaceable(self) -> None:
-        require_replaceable(self.folder, f"export.path={self.folder}")
+        require_replaceable(self.folder, "export.path")
 
     def _write_full(self, step: int) -> DeltaIndex:
         keys = self._changes.keys(of_all=True)

@@ -78,7 +78,9 @@ def require_own_files(folder: Path) -> None:
         return is_report(file) or bool(stored_json(file, FORMAT, "runs", "winner"))
 
     files = [folder / SWEEP, folder / "report.html"]
-    require_ours(f"run_dir={folder}", files, is_ours, "give a new or an empty folder")
+    require_ours(
+        files, is_ours, "The sweep would overwrite {}".format, "give a new or an empty folder"
+    )
 
 
 def conclude(task: HydraTask, trials: Sequence[Trial]) -> None:

@@ -180,8 +180,11 @@ class RunFolder:
             files += [
                 it for n, glob in _OWN_IN_FOLDERS.items() for it in (self.path / n).glob(glob)
             ]
+            harm = f"A new run in run_dir={self.path} would overwrite its "
             way = "give a new or an empty folder"
-            require_ours(f"run_dir={self.path}", files, lambda _: False, way)
+            require_ours(
+                files, lambda _: False, lambda it: harm + str(it.relative_to(self.path)), way
+            )
         elif not self.checkpoints.steps() and (self.path / "summary.json").exists():
             raise UserError(
                 f"run_dir={self.path} has no checkpoint to continue from, and a new run would "

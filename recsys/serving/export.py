@@ -39,7 +39,7 @@ _WITHOUT_A_SEAL = (
     rf"|{ENCODER}/(encoder\.json|[\w.-]+\.(arrow|npy|blocks))"
 )
 _MOST_READ_BYTES = 2**22
-"""A file up to this size is read and not mapped, so nothing that happens to it matters."""
+"""A file of the encoder up to this size is read, since there are too many to watch."""
 _MOST_BYTES_AT_ONCE = 2**32
 _SMALL_FILE_BYTES = 2**24
 """A file of the encoder up to this size has one checksum, and is verified at once in any case."""
@@ -72,8 +72,7 @@ class _Files(MappedFiles):
         self._watch = watch
 
     def bytes_of(self, path: Path) -> pa.Buffer:
-        is_checked = self.is_verified or path not in self._unverified
-        if is_checked and path.stat().st_size <= _MOST_READ_BYTES:
+        if path.name != WEIGHTS and path.stat().st_size <= _MOST_READ_BYTES:
             with pa.OSFile(bytes(path)) as file:
                 return file.read_buffer()
         self._watch.add(path)
@@ -105,7 +104,7 @@ def manifest_of(folder: Path) -> dict[str, Any]:
     return stored_json(current(folder) / MANIFEST, FORMAT, "model", "int8")
 
 
-def require_replaceable(folder: Path, given: str) -> None:
+def require_replaceable(folder: Path, setting: str) -> None:
     """It must be absent, empty, or an export with nothing added. It may be damaged."""
     files, sealed = current(folder), dict[str, int]()
     with suppress(UserError):
@@ -124,7 +123,8 @@ def require_replaceable(folder: Path, given: str) -> None:
         return bool(pattern.fullmatch(name)) if files == folder else name == POINTER
 
     found = folder.rglob("*") if folder.is_dir() else [folder]
-    require_ours(given, found, is_ours, "name a new or an empty folder")
+    way = "name a new or an empty folder"
+    require_ours(found, is_ours, lambda it: f"There is {it}, which {setting} would delete", way)
 
 
 def copy_export(folder: Path, target: Path) -> None:

@@ -19,14 +19,14 @@ _SIGNATURE = "user.recsys.xxh3"
 
 
 def require_ours(
-    given: str, targets: Iterable[Path], is_ours: Callable[[Path], bool], way: str
+    targets: Iterable[Path], is_ours: Callable[[Path], bool], harm: Callable[[Path], str], way: str
 ) -> None:
-    """Call it before replacing or deleting `targets`. `given` is the setting that led to them."""
+    """Call it before replacing or deleting `targets`. `harm` says what would happen to one."""
     for target in targets:
         if target.exists() and not is_ours(target):
             raise UserError(
-                f"{given} would overwrite {target}, which exists already and is not known to be "
-                f"recsys's own. Move it, or {way}."
+                f"{harm(target)}. It exists already, and is not known to be recsys's own. "
+                f"Move it, or {way}."
             )
 
 
@@ -71,4 +71,4 @@ def require_our_table(path: Path, columns: Sequence[str]) -> None:
             return by_arrow and stored.schema_arrow.names == list(columns)
         return False
 
-    require_ours("The output", [path], is_ours, "choose another name")
+    require_ours([path], is_ours, "The output would overwrite {}".format, "choose another name")

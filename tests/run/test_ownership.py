@@ -135,8 +135,8 @@ def test_an_export_with_a_file_of_the_users_is_not_replaced(name, week):
     for source in (week[0] / "live", RELEASED / "ranking-fp32"):
         folder = shutil.copytree(source, Path(source.name))
         mine = put(folder / name)
-        with pytest.raises(UserError, match=f"{mine}, which exists already"):
-            require_replaceable(folder, "")
+        with pytest.raises(UserError, match=f"{mine}, which it would delete"):
+            require_replaceable(folder, "it")
         shutil.rmtree(mine.parent) if name.startswith("deltas") else mine.unlink()
         require_replaceable(folder, "")
 
@@ -223,10 +223,10 @@ def test_a_frame_outlives_the_cache_and_moves_with_its_run(week, monkeypatch, tm
     assert recsys.train(["experiment=like/config.yaml", "trainer.max_steps=3"])["steps"] == 3
 
 
-def test_small_files_that_are_written_over_change_no_score(week):
+def test_small_files_of_the_encoder_that_are_written_over_change_no_score(week):
     scorer = recsys.Scorer.load(shutil.copytree(week[0] / "live", "live"))
     before = scorer.score(week[0] / "log.csv")
-    for file in contents("live"):
+    for file in contents("live/encoder"):
         file.write_bytes(bytes(file.stat().st_size))
     np.testing.assert_array_equal(scorer.score(week[0] / "log.csv"), before)
 

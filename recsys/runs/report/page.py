@@ -81,7 +81,8 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
         raise UserError(f"{output} is a folder. Give a file name, such as {output}/report.html.")
     records = [RunRecord.read(path) for path in runs]
     if output.name != "report.html" or output.parent not in runs:
-        require_ours("The report", [output], is_report, "choose another name with --output")
+        harm = "The report would overwrite {}".format
+        require_ours([output], is_report, harm, "choose another name with --output")
     paths = [Path("/", str(path.resolve())) for path in runs]
     root = os.path.commonpath([path.parent for path in paths])
     named = [
