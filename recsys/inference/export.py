@@ -19,7 +19,14 @@ from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.serving.approximate import require_faiss
 from recsys.serving.eager.model import STORED_TYPES
-from recsys.serving.export import ENCODER, WEIGHTS, is_export, put_seal_on, require_replaceable
+from recsys.serving.export import (
+    ENCODER,
+    WEIGHTS,
+    is_export,
+    manifest_of,
+    put_seal_on,
+    require_replaceable,
+)
 from recsys.serving.tables import StoredTable
 from recsys.serving.weight_file import table_layout
 from recsys.sharding import ShardedTables
@@ -36,7 +43,8 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
         if trained.model.trained_on != "interactions":
             raise UserError("--faiss is for retrieval models, such as model=two_tower.")
         comm.on_rank_zero(lambda: bool(require_faiss()))
-    on_writer(folder, require_replaceable, folder, "--replace" if replacing else "the export")
+    if replacing or not on_writer(folder, manifest_of, folder):
+        on_writer(folder, require_replaceable, folder, "--replace" if replacing else "the export")
     if not replacing and on_writer(folder, is_export, folder):
         raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
     model, tables = trained.model, trained.tables
