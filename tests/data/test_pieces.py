@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from recsys.data.cache import holding
 from recsys.data.infer import survey
 from recsys.data.preparation import counting, job, staging
 from recsys.data.preparation.engines import on_ray
+from recsys.data.preparation.engines.on_ray import RayEngine
 from recsys.data.preparation.pieces import cutting, parsing, shelf, surveying
 from recsys.errors import UserError
 from recsys.storage import checksums_of
@@ -385,6 +386,18 @@ def test_ray_gives_the_same_bytes_though_a_worker_is_killed(
             ends = (end for it in process.net_connections() for end in (it.laddr, it.raddr) if end)
             hosts |= {end.ip.removeprefix("::ffff:") for end in ends}
     assert hosts == {"127.0.0.1"}
+
+
+@pytest.fixture
+def short_of_memory(monkeypatch):
+    monkeypatch.setenv("RAY_memory_usage_threshold", "0.001")
+    monkeypatch.setenv("RAY_task_oom_retry_delay_base_ms", "10")
+
+
+@pytest.mark.services
+def test_ray_gives_up_on_a_job_that_is_always_killed_for_memory(short_of_memory, two_nodes):
+    with closing(RayEngine(two_nodes[0], None)) as engine, pytest.raises(UserError, match="memory"):
+        list(engine.map(time.sleep, [60, 60]))
 
 
 @pytest.mark.services
