@@ -11,8 +11,10 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recsys import comm
+from recsys.data.read.files import find_files
 from recsys.errors import UserError
 from recsys.storage import Draft, writing
+from recsys.storage.ownership import require_our_table, sign
 
 T = TypeVar("T")
 
@@ -39,12 +41,14 @@ def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
             draft.discard()
 
 
-def check_table_path(path: Path, input_file: Path | None = None) -> None:
+def check_table_path(path: Path, source: str | Path | None = None) -> None:
     if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
         raise UserError(f"--output {path}: must name a file that ends in .csv or .parquet.")
-    both = [it.stat() for it in (path, input_file) if it and it.exists()]
-    if len(both) == 2 and os.path.samestat(*both):
-        raise UserError(f"--output {path}: is the input file. Choose another name.")
+    if source is not None and path.exists():
+        inputs, output = find_files(str(source), "file").files, path.stat()
+        if any(os.path.samestat(output, it.stat()) for it in inputs):
+            problem = "is the input file, or one of them. Choose a name outside the input."
+            raise UserError(f"--output {path}: {problem}")
 
 
 @contextmanager
@@ -61,6 +65,7 @@ def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None
         table = make()
         if writer is None:
             writer, schema = _open(draft, path.suffix, table.schema), table.schema
+            require_our_table(path, table.column_names)
         try:
             writer.write_table(table.cast(schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
@@ -70,6 +75,7 @@ def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None
         try:
             yield lambda make: on_writer(path, append, make)
             on_writer(path, lambda: writer.close())
+            on_writer(path, sign, draft)
         finally:
             if writer is not None:
                 with suppress(OSError, pa.ArrowInvalid):
