@@ -46,11 +46,13 @@ class Served:
             export, model_class
         )
         self.notes += export.notes
+        self.item_columns = _item_columns(export)
+        """The item's own, and those that describe it."""
         self._unread = export.manifest.get("unread", [])
         self._parser = RequestParser(export.encoder, self._unread)
         self._rows = RequestEncoder(export.encoder)
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
-        self.knows = self._parser.knows
+        self.knows, self.require_known = self._parser.knows, self._parser.require_known
         if export.manifest.get("item_vectors"):
             index = None if exact else export.manifest.get("faiss")
             self.notes += [describe_index(index)] if index else []
@@ -85,12 +87,9 @@ class Served:
         if isinstance(rows, str | os.PathLike | Address):
             require(not context, "context", context, "goes with rows in memory, not with a file")
             return self._scored(self._read(rows))
-        request = self._request(rows, context)
-        if strict:
-            self._parser.require_known(request.rows, "A row")
-            self._require_in_every_row(rows, request)
+        request = (self._strict_request if strict else self._request)(rows, context)
         # Arrow is the quicker for many rows, but it reads them as a file: with every column.
-        if request.count > ROWS_AT_ONCE and not (context or self._unread):
+        if request.count > ROWS_AT_ONCE and not (context or self._unread or strict):
             return self._scored(self._read(request.rows))
         if not request.count:
             return self._scored(iter(()))
@@ -105,6 +104,7 @@ class Served:
             raise UserError(f"{self._folder} can't rank items: train it with data.item set.")
         context = {name: value for name, value in (context or {}).items() if self.knows(name)}
         request = self._request({self._schema.roles["item"]: items}, context)
+        self._refuse_item_columns(request)
 
         def encoded(piece: Request) -> tuple[Rows, dict[str, int]]:
             values = self._parser.parse(piece)
@@ -120,14 +120,8 @@ class Served:
     def recommend(self, context: Any, top_k: int, *, exclude_seen: bool = True) -> Ranked:
         _require_top_k(top_k)
         items = self.item_vectors
-        values = self._parser.parse(self._request([{}], context))
-        for column in (field.column for field in values):
-            if self._schema.joined.get(column, column) == self._schema.roles["item"]:
-                raise UserError(
-                    f"{CONTEXT} has {column!r}, which describes the item that a recommendation "
-                    "chooses."
-                )
-        if not values:
+        self._refuse_item_columns(request := self._request([{}], context))
+        if not (values := self._parser.parse(request)):
             user = self._schema.roles["user"]
             raise UserError(f"{CONTEXT} needs {user!r}, or a history. For a stranger, give null.")
         seen = self._seen(values) if exclude_seen else np.zeros(0, np.int64)
@@ -174,20 +168,35 @@ class Served:
                 "vectors to search. To recommend, train with model=two_tower or sasrec."
             )
 
+    def _refuse_item_columns(self, request: Request) -> None:
+        given = self._parser.inputs_of({name: [it] for name, it in request.context.items()})
+        if columns := self.item_columns & given.keys():
+            raise UserError(
+                f"{CONTEXT} has {min(columns)!r}, which describes the item that a recommendation "
+                "chooses. Leave it out: each item has its own. To try other values, score rows."
+            )
+
     def _request(self, rows: Any, context: Any) -> Request:
         request = request_of(rows, context, self._parser.reads)
-        self._parser.require_known({name: [it] for name, it in request.context.items()}, CONTEXT)
+        self._parser.require_known([request.context], CONTEXT)
+        self._parser.require_flat(request.context, "context")
         return request
 
-    def _require_in_every_row(self, rows: Any, request: Request) -> None:
+    def _strict_request(self, rows: Any, context: Any) -> Request:
+        """Of a list of dicts or a dict of columns. No column is made until the names pass."""
+        listed = rows if isinstance(rows, list) else []
+        self._parser.require_known(listed or [dict.fromkeys(rows)], "A row")
+        request = self._request(rows, context)
         names = self._parser.names_in(tuple(request.rows))
         needed = {name for column, name in names.items() if self.inputs[column].required}
-        for place, row in enumerate(rows if isinstance(rows, list) else ()):
+        for place, row in enumerate(listed):
+            self._parser.require_flat(row, f"rows[{place}]")
             if not needed <= row.keys() and (lacking := needed - set(map(str.strip, row))):
                 raise UserError(
                     f"Row {place} (counting from 0) has no {min(lacking)!r}. For a missing value, "
                     "give null."
                 )
+        return request
 
     def _read(self, source: Any) -> Iterator[tuple[Rows, dict[str, int]]]:
         return ((encoded.rows, encoded.unseen) for encoded in self.encoder.read(source))
@@ -232,6 +241,13 @@ class Served:
     def _ranked(self, items: np.ndarray, scores: np.ndarray, unknown: dict[str, int]) -> Ranked:
         ids = self._fitted.catalogs["item"].index.ids_at(items.tolist())
         return Ranked(ids, scores, unknown)
+
+
+def _item_columns(export: Export) -> set[str]:
+    fitted, schema = export.encoder.transforms, export.encoder.transforms.schema
+    own = {column for column, role in fitted.follows.items() if role == "item"}
+    own |= {schema.roles["item"]} if "item" in schema.roles else set()
+    return own | {column for column, key in schema.joined.items() if key in own}
 
 
 def _require_top_k(top_k: Any) -> None:

@@ -303,6 +303,6 @@ def test_a_dict_may_hold_anything_that_is_not_read(encoder):
 
 def test_a_misspelt_key_of_a_struct_is_named(encoder):
     parser = RequestParser(encoder)
-    parser.require_known({"Device": [{"os": "web"}, None]}, "A row")
+    parser.require_known([{"Device": {"os": "web"}}, {"Device": None}], "A row")
     with pytest.raises(UserError, match=r"'device\.oss'.*Did you mean 'device\.os'"):
-        parser.require_known({"device": [None, {"oss": "web"}]}, "A row")
+        parser.require_known([{"device": None}, {"device": {"oss": "web"}}], "A row")

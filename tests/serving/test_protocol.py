@@ -198,3 +198,11 @@ def test_the_manuals_example_runs(tmp_path_factory):
     with serving_in_thread(exported(tmp_path_factory, "towers")) as server:
         exec(code.replace("localhost:8000", server.base_url.netloc.decode()), names := {})
     assert names["scores"].shape == (2,)
+
+
+def test_a_body_may_name_the_model_as_kserves_client_does(server, ranking):
+    inputs = [it._get_tensor() for it in inputs_of(TENSORS, lambda name: False)]
+    inputs[-2]["data"][-1] = None
+    body = {"id": "1", "model_name": "recsys", "inputs": inputs}
+    assert server.answer(INFER, **body)["outputs"][0]["data"] == pytest.approx(scores_of(ranking))
+    assert server.post(INFER, json=body | {"model_name": "other"}).status_code == 404

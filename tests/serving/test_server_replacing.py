@@ -217,3 +217,32 @@ def test_the_latency_benchmark_gives_its_figures(old):
     figures = http_load.latency(old, [BODY], clients=2, seconds=0.2)
     assert figures.keys() == {"p50_ms", "p99_ms", "per_second"}
     assert 0 < figures["p50_ms"] <= figures["p99_ms"]
+
+
+@pytest.mark.parametrize("copy_mb", [0, 100])
+def test_a_server_that_starts_during_a_publication_tries_again(copy_mb, live, new, monkeypatch):
+    open_served, opened = Served.open, []
+
+    def overtaken(*arguments, **options):
+        if not opened:
+            opened.append(replace("remove and copy", live, new))
+        return open_served(*arguments, **options)
+
+    def copy_overtaken(*arguments):
+        exports.copy_export(*arguments)
+        overtaken(new)
+
+    monkeypatch.setattr(Served, "open", overtaken)
+    monkeypatch.setattr("recsys.serving.server.watching.copy_export", copy_overtaken)
+    with serving_in_thread(live, "--max-copy-mb", copy_mb) as server:
+        assert server.answer("/score", **BODY)["scores"] == scores_of(new)
+
+
+def test_a_server_that_starts_between_two_renames_tries_again(tmp_path, new, monkeypatch):
+    def meanwhile(_):
+        shutil.copytree(new, tmp_path / "live")
+        monkeypatch.undo()
+
+    monkeypatch.setattr("time.sleep", meanwhile)
+    with serving_in_thread(tmp_path / "live") as server:
+        assert server.answer("/score", **BODY)["scores"] == scores_of(new)

@@ -186,7 +186,7 @@ def with_cell(name, text):
         (json.dumps({"context": CONTEXT | {"usr": 1}, "rows": ROWS}), "'usr'"),
         (json.dumps({"context": CONTEXT, "rows": [ROWS[0], {"item": "i1", "tags": []}]}), "price"),
         (with_cell("prize", "1"), "'prize'"),
-        (with_cell("x" * 5000, "1"), "rows"),
+        (with_cell("x" * 5000, "1"), "no column"),
         (with_cell("user", '"013"'), "'user'"),
         (with_cell("price", '"dear"'), "price"),
         (with_cell("price", "[1]"), "price"),
@@ -195,6 +195,7 @@ def with_cell(name, text):
         (with_cell("price", "9" * 5000), "rows[1].price"),
         (with_cell("item", '{"a": 1}'), "rows[1].item"),
         (with_cell("item", '["i1"]'), "rows[1].item"),
+        (json.dumps({"context": {"User": {"a": 1}}, "rows": ROWS}), "context.User"),
         (with_cell("item", '"\\ud800"'), "rows[1].item"),
         (with_cell("tags", '[{"a": 1}]'), "tags"),
         (with_cell("tags", "[" * 100 + "]" * 100), "tags"),
@@ -326,14 +327,55 @@ def test_small_requests_that_arrive_together_count_as_waiting(ranking):
         assert sorted(map(status_on, connections)) == [200] * 3 + [503] * 5
 
 
-def test_a_client_that_stalls_or_leaves_gives_up_its_place(ranking, capsys):
-    with serving_in_thread(ranking, "--max-waiting", 1, "--patience-seconds", 1) as server:
-        with begin(server, 100) as connection:
-            assert status_on(connection) == 408
+def test_a_client_that_stalls_holds_no_place(ranking, capsys):
+    flags = ["--max-waiting", 1, "--patience-seconds", 1]
+    with serving_in_thread(ranking, *flags) as server, ExitStack() as stack:
+        assert server.answer("/score", **BODY)
+        stalled = [stack.enter_context(begin(server, 100)) for _ in range(3)]
+        assert server.answer("/score", **BODY)
+        assert [*map(status_on, stalled)] == [408] * 3
         begin(server, 100).close()
         until(lambda: 'status="499"' in server.get("/metrics").text)
-        assert server.answer("/score", **BODY)
     assert not capsys.readouterr().err
+
+
+def test_unfinished_bodies_hold_no_more_than_a_full_queue(ranking):
+    flags = ["--max-waiting", 1, "--max-body-mb", 0.01]
+    with serving_in_thread(ranking, *flags) as server:
+        with begin(server, 10_000) as stalled:
+            stalled.sendall(b" " * 9_999)
+            until(lambda: "Unfinished bodies" in server.post("/score", json=BODY).text)
+        until(lambda: server.post("/score", json=BODY).status_code == 200)
+
+
+def test_a_client_that_leaves_the_queue_frees_its_place_and_is_not_scored(ranking, monkeypatch):
+    score, entered, release = Served.score, [], threading.Event()
+
+    def slowly(self, rows, *arguments, **options):
+        entered.append(len(rows))
+        if len(rows) > len(ROWS):
+            release.wait()
+        return score(self, rows, *arguments, **options)
+
+    def status():
+        return server.post("/score", json={"rows": 0}).status_code
+
+    monkeypatch.setattr(Served, "score", slowly)
+    text = json.dumps({"context": CONTEXT, "rows": ROWS * 40}).encode()
+    with serving_in_thread(ranking, "--max-waiting", 5) as server, ThreadPoolExecutor(4) as pool:
+        try:
+            asked = {"context": CONTEXT, "rows": ROWS * 30}
+            busy = [pool.submit(server.answer, "/score", **asked) for _ in range(4)]
+            until(lambda: len(entered) == 4)
+            with begin(server, len(text)) as leaving:
+                leaving.sendall(text)
+                until(lambda: status() == 503)
+            until(lambda: status() == 400)
+            assert server.answer("/score", **BODY)
+        finally:
+            release.set()
+        assert all(it.result() for it in busy)
+    assert entered == [90] * 4 + [3]
 
 
 def test_metrics_count_by_feature_and_hold_no_clients_text(ranking):

@@ -18,6 +18,7 @@ MAX_LINE_BYTES = 16 * 2**20
 MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 100_000
 CHUNK_ROWS = 65_536
+_SORTED_AT_ONCE = 256
 
 Bare = Literal["whole", "fractions"]
 
@@ -148,6 +149,20 @@ class Malformed:
 def shorten(value: object, most: int = 60) -> str:
     text = repr(value)
     return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """`unicodedata.normalize`, without its quadratic time on a long run of accents."""
+    if len(text) > _SORTED_AT_ONCE and not unicodedata.is_normalized(form, text):
+        apart: Literal["NFD", "NFKD"] = "NFD" if form == "NFC" else "NFKD"
+        pieces = (text[i : i + _SORTED_AT_ONCE] for i in range(0, len(text), _SORTED_AT_ONCE))
+        text = "".join(unicodedata.normalize(apart, piece) for piece in pieces)
+        if not unicodedata.is_normalized(apart, text):  # A run of accents spans two pieces.
+            classes = np.fromiter(map(unicodedata.combining, text), np.uint8, len(text))
+            order = np.lexsort((classes, np.cumsum(classes == 0, dtype=np.int32)))
+            codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+            text = codes[order].tobytes().decode("utf-32-le")
+    return unicodedata.normalize(form, text)
 
 
 def fold(name: str) -> str:

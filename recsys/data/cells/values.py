@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from uuid import UUID
@@ -11,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation, refuse
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation, normalized, refuse
 from recsys.data.settings import Reading
 
 BOOLEANS = ("True", "TRUE", "False", "FALSE")
-_QUOTED = r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'"""
+# Possessive, or `re` would keep a hundred bytes for each character, to backtrack with.
+_QUOTED = r""""((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'"""
 _LISTED_ITEM = re.compile(rf"{_QUOTED}|([^,\s]+)")
-_LISTED_PHRASE = re.compile(rf"""{_QUOTED}|([^,\s]+(?: +[^,\s'"][^,\s]*)*)""")
+_LISTED_PHRASE = re.compile(rf"""{_QUOTED}|([^,\s]+(?: +[^,\s'"][^,\s]*)*+)""")
 _NUMPY_ITEM = r"\bnp\.(?:u?int\d+|float\d+|str_)\(([^()]*)\)"
 _BYTES = (pa.UuidArray, pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray)
 _BETWEEN = "\x1f"
@@ -110,7 +110,7 @@ def spell_ids(cells: pa.Array, notation: Notation) -> pa.Array:
     if not content.isascii():
         # An accent may be stored with its letter or after it; both are the same text.
         accented = pc.match_substring_regex(cells, r"[\pM\x{1100}-\x{11FF}]")
-        composed = [unicodedata.normalize("NFC", c) for c in cells.filter(accented).to_pylist()]
+        composed = [normalized("NFC", c) for c in cells.filter(accented).to_pylist()]
         cells = pc.replace_with_mask(cells, accented, pa.array(composed, pa.string()))
     if b"T" in content or b"F" in content:
         cells = pc.if_else(pc.is_in(cells, pa.array(BOOLEANS)), pc.utf8_lower(cells), cells)

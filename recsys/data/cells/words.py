@@ -1,12 +1,11 @@
 """Free text as lists of words."""
 
 import re
-import unicodedata
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import MAX_LIST_LENGTH, Notation, refuse
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, Notation, normalized, refuse
 from recsys.data.cells.values import by_distinct, list_lengths, offsets_of, text
 
 _ASCII_WORD = re.compile("[a-z0-9]+")
@@ -40,4 +39,4 @@ def _words(cells: pa.Array, notation: Notation) -> pa.Array:
 
 
 def _folded(cell: str) -> str:
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", cell).casefold())
+    return normalized("NFKC", normalized("NFKC", cell).casefold())

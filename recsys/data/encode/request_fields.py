@@ -4,15 +4,15 @@ A list of one value stands for all rows, so what the rows share is worked on onc
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
-from recsys.data.cells.chunk import BadCells, Chunk, Malformed, Notation, find_column, shorten
+from recsys.data.cells.chunk import BadCells, Chunk, Malformed, Notation, find_column, fold, shorten
 from recsys.data.cells.plain import PlainCells
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert, is_given
@@ -24,6 +24,8 @@ Values = dict[Field, list[Any]]
 """Ids as strings, numbers as floats, times as microseconds or None, and lists or None."""
 MISSING = {"id": "", "number": math.nan, "time": None, **dict.fromkeys(LIST_FIELDS)}
 CONTEXT = "The context"
+_LONGEST_NAME = 1000
+_NESTED = frozenset({list, dict})
 
 
 @dataclass(frozen=True)
@@ -75,44 +77,67 @@ class RequestParser:
         notation = Notation(schema.reading, elsewhere=self._spellings)
         self._plain = {f: PlainCells(f.column, notation, f.spelled_as) for f in self.fields}
         self._weighted = [fields_of(spec) for spec in schema.features.values() if spec.weights]
-        self._known = [*self.inputs, *self._log_columns, *schema.joined]
-        self._holders = [c[:i] for c in self._known for i, mark in enumerate(c) if mark == "."]
+        known = [*self.inputs, *self._log_columns, *schema.joined]
+        self._holders = {c[:i] for c in known for i, mark in enumerate(c) if mark == "."}
+        self._known = {*known, *self._holders}
+        self._folded, self._structs = set(map(fold, self._known)), set(map(fold, self._holders))
         self.names_in = lru_cache(256)(self._names_in)
-        self._is_struct = lru_cache(4096)(self._holds_columns)
-        self.knows = lru_cache(4096)(self._knows)
 
-    def _knows(self, name: str) -> bool:
+    def knows(self, name: str) -> bool:
         """Whether training met a column, or a struct, of this name."""
-        return any(find_column(known, [name]) for known in (*self._known, *self._holders))
+        return name in self._known or (len(name) <= _LONGEST_NAME and fold(name) in self._folded)
 
     def reads(self, name: str) -> bool:
         return bool(self.names_in((name,))) or self._is_struct(name)
 
-    def _holds_columns(self, name: str) -> bool:
-        return any(find_column(holder, [name]) for holder in self._holders)
+    def _is_struct(self, name: str) -> bool:
+        return bool(self._structs) and fold(name) in self._structs
 
-    def _names_and_keys(self, columns: Mapping[str, Any]) -> Iterator[str]:
-        for name, cells in columns.items():
-            yield name
+    def _names_of(self, rows: Sequence[Mapping[str, Any]], struct: str = "") -> Iterator[str]:
+        for key in dict.fromkeys(chain.from_iterable(rows)):
+            yield (name := f"{struct}.{key}" if struct else key)
             if self._is_struct(name):
-                inner = defaultdict(list)
-                for cell in cells:
-                    for key, value in cell.items() if isinstance(cell, Mapping) else ():
-                        inner[f"{name}.{key}"].append(value)
-                yield from self._names_and_keys(inner)
+                inner = [cell for row in rows if isinstance(cell := row.get(key), Mapping)]
+                yield from self._names_of(inner, name)
 
-    def require_known(self, columns: Mapping[str, Any], where: str) -> None:
-        """The names of these columns, and the keys inside those that are structs."""
-        names = []
-        for name in self._names_and_keys(columns) if self._holders else columns:
+    def require_known(self, rows: Sequence[Mapping[str, Any]], where: str) -> None:
+        """The names in these rows, and the keys inside their structs, each in one spelling.
+
+        So however many names a request brings, no more pass than twice the model's.
+        """
+        names, respelled = [], dict[str, str]()
+        for name in self._names_of(rows):
             names.append(name)
             if not (isinstance(name, str) and self.knows(name)):
-                hint = suggest(str(name), self.inputs)
+                hint = suggest(str(name)[:100], self.inputs)
                 raise UserError(f"{where} has {shorten(name)}, which is no column. {hint}")
-        found = self.names_in(tuple(names))
-        for name in set(names).difference(found.values(), self._known):
+            if name not in self._known and respelled.setdefault(fold(name), name) != name:
+                raise _spelled_twice(where, name, respelled[fold(name)])
+        for name in respelled.values():
+            found = self.names_in(tuple(names))
             for column in self.names_in((name,)).keys() & found.keys():
-                raise UserError(f"{where} has {name!r} beside {found[column]!r}. Spell it one way.")
+                if found[column] != name:
+                    raise _spelled_twice(where, name, found[column])
+
+    def require_flat(self, row: Mapping[str, Any], place: str, struct: str = "") -> None:
+        """For a row of known names. A file's reader would take a nested cell for an id's text,
+        and make a column of each key in it.
+        """
+        for key, cell in row.items():
+            if type(cell) not in _NESTED:
+                continue
+            name = f"{struct}.{key}" if struct else key
+            kinds = {self.inputs[column].kind for column in self.names_in((name,))}
+            if single := kinds - {"list", "weights", "vector"}:
+                raise UserError(
+                    f"{place}.{name}: it is not a single value, as each {min(single)} is."
+                )
+            if kinds and (type(cell) is dict or not _NESTED.isdisjoint(map(type, cell))):
+                raise UserError(f"{place}.{name}: it must be a flat list.")
+            if type(cell) is dict and self._is_struct(name):
+                self.require_flat(cell, place, name)
+            elif type(cell) is dict and struct:
+                raise UserError(f"{place}.{name}: the log had no object here. Leave it out.")
 
     def _names_in(self, given: tuple[str, ...]) -> dict[str, str]:
         """For each input among `given`, its name there."""
@@ -124,7 +149,7 @@ class RequestParser:
     def parse(self, request: Request) -> Values:
         """The fields whose columns the request has."""
         context = {name: [value] for name, value in request.context.items()}
-        shared, own = self._inputs_of(context), self._inputs_of(request.rows)
+        shared, own = self.inputs_of(context), self.inputs_of(request.rows)
         for column in shared.keys() & own.keys():
             raise UserError(f"{column!r} is both in the context and in the rows. Give it once.")
         values: Values = {}
@@ -168,7 +193,8 @@ class RequestParser:
         hint = f" {suggest(columns[0], strange)}" if strange else ""
         return UserError(f"The request has no column {names}.{hint}")
 
-    def _inputs_of(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+    def inputs_of(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's columns among these, or inside their structs, by its own names."""
         found = {column: columns[name] for column, name in self.names_in(tuple(columns)).items()}
         if self._holders and (holders := {find_column(h, list(columns)) for h in self._holders}):
             structs = {name: columns[name] for name in holders if name is not None}
@@ -184,8 +210,8 @@ class RequestParser:
             column = column.tolist()
         elif not isinstance(column, list | tuple):
             return None
-        if len(column) > 1 and set(map(type, column)) in ({str}, {int}) and len({*column}) == 1:
-            column = column[:1]
+        if len(column) > 1 and set(map(type, column)) in ({str}, {int}):
+            column = column[:1] if column.count(column[0]) == len(column) else column
         plain = self._plain[field]
         if field.kind == "list":
             return plain.id_lists(column, field.separator)
@@ -223,6 +249,10 @@ class RequestParser:
         source = Source.of_frame(columns, self._schema.reading)
         source.spellings.update(self._spellings)
         return next(source.chunks(names, Malformed()))
+
+
+def _spelled_twice(where: str, name: str, other: str) -> UserError:
+    return UserError(f"{where} has {name!r} beside {other!r}. Spell it one way.")
 
 
 def _place(row: int | None) -> str:

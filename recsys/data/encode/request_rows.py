@@ -154,6 +154,8 @@ class RequestEncoder:
             cells = beside(*(values[field] for field in self._fields[name]))
             return [self._listed(name, spec, *cell) for cell in cells]
         given = values.get(self._schema.given_history(name), [None])
+        if len(given) == 1 and given[0] is not None:
+            return [self._listed(name, spec, given[0])]
         times = timed_by.get(self._schema.role("time"), [None])
         stored: dict[tuple[int, int | None], _Bag] = {}
         bags = []
@@ -193,6 +195,8 @@ class RequestEncoder:
         self, values: Values, field: Field, column: pa.ChunkedArray, positions: list[int]
     ) -> None:
         """What a row gives beats what is stored, row by row."""
+        if len(values.get(field, ())) == 1 and not _is_missing(values[field][0]):
+            return
         stored = self._taken(column, positions, MISSING[field.kind])
         if field in values:
             stored = [it if _is_missing(own) else own for own, it in beside(values[field], stored)]

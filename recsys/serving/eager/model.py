@@ -3,6 +3,7 @@
 import threading
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,7 @@ STORED_TYPES = {
     torch.bool: "BOOL",
 }
 """As safetensors names them."""
+_IDS_AT_ONCE = 2**18
 
 
 def model_of(export: Export, model_class: type[Model] | None) -> Model:
@@ -64,6 +66,12 @@ class EagerRunner:
         self._model = model
 
     def __call__(self, rows: Rows) -> Computed:
+        # A batch repeats a shared list in every row, and so may be far larger than its request.
+        size = max(1, len(rows) * _IDS_AT_ONCE // (int(rows.records["lengths"].sum()) or 1))
+        found = map(self._computed, rows.pieces(size))
+        return Computed(*map(np.concatenate, zip(*found, strict=True)))
+
+    def _computed(self, rows: Rows) -> Computed:
         batch = next(rows.in_order(len(rows), 0, 1))
         with self._turn, torch.no_grad():
             outputs = self._model(batch)

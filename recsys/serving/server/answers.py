@@ -7,19 +7,19 @@ from pydantic import Field
 from pydantic_core import to_json
 from starlette.responses import Response
 
+from recsys.data.cells.chunk import shorten
 from recsys.errors import UserError, suggest
 from recsys.serving.served import Served
-from recsys.serving.server.bodies import StrictBody, parse
+from recsys.serving.server.bodies import StrictBody, checked, read_json
 from recsys.serving.server.refusals import RefusalError, limit_context, limit_rows
 from recsys.serving.server.service import Lineup, presentable
 
 _CANDIDATES = 200
-_NESTED = frozenset({list, dict})
 
 
 class ScoreBody(StrictBody):
     context: dict[str, Any] | None = Field(None, description="Values that all rows share.")
-    rows: list[dict[str, Any]] = Field(description="Raw values, as in the training log.")
+    rows: list[dict[str, Any]] = Field(description="Raw values, as in the log.", fail_fast=True)
 
 
 class RecommendBody(StrictBody):
@@ -38,19 +38,20 @@ class RecommendAnswer(ScoreAnswer):
 
 
 def score(lineup: Lineup, body: bytes) -> Response:
-    asked = parse(ScoreBody, body)
+    given = read_json(body)
+    # First, because checking the rows copies them.
+    if isinstance(given, dict) and isinstance(rows := given.get("rows"), list):
+        limit_rows("rows", len(rows), 0, lineup.options)
+    asked = checked(ScoreBody, given)
     context = asked.context or {}
-    limit_rows("rows", len(asked.rows), set().union(*asked.rows), lineup.options)
+    limit_rows("rows", len(asked.rows), len(set().union(*asked.rows)), lineup.options)
     limit_context("context", context, len(asked.rows), lineup.options)
-    _require_flat("context", context, lineup.scorer)
-    for place, row in enumerate(asked.rows):
-        _require_flat(f"rows[{place}]", row, lineup.scorer)
     scores, unknown = lineup.score(asked.rows, context)
     return _json(scores=scores.tolist(), unknown=unknown)
 
 
 def recommend(lineup: Lineup, body: bytes) -> Response:
-    asked = parse(RecommendBody, body)
+    asked = checked(RecommendBody, read_json(body))
     model, ranker, options = lineup.model, lineup.ranker, lineup.options
     if not model.retrieves:
         raise UserError("/recommend needs a retrieval model, and this one ranks: use /score.")
@@ -61,10 +62,8 @@ def recommend(lineup: Lineup, body: bytes) -> Response:
     context = for_retrieval = asked.context or {}
     wanted = max(asked.top_k, options.candidates or _CANDIDATES) if ranker else asked.top_k
     limit_context("context", context, wanted if ranker else 1, options)
-    _require_flat("context", context, model)
     if ranker:
-        _require_flat("context", context, ranker)
-        for_retrieval = _known_to(model, context, or_to=ranker)
+        for_retrieval = _for_retrieval(context, model, ranker)
     found = model.recommend(for_retrieval, wanted, exclude_seen=asked.exclude_seen)
     lineup.metrics.count("model", 1, found.unknown)
     scores = np.asarray(found.scores, np.float64)[:, None]
@@ -78,22 +77,14 @@ def recommend(lineup: Lineup, body: bytes) -> Response:
     return _json(items=items, scores=shown[best].tolist(), unknown=found.unknown)
 
 
-def _require_flat(field: str, cells: dict[str, Any], served: Served) -> None:
-    """A file's reader would take such a cell for the text of an id."""
-    for name, cell in cells.items():
-        if type(cell) in _NESTED and (column := served.inputs.get(name)):
-            if column.kind not in ("list", "weights", "vector"):
-                raise UserError(f"{field}.{name}: it must be a single {column.kind}.")
-            if isinstance(cell, dict) or not _NESTED.isdisjoint(map(type, cell)):
-                raise UserError(f"{field}.{name}: it must be a flat list.")
-
-
-def _known_to(model: Served, context: dict[str, Any], or_to: Served) -> dict[str, Any]:
+def _for_retrieval(context: dict[str, Any], model: Served, ranker: Served) -> dict[str, Any]:
+    """Whether a column of both is the item's, the ranker decides, if it knows its items."""
     for name in context:
-        if not (model.knows(name) or or_to.knows(name)):
-            choices = suggest(name[:100], model.inputs | or_to.inputs)
-            raise UserError(f"context: neither model has a column {name!r}. {choices}")
-    return {name: value for name, value in context.items() if model.knows(name)}
+        if not (model.knows(name) or ranker.knows(name)):
+            choices = suggest(name[:100], model.inputs | ranker.inputs)
+            raise UserError(f"context: neither model has a column {shorten(name)}. {choices}")
+    withheld = model.item_columns & ranker.inputs.keys() if ranker.encoder.transforms.latest else ()
+    return {name: it for name, it in context.items() if model.knows(name) and name not in withheld}
 
 
 def _json(**fields: Any) -> Response:

@@ -4,35 +4,57 @@ import asyncio
 import json
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from recsys.data.cells.chunk import shorten
 from recsys.errors import UserError, suggest
 from recsys.serving.server.options import ServerOptions
 from recsys.serving.server.refusals import RefusalError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _DEEPEST = 6
+_MOST_BYTES_SEARCHED = 100_000
 
 
 class StrictBody(BaseModel):
+    """Checking stops at the first fault, since pydantic takes a kilobyte to record each one.
+
+    So each list of a subclass must be `fail_fast`.
+    """
+
     model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise PydanticCustomError("object", "it must be an object.")
+        for name in given:
+            if name not in cls.model_fields:
+                hint = suggest(name[:100], cls.model_fields)
+                raise PydanticCustomError("field", f"there is no field {shorten(name)}. {hint}")
+        return given
 
 
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
-async def read_body(request: Request, options: ServerOptions) -> bytes:
-    """Stops at the limit, whatever length the request declares."""
+async def read_body(
+    request: Request, options: ServerOptions, on_piece: Callable[[int], None]
+) -> bytes:
+    """Stops at the limit, whatever length the request declares. `on_piece` hears each size."""
     _limit(int(request.headers.get("content-length", 0)), options)
     body = bytearray()
     try:
         async with asyncio.timeout(options.patience_seconds):
             async for piece in request.stream():
+                on_piece(len(piece))
                 body += piece
                 _limit(len(body), options)
     except TimeoutError:
@@ -59,17 +81,22 @@ def inflate(body: bytes, encoding: str, options: ServerOptions) -> bytes:
     return body
 
 
-def parse(form: type[_Body], body: bytes) -> _Body:
+def read_json(body: bytes) -> Any:
     try:
-        return form.model_validate_json(body)
+        return from_json(body)
+    except ValueError as error:
+        unplaced = (), f"Invalid JSON: {error}."
+    searched = _leniently(body) if len(body) <= _MOST_BYTES_SEARCHED else None
+    path, problem = next(_unreadable(searched), unplaced)
+    raise UserError(f"{_field(path)}: {problem}")
+
+
+def checked(form: type[_Body], given: Any) -> _Body:
+    try:
+        return form.model_validate(given)
     except ValidationError as errors:
         error = errors.errors(include_url=False, include_input=False)[0]
-    path, problem = error["loc"], f"{error['msg']}."
-    if error["type"] == "json_invalid":
-        path, problem = next(_unreadable(_leniently(body)), (path, problem))
-    elif error["type"] == "extra_forbidden" and len(path) == 1:
-        problem = f"there is no such field. {suggest(str(path[0])[:100], form.model_fields)}"
-    raise UserError(f"{_field(path)}: {problem}")
+    raise UserError(f"{_field(error['loc'])}: {error['msg'].removesuffix('.')}.")
 
 
 def _limit(size: int, options: ServerOptions) -> None:

@@ -99,11 +99,11 @@ def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
 def _context_of(lineup: Lineup) -> dict[str, Input]:
     """It needs the user, and what a ranker needs that is not stored of a user or an item."""
     roles = lineup.model.encoder.transforms.schema.roles
-    needed, chosen = {roles["user"]}, {roles["item"]}
+    needed, chosen = {roles["user"]}, lineup.model.item_columns
     if ranker := lineup.ranker:
         fitted = ranker.encoder.transforms
         needed |= _example(ranker.inputs).keys() - fitted.follows.keys()
-        chosen.add(fitted.schema.roles["item"])
+        chosen = (chosen - ranker.inputs.keys()) | ranker.item_columns
     inputs = lineup.scorer.inputs | lineup.model.inputs
     return {
         name: replace(it, required=name in needed)

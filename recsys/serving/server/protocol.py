@@ -1,16 +1,16 @@
 """The Open Inference Protocol's messages, with its extension for binary tensors."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from recsys.data.cells.chunk import MAX_COLUMNS
 from recsys.errors import UserError
 from recsys.serving.served import Served
-from recsys.serving.server.bodies import StrictBody, parse
-from recsys.serving.server.options import ServerOptions
+from recsys.serving.server.bodies import StrictBody, checked, read_json
 from recsys.serving.server.refusals import limit_context, limit_rows
 from recsys.serving.server.service import Lineup
 from recsys.serving.server.tensors import InputTensor
@@ -34,10 +34,14 @@ class WantedOutput(StrictBody):
 
 
 class InferBody(StrictBody):
+    model_config = ConfigDict(protected_namespaces=())
+
     id: str | None = None
+    model_name: str | None = Field(None, description="KServe's client repeats the path's.")
+    model_version: str | None = None
     parameters: dict[str, Any] | None = None
-    inputs: list[InputTensor] = Field(min_length=1)
-    outputs: list[WantedOutput] | None = None
+    inputs: list[InputTensor] = Field(min_length=1, max_length=MAX_COLUMNS, fail_fast=True)
+    outputs: Annotated[list[WantedOutput], Field(max_length=16, fail_fast=True)] | None = None
 
 
 def require_model(name: str, version: str = VERSION) -> None:
@@ -61,9 +65,10 @@ def model_metadata(served: Served) -> dict[str, Any]:
 
 def infer(json_length: str | None, lineup: Lineup, body: bytes) -> Response:
     end = len(body) if json_length is None else _json_end(json_length, body)
-    asked = parse(InferBody, body[:end])
+    asked = checked(InferBody, read_json(body[:end]))
+    require_model(asked.model_name or MODEL, asked.model_version or VERSION)
     as_bytes = _wants_bytes(asked)
-    scores, unknown = lineup.score(*_columns(asked.inputs, memoryview(body)[end:], lineup.options))
+    scores, unknown = lineup.score(*_columns(asked.inputs, memoryview(body)[end:], lineup))
     raw = scores.astype("<f8").tobytes()
     output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP64", "shape": scores.shape}
     if as_bytes:
@@ -106,11 +111,12 @@ def _wants_bytes(asked: InferBody) -> bool:
 
 
 def _columns(
-    inputs: list[InputTensor], binary: memoryview, options: ServerOptions
+    inputs: list[InputTensor], binary: memoryview, lineup: Lineup
 ) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """The rows by column, and the values that all rows share."""
     leader = next((tensor for tensor in inputs if tensor.rows != 1), inputs[0])
-    limit_rows(f"input {leader.name!r}", leader.rows, [it.name for it in inputs], options)
+    limit_rows(f"input {leader.name!r}", leader.rows, len(inputs), lineup.options)
+    lineup.scorer.require_known([dict.fromkeys(it.name for it in inputs)], "inputs")
     columns: dict[str, list[Any]] = {}
     context: dict[str, Any] = {}
     for tensor in inputs:
@@ -127,5 +133,5 @@ def _columns(
             context[name] = cells[0]
     if binary:
         raise UserError(f"body: its last {len(binary):,} bytes belong to no binary_data_size.")
-    limit_context("inputs", context, leader.rows, options)
+    limit_context("inputs", context, leader.rows, lineup.options)
     return columns, context

@@ -1,17 +1,15 @@
 """Saying no: every error is `{"error": "..."}`, as the Open Inference Protocol has it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from recsys.errors import UserError
 from recsys.serving.server.options import ServerOptions
 
 _MOST_CHARACTERS = 2000
 _CONTEXT_BODIES = 16
-_LONGEST_NAME = 1000
 
 
 class RefusalError(Exception):
@@ -30,20 +28,13 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
     return Response(body, status, headers, "application/json")
 
 
-def limit_names(field: str, names: Collection[str]) -> None:
-    """Looking up a name, and suggesting another, take time and memory by its length."""
-    if len(longest := max(names, key=len, default="")) > _LONGEST_NAME:
-        raise UserError(f"{field}: {longest[:40]!r}... is too long for a column's name.")
-
-
-def limit_rows(field: str, rows: int, names: Collection[str], options: ServerOptions) -> None:
+def limit_rows(field: str, rows: int, columns: int, options: ServerOptions) -> None:
     """A cell that is left out takes no room in a body, and does once the rows are columns."""
-    limit_names(field, names)
     if rows > options.max_rows:
         limit = f"the limit is {options.max_rows:,} (--max-rows)"
         raise RefusalError(413, "rows", f"{field}: there are {rows:,} rows, and {limit}.")
-    if rows * len(names) > options.max_body_bytes:
-        table = f"{rows:,} rows of {len(names):,} columns"
+    if rows * columns > options.max_body_bytes:
+        table = f"{rows:,} rows of {columns:,} columns"
         raise RefusalError(413, "rows", f"{field}: {table} are more cells than a body has bytes.")
 
 
@@ -51,7 +42,6 @@ def limit_context(
     field: str, context: Mapping[str, Any], rows: int, options: ServerOptions
 ) -> None:
     """A shared value is sent once and may be used for every row, so a small body can be huge."""
-    limit_names(field, context)
     size, most = len(to_json(context)), _CONTEXT_BODIES * options.max_body_bytes
     if size * rows > most:
         raise RefusalError(

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from recsys.serving.served import Served
@@ -67,6 +68,7 @@ class Service:
         self.watched, self.options, self.metrics = watched, options, metrics
         self.threads = ThreadPoolExecutor(_THREADS, "scoring")
         self._waiting = 0
+        self._arriving_bytes = 0
 
     def lineup(self) -> Lineup:
         for role, watched in self.watched.items():
@@ -80,21 +82,56 @@ class Service:
         self, request: Request, work: Callable[[Lineup, bytes], Response], heavy: bool = False
     ) -> Response:
         """`heavy` work takes long however short its request is."""
-        if self._waiting >= self.options.max_waiting:
-            limit = f"{self._waiting:,} requests are waiting, which is the limit (--max-waiting)."
-            raise RefusalError(503, "waiting", limit)
+        self._require_room()
+        body = await self._body_of(request)
+        self._require_room()
         self._waiting += 1
         try:
-            body = await read_body(request, self.options)
             encoding = request.headers.get("content-encoding", "identity").lower()
             if heavy or len(body) > _SMALL_BYTES or encoding != "identity":
-                loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(self.threads, self._do, work, body, encoding)
+                return await self._in_thread(request, partial(self._do, work, body, encoding))
             # Requests that arrived with this one must be counted before it holds the loop.
             await asyncio.sleep(0)
             return self._do(work, body, encoding)
         finally:
             self._waiting -= 1
+
+    def _require_room(self) -> None:
+        if self._waiting >= self.options.max_waiting:
+            limit = f"{self._waiting:,} requests are waiting, which is the limit (--max-waiting)."
+            raise RefusalError(503, "waiting", limit)
+
+    async def _body_of(self, request: Request) -> bytes:
+        """Until it is whole, a request counts by the bytes that it has sent, and has no place."""
+        mine, most = 0, self.options.max_waiting * self.options.max_body_bytes
+
+        def count(size: int) -> None:
+            nonlocal mine
+            mine += size
+            self._arriving_bytes += size
+            if self._arriving_bytes > most and self._arriving_bytes > mine:
+                limit = f"Unfinished bodies hold {most:,} bytes (--max-waiting x --max-body-mb)."
+                raise RefusalError(503, "waiting", limit)
+
+        try:
+            return await read_body(request, self.options, count)
+        finally:
+            self._arriving_bytes -= mine
+
+    async def _in_thread(self, request: Request, job: Callable[[], Response]) -> Response:
+        """If the client leaves before its turn, the job is never begun."""
+        held = [job]  # The pool keeps a cancelled call until its turn, and must not keep the body.
+        done = asyncio.get_running_loop().run_in_executor(self.threads, lambda: held.pop()())
+        left = asyncio.ensure_future(_departure(request))
+        try:
+            await asyncio.wait([done, left], return_when=asyncio.FIRST_COMPLETED)
+            if not done.done():
+                raise ClientDisconnect
+            return done.result()
+        finally:
+            left.cancel()
+            done.cancel()
+            held.clear()
 
     def _do(
         self, work: Callable[[Lineup, bytes], Response], body: bytes, encoding: str
@@ -104,3 +141,8 @@ class Service:
         for role, identity in lineup.identities.items():
             response.headers.append(f"Recsys-{role}", identity)
         return response
+
+
+async def _departure(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

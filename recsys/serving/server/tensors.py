@@ -24,7 +24,7 @@ class InputTensor(StrictBody):
     """A column: [N] or [N, 1], or [N, L] for lists. With N = 1 all rows share it."""
 
     name: str
-    shape: Annotated[list[Annotated[NonNegativeInt, Field(lt=2**31)]], Field(max_length=2)]
+    shape: list[Annotated[NonNegativeInt, Field(lt=2**31)]] = Field(max_length=2, fail_fast=True)
     datatype: str
     parameters: dict[str, Any] | None = None
     data: list[Any] | None = None

@@ -26,6 +26,9 @@ from recsys.storage.versions import current
 _RETRY_SECONDS = 60
 """A rejected folder is tried again though it is unchanged, since a full disk may have been why."""
 _JOIN_SECONDS = 10
+_FIRST_TRIES = 60
+_SETTLING_SECONDS = 1.0
+"""A folder that can't be opened, and stays the same for so long, is not being published."""
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +61,8 @@ class Watched:
         self._metrics, self._link = metrics, link
         self._kept = ExitStack()
         self._mapped: dict[int, tuple[int, int]] = {}
-        self._seen, self._seen_deltas = _listing(folder), _listing_of_deltas(folder)
         self._problem, self._retry_at = "", 0.0
-        self._load(self._seen, verify_all=False)
+        self._load_first()
 
     def notes(self) -> list[str]:
         in_place = (
@@ -93,6 +95,20 @@ class Watched:
     def close(self) -> None:
         self._kept.close()
 
+    def _load_first(self) -> None:
+        """There is no older model to go on with, so a publication under way is waited for."""
+        for attempt in range(1, _FIRST_TRIES + 1):
+            self._seen, self._seen_deltas = before = self._look()
+            try:
+                return self._load(self._seen, verify_all=attempt > 1)
+            except UserError:
+                time.sleep(_SETTLING_SECONDS)
+                if self._look() == before or attempt == _FIRST_TRIES:
+                    raise
+
+    def _look(self) -> tuple[Listing, Listing]:
+        return _listing(self.folder), _listing_of_deltas(self.folder)
+
     def _log_problem(self) -> None:
         state = "Cannot use the overwritten" if self.overwritten else "Kept"
         log.warning("%s %s %s: %a", state, self.role, self.served.identity, self._problem)
@@ -100,7 +116,7 @@ class Watched:
     def _rejects_anew(self) -> bool:
         """Take up what the folder holds, if that has changed and is whole."""
         self.overwritten |= any(_written(file) != was for file, was in self._mapped.items())
-        listing, deltas = _listing(self.folder), _listing_of_deltas(self.folder)
+        listing, deltas = self._look()
         changed = (listing, deltas) != (self._seen, self._seen_deltas)
         if not changed and not (self._problem and time.monotonic() > self._retry_at):
             return False
