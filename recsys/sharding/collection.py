@@ -1,9 +1,9 @@
 """The module that `DistributedModelParallel` puts in the place of a plain collection."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import (
     LazyAwaitable,
-    LazyGetItemMixin,
     ParameterSharding,
     ShardedModule,
     ShardingEnv,
@@ -21,6 +20,7 @@ from torchrec.optim.fused import FusedOptimizerModule
 from recsys.embedding import TableOptions
 from recsys.embedding.backends.backend import Site
 from recsys.embedding.backends.choice import ordering_key
+from recsys.errors import UserError
 from recsys.sharding.declared import DeclaredTable, tables_of
 from recsys.sharding.exchange import Delivery
 from recsys.sharding.inputs import FeatureSelector
@@ -40,8 +40,24 @@ class _Context:
             holder.record_stream(stream)
 
 
-class _Result(Deferred, LazyGetItemMixin, LazyAwaitable):
-    """Waits for the vectors only when the model first uses them."""
+class _Result(Deferred, LazyAwaitable):
+    """Waits for the vectors only when the model first uses them, and then stands for them."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.wait()[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.wait()[key] = value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.wait())
+
+    def __len__(self) -> int:
+        return len(self.wait().keys())
+
+
+class _NotKeptError(UserError, AttributeError):
+    """`hasattr` takes it for a no."""
 
 
 @dataclass
@@ -70,7 +86,9 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     ) -> None:
         super().__init__(codecs)
         tables = tables_of(module)
-        self._plain_type = type(module)
+        object.__setattr__(self, "_plain", module)  # No child, since its weights have no values.
+        self.device = site.device
+        self._trainable = [(table, table.weight.requires_grad) for table in tables]
         self.routes = [
             Route(group, plan, options, env, site, self.qcomm_codecs_registry)
             for group in _group_by_route(tables, plan, options, env.world_size, site.device.type)
@@ -90,6 +108,40 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         }
         self._optimizer = TableOptimizer(self.tables)
         self._early: _Early | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """What the plain collection tells of itself, such as `embedding_dim()`, stays true."""
+        if name in ("embeddings", "embedding_bags"):
+            raise _NotKeptError(
+                f"A sharded collection has no `{name}`, since no rank need hold a whole table. "
+                "Call the collection, or read a table with recsys.ShardedTables(model).gather."
+            )
+        if name.startswith("_") or not hasattr(vars(self).get("_plain"), name):
+            return super().__getattr__(name)
+        return getattr(self._plain, name)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """It is noted, and the next training step refuses a change."""
+        self._plain.requires_grad_(requires_grad)
+        return self
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Only a walk over all modules, which asks each for its own, gets an empty answer."""
+        if recurse:
+            raise UserError(
+                "A sharded collection has no parameters() to freeze, count or optimize. Before "
+                "sharding, use requires_grad_(False) or TableOptions; after, model.fused_optimizer."
+            )
+        return iter(())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Tables keep no gradient."""
+
+    def reset_parameters(self) -> None:
+        raise UserError(
+            "reset_parameters() can't reach sharded tables. Give first weights with "
+            "TableOptions(init=...) or load_state_dict."
+        )
 
     def announce(self, features: KeyedJaggedTensor) -> None:
         """Check these ids and tell the ranks how many are coming, with no wait for a GPU.
@@ -141,13 +193,20 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         return KJTListSplitsAwaitable(stages, ctx)
 
     def compute(self, ctx: _Context, dist_input: Any) -> list[Tensor]:
+        for table, was in self._trainable if self.training and torch.is_grad_enabled() else ():
+            if table.weight.requires_grad != was:
+                raise UserError(
+                    f"table {table.name}: requires_grad was changed after sharding, which settles "
+                    "what is frozen. Set it back, or shard a new model that is frozen as you want "
+                    "and give it this one's state_dict."
+                )
         work = zip(self.routes, dist_input, ctx.sharding_contexts, strict=True)
         return [route.look_up(ids, context, self.training) for route, ids, context in work]
 
     def output_dist(self, ctx: _Context, output: list[Tensor]) -> Any:
         work = zip(self.routes, output, ctx.sharding_contexts, strict=True)
         pending = [route.return_vectors(vectors, context) for route, vectors, context in work]
-        return _Result(lambda: self._assemble([wait() for wait in pending], ctx.batch))
+        return _Result(cache(lambda: self._assemble([wait() for wait in pending], ctx.batch)))
 
     @property
     def fused_optimizer(self) -> TableOptimizer:
@@ -155,7 +214,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
 
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
-        return self._plain_type
+        return type(self._plain)
 
     def extra_repr(self) -> str:
         return "\n".join(str(table) for table in self.tables.values())

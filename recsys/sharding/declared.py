@@ -27,6 +27,7 @@ _UNSUPPORTED = (
     "enable_embedding_update",
     "stash_weights",
 )
+_LOOKUP_DEFAULTS = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,34 @@ def collections_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             raise UserError(
                 f"{path or 'The model'} is a {type(module).__name__}, whose own code sharding "
                 "would drop. Hold a plain collection in a module instead of subclassing it."
+            )
+
+
+def require_plain(collection: nn.Module, path: str) -> None:
+    """A sharded collection is made from the tables' configs, and from nothing added since."""
+    weights = {id(table.weight) for table in tables_of(collection)}
+    for name, part in collection.named_modules(prefix=path):
+        added = [
+            key.strip("_").replace("_", " ")
+            for key, value in vars(part).items()
+            if key.endswith("_hooks") and value
+        ]
+        added += [f"its own {key}" for key in ("forward",) if key in vars(part)]
+        added += [f"{k} set" for k, v in _LOOKUP_DEFAULTS.items() if getattr(part, k, v) != v]
+        added += [f"the buffer {key}" for key, _ in part.named_buffers(recurse=False)]
+        for key, weight in part.named_parameters(recurse=False):
+            if id(weight) not in weights:
+                added.append(f"the parameter {key}, shared or not a table's")
+            elif weight._backward_hooks or weight._post_accumulate_grad_hooks:
+                added.append(f"hooks on its {key}")
+            weights.discard(id(weight))
+        if type(part) not in (*COLLECTIONS, nn.ModuleDict, nn.Embedding, nn.EmbeddingBag):
+            added.append(f"the class {type(part).__name__}")
+        if added:
+            raise UserError(
+                f"{name or 'The model'} has {added[0]}, which sharding would drop. Leave the "
+                "collection as it was built, and put this in a module that holds it. For one "
+                "table with several features, list them in its feature_names."
             )
 
 

@@ -84,7 +84,7 @@ class SequenceOutput:
         for key, feature in self._feature_of.items():
             parts = [values for _, values in sorted(columns[key].items())]
             result[key] = JaggedTensor(
-                parts[0] if len(parts) == 1 else torch.cat(parts, dim=1),
+                torch.cat(parts, dim=1),  # A copy even of one, which the model may change in place.
                 weights=batch[feature].values() if self._need_indices else None,
                 lengths=lengths[feature],
             )

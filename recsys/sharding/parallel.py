@@ -26,6 +26,7 @@ from recsys.sharding.declared import assign_options
 from recsys.sharding.noise import quietly
 from recsys.sharding.plan import Plan, make_plan
 from recsys.sharding.precision import average_in_fp16
+from recsys.sharding.preserving import pass_on_freezing, require_replaceable
 from recsys.sharding.sharder import make_sharders
 from recsys.sharding.torchrec_compat import dense_module
 
@@ -63,7 +64,10 @@ def shard(
     seed: int = 0,
 ) -> DistributedModelParallel:
     """`plan` for this job and apply it. `seed` decides the first weights. All ranks must call."""
-    return apply_plan(model, plan(model, default, tables), device=_join(), seed=seed)
+    planned = plan(model, default, tables)
+    sharded = apply_plan(model, planned, device=_join(), seed=seed)
+    pass_on_freezing(sharded)
+    return sharded
 
 
 def _join() -> torch.device:
@@ -97,6 +101,7 @@ def apply_plan(
             f"The plan is for {plan.cluster.world_size} {plan.cluster.device} ranks, but this job "
             f"has {comm.world_size()} on {device.type}."
         )
+    require_replaceable(model)
     comm.together(lambda: _check_disk_room(plan, Path(directory)))
     precision = CommType(comm_dtype)
     codecs = get_qcomm_codecs_registry(QCommsConfig(precision, precision), device=device)

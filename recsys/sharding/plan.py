@@ -18,7 +18,13 @@ from recsys.errors import UserError
 from recsys.optim.tracing import leaves_weights
 from recsys.sharding import shortfall
 from recsys.sharding.cluster import Cluster, format_bytes
-from recsys.sharding.declared import DeclaredTable, collections_of, declared_tables, tables_of
+from recsys.sharding.declared import (
+    DeclaredTable,
+    collections_of,
+    declared_tables,
+    require_plain,
+    tables_of,
+)
 from recsys.sharding.routes import check_sharding, from_torchrec_name, placed_shards
 from recsys.sharding.search import Problem
 from recsys.sharding.sharder import make_sharders
@@ -106,6 +112,8 @@ def make_plan(
     tables = declared_tables(model)
     if not tables:
         raise UserError("The model has no EmbeddingBagCollection or EmbeddingCollection to shard.")
+    for path, collection in collections_of(model):
+        require_plain(collection, path)
     final = {name: table.honour(options[name]) for name, table in tables.items()}
     check_nothing_is_ignored(final)
     missing = missing_backends(cluster.device)
