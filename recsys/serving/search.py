@@ -15,6 +15,8 @@ from recsys.errors import UserError
 from recsys.serving.export import NORMS, VECTORS
 
 _RESCORED_AT_ONCE = 2**16
+_MOST_SPARE = 4096
+"""A shortlist's room for items that are left out. Where that is too little, all are searched."""
 
 Shortlist = Callable[[np.ndarray, int], np.ndarray]
 """From a vector and a count to the positions of about the best so many items."""
@@ -51,7 +53,7 @@ class ItemVectors:
         chosen = np.zeros(0, np.int64)
         least, most = self._norm_range
         if self.shortlist and not (cosine and least < 0.999 * most):
-            found = self.shortlist(query.astype(np.float32), k + len(left_out))
+            found = self.shortlist(query.astype(np.float32), k + min(len(left_out), _MOST_SPARE))
             chosen = np.setdiff1d(found, left_out)
         if len(chosen) < k:
             chosen = self._contenders(query.astype(np.float32), k, left_out, cosine)
@@ -62,6 +64,12 @@ class ItemVectors:
             scores[start : start + len(some)] = some @ query.astype(np.float64) / lengths
         order = np.argsort(-scores, kind="stable")[:k]
         return chosen[order], scores[order]
+
+    def along(self, vector: np.ndarray) -> np.ndarray:
+        """The positions whose cosine with `vector` is 1, but for rounding."""
+        return np.flatnonzero(
+            self.vectors @ vector >= 0.99999 * np.linalg.norm(vector) * self.norms
+        )
 
     def _contenders(
         self, query: np.ndarray, k: int, left_out: np.ndarray, cosine: bool

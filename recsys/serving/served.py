@@ -50,7 +50,7 @@ class Served:
         """The item's own, and those that describe it."""
         self._unread = export.manifest.get("unread", [])
         self._parser = RequestParser(export.encoder, self._unread)
-        self._rows = RequestEncoder(export.encoder)
+        self._rows = RequestEncoder(export.encoder, _without_tables(export))
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
         self.knows, self.require_known = self._parser.knows, self._parser.require_known
         if export.manifest.get("item_vectors"):
@@ -135,7 +135,17 @@ class Served:
             "item", self._parser.parse(Request({}, 1, {column: item}))
         )
         require(position >= 0, "item", item, "is not among the export's items")
-        found = items.best(items.vectors[position], top_k, np.array([position]), cosine=True)
+        require(
+            position not in self._blank_items,
+            "item",
+            item,
+            "has no vector of its own: training saw it too seldom, and no column describes it. "
+            "Train with data.min_count=1 on rows that hold it",
+        )
+        vector, left_out = items.vectors[position], np.append(self._blank_items, position)
+        if self._without_rows(np.array([position])).size:
+            left_out = np.append(left_out, self._without_rows(items.along(vector)))
+        found = items.best(vector, top_k, left_out, cosine=True)
         return self._ranked(*found, {})
 
     def user_vectors(self, rows: Any) -> tuple[np.ndarray, dict[str, int]]:
@@ -160,6 +170,22 @@ class Served:
     def item_vectors(self) -> ItemVectors:
         """Computed, where the export holds none."""
         return ItemVectors.of(np.concatenate(list(self.catalog_vectors("item"))))
+
+    @cached_property
+    def _blank_items(self) -> np.ndarray:
+        """Those that share the vector of an unknown item of which nothing is known."""
+        values: Values = {self._schema.role("item"): [""]}
+        self._rows.add_latest(values, "item", self._schema.log_fields())
+        vector = self.runner(self._rows.encode(values, 1)[0]).outputs[0, 1]
+        return self._without_rows(self.item_vectors.along(vector))
+
+    def _without_rows(self, items: np.ndarray) -> np.ndarray:
+        """Those of these catalog positions whose ids have no row in the item's table."""
+        feature = self._schema.feature_of("item")
+        if feature is None or feature not in self.counted:
+            return items[:0]
+        ids = self._fitted.catalogs["item"].index.ids_at(items.tolist())
+        return items[np.equal(self._fitted.rows_of_few(self._schema.table_of(feature), ids), 0)]
 
     def _require_retrieval(self) -> None:
         if not self.retrieves:
@@ -199,7 +225,7 @@ class Served:
         return request
 
     def _read(self, source: Any) -> Iterator[tuple[Rows, dict[str, int]]]:
-        return ((encoded.rows, encoded.unseen) for encoded in self.encoder.read(source))
+        return ((it.rows, self._rows.unknown_in(it)) for it in self.encoder.read(source))
 
     def _scored(self, encoded: Iterator[tuple[Rows, Mapping[str, int]]]) -> Scored:
         scores, unknown = [], dict[str, int]()
@@ -243,11 +269,24 @@ class Served:
         return Ranked(ids, scores, unknown)
 
 
+def _without_tables(export: Export) -> set[str]:
+    """The id features that the model looks up in no table."""
+    if graph := export.manifest.get("graph"):
+        read = {name for feed in graph["feeds"] for name in feed["features"]}
+        return export.encoder.transforms.schema.id_features.keys() - read
+    return set(export.manifest.get("unread", []))
+
+
 def _item_columns(export: Export) -> set[str]:
     fitted, schema = export.encoder.transforms, export.encoder.transforms.schema
     own = {column for column, role in fitted.follows.items() if role == "item"}
     own |= {schema.roles["item"]} if "item" in schema.roles else set()
-    return own | {column for column, key in schema.joined.items() if key in own}
+    own |= {column for column, key in schema.joined.items() if key in own}
+    # What was put in the user's tower by name is the user's, whomever it follows.
+    named = map(
+        export.encoder.features.meant_by, export.manifest["model"].get("model.user_side") or ()
+    )
+    return own - {schema.features[name].column for name in named if name in schema.features}
 
 
 def _require_top_k(top_k: Any) -> None:

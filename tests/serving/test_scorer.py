@@ -182,7 +182,7 @@ def test_unknown_ids_are_said_once_and_counted(towers, capsys):
         (lambda s: s.score({"itm": ["i1"]}), "no column 'user', 'item', 'category'"),
         (lambda s: s.recommend({}), "needs 'user', or a history"),
         (lambda s: s.recommend("u1"), "must map names to values"),
-        (lambda s: s.recommend({"user": ["u1"]}), "'user'.*not a single value"),
+        (lambda s: s.recommend({"user": ["u1"]}), "context.user: it is not a single value"),
         (lambda s: s.recommend({"user": "u1", "item": "i1"}), "has 'item'"),
         (lambda s: s.recommend({"user": "u1"}, top_k=0), "top_k=0"),
         (lambda s: s.similar_items("new"), "item='new'"),

@@ -17,7 +17,7 @@ import numpy as np
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation
 from recsys.data.cells.numbers import LARGEST, missing_codes
 from recsys.data.cells.times import UNITS, counted_times
-from recsys.data.cells.values import BOOLEANS
+from recsys.data.cells.values import BOOLEANS, OTHER_SEPARATOR
 from recsys.data.cells.words import ascii_words
 
 _NONE = type(None)
@@ -73,6 +73,8 @@ class PlainCells:
         kinds = set(map(type, cells)) - {_NONE}
         if kinds == {str} and separator != " " and not self._marks:
             if any(cell[-1] in "]})" for cell in cells if cell) or self.ids(cells) != list(cells):
+                return None
+            if any(OTHER_SEPARATOR.search(it) for it in cells if it and separator not in it):
                 return None
             cells = [cell.split(separator) if cell else None for cell in cells]
         elif not kinds <= {list}:

@@ -14,6 +14,8 @@ from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation, normali
 from recsys.data.settings import Reading
 
 BOOLEANS = ("True", "TRUE", "False", "FALSE")
+OTHER_SEPARATOR = re.compile("[|,;^]")
+"""A mark that may separate ids, though it is not the column's. A space is usual inside an id."""
 # Possessive, or `re` would keep a hundred bytes for each character, to backtrack with.
 _QUOTED = r""""((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'"""
 _LISTED_ITEM = re.compile(rf"{_QUOTED}|([^,\s]+)")

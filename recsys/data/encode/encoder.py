@@ -24,6 +24,7 @@ from recsys.data.encode.negatives import DrawnNegatives
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.encode.rows import Rows
 from recsys.data.encode.scaling import Scaler, VectorScaler
+from recsys.data.encode.separators import require_separators
 from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
@@ -112,6 +113,8 @@ class Encoder:
         optional = parser.optional - {*keep, *(it.column for it in anonymous)}
         negatives = DrawnNegatives(self.transforms, "test") if labels and schema.negatives else None
         for chunk in opened.chunks(columns, Malformed(), optional=optional, trial=parser.convert):
+            if not labels:  # Labelled rows are measured as training read them.
+                require_separators(self.transforms, chunk)
             parsed, kept = parser.parse(chunk, Malformed())[0], list(dict.fromkeys(keep))
             if negatives is None:
                 yield self._encoded(parsed, chunk.table.select(kept))

@@ -16,6 +16,7 @@ from recsys.data.cells.chunk import BadCells, Chunk, Malformed, Notation, find_c
 from recsys.data.cells.plain import PlainCells
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert, is_given
+from recsys.data.encode.separators import require_separators
 from recsys.data.read.source import Source
 from recsys.data.schema import CATALOGS, LIST_FIELDS, Field, FieldKind, fields_of
 from recsys.errors import UserError, suggest
@@ -54,7 +55,7 @@ class RequestParser:
         """No column is required for the sake of the model's `unread` features."""
         schema = encoder.transforms.schema
         self._schema, self._spellings = schema, encoder.transforms.spellings
-        self._log_columns = encoder.log_columns
+        self._fitted, self._log_columns = encoder.transforms, encoder.log_columns
         built = schema.built_histories
         self.fields = [*schema.fields(labels=False), *map(schema.given_history, built)]
         self._stored = {*schema.joined, *built}
@@ -130,7 +131,7 @@ class RequestParser:
             kinds = {self.inputs[column].kind for column in self.names_in((name,))}
             if single := kinds - {"list", "weights", "vector"}:
                 raise UserError(
-                    f"{place}.{name}: it is not a single value, as each {min(single)} is."
+                    f"{place}.{name}: it is not a single value. Give one {min(single)}."
                 )
             if kinds and (type(cell) is dict or not _NESTED.isdisjoint(map(type, cell))):
                 raise UserError(f"{place}.{name}: it must be a flat list.")
@@ -239,6 +240,8 @@ class RequestParser:
             raise UserError(error.message(chunk)) from None
         except (TypeError, ValueError, RecursionError, pa.ArrowException) as error:
             raise UserError(f"Column {field.column!r} can't be read: {error}") from None
+        if field.kind == "list":
+            require_separators(self._fitted, chunk)
         if field.kind not in LIST_FIELDS:
             return [MISSING[field.kind] if value is None else value for value in found]
         given = is_given(chunk.column(field.column), chunk.notation)

@@ -4,7 +4,7 @@ Nothing here reads more of a vocabulary, a side table or the events than the req
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
@@ -13,13 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.times import SECOND
-from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.encoder import Encoded, Encoder
 from recsys.data.encode.parsing import stored_name
 from recsys.data.encode.request_fields import MISSING, Values, beside
 from recsys.data.encode.rows import PastEvents, Rows
 from recsys.data.encode.transforms import clock_rows
 from recsys.data.encode.vocabulary import whole
-from recsys.data.engine import stable_hash_of
 from recsys.data.schema import BAG_KINDS, Field, fields_of, is_built
 from recsys.data.settings import Feature
 
@@ -33,13 +32,21 @@ class _Bag(NamedTuple):
 
 
 class RequestEncoder:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
+        """The ids of `unread` features are never unknown, but for a user who has no events."""
         fitted, schema = encoder.transforms, encoder.transforms.schema
         self._fitted, self._schema, self._files = fitted, schema, encoder.files
+        self._look_up = fitted.rows_of_few
         self._dtype = fitted.row_format.dtype
         self._fields = {name: fields_of(spec) for name, spec in schema.features.items()}
         self._tables = {name: schema.table_of(name) for name in schema.id_features}
-        self.counted = [name for name, table in self._tables.items() if fitted.may_lack_ids(table)]
+        user = schema.feature_of("user")
+        self._by_catalog = user if user in unread and "user" in fitted.catalogs else None
+        self.counted = [
+            name
+            for name, table in self._tables.items()
+            if fitted.may_lack_ids(table) and (name not in unread or name == self._by_catalog)
+        ]
         """The features whose ids can be unknown."""
         joined = [field for field in schema.fields(labels=False) if field.column in schema.joined]
         self._joins = [
@@ -52,6 +59,13 @@ class RequestEncoder:
         """In the catalog; -1 for a stranger."""
         ids = values.get(self._schema.role(role), [""])
         return self._fitted.catalogs[role].index.positions(ids)
+
+    def unknown_in(self, encoded: Encoded) -> dict[str, int]:
+        """For rows that were read as a file's are."""
+        unknown = {name: n for name, n in encoded.unseen.items() if name in self.counted}
+        if self._by_catalog in unknown:
+            unknown[self._by_catalog] = int((encoded.rows.records["user_item"][:, 0] < 0).sum())
+        return unknown
 
     def add_latest(self, values: Values, role: str, fields: Iterable[Field]) -> None:
         """Fill in what is absent or missing with what was last known of each row's user or item."""
@@ -112,6 +126,8 @@ class RequestEncoder:
                 strangers = sum(bag.unknown for bag in bags) * (count // len(bags))
             else:
                 target[:] = found = self._singles(name, spec, [values[f] for f in fields])
+                if name == self._by_catalog:
+                    found = [position + 1 for position in self.positions("user", values)]
                 strangers = found.count(0) * (count // len(found))
             if strangers and name in self.counted:
                 unknown[name] = strangers
@@ -215,13 +231,6 @@ class RequestEncoder:
             values = cells.take(pa.Array.from_buffers(pa.int64(), len(known), buffers)).to_pylist()
         found = iter(values)
         return [missing if at < 0 or (it := next(found)) is None else it for at in positions]
-
-    def _look_up(self, table: str, ids: Iterable[str]) -> list[int]:
-        if rows := self._schema.tables[table].hash_rows:
-            return [stable_hash_of(id_) % rows for id_ in ids]
-        if grown := self._fitted.grown.get(table):
-            return grown.rows_of_few(ids)
-        return [found + 1 for found in self._fitted.vocabularies[table].index.positions(ids)]
 
 
 def _is_missing(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Everything fitted to a data set, and the one path by which parsed fields become rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from recsys.data.encode.parsing import Side
 from recsys.data.encode.rows import RowFormat, Rows
 from recsys.data.encode.scaling import Scaler, VectorScaler, bucket_rows
 from recsys.data.encode.vocabulary import Vocabulary, spelled
-from recsys.data.engine import stable_hash
+from recsys.data.engine import stable_hash, stable_hash_of
 from recsys.data.schema import BAG_KINDS, CATALOGS, Schema, fields_of, is_built
 from recsys.data.settings import Feature
 
@@ -267,6 +267,14 @@ class Transforms:
         if table not in self.vocabularies:
             return self.grown[table].rows_of(keys_of(ids)) if self.grown else keys_of(ids)
         return (self.vocabularies[table].index.find(ids) + 1).astype(np.int32)
+
+    def rows_of_few(self, table: str, ids: Iterable[str]) -> list[int]:
+        """`_look_up` at a request's cost."""
+        if rows := self.schema.tables[table].hash_rows:
+            return [stable_hash_of(id_) % rows for id_ in ids]
+        if grown := self.grown.get(table):
+            return grown.rows_of_few(ids)
+        return [found + 1 for found in self.vocabularies[table].index.positions(ids)]
 
     def _binned(self, name: str, spec: Feature, parsed: Parsed) -> np.ndarray:
         values = parsed[fields_of(spec)[0]]

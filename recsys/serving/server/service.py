@@ -122,7 +122,7 @@ class Service:
         """If the client leaves before its turn, the job is never begun."""
         held = [job]  # The pool keeps a cancelled call until its turn, and must not keep the body.
         done = asyncio.get_running_loop().run_in_executor(self.threads, lambda: held.pop()())
-        left = asyncio.ensure_future(_departure(request))
+        left: asyncio.Future[Any] = asyncio.ensure_future(_departure(request))
         try:
             await asyncio.wait([done, left], return_when=asyncio.FIRST_COMPLETED)
             if not done.done():
