@@ -17,6 +17,7 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from recsys.data.cells.chunk import normalized
+from recsys.data.encode.request_rows import RequestEncoder
 from recsys.errors import UserError
 from recsys.serving.served import Served
 from recsys.serving.server import answers, protocol
@@ -157,9 +158,10 @@ def cost_of(route, lineup, body, monkeypatch):
     return len(text), peak + pool.max_memory(), calls[0] + sum(map(swaps_in, sorted_texts))
 
 
-def assert_in_step(route, lineup, shapes, monkeypatch):
+@pytest.mark.parametrize("route", ROUTES)
+def test_memory_and_work_grow_in_step_with_the_body(route, lineup, monkeypatch):
     steep = {}
-    for name, shape in shapes:
+    for name, shape in shapes_of(route, seed=0):
         cost_of(route, lineup, shape(2), monkeypatch)  # Imports and caches.
         small, large = (
             cost_of(route, lineup, shape(n), monkeypatch) for n in (SMALL, SMALL * GROWTH)
@@ -171,19 +173,19 @@ def assert_in_step(route, lineup, shapes, monkeypatch):
     assert not steep
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_memory_and_work_grow_in_step_with_the_body(route, lineup, monkeypatch):
-    assert_in_step(route, lineup, shapes_of(route, 0), monkeypatch)
-
-
 @pytest.mark.parametrize("column", ["tags", "recent"])
 def test_a_shared_list_is_worked_on_once(column, lineup, monkeypatch):
-    def shape(n):
-        context = {k: v for k, v in ROW.items() if k != "user"} | {column: ["a"] * n}
-        return {"context": context, "rows": [{"user": f"{i:03}"} for i in range(n)]}
+    listed, sizes = RequestEncoder._listed, []
 
-    assert answers.score(lineup, json.dumps(shape(3)).encode()).status_code == 200
-    assert_in_step("score", lineup, [(column, shape)], monkeypatch)
+    def watched(self, name, spec, ids, *others):
+        sizes.append(len(ids))
+        return listed(self, name, spec, ids, *others)
+
+    monkeypatch.setattr(RequestEncoder, "_listed", watched)
+    context = {k: v for k, v in ROW.items() if k != "user"} | {column: ["a"] * 500}
+    body = {"context": context, "rows": [{"user": f"{i:03}"} for i in range(20)]}
+    assert answers.score(lineup, json.dumps(body).encode()).status_code == 200
+    assert sizes.count(500) == 1
 
 
 def test_torch_gets_a_shared_list_a_few_rows_at_a_time(monkeypatch):
