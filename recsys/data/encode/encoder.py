@@ -40,7 +40,7 @@ from recsys.storage import Address, Format, place_of
 if TYPE_CHECKING:
     from recsys.batch import Batch
 
-FORMAT = Format(2)
+FORMAT = Format(3)
 
 
 @dataclass(frozen=True)
