@@ -149,7 +149,8 @@ def _unscaled(scaler: Scaler, columns: np.ndarray) -> pa.Array:
         values = values.round(
             4 - math.floor(math.log10(1 if scaler.transform == "log" else scaler.std))
         )
-    return pa.array(values + 0.0, mask=columns[:, 1] > 0 if scaler.flags_missing else None)
+    missing = columns[:, scaler.width] > 0 if scaler.flags_missing else None
+    return pa.array(values + 0.0, mask=missing)
 
 
 def _names_of_rows(kind: str, edges: list[float]) -> list[str]:
