@@ -12,11 +12,13 @@ DENSE_KINDS = ("number", "vector")
 CATALOGS = ("user", "item")
 REVISION = 2
 """Of the rules by which cells are read and features named. A schema keeps the one it began with."""
+UNDECIDED = "empty or constant so far"
+"""The reason of a `Decision` on a column whose first rows, in a stream, don't show what it is."""
 
 FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "label"]
 LIST_FIELDS = ("list", "text", "weights", "vector")
 """The kinds of field that are parsed as lists."""
-Aspect = Literal["mark", "order", "time", "ids", "lists", "padding", "key"]
+Aspect = Literal["mark", "order", "time", "ids", "lists", "padding", "key", "words"]
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 
 
@@ -74,6 +76,8 @@ class Schema:
     negatives: int = 0
     negatives_kept: float = 1.0
     streamed: bool = False
+    shuffle_rows: int = 1
+    """What a stream takes for `data.shuffle_rows`, where that is unset."""
 
     @property
     def has_catalogs(self) -> bool:
@@ -192,6 +196,7 @@ class Schema:
             stored.get("negatives", 0),
             stored.get("negatives_kept", 1.0),
             stored.get("streamed", False),
+            stored.get("shuffle_rows", 1),
         )
 
 

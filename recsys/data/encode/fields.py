@@ -6,10 +6,10 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import Chunk, Notation, refuse
 from recsys.data.cells.labels import labels
-from recsys.data.cells.numbers import numbers
+from recsys.data.cells.numbers import NUMBER, numbers, without_symbol
 from recsys.data.cells.respelling import column_ids, id_lists
 from recsys.data.cells.times import times
-from recsys.data.cells.values import flags, is_list, list_lengths, text
+from recsys.data.cells.values import flags, is_list, is_number, list_lengths, matches, text
 from recsys.data.cells.vectors import as_matrix, number_lists, vectors
 from recsys.data.cells.words import word_lists
 from recsys.data.schema import LIST_FIELDS, Field
@@ -60,6 +60,8 @@ def convert(field: Field, chunk: Chunk) -> pa.Array:
     if field.kind == "id":
         return column_ids(cells, column, notation)
     if field.kind == "number":
+        if notation.settled("words", column):
+            cells = _without_words(cells, notation)
         return numbers(cells, column, notation)
     if field.kind == "time":
         return times(cells, column, notation)
@@ -70,6 +72,15 @@ def convert(field: Field, chunk: Chunk) -> pa.Array:
     if field.kind == "vector":
         return vectors(cells, column, field.separator, field.width, notation)
     return _weights(field, chunk)
+
+
+def _without_words(cells: pa.Array, notation: Notation) -> pa.Array:
+    """Null where a cell is no number, or is an id that only looks like one, such as `12e45678`."""
+    if is_number(cells.type):
+        return cells
+    words = without_symbol(text(cells, notation))
+    too_large = matches(words, r".*[eE]\+?0*([3-9]\d|\d{3,})|.{30,}")
+    return pc.if_else(matches(words, NUMBER) & ~too_large, words, None)
 
 
 def _weights(field: Field, chunk: Chunk) -> pa.Array:
