@@ -2,13 +2,14 @@
 
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 CLIP = 10.0
 """Standardised values stay within so many standard deviations."""
 _VECTORS_AT_ONCE = 1024
+_OCTAVES = (2, 8)
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:
@@ -51,18 +52,43 @@ class Scaler:
     mean: float
     std: float
     flags_missing: bool
-    """Whether a second column says where the value was missing, and so taken as the mean."""
+    """Whether a last column says where the value was missing, and so taken as the mean."""
+    drifts: bool = False
+    """Whether later values may lie far from those it was fitted to. See `_waves`."""
 
-    width: ClassVar[int] = 1
+    @property
+    def width(self) -> int:
+        return 1 + self.drifts * 2 * (1 + len(_OCTAVES))
 
     def apply(self, values: np.ndarray) -> list[np.ndarray]:
         """Columns."""
         missing = np.isnan(values)
-        scaled = signed_log(values) if self.transform == "log" else values
+        scaled, waves = signed_log(values) if self.transform == "log" else values, []
         if self.transform != "none":
-            scaled = np.clip((scaled - self.mean) / self.std, -CLIP, CLIP)
+            scaled = (scaled - self.mean) / self.std
+            waves = self._waves(values, scaled) if self.drifts else []
+            scaled = np.clip(scaled, -CLIP, CLIP)
         scaled = np.where(missing, self.mean if self.transform == "none" else 0, scaled)
-        return [scaled, missing] if self.flags_missing else [scaled]
+        return [scaled, *waves, *[missing] * self.flags_missing]
+
+    def _waves(self, values: np.ndarray, standard: np.ndarray) -> list[np.ndarray]:
+        """Sines and cosines that tell apart the values that standardising clips or squeezes.
+
+        Those of the logarithm follow a change of unit, and those of the standardised value a shift.
+        They are 0 for usual values, where they would only be noise. Being fixed functions of one
+        value, they let a model adapt to a drift with no new encoder.
+        """
+        octaves, distance = np.log2(np.where(values == 0, 1, np.abs(values))), np.abs(standard)
+        # A column that was empty or constant has a `std` of 1, and no usual values.
+        unusual = distance - 2 if self.std != 1 else np.ones_like(distance)
+        if self.transform == "standard" and self.mean:
+            unusual = np.maximum(unusual, np.log2(abs(self.mean)) - octaves - 2)
+        height = 2 * np.clip(unusual, 0, 1)
+        turns = [(octaves / period, height * np.sign(values)) for period in _OCTAVES]
+        # Far out, float32 no longer holds the phase.
+        turns.append((standard / 8, height * np.clip(2 - distance / 1000, 0, 1)))
+        waves = (top * wave(2 * np.pi * turn) for turn, top in turns for wave in (np.sin, np.cos))
+        return [np.where(np.isnan(values), 0, wave) for wave in waves]
 
 
 @dataclass(frozen=True)

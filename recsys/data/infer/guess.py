@@ -20,7 +20,7 @@ from recsys.data.infer.wording import (
     named_as_time,
     says_nothing,
 )
-from recsys.data.schema import Decision, split_type
+from recsys.data.schema import UNDECIDED, Decision, split_type
 from recsys.data.settings import Feature, Kind
 
 FEW_VALUES = 20
@@ -63,6 +63,21 @@ def guess(name: str, survey: Survey, labels: Sequence[np.ndarray] = ()) -> Decis
         is_prose = bool(flags(pc.match_substring(cells, " ")).mean() > 0.5)
         return Decision({}, "hardly ever repeats" + "; kind: text would read its words" * is_prose)
     return _read_as(name, "text", "id")
+
+
+def guess_for_later(name: str, survey: Survey) -> Decision:
+    """For a column that is empty or constant in a stream's first rows: all that it may become."""
+    cells, stored = survey.sample[name].drop_null(), survey.stored.get(name)
+    if stored == "list" or (len(cells) and separator_of(name, survey)):
+        separator = "|" if stored == "list" else separator_of(name, survey) or "|"
+        found = _listed(name, cells, separator, UNDECIDED)
+    elif stored == "time" or (len(cells) and matches(cells[:1], TIME).all()):
+        found = as_times(name, survey)
+    elif named_as_code(name) or (len(cells) and not _is_numeric(without_symbol(cells))):
+        found = _read_as(name, UNDECIDED, "id")
+    else:
+        found = _read_as(name, UNDECIDED, "id", "number")
+    return Decision(found.features, UNDECIDED) if found.features else found
 
 
 def _read_as(name: str, reason: str, first: Kind, *others: Kind) -> Decision:

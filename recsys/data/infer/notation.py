@@ -7,6 +7,7 @@ ids      `booleans false true`, `booleans 0 1`, `times`, `digits N` or `places N
 lists    `enclosed`, or `stored:` and the separators that no item holds
 padding  an id
 key      `sometimes absent`, for a feature's key that some JSON lines lack
+words    `missing`, for a column that is read as a number only where a cell is one
 """
 
 from contextlib import suppress
@@ -34,7 +35,7 @@ from recsys.data.cells.values import matches
 from recsys.data.infer.lists import SEPARATORS, is_enclosed, items_of, padding_of
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import words_of
-from recsys.data.schema import Aspect, Field, Schema
+from recsys.data.schema import UNDECIDED, Aspect, Field, Schema
 from recsys.errors import require
 
 _TRIED = 300
@@ -58,6 +59,9 @@ def settle_notation(
             is_feature = field.label is None and field.column not in schema.roles.values()
             if is_feature and field.column in surveys[field.column].sparse:
                 aspects["key"] = "sometimes absent"
+            if (found := schema.inferred.get(field.column)) and found.reason == UNDECIDED:
+                aspects |= {"key": "sometimes absent", "words": "missing"}
+                aspects.pop("ids", None)
         if field.kind == "list" and padding is not None:
             aspects["padding"] = str(padding)
             if padding == "none":

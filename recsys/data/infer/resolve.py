@@ -15,7 +15,7 @@ from recsys.data.infer.declared import (
 )
 from recsys.data.infer.doubts import doubts
 from recsys.data.infer.evidence import labels_by_key, sampled_labels
-from recsys.data.infer.guess import as_times, guess, is_time
+from recsys.data.infer.guess import as_times, guess, guess_for_later, is_time
 from recsys.data.infer.leaks import leak_warnings
 from recsys.data.infer.lists import separator_of, usual_length
 from recsys.data.infer.naming import Names
@@ -197,9 +197,20 @@ def _infer(
             inferred[name] = as_times(name, surveys[name]) if dated else counter
         elif name in indexes:
             inferred[name] = Decision({}, "a row number")
+        elif _may_vary_later(sources, name, surveys[name]):
+            inferred[name] = guess_for_later(name, surveys[name])
         else:
             inferred[name] = guess(name, surveys[name], outcomes.get(name, ()))
     return inferred
+
+
+def _may_vary_later(sources: Sources, name: str, looked: Survey) -> bool:
+    """A side table is whole from the start, and an oddity or a struct never gives a feature."""
+    first = sources.log.first
+    inner = (sources.log.fields_of(name) or set()) - {name}
+    is_plain = name not in sources.joined and name not in first.oddities
+    is_blank = name in looked.constant or looked.sample[name].null_count == len(looked.positions)
+    return sources.settings.stream and is_plain and is_blank and not inner
 
 
 def _as_earlier(sources: Sources, columns: list[str], earlier: Schema) -> dict[str, Decision]:
