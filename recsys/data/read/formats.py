@@ -33,12 +33,16 @@ def _is_parquet(path: Path) -> bool:
 
 
 def open_file(
-    path: Path, reading: Reading, known: Collection[str], optional: Collection[str]
+    path: Path,
+    reading: Reading,
+    known: Collection[str],
+    optional: Collection[str],
+    length: int | None = None,
 ) -> Reader | None:
     """None for an empty file. For `known` and `optional`, see `detect_layout`."""
     if _is_parquet(path):
         return ParquetReader(path)
-    file = TextFile(path, reading.encoding)
+    file = TextFile(path, reading.encoding, length=length)
     head = file.head()
     start = head.lstrip()
     if not start:

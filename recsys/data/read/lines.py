@@ -4,6 +4,7 @@ import codecs
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -36,11 +37,20 @@ _SAMPLE_BYTES = 16 * 2**20
 _START_BYTES = 4096
 
 
+class UnreadableError(UserError):
+    """A file can't be opened or decompressed."""
+
+
 class TextFile:
     def __init__(
-        self, path: Path, encoding: str | None = None, stretch: Stretch | None = None
+        self,
+        path: Path,
+        encoding: str | None = None,
+        stretch: Stretch | None = None,
+        length: int | None = None,
     ) -> None:
-        self.path, self.stretch = path, stretch
+        """It is taken to end after `length` bytes, counted once they are decompressed."""
+        self.path, self.stretch, self._length = path, stretch, length
         self.share_read = 0.0
         """Of the file as stored, for showing progress."""
         self.text_bytes = 0
@@ -119,7 +129,7 @@ class TextFile:
 
     def _transcoded(self, size: int) -> Iterator[bytes]:
         """Pieces of UTF-8 with no byte-order mark, up to the first byte that can't be decoded."""
-        pieces = self._decompressed(size, self.stretch)
+        pieces = self.decompressed(size, self.stretch)
         first = next(pieces, b"")
         if not (self.stretch and self.stretch.start):
             for magic, what in _UNREADABLE.items():
@@ -145,7 +155,7 @@ class TextFile:
     @cached_property
     def _encoding(self) -> str:
         """One for the whole file. A byte-order mark, or UTF-16, overrules the setting."""
-        pieces = TextFile(self.path)._decompressed(_SAMPLE_BYTES // 2)
+        pieces = TextFile(self.path, length=self._length).decompressed(_SAMPLE_BYTES // 2)
         first = next(pieces, b"")
         given = None if first.startswith(codecs.BOM_UTF8) else self._given
         if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -156,7 +166,7 @@ class TextFile:
         telling = dropwhile(bytes.isascii, chain([first.removeprefix(codecs.BOM_UTF8)], pieces))
         return given or _encoding_of(b"".join(islice(telling, 2)), _NARROW) or "utf_8"
 
-    def _decompressed(self, size: int, stretch: Stretch | None = None) -> Iterator[bytes]:
+    def decompressed(self, size: int, stretch: Stretch | None = None) -> Iterator[bytes]:
         with self._stored() as stored:
             start, stop = stretch[:2] if stretch else (0, stored.seek(0, os.SEEK_END))
             kind = None if stretch else _compression_of(stored)
@@ -167,7 +177,9 @@ class TextFile:
             size = min(size, max(2**16, (stop - start) * (32 if kind else 1)))
             if stretch:  # In even blocks, so that no few lines are left for one more.
                 size = -(-(stop - start) // max(1, round((stop - start) / size)))
-            while piece := stream.read(min(size, stop - stored.tell()) if stretch else size):
+            left = stop - start if stretch else self._length or sys.maxsize
+            while left and (piece := stream.read(min(size, left))):
+                left -= len(piece)
                 self.share_read = (stored.tell() - start) / max(stop - start, 1)
                 end = piece.rfind(b"\n") + 1
                 is_last = end and piece.find(b"\r", end) < 0
@@ -180,7 +192,7 @@ class TextFile:
             with self.path.open("rb") as stored:
                 yield stored
         except OSError as error:
-            raise UserError(f"{self.path} can't be read: {error.strerror or error}") from None
+            raise UnreadableError(f"{self.path} can't be read: {error.strerror or error}") from None
 
 
 def _compression_of(stored: BinaryIO) -> str | None:

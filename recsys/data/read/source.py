@@ -85,7 +85,7 @@ class Source:
         """
         readers: dict[Path, Reader] = {}
         for path in listing.files:
-            if reader := open_file(path, reading, known, optional):
+            if reader := open_file(path, reading, known, optional, listing.lengths.get(path)):
                 known = known if readers else (*known, *reader.names)
                 readers[path] = reader
                 if isinstance(reader, SequencesReader):

@@ -28,6 +28,8 @@ class Listing:
     """The columns that folder names give a file, where it has any. A missing value is empty."""
     notes: list[str] = field(default_factory=list)
     """Lines for the user, about what was passed over."""
+    lengths: dict[Path, int] = field(default_factory=dict)
+    """For text files that may grow: how much of each to read. See `TextFile`."""
 
     def shared_with(self, other: "Listing") -> list[Path]:
         """The files that `other` has too, under whatever name."""
