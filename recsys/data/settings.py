@@ -227,7 +227,7 @@ class DataSettings:
     missing: tuple[str, ...] = MISSING
     """What means a missing value, beside an empty cell."""
     skip_malformed: bool = False
-    """Skip and count malformed rows instead of stopping at the first."""
+    """Skip and count malformed rows, and a stream's unreadable files, instead of stopping."""
     format: Literal["sequences"] | None = None
     """`sequences`: a line is a user and then items in time order. Other formats are detected."""
     sequence: str | None = None
@@ -243,7 +243,7 @@ class DataSettings:
     follow: bool = False
     """At the end of a stream, wait for more files."""
     shuffle_rows: int | None = None
-    """Shuffle each so many rows of a stream's file. Unset: keep their order."""
+    """Shuffle each so many rows of a stream's file; 1 keeps the order. Unset: rows with no time."""
 
     def __post_init__(self) -> None:
         self._settle_format()

@@ -25,6 +25,9 @@ from recsys.run.stored import stored_data
 from recsys.runs.checkpoint.identity import require_same
 from recsys.storage import writing
 
+_MAY_CHANGE = "data.skip_malformed"
+"""In a stream. A checkpoint that has it in its identity keeps it there."""
+
 
 def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
     """With how each table grows, if any does. All ranks must call."""
@@ -92,9 +95,11 @@ def _fitted(config: Config, settings: DataSettings) -> tuple[dict[str, bytes], d
         origin = Origin.of(settings)
     identity, carried = dict(origin.identity), dict[str, Carried]()
     identity.pop("data.test_path", None)  # It has no say in training, and a stream outlives it.
+    identity.pop(_MAY_CHANGE, None)
     if (run := config.run_dir) and (begun := stored_data(run)):
         encoder, then = begun
         identity |= parent_now(config, then) | _side_tables_as_then(identity, then)
+        identity |= {key: then[key] for key in then if key == _MAY_CHANGE}
         require_same(run, then, identity)
         description = f"Data: a stream of the files in {origin.located.path}"
     else:

@@ -25,6 +25,8 @@ from recsys.training.stopping import Stopped
 from recsys.training.trainer import Trainer
 
 _SECONDS_BETWEEN_LINES = 10.0
+_LOOKS_BETWEEN_TRIES = 50
+"""At the folder, before a publication that failed is tried again. Ranks share no clock."""
 _POSITION = "stream.position"
 
 
@@ -60,7 +62,7 @@ class StreamTrainer(Trainer):
         self._batches_after = partial(stream.batches, source, settings.batch_size, seed)
 
     def _batches(self, phase: Phase) -> Iterator[tuple[int, Batch, Batch | None]]:
-        step, coming, waiting = self.step, self._batches_after(self._progress.step), False
+        step, coming, looks = self.step, self._batches_after(self._progress.step), 0
         step.model.train()
         while self._progress.step < self._total:
             try:
@@ -77,19 +79,20 @@ class StreamTrainer(Trainer):
                 )
                 raise UserError(f"{error} {way_on}") from None
             if pair is None:
-                self._wait(just_begun=not waiting)
+                self._wait(looks)
             else:
                 scored, trained = (_on(batch, step.device) for batch in pair)
                 with phase("scoring the batch"), evaluating(step.model):
                     outputs = checked_outputs(step.model(scored), scored, scored.labels.shape[1])
                     self._progressive.add(outputs, scored)
                 yield self._progress.step + 1, trained, None
-            waiting = pair is None
+            looks = looks + 1 if pair is None else 0
 
-    def _wait(self, just_begun: bool) -> None:
+    def _wait(self, looks: int) -> None:
         """All ranks vote on, so no collective waits for longer than a look at the folder."""
-        if just_begun and self._progress.step:
+        if self._progress.step and looks % _LOOKS_BETWEEN_TRIES == 0:
             self._publish()
+        if self._progress.step and not looks:
             self._say_latest(" Waiting for rows.")
         vote = self.step.stopping.start_vote(overdue=self._keeper.is_overdue())()
         if vote.signal:
@@ -113,7 +116,7 @@ class StreamTrainer(Trainer):
         whole = self._progressive.of_all()
         say(f"Last weights: step {progress.step:,}.\nprogressive  {figures(whole)}")
         steps = {"steps": progress.step, "stopped_early": False, "best_step": progress.step}
-        skipped = {key: position[key] for key in ["skipped_rows"] if position[key]}
+        skipped = {key: it for key, it in position.items() if key.startswith("skipped_") and it}
         return steps | {"progressive": whole, "files": position["files"]} | skipped
 
     def _finish(self) -> dict[str, Any]:

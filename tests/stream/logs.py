@@ -32,6 +32,7 @@ def settings_for(folder):
         *("model.hidden=[8]", "model.cross_layers=1", "model.dropout=0.2", "embedding_dim=8"),
         *("tables.user.capacity=10", "tables.item.capacity=20", "trainer.batch_size=8"),
         *("device=cpu", "trainer.log_every=2", "dense_optimizer.lr=1e-4"),
+        "data.shuffle_rows=1",
     ]
 
 

@@ -1,7 +1,9 @@
 """`export.every`: a base and its deltas must score as a full export of the same step."""
 
 import json
+import os
 import shutil
+import signal
 
 import numpy as np
 import pyarrow.csv
@@ -14,6 +16,7 @@ from recsys.run.scoring import export, predict
 from recsys.run.training import open_trainer
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.served import Served
+from recsys.training import streaming
 from tests.ranks import run_ranks
 from tests.serving.servers import serving, serving_in_thread, until
 from tests.stream.logs import HEADER, lines, settings_for, stream, write_files
@@ -171,3 +174,25 @@ def test_a_folder_that_is_no_export_is_left_alone(tmp_path):
         settings_for(tmp_path / "log"), tmp_path / "run", f"export.path={tmp_path}/log"
     )
     assert "exists already" in str(error) and not steps and (tmp_path / "log/part-0.csv").exists()
+
+
+def test_a_failed_publication_is_tried_again_while_the_stream_waits(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "_LOOKS_BETWEEN_TRIES", 2)
+    monkeypatch.setattr("recsys.data.stream.arrivals.QUIET_SECONDS", 0.0)
+    write_files(tmp_path / "log", [16])
+    more, tries = ["data.follow=true", "export.every=100"], []
+    with open_trainer(config_of(settings_for(tmp_path / "log"), tmp_path / "run", *more)) as run:
+        publish = run._publisher.publish
+
+        def fail_twice(step):
+            tries.append(step)
+            if len(tries) < 3:
+                raise UserError("The disk is full.")
+            publish(step)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        run._publisher.publish = fail_twice
+        with pytest.raises(SystemExit):
+            run.fit()
+    assert tries == [2, 2, 2]
+    assert json.loads((tmp_path / "run/export/model.json").read_text())["step"] == 2

@@ -81,9 +81,9 @@ def _stopped_in_small_chunks(step, *arguments):
     return _in_small_chunks(*arguments, signal_at=step)
 
 
-@pytest.mark.parametrize("shuffle", ["null", 12])
+@pytest.mark.parametrize("shuffle", [1, 12])
 def test_a_resized_run_takes_each_row_once_without_the_files_behind_it(shuffle, folder, tmp_path):
-    settings = [*settings_for(folder), f"data.shuffle_rows={shuffle}"]
+    settings = [*settings_for(folder)[:-1], f"data.shuffle_rows={shuffle}"]
     calm, steps = stream(settings, tmp_path / "calm")
     assert sorted(flat(steps)) == list(range(120))
     assert max(abs(place - row) for place, row in enumerate(flat(steps))) in (
@@ -120,7 +120,7 @@ def test_what_happens_to_files_later_loses_no_row_and_repeats_none(folder, tmp_p
     (folder / "part-00.csv").write_text(HEADER + lines(120, 2))
     with (folder / "part-2.csv").open("a") as file:
         file.write(lines(122, 3))
-    (folder / "part-3.csv").write_text(HEADER + lines(900, 2))
+    (folder / "part-3.csv").write_text(HEADER + lines(41, 1), newline="\r\n")
     (folder / "part-4.csv").rename(folder / "part-4.done")
     (folder / "part-5.csv").touch()
     (folder / "part-11.csv.gz").write_bytes(gzip.compress((HEADER + lines(125, 2)).encode()))
@@ -131,8 +131,8 @@ def test_what_happens_to_files_later_loses_no_row_and_repeats_none(folder, tmp_p
     capsys.readouterr()
     assert flat(stream(settings, tmp_path / "run")[1]) == list(range(120, 129))
     said = capsys.readouterr().err
-    assert "part-00.csv came after part-10.csv" in said and "part-2.csv has grown" in said
-    assert "part-3.csv has been rewritten" in said and "part-4.done has been trained on" in said
+    assert "part-00.csv came after part-10.csv" in said and "part-2.csv has had its first 8" in said
+    assert "part-4.done has been trained on" in said
     assert "column 'more'" in said and "part-5" not in said
 
 
@@ -146,12 +146,15 @@ def test_a_bad_row_stops_the_run_with_all_before_it_saved(folder, tmp_path):
     assert flat(first + stream(settings, tmp_path / "run")[1]) == list(range(120))
 
 
-def test_the_file_that_a_run_stands_in_must_stay(folder, tmp_path):
-    stream(settings_for(folder), tmp_path / "run", signal_at=1)
-    (folder / "part-0.csv").unlink()
-    assert "part-0.csv, which is gone" in str(stream(settings_for(folder), tmp_path / "run")[0])
-    (folder / "part-0.csv").touch()
-    assert flat(stream(settings_for(folder), tmp_path / "run")[1]) == list(range(33, 120))
+def test_a_run_goes_on_without_the_file_that_it_had_begun_until_that_is_back(
+    settings, folder, tmp_path, capsys
+):
+    stream(settings, tmp_path / "run", signal_at=1)
+    (folder / "part-0.csv").rename(tmp_path / "away")
+    assert flat(stream(settings, tmp_path / "run")[1]) == list(range(33, 120))
+    assert "part-0.csv, which is gone" in capsys.readouterr().err
+    (tmp_path / "away").rename(folder / "part-0.csv")
+    assert flat(stream(settings, tmp_path / "run")[1]) == list(range(8, 33))
 
 
 def test_following_reads_no_half_file_and_ends_as_a_run_on_the_whole_folder(tmp_path, monkeypatch):
@@ -188,7 +191,7 @@ def test_following_reads_no_half_file_and_ends_as_a_run_on_the_whole_folder(tmp_
 
 
 def test_a_stream_and_a_prepared_log_start_from_each_other(settings, folder, tmp_path):
-    prepared = [it for it in settings if not it.startswith(("data.stream", "tables."))]
+    prepared = [it for it in settings if not it.startswith(("data.s", "tables."))]
     still = ["optimizer.lr=0", "dense_optimizer.lr=0", "tables.user.capacity=99"]
     recsys.train(
         [
@@ -232,7 +235,8 @@ def test_what_a_stream_cannot_do_is_refused(setting, settings, tmp_path):
     "key", ["data.follow=true", "data.shuffle_rows=9", "trainer.progressive_rows=9"]
 )
 def test_a_streams_settings_need_a_stream(key, settings, tmp_path):
-    assert "needs data.stream=true" in str(stream(settings, tmp_path, "data.stream=false", key)[0])
+    error, _ = stream(settings[:-1], tmp_path, "data.stream=false", key)
+    assert "needs data.stream=true" in str(error)
 
 
 def test_a_run_goes_on_with_its_stored_side_table_and_any_test_file(settings, tmp_path, capsys):

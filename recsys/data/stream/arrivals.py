@@ -2,22 +2,23 @@
 
 import fcntl
 import os
+import re
 import signal
 import time
 from collections import deque
-from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
-
 from recsys.data.progress import tell, warn
-from recsys.data.read.files import Listing, find_files, natural_order
+from recsys.data.read.files import Listing, find_files
 from recsys.data.read.files.walk import identity, split_pattern
-from recsys.data.read.lines import TextFile
+from recsys.data.read.lines import TextFile, UnreadableError
+from recsys.data.stream.contents import UNKNOWN, Contents, Match, Stamp, key_of
 from recsys.errors import SettingError, UserError
 from recsys.storage import Address, place_of
+from recsys.storage.versions import current
 
 POLL_SECONDS = 0.2
 QUIET_SECONDS = 2.0
@@ -26,46 +27,31 @@ CUT_SECONDS = 60.0
 """Or for so long, if it doesn't end as a whole file of its kind does."""
 _STORE_SECONDS = 1.0
 """Between two listings of a store, which charges for each."""
-_HEAD_BYTES = 2**20
 _UNFINISHED = (".part", ".partial", ".filepart", ".temp")
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh")
-
-
-class Stamp(NamedTuple):
-    size: int
-    modified: int
-    head: int
-    """A checksum of the first bytes."""
+_OUR_FOLDERS = (("config.yaml", "plan.json"), ("model.json", "encoder/encoder.json"))
+"""The files that mark a run, and an export."""
 
 
 class Arrival(NamedTuple):
     name: str
     """Below the stream's folder, so that the folder may move."""
     listing: Listing
-    stamp: Stamp
-
-
-def key_of(name: str) -> int:
-    return xxh3_64_intdigest(os.fsencode(name)) >> 1
+    match: Match
+    problem: str = ""
+    """Why it can't be read."""
 
 
 class Arrivals:
     """One rank looks at the folder."""
 
-    def __init__(
-        self,
-        pattern: str,
-        others: list[Path],
-        follow: bool,
-        taken: Mapping[int, Stamp],
-        latest: str = "",
-    ) -> None:
-        """`others` serve other settings. `taken` is by `key_of` the names up to `latest`."""
-        self._pattern, self._others, self._follow = pattern, others, follow
-        self._taken, self._latest = dict(taken), latest
-        self._keys = {stamp: key for key, stamp in taken.items()}
-        self._passed: dict[int, tuple[int, int]] = {}
-        """The size and time of files that have been looked into, and are not to be read."""
+    def __init__(self, pattern: str, others: list[Path], follow: bool, known: Contents) -> None:
+        """`others` serve other settings."""
+        self._pattern, self._others, self._follow, self._known = pattern, others, follow, known
+        self.passed: dict[int, tuple[int, int]] = {}
+        """By `key_of` their names, the size and time of the files that need no other look."""
+        self._begun: tuple[Path, int | None] | None = None
+        self._put_off: set[Path] = set()
         self._queue: deque[Path] = deque()
         self._listing, self._root, self._next_look = Listing([]), Path(), 0.0
         self._since: dict[Path, tuple[tuple[int, int], float]] = {}
@@ -76,19 +62,28 @@ class Arrivals:
         """Whether a file is there, and not yet known to be whole."""
         return bool(self._queue)
 
-    def resumed(self, name: str) -> Arrival:
-        """The file that a run had begun."""
+    def resume(self, name: str, begun: Stamp) -> None:
+        """Put the file that a run had begun first, wherever it is now."""
         self._look()
-        if not (path := self._root / name).is_file():
-            raise UserError(
-                f"The run stopped in the middle of {path}, which is gone. Put it back, or put an "
-                "empty file in its place to go on without the rest of its rows."
+        named = [path for path in self._queue if key_of(self._name(path)) == begun.name]
+        for path in dict.fromkeys([*named, *self._queue]):
+            with suppress(FileNotFoundError):
+                found = self._arrival(path).match
+                if found.extends and found.earlier and found.earlier.digest == begun.digest:
+                    # Rows that it has gained come afterwards, or they would change the shuffle.
+                    has_grown = not (found.is_copy or found.was_cut or begun.head == UNKNOWN)
+                    self._begun = path, begun.length if has_grown else None
+                    break
+        else:
+            self._begun = (named[0], None) if named else None
+        if self._begun:
+            self._queue.remove(self._begun[0])
+            self._queue.appendleft(self._begun[0])
+        else:
+            warn(
+                f"The run stopped in the middle of {self._root / name}, which is gone. It goes on "
+                "without the rest of its rows, unless it is put back."
             )
-        arrival, then = self._arrival(path), self._taken[key_of(name)]
-        if (arrival.stamp.size, arrival.stamp.head) != (then.size, then.head):
-            warn(f"{path} has changed. The run goes on after as many rows as it had taken from it.")
-        self._taken[key_of(name)], self._keys[arrival.stamp] = arrival.stamp, key_of(name)
-        return arrival
 
     def next(self) -> Arrival | bool:
         """The next file, or else whether one may still come."""
@@ -98,14 +93,12 @@ class Arrivals:
             try:
                 if not self._is_whole(self._queue[0]):
                     return True
-                arrival = self._take(self._queue[0])
+                if arrival := self._take(self._queue.popleft()):
+                    return arrival
             except FileNotFoundError:
-                arrival = None  # It has been renamed, or withdrawn.
+                self._queue.popleft()  # It has been renamed, or withdrawn.
             except OSError as error:
-                raise UserError(f"{self._queue[0]} can't be read: {error.strerror}.") from None
-            self._queue.popleft()
-            if arrival:
-                return arrival
+                raise UserError(f"A file of {self._root} can't be read: {error}.") from None
         return self._follow
 
     def _look(self) -> None:
@@ -113,9 +106,9 @@ class Arrivals:
         try:
             self._listing = find_files(self._pattern, "path")
         except (SettingError, FileNotFoundError) as error:
-            if not (self._follow or self._taken):
+            if not (self._follow or self._known.by_name):
                 raise
-            if self._taken and not self._next_look and isinstance(error, SettingError):
+            if self._known.by_name and not self._next_look and isinstance(error, SettingError):
                 warn(str(error.under("data")))
             self._listing = Listing([])
         self._root = split_pattern(place_of(self._pattern))[0]
@@ -127,9 +120,15 @@ class Arrivals:
         for path in self._others:
             with suppress(OSError):
                 others.add(identity(path.resolve().stat()))
-        since, self._since = self._since, {}
+        since, self._since, self._put_off = self._since, {}, set()
+        is_ours = cache(_is_ours)
         for path in self._listing.files:
-            if state := self._state_if_new(path, others):
+            if not (state := self._state_if_new(path, others)):
+                continue
+            folders = path.parents[: len(path.parts) - len(self._root.parts) - 1]
+            if ours := next(filter(is_ours, reversed(folders)), None):
+                self._tell_once(f"Passed over as a run or an export: {ours}.")
+            else:
                 self._since[path] = (
                     since[path] if since.get(path, [()])[0] == state else (state, began)
                 )
@@ -143,9 +142,8 @@ class Arrivals:
             status = path.stat()
         except FileNotFoundError:
             return None
-        state, key = (status.st_size, status.st_mtime_ns), key_of(self._name(path))
-        known = self._taken.get(key, ())[:2], self._passed.get(key)
-        if identity(status) in others or state in known:
+        state = _state_of(status)
+        if identity(status) in others or state == self.passed.get(key_of(self._name(path))):
             return None
         if path.suffix in _UNFINISHED and not self._pattern.endswith(path.suffix):
             if not self._next_look:
@@ -157,7 +155,7 @@ class Arrivals:
         if isinstance(path, Address):
             return True  # An object appears all at once.
         status, now = path.stat(), time.monotonic()
-        if self._since[path][0] != (state := (status.st_size, status.st_mtime_ns)):
+        if self._since[path][0] != (state := _state_of(status)):
             self._since[path] = state, now
         quiet = now - self._since[path][1]
         if _is_open_for_writing(path):
@@ -172,39 +170,59 @@ class Arrivals:
         return True
 
     def _take(self, path: Path) -> Arrival | None:
-        name, _, stamp = arrival = self._arrival(path)
-        then = self._taken.get(key := key_of(name))
-        self._passed[key] = stamp[:2]
-        if then is not None and (stamp.size < then.size or _head_of(path, then.size) != then.head):
-            warn(f"{path} has been rewritten since it was read, and is not read again.")
+        is_begun = self._begun is not None and self._begun[0] == path
+        most, self._begun = self._begun[1] if self._begun and is_begun else None, None
+        try:
+            state = _state_of(path.stat())
+            arrival = self._arrival(path, most or self._whole_lines(path, is_begun))
+        except FileNotFoundError:
             return None
-        if then is None and self._was_renamed(stamp):
-            tell(f"{path} has been trained on under another name, and is not read again.")
+        stamp, earlier, extends, *_ = arrival.match
+        if earlier and not (extends or is_begun or path in self._put_off):
+            # If this is a rotated log, what it held is about to turn up under a later name.
+            self._put_off.add(path)
+            self._queue.append(path)
             return None
-        del self._passed[key]
-        self._taken[key], self._keys[stamp] = stamp, key
-        if then is not None:
-            if stamp.size == then.size:
-                return None
-            warn(f"{path} has grown since it was read. Its new rows are trained on now.")
-        elif natural_order(name) < natural_order(self._latest):
-            warn(f"{path} came after {self._latest}, whose name is later. It is trained on now.")
+        if most:
+            self._queue.appendleft(path)
         else:
-            self._latest = name
+            self.passed[stamp.name] = state
+        self._known.add(stamp, earlier if earlier != stamp else None)
         return arrival
 
-    def _was_renamed(self, stamp: Stamp) -> bool:
-        """A rename keeps the time of writing. Under the old name is nothing, or another file."""
-        if (key := self._keys.get(stamp)) is None:
-            return False
-        olds = (path for path in self._listing.files if key_of(self._name(path)) == key)
-        return not any(path.exists() and self._arrival(path).stamp == stamp for path in olds)
+    def _whole_lines(self, path: Path, is_begun: bool) -> int | None:
+        """The length without the last line, if this is the newest file and seems cut just now."""
+        if self._follow or self._queue or is_begun or isinstance(path, Address):
+            return None
+        with suppress(PermissionError), path.open("rb") as file:
+            status, start = os.fstat(file.fileno()), file.read(4)
+            file.seek(max(0, status.st_size - 2**16))
+            tail = file.read(status.st_size - file.tell())
+            _, end, rest = tail.rpartition(b"\n")
+            is_text = not start.startswith((b"PAR1", *_COMPRESSED)) and b"\0" not in tail
+            if is_text and end and rest.strip() and time.time() - status.st_mtime < CUT_SECONDS:
+                self._tell_once(
+                    f"Warning: {path} has just been written, and its last line has no line end. "
+                    f"The next job takes that line, once it has one or is {CUT_SECONDS:g} s old."
+                )
+                return status.st_size - len(rest)
+        return None
 
-    def _arrival(self, path: Path) -> Arrival:
-        status, partitions = path.stat(), self._listing.partitions
-        stamp = Stamp(status.st_size, status.st_mtime_ns, _head_of(path, status.st_size))
-        listing = Listing([path], {path: partitions[path]} if path in partitions else {})
-        return Arrival(self._name(path), listing, stamp)
+    def _arrival(self, path: Path, most: int | None = None) -> Arrival:
+        """Of the first `most` bytes of its content."""
+        name, values = self._name(path), self._listing.partitions.get(path, {})
+        partition = key_of(repr(sorted(values.items()))) if values else 0
+        size, modified = _state_of(path.stat())
+        stamp, problem = Stamp(key_of(name), partition, size, UNKNOWN if most else modified), ""
+        names = map(key_of, (name, re.sub(r"\.(gz|zst|bz2)$", "", name)))
+        namesake = next(filter(None, map(self._known.by_name.get, names)), None)
+        try:
+            found = self._known.match(path, stamp, namesake, most)
+        except UnreadableError as error:
+            path.stat()  # It may be gone instead.
+            found, problem = self._known.rewritten(stamp, namesake), str(error)
+        listing = Listing([path], {path: values} if values else {}, [], {path: found.stamp.length})
+        return Arrival(name, listing, found, problem)
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._root).as_posix()
@@ -215,14 +233,19 @@ class Arrivals:
             tell(text)
 
 
-def _head_of(path: Path, size: int) -> int:
-    with path.open("rb") as file:
-        return xxh3_64_intdigest(file.read(min(size, _HEAD_BYTES))) >> 1
+def _state_of(status: os.stat_result) -> tuple[int, int]:
+    """A store's times are in whole seconds, so an object's version stands in."""
+    return status.st_size, status.st_ctime_ns >> 1 if status.st_dev < 0 else status.st_mtime_ns
+
+
+def _is_ours(folder: Path) -> bool:
+    folder = current(folder)
+    return any(all((folder / name).is_file() for name in names) for names in _OUR_FOLDERS)
 
 
 def _is_open_for_writing(path: Path) -> bool:
     """Linux refuses a read lease then. It knows only of this machine, and of the user's files."""
-    with path.open("rb") as file:
+    with suppress(PermissionError), path.open("rb") as file:
         try:
             # A writer that comes now would send SIGIO, which kills.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
@@ -243,6 +266,8 @@ def _is_remote(path: Path) -> bool:
 
 def _ends_well(path: Path) -> bool:
     """Text ends with its line, and Parquet with its footer. Compressed files are unpacked."""
+    if not os.access(path, os.R_OK):
+        return True  # Reading it will say so.
     with path.open("rb") as file:
         start = file.read(4)
         file.seek(max(0, path.stat().st_size - 4))

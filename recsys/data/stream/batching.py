@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from recsys.data.encode.rows import Rows
-from recsys.data.shuffle import permute
+from recsys.data.shuffle import permute, random_bits
 from recsys.seeding import derive_key
 
 
@@ -14,11 +15,23 @@ def _part(rows: Rows, start: int, stop: int | None = None) -> Rows:
     return replace(rows, records=rows.records[start:stop])
 
 
-def skipping(pieces: Iterable[Rows], count: int) -> Iterator[Rows]:
-    for piece in pieces:
+def checksum(rows: Rows, before: int = 0) -> int:
+    """Of these rows and of those `before` them, in any order. Of a list, only its length counts."""
+    records = rows.records
+    floats = (records[name].view(np.int32) for name in ("numbers", "labels"))
+    words = np.hstack([records["ids"], records["lengths"], *floats]).astype(np.uint64)
+    mixed = random_bits(1, words @ (random_bits(0, np.arange(words.shape[1])) | np.uint64(1)))
+    return (before + int(mixed.sum())) % 2**63
+
+
+def skipping(pieces: Iterator[Rows], count: int, before: int = 0) -> tuple[Iterator[Rows], int]:
+    """The rows after the first `count`, and the `checksum` of those."""
+    while count and (piece := next(pieces, None)) is not None:
+        before = checksum(_part(piece, 0, count), before)
         if len(piece) > count:
-            yield _part(piece, count)
-        count = max(0, count - len(piece))
+            return chain([_part(piece, count)], pieces), before
+        count -= len(piece)
+    return pieces, before
 
 
 def shuffled(pieces: Iterable[Rows], size: int, key: int) -> Iterator[Rows]:
@@ -35,7 +48,7 @@ def _windows(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
             rows = Rows.joined(held)
             whole = len(rows) - len(rows) % size
             yield from _part(rows, 0, whole).pieces(size)
-            held = [*skipping([rows], whole)]
+            held = [_part(rows, whole)] * (whole < len(rows))
     if sum(map(len, held)):
         yield Rows.joined(held)
 

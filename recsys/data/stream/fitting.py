@@ -2,14 +2,18 @@
 
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.scaling import Moments, Scaler
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.infer.describe import describe_columns
-from recsys.data.infer.resolve import resolve
+from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, other_files
 from recsys.data.preparation.fitting import fit
 from recsys.data.preparation.job import check_trainable
@@ -20,12 +24,16 @@ from recsys.data.progress import printable, reporting, tell
 from recsys.data.read.source import EmptyFileError
 from recsys.data.schema import Schema
 from recsys.data.settings import DataSettings
-from recsys.data.stream.arrivals import POLL_SECONDS
+from recsys.data.stream.arrivals import POLL_SECONDS, Arrival
+from recsys.data.stream.contents import Contents
 from recsys.data.stream.files import arrivals_of
 from recsys.errors import SettingError, UserError, require
+from recsys.features import Features, Task
 
 FIRST_ROWS = 2**17
 _FEW_ROWS = 1000
+_MOST_TRIED = 10
+_WINDOW_ROWS, _WINDOW_BYTES = 2**20, 2**26
 
 
 def fit_to_first_rows(
@@ -35,8 +43,25 @@ def fit_to_first_rows(
 
     Later files have no say, so the result doesn't depend on how many of them are there yet.
     """
+    earlier, errors = previous.transforms.schema if previous else None, list[UserError]()
+    for found in _arrivals(settings, errors):
+        try:
+            if sources := _opened(found, settings, earlier):
+                return _fitted(sources, fingerprint, previous)
+        except UserError as error:
+            if not settings.skip_malformed:
+                raise
+            errors.append(error)
+        if len(errors) >= _MOST_TRIED:
+            break
+    # If no file will do, the fault is likely to be a setting's.
+    raise errors[0] if errors else SettingError("path", settings.path, "its files hold no rows")
+
+
+def _fitted(
+    sources: Sources, fingerprint: str, previous: Encoder | None
+) -> tuple[Encoder, dict[str, Carried], str]:
     earlier = previous.transforms if previous else None
-    sources = _first_file(settings, earlier.schema if earlier else None)
     with reporting(False) as report, tempfile.TemporaryDirectory(prefix="recsys-") as folder:
         resolved = resolve(sources, report, earlier.schema if earlier else None)
         schema, malformed = replace(resolved.schema, streamed=True), sources.malformed()
@@ -46,7 +71,12 @@ def fit_to_first_rows(
         staged = Staged(sources, schema, sides, malformed, Path(folder), report)
         fitted = Transforms(schema, sides, sources.log.spellings)
         carried = fit(fitted, staged, Path(folder), previous, None, {}).carried
+        for name, scaler in fitted.scalers.items():
+            is_new = not earlier or scaler is not earlier.scalers.get(name)
+            if is_new and isinstance(scaler, Scaler) and scaler.transform != "none":
+                fitted.scalers[name] = replace(scaler, drifts=True)
         summary = write_rows(fitted, staged, Path(folder))
+        labels = np.fromfile(Path(folder, "train.bin"), fitted.row_format.dtype)["labels"]
     origin = f"the first {staged.rows['train']:,} rows of {sources.log.path}"
     try:
         summary.check()
@@ -61,31 +91,63 @@ def fit_to_first_rows(
     lines = [printable(f"Data: a stream of {sources.log.description}, fitted to {origin}")]
     lines += describe_columns(sources.names, fitted)
     lines += [f"Warning: {printable(warning)}" for warning in warnings]
-    encoder = Encoder(fitted, summary.features(), fingerprint, sources.log.names)
+    features = summary.features()
+    features = replace(features, tasks=tuple(map(_without_outliers, features.tasks, labels.T)))
+    fitted.schema = replace(schema, shuffle_rows=_window(resolved, features))
+    encoder = Encoder(fitted, features, fingerprint, sources.log.names)
     return encoder, carried, "\n".join(lines)
 
 
-def _first_file(settings: DataSettings, earlier: Schema | None) -> Sources:
-    """The first that has a row."""
-    arrivals, others, told = arrivals_of(settings, {}), other_files(settings), False
-    sides = {key: files for key, files in others.items() if key.startswith("joins.")}
+def _window(resolved: Resolved, features: Features) -> int:
+    """Rows that have a time keep their order. Others may have been sorted by anything."""
+    times = (it.column for it in resolved.schema.fields(labels=True) if it.kind == "time")
+    if any(column not in resolved.surveys[column].constant for column in times):
+        return 1
+    row_bytes = 32 + 4 * len(features.numbers) + 8 * sum(it.mean_length for it in features.ids)
+    return min(_WINDOW_ROWS, max(2, int(_WINDOW_BYTES / row_bytes)))
+
+
+def _without_outliers(task: Task, labels: np.ndarray) -> Task:
+    """One absurd label among the first rows must not set the scale of all others."""
+    labels = labels[~np.isnan(labels)].astype(np.float64)
+    gaps = np.abs(labels - np.median(labels))
+    usual = labels[gaps <= 1e6 * np.median(gaps[gaps > 0])]
+    if len(usual) == len(labels):
+        return task
+    (moments := Moments()).add(usual)
+    return replace(task, label_mean=moments.mean, label_std=moments.std)
+
+
+def _arrivals(settings: DataSettings, errors: list[UserError]) -> Iterator[Arrival]:
+    """Once there are `errors`, only those that are there."""
+    arrivals, told = arrivals_of(settings, Contents()), False
     while found := arrivals.next():
-        if found is True:
-            if not told and not arrivals.is_waiting_for_one:
+        if found is not True:
+            yield found
+            continue
+        if not arrivals.is_waiting_for_one:
+            if errors:
+                return
+            if not told:
                 tell(f"Waiting for the first file of {settings.path}")
-            told = True
-            time.sleep(POLL_SECONDS)
-            continue
-        try:
-            sources = Sources(settings, {"path": found.listing, **sides}, earlier)
-        except EmptyFileError as error:
-            if error.path != found.listing.files[0]:
-                raise
-            continue
-        sources.log.most_rows = FIRST_ROWS
-        if any(map(len, sources.log.chunks(sources.log.names[:1], sources.malformed()))):
-            return sources
-    raise SettingError("path", settings.path, "its files hold no rows")
+        told = True
+        time.sleep(POLL_SECONDS)
+
+
+def _opened(found: Arrival, settings: DataSettings, earlier: Schema | None) -> Sources | None:
+    """None for a file with no row."""
+    if found.problem:
+        raise UserError(found.problem)
+    sides = {key: files for key, files in other_files(settings).items() if key.startswith("joins.")}
+    try:
+        sources = Sources(settings, {"path": found.listing, **sides}, earlier)
+    except EmptyFileError as error:
+        if error.path != found.listing.files[0]:
+            raise
+        return None
+    sources.log.most_rows = FIRST_ROWS
+    chunks = sources.log.chunks(sources.log.names[:1], sources.malformed())
+    return sources if any(map(len, chunks)) else None
 
 
 def _check_streamable(schema: Schema) -> None:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from recsys.data.cells.chunk import Malformed, find_column
+import numpy as np
+
+from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.parsing import Parser, parser_for
 from recsys.data.encode.rows import Rows
@@ -12,6 +15,9 @@ from recsys.data.infer.sources import malformed_rows
 from recsys.data.read.files import Listing
 from recsys.data.read.source import EmptyFileError
 from recsys.data.settings import DataSettings
+
+ABSURD = 10_000
+"""A label so many standard deviations from the first rows' mean would wreck the weights."""
 
 
 class EncodedChunk(NamedTuple):
@@ -44,10 +50,12 @@ def pieces_of(
         if number % turns == turn:
             # What other chunks would teach must not count, since other ranks parse those.
             notation = replace(chunk.notation, learned={}, elsewhere=dict(fitted.spellings))
-            parsed, _ = parser.parse(
+            parsed, kept = parser.parse(
                 replace(chunk, notation=notation), bad := malformed_rows(settings)
             )
-            yield EncodedChunk(fitted.encode(parsed)[0], bad, {})
+            yield EncodedChunk(
+                _without_absurd(fitted.encode(parsed)[0], kept, encoder, bad), bad, {}
+            )
     warnings = {text.replace(str(source.path), ""): text for text in source.warnings}
     known += [*parser.columns, *settings.ignore, *source.index_columns]
     for name in source.names if settings.infer else ():
@@ -61,3 +69,16 @@ def pieces_of(
             f"{source.path} has no column {weight!r}, so each of its rows counts once."
         )
     yield EncodedChunk(None, unreadable, warnings)
+
+
+def _without_absurd(rows: Rows, chunk: Chunk, encoder: Encoder, malformed: Malformed) -> Rows:
+    labels = encoder.transforms.schema.labels
+    for place, task in enumerate(encoder.features.tasks):
+        gaps = np.abs(rows.records["labels"][:, place].astype(np.float64) - task.label_mean)
+        if task.kind == "regression" and (bad := gaps > ABSURD * task.label_std).any():
+            problem = f"is over {ABSURD:,} standard deviations from the stream's first labels."
+            error = BadCells(bad, problem)
+            error.column = str(labels[task.name].column)
+            malformed.report(partial(error.message, chunk), int(bad.sum()))
+            rows, chunk = rows.only(np.flatnonzero(~bad)), chunk.without(bad)
+    return rows

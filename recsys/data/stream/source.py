@@ -1,33 +1,27 @@
 """What a stream needs of the place that its rows come from."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 
 from recsys.data.encode.rows import Rows
 
-
-class Segment(NamedTuple):
-    """Rows that became available together, such as a file's. No batch spans two segments."""
-
-    name: str
-    pieces: Iterator[Rows]
-    """All of its rows, the same on every rank. All ranks must take each."""
-    trained: int
-    """How many of them have been trained on."""
+Order = Callable[[Iterator[Rows], str], Iterator[Rows]]
+"""From a segment's rows and its name, the rows in the order of training."""
 
 
 class RowSource(Protocol):
-    def segments(self) -> Iterator[Segment | None]:
-        """Those that are not finished, with a None now and then while there is none to be had.
+    def segments(self, order: Order) -> Iterator[Iterator[Rows] | None]:
+        """The rows that are left of each, with a None now and then while there is none to be had.
 
-        All ranks must take each.
+        A segment is rows that became available together, such as a file's. No batch spans two.
+        They are the same on every rank, and all ranks must take each.
         """
         ...
 
-    def advance(self, rows: int, finished: bool) -> None:
-        """So many more rows of the latest segment count as trained on."""
+    def advance(self, rows: Rows | None, finished: bool) -> None:
+        """These rows of the latest segment count as trained on."""
         ...
 
     def position(self) -> tuple[np.ndarray, dict[str, Any]]:

@@ -10,10 +10,11 @@ import numpy as np
 from recsys import comm
 from recsys.batch import Batch
 from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.rows import Rows
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.load.loader import forgotten
 from recsys.data.settings import DataSettings
-from recsys.data.stream.batching import in_batches, shuffled, skipping
+from recsys.data.stream.batching import in_batches, shuffled
 from recsys.data.stream.source import RowSource
 from recsys.features import Features
 from recsys.seeding import derive_key
@@ -78,21 +79,24 @@ class Stream:
             for key, name in enumerate(schema.id_features)
             if schema.table_of(name) in schema.growing
         ]
-        for segment in source.segments():
-            if segment is None:
+        window = self.settings.shuffle_rows or schema.shuffle_rows
+
+        def order(pieces: Iterator[Rows], name: str) -> Iterator[Rows]:
+            key = derive_key(seed, "order", name)
+            return shuffled(pieces, window, key) if window > 1 else pieces
+
+        for pieces in source.segments(order):
+            if pieces is None:
                 yield None
                 continue
-            pieces = segment.pieces
-            if size := self.settings.shuffle_rows:
-                pieces = shuffled(pieces, size, derive_key(seed, "order", segment.name))
-            for rows, last in in_batches(skipping(pieces, segment.trained), batch_size):
+            for rows, last in in_batches(pieces, batch_size):
                 key, every = derive_key(seed, "step", done), np.arange(len(rows))
                 batch = rows.batch(every, batch_size, *place, key)
                 forget = forgotten(keys, self.settings.unknown_rate, seed, done, len(rows))
-                source.advance(len(rows), last)
+                source.advance(rows, last)
                 yield (
                     batch,
                     batch if forget is None else rows.batch(every, batch_size, *place, key, forget),
                 )
                 done += 1
-            source.advance(0, finished=True)
+            source.advance(None, finished=True)
