@@ -156,8 +156,8 @@ def test_damaged_and_newer_encoders_are_refused(data, tmp_path):
     np.save(tmp_path / "events.npy", np.array([print], object))
     with pytest.raises(UserError, match="damaged"):
         Encoder.load(tmp_path)
-    (tmp_path / "encoder.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(UserError, match=r"format 3.*Upgrade"):
+    (tmp_path / "encoder.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(UserError, match=r"format 4.*Upgrade"):
         Encoder.load(tmp_path)
 
 
