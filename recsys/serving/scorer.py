@@ -13,6 +13,7 @@ from recsys.data.progress import tell, warn
 from recsys.errors import require, require_one_of
 from recsys.serving.served import Ranked, Served
 from recsys.storage import drafting, place_of, writing
+from recsys.storage.ownership import require_our_table, sign
 
 
 class Scorer:
@@ -80,6 +81,7 @@ class Scorer:
 
     def item_vectors(self) -> tuple[list[str], np.ndarray]:
         """All items' raw ids, and their read-only float32 [items, width] vectors."""
+        self._served.export.watch.require_unwritten()
         vectors = self._served.item_vectors.vectors.view()
         vectors.flags.writeable = False
         return self._served.encoder.catalog("item").ids.to_pylist(), vectors
@@ -100,11 +102,17 @@ class Scorer:
         width = self._served.item_vectors.vectors.shape[1]
         ids, written = self._served.encoder.transforms.catalogs[role].ids, 0
         schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})
-        with drafting(path) as draft, writing(path), parquet.ParquetWriter(draft, schema) as writer:
-            for vectors in self._served.catalog_vectors(role):
-                lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
-                writer.write_table(pa.table([ids.slice(written, len(lists)), lists], schema=schema))
-                written += len(lists)
+        require_our_table(path, schema.names)
+        self._served.export.watch.require_unwritten()
+        with drafting(path) as draft, writing(path):
+            with parquet.ParquetWriter(draft, schema) as writer:
+                for vectors in self._served.catalog_vectors(role):
+                    lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
+                    columns = [ids.slice(written, len(lists)), lists]
+                    writer.write_table(pa.table(columns, schema=schema))
+                    written += len(lists)
+            self._served.export.watch.require_unwritten()
+            sign(draft)
         return written
 
     def _table(self, ranked: Ranked) -> pa.Table:

@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, wraps
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from recsys.serving.runners import open_runner
 from recsys.serving.search import ItemVectors, require_finite
 from recsys.storage import Address, place_of
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
 
 class Scored(NamedTuple):
     scores: np.ndarray
@@ -35,6 +37,20 @@ class Ranked(NamedTuple):
     items: list[str]
     scores: np.ndarray
     unknown: dict[str, int]
+
+
+def _unmixed(method: Method) -> Method:
+    """No answer comes from a mapped file that has been written over."""
+
+    @wraps(method)
+    def checked(self: "Served", *args: Any, **options: Any) -> Any:
+        self.export.watch.require_unwritten()
+        try:
+            return method(self, *args, **options)
+        finally:
+            self.export.watch.require_unwritten()
+
+    return cast(Method, checked)
 
 
 class Served:
@@ -82,6 +98,7 @@ class Served:
         served.notes = self.notes
         return served
 
+    @_unmixed
     def score(self, rows: Any, context: Any = None, *, strict: bool = False) -> Scored:
         """If `strict`, a row may hold no name that training never met, and lack none it needs."""
         if isinstance(rows, str | os.PathLike | Address):
@@ -98,6 +115,7 @@ class Served:
             for piece in pieces_of(request)
         )
 
+    @_unmixed
     def rank(self, items: list[str], context: Any) -> Scored:
         """What the context lacks comes from the latest values of the item or user it follows."""
         if "item" not in self._schema.roles:
@@ -117,6 +135,7 @@ class Served:
 
         return self._scored(map(encoded, pieces_of(request)))
 
+    @_unmixed
     def recommend(self, context: Any, top_k: int, *, exclude_seen: bool = True) -> Ranked:
         _require_top_k(top_k)
         items = self.item_vectors
@@ -128,6 +147,7 @@ class Served:
         vectors, unknown = self._user_vectors(values, 1)
         return self._ranked(*items.best(vectors[0], top_k, seen), unknown)
 
+    @_unmixed
     def similar(self, item: Any, top_k: int) -> Ranked:
         _require_top_k(top_k)
         items, column = self.item_vectors, self._schema.roles["item"]
@@ -148,6 +168,7 @@ class Served:
         found = items.best(vector, top_k, left_out, cosine=True)
         return self._ranked(*found, {})
 
+    @_unmixed
     def user_vectors(self, rows: Any) -> tuple[np.ndarray, dict[str, int]]:
         found = [self.item_vectors.vectors[:0]]
         unknown: Counter[str] = Counter()

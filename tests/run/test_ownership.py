@@ -241,3 +241,16 @@ def test_a_mapped_file_that_is_written_over_stops_the_model(week, monkeypatch):
     Path("moved/model.safetensors").write_bytes(b"")
     with pytest.raises(UserError, match=r"model\.safetensors was written over"):
         trained.module(batch)
+
+
+def test_a_scorer_refuses_a_mapped_file_that_is_written_over_and_keeps_a_users_vectors(monkeypatch):
+    monkeypatch.setattr(exports, "_MOST_READ_BYTES", 0)
+    scorer = recsys.Scorer.load(shutil.copytree(RELEASED / "towers-fp32", "live"))
+    item, mine = scorer.item_vectors()[0][0], put("mine.parquet")
+    assert scorer.write_vectors("item", "a.parquet") and scorer.write_vectors("user", "a.parquet")
+    with pytest.raises(UserError, match=NOT_OURS):
+        scorer.write_vectors("item", mine)
+    Path("live/model.safetensors").write_bytes(b"")
+    for call in (lambda: scorer.score(RELEASED / "log.csv"), lambda: scorer.similar_items(item)):
+        with pytest.raises(UserError, match="was written over"):
+            call()

@@ -144,6 +144,8 @@ def test_a_run_ends_by_publishing_its_best_weights_and_mends_a_lost_delta(tmp_pa
     settings = [it for it in settings if not it.startswith(("model.", "data.label"))]
     settings += [
         "data.ignore=[y]",
+        "data.valid_fraction=0",
+        "trainer.max_steps=11",
         "trainer.epochs=4",
         "export.every=3",
         f"export.path={tmp_path}/live",
