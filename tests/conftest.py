@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import recsys  # noqa: F401  (before TorchRec, for a machine that can't load FBGEMM's library)
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Importing Triton reads it, once for the process.

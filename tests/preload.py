@@ -9,6 +9,7 @@ import numba.core.registry
 from torch.onnx._internal._lazy_import import onnxscript_apis
 
 for name in (
+    "recsys",  # It lets TorchRec be imported where FBGEMM's library can't be loaded.
     *("torch", "torchrec", "pandas", "pyarrow.dataset", "fsspec", "torch.utils.tensorboard"),
     *("recsys.run", "recsys.run.scoring", "recsys.training.metrics"),
     *("recsys.inference.tracing", "tests.serving.servers", "torch.onnx._internal.exporter._compat"),

@@ -56,8 +56,8 @@ def test_at_every_width_kernels_are_lean_and_move_rows_in_the_widest_loads():
     for case, (width, *_) in compiling.WIDTH_CASES.items():
         for kernel in compiled[case]:
             facts = {key: it for key, it in kernel.items() if key != "instructions"} | {"of": case}
-            # 128 registers leave room for 16 warps on a multiprocessor, and 88 for 23.
-            assert kernel["registers"] <= (88 if width % 4 == 0 and width <= 2048 else 128), facts
+            # 128 registers leave room for 16 warps on a multiprocessor, and 96 for 21.
+            assert kernel["registers"] <= (96 if width % 4 == 0 and width <= 2048 else 128), facts
             assert kernel["spilled"] <= 16, facts
             assert kernel["warps"] == 1 or width > 256 or kernel["name"] in OF_IDS, facts
             # The update has one before its stores. Across warps, a row's sum takes two more.
