@@ -58,7 +58,7 @@ def trace_step(model: Model, rows: int, real_rows: float) -> tuple[int, int, tor
     """The bytes of a batch, those that a sketch keeps for backward, and its output's shape.
 
     Of `rows`, all but `real_rows` are padding. A `forward` that needs real values has no shape, and
-    counts as far as it gets. Afterwards the sketch serves only to plan with.
+    counts as far as it gets.
     """
     given: list[Tensor] = []
     kept: list[Tensor] = []
@@ -89,6 +89,8 @@ def trace_step(model: Model, rows: int, real_rows: float) -> tuple[int, int, tor
         given += [batch.ids.values(), batch.ids.lengths(), batch.numbers, batch.labels]
         given += [batch.weights, batch.mask]
         shape = note(model.eval()(batch)).shape  # In training, batch norm would communicate.
+    for module in model.modules():
+        vars(module).pop("forward", None)  # A plan refuses a collection that has its own.
     others = {
         tensor.untyped_storage() for tensor in chain(model.parameters(), model.buffers(), given)
     }

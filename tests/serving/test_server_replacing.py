@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -194,7 +194,10 @@ def test_old_models_are_released(copy_mb, live, old, new, tmp_path, monkeypatch)
     def held():
         maps = Path("/proc/self/maps").read_text().splitlines()
         mapped = {line.split()[4] for line in maps if str(tmp_path) in line and "tensors" in line}
-        opened = [it for it in Path("/proc/self/fd").iterdir() if tmp_path in it.resolve().parents]
+        opened = []
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):  # The server's thread has closed it since.
+                opened += [descriptor] * (tmp_path in descriptor.readlink().parents)
         return len(mapped), len(opened), len(list(tmp_path.iterdir()))
 
     with serving_in_thread(live, *EAGERLY, "--max-copy-mb", copy_mb) as server:
