@@ -69,13 +69,15 @@ class MappedWatch:
 class _Files(MappedFiles):
     def __init__(self, watch: MappedWatch, unverified: Mapping[Path, Blocks] | None = None) -> None:
         super().__init__(unverified)
-        self._watch = watch
+        # An encoder may wait long for the collector, and must not keep replaced weights on disk.
+        self._watch = weakref.ref(watch)
 
     def bytes_of(self, path: Path) -> pa.Buffer:
         if path.name != WEIGHTS and path.stat().st_size <= _MOST_READ_BYTES:
             with pa.OSFile(bytes(path)) as file:
                 return file.read_buffer()
-        self._watch.add(path)
+        if watch := self._watch():
+            watch.add(path)
         return super().bytes_of(path)
 
 
