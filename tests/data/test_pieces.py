@@ -322,6 +322,7 @@ def test_ray_is_an_extra(tmp_path, monkeypatch):
         PrepareSettings(address="head:6379")
 
 
+_TOKEN = secrets.token_hex()  # Ray reads it once in a process.
 _CLUSTER = """if True:
     import sys
     from ray._private.node import Node
@@ -350,7 +351,7 @@ def loopback(monkeypatch):
 @pytest.fixture
 def two_nodes(monkeypatch, loopback):
     """The address of a Ray cluster on loopback, and the process that holds it."""
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    monkeypatch.setenv("RAY_AUTH_TOKEN", _TOKEN)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
