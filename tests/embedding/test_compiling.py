@@ -50,7 +50,6 @@ def test_every_kernel_compiles_to_exact_arithmetic(architecture):
                 assert kernel["barriers"] <= 1 and kernel["registers"] <= 96, (case, kernel)
 
 
-@pytest.mark.timeout(1200)
 def test_at_every_width_kernels_are_lean_and_move_rows_in_the_widest_loads():
     compiled = _compiled(90, "widths")
     for case, (width, *_) in compiling.WIDTH_CASES.items():
