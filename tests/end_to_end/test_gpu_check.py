@@ -83,7 +83,7 @@ def test_its_parts_hold_every_gpu_test_and_need_only_what_offline_wheels_brings(
         code = f"""
 import sys, torch, pytest
 sys.modules.update(dict.fromkeys({absent.split()}))
-sys.exit(pytest.main(["--collect-only", "-q", "-m", "gpu", *{paths}]))
+sys.exit(pytest.main(["-p", "pytest_timeout", "--collect-only", "-q", "-m", "gpu", *{paths}]))
 """
         environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         said = subprocess.run(
