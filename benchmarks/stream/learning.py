@@ -55,6 +55,7 @@ def _streamed(log: Log, start: int, stop: int, *settings: str) -> float:
     """The progressive AUC of the periods from `start` on."""
     window = f"trainer.progressive_rows={sum(map(len, log.periods[start:stop]))}"
     more = [f"data.path={log.files(0, stop)}", window, "trainer.log_every=100000"]
+    more.append("data.shuffle_rows=1")  # The rows are in time order, and no column says so.
     with _trained("data.stream=true", *more, *settings) as summary:
         return read_journal(Path(summary["run_dir"]))[-1]["progressive"]["auc"]
 
