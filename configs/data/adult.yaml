@@ -5,6 +5,7 @@ downloads:
   - url: https://archive.ics.uci.edu/static/public/2/adult.zip
 path: adult.data
 test_path: adult.test
+split: random
 columns: [age, workclass, fnlwgt, education, education_num, marital_status, occupation,
   relationship, race, sex, capital_gain, capital_loss, hours_per_week, native_country, income]
 label: income

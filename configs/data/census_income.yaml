@@ -4,6 +4,7 @@ _target_: recsys.data.CensusIncome
 folder: census-income
 downloads:
   - url: https://archive.ics.uci.edu/static/public/117/census+income+kdd.zip
+split: random
 columns: [age, worker_class, industry_code, occupation_code, education, wage_per_hour, enrolled,
   marital_status, industry, occupation, race, hispanic_origin, sex, union_member,
   unemployment_reason, employment, capital_gains, capital_losses, dividends, tax_filer,

@@ -23,12 +23,13 @@ _IN_SLICES = ("auc", "logloss", "calibration", "rmse", "mae")
 
 def evaluate(
     trained: Trained, objective: Objective, rows: HeldOut, by: Sequence[str]
-) -> tuple[dict[str, float], dict[str, Any]]:
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The metrics, and their intervals and slices as the report takes them."""
     asked = [slicer_for(trained.encoder, name, rows.is_file) for name in dict.fromkeys(by)]
     slicers = [*newcomers(trained.encoder), *asked]
     found = observe(trained, objective, rows, slicers)
     result, observed = found.evaluation, found.observed
+    apart = _apart_from_training(trained, observed, rows.name + found.sampled)
     comm.say(f"{rows.name}: {figures(result.metrics, digits=5)}")
     whole = observed.measure().estimates()
     if margins := [
@@ -52,7 +53,34 @@ def evaluate(
     result.warn_if_collapsed(rows.words)
     margins_of = {name: it.margin for name, it in whole.items()}
     record = {"on": rows.words + found.sampled, "margins": margins_of, "metrics": shown}
-    return result.metrics, record | {"slices": slices}
+    return result.metrics | apart, record | {"slices": slices}
+
+
+def _trained_rows(trained: Trained, observed: Observed) -> np.ndarray:
+    trained_on, columns = trained.encoder.trained_on, observed.columns
+    if trained_on is None or "hash" not in columns:
+        return np.zeros(len(columns["weight"]), bool)
+    return trained_on.holds(columns["hash"])
+
+
+def _apart_from_training(
+    trained: Trained, observed: Observed, name: str
+) -> dict[str, dict[str, float]]:
+    """Where a file holds training rows: the metrics of those, and of the others."""
+    if not (known := _trained_rows(trained, observed)).any():
+        return {}
+    comm.say(
+        f"The model was trained on {known.sum():,} of the {len(known):,} rows of {name}. "
+        "Only other rows show how well it does."
+    )
+    found = {}
+    for key, chosen in (("not_trained_on", ~known), ("trained_on", known)):
+        if chosen.any():
+            found[key] = observed.measure(np.flatnonzero(chosen)).values | {
+                "rows": int(chosen.sum())
+            }
+            comm.say(f"  {key.replace('_', ' ')}: {figures(found[key], digits=5)}")
+    return found
 
 
 class Compared:
@@ -73,6 +101,7 @@ class Compared:
             self._require_same_rows(first)
             self._observed = self._observed.in_the_units_of(first._observed)
         self.measured: Measured = self._observed.measure()
+        _apart_from_training(trained, self._observed, f"{self.words}, as {self.source} reads it")
 
     def _require_same_rows(self, first: "Compared") -> None:
         mine, theirs = self._observed.columns, first._observed.columns

@@ -47,6 +47,8 @@ def held_out(
         return [HeldOut(str(file), "test", file)]
     if trained.run is None:
         raise UserError("An export holds no rows to evaluate on. Name a file after it.")
+    if trained.encoder.refit_of:
+        raise UserError(f"{trained.source} has trained on its run's held-out rows. Name a file.")
     if isinstance(data := dataset_of(trained.run), Stream):
         found = [HeldOut("test", "test", path) for path in [data.settings.test_path] if path]
     else:

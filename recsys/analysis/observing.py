@@ -87,6 +87,7 @@ def observe(
             if len(encoded):
                 columns = columns_of(encoded.rows, sample.offered)
                 columns |= {slicer: slicer.values(encoded) for slicer in slicers}
+                columns |= {} if encoded.hashes is None else {"hash": encoded.hashes}
                 yield from batches_of(trained, encoded.rows)
                 columns |= {"outputs": torch.cat(outputs).numpy()} if outputs else {}
                 sample.add(encoded.rows, columns)

@@ -78,6 +78,10 @@ class Schema:
     streamed: bool = False
     shuffle_rows: int = 1
     """What a stream takes for `data.shuffle_rows`, where that is unset."""
+    hides_held_out: bool = True
+    """Whether held-out events are kept out of the training rows' histories."""
+    allows_guests: bool = True
+    """Whether a row of a log with no label may lack its user."""
 
     @property
     def has_catalogs(self) -> bool:
@@ -197,6 +201,8 @@ class Schema:
             stored.get("negatives_kept", 1.0),
             stored.get("streamed", False),
             stored.get("shuffle_rows", 1),
+            stored.get("hides_held_out", False),
+            stored.get("allows_guests", False),
         )
 
 

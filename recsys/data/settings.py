@@ -33,7 +33,7 @@ Kind = Literal[
 ]
 Transform = Literal["auto", "standard", "log", "none"]
 LabelKind = Literal["binary", "regression"]
-Split = Literal["random", "stable", "time", "user_time", "leave_one_out"]
+Split = Literal["auto", "random", "stable", "time", "user_time", "leave_one_out"]
 TIME_SPLITS = ("time", "user_time", "leave_one_out")
 SEQUENCE_COLUMNS = {"user": "user", "item": "item", "time": "position"}
 """By role, the columns that `data.format=sequences` gives."""
@@ -196,8 +196,9 @@ class DataSettings:
     """The column for grouped metrics, by default `user`."""
     weight: str | None = None
     """A column of sample weights."""
-    split: Split = "random"
-    """Hold out random rows, rows by their own cells, the latest, or each user's latest or last."""
+    split: Split = "auto"
+    """Which rows are held out. `auto`: `leave_one_out` for sequences, `time` where `data.time` is
+    set, and otherwise `stable`."""
     valid_fraction: float | None = None
     """The share of `path` to validate on: by default 0.1, unless `valid_path` is given."""
     test_fraction: float | None = None
@@ -234,6 +235,8 @@ class DataSettings:
     """The built history that a sequence model reads: by default the first, or a new `history`."""
     negatives: int = 0
     """Items drawn as negatives for each positive row, so that a ranker trains on interactions."""
+    context: tuple[str, ...] = field(default=(), kw_only=True)
+    """Columns that are known before an item is chosen, such as a query. No item changes them."""
     negatives_kept: float = 1.0
     """The share of the negative rows that `path` has kept. Scores are corrected for the rest."""
     vocabulary: Literal["fixed", "growing"] | None = None
@@ -275,6 +278,17 @@ class DataSettings:
             test if self.test_fraction is None else self.test_fraction,
         )
 
+    @property
+    def chosen_split(self) -> Split:
+        """The split that `auto` stands for. It stays `auto` where the log's cells decide."""
+        if self.split != "auto":
+            return self.split
+        if not any(self.fractions()):
+            return "random"  # Nothing is split off, and this split asks nothing of the log.
+        if self.user and (self.format or self.sequence):
+            return "user_time" if self.valid_fraction or self.test_fraction else "leave_one_out"
+        return "time" if self.time else "auto"
+
     def default_sequence(self) -> str:
         built = (n for n, it in self.features.items() if it.kind == "history" and not it.column)
         return next(built, "history")
@@ -308,7 +322,7 @@ class DataSettings:
         problem = (
             "a stream scores each row before it trains on it, and holds out only data.test_path"
         )
-        require(self.split == "random", "split", self.split, f"{problem}. Set it to random")
+        require(self.split in ("auto", "random"), "split", self.split, f"{problem}. Set it to auto")
         for key in ("valid_path", "valid_fraction", "test_fraction", "split_seed"):
             require(not getattr(self, key), key, getattr(self, key), f"{problem}. Leave it out")
         problem = "needs all of the log's users and items, which a stream never has"
@@ -332,6 +346,8 @@ class DataSettings:
         require(1e-9 <= kept <= 1, "negatives_kept", kept, "must be above 0 and at most 1")
         problem = "needs one binary label. Otherwise, undo the sampling with data.weight"
         require(kept == 1 or kinds in ([], ["binary"]), "negatives_kept", kept, problem)
+        usable = not self.context or None not in (self.user, self.item)
+        require(usable, "context", self.context, "needs data.user and data.item")
         if count := self.negatives:
             require(0 < count <= 1000, "negatives", count, "must be from 0 to 1,000")
             require(
@@ -358,7 +374,8 @@ class DataSettings:
         valid, test = self.fractions()
         problem = f"with valid_fraction={valid} it leaves no rows to train on"
         require(valid + test < 1, "test_fraction", test, problem)
-        used = self.valid_path is None or test > 0 or (self.split, self.split_seed) == ("random", 0)
+        unset = self.split in ("auto", "random") and self.split_seed == 0
+        used = self.valid_path is None or test > 0 or unset
         require(used, "split", self.split, "nothing is split off when data.valid_path is given")
         seeded = self.split not in TIME_SPLITS or self.split_seed == 0
         require(seeded, "split_seed", self.split_seed, "a split by time has no seed")

@@ -47,15 +47,23 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
         on_writer(folder, require_replaceable, folder, "--replace" if replacing else "the export")
     if not replacing and on_writer(folder, is_export, folder):
         raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
-    model, tables = trained.model, trained.tables
-    finisher = Finisher(type(model), tables.shapes, faiss)
-    with staged(folder, replacing) as draft:
-        more = {"run": run_mark(trained.run, trained.encoder)}
-        notes = write_export(draft, model, tables, trained.encoder, finisher, int8, more)
+    notes = write_alone(trained, folder, int8, replacing, faiss)
     size = on_writer(folder, lambda: (current(folder) / WEIGHTS).stat().st_size)
     comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
     for note in notes:
         comm.say(note)
+
+
+def write_alone(
+    trained: Trained, folder: Path, int8: bool, replacing: bool = False, faiss: bool = False
+) -> list[str]:
+    """`export` without its checks and its words. Returns what the user should hear."""
+    model, tables = trained.model, trained.tables
+    assert tables is not None and trained.run is not None
+    finisher = Finisher(type(model), tables.shapes, faiss)
+    with staged(folder, replacing) as draft:
+        more = {"run": run_mark(trained.run, trained.encoder)}
+        return write_export(draft, model, tables, trained.encoder, finisher, int8, more)
 
 
 def write_export(
@@ -70,7 +78,12 @@ def write_export(
     """`more` joins the manifest. Returns what the user should hear. All ranks must call."""
     # A row's scale and offset take 8 bytes, more than int8 saves on two values.
     small = sorted(name for name, (_, width) in tables.shapes.items() if int8 and width > 2)
-    manifest = {"model": model_spec(model), "int8": small, "unread": model.unread_features()}
+    manifest: dict[str, Any] = {
+        "model": model_spec(model),
+        "int8": small,
+        "unread": model.unread_features(),
+    }
+    manifest["refitted"] = encoder.refit_of is not None
     _write(draft, tables, encoder, small)
     notes = on_writer(draft, finisher.finish, draft, {**manifest, **(more or {})})
     on_writer(draft, put_seal_on, draft)
@@ -79,7 +92,7 @@ def write_export(
 
 def run_mark(run: Path, encoder: Encoder) -> dict[str, str]:
     """How an export knows its run. A copy of a run is another run."""
-    return {"folder": str(run.resolve()), "data": encoder.fingerprint}
+    return {"folder": str(run.resolve()), "data": encoder.refit_of or encoder.fingerprint}
 
 
 def _write(folder: Path, tables: ShardedTables, encoder: Encoder, small: list[str]) -> None:

@@ -19,7 +19,8 @@ from recsys.errors import SettingError, UserError, require
 from recsys.models import Model
 from recsys.models.spec import model_from_spec
 from recsys.runs.checkpoint.id_maps import trained_encoder
-from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.store import best_checkpoint, final_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.eager.model import model_of
 from recsys.serving.export import is_export, reading_export
@@ -45,22 +46,42 @@ class Trained:
     run: Path | None = None
     tables: ShardedTables | None = None
     step: int | None = None
-    """Of a run's checkpoint."""
+    """Of a run's checkpoint, or of the one from which its refit began."""
     sizes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     """By id feature: the bytes of its tables' weights, and the others that read those tables."""
 
 
 @contextmanager
 def open_trained(
-    source: Path, model_class: str | None, device: torch.device, placements_of: PlacementsOf
+    source: Path,
+    model_class: str | None,
+    device: torch.device,
+    placements_of: PlacementsOf,
+    measured: bool = False,
 ) -> Iterator[Trained]:
-    """A run's best weights sharded over the ranks, or an export on each. All ranks must call."""
+    """A run's final weights sharded over the ranks, or an export on each. All ranks must call.
+
+    With `measured`, a run's best weights from before its refit.
+    """
     cls = None if model_class is None else import_model_class(model_class)
     if is_export(source):
         yield comm.together(lambda: from_export(source, cls, device))
     else:
-        with _from_run(source, cls, device, placements_of) as trained:
+        checkpoint = comm.on_rank_zero(lambda: _chosen(source, measured))
+        with _from_run(source, checkpoint, cls, device, placements_of) as trained:
             yield trained
+
+
+def _chosen(source: Path, measured: bool) -> Checkpoint:
+    """Of a run that has both, it says which."""
+    final = final_checkpoint(source)
+    if final.refit_of is None:
+        return final
+    if measured and (best := best_checkpoint(source)).refit_of is None:
+        comm.say(f"Weights: those of step {best.step:,}, as measured before the refit.")
+        return best
+    comm.say(f"Weights: those of step {final.refit_of:,}, refitted on the held-out rows.")
+    return final
 
 
 def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
@@ -70,6 +91,8 @@ def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> 
         with quietly():
             sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
         sizes = _sizes(sketch, lambda name: 1 if name in export.manifest["int8"] else 4)
+    if export.encoder.refit_of:
+        comm.say("Weights: refitted on the run's held-out rows.")
     for note in export.notes:
         comm.say(note)
     # Marks the device for a model that has no dense weight.
@@ -81,11 +104,15 @@ def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> 
 
 @contextmanager
 def _from_run(
-    source: Path, cls: type[Model] | None, device: torch.device, placements_of: PlacementsOf
+    source: Path,
+    checkpoint: Checkpoint,
+    cls: type[Model] | None,
+    device: torch.device,
+    placements_of: PlacementsOf,
 ) -> Iterator[Trained]:
     """The tables are frozen, so neither the run's rules nor its init policies are needed."""
-    checkpoint = comm.on_rank_zero(lambda: best_checkpoint(source))
-    run = checkpoint.folder.resolve().parents[1]
+    run = checkpoint.run
+    step = checkpoint.step if checkpoint.refit_of is None else checkpoint.refit_of
     encoder = comm.together(lambda: trained_encoder(checkpoint))
     model = model_from_spec(checkpoint.identity, encoder.features, cls)
     options = {
@@ -107,9 +134,7 @@ def _from_run(
         module = apply_plan(model, plan, device=device, directory=Path(scratch), blank=True)
         with closing(ShardedTables(module)) as tables:
             load_weights(checkpoint, tables)
-            yield Trained(
-                source, model, module, encoder, device, run, tables, checkpoint.step, sizes
-            )
+            yield Trained(source, model, module, encoder, device, run, tables, step, sizes)
 
 
 def _sizes(model: Model, bytes_of: Callable[[str], int]) -> dict[str, tuple[int, list[str]]]:

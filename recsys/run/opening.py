@@ -20,7 +20,7 @@ from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.data.stream.stream import Stream
 from recsys.errors import SettingError, require
 from recsys.growing.growth import Growth
-from recsys.run.preparing import encoder_of, parent_now, prepared_folder
+from recsys.run.preparing import encoder_of, parent_now, prepared_folder, starting_point
 from recsys.run.stored import stored_data
 from recsys.runs.checkpoint.identity import require_same
 from recsys.storage import writing
@@ -37,6 +37,11 @@ def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
         data = _stream(config, config.data)
     else:
         data = Dataset(prepared_folder(config))
+    return data, sized_for_growth(config, data)
+
+
+def sized_for_growth(config: Config, data: Dataset | Stream) -> dict[str, Growth]:
+    """Give the growing tables of `data` their capacities, and return how each grows."""
     config.tables.accept(data.features.former_names)
     fitted, growths = data.encoder.transforms, {}
     for name, capacity in fitted.capacities.items():
@@ -48,7 +53,7 @@ def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
         with blame(f"tables.{name}"):
             growths[name] = Growth(**usual | given)
     data.resize({name: growth.capacity for name, growth in growths.items()})
-    return data, growths
+    return growths
 
 
 def _require_streamable(config: Config, data: DataSettings) -> None:
@@ -67,6 +72,8 @@ def _require_streamable(config: Config, data: DataSettings) -> None:
     )
     problem = "needs the number of training rows, which a stream doesn't know."
     require(config.decay_rows is None, "decay_rows", config.decay_rows, problem)
+    problem = "a stream holds none of its rows out. Leave it out."
+    require(not trainer.refit, "trainer.refit", trainer.refit, problem)
     problem = "a stream's tables forget ids by evicting them. Leave it out."
     require(config.drop_ids_after is None, "drop_ids_after", config.drop_ids_after, problem)
     problem = "in a stream, yours are measured on data.test_path alone. Set that."
@@ -103,7 +110,7 @@ def _fitted(config: Config, settings: DataSettings) -> tuple[dict[str, bytes], d
         require_same(run, then, identity)
         description = f"Data: a stream of the files in {origin.located.path}"
     else:
-        previous = encoder_of(config.init_from) if config.init_from else None
+        previous = encoder_of(starting_point(config, {})) if config.init_from else None
         identity |= {"init_from": parentage(previous, None)} if previous else {}
         with blame("data"):
             encoder, carried, description = fit_to_first_rows(

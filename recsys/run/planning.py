@@ -81,7 +81,7 @@ def plan_tables(
     if dataset is not None:
         options = {name: _with_vocabulary(name, options[name], dataset.encoder) for name in options}
         if config.decay_rows is not None and isinstance(dataset, Dataset):
-            options = _with_scaled_decay(options, config.decay_rows, dataset.rows("train"))
+            options = _with_scaled_decay(options, config.decay_rows, dataset.rows("train") or 1)
     ids_per_bag = {feature.name: feature.mean_length for feature in model.inputs.features.ids}
     batch_size = config.trainer.batch_size
     # Free memory differs from one look to the next, so all ranks plan with what rank 0 saw.

@@ -10,23 +10,30 @@ from recsys.comm import say
 from recsys.config import Config, ConfigFiles, DescribedData, compose
 from recsys.config.building import blame
 from recsys.data.encode.encoder import Encoder
-from recsys.data.preparation.job import one_message, parentage, prepare_again, prepare_pinned
+from recsys.data.preparation.job import (
+    HeldOutRowsRefitted,
+    one_message,
+    parentage,
+    prepare_again,
+    prepare_pinned,
+)
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.pinning import IdColumn
 from recsys.embedding import Pretrained
 from recsys.embedding.init.vector_files import VectorFile
 from recsys.errors import SettingError, UserError
 from recsys.models.layers.tables import LINEAR_SUFFIX
-from recsys.run.stored import stored_data
+from recsys.run.stored import as_begun, stored_data
 from recsys.runs.checkpoint.identity import require_same
 from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.runs.checkpoint.store import best_checkpoint, final_checkpoint
 
 
 def prepare(overrides: Sequence[str] = (), *, config_dir: ConfigFiles = None) -> Path:
     """Read and encode the data ahead of training, and return the folder that holds the result."""
     config = compose(overrides, config_dir)
     comm.start("cpu")
+    config = as_begun(config)
     folder = prepared_folder(config)
     say(data.Dataset(folder).describe())
     say(f"Prepared in {folder}")
@@ -55,12 +62,18 @@ def _prepare_here(config: Config) -> Path:
         require_same(run, then, origin.identity | parent_now(config, then))
         with blame("data"):
             return prepare_again(origin, then, encoder, config.prepare)
-    previous = encoder_of(config.init_from) if config.init_from else None
     vectors = partial(_vectors_by_id, config)
-    with blame("data"):
-        return prepare_pinned(
-            settings, previous, config.drop_ids_after, vectors, where=config.prepare
-        )
+
+    def after(start: Checkpoint | None) -> Path:
+        previous, drop_after = encoder_of(start) if start else None, config.drop_ids_after
+        with blame("data"):
+            return prepare_pinned(settings, previous, drop_after, vectors, where=config.prepare)
+
+    *refitted, measured = starting_points(config.init_from) if config.init_from else [None]
+    for start in refitted:
+        with suppress(HeldOutRowsRefitted):
+            return after(start)
+    return after(measured)
 
 
 def parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
@@ -69,15 +82,16 @@ def parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
     if config.init_from is None:
         return {"init_from": before} if before else {}
     try:
-        return {"init_from": parentage(encoder_of(config.init_from), config.drop_ids_after)}
+        start = starting_point(config, then)
+        return {"init_from": parentage(encoder_of(start), config.drop_ids_after)}
     except UserError:
         same = before and before.endswith(f"drop_after={config.drop_ids_after}")
         given = f"{config.init_from}, drop_after={config.drop_ids_after}"
         return {"init_from": before if before and same else given}
 
 
-def encoder_of(init_from: Path) -> Encoder:
-    return Encoder.load(starting_point(init_from).encoder_folder)
+def encoder_of(start: Checkpoint) -> Encoder:
+    return Encoder.load(start.encoder_folder)
 
 
 def _vectors_by_id(config: Config, table: str, former: str) -> list[IdColumn]:
@@ -92,11 +106,24 @@ def _vectors_by_id(config: Config, table: str, former: str) -> list[IdColumn]:
     return columns
 
 
-def starting_point(init_from: Path) -> Checkpoint:
+def starting_points(init_from: Path) -> list[Checkpoint]:
+    """A run's refitted checkpoint, if it has one, and its measured one."""
     try:
-        return best_checkpoint(init_from)
+        final, best = final_checkpoint(init_from), best_checkpoint(init_from)
     except UserError as error:
         raise SettingError("init_from", str(init_from), str(error)) from None
+    return [best] if final.folder == best.folder else [final, best]
+
+
+def starting_point(config: Config, identity: Mapping[str, str]) -> Checkpoint:
+    """That of `init_from` which the data of this `identity` was prepared for, or else the first."""
+    assert config.init_from is not None
+    first, *others = starting_points(config.init_from)
+    prepared_for = identity.get("init_from")
+    chosen = (
+        it for it in others if parentage(encoder_of(it), config.drop_ids_after) == prepared_for
+    )
+    return next(chosen, first)
 
 
 def _require_visible(folder: Path) -> None:

@@ -1,12 +1,15 @@
 """What can be done with a trained model. Under torchrun, all ranks must call.
 
-`source` is a run's folder (its best validation point), a checkpoint's, or an export's.
+`source` is a run's folder, a checkpoint's, or an export's. A run stands for its refitted weights
+if it has any, except on its own parts, and otherwise for those of its best validation.
 `model_class` is the dotted name of a user's own model, which is never taken from a stored file.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from recsys import comm
@@ -23,6 +26,7 @@ from recsys.run.stored import dataset_of, placements_of
 from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
 from recsys.runs.report import write_report
 from recsys.storage import place_of
+from recsys.storage.local import on_a_disk
 from recsys.training.objectives import make_objective
 
 
@@ -144,15 +148,26 @@ def export(
     """Write a self-contained model. With `int8`, print what that costs on the run's own data."""
     with _opened(run, model_class, device) as trained:
         exporting.export(trained, place_of(folder), int8, replace, faiss)
-        if int8:
-            try:
-                rows = held_out(trained, None, dataset_of)[-1]
-            except UserError as error:
-                way_on = f"Use `recsys evaluate {place_of(folder)} FILE`."
-                comm.say(f"What int8 costs was not measured: {error} {way_on}")
-                return
-            objective = make_objective(trained.model, trained.encoder)
-            evaluating.say_int8_cost(trained, objective, rows, place_of(folder))
+        if int8 and not trained.encoder.refit_of:
+            _say_int8_cost(trained, place_of(folder), place_of(folder))
+    if int8 and trained.encoder.refit_of:  # Only the weights from before have held-out rows.
+        with _opened(run, model_class, device, measured=True) as trained, ExitStack() as stack:
+            made = partial(
+                TemporaryDirectory, prefix=".int8-", dir=on_a_disk(place_of(folder).parent)
+            )
+            small = Path(comm.on_rank_zero(lambda: stack.enter_context(made())), "export")
+            exporting.write_alone(trained, small, int8=True)
+            _say_int8_cost(trained, small, place_of(folder))
+
+
+def _say_int8_cost(trained: Trained, small: Path, asked_for: Path) -> None:
+    try:
+        rows = held_out(trained, None, dataset_of)[-1]
+    except UserError as error:
+        way_on = f"Use `recsys evaluate {asked_for} FILE`."
+        comm.say(f"What int8 costs was not measured: {error} {way_on}")
+        return
+    evaluating.say_int8_cost(trained, make_objective(trained.model, trained.encoder), rows, small)
 
 
 @contextmanager
@@ -162,7 +177,7 @@ def _measuring(
     problem = "needs a file. The histories of a run's own parts hold all earlier rows already."
     require(file is not None or not extend, "--extend-histories", True, problem)
     with ExitStack() as stack:
-        trained = stack.enter_context(_opened(source, model_class, device))
+        trained = stack.enter_context(_opened(source, model_class, device, measured=file is None))
         if file is not None:
             ranks_items = trained.model.trained_on == "interactions"
             trained = stack.enter_context(
@@ -189,10 +204,12 @@ def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _opened(source: str | Path, model_class: str | None, device_type: str) -> Iterator[Trained]:
+def _opened(
+    source: str | Path, model_class: str | None, device_type: str, measured: bool = False
+) -> Iterator[Trained]:
     device = comm.start(device_type)
     with (
         comm.watch_ranks(),
-        open_trained(place_of(source), model_class, device, placements_of) as it,
+        open_trained(place_of(source), model_class, device, placements_of, measured) as it,
     ):
         yield it

@@ -1,11 +1,13 @@
 """What scoring and continuing need from a run's folder beside its weights."""
 
 import contextlib
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from recsys import comm
+from recsys.config import Config
 from recsys.config.building import blame
 from recsys.data import Dataset, DataSettings
 from recsys.data.cache import cache_dir, is_whole, note_use
@@ -35,6 +37,30 @@ def placements_of(run: Path, tables: Iterable[str]) -> dict[str, Placement]:
         return dict.fromkeys(tables, Placement())
     stored = StoredConfig(run / "config.yaml")
     return {name: stored.placement(name) for name in tables}
+
+
+def as_begun(config: Config) -> Config:
+    """With the split and the refit of a run that has begun, where `config` leaves them open.
+
+    All ranks must call.
+    """
+    run, data, stored = config.run_dir, config.data, dict(config.stored)
+    newest = comm.on_rank_zero(lambda: run and CheckpointStore(run).newest())
+    if not (run and newest and isinstance(data, DataSettings)):
+        return config
+    # A split that the new settings rule out is reported with the other differences.
+    with contextlib.suppress(UserError):
+        split = json.loads(newest.identity.get("data.split", '"random"'))
+        if data.split == "auto" and data.chosen_split != split:
+            data, stored["data"] = replace(data, split=split), stored["data"] | {"split": split}
+    trainer = config.trainer
+    if trainer.refit is None and (run / "config.yaml").exists():
+        refit = comm.on_rank_zero(lambda: StoredConfig(run / "config.yaml").refit())
+        trainer, stored["trainer"] = (
+            replace(trainer, refit=refit),
+            stored["trainer"] | {"refit": refit},
+        )
+    return replace(config, data=data, trainer=trainer, stored=stored)
 
 
 def stored_data(run: Path) -> tuple[Encoder, dict[str, str]] | None:

@@ -42,6 +42,10 @@ class StoredConfig:
             return spec.default  # The run is older than the key.
         return self._build(spec.hint, self._tree.get(key), key)
 
+    def refit(self) -> bool | None:
+        refit = (self._tree.get("trainer") or {}).get("refit", False)
+        return self._build(bool | None, refit, "trainer.refit")
+
     def placement(self, table: str) -> Placement:
         """Where a table's weights lay, without what concerned its optimizer's state."""
         values = self._tree | self._tree["tables"].get(table, {})

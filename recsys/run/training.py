@@ -1,12 +1,14 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
+import gc
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from recsys import comm
@@ -14,8 +16,8 @@ from recsys.comm import say
 from recsys.config import Config
 from recsys.data import Dataset
 from recsys.data.cache import note_use
-from recsys.data.encode.encoder import Encoder
 from recsys.data.frames import FRAME_FILE, keep_frame
+from recsys.data.load.dataset import TOO_SHORT
 from recsys.data.load.loader import Loader
 from recsys.data.stream.files import FileSource
 from recsys.data.stream.stream import Stream
@@ -26,12 +28,16 @@ from recsys.inference.publishing import Publisher
 from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.run.advice import advice, advice_on_speed
-from recsys.run.opening import open_data
+from recsys.run.opening import open_data, sized_for_growth
 from recsys.run.own import own_losses, own_metrics
 from recsys.run.planning import make_model, plan_tables, this_cluster
 from recsys.run.preparing import starting_point
+from recsys.run.refitting import refit_config, refit_data
+from recsys.run.stored import as_begun
+from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.data_note import DataNote
 from recsys.runs.folder import RunFolder, new_run_dir
+from recsys.runs.record import REFIT
 from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.storage.local import on_a_disk
@@ -40,6 +46,7 @@ from recsys.training.dense import DenseOptimizer
 from recsys.training.objectives import Objective, make_objective
 from recsys.training.passes import require_splittable
 from recsys.training.precision import Precision
+from recsys.training.refitting import RefitTrainer
 from recsys.training.step import TrainingStep
 from recsys.training.tracking import Tracker
 from recsys.training.trainer import Trainer
@@ -49,86 +56,163 @@ RUNS = Path("runs")
 
 
 def train_config(config: Config) -> dict[str, Any]:
-    with open_trainer(config) as trainer, _tracked(config, trainer):
-        summary = trainer.fit()
-        report = trainer.folder.path / "report.html"
-        comm.on_rank_zero(lambda: write_report([trainer.folder.path], report))
-        features, loader = trainer.step.model.module.inputs.features, trainer.step.loader
-        if "valid" in summary and loader and (hint := advice(config, features, loader.rows)):
-            say(hint)
-        say(f"Report: {report}")
+    """Train, measure, refit and write the report. Returns the summary. All ranks must call."""
+    with ExitStack() as tracking:
+        with _open_run(config) as (config, data, trainer):
+            tracking.enter_context(_tracked(config, trainer))
+            held_out_rows = refit_data(config, data)
+            trainer.publishes_last = held_out_rows is None
+            summary, run = trainer.fit(), trainer.folder.path
+            features, loader = data.features, trainer.step.loader
+            hint = advice(config, features, loader.rows) if loader and "valid" in summary else None
+        if held_out_rows is not None:
+            assert isinstance(data, Dataset)
+            del trainer, loader
+            gc.collect()  # Two models' tables may not fit at once.
+            summary = _refit(config, data, Dataset(held_out_rows), run, summary)
+        comm.on_rank_zero(lambda: write_report([run], run / "report.html"))
+        say("\n".join(filter(None, [hint, f"Report: {run / 'report.html'}"])))
     return summary
 
 
 @contextmanager
 def open_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer that holds its run folder and is ready to `fit`: continued, warm or fresh."""
+    with _open_run(config) as (_, _, trainer):
+        yield trainer
+
+
+@contextmanager
+def _open_run(config: Config) -> Iterator[tuple[Config, Dataset | Stream, Trainer]]:
     device = comm.start(config.device)
     with comm.watch_ranks(config.hang_seconds), announcing_compilation():
         # Whatever can be refused without a run folder comes first, so that none is left behind.
-        cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
+        config = as_begun(config)
+        this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
-        losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
-        Precision(config.trainer.precision, device)  # The same.
+        own_losses(config.loss), own_metrics(config.metrics)  # The same.
+        Precision(config.trainer.precision, device)
         if config.tracking:
             comm.on_rank_zero(config.tracking.address)
         data, growths = open_data(config)
         say(data.describe())
-        model = make_model(config, data)
-        require_splittable(model, config.trainer.micro_batches)
-        map_of = maps_of(model, data.features)
-        objective = make_objective(model, data.encoder, losses, metrics)
-        rows_at_once = -(-config.trainer.batch_size // config.trainer.micro_batches)
-        held_out = data.held_out(rows_at_once, comm.rank(), comm.world_size())
-        _require_watchable(config, held_out, objective)
-        loader = _training_loader(config, data, objective) if isinstance(data, Dataset) else None
-        plan = plan_tables(config, model, data, cluster)
-        identity = _identity(config, data, growths) | model_spec(model)
+        built = _Assembly(config, data, growths, device)
+        with (
+            RunFolder(config.run_dir or new_run_dir(RUNS, label_of(config))) as folder,
+            built.trainer(_trainer_for(config, data), folder, folder.path) as trainer,
+        ):
+            _fill_tables(trainer, config, data)
+            stored, shapes = _with_own_frame(config, folder.path), trainer.step.tables.shapes
+            folder.describe(stored.to_yaml(shapes, folder.path, growths), built.plan)
+            about = _about(config, data, built.model)
+            note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd(), about)
+            comm.on_rank_zero(lambda: note.write(folder.path))
+            comm.on_rank_zero(lambda: note_use(folder.path))
+            say(f"\n{built.plan.render().rstrip()}\n\nTraining in {folder.path}")
+            if hint := advice_on_speed(config, built.model, device):
+                say(hint)
+            yield config, data, trainer
 
-        with RunFolder(config.run_dir or new_run_dir(RUNS, label_of(config))) as folder:
-            sharded = apply_plan(
-                model,
-                plan,
-                device=device,
-                seed=config.seed,
-                directory=on_a_disk(folder.path),
-                comm_dtype=config.comm_dtype,
-                blank=True,
+
+def _refit(
+    config: Config, measured: Dataset, data: Dataset, run: Path, summary: dict[str, Any]
+) -> dict[str, Any]:
+    """Go on from the best weights over `data`, as a warm start inside the run's folder."""
+    epochs = summary["epochs"] * summary["best_step"] / summary["steps"]
+    config = refit_config(config, epochs, data.rows("train") / measured.rows("train"))
+    with comm.watch_ranks(config.hang_seconds), RunFolder(run) as folder:
+        built = _Assembly(config, data, sized_for_growth(config, data), comm.start(config.device))
+        built.identity |= {"refit.of": summary["best_step"], "refit.after": summary["steps"]}
+        with RunFolder(run / REFIT) as own, built.trainer(RefitTrainer, own, run) as trainer:
+            if not trainer.resume():
+                best = comm.on_rank_zero(lambda: best_checkpoint(run))
+                trainer.warm_start(best, data.carried, data.encoder)
+            refit = trainer.fit() | {"rows": data.rows("train")}
+        say(
+            f"Refitted on {refit['rows']:,} held-out rows. Exports, `recsys predict` and warm "
+            "starts take those weights; the figures above are from before."
+        )
+        return folder.write_json("summary.json", summary | {REFIT: refit}, indent=2)
+
+
+class _Assembly:
+    """A model with its objective, loaders and plan. No table is allocated until `trainer`."""
+
+    def __init__(
+        self,
+        config: Config,
+        data: Dataset | Stream,
+        growths: dict[str, Growth],
+        device: torch.device,
+    ) -> None:
+        self._config, self._data, self._growths, self._device = config, data, growths, device
+        self.model = model = make_model(config, data)
+        require_splittable(model, config.trainer.micro_batches)
+        self._map_of = maps_of(model, data.features)
+        losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
+        self._objective = make_objective(model, data.encoder, losses, metrics)
+        rows_at_once = -(-config.trainer.batch_size // config.trainer.micro_batches)
+        self._held_out = data.held_out(rows_at_once, comm.rank(), comm.world_size())
+        if TOO_SHORT not in data.facts:
+            _require_watchable(config, self._held_out, self._objective)
+        self._loader = _training_loader(config, data, self._objective)
+        cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
+        self.plan = plan_tables(config, model, data, cluster)
+        self.identity = _identity(config, data, growths) | model_spec(model)
+
+    @contextmanager
+    def trainer(
+        self, make: Callable[..., Trainer], folder: RunFolder, run: Path
+    ) -> Iterator[Trainer]:
+        """With blank tables. It saves in `folder`, and publishes as the run in `run`."""
+        config, data, growths, settings = (
+            self._config,
+            self._data,
+            self._growths,
+            self._config.trainer,
+        )
+        if TOO_SHORT in data.facts and not (settings.epochs or settings.max_steps):
+            settings = replace(settings, epochs=1)  # Nothing would stop it from overfitting.
+        sharded = apply_plan(
+            self.model,
+            self.plan,
+            device=self._device,
+            seed=config.seed,
+            directory=on_a_disk(folder.path),
+            comm_dtype=config.comm_dtype,
+            blank=True,
+        )
+        with closing(ShardedTables(sharded)):
+            growing = (
+                GrowingTables(sharded, data.features, growths, self._map_of) if growths else None
             )
-            with closing(ShardedTables(sharded)) as tables:
-                step = TrainingStep(
-                    model=sharded,
-                    objective=objective,
-                    loader=loader,
-                    make_optimizer=config.dense_optimizer,
-                    schedule=config.schedule,
-                    settings=config.trainer,
-                    growing=GrowingTables(sharded, data.features, growths, map_of)
-                    if growths
-                    else None,
+            step = TrainingStep(
+                model=sharded,
+                objective=self._objective,
+                loader=self._loader,
+                make_optimizer=config.dense_optimizer,
+                schedule=config.schedule,
+                settings=settings,
+                growing=growing,
+            )
+            publisher = None
+            if config.export.every is not None or config.export.path is not None:
+                folder.fence(config.export.folder_for(run))
+                model = step.model.module
+                publisher = Publisher(
+                    config.export, run, model, step.tables, step.maps, data.encoder
                 )
-                trainer = _trainer_for(config, data)(
-                    step=step,
-                    held_out=held_out,
-                    settings=config.trainer,
-                    checkpoint=config.checkpoint,
-                    folder=folder,
-                    identity=identity,
-                    encoder=data.encoder,
-                    about=data.facts,
-                    publisher=_publisher(config, folder, step, data.encoder),
-                )
-                _fill_tables(trainer, config, data)
-                stored = _with_own_frame(config, folder.path)
-                folder.describe(stored.to_yaml(tables.shapes, folder.path, growths), plan)
-                about = _about(config, data, model)
-                note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd(), about)
-                comm.on_rank_zero(lambda: note.write(folder.path))
-                comm.on_rank_zero(lambda: note_use(folder.path))
-                say(f"\n{plan.render().rstrip()}\n\nTraining in {folder.path}")
-                if hint := advice_on_speed(config, model, device):
-                    say(hint)
-                yield trainer
+            yield make(
+                step=step,
+                held_out=self._held_out,
+                settings=settings,
+                checkpoint=config.checkpoint,
+                folder=folder,
+                identity=self.identity,
+                encoder=data.encoder,
+                about=data.facts,
+                publisher=publisher,
+            )
 
 
 def _with_own_frame(config: Config, run: Path) -> Config:
@@ -164,10 +248,14 @@ def _require_watchable(config: Config, held_out: Collection[str], objective: Obj
         require(config.schedule.kind != "plateau", "schedule", "plateau", problem)
 
 
-def _training_loader(config: Config, dataset: Dataset, objective: Objective) -> Loader:
+def _training_loader(
+    config: Config, dataset: Dataset | Stream, objective: Objective
+) -> Loader | None:
+    if not isinstance(dataset, Dataset):
+        return None
     size, place = config.trainer.batch_size, {"rank": comm.rank(), "world_size": comm.world_size()}
     plain = dataset.loader("train", size, seed=config.seed, shuffle=True, **place)
-    return objective.training_loader(dataset, plain)
+    return objective.training_loader(dataset, plain) if plain.rows else plain
 
 
 def _trainer_for(config: Config, data: Dataset | Stream) -> Callable[..., Trainer]:
@@ -179,22 +267,18 @@ def _trainer_for(config: Config, data: Dataset | Stream) -> Callable[..., Traine
     return partial(StreamTrainer, stream=data, source=source, seed=config.seed)
 
 
-def _publisher(
-    config: Config, run: RunFolder, step: TrainingStep, encoder: Encoder
-) -> Publisher | None:
-    if config.export.every is None and config.export.path is None:
-        return None
-    run.fence(config.export.folder_for(run.path))
-    return Publisher(config.export, run.path, step.model.module, step.tables, step.maps, encoder)
-
-
 def _fill_tables(trainer: Trainer, config: Config, data: Dataset | Stream) -> None:
     if trainer.resume():
         return
     if config.init_from is None:
         trainer.step.tables.initialise()
     else:
-        trainer.warm_start(starting_point(config.init_from), data.carried, data.encoder)
+        start = starting_point(config, data.identity)
+        say(trainer.warm_start(start, data.carried, data.encoder))
+        if start.folder != starting_point(config, {}).folder:
+            say(
+                "  These are the weights from before the refit, which trained on rows now held out."
+            )
 
 
 def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]) -> dict[str, Any]:

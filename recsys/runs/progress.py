@@ -25,7 +25,7 @@ class StepTotals:
 
     @property
     def rows_per_second(self) -> float:
-        return self.rows / self.seconds
+        return self.rows / self.seconds if self.rows else 0.0
 
 
 @dataclass

@@ -13,6 +13,8 @@ from recsys.storage import Format
 FORMAT = Format(1)
 JOURNAL = "metrics.jsonl"
 SLICES, WORTH, SWEEP = "slices.json", "worth.json", "sweep.json"
+REFIT = "refit"
+"""The folder in a run where it goes on over its held-out rows, and the summary's entry on that."""
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 

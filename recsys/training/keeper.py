@@ -105,6 +105,15 @@ class Keeper:
                 tensors, values, progress, self.identity, self._encoder, self._buffer
             )
 
+    def remove_if_changed(self) -> None:
+        """Remove the checkpoints, if they have another identity than this job."""
+
+        def remove() -> None:
+            if (newest := self._store.newest()) and newest.identity != self.identity:
+                self._store.remove_all()
+
+        comm.on_rank_zero(remove)
+
     def resume(self) -> Progress | None:
         comm.on_rank_zero(lambda: self._store.mend_encoders(self._encoder))
         checkpoint = self._store.load_newest(self._load)

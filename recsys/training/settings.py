@@ -31,6 +31,8 @@ class TrainerSettings:
     """The validation metric that says what is best. Unset: AUC, RMSE or the first recall."""
     min_gain: float = field(default=0.0, kw_only=True)
     """For `patience` and `schedule=plateau`, a new best must lead the last by more than this."""
+    refit: bool | None = field(default=None, kw_only=True)
+    """After measuring, train on the held-out rows too. Unset: on those that a `time` split took."""
     allow_lr_change: bool = field(default=False, kw_only=True)
     """Let a run continue with other learning rates or another schedule."""
     clip_grad_norm: float | None = None
@@ -61,7 +63,7 @@ class TrainerSettings:
         """The length of a run that does not stop early. A stream has no epochs."""
         if steps_per_epoch is None:
             return self.max_steps or ENDLESS
-        if self.epochs is None and self.max_steps is not None:
+        if self.epochs is None and self.max_steps is not None and steps_per_epoch:
             return self.max_steps
         steps = (self.epochs or _DEFAULT_EPOCHS) * steps_per_epoch
         return min(steps, self.max_steps or steps)

@@ -21,7 +21,7 @@ def of_training(
 ) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "steps": progress.step,
-        "epochs": progress.step / steps_per_epoch,
+        "epochs": progress.step / max(steps_per_epoch, 1),
         "stopped_early": progress.step < total,
         "best_step": best.step if best else progress.step,
     }

@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from recsys import comm
@@ -56,6 +57,8 @@ class Trainer:
     ) -> None:
         self._publisher, self._published, self._resumed_at = publisher, -1, 0
         self.step, self.folder = step, folder
+        self.publishes_last = True
+        """False where a refit follows, which then does."""
         self._parts, self._settings, self._about = held_out, settings, about
         self._watch = WatchedMetric(settings.watch, step.objective.directions())
         identity = {**identity, "trainer.batch_size": settings.batch_size}
@@ -69,6 +72,11 @@ class Trainer:
         self._eval_every = settings.eval_every or self._epoch or ENDLESS
         self._progress = Progress()
         self._collapsed: list[str] = []
+
+    @property
+    def run_dir(self) -> Path:
+        """The one with which a user continues."""
+        return self.folder.path
 
     def resume(self) -> bool:
         """Load the run's newest good checkpoint. False if it has none."""
@@ -89,13 +97,16 @@ class Trainer:
 
     def warm_start(
         self, source: Checkpoint, carried: Mapping[str, Carried], encoder: Encoder
-    ) -> None:
-        """Begin with another run's weights and state. `carried` maps its vocabularies to ours."""
+    ) -> str:
+        """Begin with another run's weights and state, and return an account of that.
+
+        `carried` maps its vocabularies to ours.
+        """
         step = self.step
         carried = {**carried, **carry_ids(source, encoder, step.maps)}
         map_of = step.growing.map_of if step.growing else {}
         carried |= {name: carried[table] for name, table in map_of.items() if table in carried}
-        say(warm_start(source, carried, step.tables, step.optimizer, self._keeper.identity))
+        return warm_start(source, carried, step.tables, step.optimizer, self._keeper.identity)
 
     def fit(self) -> dict[str, Any]:
         """After `resume`, train to the end, leave the best weights in place and summarise.
@@ -112,7 +123,7 @@ class Trainer:
                 self._save()
                 say(
                     f"Stopped by {signal.Signals(stopped.args[0]).name} and saved at step "
-                    f"{self._progress.step:,}. Continue with run_dir={self.folder.path}"
+                    f"{self._progress.step:,}. Continue with run_dir={self.run_dir}"
                 )
                 try:
                     self.step.stopping.hand_on(stopped.args[0])
@@ -188,7 +199,7 @@ class Trainer:
             return True
         warn(
             f"This job has taken no step, so it leaves the export in {publisher.folder}, which is "
-            f"not known to be this run's. To replace it: recsys export {self.folder.path} "
+            f"not known to be this run's. To replace it: recsys export {self.run_dir} "
             f"{publisher.folder} --replace"
         )
         return False
@@ -210,6 +221,8 @@ class Trainer:
 
     def _prepare(self) -> None:
         progress = self._progress
+        if not self._total:
+            return
         if progress.step >= self._total:
             say("Nothing is left to train. To go on, raise trainer.epochs or trainer.max_steps.")
         elif self._is_over():
@@ -290,7 +303,7 @@ class Trainer:
         results = self._results() | summary.of_growth(self.step.maps)
         results |= summary.of_held_out(self.folder, self._parts, self._evaluate)
         written = summary.write(self.folder, self._progress, results, self._about)
-        if self._publisher is not None and self._may_publish(self._publisher):
+        if self.publishes_last and self._publisher and self._may_publish(self._publisher):
             if self._published != results["best_step"]:
                 self._publisher.publish(results["best_step"])
             say(f"Published step {results['best_step']:,} to {self._publisher.folder}.")

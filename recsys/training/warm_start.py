@@ -69,7 +69,8 @@ def warm_start(
     transfers = comm.together(
         lambda: {name: _plan_transfer(source, name, carried, tables, identity) for name in shared}
     )
-    lines = [f"Starting from {source.folder}:"]
+    refitted = ", refitted on its run's held-out rows" * (source.refit_of is not None)
+    lines = [f"Starting from {source.folder}{refitted}:"]
     lines += [f"  {name}: {transfer.account}" for name, transfer in transfers.items()]
     lines += [f"  {name}: a new table" for name in tables.shapes if name not in transfers]
     lines += [f"  {name}: not in this model" for name in old_tables if name not in transfers]

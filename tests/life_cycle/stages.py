@@ -66,7 +66,7 @@ def live(lives, ranks, launch=run_ranks):
     """Several lives share each launch, which costs more than any of their stages."""
     other = 2 if ranks == 1 else 1
     launches = [(ranks, _train_and_stop), (other, _go_on), (ranks, _use), (other, _serve)]
-    stages = [launch(size, _each, stage, lives, deadline=500)[0] for size, stage in launches]
+    stages = [launch(size, each, stage, lives, deadline=500)[0] for size, stage in launches]
     for life, *found in zip(lives, *stages, strict=True):
         with _named(life):
             _check({name: value for stage in found for name, value in stage.items()}, life)
@@ -109,7 +109,7 @@ def _named(life):
         raise
 
 
-def _each(stage, lives):
+def each(stage, lives):
     found = []
     for life in lives:
         quiet = io.StringIO()
@@ -129,7 +129,7 @@ def _scores_in_training(trainer, life):
     return torch.cat(scores).cpu().numpy()
 
 
-def _predicted(life, source):
+def predicted(life, source):
     output = life.folder / f"{Path(source).name}.parquet"
     how = {"model_class": life.model_class, "device": life.device}
     predict(life.folder / source, life.rows, output, **how)
@@ -194,16 +194,16 @@ def _serve(life):
     with serving_in_thread(exported) as client:
         over_http = client.answer("/score", rows=rows)["scores"]
     found = {
-        "from the run": _predicted(life, "run"),
-        "last": _predicted(life, f"run/checkpoints/step-{END:09d}"),
-        "from the export": _predicted(life, "export"),
+        "from the run": predicted(life, "run"),
+        "last": predicted(life, f"run/checkpoints/step-{END:09d}"),
+        "from the export": predicted(life, "export"),
         "scorer": served.reshape(len(served), -1),
         "row by row": np.reshape([scorer.score([row]) for row in rows], (len(rows), -1)),
         "over HTTP": np.reshape(over_http, (len(rows), -1)),
         "notes": Served.open(exported).notes,
     }
     if (life.folder / "run/export").exists():
-        found["published"] = _predicted(life, "run/export")
+        found["published"] = predicted(life, "run/export")
     if life.rows_are_the_test_part:
         how = {"model_class": life.model_class, "device": life.device}
         found["export evaluated"] = evaluate(exported, life.rows, **how)

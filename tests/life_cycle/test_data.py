@@ -29,6 +29,7 @@ def test_a_row_has_one_score_all_through_a_models_life(files, tmp_path):
         of_sequences(tmp_path, "towers", "model=two_tower", "model.negatives=4"),
         of_sequences(tmp_path, "sasrec", "model=sasrec", "dense_optimizer.eps=1e-3"),
         life_of(PLAIN, files, tmp_path / "sampled", "data.negatives_kept=0.25"),
+        life_of(PLAIN | {"label": "drawn"}, files, tmp_path / "context", "data.context=[price]"),
         life_of(PLAIN, files, tmp_path / "in passes", "trainer.micro_batches=3"),
         life_of(STREAMED, files, tmp_path / "streamed", *STREAM),
     ]

@@ -18,6 +18,7 @@ from recsys.data.encode.describing import with_past
 from recsys.data.encode.fields import Parsed
 from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.interactions import Events
+from recsys.data.encode.item_rows import ItemRows
 from recsys.data.encode.key_index import KeyIndex
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.negatives import DrawnNegatives
@@ -53,6 +54,8 @@ class Encoded:
     """The raw columns that were asked for."""
     unseen: dict[str, int]
     """For each feature with a vocabulary, how many of its ids are not in it."""
+    hashes: np.ndarray | None = None
+    """Of labelled rows, for `TrainedOn.holds`, where the encoder knows its training rows."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -74,6 +77,8 @@ class Encoder:
     """Whether it was fitted in format 1, which had other rules for its files and rows."""
     files: MappedFiles = field(default_factory=MappedFiles)
     """Whoever reads the arrays of `transforms` has these verify them first."""
+    refit_of: str | None = None
+    """Where it has been fitted to another encoder's held-out rows too: that one's fingerprint."""
 
     def read(
         self, source: Any, *, labels: bool = False, keep: Sequence[str] = ()
@@ -116,18 +121,20 @@ class Encoder:
             if not labels:  # Labelled rows are measured as training read them.
                 require_separators(self.transforms, chunk)
             parsed, kept = parser.parse(chunk, Malformed())[0], list(dict.fromkeys(keep))
+            hashes = self.trained_on.hashes_of(parsed) if labels and self.trained_on else None
             if negatives is None:
-                yield self._encoded(parsed, chunk.table.select(kept))
+                yield self._encoded(parsed, chunk.table.select(kept), hashes)
             else:
                 for both, sources in negatives.added_to(parsed):
-                    yield self._encoded(both, chunk.table.select(kept).take(sources))
+                    its = None if hashes is None else hashes[sources]
+                    yield self._encoded(both, chunk.table.select(kept).take(sources), its)
         for warning in opened.warnings:
             warn(warning)
 
-    def _encoded(self, parsed: Parsed, kept: pa.Table) -> Encoded:
+    def _encoded(self, parsed: Parsed, kept: pa.Table, hashes: np.ndarray | None) -> Encoded:
         rows, unseen = self.transforms.encode(parsed)
         rows = with_past(self.transforms, rows, parsed) if len(rows) else rows
-        return Encoded(rows, kept, unseen)
+        return Encoded(rows, kept, unseen, hashes)
 
     def open(self, files: Listing, columns: list[str]) -> Source:
         """Files that should hold these columns, to be read as the training files were."""
@@ -219,6 +226,8 @@ class Encoder:
         for part, tables in fitted.latest_before.items():
             for role, table in tables.items():
                 write_table(table, folder / f"latest-{role}s-before-{part}.arrow")
+        if fitted.item_rows is not None:
+            fitted.item_rows.save(folder)
         manifest = {
             "fingerprint": self.fingerprint,
             "features": self.features.to_json(),
@@ -232,6 +241,10 @@ class Encoder:
             "latest": list(fitted.latest),
             "latest_before": list(fitted.latest_before),
             "follows": fitted.follows,
+            "item_columns": fitted.item_columns,
+            "item_rows": fitted.item_rows is not None,
+            "newest_first": fitted.newest_first,
+            "refit_of": self.refit_of,
             "log_columns": list(self.log_columns),
             "trained_on": self.trained_on and self.trained_on.save(folder),
             "released": self.released,
@@ -259,6 +272,7 @@ class Encoder:
                 TrainedOn.load(folder, trained) if trained else None,
                 stored["format"] == 1 or stored["released"],
                 files or MappedFiles(),
+                stored.get("refit_of"),
             )
         except (OSError, EOFError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise UserError(f"The encoder in {folder} is damaged: {error}") from None
@@ -307,4 +321,10 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
             for part in stored.get("latest_before", ())
         }
         fitted.follows = stored.get("follows", {})
+        followers = [column for column, role in fitted.follows.items() if role == "item"]
+        fitted.item_columns = stored.get("item_columns", followers)
+    if stored.get("item_rows"):
+        by_item = Events(array("item-row-offsets"), array("item-rows"))
+        fitted.item_rows = ItemRows(fitted.catalogs["item"], by_item, table("item-row-values"))
+    fitted.newest_first = stored.get("newest_first", False)
     return fitted

@@ -37,6 +37,13 @@ def plain(values: pa.Array) -> pa.Array:
     return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
 
 
+def take_from_both(field: Field, first: pa.Array, second: pa.Array, rows: np.ndarray) -> pa.Array:
+    """These rows of `first` followed by `second`."""
+    first = plain(first)
+    values = pa.concat_arrays([first, plain(second).cast(first.type)]).take(rows)
+    return values.dictionary_encode() if field.kind == "id" else values
+
+
 def has_value(field: Field, values: pa.Array) -> np.ndarray:
     """For parsed or stored values. An empty list has none."""
     if field.kind in LIST_FIELDS:

@@ -24,6 +24,14 @@ class Events:
     def positives(self) -> "Events":
         return self.where(self.events["positive"])
 
+    @cached_property
+    def training(self) -> "Events":
+        """What a training row's history may hold."""
+        held_out = self.events["part"] > 0
+        returns = np.flatnonzero(held_out[:-1] & ~held_out[1:]) + 1
+        # Where each user's held-out events come last, none is before a training row anyway.
+        return self if np.isin(returns, self.offsets).all() else self.where(~held_out)
+
     def of_parts(self, parts: Sequence[str]) -> "Events":
         for part in parts:
             require_one_of("parts", part, PARTS)

@@ -1,5 +1,8 @@
 """`data.negatives`: each positive row again, with other items and the label 0.
 
+The columns that go with the item come from a real row of that item near that time, so that
+neither their values nor their gaps give a drawn row away.
+
 The draws follow from the row's user, item and time, so a file that is evaluated later gets the
 negatives that it would have had as the test part.
 """
@@ -11,16 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import CHUNK_ROWS
-from recsys.data.encode.fields import Parsed, floats, length_of, plain
+from recsys.data.encode.fields import Parsed, floats, length_of, plain, take_from_both
 from recsys.data.encode.parsing import join_sides, stored_values
 from recsys.data.encode.transforms import Transforms
 from recsys.data.engine import stable_hash
 from recsys.data.shuffle import random_bits
-
-
-def columns_of_the_item(fitted: Transforms) -> list[str]:
-    """The log's own columns that change with it."""
-    return [column for column, role in fitted.follows.items() if role == "item"]
 
 
 class DrawnNegatives:
@@ -33,6 +31,8 @@ class DrawnNegatives:
         unknown = ["test"] if part == "test" else ["valid", "test"]
         known = (fitted.latest_before[it] for it in unknown if it in fitted.latest_before)
         self._latest = next(known, fitted.latest)["item"]
+        rows = fitted.item_rows
+        self._rows = rows.of_training() if rows and part == "train" else rows
 
     @cached_property
     def _pool(self) -> np.ndarray:
@@ -54,24 +54,29 @@ class DrawnNegatives:
         drawn[~(floats(parsed[label]) > 0)] = -1
         kept = np.column_stack([np.ones(rows, bool), drawn >= 0])
         sources, places = np.nonzero(kept)
-        others = self._described(drawn[drawn >= 0])
+        others = self._described(drawn[drawn >= 0], parsed, sources[places > 0])
         others[label] = pa.array(np.zeros(len(sources) - rows))
         either = np.where(places == 0, sources, rows + np.cumsum(places > 0) - 1)
         both = {}
         for field, values in parsed.items():
             if field in others:
-                own = plain(values)
-                found = pa.concat_arrays([own, plain(others[field]).cast(own.type)]).take(either)
+                both[field] = take_from_both(field, values, others[field], either)
             else:
-                found = plain(values).take(sources)
-            both[field] = found.dictionary_encode() if field.kind == "id" else found
+                both[field] = take_from_both(field, values, values[:0], sources)
         return both, sources
 
-    def _described(self, items: np.ndarray) -> Parsed:
-        fitted, schema, columns = self._fitted, self._schema, columns_of_the_item(self._fitted)
-        fields = [field for field in schema.log_fields() if field.column in columns]
-        found = stored_values(self._latest, items, fields)
+    def _described(self, items: np.ndarray, parsed: Parsed, sources: np.ndarray) -> Parsed:
+        """The columns that change with the item, for these items in these rows of `parsed`."""
+        fitted, schema = self._fitted, self._schema
+        fields = [field for field in schema.log_fields() if field.column in fitted.item_columns]
         ids = fitted.catalogs["item"].ids.take(items).cast(pa.string())
+        found = stored_values(self._latest, items, fields)
+        if self._rows is not None:
+            bits = random_bits(1, self._hashes(parsed)[sources] + stable_hash(ids))
+            rows = self._rows.nearest(ids, self._times(parsed)[sources], (bits >> 11) / 2**53)
+            for field, real in stored_values(self._rows.values, rows, fields).items():
+                places = np.arange(len(rows)) + (rows < 0) * len(rows)
+                found[field] = take_from_both(field, real, found[field], places)
         found[schema.role("item")] = ids.dictionary_encode()
         join_sides(found, fitted.sides, schema.fields(labels=False))
         return found
@@ -109,10 +114,13 @@ class DrawnNegatives:
             drawn = np.where(own, new_item((places + 1) % np.maximum(choices, 1)), drawn)
         return np.where(drawn == items[:, None], -1, drawn)
 
+    def _times(self, parsed: Parsed) -> np.ndarray:
+        if "time" not in self._schema.roles:
+            return np.zeros(length_of(parsed), np.int64)
+        return parsed[self._schema.role("time")].fill_null(0).to_numpy()
+
     def _hashes(self, parsed: Parsed) -> np.ndarray:
-        schema, total = self._schema, np.zeros(length_of(parsed), np.uint64)
-        if "time" in schema.roles:
-            total += parsed[schema.role("time")].fill_null(0).to_numpy().view(np.uint64)
+        schema, total = self._schema, self._times(parsed).view(np.uint64)
         for role in ("user", "item"):
             ids = plain(parsed[schema.role(role)]).dictionary_encode()
             total = random_bits(0, total) + stable_hash(ids.dictionary)[ids.indices.to_numpy()]

@@ -100,7 +100,8 @@ class Parser:
         self.counts_once = "weight" in schema.roles and schema.role("weight") not in fields
         """Whether the rows go without the weights that the schema has."""
         self.columns = list(dict.fromkeys(field.column for field in self._fields))
-        needed = ["time", "weight", *(() if schema.labels else ("user", "item"))]
+        needed = ["time", "weight", *(() if schema.labels else ("item",))]
+        needed += [] if schema.labels or schema.allows_guests else ["user"]
         self._roles = {schema.role(role): role for role in needed if role in schema.roles}
 
     def without_sides(self) -> "Parser":

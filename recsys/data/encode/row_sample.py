@@ -1,5 +1,6 @@
 """A sample of rows by their hashes, to tell later which other rows were among them."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 _MOST_HASHES = 2**15
+_FEWEST_ROWS = 10
 _FILE = "trained-on.npy"
 
 
@@ -40,3 +42,10 @@ class RowSample:
     @classmethod
     def load(cls, folder: Path, stored: dict[str, Any]) -> "RowSample":
         return cls(np.load(folder / _FILE, allow_pickle=False), **stored)
+
+
+def is_above_chance(share: float, by_chance: float, rows: float) -> bool:
+    """Whether a share of these rows beats chance by a hundredth and four standard errors."""
+    if share * rows < _FEWEST_ROWS or by_chance >= 1:
+        return False
+    return share > by_chance + 0.01 + 4 * math.sqrt(by_chance * (1 - by_chance) / rows)

@@ -14,6 +14,7 @@ from recsys.data.cells.times import DAY, HOUR
 from recsys.data.cells.values import flags, list_lengths, offsets_of, ranges
 from recsys.data.encode.fields import Parsed, dense, floats, length_of
 from recsys.data.encode.interactions import Events
+from recsys.data.encode.item_rows import ItemRows
 from recsys.data.encode.key_index import KeyIndex, keys_of
 from recsys.data.encode.parsing import Side
 from recsys.data.encode.rows import RowFormat, Rows
@@ -101,6 +102,12 @@ class Transforms:
     """By held-out part: `latest` without that part's rows and later parts', where there are any."""
     follows: dict[str, str] = field(default_factory=dict)
     """For each column of the log that is a property of the `user` or of the `item`, that role."""
+    item_columns: list[str] = field(default_factory=list)
+    """The log's columns that a drawn negative takes from its own item."""
+    item_rows: ItemRows | None = None
+    """Where it takes them from. An item with no row there has its latest values."""
+    newest_first: bool = False
+    """Whether the training log was read from its last row to its first."""
     capacities: dict[str, int] = field(default_factory=dict)
     """Of the growing tables."""
     grown: dict[str, KeyIndex] = field(default_factory=dict)
@@ -158,13 +165,16 @@ class Transforms:
         histories = self.schema.built_histories.values()
         if histories:
             _ = self._item_rows
-        if self.events and any(spec.positives_only for spec in histories):
-            _ = self.events.positives
+        for spec in histories:
+            _ = self._events_for(spec).training
 
-    def encode(self, parsed: Parsed, only: str | None = None) -> tuple[Rows, dict[str, int]]:
+    def encode(
+        self, parsed: Parsed, only: str | None = None, training: np.ndarray | None = None
+    ) -> tuple[Rows, dict[str, int]]:
         """The rows, and each feature's count of ids outside its vocabulary.
 
-        With `only`, the rows stand for users or for items, as they are after all events.
+        With `only`, the rows stand for users or for items, as they are after all events. The
+        histories of the rows that are marked as `training` hold no held-out event.
         """
         records = np.zeros(length_of(parsed), self.row_format.dtype)
         self._encode_roles(parsed, records, only)
@@ -177,7 +187,7 @@ class Transforms:
             if name in absent:
                 found = _Found(np.zeros(0, np.int32), np.zeros(len(records), np.int64))
             elif is_built(spec):
-                found = self._history(spec, {} if only else parsed, records)
+                found = self._history(spec, {} if only else parsed, records, training)
             else:
                 found = self._find(name, parsed)
             # Stored histories hold no id that the rows brought.
@@ -288,17 +298,28 @@ class Transforms:
         precision = np.float32 if self.schema.revision > 1 else np.float64
         return bucket_rows(values.astype(precision), np.array(self.edges[name], precision).tolist())
 
-    def _history(self, spec: Feature, parsed: Parsed, records: np.ndarray) -> _Found:
-        lengths, items, _ = self.stored_history(spec, parsed, records)
-        return _Found(self._item_rows[items], lengths)
+    def _history(
+        self, spec: Feature, parsed: Parsed, records: np.ndarray, training: np.ndarray | None
+    ) -> _Found:
+        def among(events: Events) -> _Found:
+            lengths, items, _ = self.stored_history(spec, parsed, records, events)
+            return _Found(self._item_rows[items], lengths)
+
+        events = self._events_for(spec)
+        if training is None or events.training is events:
+            return among(events)
+        return _either(training, among(events.training), among(events))
+
+    def _events_for(self, spec: Feature) -> Events:
+        assert self.events is not None
+        return self.events.positives if spec.positives_only else self.events
 
     def stored_history(
-        self, spec: Feature, parsed: Parsed, records: np.ndarray
+        self, spec: Feature, parsed: Parsed, records: np.ndarray, events: Events | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's number of events, and their items' positions in the catalog and times."""
-        assert self.events is not None
         assert spec.max_length is not None
-        events = self.events.positives if spec.positives_only else self.events
+        events = events or self._events_for(spec)
         when = parsed.get(self.schema.role("time"))
         when = pa.nulls(len(records), pa.int64()) if when is None else when
         times = when.fill_null(np.iinfo(np.int64).max).to_numpy()

@@ -90,6 +90,8 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         for name, decision in schema.inferred.items()
         if not decision.features and name not in candidates and "weights" not in uses(schema, name)
     ]
+    leaking = [leak.column for leak in resolved.leaks if leak.is_guessed]
+    left_out += leaking
     settings = replace(settings, **paths, joins=joins, ids=(), numbers=(), features={})
     settings = replace(
         settings, ignore=(*settings.ignore, *left_out), time=schema.roles.get("time")
@@ -104,7 +106,9 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
             lines.append(f"label: ???{likely}")
     # A likely label is left to inference, so that naming it above is the only edit needed.
     features = {
-        name: spec for name, spec in schema.features.items() if spec.column not in candidates
+        name: spec
+        for name, spec in schema.features.items()
+        if spec.column not in candidates + leaking
     }
     lines.append("# Kinds: id, list, text, number, vector, buckets, hour, weekday, cross, history.")
     lines.append("# To leave a column out, remove its line and add it to `ignore`.")

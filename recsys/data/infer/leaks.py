@@ -1,5 +1,8 @@
 """Noticing a column that gives the label away."""
 
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 
@@ -8,12 +11,39 @@ from recsys.data.encode.fields import convert, floats
 from recsys.data.infer.survey import Survey
 from recsys.data.schema import Field, Schema, fields_of
 from recsys.data.shuffle import random_bits
+from recsys.errors import UserError
 
-_SUSPICIOUS = 0.99
-_ENOUGH_ROWS = 10
+_SUSPICIOUS_AUC = 0.99
+_ENOUGH_ROWS, _ENOUGH_CERTAIN = 10, 50
+_CERTAIN, _COMMONEST = 0.995, 0.7
 
 
-def leak_warnings(schema: Schema, survey: Survey) -> list[str]:
+@dataclass(frozen=True)
+class Leak:
+    column: str
+    evidence: str
+    is_guessed: bool
+    """Whether it is a feature only because no setting mentions it."""
+
+    def __str__(self) -> str:
+        return f"column {self.column!r} {self.evidence}"
+
+    def warning(self) -> str:
+        return f"{self}. Unless it is known when scoring, add it to data.ignore."
+
+
+def refuse_guessed(leaks: Sequence[Leak], ignored: Sequence[str]) -> None:
+    if guessed := [leak for leak in leaks if leak.is_guessed]:
+        names = ",".join(dict.fromkeys([*ignored, *(leak.column for leak in guessed)]))
+        raise UserError(
+            f"The {'; '.join(map(str, guessed))}. A model on that would look good and be of no "
+            f"use. Set data.ignore=[{names}]. If it really is known when a row is scored, declare "
+            "it in data.ids, data.numbers or data.features."
+        )
+
+
+def find_leaks(schema: Schema, survey: Survey, declared: Collection[str]) -> list[Leak]:
+    """The columns of the survey's sample that alone tell a label, or most of its positives."""
     whole = Chunk(pa.table(survey.sample), str, survey.notation)
     fields = (field for spec in schema.features.values() for field in fields_of(spec))
     usable = [f for f in dict.fromkeys(fields) if f.column in survey.sample]
@@ -31,19 +61,32 @@ def leak_warnings(schema: Schema, survey: Survey) -> list[str]:
         if min(positive.sum(), (~positive).sum()) < _ENOUGH_ROWS:
             continue
         for field in usable:
-            if (auc := _auc_alone(field, chunk, positive)) >= _SUSPICIOUS:
-                found[field.column] = (
-                    f"column {field.column!r} alone gives the label {task.column!r} away "
-                    f"(AUC {auc:.3f}). Unless it is known when scoring, add it to data.ignore."
-                )
+            if evidence := _evidence(field, chunk, positive, binary):
+                evidence = f"alone gives the label {task.column!r} away ({evidence})"
+                is_guessed = field.column in schema.inferred and field.column not in declared
+                found[field.column] = Leak(field.column, evidence, is_guessed)
     return list(found.values())
 
 
-def _auc_alone(field: Field, chunk: Chunk, positive: np.ndarray) -> float:
+def _evidence(field: Field, chunk: Chunk, positive: np.ndarray, binary: bool) -> str | None:
+    scores = _scores(field, chunk, positive)
+    if field.kind != "id" and auc_of(scores, positive) < 0.5:
+        scores = -scores
+    if (auc := auc_of(scores, positive)) >= _SUSPICIOUS_AUC:
+        return f"AUC {auc:.3f}"
+    # An outcome such as a purchase follows only some of the clicks, but never comes without one.
+    top = positive[scores >= np.quantile(scores[positive], 0.5, method="higher")]
+    is_certain = len(top) >= _ENOUGH_CERTAIN and top.mean() >= _CERTAIN
+    if binary and is_certain and positive.mean() < _COMMONEST:
+        return f"{top.sum() / positive.sum():.0%} of the positives have values that no negative has"
+    return None
+
+
+def _scores(field: Field, chunk: Chunk, positive: np.ndarray) -> np.ndarray:
     try:
         values = convert(field, chunk)
     except BadCells:
-        return 0.5
+        return np.zeros(len(chunk))
     if field.kind == "id":
         # Each half of the rows is scored by the rate that its ids have in the other half. The
         # halves are drawn, since labels may follow any pattern of places.
@@ -52,12 +95,10 @@ def _auc_alone(field: Field, chunk: Chunk, positive: np.ndarray) -> float:
         size = 2 * len(values.dictionary)
         hits = np.bincount(2 * codes + half, positive, size) + positive.mean()
         rates = hits / (np.bincount(2 * codes + half, minlength=size) + 1)
-        return auc_of(rates[2 * codes + 1 - half], positive)
+        return rates[2 * codes + 1 - half]
     if field.kind == "number":
-        scores = np.nan_to_num(floats(values), nan=-np.inf)
-    else:
-        scores = np.asarray(chunk.column(field.column).is_valid(), float)
-    return 0.5 + abs(auc_of(scores, positive) - 0.5)
+        return np.nan_to_num(floats(values), nan=-np.inf)
+    return np.asarray(chunk.column(field.column).is_valid(), float)
 
 
 def auc_of(scores: np.ndarray, positive: np.ndarray) -> float:

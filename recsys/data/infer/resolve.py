@@ -16,7 +16,7 @@ from recsys.data.infer.declared import (
 from recsys.data.infer.doubts import doubts
 from recsys.data.infer.evidence import labels_by_key, sampled_labels
 from recsys.data.infer.guess import as_times, guess, guess_for_later, is_time
-from recsys.data.infer.leaks import leak_warnings
+from recsys.data.infer.leaks import Leak, find_leaks
 from recsys.data.infer.lists import separator_of, usual_length
 from recsys.data.infer.naming import Names
 from recsys.data.infer.notation import settle_notation
@@ -39,6 +39,7 @@ class Resolved:
     surveys: dict[str, Survey]
     """For each column that was looked at, the survey of its source."""
     warnings: list[str]
+    leaks: list[Leak]
 
 
 def resolve(
@@ -81,7 +82,7 @@ def resolve(
     else:
         inferred = _as_earlier(sources, unsettled, earlier)
     builds = any(map(is_built, declared.values())) and {"user", "item"} <= set(roles)
-    if "time" not in roles and (settings.split in TIME_SPLITS or builds):
+    if "time" not in roles and (settings.chosen_split in TIME_SPLITS or builds):
         roles["time"] = _only_time(settings, inferred, sources)
     if "user" in roles:
         roles.setdefault("group", roles["user"])
@@ -118,9 +119,9 @@ def resolve(
     ]
     for name in inferred:
         warnings += doubts(name, surveys[name])
-    if targets:
-        warnings += leak_warnings(schema, surveys[min(targets)])
-    return Resolved(schema, surveys, warnings)
+    named = {*roles.values(), *(field.column for field in fields)}
+    leaks = find_leaks(schema, surveys[min(targets)], named) if targets else []
+    return Resolved(schema, surveys, warnings + [leak.warning() for leak in leaks], leaks)
 
 
 def _spell(sources: Sources, revision: int, notation: Mapping[str, Mapping[Aspect, str]]) -> None:

@@ -20,6 +20,8 @@ from recsys.storage import Address, Format, place_of
 
 FORMAT = Format(2)
 """Format 1 had no checksums and no missing labels."""
+TOO_SHORT = "too_short_to_measure"
+"""Among the facts of a warm start's log that has no rows to spare, or none at all."""
 
 
 class Dataset:

@@ -77,7 +77,7 @@ def _join_warnings(sources: Sources, staged: Staged) -> list[str]:
 
 def _heading(sources: Sources, staged: Staged, facts: dict[str, Any]) -> str:
     sizes = ", ".join(f"{rows:,} {part}" for part, rows in staged.rows.items() if rows)
-    split = f" ({sources.settings.split} split)" if any(sources.settings.fractions()) else ""
+    split = f" ({staged.split} split)" if staged.split else ""
     if not facts.get("synthetic"):
         return f"Data: {sizes} rows{split}, from {sources.log.description}"
     best = ", ".join(f"{auc:.4f} on {part}" for part, auc in facts["best_auc"].items())

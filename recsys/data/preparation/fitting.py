@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.row_sample import RowSample
 from recsys.data.encode.scaling import NumberSummary, VectorSummary
+from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.preparation.catalogs.building import describe_catalogs
@@ -42,6 +44,9 @@ class Fit:
     rare: dict[str, pa.Table] = field(default_factory=dict)
     """See `TrainedOn`."""
     remembered: Remembered | None = None
+
+    def trained_on(self, sample: RowSample, drop_after: int | None) -> TrainedOn:
+        return TrainedOn(sample, self.rows.counted(drop_after), self.rows.fields, self.rare)
 
 
 def fit(

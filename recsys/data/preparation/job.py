@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,13 @@ from recsys.data.cache import build_once, cache_dir, digest_of, is_whole, noted
 from recsys.data.cells.chunk import Malformed, Notation
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.parsing import Side
-from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
+from recsys.data.infer.leaks import refuse_guessed
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources
 from recsys.data.infer.survey import Survey
-from recsys.data.load.dataset import FORMAT
+from recsys.data.load.dataset import FORMAT, TOO_SHORT, Dataset
 from recsys.data.preparation.description import describe, remembered_notes
 from recsys.data.preparation.engines.engine import Engine
 from recsys.data.preparation.engines.local import LocalEngine
@@ -38,12 +39,19 @@ from recsys.data.preparation.sides import read_sides
 from recsys.data.preparation.staging import Staged
 from recsys.data.preparation.writing import RowSummary, write_rows
 from recsys.data.progress import Report, reporting, tell
+from recsys.data.read.source import EmptyFileError
 from recsys.data.schema import Schema
-from recsys.data.settings import DataSettings, PrepareSettings
+from recsys.data.settings import PARTS, TIME_SPLITS, DataSettings, PrepareSettings
 from recsys.errors import SettingError, UserError, require
 
 # Raised whenever the same files and settings would give other rows, to leave old caches unused.
-_REVISION = 5
+_REVISION = 6
+_MOST_BYTES_WITHOUT_ROWS = 2**20
+_UNMEASURED = {TOO_SHORT: True}
+
+
+class HeldOutRowsRefitted(Exception):
+    """The earlier run's refit has trained on rows that this data set holds out."""
 
 
 def prepare(
@@ -60,7 +68,8 @@ def prepare(
     So are its users, items, events, side-table rows and counts. Ids that `drop_after` runs in a
     row have not seen are dropped, with all that is known of them.
     """
-    return prepare_pinned(settings, previous, drop_after, None, progress, where)
+    measured = previous and replace(previous, refit_of=None)
+    return prepare_pinned(settings, measured, drop_after, None, progress, where)
 
 
 def prepare_pinned(
@@ -71,7 +80,10 @@ def prepare_pinned(
     progress: bool = True,
     where: PrepareSettings | None = None,
 ) -> Path:
-    """`prepare`, for tables that may have pretrained vectors."""
+    """`prepare`, for tables that may have pretrained vectors. See `HeldOutRowsRefitted` too."""
+    problem = f"data.split=auto is {settings.chosen_split} here. For a seed, set data.split=random"
+    seeded = settings.chosen_split not in TIME_SPLITS
+    require(seeded or not settings.split_seed, "split_seed", settings.split_seed, problem)
     usable = drop_after is None or (previous is not None and drop_after >= 1)
     require(usable, "drop_after", drop_after, "must be at least 1, and needs an earlier run")
     require(not settings.stream, "stream", True, "a stream is never prepared. Just train on it")
@@ -83,6 +95,8 @@ def prepare_pinned(
             identity["init_from"] = parentage(previous, drop_after)
         job = _Job(origin, identity, report, engine, previous)
         name = digest_of([FORMAT.version, _REVISION, type(settings).__name__, identity])
+        if previous is not None and job.has_no_rows():
+            return job.write_nothing(name, replace(previous, fingerprint=name))
         pinned = {}
         if pinned_of is not None:
             # The entry's name depends on the tables, which it takes a pass over the log to know.
@@ -106,7 +120,29 @@ def prepare_again(
         # Under a name of its own, since it lacks what a new warm start needs.
         job = _Job(origin, identity, report, engine)
         name = digest_of([name, "again"])
+        if job.has_no_rows():
+            return job.write_nothing(name, encoder)
         return job.run(name, encoder.fingerprint, partial(job.write_with, name, encoder))
+
+
+def prepare_refit(
+    settings: DataSettings, measured: Dataset, all_held_out: bool, where: PrepareSettings
+) -> Path:
+    """The rows that were split off `measured`, or all that it holds out, as a training part.
+
+    Its encoder is that of a run on all these rows, with the features and transforms of `measured`.
+    """
+    encoder = measured.encoder
+    with one_message(), reporting(True) as report, _engine(where) as engine:
+        origin = Origin.of(settings, encoder.released)
+        identity = measured.identity | {"data.refit": "all" if all_held_out else "split off"}
+        if origin.identity != {
+            key: it for key, it in measured.identity.items() if key != "init_from"
+        }:
+            raise UserError("The data changed while it was being read. Start again.")
+        name = digest_of([FORMAT.version, _REVISION, encoder.fingerprint, identity])
+        job = _Job(origin, identity, report, engine, encoder)
+        return job.run(name, encoder.fingerprint, partial(job.refit, name, encoder, all_held_out))
 
 
 def parentage(previous: Encoder, drop_after: int | None) -> str:
@@ -176,7 +212,7 @@ class _Job:
         earlier = self._earlier.schema if self._earlier else None
         survey = partial(self._survey, self._workshop) if self._workshop else None
         resolved = resolve(self._sources, self._report, earlier, survey_log=survey)
-        check_trainable(resolved.schema, self._sources)
+        check_trainable(resolved, self._sources)
         return resolved
 
     def _survey(self, workshop: Workshop, columns: list[str]) -> Survey:
@@ -184,14 +220,45 @@ class _Job:
         return survey_in_pieces(log, self._pieces["train"], columns, malformed, workshop)
 
     def _staged(
-        self, name: str, schema: Schema, sides: list[Side], scratch: Path, released: bool = False
+        self, name: str, schema: Schema, sides: list[Side], scratch: Path, as_for: Encoder | None
     ) -> Staged:
+        """With `as_for`, the files are read just as they were for that encoder."""
         shop = self._workshop and replace(self._workshop, scratch=scratch)
-        reading = self._sources, schema, sides, self._malformed, scratch, self._report, released
-        staged = Staged(*reading, shop, self._pieces, name)
+        staged = Staged(
+            *(self._sources, schema, sides, self._malformed, scratch, self._report),
+            released=bool(as_for and as_for.released),
+            workshop=shop,
+            cut=self._pieces,
+            name=name,
+            newest_first=as_for.transforms.newest_first if as_for else None,
+            may_be_short="init_from" in self._identity,
+        )
         if shop:  # From here on, files are kept under `name`, which stands for the old content.
             self._origin.require_unchanged()
         return staged
+
+    def has_no_rows(self) -> bool:
+        """As in a quiet hour's file, which holds a header or nothing."""
+        files, malformed = self._origin.files["path"], Malformed(skip=True)
+        if sum(file.stat().st_size for file in files.files) > _MOST_BYTES_WITHOUT_ROWS:
+            return False
+        try:
+            log = Sources(self._origin.located, self._origin.files).log
+            return not any(map(len, log.chunks(log.names[:1], malformed))) and not malformed.count
+        except UserError as error:
+            return isinstance(error, EmptyFileError) and error.path in files.files
+
+    def write_nothing(self, name: str, encoder: Encoder) -> Path:
+        """A data set with no rows, by which a warm start hands the earlier run's model on."""
+
+        def write(folder: Path) -> None:
+            replace(encoder, refit_of=None, released=False).save(folder / "encoder")
+            for array in (*PARTS, "values", "weights"):
+                (folder / f"{array}.bin").touch()
+            text = f"Data: {self._origin.located.path} has no rows, so the model stays as it was."
+            self._describe(folder, dict.fromkeys(PARTS, 0), _UNMEASURED, text, [], {})
+
+        return build_once(cache_dir() / "prepared" / name, write)
 
     def vocabulary_tables(self) -> dict[str, str]:
         """Each with its former name."""
@@ -234,8 +301,14 @@ class _Job:
     ) -> None:
         sources, schema = self._sources, self._resolved.schema
         sides, own_rows = read_sides(sources, schema, self._malformed, self._earlier)
-        staged = self._staged(fingerprint, schema, sides, scratch)
-        fitted = Transforms(schema, sides, sources.log.spellings)
+        staged = self._staged(fingerprint, schema, sides, scratch, None)
+        if (
+            self._previous
+            and self._previous.refit_of
+            and _holds_out_rows_of(self._previous, staged)
+        ):
+            raise HeldOutRowsRefitted
+        fitted = Transforms(schema, sides, sources.log.spellings, newest_first=staged.newest_first)
         notation = Notation(schema.reading, elsewhere=fitted.spellings)
         ids = {
             table: pa.chunked_array([column.ids(notation) for column in columns]).unique()
@@ -243,24 +316,47 @@ class _Job:
         }
         found = fit(fitted, staged, scratch, self._previous, drop_after, ids)
         summary = write_rows(fitted, staged, folder)
-        summary.check()
+        features = summary.features()
+        if staged.is_short and self._previous:
+            features = replace(features, tasks=self._previous.features.tasks)
+        else:
+            summary.check()
         overlap = Overlap(staged)
         warnings = [*self._resolved.warnings, *summary.warnings(), *overlap.of_copies()]
         if self._previous is not None:
-            warnings += overlap.of_warm_start(self._previous, self._origin.located)
+            warnings += overlap.of_warm_start(self._previous)
             staged.notes += remembered_notes(fitted, found, own_rows)
-        rows = found.rows.counted(drop_after)
-        trained_on = TrainedOn(overlap.sample(self._previous), rows, found.rows.fields, found.rare)
-        encoder = Encoder(fitted, summary.features(), fingerprint, sources.log.names, trained_on)
+        trained_on = found.trained_on(overlap.sample(self._previous), drop_after)
+        encoder = Encoder(fitted, features, fingerprint, sources.log.names, trained_on)
         self._finish(folder, encoder, staged, summary, found.carried, warnings)
+
+    def refit(
+        self, name: str, measured: Encoder, all_held_out: bool, folder: Path, scratch: Path
+    ) -> None:
+        then = measured.transforms
+        self._sources.log.spellings.update(then.spellings)
+        staged = self._staged(name, then.schema, then.sides, scratch, measured)
+        staged.refit(all_held_out)
+        fitted = Transforms(then.schema, then.sides, then.spellings, newest_first=then.newest_first)
+        found = fit(fitted, staged, scratch, measured, None, {})
+        summary = write_rows(fitted, staged, folder)
+        # The weights stand for labels of the measured part's mean and spread.
+        features = replace(summary.features(), tasks=measured.features.tasks)
+        trained_on = found.trained_on(Overlap(staged).sample(measured), None)
+        encoder = Encoder(fitted, features, name, measured.log_columns, trained_on)
+        encoder = replace(encoder, refit_of=measured.fingerprint)
+        encoder.save(folder / "encoder")
+        rows = dict.fromkeys(PARTS, 0) | {"train": summary.rows["train"]}
+        unknown = summary.starved_keys(self._origin.located.unknown_rate, staged.rows["train"])
+        self._describe(folder, rows, {}, "", unknown, found.carried)
 
     def write_with(self, name: str, encoder: Encoder, folder: Path, scratch: Path) -> None:
         sources, fitted = self._sources, encoder.transforms
         sources.log.spellings.update(fitted.spellings)
-        staged = self._staged(name, fitted.schema, fitted.sides, scratch, encoder.released)
+        staged = self._staged(name, fitted.schema, fitted.sides, scratch, encoder)
         summary = write_rows(fitted, staged, folder)
         warnings = []
-        if not summary.agrees_with(encoder.features):
+        if not staged.is_short and not summary.agrees_with(encoder.features):
             warnings.append(
                 "This release reads other rows from the files than the run was trained on, so its "
                 "parts are not quite what they were."
@@ -277,26 +373,40 @@ class _Job:
         warnings: list[str],
     ) -> None:
         encoder.save(folder / "encoder")
-        for place, table in enumerate(carried.values()):
-            np.save(folder / f"carried-{place}.npy", table.new_rows)
         facts = self._origin.settings.facts(staged.parts)
+        facts |= _UNMEASURED if staged.is_short else {}
         if skipped := self._malformed.count:
             facts["skipped_rows"] = skipped
             warnings.append(
                 f"{skipped:,} malformed rows skipped, such as {self._malformed.example}"
             )
-        notes, rate = summary.notes_on_labels(), self._origin.located.unknown_rate
-        if self._origin.located.split == "leave_one_out":
+        notes = summary.notes_on_labels()
+        if staged.split == "leave_one_out":
             notes += notes_on_held_out(encoder.transforms)
+        text = describe(self._sources, staged, encoder.transforms, facts, notes, warnings)
+        unknown = summary.starved_keys(self._origin.located.unknown_rate, summary.rows["train"])
+        self._describe(
+            folder, {it: summary.rows[it] for it in PARTS}, facts, text, unknown, carried
+        )
+
+    def _describe(
+        self,
+        folder: Path,
+        rows: dict[str, int],
+        facts: dict[str, Any],
+        description: str,
+        unknown_keys: list[int],
+        carried: Mapping[str, Carried],
+    ) -> None:
+        for place, table in enumerate(carried.values()):
+            np.save(folder / f"carried-{place}.npy", table.new_rows)
         manifest = {
-            "rows": {part: summary.rows[part] for part in staged.rows},
+            "rows": rows,
             "identity": self._identity,
             "facts": facts,
-            "description": describe(
-                self._sources, staged, encoder.transforms, facts, notes, warnings
-            ),
-            "unknown_keys": summary.starved_keys(rate),
-            "unknown_rate": rate,
+            "description": description,
+            "unknown_keys": unknown_keys,
+            "unknown_rate": self._origin.located.unknown_rate,
             "carried": {
                 name: {"kept": table.kept, "added": table.added, "dropped": table.dropped}
                 for name, table in carried.items()
@@ -305,7 +415,19 @@ class _Job:
         FORMAT.write(folder / "dataset.json", manifest, indent=1)
 
 
-def check_trainable(schema: Schema, sources: Sources) -> None:
+def _holds_out_rows_of(encoder: Encoder, staged: Staged) -> bool:
+    if (trained_on := encoder.trained_on) is None:
+        return False
+    found = [np.zeros(0, np.uint64)]
+    for parsed, parts in staged.chunks("looking for rows that were trained on"):
+        if parts.any() and (hashes := trained_on.hashes_of(parsed)) is not None:
+            found.append(hashes[parts > 0])
+    return any(map(len, found)) and bool(trained_on.holds(np.concatenate(found)).any())
+
+
+def check_trainable(resolved: Resolved, sources: Sources) -> None:
+    schema = resolved.schema
+    refuse_guessed(resolved.leaks, sources.settings.ignore)
     if not schema.labels and not schema.has_catalogs:
         raise SettingError(
             "label",

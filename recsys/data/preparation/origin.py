@@ -29,7 +29,8 @@ class Origin:
         # A stream's own files come and go.
         files = other_files(located) if located.stream else input_files(located, released)
         stamps = {file: _stamp(file) for listing in files.values() for file in listing.files}
-        values, defaults = asdict(located), asdict(DataSettings())
+        values, defaults = asdict(located), asdict(DataSettings(split="random"))
+        values["split"] = located.chosen_split
         values |= {"path": None, "follow": False} if located.stream else {}
         values["vocabulary"] = (
             "growing" if located.vocabulary == "growing" and not located.stream else None

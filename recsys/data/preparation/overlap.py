@@ -1,18 +1,15 @@
 """Noticing held-out rows that this run trains on, or that an earlier one did."""
 
-import math
-
 import numpy as np
 
 from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.row_sample import RowSample
-from recsys.data.preparation.hashing import name_of
+from recsys.data.encode.hashing import name_of
+from recsys.data.encode.row_sample import RowSample, is_above_chance
 from recsys.data.preparation.staging import Staged
-from recsys.data.settings import PARTS, DataSettings
+from recsys.data.settings import PARTS
 
 _SAMPLE_ROWS = 2**18
 _PIECE_ROWS = 2**22
-_FEWEST_ROWS = 10
 
 
 class Overlap:
@@ -22,7 +19,7 @@ class Overlap:
     """
 
     def __init__(self, staged: Staged) -> None:
-        rows = len(staged.hashes)
+        rows, self._split = len(staged.hashes), staged.split
         limit = min(2**64 * _SAMPLE_ROWS // rows, 2**64 - 1)
         self._hashes, self._counts = np.zeros(0, np.uint64), np.zeros((0, len(PARTS)))
         for start in range(0, rows, _PIECE_ROWS):
@@ -50,7 +47,7 @@ class Overlap:
         found = []
         for part, held in zip(PARTS[1:], self._counts.T[1:], strict=True):
             share = _share(held, self._trained > 0)
-            if _is_above(share, 0 if repeated else 1.5 * by_chance, held.sum()):
+            if is_above_chance(share, 0 if repeated else 1.5 * by_chance, held.sum()):
                 found.append(f"{share:.0%} of the {part} rows")
         if not found:
             return []
@@ -69,28 +66,35 @@ class Overlap:
         at_most = n + 2 * np.sqrt(n) + 2
         return any(n[k] ** 2 / at_most[k - 1] * k / (k + 1) > 2 * at_most[k + 1] for k in (2, 3))
 
-    def of_warm_start(self, previous: Encoder, settings: DataSettings) -> list[str]:
-        """Warnings about held-out rows that the runs behind `previous` trained on."""
-        moves = settings.split == "random" and any(settings.fractions())
-        remedy = (
-            "A random split moves as the log grows: use data.split=stable, in the first run too."
-            if moves
-            else "Hold out rows that are newer, or use data.split=stable with one seed in all runs."
-        )
+    def share_trained_on(self, previous: Encoder) -> float | None:
+        """Of the held-out rows, those that the runs behind `previous` trained on.
+
+        0 unless that beats chance, and None if their rows can't be compared with these.
+        """
         if (earlier := self._comparable(previous)) is None:
-            doubt = "If this log holds rows that the earlier run trained on, some are now held out."
-            return [f"{doubt} {remedy}"] * moves
+            return None
         judged = self._hashes <= np.uint64(earlier.limit)
         held = self._counts[:, 1:].sum(axis=1) * judged
         share = _share(held, np.isin(self._hashes, earlier.hashes))
         times_as_many = max(1.0, earlier.rows / self._sample.rows)
         by_chance = 1 - (1 - _share(held, self._trained > 0)) ** times_as_many
-        if not _is_above(share, by_chance, held.sum()):
-            return []
+        return share * is_above_chance(share, by_chance, held.sum())
+
+    def of_warm_start(self, previous: Encoder) -> list[str]:
+        """Warnings about held-out rows that the runs behind `previous` trained on."""
+        moves = self._split == "random"
+        remedy = (
+            "A random split moves as the log grows: use data.split=stable, in the first run too."
+            if moves
+            else "Hold out rows that are newer, or use data.split=stable with one seed in all runs."
+        )
+        if (share := self.share_trained_on(previous)) is None:
+            doubt = "If this log holds rows that the earlier run trained on, some are now held out."
+            return [f"{doubt} {remedy}"] * moves
         return [
             f"The earlier run trained on {share:.0%} of the rows that are now held out, so the "
             f"metrics will look too good. {remedy}"
-        ]
+        ] * (share > 0)
 
     def _comparable(self, previous: Encoder | None) -> RowSample | None:
         earlier = previous.trained_on.sample if previous and previous.trained_on else None
@@ -99,10 +103,3 @@ class Overlap:
 
 def _share(counts: np.ndarray, chosen: np.ndarray) -> float:
     return float(counts[chosen].sum() / max(counts.sum(), 1))
-
-
-def _is_above(share: float, by_chance: float, rows: float) -> bool:
-    """By a hundredth, and by four standard errors."""
-    if share * rows < _FEWEST_ROWS or by_chance >= 1:
-        return False
-    return share > by_chance + 0.01 + 4 * math.sqrt(by_chance * (1 - by_chance) / rows)

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.values import flags
+from recsys.data.encode.hashing import hash_fields, name_of
 from recsys.data.encode.trained_on import COUNTED_ROW, TrainedOn
 from recsys.data.engine import SpilledTable
-from recsys.data.preparation.hashing import hash_fields, name_of
 from recsys.data.preparation.pieces.parsed import SpanRows
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces
 from recsys.data.preparation.staging import Staged

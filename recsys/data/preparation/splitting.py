@@ -18,6 +18,8 @@ from recsys.data.shuffle import permute, random_bits
 from recsys.errors import SettingError, require
 from recsys.seeding import derive_key
 
+_FEWEST_DISTINCT, _MOST_COPIES = 100, 10
+
 
 def _cuts(settings: DataSettings) -> tuple[Fraction, Fraction]:
     """Of n ordered rows, the first floor(n * (1 - valid - test)) train and the last test."""
@@ -44,6 +46,26 @@ def stable_parts(hashes: np.ndarray, settings: DataSettings) -> np.ndarray:
     return np.digitize(draws, [float(cut) for cut in _cuts(settings)]).astype(np.int8)
 
 
+def can_tell_rows_apart(hashes: np.ndarray) -> bool:
+    """Whether a stable split is fair. It would hold out whole groups of rows that are equal."""
+    return len(np.unique(hashes)) >= max(_FEWEST_DISTINCT, len(hashes) / _MOST_COPIES)
+
+
+def runs_backwards(times: np.ndarray, users: np.ndarray | None = None) -> bool:
+    """Whether a log lists the newest rows first: each user's, or else all."""
+    steps = np.sign(np.diff(times))
+    if users is not None and (own := steps[users[1:] == users[:-1]]).any():
+        steps = own
+    return bool((steps < 0).sum() >= max(2, 20 * (steps > 0).sum()))
+
+
+def is_too_short(parts: np.ndarray, labels: Iterable[np.ndarray], settings: DataSettings) -> bool:
+    """Whether a part has no row, or lacks a class of one of these binary `labels`."""
+    wanted = [place for place, share in enumerate((1, *settings.fractions())) if share]
+    classes = (it[(parts == part) & ~np.isnan(it)] for it in labels for part in {*wanted} - {2})
+    return not np.isin(wanted, parts).all() or any(len(np.unique(it)) < 2 for it in classes)
+
+
 def split_by_time(
     parts: np.ndarray, settings: DataSettings, schema: Schema, log: Iterable[Parsed], scratch: Path
 ) -> list[str]:
@@ -51,7 +73,7 @@ def split_by_time(
     rows, cuts = len(parts), _cuts(settings)
     columns = pa.schema({"position": pa.int64(), "moment": pa.int64(), "owner": pa.string()})
     spilled = SpilledTable(scratch / "order.parquet", columns)
-    by_user = settings.split != "time"
+    by_user = settings.chosen_split != "time"
     start = 0
     for parsed in log:
         if start == rows:
@@ -67,7 +89,7 @@ def split_by_time(
     each = "PARTITION BY owner" if by_user else ""
     part = "(place >= n * $1 // $2)::TINYINT + (place >= n * $3 // $4)::TINYINT"
     values = [*cuts[0].as_integer_ratio(), *cuts[1].as_integer_ratio()]
-    if settings.split == "leave_one_out":
+    if settings.chosen_split == "leave_one_out":
         part = """CASE WHEN owner = '' OR n <= $1 + $2 THEN 0 WHEN place >= n - $2 THEN 2
             ELSE (place >= n - $1 - $2)::TINYINT END"""
         values = [int(share > 0) for share in settings.fractions()]
@@ -88,7 +110,7 @@ def split_by_time(
         f"{short:,} users have fewer than {_fewest_rows(settings)} rows. Those all train, so the "
         "metrics leave these users out."
     )
-    return [note] if short and settings.split == "leave_one_out" else []
+    return [note] if short and settings.chosen_split == "leave_one_out" else []
 
 
 def _fewest_rows(settings: DataSettings) -> int:
@@ -96,10 +118,13 @@ def _fewest_rows(settings: DataSettings) -> int:
     return 1 + sum(share > 0 for share in settings.fractions())
 
 
-def count_parts(parts: np.ndarray, settings: DataSettings, rows: int) -> dict[str, int]:
+def count_parts(parts: np.ndarray) -> dict[str, int]:
     pieces = (parts[start : start + 2**22] for start in range(0, len(parts), 2**22))
     totals = np.sum([np.bincount(piece, minlength=3) for piece in pieces], axis=0)
-    counts = dict(zip(PARTS, totals.tolist(), strict=True))
+    return dict(zip(PARTS, totals.tolist(), strict=True))
+
+
+def require_rows_in_each(counts: dict[str, int], settings: DataSettings, rows: int) -> None:
     valid, test = settings.fractions()
     for part, key, share in (
         ("train", "test", test),
@@ -107,11 +132,15 @@ def count_parts(parts: np.ndarray, settings: DataSettings, rows: int) -> dict[st
         ("test", "test", test),
     ):
         if not counts[part] and (share or part == "train"):
-            problem = f"no user has the {_fewest_rows(settings)} rows that it takes"
-            require(settings.split != "leave_one_out", "split", settings.split, problem)
             problem = (
-                f"with data.split={settings.split}, the {part} part gets none of the {rows:,} "
-                "rows. Give more data, or other fractions"
+                f"no user has the {_fewest_rows(settings)} rows that it takes. Hold out the latest "
+                "rows instead, with data.split=time"
+            )
+            require(
+                settings.chosen_split != "leave_one_out", "split", settings.chosen_split, problem
+            )
+            problem = (
+                f"with data.split={settings.chosen_split}, the {part} part gets none of the "
+                f"{rows:,} rows. Give more data, or other fractions"
             )
             raise SettingError(f"{key}_fraction", share, problem)
-    return counts

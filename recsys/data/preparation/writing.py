@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from recsys.data.encode.fields import Parsed
-from recsys.data.encode.negatives import DrawnNegatives, columns_of_the_item
+from recsys.data.encode.negatives import DrawnNegatives
 from recsys.data.encode.scaling import Moments
 from recsys.data.encode.transforms import Transforms
+from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.pieces.files import Facts, PieceWriter, reading_piece
 from recsys.data.preparation.pieces.parsed import SpanRows
 from recsys.data.preparation.staging import Staged
@@ -58,10 +59,13 @@ class RowSummary:
             start = f"All {moments.count:,} {some}rows of the {part} part have"
             if label.kind == "binary" and part != "test":
                 rule = label.positive if label.at_least is None else f">= {label.at_least:g}"
+                way = "" if part == "train" else " Hold out more rows."
+                if part == "train" and moments.mean and self._fitted.schema.has_catalogs:
+                    way = " For a log of interactions alone, set data.label=null and ignore it."
                 raise UserError(
                     f"{start} a {'positive' if moments.mean else 'negative'} label in column "
                     f"{label.column!r}{f' (positive is {rule!r})' if rule else ''}, and both "
-                    f"classes are needed.{'' if part == 'train' else ' Hold out more rows.'}"
+                    f"classes are needed.{way}"
                 )
             if part == "train":
                 raise UserError(f"{start} the label {moments.mean:g} in column {label.column!r}.")
@@ -73,7 +77,7 @@ class RowSummary:
         total, kept = self.rows["train"], self._fitted.schema.negatives_kept
         if count := self._fitted.schema.negatives:
             sizes = ", ".join(f"{self.rows[part]:,} {part}" for part in PARTS if self.rows[part])
-            columns = ", ".join(columns_of_the_item(self._fitted)) or "no other column"
+            columns = ", ".join(self._fitted.item_columns) or "no other column"
             return [
                 f"With {count} drawn for each positive, there are {sizes} rows.",
                 f"A drawn item brings what is joined on it, and of the log: {columns}.",
@@ -99,8 +103,11 @@ class RowSummary:
             if label.kind == "binary" and moments.count and moments.mean in (0, 1)
         ]
 
-    def starved_keys(self, rate: float) -> list[int]:
-        """The id features, by position, whose table shows row 0 less often than `rate`."""
+    def starved_keys(self, rate: float, counted: int) -> list[int]:
+        """The id features, by position, whose table shows row 0 less often than `rate`.
+
+        The vocabularies were `counted` on so many rows, of which these may be only some.
+        """
         schema, vocabularies = self._fitted.schema, self._fitted.vocabularies
         keys = []
         for place, name in enumerate(schema.id_features):
@@ -114,7 +121,8 @@ class RowSummary:
             ]
             if is_label or name not in sharing:
                 continue
-            total = sum(self._ids.get(other, self.rows["train"]) for other in sharing)
+            total: float = sum(self._ids.get(other, self.rows["train"]) for other in sharing)
+            total *= counted / self.rows["train"]
             # In time, a growing table admits the rare ids too.
             if table in schema.growing or (
                 table in vocabularies
@@ -181,8 +189,10 @@ def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
             name: stack.enter_context((folder / f"{name}.bin").open("wb"))
             for name in (*PARTS, *others)
         }
-        encoder = _SpanEncoder(fitted, staged.rows_of_path)
-        for file, facts in staged.make("encoding", encoder.encode):
+        encoder = _SpanEncoder(fitted, staged.rows_of_path, HiddenEvents.of(fitted, staged.split))
+        chosen = staged.written
+        masks = None if chosen is None else (np.array(chosen[it]) for it in staged.places())
+        for file, facts in staged.make("encoding", encoder.encode, masks):
             with reading_piece(file) as piece:
                 for part in PARTS:
                     for records in piece.arrays(part, form.dtype):
@@ -196,15 +206,16 @@ def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
 
 
 class _SpanEncoder:
-    def __init__(self, fitted: Transforms, rows_of_path: int) -> None:
-        self._fitted, self._rows_of_path = fitted, rows_of_path
+    def __init__(self, fitted: Transforms, rows_of_path: int, hidden: HiddenEvents | None) -> None:
+        self._fitted, self._rows_of_path, self._hidden = fitted, rows_of_path, hidden
         self._drawers = [DrawnNegatives(fitted, it) for it in PARTS if fitted.schema.negatives]
         fitted.build_lookups()
 
-    def encode(self, span: SpanRows, _: None, writer: PieceWriter) -> Facts:
+    def encode(self, span: SpanRows, chosen: np.ndarray | None, writer: PieceWriter) -> Facts:
         fitted, written, done = self._fitted, 0, span.span.start
-        for parsed, parts in self._with_negatives(span.chunks()):
-            rows = fitted.encode(parsed)[0]
+        for parsed, parts in self._with_negatives(self._visible(span, chosen)):
+            training = parts == 0 if fitted.schema.hides_held_out else None
+            rows = fitted.encode(parsed, training=training)[0]
             if fitted.schema.sequence:
                 writer.add("train-times", parsed[fitted.schema.role("time")].to_numpy()[parts == 0])
             if (kept := fitted.schema.negatives_kept) < 1:
@@ -220,6 +231,17 @@ class _SpanEncoder:
             for place, part in enumerate(PARTS):
                 writer.add(part, rows.take(np.flatnonzero(parts == place)))
         return {"values": written}
+
+    def _visible(
+        self, span: SpanRows, chosen: np.ndarray | None
+    ) -> Iterator[tuple[Parsed, np.ndarray]]:
+        start = 0
+        for parsed, parts in span.chunks():
+            if chosen is not None:
+                rows = np.flatnonzero(chosen[start : (start := start + len(parts))])
+                parsed, parts = {field: it.take(rows) for field, it in parsed.items()}, parts[rows]
+            if len(parts):
+                yield self._hidden.removed_from(parsed, parts) if self._hidden else parsed, parts
 
     def _with_negatives(
         self, chunks: Iterable[tuple[Parsed, np.ndarray]]

@@ -12,7 +12,7 @@ from pyarrow import csv
 from recsys.data.cache import build_once, cache_dir, digest_of
 from recsys.data.cells.values import offsets_of
 from recsys.data.infer.leaks import auc_of
-from recsys.data.settings import PARTS, DataSettings, Feature, Join
+from recsys.data.settings import PARTS, DataSettings, Feature, Join, Split
 from recsys.errors import require
 
 _VERSION = 1
@@ -48,6 +48,8 @@ class Synthetic(DataSettings):
     user: str | None = "user"
     item: str | None = "item"
     time: str | None = "time"
+    split: Split = "random"
+    """Nothing in this log changes with time, so any rows stand for the future."""
 
     def __post_init__(self) -> None:
         for key in ("path", "valid_path", "test_path", "joins"):

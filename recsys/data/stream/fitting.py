@@ -66,7 +66,7 @@ def _fitted(
         resolved = resolve(sources, report, earlier.schema if earlier else None)
         schema, malformed = replace(resolved.schema, streamed=True), sources.malformed()
         _check_streamable(schema)
-        check_trainable(schema, sources)
+        check_trainable(replace(resolved, schema=schema), sources)
         sides = read_sides(sources, schema, malformed, earlier)[0]
         staged = Staged(sources, schema, sides, malformed, Path(folder), report)
         fitted = Transforms(schema, sides, sources.log.spellings)

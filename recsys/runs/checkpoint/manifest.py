@@ -73,6 +73,15 @@ class Checkpoint:
         return self.progress.step
 
     @property
+    def refit_of(self) -> int | None:
+        """If it is a refit's: the step of the measured checkpoint from which that began."""
+        return self.identity.get("refit.of")
+
+    @property
+    def run(self) -> Path:
+        return self.folder.resolve().parents[1 if self.refit_of is None else 2]
+
+    @property
     def encoder_folder(self) -> Path:
         """What maps raw values to rows, on this machine and checked against its checksums."""
         if not isinstance(stored := self.files / ENCODER, Address):

@@ -18,6 +18,8 @@ from recsys.runs.checkpoint.manifest import (
 from recsys.runs.checkpoint.saving import SaveBuffer, Saving
 from recsys.runs.checkpoint.tensors import Parts
 from recsys.runs.progress import Progress
+from recsys.runs.record import FORMAT as RECORD_FORMAT
+from recsys.runs.record import REFIT
 from recsys.storage import Address, checksums_of, writing
 from recsys.storage.stores import StoreError
 
@@ -30,6 +32,8 @@ class CheckpointStore:
     def __init__(self, run: Path, require_owner: Callable[[], None] = lambda: None) -> None:
         """Rank 0 calls `require_owner` before it changes what other jobs can see."""
         self.path, self._require_owner = run / "checkpoints", require_owner
+        is_refit = run.name == REFIT and (run.parent / self.path.name).is_dir()
+        self._run_dir = run.parent if is_refit else run
         self._layout = (InStore if isinstance(run, Address) else OnDisk)(self.path)
 
     def folder(self, step: int) -> Path:
@@ -79,7 +83,7 @@ class CheckpointStore:
             way_on = comm.on_rank_zero(self._undo)
             raise UserError(
                 f"The checkpoint of step {step} was not saved. {error} "
-                f"Once that is mended, run_dir={self.path.parent} {way_on}."
+                f"Once that is mended, run_dir={self._run_dir} {way_on}."
             ) from None
 
     def _undo(self) -> str:
@@ -104,6 +108,12 @@ class CheckpointStore:
             with suppress(DamagedCheckpointError):
                 kept |= Checkpoint.open(self.folder(step)).progress.needed_steps()
         for step in set(steps) - kept:
+            self._layout.remove(self.folder(step))
+
+    def remove_all(self) -> None:
+        """Rank 0 alone calls."""
+        self._require_owner()
+        for step in self.steps():
             self._layout.remove(self.folder(step))
 
     def load_newest(self, load: Callable[[Checkpoint], None]) -> Checkpoint | None:
@@ -200,6 +210,14 @@ def _try_to_open(folder: Path) -> UserError | None:
     except UserError as error:
         return error
     return None
+
+
+def final_checkpoint(run: Path) -> Checkpoint:
+    """The refit's, where a finished run has one, and otherwise `best_checkpoint`."""
+    summary = run / "summary.json"
+    if summary.is_file() and REFIT in RECORD_FORMAT.read(summary):
+        return best_checkpoint(run / REFIT)
+    return best_checkpoint(run)
 
 
 def best_checkpoint(run: Path) -> Checkpoint:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recsys.runs.record import BASELINE, RunRecord
+from recsys.runs.record import BASELINE, REFIT, RunRecord
 
 
 def what_was_trained(record: RunRecord) -> str:
@@ -18,7 +18,13 @@ def what_was_trained(record: RunRecord) -> str:
     features = " and ".join(_counted(count, kind) for kind, count in kinds.items() if count)
     start = f", starting from {about['init_from']}" if about["init_from"] else ""
     data = f"{rows} of {about['data']}{start}"
-    return f"{about['model']} was trained on {data}, to {aim} from {features}."
+    text = f"{about['model']} was trained on {data}, to {aim} from {features}."
+    if refit := record.summary.get(REFIT):
+        text += (
+            f" It was then refitted on {_counted(refit['rows'], 'held-out row')}. Exports take "
+            "those weights, and the figures here are from before."
+        )
+    return text
 
 
 def against_a_baseline(record: RunRecord) -> list[str]:

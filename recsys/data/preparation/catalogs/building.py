@@ -5,13 +5,20 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from recsys.data.cells.chunk import find_column
+from recsys.data.cells.values import offsets_of
+from recsys.data.encode.fields import Parsed
+from recsys.data.encode.interactions import Events
+from recsys.data.encode.item_rows import ITEM_ROW, ItemRows
+from recsys.data.encode.parsing import stored_table
 from recsys.data.encode.transforms import Transforms
-from recsys.data.preparation.catalogs.following import followed_roles
-from recsys.data.preparation.catalogs.latest import latest_values
+from recsys.data.preparation.catalogs.following import ColumnDependence
+from recsys.data.preparation.catalogs.latest import Log, latest_values
 from recsys.data.preparation.catalogs.meetings import MEETING, in_pieces, meetings_of, sort_events
 from recsys.data.preparation.catalogs.remembering import Remembered
+from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.pieces.parsed import SpanRows
 from recsys.data.preparation.scratch import array_on_disk
 from recsys.data.preparation.staging import Staged
@@ -33,14 +40,42 @@ def describe_catalogs(
     before = remembered.before(earlier.latest) if earlier and remembered else {}
     last = max(place for place, part in enumerate(PARTS) if staged.rows[part])
     *held, fitted.latest = latest_values(fitted, log, meetings, before, range(last + 1), scratch)
+    if hidden := HiddenEvents.of(fitted, staged.split):
+
+        def visible() -> Iterator[tuple[Parsed, slice]]:
+            return ((hidden.removed_from(it, staged.parts[at]), at) for it, at in log())
+
+        held = latest_values(fitted, visible, meetings, before, range(last), scratch)
     fitted.latest_before = dict(zip(PARTS[1:], held, strict=False))
     # A short log may not show again what an earlier one did.
     columns = list({field.column for field in fitted.schema.log_fields()})
     for name, role in (earlier.follows if earlier else {}).items():
         if column := find_column(name, columns):
             fitted.follows[column] = role
-    fitted.follows |= followed_roles(fitted.schema, log, meetings)
+    dependence = ColumnDependence(fitted.schema, log, meetings, staged.context)
+    fitted.follows = {it: role for it, role in fitted.follows.items() if it not in staged.context}
+    fitted.follows |= dependence.followed_roles()
+    if fitted.schema.negatives:
+        known = [find_column(it, columns) for it in (earlier.item_columns if earlier else ())]
+        fitted.item_columns = dependence.item_columns([*filter(None, known)], fitted.follows)
+        fitted.item_rows = _item_rows(fitted, log, meetings, scratch)
     return remembered
+
+
+def _item_rows(
+    fitted: Transforms, log: Log, meetings: np.ndarray, scratch: Path
+) -> ItemRows | None:
+    fields = [it for it in fitted.schema.log_fields() if it.column in fitted.item_columns]
+    if not fields:
+        return None
+    tables = (stored_table(parsed, np.arange(at.stop - at.start), fields) for parsed, at in log())
+    values = pa.concat_tables(tables).combine_chunks()
+    rows = np.lexsort((meetings["time"], meetings["item"]))
+    rows = rows[meetings["item"][rows] >= 0]
+    found = np.rec.fromarrays([meetings["time"][rows], rows, meetings["part"][rows]], ITEM_ROW)
+    items = fitted.catalogs["item"]
+    offsets = offsets_of(np.bincount(meetings["item"][rows], minlength=len(items)))
+    return ItemRows(items, Events(offsets, np.asarray(found).view(ITEM_ROW)), values)
 
 
 def _meet(fitted: Transforms, rows: SpanRows, _: None) -> np.ndarray:

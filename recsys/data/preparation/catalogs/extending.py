@@ -23,6 +23,7 @@ from recsys.data.preparation.counting import CountedTable, Sightings, counted, v
 from recsys.data.preparation.pieces.files import Facts, PieceWriter, made
 from recsys.data.preparation.pieces.workshop import Workshop
 from recsys.data.preparation.scratch import Spool, array_on_disk
+from recsys.data.preparation.splitting import runs_backwards
 from recsys.data.read.files import find_files
 from recsys.data.schema import CATALOGS, Field
 from recsys.data.settings import PARTS
@@ -54,7 +55,8 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[
         tested = ((parsed, np.full(length_of(parsed), _TEST)) for parsed, _ in log.chunks())
         meetings = array_on_disk((meetings_of(fitted, *it) for it in tested), MEETING, scratch)
         old = Remembered(stored, fitted, meetings, scratch)
-        both = chain(in_pieces(old.meetings), in_pieces(meetings, without=old.known))
+        step = -1 if runs_backwards(meetings["time"], meetings["user"]) else 1
+        both = chain(in_pieces(old.meetings), in_pieces(meetings[::step], old.known[::step]))
         fitted.events = sort_events(both, len(catalogs["user"]), scratch)
         if described:
             before = old.before(stored.latest_before.get("test", stored.latest))

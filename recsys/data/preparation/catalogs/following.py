@@ -5,44 +5,113 @@ is Cohen's kappa, `(same - chance) / (1 - chance)`, measured on all rows of a sa
 """
 
 import math
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.encode.fields import has_value
+from recsys.data.cells.values import is_list, is_number, list_lengths
+from recsys.data.encode.fields import floats, has_value
+from recsys.data.encode.hashing import hash_values
 from recsys.data.encode.parsing import stored_name, stored_table
 from recsys.data.encode.vocabulary import whole
 from recsys.data.preparation.catalogs.latest import Log
-from recsys.data.preparation.hashing import hash_values
 from recsys.data.schema import CATALOGS, Field, Schema
 from recsys.data.shuffle import random_bits
+from recsys.errors import UserError
 
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 4_000_000
-_LEAST_KAPPA = 0.5
+_SLIGHT_KAPPA, _LEAST_KAPPA, _DECIDED_KAPPA = 0.05, 0.5, 0.9
 
 
-def followed_roles(schema: Schema, log: Log, meetings: np.ndarray) -> dict[str, str]:
-    """By column. The ids themselves and the time of a row follow nobody."""
-    own = {schema.roles.get(role) for role in ("user", "item", "time")}
-    histories = {spec.column for spec in schema.features.values() if spec.kind == "history"}
-    columns = [f for f in schema.log_fields() if f.column not in own and f.kind != "weights"]
-    follows = {field.column: "user" for field in columns if field.column in histories}
-    fields = [field for field in columns if field.column not in follows]
-    samples = _samples(fields, log, meetings) if fields else {}
-    for field in fields:
-        kappas = {role: _kappa(field, *sample) for role, sample in samples.items()}
-        role = "item" if kappas["item"] >= kappas["user"] else "user"
-        if kappas[role] >= _LEAST_KAPPA:
-            follows[field.column] = role
-    weights = (field for field in schema.log_fields() if field.weighs in follows)
-    return follows | {field.column: follows[field.weighs] for field in weights}
+class ColumnDependence:
+    """What the log's columns depend on. The ids, the time and the `context` follow nobody."""
+
+    def __init__(
+        self, schema: Schema, log: Log, meetings: np.ndarray, context: Collection[str]
+    ) -> None:
+        own = {*(schema.roles.get(role) for role in ("user", "item", "time")), *context}
+        histories = {spec.column for spec in schema.features.values() if spec.kind == "history"}
+        columns = [f for f in schema.log_fields() if f.column not in own and f.kind != "weights"]
+        self._histories = [field.column for field in columns if field.column in histories]
+        self._fields = [field for field in columns if field.column not in histories]
+        self._weights = [field for field in schema.log_fields() if field.kind == "weights"]
+        self._samples = _samples(self._fields, log, meetings) if self._fields else {}
+
+    def followed_roles(self) -> dict[str, str]:
+        """By column: the role whose rows keep its value. Missing values play no part."""
+        follows = dict.fromkeys(self._histories, "user")
+        for field in self._fields:
+            kappas = {}
+            for role, (table, met) in self._samples.items():
+                known = has_value(field, cells := whole(table[stored_name(field)]))
+                kappas[role] = _kappa(hash_values(cells)[known], met[known], role)
+            role = "item" if kappas["item"] >= kappas["user"] else "user"
+            if kappas[role] >= _LEAST_KAPPA:
+                follows[field.column] = role
+        return follows | {
+            field.column: follows[field.weighs]
+            for field in self._weights
+            if field.weighs in follows
+        }
+
+    def item_columns(self, known: Collection[str], follows: Mapping[str, str]) -> list[str]:
+        """Those that a drawn negative must take from its item, lest they give it away."""
+        columns = [field.column for field in self._fields if self._goes_with_the_item(field)]
+        columns += [it.column for it in self._fields if it.column in known]
+        columns += [column for column, role in follows.items() if role == "item"]
+        columns += [field.column for field in self._weights if field.weighs in columns]
+        return list(dict.fromkeys(columns))
+
+    def _goes_with_the_item(self, field: Field) -> bool:
+        table, met = self._samples["item"]
+        cells = whole(table[stored_name(field)])
+        views = (_comparable(cells), has_value(field, cells))
+        return any(self._depends_on_the_item(field, it, met) for it in views)
+
+    def _depends_on_the_item(self, field: Field, values: np.ndarray, met: np.ndarray) -> bool:
+        by_user = _kappa(values, met, "user")
+        by_item = _kappa(values, met, "item", apart="user")
+        if by_item < _SLIGHT_KAPPA or by_item < _DECIDED_KAPPA <= by_user:
+            return False
+        # Had each row the value of the next row of its item, how much of the user's would be left?
+        order, moved = np.lexsort((met["time"], met["item"])), values.copy()
+        is_followed = np.diff(met["item"][order]) == 0
+        moved[order[:-1][is_followed]] = values[order[1:][is_followed]]
+        if by_user - _kappa(moved, met, "user") < 2 * _SLIGHT_KAPPA:
+            return True
+        if by_item < 2 * _SLIGHT_KAPPA:
+            return False
+        raise UserError(
+            f"data.negatives: column {field.column!r} depends on both the user and the item, so it "
+            f"would tell drawn rows from real ones. Set data.ignore=[{field.column}], or "
+            f"data.context=[{field.column}] if it is known before an item is chosen."
+        )
+
+
+def _comparable(cells: pa.Array) -> np.ndarray:
+    """Numbers as ranks from 0 to 1, lists as their min-hash, and ids as their hash."""
+    if is_list(cells.type):
+        rows, items = np.repeat(np.arange(len(cells)), list_lengths(cells)), cells.flatten()
+        if not pa.types.is_floating(items.type):
+            least = np.full(len(cells), 2**64 - 1, np.uint64)
+            np.minimum.at(least, rows, hash_values(items))
+            return least
+        cells = pa.array(np.bincount(rows, floats(items), len(cells)))
+    if not is_number(cells.type):
+        return hash_values(cells)
+    known = ~np.isnan(values := floats(cells).astype(np.float64))
+    below, through = (
+        np.searchsorted(np.sort(values[known]), values, it) for it in ("left", "right")
+    )
+    return np.where(known, (below + through) / 2 / max(known.sum(), 1), 0.5)
 
 
 def _samples(
     fields: list[Field], log: Log, meetings: np.ndarray
-) -> dict[str, tuple[pa.Table, np.ndarray, np.ndarray]]:
-    """By role: the values, owners and times of the rows of some owners."""
+) -> dict[str, tuple[pa.Table, np.ndarray]]:
+    """By role: the values and the interactions of all rows of some owners."""
     wanted = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(fields))
     one_in = np.uint64(len(meetings) // wanted + 1)
     room = dict.fromkeys(CATALOGS, 2 * wanted)
@@ -57,31 +126,40 @@ def _samples(
     samples = {}
     for role in CATALOGS:
         tables, met = zip(*drawn[role], strict=True)
-        sample = np.concatenate(met)
-        samples[role] = pa.concat_tables(tables), sample[role], sample["time"]
+        samples[role] = pa.concat_tables(tables), np.concatenate(met)
     return samples
 
 
-def _kappa(field: Field, table: pa.Table, owners: np.ndarray, times: np.ndarray) -> float:
-    """0 unless it is three standard errors above chance. Missing values play no part."""
-    cells = whole(table[stored_name(field)])
-    known = has_value(field, cells)
-    owners, times, values = owners[known], times[known], hash_values(cells)[known]
-    same = _repeats(np.lexsort((times, owners)), owners, values, one_owner=True)
+def _kappa(values: np.ndarray, met: np.ndarray, role: str, apart: str | None = None) -> float:
+    """0 unless it is three standard errors above chance. Rows of one `apart` aren't compared."""
+    owners, times = met[role], met["time"]
+    order = np.lexsort((times, owners))
+    order = order[owners[order] >= 0]
+    if apart:
+        order = order[np.diff(met[apart][order], prepend=-2) != 0]
+    same = _agreement(order, owners, values, one_owner=True)
     if not len(same):
         return 0.0
-    chance = float(np.square(np.unique(values, return_counts=True)[1] / len(values)).sum())
+    if values.dtype.kind == "f":
+        chance = 1 - 2 * float(values.var())
+    else:
+        chance = float(np.square(np.unique(values, return_counts=True)[1] / len(values)).sum())
     # What goes with the clock, such as the day, also stays the same from one owner to another.
-    others = _repeats(np.argsort(times, kind="stable"), owners, values, one_owner=False)
-    if times.any() and len(others) and not same.all():
+    others = _agreement(np.argsort(times, kind="stable"), owners, values, one_owner=False)
+    if times.any() and len(others) and same.min() < 1:
         chance = max(chance, float(others.mean()))
+    spread = 1.5 * (1 - chance) if values.dtype.kind == "f" else math.sqrt(chance * (1 - chance))
     gain = float(same.mean()) - chance
-    return gain / (1 - chance) if gain > 3 * math.sqrt(chance * (1 - chance) / len(same)) else 0.0
+    return gain / (1 - chance) if gain > 3 * spread / math.sqrt(len(same)) else 0.0
 
 
-def _repeats(
+def _agreement(
     order: np.ndarray, owners: np.ndarray, values: np.ndarray, one_owner: bool
 ) -> np.ndarray:
-    """Whether neighbours in `order` have one value, for those of one owner or those of two."""
-    this, following = order[:-1], order[1:]
-    return (values[this] == values[following])[(owners[this] == owners[following]) == one_owner]
+    """Of neighbours in `order` that have one owner, or two: 1 where their values are equal.
+
+    Ranks agree the more the closer they are, which gives the quadratically weighted kappa.
+    """
+    this, following = values[order[:-1]], values[order[1:]]
+    same = 1 - np.square(this - following) if values.dtype.kind == "f" else this == following
+    return same[(owners[order[:-1]] == owners[order[1:]]) == one_owner]

@@ -39,6 +39,8 @@ class Span:
     """The rows of each."""
     start: int
     """Its first row's position in the log."""
+    backwards: bool = False
+    """Whether each chunk's rows are taken from the last to the first."""
 
     @property
     def place(self) -> slice:
@@ -72,6 +74,8 @@ class ParsedRows:
                     for table in piece.tables(f"{chunk}/{section}")
                     for name, column in zip(table.column_names, table.columns, strict=True)
                 }
+                if span.backwards:
+                    parsed = {field: values[::-1] for field, values in parsed.items()}
                 join_sides(parsed, self._sides if joined else (), joined)
                 yield parsed, slice(start, start := start + rows)
 

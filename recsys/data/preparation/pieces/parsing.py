@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import Malformed
 from recsys.data.cells.values import is_list
+from recsys.data.encode.hashing import hash_cells, hash_fields
 from recsys.data.encode.parsing import Parser
 from recsys.data.prefetch import ahead
-from recsys.data.preparation.hashing import hash_cells, hash_fields
 from recsys.data.preparation.pieces.cutting import LogPiece
 from recsys.data.preparation.pieces.files import Facts, PieceWriter, facts_if_finished, made
 from recsys.data.preparation.pieces.parsed import FieldLayout
