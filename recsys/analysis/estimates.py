@@ -11,12 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys.features import Task
-from recsys.models.outputs import to_scores
 from recsys.training.metrics import tally
+from recsys.training.metrics.formulas import task_metrics
 from recsys.training.metrics.grouped import grouped_auc
 from recsys.training.metrics.task import by_task
 
@@ -26,6 +24,8 @@ _LEAST_UNITS, _LEAST_OF_A_CLASS = 30, 10
 
 
 class Estimate(NamedTuple):
+    """A metric's value with its confidence interval."""
+
     value: float
     margin: float | None
     """Half of a 95% interval."""
@@ -36,6 +36,8 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Measured:
+    """Metrics with the influences from which their intervals follow."""
+
     values: dict[str, float]
     influences: dict[str, np.ndarray]
     """Of each of `units`; NaN where there are too few rows to tell."""
@@ -47,7 +49,7 @@ class Measured:
         return {it: Estimate(self.values[it], _margin(self.influences[it])) for it in self.values}
 
     def minus(self, other: "Measured") -> "Measured":
-        """What both owe to the same rows cancels."""
+        """Subtract another model's metrics. The noise that both owe to the same rows cancels."""
         units, places = np.unique(np.append(self.units, other.units), return_inverse=True)
         names = [name for name in self.values if name in other.values]
         influences = {
@@ -59,7 +61,7 @@ class Measured:
 
 
 def of_means(values: dict[str, np.ndarray], units: np.ndarray, rows: int) -> Measured:
-    """Each metric is the mean of one value for each unit."""
+    """Measure metrics that are the mean of one value for each unit."""
     means = {name: float(its.mean()) for name, its in values.items() if len(its)}
     influences = {name: (values[name] - mean) / len(units) for name, mean in means.items()}
     return Measured(means, influences, units, rows)
@@ -73,7 +75,7 @@ def of_predictions(
     groups: np.ndarray | None,
     units: np.ndarray,
 ) -> Measured:
-    """`units` gives each row's."""
+    """Measure the tasks' metrics on [rows, tasks] outputs. `units` gives each row's unit."""
     names, places = np.unique(units, return_inverse=True)
     figures, scarce = {}, False
     with torch.enable_grad():
@@ -82,14 +84,12 @@ def of_predictions(
         for place, task in enumerate(tasks):
             if len(rows := np.flatnonzero(~np.isnan(labels[:, place]) & (weights > 0))):
                 z, y = (torch.from_numpy(it[rows, place]).double() for it in (outputs, labels))
+                figures[task] = task_metrics(task, z, y, w := moved[rows])
                 if task.kind == "binary":
-                    its_groups = None if groups is None else torch.from_numpy(groups[rows])
-                    figures[task] = _binary(z, y, moved[rows], its_groups)
                     scarce |= min(int(y.count_nonzero()), int((y < 1).sum())) < _LEAST_OF_A_CLASS
-                else:
-                    figures[task] = _regression(
-                        to_scores(z[:, None], [task])[:, 0] - y, moved[rows]
-                    )
+                if "auc" in figures[task] and groups is not None:
+                    its_groups = torch.from_numpy(groups[rows])
+                    figures[task] |= grouped_auc(its_groups, tally.as_rows(z, y, w))
         metrics = by_task(figures, len(tasks)) if figures else {}
         influences = {
             name: torch.autograd.grad(value, factors, retain_graph=True)[0].numpy()
@@ -98,21 +98,6 @@ def of_predictions(
     influences = {name: its * (np.nan if scarce else 1) for name, its in influences.items()}
     values = {name: float(value.detach()) for name, value in metrics.items()}
     return Measured(values, influences, names, len(weights))
-
-
-def _binary(z: Tensor, y: Tensor, w: Tensor, groups: Tensor | None) -> dict[str, Tensor]:
-    loss = w @ binary_cross_entropy_with_logits(z, y, reduction="none") / w.sum()
-    if not (y.any() and (y < 1).any()):
-        return {"logloss": loss}
-    rows, rate = tally.as_rows(z, y, w), w @ y / w.sum()
-    levels, entropy = tally.tally(rows), -rate * rate.log() - (1 - rate) * (-rate).log1p()
-    metrics = {"auc": tally.auc(levels)[0], "pr_auc": tally.average_precision(levels)[0]}
-    metrics |= {"logloss": loss, "ne": loss / entropy, "calibration": w @ z.sigmoid() / (w @ y)}
-    return metrics if groups is None else metrics | grouped_auc(groups, rows)
-
-
-def _regression(errors: Tensor, w: Tensor) -> dict[str, Tensor]:
-    return {"rmse": (w @ errors.square() / w.sum()).sqrt(), "mae": w @ errors.abs() / w.sum()}
 
 
 def _margin(influences: np.ndarray) -> float | None:

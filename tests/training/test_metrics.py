@@ -10,6 +10,7 @@ from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.features import Task
 from recsys.training.metrics import BinaryMetrics, GroupedAUC, RetrievalMetrics
+from recsys.training.metrics.progressive import Progressive
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
 
@@ -114,6 +115,22 @@ def test_metrics_and_loss_equal_scikit_learn(world_size, weighted):
         assert evaluation.metrics == pytest.approx(wanted, rel=1e-10)
         assert (evaluation.watched, evaluation.score) == ("loss", -evaluation.metrics["loss"])
     assert np.mean([loss for _, loss in results]) == pytest.approx(wanted["loss"], rel=1e-5)
+
+
+def test_progressive_metrics_equal_scikit_learn_and_are_stored_in_a_fixed_order():
+    _, labels, weights, _ = columns = table(weighted=True)
+    progressive, wanted = Progressive(TASKS, window=ROWS), expected(*columns)
+    for batch in batches(*columns):
+        progressive.add(batch.numbers, batch)
+    shown = {name: it for name, it in wanted.items() if not name.endswith(("pr_auc", "ne", "gauc"))}
+    assert progressive.of_all() == pytest.approx(shown) == progressive.of_latest()
+
+    weight, (clicks, spent) = weights.sum(), weights.astype(float) @ labels
+    stored = [
+        [weight, weight * wanted["click/logloss"], clicks * wanted["click/calibration"], clicks],
+        [weight, weight * wanted["spent/rmse"] ** 2, weight * wanted["spent/mae"], spent],
+    ]
+    np.testing.assert_allclose(progressive.state()["sums"], stored, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

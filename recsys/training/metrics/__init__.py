@@ -5,7 +5,7 @@ Import this package only when evaluating: torchmetrics loads pyplot, which takes
 
 from recsys.training.metrics.binary import BinaryMetrics
 from recsys.training.metrics.grouped import GroupedAUC
-from recsys.training.metrics.means import RegressionMetrics, RetrievalMetrics
+from recsys.training.metrics.means import RetrievalMetrics
 from recsys.training.metrics.task import TaskMetrics
 
-__all__ = ["BinaryMetrics", "GroupedAUC", "RegressionMetrics", "RetrievalMetrics", "TaskMetrics"]
+__all__ = ["BinaryMetrics", "GroupedAUC", "RetrievalMetrics", "TaskMetrics"]

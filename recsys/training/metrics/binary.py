@@ -1,15 +1,14 @@
 """The metrics of one binary task."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
 from recsys import comm
 from recsys.training.metrics import tally
+from recsys.training.metrics.formulas import binary_metrics, binary_sums
 
 
 class BinaryMetrics(Metric):
@@ -34,9 +33,7 @@ class BinaryMetrics(Metric):
 
     def update(self, logits: Tensor, labels: Tensor, weights: Tensor, total_rows: int) -> None:
         """Add this rank's real rows, of the `total_rows` that all ranks add in this call."""
-        z, y, w = logits.double(), labels.double(), weights.double()
-        losses = binary_cross_entropy_with_logits(z, y, reduction="none")
-        self.sums += torch.stack([w.sum(), w @ y, w @ z.sigmoid(), w @ losses])
+        self.sums += binary_sums(logits, labels, weights)
         self.kept.append(tally.as_rows(logits, labels, weights))
         self.rows += total_rows
         if self.rows > self.exact_rows:
@@ -47,20 +44,14 @@ class BinaryMetrics(Metric):
             self.kept = [self.kept[-1].new_zeros(0, 3)]
 
     def compute(self) -> dict[str, Any]:
-        """`metrics` and `curves`. What needs both classes is left out where one is absent."""
-        weight, positive, predicted, loss = self.sums.tolist()
-        metrics = {"logloss": loss / weight}
+        """Return `metrics` and `curves`; with one class or an infinite loss, only `logloss`."""
         levels = self._levels()
-        if not math.isfinite(loss) or not levels[:, 1:].sum(0).all():
-            return {"metrics": metrics, "curves": {}}
-        rate = positive / weight
-        entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
-        areas = (*tally.auc(levels), *tally.average_precision(levels))
-        auc, auc_error, pr_auc, pr_error = map(float, areas)
-        metrics = {"auc": auc, "pr_auc": pr_auc, **metrics}
-        metrics |= {"ne": loss / weight / entropy, "calibration": predicted / positive}
+        metrics = {name: float(it) for name, it in binary_metrics(self.sums, levels).items()}
+        if "auc" not in metrics or not self.sums.isfinite().all():
+            return {"metrics": {"logloss": metrics["logloss"]}, "curves": {}}
         if self.rows > self.exact_rows:
-            metrics |= {"auc_error_bound": auc_error, "pr_auc_error_bound": pr_error}
+            metrics["auc_error_bound"] = float(tally.auc(levels)[1])
+            metrics["pr_auc_error_bound"] = float(tally.average_precision(levels)[1])
         calibration = tally.calibration_curve(levels, self.rows)
         curves = {"roc": tally.roc_curve(levels), "calibration": calibration}
         return {"metrics": metrics, "curves": curves}

@@ -18,8 +18,9 @@ _RECORD = np.dtype([("group", "<i8"), ("row", "<f4", 3)])
 
 
 class GroupedAUC:
-    """Each group with both classes counts by its rows' weight, as in Zhou et al. (2018).
+    """Accumulates the mean of the groups' AUCs, weighted by their rows, as in Zhou et al. (2018).
 
+    A group with one class is left out.
     Past `exact_rows`, rows wait in temporary files (20 bytes each), split by group so that one
     part at a time is in memory, and logits are rounded so that one huge group stays small too.
     All ranks must call `update` equally often, and then `compute` once.
@@ -104,7 +105,7 @@ class GroupedAUC:
 
 
 def grouped_auc(groups: Tensor, rows: Tensor) -> dict[str, Tensor]:
-    """`GroupedAUC.compute` for rows in memory, as a function of their weights."""
+    """Compute the grouped AUC of rows in memory, differentiably in their weights."""
     weight, area, _ = _sums(*_merge(groups, rows))
     return {"gauc": area / weight} if weight else {}
 

@@ -1,30 +1,10 @@
-"""Metrics that are plain means, over rows or over users."""
+"""Retrieval metrics, which are means over users."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-
-
-class RegressionMetrics(Metric):
-    """RMSE and MAE in the label's units. All ranks must call `compute`."""
-
-    full_state_update = False
-    sums: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("sums", torch.zeros(3, dtype=torch.float64), "sum")
-
-    def update(self, predictions: Tensor, labels: Tensor, weights: Tensor) -> None:
-        errors, w = predictions.double() - labels.double(), weights.double()
-        self.sums += torch.stack([w.sum(), w @ errors.square(), w @ errors.abs()])
-
-    def compute(self) -> dict[str, float]:
-        weight, squared, absolute = self.sums.tolist()
-        return {"rmse": math.sqrt(squared / weight), "mae": absolute / weight}
 
 
 class RetrievalMetrics(Metric):
@@ -55,7 +35,7 @@ class RetrievalMetrics(Metric):
 
 
 def of_each_user(hits: Tensor, wanted: Tensor, top_k: Sequence[int]) -> Tensor:
-    """[users, k, 2]: recall and NDCG, of users who want something."""
+    """Compute each user's recall and NDCG, as [users, k, 2]. Each must have a held-out item."""
     most = max([hits.shape[1], *wanted.tolist()])  # Any larger k gives the same figures.
     gains = 1 / torch.log2(torch.arange(most, dtype=torch.float64, device=hits.device) + 2)
     figures = []

@@ -24,6 +24,8 @@ _WEIGHTS, _GROUPS = ("weight", "weights", "sample_weight"), "indexes"
 
 
 class OwnMetric:
+    """Feeds one task's scores to a user's metric, and turns its errors into `UserError`s."""
+
     def __init__(self, metric: Metric, name: str, task: Task, has_groups: bool) -> None:
         self.name, self.task = name, task
         self.direction = {True: 1, False: -1, None: 0}[metric.higher_is_better]

@@ -1,25 +1,23 @@
 """Metrics of the scores that a stream's rows got before they were trained on."""
 
-import math
 from collections import deque
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys import comm
 from recsys.batch import Batch
 from recsys.features import Task
-from recsys.models.outputs import to_scores
-from recsys.training.metrics import tally
+from recsys.training.metrics import formulas, tally
 from recsys.training.metrics.task import by_task
 
 _COARSER = 16
 """Than `tally`'s grid, since every checkpoint holds this one. Its step is a logit of 0.001."""
+_REPORTED = ("auc", "logloss", "calibration", "rmse", "mae")
 
 
 class Progressive:
-    """Of the whole stream and of its latest rows. Every rank holds all of the state, on the CPU."""
+    """Accumulates a stream's progressive metrics. Every rank holds all of the state, on the CPU."""
 
     def __init__(self, tasks: tuple[Task, ...], window: int) -> None:
         self._tasks, self._window = tasks, window
@@ -32,12 +30,12 @@ class Progressive:
         self._held = self.rows = 0
 
     def add(self, outputs: Tensor, batch: Batch) -> None:
-        """All ranks must call."""
+        """Add a batch that has not been trained on yet. All ranks must call."""
         mine = torch.cat([outputs.float(), batch.labels, batch.weights[:, None]], dim=1)
         rows = comm.gather_rows(mine)[: batch.total_rows].cpu()
         for place, task in enumerate(self._tasks):
             columns = self._columns(rows, place)
-            self._sums[place] += _sums(task, *columns)
+            self._sums[place] += formulas.task_sums(task, *columns)
             if task.kind == "binary":
                 levels = tally.grid_index(columns[0]) // _COARSER
                 self._grid[place].index_add_(0, levels, tally.as_rows(*columns)[:, 1:])
@@ -47,14 +45,23 @@ class Progressive:
             self._held -= len(self._latest.popleft())
 
     def of_all(self) -> dict[str, float]:
-        levels = [torch.cat([grid[:, :1], grid], dim=1) for grid in self._grid]
-        return self._metrics(list(self._sums), levels, self.rows)
+        """Compute the metrics of the whole stream."""
+        figures = {}
+        for task, sums, grid in zip(self._tasks, self._sums, self._grid, strict=True):
+            if sums[0] and task.kind == "binary":
+                figures[task] = formulas.binary_metrics(sums, torch.cat([grid[:, :1], grid], dim=1))
+            elif sums[0]:
+                figures[task] = formulas.regression_metrics(sums)
+        return self._report(figures, self.rows)
 
     def of_latest(self) -> dict[str, float]:
-        rows = self._rows()
-        columns = [self._columns(rows, place) for place in range(len(self._tasks))]
-        sums = [_sums(task, *its) for task, its in zip(self._tasks, columns, strict=True)]
-        return self._metrics(sums, [tally.tally(tally.as_rows(*its)) for its in columns], len(rows))
+        """Compute the metrics of the latest `window` rows."""
+        rows, figures = self._rows(), {}
+        for place, task in enumerate(self._tasks):
+            outputs, labels, weights = self._columns(rows, place)
+            if weights.any():
+                figures[task] = formulas.task_metrics(task, outputs, labels, weights)
+        return self._report(figures, len(rows))
 
     def state(self) -> dict[str, Tensor]:
         count = torch.tensor(self.rows)
@@ -75,30 +82,9 @@ class Progressive:
         known = ~labels.isnan()
         return outputs[known], labels[known], weights[known]
 
-    def _metrics(self, sums: list[Tensor], levels: list[Tensor], rows: int) -> dict[str, float]:
-        figures: dict[Task, dict[str, float]] = {}
-        for task, its, its_levels in zip(self._tasks, sums, levels, strict=True):
-            weight, loss, first, second = its.tolist()
-            if weight and task.kind == "regression":
-                figures[task] = {"rmse": math.sqrt(loss / weight), "mae": first / weight}
-            elif weight and its_levels[:, 1:].sum(0).all():
-                auc = float(tally.auc(its_levels)[0])
-                figures[task] = {
-                    "auc": auc,
-                    "logloss": loss / weight,
-                    "calibration": first / second,
-                }
-            elif weight:
-                figures[task] = {"logloss": loss / weight}
-        return (by_task(figures, len(self._tasks)) if figures else {}) | {"rows": rows}
-
-
-def _sums(task: Task, outputs: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The weight, the loss, and the absolute error or else the predicted and the true positives."""
-    if task.kind == "regression":
-        errors = to_scores(outputs[:, None], [task])[:, 0] - labels
-        terms = [errors.square(), errors.abs(), labels]
-    else:
-        losses = binary_cross_entropy_with_logits(outputs, labels, reduction="none")
-        terms = [losses, outputs.sigmoid(), labels]
-    return torch.stack([weights.sum(), *(weights @ term for term in terms)])
+    def _report(self, figures: dict[Task, dict[str, Tensor]], rows: int) -> dict[str, float]:
+        shown = {
+            task: {name: float(its[name]) for name in _REPORTED if name in its}
+            for task, its in figures.items()
+        }
+        return (by_task(shown, len(self._tasks)) if shown else {}) | {"rows": rows}

@@ -15,20 +15,23 @@ GRID_LEVELS = int(2 * GRID_LIMIT / GRID_STEP) + 1
 
 
 def as_rows(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """[rows, 3], in a tally's columns but neither sorted nor merged."""
+    """Put examples in a tally's columns, as [rows, 3], neither sorted nor merged."""
     return torch.stack([logits, weights * labels, weights * (1 - labels)], dim=1)
 
 
 def grid_index(logits: Tensor) -> Tensor:
+    """Round logits to their levels of the grid."""
     inside = logits.double().nan_to_num().clamp(-GRID_LIMIT, GRID_LIMIT)
     return ((inside + GRID_LIMIT) / GRID_STEP).round().long()
 
 
 def grid_logit(index: Tensor) -> Tensor:
+    """Return the logits that levels of the grid stand for."""
     return index.double() * GRID_STEP - GRID_LIMIT
 
 
 def tally(rows: Tensor) -> Tensor:
+    """Sort the result of `as_rows` by score, and merge equal scores."""
     scores, level = rows[:, 0].detach().unique(return_inverse=True)
     weights = rows.new_zeros(len(scores), 2, dtype=torch.float64)
     weights.index_add_(0, level, rows[:, 1:].double())

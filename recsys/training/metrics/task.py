@@ -8,24 +8,22 @@ from torch import Tensor
 from recsys import comm
 from recsys.batch import Batch
 from recsys.features import Task
-from recsys.models.outputs import label_scale, to_scores
+from recsys.models.outputs import label_scale
 from recsys.training.metrics.binary import BinaryMetrics
+from recsys.training.metrics.formulas import regression_metrics, task_sums
 from recsys.training.metrics.grouped import GroupedAUC
-from recsys.training.metrics.means import RegressionMetrics
 
 _ROWS_AT_ONCE = 2**20
 """Picking out the rows that count makes the host wait for a GPU, so batches are held until then."""
 
 
 class TaskMetrics:
-    """A regression's errors, or a binary task's metrics with the grouped AUC if it has groups."""
+    """Accumulates one task's metrics over batches, with the grouped AUC if it has groups."""
 
     def __init__(self, task: Task, device: torch.device) -> None:
         self.task = task
-        self.overall = (BinaryMetrics() if task.kind == "binary" else RegressionMetrics()).to(
-            device
-        )
-        self.grouped = GroupedAUC()
+        self._binary, self._grouped = BinaryMetrics().to(device), GroupedAUC()
+        self._regression_sums = torch.zeros(4, dtype=torch.float64, device=device)
         self.rows, self.weight = 0, 0.0
         """Of the rows that have the task's label, on all ranks."""
         self._extremes = torch.full((2,), -torch.inf, device=device)
@@ -53,12 +51,12 @@ class TaskMetrics:
         chosen, rows = counted.nonzero()[:, 0], self.rows - self._rows_added
         outputs, labels, weights, *groups = (column[chosen] for column in columns)
         self._held, self._held_rows, self._rows_added = [], 0, self.rows
-        if isinstance(self.overall, RegressionMetrics):
-            self.overall.update(to_scores(outputs[:, None], [self.task])[:, 0], labels, weights)
+        if self.task.kind == "regression":
+            self._regression_sums += task_sums(self.task, outputs, labels, weights)
             return
-        self.overall.update(outputs, labels, weights, rows)
+        self._binary.update(outputs, labels, weights, rows)
         if groups:
-            self.grouped.update(outputs, labels, weights, groups[0], rows)
+            self._grouped.update(outputs, labels, weights, groups[0], rows)
 
     def has_one_score(self) -> bool:
         """Whether the outputs differ by rounding at most. All ranks must call."""
@@ -66,17 +64,19 @@ class TaskMetrics:
         return self.rows > 1 and highest + negated_lowest <= 1e-6 * max(1.0, abs(highest))
 
     def compute(self) -> dict[str, Any]:
+        """Return `metrics` and `curves`, over all ranks. All ranks must call."""
         self._add_held()
-        if isinstance(self.overall, RegressionMetrics):
-            return {"metrics": self.overall.compute(), "curves": {}}
-        result = self.overall.compute()
-        if self.grouped.rows:
-            result["metrics"] |= self.grouped.compute()
+        if self.task.kind == "regression":
+            metrics = regression_metrics(comm.gather_rows(self._regression_sums[None]).sum(0))
+            return {"metrics": {name: float(it) for name, it in metrics.items()}, "curves": {}}
+        result = self._binary.compute()
+        if self._grouped.rows:
+            result["metrics"] |= self._grouped.compute()
         return result
 
 
 def by_task(figures: dict[Task, dict[str, Any]], tasks: int) -> dict[str, Any]:
-    """Of several tasks, each one's under its name, after the mean AUC (if any) and the loss."""
+    """Merge the tasks' metrics: of several, the mean AUC (if any), the loss, then `task/metric`."""
     if tasks == 1:
         return next(iter(figures.values()))
     metrics: dict[str, Any] = {}
