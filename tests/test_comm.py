@@ -5,14 +5,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from recsys import comm
-from recsys.comm import hanging, joining
+from recsys.comm import joining, watchdog
 from recsys.errors import UserError
 from tests.ranks import run_ranks
 
@@ -87,7 +86,7 @@ def _stuck_in_my_own_code():
 
 
 def _hang_on_rank_one(how, folder):
-    hanging.BEAT_SECONDS, hanging.WARNING_SECONDS = 0.05, 1.0
+    watchdog.HEARTBEAT_SECONDS, watchdog.WARNING_SECONDS = 0.05, 1.0
     sys.stderr = (folder / f"{comm.rank()}.err").open("w")
     with comm.watch_ranks(hang_seconds=2), comm.activity("in step 7", timed=how != "slow"):
         dist.barrier()
@@ -122,9 +121,9 @@ def test_a_rank_that_hangs_is_named_and_then_the_job_ends(how, words, tmp_path):
 
 
 def test_a_rank_stands_at_no_line_of_a_frozen_module():
-    pulse = SimpleNamespace(_main=threading.get_ident())
-    code = compile("hanging.Pulse._place(pulse)", "<frozen importlib>", "eval")
-    assert eval(code, {"hanging": hanging, "pulse": pulse}).startswith("test_comm.py:")
+    code = compile("place_of(thread)", "<frozen importlib>", "eval")
+    names = {"place_of": watchdog._place_of, "thread": threading.get_ident()}
+    assert eval(code, names).startswith("test_comm.py:")
 
 
 def test_long_work_is_no_hang(tmp_path):

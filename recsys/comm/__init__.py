@@ -1,27 +1,32 @@
 """Ranks, and how they talk. Everything here also works in a single process with no group."""
 
-from recsys.comm.agreeing import (
+from recsys.comm.background import Background
+from recsys.comm.collectives import (
     broadcast,
+    exchange,
     gather_objects,
     gather_on_rank_zero,
+    gather_rows,
+    gather_uneven,
     on_rank_zero,
-    say,
+    start_sum,
+    sum_over_ranks,
     together,
-    warn,
 )
-from recsys.comm.background import Background
-from recsys.comm.collectives import exchange, gather_rows, gather_uneven, start_sum, sum_over_ranks
-from recsys.comm.hanging import activity
 from recsys.comm.joining import (
+    gloo_group,
     joined_device,
     local_world_size,
-    patient_group,
     rank,
     ranks_per_gpu,
+    say,
     start,
+    warn,
     world_size,
 )
-from recsys.comm.watching import watch_ranks
+from recsys.comm.watchdog import activity, watch_ranks
+
+patient_group = gloo_group
 
 __all__ = [
     "Background",
@@ -32,10 +37,10 @@ __all__ = [
     "gather_on_rank_zero",
     "gather_rows",
     "gather_uneven",
+    "gloo_group",
     "joined_device",
     "local_world_size",
     "on_rank_zero",
-    "patient_group",
     "rank",
     "ranks_per_gpu",
     "say",

@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Callable
 
-from recsys.comm.joining import new_patient_group, use_in_this_thread, world_size
+from recsys.comm.joining import named_gloo_group, use_in_this_thread, world_size
 
 
 class Background:
-    """One piece of work at a time, which all ranks must start. Its collectives are on the host."""
+    """Runs one task at a time in a thread with its own gloo group. All ranks must start it."""
 
     def __init__(self) -> None:
-        self._group = new_patient_group("background") if world_size() > 1 else None
+        self._group = named_gloo_group("background") if world_size() > 1 else None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
@@ -19,6 +19,8 @@ class Background:
         return self._error is not None
 
     def start(self, work: Callable[[], object]) -> None:
+        """Wait for the last task, and start `work`."""
+
         def run() -> None:
             use_in_this_thread(self._group)
             try:
@@ -31,7 +33,7 @@ class Background:
         self._thread.start()
 
     def wait(self) -> None:
-        """Raises what the work raised."""
+        """Wait for the task, and raise what it raised."""
         if self._thread is not None:
             self._thread.join()
         error, self._thread, self._error = self._error, None, None

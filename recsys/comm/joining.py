@@ -1,6 +1,7 @@
 """Joining the process group, and this rank's place in it."""
 
 import os
+import sys
 import threading
 import time
 import uuid
@@ -20,21 +21,35 @@ _NCCL_FAILED = "exception_dump"
 SHARE_GPUS = "RECSYS_SHARE_GPUS"
 """The environment variable that lets ranks share GPUs. It names their backend: gloo or nccl."""
 
-_patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _thread = threading.local()
 
 
 def rank() -> int:
+    """Return this process's rank, which is 0 without a group."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:
+    """Return the number of ranks, which is 1 without a group."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def local_world_size() -> int:
-    """The number of ranks on this machine."""
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
+def say(text: str) -> None:
+    """Print from rank 0 alone."""
+    if rank() == 0:
+        print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    """Print a warning from rank 0 alone."""
+    if rank() == 0:
+        print(f"Warning: {text}", file=sys.stderr, flush=True)
 
 
 def start(device_type: str = "auto") -> torch.device:
@@ -81,14 +96,14 @@ def take_gpu() -> tuple[torch.device, str]:
 
 
 def ranks_per_gpu() -> int:
-    """The most ranks that one of this machine's GPUs serves."""
+    """Return the most ranks that one of this machine's GPUs serves."""
     if not os.environ.get(SHARE_GPUS):
         return 1
     return -(-local_world_size() // torch.cuda.device_count())
 
 
 def joined_device() -> torch.device:
-    """The device of a process group that the caller may have started."""
+    """Return the device of a process group that the caller may have started."""
     shares = os.environ.get(SHARE_GPUS) and torch.cuda.is_available()
     if shares or "nccl" in dist.get_backend():
         return torch.device("cuda", torch.cuda.current_device())
@@ -138,19 +153,19 @@ def _share_cores() -> None:
         torch.set_num_threads(max(1, cpu_count() // local_world_size()))
 
 
-def patient_group() -> Any:
-    """A gloo group that waits for slow work, yet fails at once when a peer's process ends."""
-    return getattr(_thread, "group", None) or new_patient_group("main")
+def gloo_group() -> Any:
+    """Return this thread's gloo group, which waits for slow work but fails when a peer ends."""
+    return getattr(_thread, "group", None) or named_gloo_group("main")
 
 
-def new_patient_group(purpose: str) -> Any:
-    """Made once for each purpose. All ranks must call."""
-    groups = _patient_groups.setdefault(dist.group.WORLD, {})
+def named_gloo_group(purpose: str) -> Any:
+    """Return the gloo group for `purpose`, making it on first use. All ranks must call."""
+    groups = _gloo_groups.setdefault(dist.group.WORLD, {})
     if purpose not in groups:
         groups[purpose] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
     return groups[purpose]
 
 
 def use_in_this_thread(group: Any) -> None:
-    """As its `patient_group`, so that its collectives don't pair up with the main thread's."""
+    """Set this thread's `gloo_group`, so that its collectives don't pair with another thread's."""
     _thread.group = group

@@ -50,3 +50,12 @@ def test_a_mistake_that_one_rank_sees_ends_the_other_too(tmp_path):
     result = torchrun(tmp_path, "mine.py")
     assert result.stderr.count("1.yaml': cannot be read") == 1
     assert re.findall(r"exitcode +: (-?\d+)", result.stderr) == ["2", "2"]
+
+
+def test_each_mistake_of_a_program_that_runs_several_commands_is_printed_once(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from recsys.cli import main\nassert [main(['trian']), main(['plna'])] == [2, 2]"
+    )
+    result = torchrun(tmp_path, "mine.py")
+    assert result.returncode == 0, result.stderr
+    assert [result.stderr.count(word) for word in ("trian", "plna")] == [1, 1]
