@@ -1,4 +1,8 @@
-"""Arrays in a store that are too large to copy, read through a pool of pages on this machine."""
+"""Arrays in a store that are too large to copy, read through a pool of pages on this machine.
+
+fsspec's block cache is one process's own, in RAM, and asks for one block at a time. Every rank
+reads all pages of a shuffled window, so with it each would fetch and hold the whole window.
+"""
 
 import os
 import time
@@ -21,10 +25,10 @@ _ITEMS_AT_ONCE = 2**16
 
 
 class PagePool:
-    """All processes of a machine share it, so a page is fetched once for all of its ranks."""
+    """A bounded cache of pages on the local disk, which all ranks of a machine share."""
 
     def __init__(self, key: object, files: Mapping[Address, int], most_bytes: int) -> None:
-        """`files` are by their sizes, and have `Blocks`."""
+        """`files` gives each file's size. Each must have `Blocks`, to verify its pages by."""
         self._sizes, self._first, pages = dict(files), {}, 0
         for file, size in files.items():
             self._first[file], pages = pages, pages + -(-size // PAGE)
@@ -54,7 +58,7 @@ class PagePool:
         self._lock = Path(f"/proc/self/fd/{descriptor}")  # It outlives the copy's name.
 
     def read(self, file: Address, starts: np.ndarray, length: int) -> np.ndarray:
-        """[starts, length] bytes."""
+        """Read `length` bytes from each of `starts`, as [starts, length]."""
         at = starts.astype(np.int64) + self._first[file] * PAGE
         offsets = np.append(np.arange(0, length, PAGE), length - 1)
         pages = np.unique((at[:, None] + offsets) // PAGE)
@@ -103,7 +107,7 @@ class PagePool:
 
 
 class PagedArray:
-    """It takes an array of positions, or the name of a field."""
+    """An array that is read through a pool, by an array of positions or by a field's name."""
 
     def __init__(self, pool: PagePool, file: Address, size: int, dtype: np.dtype) -> None:
         self._pool, self._file, self._length, self.dtype = pool, file, size // dtype.itemsize, dtype

@@ -9,7 +9,7 @@ _LEAST_BYTES, _MOST_BYTES = 2**16, 2**24
 
 
 class RangeReader(io.RawIOBase):
-    """The further it has read without a jump, the more it asks for at once."""
+    """Reads a file by ranges, which grow for as long as it reads on without a jump."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
         self._read_range, self._size = read_range, size
