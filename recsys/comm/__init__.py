@@ -26,8 +26,6 @@ from recsys.comm.joining import (
 )
 from recsys.comm.watchdog import activity, watch_ranks
 
-patient_group = gloo_group
-
 __all__ = [
     "Background",
     "activity",

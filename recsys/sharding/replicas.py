@@ -75,7 +75,7 @@ class ReplicaExchange:
         group, ranks = self.group, dist.get_world_size(self.group)
         # Only the whole world has a twin group on the hosts.
         if device.type == "cuda" and ranks == comm.world_size():
-            group, device = comm.patient_group(), torch.device("cpu")
+            group, device = comm.gloo_group(), torch.device("cpu")
         counts = torch.empty(ranks, len(mine), dtype=torch.int64, device=device)
         dist.all_gather(list(counts), counts.new_tensor(mine), group=group)
         return counts.tolist()

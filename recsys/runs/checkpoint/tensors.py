@@ -70,7 +70,7 @@ def check_shapes(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
 
 
 def _group() -> Any:
-    return comm.patient_group() if comm.world_size() > 1 else None
+    return comm.gloo_group() if comm.world_size() > 1 else None
 
 
 @contextmanager
