@@ -88,8 +88,7 @@ def test_new_rows_under_an_old_name_are_taken_once_they_have_their_own(log, job)
 
 def test_a_parquet_file_that_is_written_again_with_more_rows_gives_those(log, job):
     for text, wanted in ((lines(40, 9), range(49)), (lines(40, 9) + lines(49, 3), range(49, 52))):
-        table = pyarrow.csv.read_csv(pyarrow.py_buffer((HEADER + text).encode()))
-        pyarrow.parquet.write_table(table, log / "part-1.parquet")
+        _as_parquet(HEADER + text, log / "part-1.parquet")
         assert job()[1] == list(wanted)
 
 
@@ -216,3 +215,55 @@ def test_a_run_with_files_set_aside_ends_as_an_unbroken_one(log, job, tmp_path):
     for step in (3, 5, 7, None):
         job(SKIP, shuffle="null", signal_at=step)
     assert_same_end(tmp_path / "run", tmp_path / "calm")
+
+
+def _as_parquet(text, path):
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(pyarrow.py_buffer(text.encode())), path)
+
+
+def test_a_copy_in_another_form_gives_only_the_rows_that_it_has_gained(log, job):
+    (log / "part-1.csv").write_text(text := HEADER + lines(40, 200))
+    job(shuffle=64)
+    (log / "windows.csv").write_text(text.replace("\n", "\r\n"))
+    _as_parquet(text + lines(240, 3), log / "zipped.parquet")
+    assert sorted(job(shuffle=64)[1]) == [240, 241, 242]
+    assert job(shuffle=64)[1] == []
+
+
+@pytest.mark.parametrize("gap", [1, 50])
+def test_an_edited_copy_under_a_new_name_stops_the_run(gap, log, job):
+    rows = lines(40, 200).splitlines(keepends=True)
+    (log / "part-1.csv").write_text(HEADER + "".join(rows))
+    job()
+    (copy := log / "part-1 (2).csv").write_text(HEADER + "".join(rows[:150] + rows[150 + gap :]))
+    error, trained = job()
+    assert f"{copy} holds a changed or partial copy" in str(error) and not trained
+    copy.write_text(HEADER + lines(240, 2))
+    assert job()[1] == [240, 241]
+
+
+def test_files_that_are_merged_into_one_are_not_trained_on_again(log, job):
+    parts = [lines(first, 150) for first in (40, 190, 340)]
+    for number, text in enumerate(parts, 1):
+        (log / f"part-{number}.csv").write_text(HEADER + text)
+    job("trainer.batch_size=32", shuffle=64)
+    _as_parquet(HEADER + "".join(reversed(parts)) + lines(490, 70), log / "whole.parquet")
+    first = job("trainer.batch_size=32", shuffle=64, signal_at=18)[1]
+    rest = job("trainer.batch_size=32", shuffle=64)[1]
+    assert first and rest and sorted(first + rest) == list(range(490, 560))
+
+
+def test_a_file_that_is_mended_under_a_new_name_goes_on(log, job, monkeypatch):
+    monkeypatch.setattr(source, "CHUNK_ROWS", 100)
+    (log / "part-1.csv").write_text((text := HEADER + lines(40, 250)) + "maybe,290,u,i\n")
+    first = job(shuffle=20)[1]
+    (log / "part-1.csv").unlink()
+    (log / "part-1-mended.csv").write_text(text + "1,290,u,i\n")
+    assert len(first) > 40 and sorted(first + job(shuffle=20)[1]) == list(range(291))
+
+
+def test_daily_files_of_the_same_ids_with_rare_positives_are_no_copies(log, job):
+    for day in (1, 2):
+        rows = (f"{int(x > 300 and x % (3 + day) == 0)},{x},u,i\n" for x in range(500))
+        (log / f"part-{day}.csv").write_text(HEADER + "".join(rows))
+    assert len(job("trainer.batch_size=256")[1]) == 1040

@@ -1,5 +1,9 @@
 """What a stream learns from rows that are unlike its first ones."""
 
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -7,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import recsys
+from recsys.data.encode.encoder import Encoder
 from recsys.run.scoring import predict
 from tests.stream.logs import HEADER, flat, lines, settings_for, stream, write_files
 
@@ -93,3 +98,33 @@ def test_an_absurd_label_is_a_malformed_row(file, tmp_path):
     assert f"{file}.csv, line 22, column 'y': '1e30'" in str(error)
     summary, rest = stream(settings, tmp_path / "run", "data.skip_malformed=true")
     assert flat(first + rest) == list(range(40)) and summary["progressive"]["rmse"] < 5
+
+
+def _write_labels(name, labels, first=0):
+    rows = (f"{y},{x},u{x % 3},i{x % 2}\n" for x, y in enumerate(labels, first))
+    Path("log", name).write_text(HEADER + "".join(rows))
+
+
+def test_a_file_that_is_sorted_by_its_label_starts_at_its_base_rate(tmp_path, monkeypatch):
+    monkeypatch.setattr("recsys.data.stream.fitting.FIRST_ROWS", 20)
+    _write_labels("0.csv", [0] * 60 + [1] * 20)
+    assert sorted(flat(stream(settings_for("log")[:-1], tmp_path / "run")[1])) == list(range(80))
+    encoder = Encoder.load(max(tmp_path.glob("run/checkpoints/*/encoder")))
+    assert encoder.features.tasks[0].base_rate == 0.25
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_first_file_of_one_class_is_trained_on_once_a_later_one_has_both(
+    follow, tmp_path, monkeypatch
+):
+    _write_labels("0.csv", [0] * 8)
+    settings, arrive = settings_for("log"), partial(_write_labels, "1.csv", [0, 1] * 4, 8)
+    if follow:
+        monkeypatch.setattr("recsys.data.stream.arrivals.QUIET_SECONDS", 0)
+        clock = SimpleNamespace(sleep=lambda _: Path("log/1.csv").exists() or arrive())
+        monkeypatch.setattr("recsys.data.stream.fitting.time", clock)
+    else:
+        assert "both classes are needed" in str(stream(settings, tmp_path / "run")[0])
+        arrive()
+    steps = stream(settings, tmp_path / "run", f"data.follow={follow}", "trainer.max_steps=2")[1]
+    assert flat(steps) == list(range(16))

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
 from recsys.data.encode.rows import Rows
 from recsys.data.shuffle import permute, random_bits
 from recsys.seeding import derive_key
+
+_LABEL_CHANGES = 32
 
 
 def _part(rows: Rows, start: int, stop: int | None = None) -> Rows:
@@ -22,6 +24,24 @@ def checksum(rows: Rows, before: int = 0) -> int:
     words = np.hstack([records["ids"], records["lengths"], *floats]).astype(np.uint64)
     mixed = random_bits(1, words @ (random_bits(0, np.arange(words.shape[1])) | np.uint64(1)))
     return (before + int(mixed.sum())) % 2**63
+
+
+def opening(first: list[Rows]) -> int:
+    """A checksum of the first rows, by which a copy is known in any format. 0 for too few rows.
+
+    It spans many changes of label, since daily files may list the same ids with mostly zeros.
+    """
+    for rows in first:
+        labels = rows.records["labels"].view(np.int32)
+        for end in np.flatnonzero((labels[1:] != labels[:-1]).any(axis=1))[_LABEL_CHANGES:]:
+            return checksum(_part(rows, 0, end))
+    return 0
+
+
+def peeking(pieces: Iterator[Rows]) -> tuple[Iterator[Rows], list[Rows]]:
+    """The same pieces, and a list of the first one that has rows."""
+    first = list(islice(filter(len, pieces), 1))
+    return chain(first, pieces), first
 
 
 def skipping(pieces: Iterator[Rows], count: int, before: int = 0) -> tuple[Iterator[Rows], int]:

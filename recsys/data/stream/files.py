@@ -18,7 +18,7 @@ from recsys.data.progress import tell, warn
 from recsys.data.read.files import natural_order
 from recsys.data.settings import DataSettings
 from recsys.data.stream.arrivals import POLL_SECONDS, Arrival, Arrivals
-from recsys.data.stream.batching import checksum, skipping
+from recsys.data.stream.batching import checksum, opening, peeking, skipping
 from recsys.data.stream.contents import FORMAT_1_BYTES, UNKNOWN, Contents, Stamp, key_of
 from recsys.data.stream.parsing import EncodedChunk, pieces_of
 from recsys.data.stream.source import Order
@@ -49,6 +49,7 @@ class _Taken(NamedTuple):
     rows: int = 0
     checksum: int = 0
     skipped: int = 0
+    opening: int = 0
 
 
 class _SharedFile:
@@ -95,6 +96,8 @@ class FileSource:
     def __init__(self, settings: DataSettings, encoder: Encoder) -> None:
         self._settings, self._encoder = settings, encoder
         self._entries: dict[Stamp, _Taken] = {}
+        self._by_opening: dict[tuple[int, int], Stamp] = {}
+        """The latest entry with each partition and `opening`."""
         self._name, self._latest = "", ""
         self._current: tuple[_SharedFile, str, Stamp | None, _Taken]
         """The latest segment: its file, its name, the file that it succeeds, and its progress."""
@@ -150,7 +153,8 @@ class FileSource:
         FORMAT.require_readable(values.get("format", 1), "The stream's position")
         rows = matrix.tolist() if "format" in values else _from_format_1(matrix.tolist(), values)
         width = len(Stamp._fields)
-        self._entries = {Stamp(*row[:width]): _Taken(*row[width:]) for row in rows}
+        for row in rows:
+            self._enter(Stamp(*row[:width]), _Taken(*row[width:]), None)
         self._name, self._latest = values["file"], values["latest"]
 
     def _begun(self) -> Stamp | None:
@@ -163,6 +167,8 @@ class FileSource:
             self._entries[earlier] = self._entries[earlier]._replace(state=_State.SUCCEEDED)
         self._entries.pop(stamp, None)
         self._entries[stamp] = entry
+        if entry.opening and entry.rows and entry.state != _State.SUCCEEDED:
+            self._by_opening[stamp.partition, entry.opening] = stamp
 
     def _arrivals(self) -> Arrivals:
         arrivals = arrivals_of(self._settings, known := Contents())
@@ -195,6 +201,11 @@ class FileSource:
                 tell(f"{path} has been trained on under another name, and is not read again.")
             self._enter(stamp, then, earlier)
             return None
+        rows, first = peeking(self._rows_of(reading))
+        start, is_derived = opening(first), False
+        if not then.rows and (original := self._by_opening.get((stamp.partition, start))):
+            earlier, then, is_derived = original, self._entries[original], True
+            extends = is_copy = was_cut = False
         if is_begun := earlier is not None and earlier == self._begun():
             name = self._name  # Which seeds the shuffle.
         elif then.rows and not is_copy:
@@ -202,22 +213,34 @@ class FileSource:
         elif not earlier and natural_order(name) < natural_order(self._latest):
             warn(f"{path} came after {self._latest}, whose name is later. It is trained on now.")
 
-        rows, before, is_checked = self._rows_of(reading), then.before, then.checksum != UNKNOWN
+        before, is_checked = then.before, then.checksum != UNKNOWN
         was_cut = was_cut and is_checked and before == then.rows > 0
         rows, total = skipping(rows, before - was_cut)
         if was_cut:
-            peeked = list(itertools.islice(filter(len, rows), 1))
-            rows = itertools.chain(peeked, rows)
+            rows, peeked = peeking(rows)
             if skipping(iter(peeked), 1, total)[1] == then.checksum:
                 rows, total = skipping(rows, 1, total)
             else:
                 warn(f"{path} had a row trained on in part. It is trained on again, whole.")
                 then = then._replace(before=before - 1, rows=before - 1)
+        while then.before == then.rows > 0 and total == then.checksum:  # It may merge several.
+            rows, first = peeking(rows)
+            if not (original := self._by_opening.get((stamp.partition, opening(first)))):
+                break
+            part, is_derived = self._entries[original], True
+            rows, total = skipping(rows, part.rows, total)
+            count, both = then.rows + part.rows, (then.checksum + part.checksum) % 2**63
+            then = then._replace(before=count, rows=count, checksum=both)
         rows, total = skipping(order(rows, name), then.rows - then.before, total)
         if total != then.checksum:
             if reading.is_set_aside:
                 self._enter(stamp, then._replace(state=_State.SET_ASIDE), earlier)
                 return None
+            if is_derived:
+                raise UserError(
+                    f"{path} holds a changed or partial copy of a file that was trained on. "
+                    "Remove it, and put any new rows in a file of their own."
+                )
             # The bytes vouch for the rows, unless those came from a window that may have changed.
             is_vouched = extends and (then.before == then.rows or (is_copy and is_begun))
             if not (is_vouched or (is_begun and not is_checked)):
@@ -226,7 +249,8 @@ class FileSource:
                     "Restore it or remove it, and put any new rows in a file of their own. If all "
                     "of its rows are new, give it a name that no file has had."
                 )
-        self._current = reading, name, earlier, then._replace(state=_State.BEGUN, checksum=total)
+        then = then._replace(state=_State.BEGUN, checksum=total, opening=start or then.opening)
+        self._current = reading, name, earlier, then
         return rows
 
     def _rows_of(self, reading: _SharedFile) -> Iterator[Rows]:

@@ -1,8 +1,9 @@
-"""A stream's schema and number transforms, from the first rows of its first file."""
+"""A stream's schema and number transforms, from the first rows of a file."""
 
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,20 +37,31 @@ _MOST_TRIED = 10
 _WINDOW_ROWS, _WINDOW_BYTES = 2**20, 2**26
 
 
+class _LabelsAlikeError(UserError):
+    """The rows are readable, and their labels give no base rate or scale to start from."""
+
+
 def fit_to_first_rows(
     settings: DataSettings, fingerprint: str, previous: Encoder | None
 ) -> tuple[Encoder, dict[str, Carried], str]:
     """With what became of the tables of `previous` that have no ids, and words for the user.
 
-    Later files have no say, so the result doesn't depend on how many of them are there yet.
+    The first file with labels that differ decides. Later ones have no say, so the result
+    doesn't depend on how many of them are there yet.
     """
     earlier, errors = previous.transforms.schema if previous else None, list[UserError]()
     for found in _arrivals(settings, errors):
         try:
             if sources := _opened(found, settings, earlier):
+                with suppress(_LabelsAlikeError):
+                    return _fitted(sources, fingerprint, previous)
+                # The file may be sorted by its label, which shuffling undoes within a window.
+                sources.log.most_rows = _WINDOW_ROWS
                 return _fitted(sources, fingerprint, previous)
         except UserError as error:
-            if not settings.skip_malformed:
+            if isinstance(error, _LabelsAlikeError):
+                tell(f"The labels of {found.name} are all alike, so the next file is looked at.")
+            elif not settings.skip_malformed:
                 raise
             errors.append(error)
         if len(errors) >= _MOST_TRIED:
@@ -81,7 +93,7 @@ def _fitted(
     try:
         summary.check()
     except UserError as error:
-        raise UserError(f"{error} A stream starts from {origin}.") from None
+        raise _LabelsAlikeError(f"{error} A stream starts from {origin}.") from None
     for place, (side, count) in enumerate(zip(sources.sides, staged.unmatched, strict=True)):
         problem = f"none of {origin} has a {side.key!r} that {side.source.path.name} knows"
         require(count < staged.rows["train"], f"joins.{place}.key", side.key, problem)
@@ -119,14 +131,14 @@ def _without_outliers(task: Task, labels: np.ndarray) -> Task:
 
 
 def _arrivals(settings: DataSettings, errors: list[UserError]) -> Iterator[Arrival]:
-    """Once there are `errors`, only those that are there."""
+    """Once a file could not be read, only those that are there."""
     arrivals, told = arrivals_of(settings, Contents()), False
     while found := arrivals.next():
         if found is not True:
             yield found
             continue
         if not arrivals.is_waiting_for_one:
-            if errors:
+            if not all(isinstance(it, _LabelsAlikeError) for it in errors):
                 return
             if not told:
                 tell(f"Waiting for the first file of {settings.path}")
