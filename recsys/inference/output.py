@@ -65,7 +65,7 @@ def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None
         table = make()
         if writer is None:
             writer, schema = _open(draft, path.suffix, table.schema), table.schema
-            require_our_table(path, table.column_names)
+            require_our_table(path, schema)
         try:
             writer.write_table(table.cast(schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

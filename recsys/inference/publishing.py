@@ -67,10 +67,7 @@ class Publisher:
         self._run = comm.on_rank_zero(lambda: run_mark(run, encoder))
         self._is_in_the_run = run.resolve() in self.folder.resolve().parents
         self._model, self._tables, self._encoder = model, tables, encoder
-        self._changes, self._finisher = (
-            Changes(tables, maps),
-            Finisher(type(model), tables.shapes),
-        )
+        self._changes, self._finisher = Changes(tables, maps), Finisher(type(model), tables.shapes)
         self._index: DeltaIndex | None = None
         self._bytes = 0
         self._notes: set[str] = set()
@@ -115,18 +112,15 @@ class Publisher:
             self._index, self._bytes = self._write_full(step), 0
 
     def _clear_the_way(self) -> None:
-        self._require_replaceable()
-        discard_drafts_of(self.folder.resolve())
-
-    def _require_replaceable(self) -> None:
         require_replaceable(self.folder, "export.path")
+        discard_drafts_of(self.folder.resolve())
 
     def _write_full(self, step: int) -> DeltaIndex:
         keys = self._changes.keys(of_all=True)
         encoder = self._encoder.with_grown(
             {name: KeyIndex.of(it.values) for name, it in keys.items()}
         )
-        on_writer(self.folder, self._require_replaceable)
+        on_writer(self.folder, require_replaceable, self.folder, "export.path")
         with staged(self.folder, replacing=True) as draft:
             more = {"step": step, "deltas": True, "run": self._run}
             notes = write_export(

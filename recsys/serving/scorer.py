@@ -102,7 +102,7 @@ class Scorer:
         width = self._served.item_vectors.vectors.shape[1]
         ids, written = self._served.encoder.transforms.catalogs[role].ids, 0
         schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})
-        require_our_table(path, schema.names)
+        require_our_table(path, schema)
         self._served.export.watch.require_unwritten()
         with drafting(path) as draft, writing(path):
             with parquet.ParquetWriter(draft, schema) as writer:

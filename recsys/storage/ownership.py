@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ def sign(file: Path) -> None:
         os.setxattr(file, _SIGNATURE, checksum_of_file(file).encode())
 
 
-def require_our_table(path: Path, columns: Sequence[str]) -> None:
+def require_our_table(path: Path, schema: pa.Schema) -> None:
     """An earlier output is signed and unchanged, or else has these columns, written by Arrow."""
 
     def is_ours(file: Path) -> bool:
@@ -60,7 +60,7 @@ def require_our_table(path: Path, columns: Sequence[str]) -> None:
             if not isinstance(file, Address):
                 return os.getxattr(file, _SIGNATURE).decode() == checksum_of_file(file)
         if file.suffix.lower() == ".csv":
-            header = ",".join('"{}"'.format(name.replace('"', '""')) for name in columns)
+            header = ",".join('"{}"'.format(name.replace('"', '""')) for name in schema.names)
             return holds(file, rb"\A" + re.escape(f"{header}\n".encode()))
         from pyarrow import parquet
 
@@ -68,7 +68,8 @@ def require_our_table(path: Path, columns: Sequence[str]) -> None:
             stored = parquet.ParquetFile(stream)
             plain = set(stored.metadata.metadata or ()) == {b"ARROW:schema"}
             by_arrow = plain and stored.metadata.created_by.startswith("parquet-cpp")
-            return by_arrow and stored.schema_arrow.names == list(columns)
+            theirs, ours = ([(f.name, f.type.id) for f in s] for s in (stored.schema_arrow, schema))
+            return by_arrow and theirs == ours
         return False
 
     require_ours([path], is_ours, "The output would overwrite {}".format, "choose another name")

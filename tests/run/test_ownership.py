@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import yaml
 
@@ -248,8 +250,11 @@ def test_a_scorer_refuses_a_mapped_file_that_is_written_over_and_keeps_a_users_v
     scorer = recsys.Scorer.load(shutil.copytree(RELEASED / "towers-fp32", "live"))
     item, mine = scorer.item_vectors()[0][0], put("mine.parquet")
     assert scorer.write_vectors("item", "a.parquet") and scorer.write_vectors("user", "a.parquet")
-    with pytest.raises(UserError, match=NOT_OURS):
-        scorer.write_vectors("item", mine)
+    assert scorer.write_vectors("item", shutil.copyfile("a.parquet", "unsigned.parquet"))
+    pyarrow.parquet.write_table(pa.table({"id": ["a"], "vector": [[0.5]]}), "pretrained.parquet")
+    for file in (mine, "pretrained.parquet"):
+        with pytest.raises(UserError, match=NOT_OURS):
+            scorer.write_vectors("item", file)
     Path("live/model.safetensors").write_bytes(b"")
     for call in (lambda: scorer.score(RELEASED / "log.csv"), lambda: scorer.similar_items(item)):
         with pytest.raises(UserError, match="was written over"):
