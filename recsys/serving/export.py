@@ -45,6 +45,10 @@ _SMALL_FILE_BYTES = 2**24
 """A file of the encoder up to this size has one checksum, and is verified at once in any case."""
 
 
+class OverwrittenError(UserError):
+    """A mapped file of an open export has been written to."""
+
+
 class MappedWatch:
     """Notices writes to an export's mapped files. A rename or a removal does them no harm."""
 
@@ -56,14 +60,16 @@ class MappedWatch:
         weakref.finalize(self, os.close, descriptor)
         self._files.append((path, descriptor, _stamp(descriptor)))
 
+    def written(self) -> list[Path]:
+        return [path for path, descriptor, stamp in self._files if _stamp(descriptor) != stamp]
+
     def require_unwritten(self) -> None:
         """Call it before reading, since a shortened file ends the process, and again after."""
-        for path, descriptor, stamp in self._files:
-            if _stamp(descriptor) != stamp:
-                raise UserError(
-                    f"{path} was written over while its export was open. Load the export again, "
-                    "and next time replace it by a rename or with `recsys export --replace`."
-                )
+        for path in self.written():
+            raise OverwrittenError(
+                f"{path} was written over while its export was open. Load the export again, "
+                "and next time replace it by a rename or with `recsys export --replace`."
+            )
 
 
 class _Files(MappedFiles):

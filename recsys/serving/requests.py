@@ -1,7 +1,11 @@
 """Whatever holds a caller's rows, as requests of a bounded size."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from itertools import pairwise
+from operator import length_hint
 from typing import Any
+
+import numpy as np
 
 from recsys.data.cells.chunk import check_names, shorten
 from recsys.data.encode.request_fields import Request
@@ -9,6 +13,8 @@ from recsys.data.read.typed import columns_of
 from recsys.errors import UserError
 
 ROWS_AT_ONCE = 4096
+_LENGTH_AT_ONCE = 2**16
+"""Characters or list items. Each may become several ids, and each id a vector."""
 
 
 def request_of(rows: Any, context: Any, reads: Callable[[str], bool]) -> Request:
@@ -58,11 +64,21 @@ def _sliceable(column: Any) -> Any:
     )
 
 
-def pieces_of(request: Request) -> Iterator[Request]:
-    if 0 < request.count <= ROWS_AT_ONCE:
+def pieces_of(request: Request, long: Collection[str] = ()) -> Iterator[Request]:
+    """`long` names the columns of texts or lists, whose lengths bound a piece too."""
+    starts = set(range(0, request.count, ROWS_AT_ONCE))
+    if long and request.count > 1:
+        lengths = np.sum([[*map(_length, request.rows[name])] for name in long], axis=0)
+        # Each piece reads the context again.
+        most = max(_LENGTH_AT_ONCE, _length(request.context))
+        starts.update((np.flatnonzero(np.diff(np.cumsum(lengths) // most)) + 1).tolist())
+    if len(starts) == 1:
         yield request
         return
-    for start in range(0, request.count, ROWS_AT_ONCE):
-        stop = min(start + ROWS_AT_ONCE, request.count)
+    for start, stop in pairwise([*sorted(starts), request.count]):
         rows = {name: getattr(it, "iloc", it)[start:stop] for name, it in request.rows.items()}
         yield Request(rows, stop - start, request.context, start)
+
+
+def _length(cell: Any) -> int:
+    return sum(map(_length, cell.values())) if type(cell) is dict else length_hint(cell)

@@ -110,9 +110,12 @@ class Served:
             return self._scored(self._read(request.rows))
         if not request.count:
             return self._scored(iter(()))
+        names = self._parser.names_in(tuple(request.rows))
+        short = {names[it] for it in names if self.inputs[it].kind not in ("list", "text")}
+        long = {name for name in request.rows.keys() - short if strict and self._parser.reads(name)}
         return self._scored(
             self._rows.encode(self._parser.complete(self._parser.parse(piece), piece), piece.count)
-            for piece in pieces_of(request)
+            for piece in pieces_of(request, long)
         )
 
     @_unmixed

@@ -188,6 +188,19 @@ def test_a_shared_list_is_worked_on_once(column, lineup, monkeypatch):
     assert sizes.count(500) == 1
 
 
+def test_long_cells_are_scored_a_few_rows_at_a_time(lineup, monkeypatch):
+    rows = [ROW | {"tags": ["a", "b", "e"][: 1 + i % 3] * (1000 + i)} for i in range(40)]
+    scores, peaks = [], []
+    for most in (2**30, 2**30, 2**12):
+        monkeypatch.setattr("recsys.serving.requests._LENGTH_AT_ONCE", most)
+        tracemalloc.start()
+        scores.append(lineup.score(rows, {}))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert scores[2][0] == pytest.approx(scores[1][0], abs=1e-5) and scores[2][1] == scores[1][1]
+    assert peaks[2] < peaks[1] / 5
+
+
 def test_torch_gets_a_shared_list_a_few_rows_at_a_time(monkeypatch):
     served, sizes = Served.open(RELEASED / "ranking-fp32"), []
     rows = {"item": [f"i{n}" for n in range(30)]}

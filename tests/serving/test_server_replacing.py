@@ -159,6 +159,13 @@ def test_an_export_in_place_that_is_written_over_answers_nothing_until_it_is_who
         assert server.answer("/score", **BODY)["scores"] == scores_of(new)
 
 
+def test_it_is_a_503_before_the_servers_next_look_too(live, new):
+    with serving_in_thread(live, "--watch-seconds", 600, "--max-copy-mb", 0) as server:
+        half_copy(new, live)
+        assert server.post("/score", json=BODY).status_code == 503
+        assert server.get("/health").status_code == 503
+
+
 def test_a_block_that_proves_damaged_is_a_500(live, monkeypatch, capsys):
     monkeypatch.setattr(exports, "_MOST_BYTES_AT_ONCE", 0)
     monkeypatch.setattr("recsys.storage.checksums.BLOCK_BYTES", 64)

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
 from recsys.errors import UserError
+from recsys.serving.export import OverwrittenError
 from recsys.serving.server import answers, protocol
 from recsys.serving.server.gate import Doorkeeper
 from recsys.serving.server.openapi import describe_api
@@ -121,6 +122,11 @@ def _add_errors(app: FastAPI, service: Service) -> None:
         service.metrics.refusals.labels(error.reason).inc()
         headers = {503: {"Retry-After": "1"}, 408: {"Connection": "close"}}.get(error.status)
         return error_response(error.status, str(error), headers)
+
+    @app.exception_handler(OverwrittenError)
+    async def overwritten(request: Request, _: OverwrittenError) -> Response:
+        problem = "The export's files were written to while in use, and are not yet whole."
+        return await refused(request, RefusalError(503, "overwritten", problem))
 
     @app.exception_handler(DamagedFileError)
     async def damaged(_: Request, error: DamagedFileError) -> Response:

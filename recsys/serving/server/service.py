@@ -71,11 +71,9 @@ class Service:
         self._arriving_bytes = 0
 
     def lineup(self) -> Lineup:
-        for role, watched in self.watched.items():
-            if watched.overwritten:
-                problem = f"The {role}'s files were written to while in use, and are not yet whole."
-                raise RefusalError(503, "overwritten", problem)
         served = {role: watched.served for role, watched in self.watched.items()}
+        for model in served.values():
+            model.export.watch.require_unwritten()
         return Lineup(served["model"], served.get("ranker"), self.options, self.metrics)
 
     async def answer(

@@ -1,13 +1,12 @@
 """Following an export's folder, however it is replaced.
 
 A model's files stay mapped, and `cp` over a mapped file changes or removes its pages. So the model
-is opened from a private copy. An export too large for that is opened in place, and is marked as
-overwritten if one of its files is then written to.
+is opened from a private copy. An export too large for that is opened in place, and answers
+nothing once one of its mapped files has been written to.
 """
 
 import logging
 import math
-import os
 import tempfile
 import threading
 import time
@@ -54,13 +53,12 @@ class Watched:
     ) -> None:
         self.role, self.folder = role, folder
         self.served: Served
-        self.overwritten = False
         self._open_served, self._most_copied_bytes = open_served, most_copied_bytes
         if isinstance(folder, Address):
             self._most_copied_bytes = math.inf
         self._metrics, self._link = metrics, link
         self._kept = ExitStack()
-        self._mapped: dict[int, tuple[int, int]] = {}
+        self._is_in_place = False
         self._problem, self._retry_at = "", 0.0
         self._load_first()
 
@@ -69,7 +67,7 @@ class Watched:
             f"{self.folder} is over --max-copy-mb, so it is used in place. Replace it by a rename, "
             "a link or `recsys export --replace`, and never write over its files."
         )
-        return self.served.notes + [in_place] * bool(self._mapped)
+        return self.served.notes + [in_place] * self._is_in_place
 
     def poll(self) -> None:
         """Look at the folder once, and tell the log and the metrics of any news."""
@@ -110,19 +108,18 @@ class Watched:
         return _listing(self.folder), _listing_of_deltas(self.folder)
 
     def _log_problem(self) -> None:
-        state = "Cannot use the overwritten" if self.overwritten else "Kept"
+        state = "Cannot use the overwritten" if self.served.export.watch.written() else "Kept"
         log.warning("%s %s %s: %a", state, self.role, self.served.identity, self._problem)
 
     def _rejects_anew(self) -> bool:
         """Take up what the folder holds, if that has changed and is whole."""
-        self.overwritten |= any(_written(file) != was for file, was in self._mapped.items())
         listing, deltas = self._look()
         changed = (listing, deltas) != (self._seen, self._seen_deltas)
         if not changed and not (self._problem and time.monotonic() > self._retry_at):
             return False
         problem = ""
         try:
-            if listing == self._loaded and self.served.export.index and not self.overwritten:
+            if listing == self._loaded and self.served.export.index:
                 self._take_deltas()
             else:
                 self._load(listing, verify_all=True)
@@ -137,22 +134,17 @@ class Watched:
 
     def _take_deltas(self) -> None:
         served = self.served.with_deltas(files := current(self.folder))
-        if self._link and not self._mapped and (index := served.export.index):
+        if self._link and not self._is_in_place and (index := served.export.index):
             index.copy(files, self._link)
         self.served = served
 
     def _load(self, listing: Listing, verify_all: bool) -> None:
         with ExitStack() as stack:
-            mapped = {}
             if listing and sum(size for size, *_ in listing.values()) <= self._most_copied_bytes:
                 source = stack.enter_context(self._private_copy())
                 self._require_unchanged(listing)
             else:
                 source = self.folder
-                for path in listing:
-                    with suppress(OSError):  # If the model needs the file, opening it says so.
-                        file = stack.enter_context(path.open("rb", buffering=0)).fileno()
-                        mapped[file] = _written(file)
             try:
                 served = self._open_served(source, verify_all)
             except UserError as error:
@@ -165,10 +157,9 @@ class Watched:
                 draft.symlink_to(source.absolute())
                 draft.replace(self._link)
             # A mapped file needs no name, and one that has none is not left behind by a kill.
-            kept = stack.pop_all() if self._link or mapped else ExitStack()
+            kept = stack.pop_all() if self._link else ExitStack()
         self._metrics.expect(self.role, served.counted)
-        self.served, self._mapped, self.overwritten = served, mapped, False
-        self._loaded = listing
+        self.served, self._is_in_place, self._loaded = served, source is self.folder, listing
         self._kept.close()
         self._kept = kept
 
@@ -228,10 +219,3 @@ def _listing_of_deltas(folder: Path) -> Listing:
 def _stamps(paths: Iterable[Path]) -> Listing:
     files = {path: path.stat() for path in paths if path.is_file()}
     return {p: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in files.items()}
-
-
-def _written(file: int) -> tuple[int, int]:
-    with suppress(OSError):  # A network file system forgets a removed file.
-        status = os.fstat(file)
-        return status.st_size, status.st_mtime_ns
-    return -1, -1
