@@ -108,6 +108,15 @@ def test_a_sequence_model_shows_row_0_for_an_unknown_item(log, tmp_path):
         assert rows[:-1].all() and not rows[-1] and not rows_of(trainer.step, "item", [""])
 
 
+def test_predict_knows_a_sequence_models_users_by_their_events(log, tmp_path, capsys):
+    settings = [it for it in log if not it.startswith("model.")]
+    settings += ["model=sasrec", "data.user=user", "data.item=item", "data.vocabulary=growing"]
+    run([*settings, "data.time=x", "trainer.max_steps=2"], tmp_path / "run")
+    (file := tmp_path / "new.csv").write_text("user,item,x\nid1,id1,9\nid2,id1,9\nnobody,id1,9\n")
+    _scores(tmp_path / "run", file, tmp_path)
+    assert "scored as unknown: user 1." in capsys.readouterr().out
+
+
 def _scores(source, file, folder):
     predict(source, file, folder / "scores.parquet", device="cpu")
     return pyarrow.parquet.read_table(folder / "scores.parquet")["score"].to_numpy()
