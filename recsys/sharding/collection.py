@@ -89,6 +89,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         object.__setattr__(self, "_plain", module)  # No child, since its weights have no values.
         self.device = site.device
         self._trainable = [(table, table.weight.requires_grad) for table in tables]
+        self.learns = not all(options[table.name].frozen for table in tables)
         self.routes = [
             Route(group, plan, options, env, site, self.qcomm_codecs_registry)
             for group in _group_by_route(tables, plan, options, env.world_size, site.device.type)

@@ -21,12 +21,12 @@ from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from recsys import comm
 from recsys.embedding import TableOptions
 from recsys.errors import UserError, require, require_one_of
+from recsys.sharding import preserving
 from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import assign_options
 from recsys.sharding.noise import quietly
 from recsys.sharding.plan import Plan, make_plan
 from recsys.sharding.precision import average_in_fp16
-from recsys.sharding.preserving import pass_on_freezing, require_replaceable
 from recsys.sharding.sharder import make_sharders
 from recsys.sharding.torchrec_compat import dense_module
 
@@ -65,8 +65,10 @@ def shard(
 ) -> DistributedModelParallel:
     """`plan` for this job and apply it. `seed` decides the first weights. All ranks must call."""
     planned = plan(model, default, tables)
+    preserving.require_as_declared(model)
     sharded = apply_plan(model, planned, device=_join(), seed=seed)
-    pass_on_freezing(sharded)
+    preserving.pass_on_freezing(sharded)
+    preserving.refuse_training_in_eval_mode(sharded.module)
     return sharded
 
 
@@ -101,7 +103,7 @@ def apply_plan(
             f"The plan is for {plan.cluster.world_size} {plan.cluster.device} ranks, but this job "
             f"has {comm.world_size()} on {device.type}."
         )
-    require_replaceable(model)
+    preserving.require_replaceable(model)
     comm.together(lambda: _check_disk_room(plan, Path(directory)))
     precision = CommType(comm_dtype)
     codecs = get_qcomm_codecs_registry(QCommsConfig(precision, precision), device=device)

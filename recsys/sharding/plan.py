@@ -22,11 +22,12 @@ from recsys.sharding.declared import (
     DeclaredTable,
     collections_of,
     declared_tables,
+    dense_weights,
     require_plain,
     tables_of,
 )
 from recsys.sharding.routes import check_sharding, from_torchrec_name, placed_shards
-from recsys.sharding.search import Problem
+from recsys.sharding.search import DENSE_COPIES, Problem
 from recsys.sharding.sharder import make_sharders
 
 
@@ -53,6 +54,8 @@ class Plan:
     notes: list[str]
     torchrec: ShardingPlan
     """For `DistributedModelParallel(model, plan=plan.torchrec, sharders=plan.sharders())`."""
+    dense_bytes: int = 0
+    """Of the weights outside the tables, which every rank holds."""
 
     def sharders(self, seed: int = 0, directory: Path | str = ".") -> list[Any]:
         """`seed` decides the first weights; `directory` is the default folder of `disk` files."""
@@ -77,6 +80,11 @@ class Plan:
         for shard in self.shards:
             totals[shard.rank].update(shard.bytes)
         per_rank = [f"rank {rank}: {_by_place(total)}" for rank, total in enumerate(totals)]
+        if dense := self.dense_bytes:
+            per_rank.append(
+                f"dense weights: {format_bytes(dense)} on each rank, and "
+                f"{format_bytes(DENSE_COPIES * dense)} with gradients and optimizer state"
+            )
         nodes = cluster.world_size // cluster.node_size
         ranks = _count(cluster.world_size, f"{cluster.device} rank")
         title = f"Plan for {ranks} on {_count(nodes, 'node')}"
@@ -143,7 +151,8 @@ def make_plan(
             f"Running without FBGEMM's kernels, because {missing['fbgemm']}. "
             f"Everything but {lost} works, with the same model."
         )
-    return Plan(cluster, final, shards, lines, solved)
+    dense = sum(weight.nbytes for weight in dense_weights(model))
+    return Plan(cluster, final, shards, lines, solved, dense)
 
 
 def _describe(

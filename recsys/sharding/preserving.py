@@ -1,14 +1,16 @@
 """What a model may hold, so that it behaves after sharding as it did before."""
 
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, device, nn
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from recsys.errors import UserError
 from recsys.sharding.collection import ShardedCollection
-from recsys.sharding.declared import collections_of
+from recsys.sharding.declared import collections_of, declared_tables, tables_of
 
 
 def require_replaceable(model: nn.Module) -> None:
@@ -47,6 +49,37 @@ def _held_by(module: nn.Module) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}[{key!r}]", item) for key, item in items)
         else:
             yield name, value
+
+
+def require_as_declared(model: nn.Module) -> None:
+    """Refuse a table that was changed after it was built, since only its config is sharded."""
+    for table in declared_tables(model).values():
+        kind = EmbeddingBagCollection if table.pooled else EmbeddingCollection
+        (fresh,) = tables_of(kind([table.config], device=device("meta")))
+        now, then = table.weight, fresh.weight
+        # A meta tensor has no values, but it counts the writes to it.
+        if now._version > then._version or now.dtype != then.dtype:
+            raise UserError(
+                f"table {table.name}: its weight was written to or cast, which sharding would "
+                "drop. Leave that out, and use TableOptions(init=..., dtype=...)."
+            )
+
+
+def refuse_training_in_eval_mode(model: nn.Module) -> None:
+    """Tables take no step in eval mode, so such a loop would train the dense weights alone."""
+    trained = [it for it in model.modules() if isinstance(it, ShardedCollection) and it.learns]
+    modules = [weakref.ref(it) for it in (model, *trained)]
+
+    def check(_: Tensor) -> None:
+        if not any(getattr(it(), "training", True) for it in modules):
+            raise UserError(
+                "backward() ran in eval mode, in which the sharded tables are not updated. Call "
+                "model.train() first, or shard with TableOptions(frozen=True)."
+            )
+
+    for weight in model.parameters() if trained and model not in trained else ():
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(check)
 
 
 def pass_on_freezing(model: nn.Module) -> None:

@@ -140,6 +140,8 @@ CHANGES = {
     "a has the class Param": lambda m: parametrize.register_parametrization(
         _table(m), "weight", nn.Tanh()
     ),
+    "table a: its weight was written to": lambda m: nn.init.zeros_(_table(m).weight),
+    "table a: its weight was written to or cast": lambda m: m.double(),
     "is a Own": lambda m: setattr(m.tables, "__class__", type("Own", (EmbeddingCollection,), {})),
 }
 
@@ -186,3 +188,20 @@ def _freezing():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_freezing_after_sharding_is_refused_with_advice_that_works(ranks):
     assert all(run_ranks(ranks, _freezing))
+
+
+def _in_eval_mode():
+    model = recsys.shard(Network(), SGD)
+    before = ShardedTables(model).gather("a")
+    model.eval()(some_ids())
+    model.train()(some_ids()).backward()
+    trained = not ShardedTables(model).gather("a").equal(before)
+    recsys.shard(Network(), TableOptions(frozen=True)).eval()(some_ids()).backward()
+    with pytest.raises(UserError, match="ran in eval mode"):
+        model.eval()(some_ids()).backward()
+    return trained
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_in_eval_mode_is_refused_unless_the_tables_are_frozen(ranks):
+    assert all(run_ranks(ranks, _in_eval_mode))

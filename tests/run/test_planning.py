@@ -19,3 +19,12 @@ def test_a_plan_needs_no_gpu_for_real_data_and_leaves_nothing_behind(tmp_path):
     assert status == 0
     assert "fbgemm" in out
     assert not list(tmp_path.iterdir())
+
+
+def test_a_plan_shows_the_dense_weights_and_refuses_those_that_cannot_fit():
+    tables = ",".join(f"c{n}:{{rows:8}}" for n in range(100))
+    wide = ["plan", "data=described", f"data.tables={{{tables}}}", "embedding_dim=80"]
+    [(shown, refused)] = commands(1, [*wide, "cluster.host_gb=16"], [*wide, "cluster.host_gb=1"])
+    # Two cross layers of 8,000 x 8,000, and the MLP.
+    assert "dense weights: 492.3 MiB on each rank, and 1.9 GiB with" in shown[1]
+    assert refused[0] == 2 and "embedding_dim=80: the dense weights" in refused[2]
