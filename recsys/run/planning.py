@@ -124,7 +124,7 @@ def _described_cluster(config: Config) -> Cluster:
 
 def _with_budgets(cluster: Cluster, settings: ClusterSettings, **changes: object) -> Cluster:
     if settings.device_gb and changes.get("device", cluster.device) == "cpu":
-        problem = "is a GPU's memory, but the device is the CPU. Use cluster.host_gb."
+        problem = "is for a GPU, and the device is the CPU. Leave it out; RAM is cluster.host_gb."
         raise SettingError("cluster.device_gb", settings.device_gb, problem)
     budgets = {key: gb for key, gb in vars(settings).items() if key.endswith("_gb") and gb}
     return replace(cluster, **changes, **budgets)  # type: ignore[arg-type]
