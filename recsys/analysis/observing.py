@@ -91,7 +91,7 @@ def observe(
                 yield from batches_of(trained, encoded.rows)
                 columns |= {"outputs": torch.cat(outputs).numpy()} if outputs else {}
                 sample.add(encoded.rows, columns)
-                unseen.update(encoded.unseen)
+                unseen.update(trained.unknown_in(encoded))
                 outputs.clear()
 
     with trained.module.register_forward_hook(note):

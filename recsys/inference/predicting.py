@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from recsys import comm
-from recsys.data.encode.request_rows import RequestEncoder
 from recsys.data.preparation.catalogs.extending import extended
 from recsys.errors import UserError, require
 from recsys.inference.output import table_writer
@@ -60,8 +59,6 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
     names = trained.model.score_columns()
     for name in keep:
         require(name not in names, "--keep", name, "is the name of the scores' own column.")
-    without_tables = trained.encoder.transforms.schema.id_features.keys() - trained.sizes.keys()
-    unknown_in = RequestEncoder(trained.encoder, without_tables).unknown_in
     with evaluating(trained.module) as device, table_writer(output) as write:
         for encoded in trained.encoder.read(file, keep=tuple(dict.fromkeys(keep))):
             pieces = [torch.zeros(0, len(names), dtype=torch.float64)]
@@ -70,7 +67,7 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
                 pieces.append(comm.gather_rows(scores)[: batch.total_rows].cpu())
             write(partial(_scored, encoded.kept, names, torch.cat(pieces)))
             rows += len(encoded)
-            unseen.update(unknown_in(encoded))
+            unseen.update(trained.unknown_in(encoded))
         if not rows:
             raise UserError(f"{file} has no rows to score.")
     comm.say(f"Wrote {rows:,} scored rows to {output}.")

@@ -4,16 +4,18 @@ import importlib
 import math
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from recsys import comm
-from recsys.data.encode.encoder import Encoder
+from recsys.data.encode.encoder import Encoded, Encoder
+from recsys.data.encode.request_rows import RequestEncoder
 from recsys.embedding import Constant, Placement, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.models import Model
@@ -49,6 +51,12 @@ class Trained:
     """Of a run's checkpoint, or of the one from which its refit began."""
     sizes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     """By id feature: the bytes of its tables' weights, and the others that read those tables."""
+
+    @cached_property
+    def unknown_in(self) -> Callable[[Encoded], Mapping[str, int]]:
+        """Counts the ids that the model doesn't know, by feature."""
+        without_tables = self.encoder.transforms.schema.id_features.keys() - self.sizes.keys()
+        return RequestEncoder(self.encoder, without_tables).unknown_in
 
 
 @contextmanager

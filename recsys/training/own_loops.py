@@ -14,7 +14,7 @@ from torchrec.optim.warmup import WarmupOptimizer
 from recsys import comm
 from recsys.errors import UserError
 from recsys.runs.checkpoint.identity import differences, identity_of
-from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.manifest import MANIFEST, Checkpoint
 from recsys.runs.checkpoint.saving import SaveBuffer
 from recsys.runs.checkpoint.state import backlog_parts, dense_parts, restore, table_parts
 from recsys.runs.checkpoint.store import CheckpointStore
@@ -24,6 +24,7 @@ from recsys.sharding import ShardedTables
 from recsys.sharding.state import TableOptimizer
 from recsys.sharding.torchrec_compat import inner_optimizer, warmup_key
 from recsys.storage import place_of
+from recsys.storage.ownership import require_ours
 
 _PACKED: dict[str, Any] = {
     "list": list,
@@ -51,6 +52,10 @@ def save(
     def next_number() -> int:
         if (place / ".owner").exists():
             raise UserError(f"{place} holds a run of `recsys train`. Save to another folder.")
+        harm, way = "recsys.save would delete {}".format, "save to another folder"
+        require_ours(
+            map(store.folder, store.steps()), lambda it: (it / MANIFEST).is_file(), harm, way
+        )
         return max(store.clean_up(), default=0) + 1
 
     progress = Progress(step=comm.on_rank_zero(next_number))

@@ -207,7 +207,7 @@ class Trainer:
     def _publish(self) -> None:
         """A server keeps the model that it has, so training needn't stop if this fails."""
         step = self._progress.step
-        if self._publisher and self._publisher.settings.every and self._published != step:
+        if self._publisher and self._published != step:
             try:
                 if self._may_publish(self._publisher):
                     self._publisher.publish(step)

@@ -71,3 +71,15 @@ def _mistakes(folder):
 def test_what_does_not_fit_is_refused_and_the_last_save_stays(tmp_path):
     for values in run_ranks(2, _mistakes, tmp_path):
         torch.testing.assert_close(values, {"best": (1, torch.ones(2))})
+
+
+def _save_among_others(folder):
+    with pytest.raises(UserError, match=r"recsys\.save would delete"):
+        recsys.save(folder, objects(True)[0])
+
+
+def test_a_folder_of_the_users_that_is_named_like_a_checkpoint_stays(tmp_path):
+    (mine := tmp_path / "checkpoints/step-000000200").mkdir(parents=True)
+    (mine / "weights.pt").write_text("mine")
+    run_ranks(1, _save_among_others, tmp_path)
+    assert (mine / "weights.pt").read_text() == "mine"

@@ -158,7 +158,7 @@ class Sources:
             if name in self.log.names or name in self.joined:
                 problem = (
                     f"its column {name!r} is also in the log or in another side table. Rename it, "
-                    f"or give the table's columns other names in data.{setting}.columns"
+                    f"or, if the table has no header, name its columns in data.{setting}.columns"
                 )
                 require(name in ignored, f"{setting}.path", join.path, problem)
             else:

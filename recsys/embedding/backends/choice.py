@@ -50,7 +50,7 @@ def choose_backend(spec: ShardSpec, without: Mapping[str, str] | None = None) ->
         reason = obstacle
     raise UserError(
         f"table {table}: unified memory needs the fbgemm backend, but {obstacle_of('fbgemm')}. "
-        "Use the place host instead, such as with placement.state=host."
+        "Use the place host instead, such as with placement=host."
     )
 
 

@@ -54,7 +54,7 @@ def require_same(
 ) -> None:
     then, now = ({key: it[key] for key in it if key not in but} for it in (then, now))
     if changed := differences(then, now):
-        way = f"Add init_from={run} to start that one from this run's weights."
+        way = f"If the model keeps its shape, init_from={run} starts that one from these weights."
         if _changed(then, now).keys() == changed_rates(then, now).keys():
             way = "Or go on with them, by adding trainer.allow_lr_change=true."
         heading = f"run_dir={run} holds a run that cannot continue with these changes:"
