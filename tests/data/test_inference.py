@@ -9,7 +9,7 @@ from recsys.data.infer import survey
 from recsys.data.infer.inspection import inspect_file
 from recsys.data.read import source
 from recsys.errors import UserError
-from tests.data.helpers import contents, prepared, write
+from tests.data.helpers import contents, encoded, prepared, write
 
 ROWS = 2000
 
@@ -102,7 +102,7 @@ def test_warnings(tmp_path):
         "outcome": np.where(y, "sold", "lost"),
         "paid_at": [f"2024-01-{i % 28 + 1:02}" if hit else None for i, hit in enumerate(y)],
         "country": ["US", "us", "DE", "DE"] * 50,
-        "date": [45000 + i % 50 for i in range(200)],
+        "time": [45000 + i % 50 for i in range(200)],
         "load": [f"{i % 40}.5 kg" for i in range(200)],
         "y": y,
     }
@@ -138,3 +138,90 @@ def test_inspect_gives_counts_and_a_config_for_the_same_features(tmp_path, colum
     from_config = prepared(path, features=settings.features, ignore=settings.ignore)
     assert contents(from_config) == contents(prepared(path))
     assert from_config.features == prepared(path).features
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.parametrize("role", [{}, {"time": "created_at"}])
+def test_a_spreadsheets_days_have_their_hour_and_weekday(tmp_path, suffix, role):
+    log = {"created_at": [45292.5, 45293.25, 45298.999988426], "y": [1, 0, 1]}
+    data = prepared(write(tmp_path / f"log{suffix}", log), **role)
+    expected = {"created_at_hour": [13, 7, 24], "created_at_weekday": [1, 2, 7]}
+    assert contents(data) == expected | {"y": [1, 0, 1]}
+    for later in ([45292.5], ["2024-01-01 12:00"], [1704110400]):
+        found = encoded(data.encoder, {"created_at": later})
+        assert (found["created_at_hour"], found["created_at_weekday"]) == ([13], [1])
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "form"),
+    [
+        ("date", [45292, 45293, 45300], "spreadsheet"),
+        ("when", [45292.5, 45293, 45300], "spreadsheet"),
+        ("time", [45292, 45293, 45300], "seconds"),
+        ("tick", [45292.5, 45293, 45300], "seconds"),
+        ("time", [0.5, 45293, 45300], "seconds"),
+        ("time", [34200.017, 45293.2, 57599.9], "seconds"),
+    ],
+)
+def test_ticks_are_not_taken_for_days(tmp_path, name, values, form):
+    log = {name: values, "user": "aba", "y": [1, 0, 1]}
+    data = prepared(write(tmp_path / "log.csv", log), time=name)
+    assert data.encoder.transforms.schema.notation[name]["time"] == form
+    assert (f"{name}_weekday" in contents(data)) == (form == "spreadsheet")
+
+
+def test_a_warm_start_reads_days_as_its_parent_did(tmp_path):
+    log = {"time": [45292, 45293, 45300], "user": "aba", "y": [1, 0, 1]}
+    first = prepared(write(tmp_path / "a.csv", log), time="time")
+    log["time"] = [45301.5, 45302, 45303]
+    second = prepared(write(tmp_path / "b.csv", log), first.encoder, time="time")
+    assert second.encoder.transforms.schema.notation["time"]["time"] == "seconds"
+
+
+def baskets(join):
+    items = [join([f"i{(n + k * 7) % 30}" for k in range(2 + n % 4)]) for n in range(60)]
+    return {"user": [f"u{n % 9}" for n in range(60)], "item": items, "y": [0, 1] * 30}
+
+
+@pytest.mark.parametrize(
+    ("file", "join"),
+    [
+        ("a.parquet", list),
+        ("a.csv", " ".join),
+        ("a.csv", "|".join),
+        ("a.csv", lambda ids: " ".join((ids * 2)[:4])),
+    ],
+)
+def test_lists_are_refused_as_the_item(tmp_path, file, join):
+    path = write(tmp_path / file, baskets(join))
+    with pytest.raises(UserError, match="item='item': its cells hold lists"):
+        prepared(path, user="user", item="item")
+    if join is not list:
+        data = prepared(path, user="user", item="item", ids=("item",))
+        assert contents(data)["item"] == baskets(join)["item"]
+
+
+def test_a_key_of_several_pieces_is_one_item(tmp_path):
+    log = baskets(list) | {"item": [f"shop{n % 3}|shoes|{n % 20}" for n in range(60)]}
+    data = prepared(write(tmp_path / "a.csv", log), user="user", item="item")
+    assert contents(data)["item"] == log["item"]
+
+
+@pytest.mark.parametrize(("word", "problem"), [("inf", "infinite"), ("#DIV/0!", "not a number")])
+def test_a_frequent_word_does_not_make_ids_of_fractions(tmp_path, word, problem):
+    log = {"ratio": [word if n % 4 == 0 else n / 7 for n in range(200)], "y": [0, 1] * 100}
+    with pytest.raises(UserError, match=f"line 2, column 'ratio': '{word}' is {problem}"):
+        prepared(path := write(tmp_path / "log.csv", log))
+    assert (
+        prepared(path, missing=(word,)).encoder.transforms.schema.features["ratio"].kind == "number"
+    )
+
+
+def test_inspect_tells_of_cells_that_would_stop_training(tmp_path):
+    log = {"when": [f"07 {day}, 2014" for day in range(1, 21)], "y": [0, 1] * 10}
+    given = {"path": write(tmp_path / "log.parquet", log), "label": "y", "time": "when"}
+    text = inspect_file(DataSettings(**given), progress=False).text
+    assert "training would stop at" in text and "set data.time_format" in text
+    given["time_format"] = "%m %d, %Y"
+    assert "Warning" not in inspect_file(DataSettings(**given), progress=False).text
+    assert contents(prepared(**given))["when_weekday"][0] == 2

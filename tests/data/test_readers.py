@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -11,16 +12,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recsys.data.cells.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed
+from recsys.data.infer.inspection import inspect_file
 from recsys.data.read import json_lines, lines
 from recsys.data.read.files import Listing
 from recsys.data.read.source import Source
-from recsys.data.settings import Reading
+from recsys.data.settings import DataSettings, Reading
 from recsys.errors import UserError
-from tests.data.helpers import write
+from tests.data.helpers import contents, prepared, write
 
 NAMES = ["user", "title", "price", "y"]
 ROWS = [["007", "café", "1.5", "1"], ["8", "tea", None, "0"], ["9", "jam", "-3", "1"]]
 CLEAN = "user,title,price,y\n007,café,1.5,1\n8,tea,,0\n9,jam,-3,1\n"
+MARKED = CLEAN.encode("utf-8-sig")
 BODY = CLEAN.partition("\n")[2]
 reuses_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -60,7 +63,6 @@ SAVED = {
     **{name: CLEAN.encode(name) for name in ("utf-16-le", "utf-32", "cp1252")},
     "utf-16 in gzip": gzip.compress(CLEAN.replace("\n", "\r\n").encode("utf-16")),
     "cp1252 in gzip": gzip.compress(CLEAN.encode("cp1252")),
-    "cp1252 split by control characters": CLEAN.replace(",", "\x01").encode("cp1252"),
     "titles": "Click report, May\nexported 2024-05-01\n\n" + CLEAN,
     "padded titles": "Click report,,,\n,,,\n" + CLEAN,
     "files joined end to end": CLEAN.replace("\n8", "\n\ufeffuser,title,price,y\n8"),
@@ -142,7 +144,7 @@ def test_json_numbers_stay_exact_and_keys_may_come_late(tmp_path):
     assert rows == [["18446744073709551615", None], ["1", ["1", "x"]]]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("title", ["é", "ÀÉÎÕÜ", "€“—”", "é$$%%", "charset=latin-1 é"])
 @pytest.mark.parametrize("rows", [1, 500])
 def test_text_that_is_no_prose_keeps_its_characters(tmp_path, encoding, title, rows):
@@ -150,11 +152,39 @@ def test_text_that_is_no_prose_keeps_its_characters(tmp_path, encoding, title, r
     assert read(tmp_path / "log", ["y"]) == [[title]] * rows
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+RUSSIAN = "Вчера вечером мы долго гуляли по старому городу и обсуждали новые книги"
+JAPANESE = "昨日の夜、私たちは古い町を長い間歩いて、新しい本について話しました"
+
+
+@pytest.mark.parametrize(("text", "encoding"), [(RUSSIAN, "cp1251"), (JAPANESE, "cp932")])
+def test_a_guessed_encoding_is_named(tmp_path, monkeypatch, text, encoding):
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 2**12)
+    rows = "".join(f"{text}{n % 7},{n % 2}\n" for n in range(200))
+    path = write(tmp_path / "log", f"title,y\n{rows}".encode(encoding))
+    data = prepared(path)
+    assert contents(data)["title"][8] == f"{text}1"
+    for words in (data.describe(), inspect_file(DataSettings(path), progress=False).text):
+        assert f"a header, decoded as {encoding}" in words
+        assert "set data.encoding" in words
+
+
+@pytest.mark.parametrize("title", ["é", "ÀÉÎÕÜ", "€“—”", "crème", "São Paulo"])
+def test_the_setting_overrules_the_guess(tmp_path, title):
+    path = write(tmp_path / "log", f"t,y\n{title},1\nb,0\n".encode("cp1252"))
+    data = prepared(path, encoding="cp1252")
+    assert contents(data)["t"] == [title, "b"]
+    assert "data.encoding" not in data.describe()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251"])
 def test_the_first_accent_may_come_late(tmp_path, encoding):
-    text = "title,y\n" + ("x" * 1000 + ",0\n") * 26_000 + "5 € café,1\n"
-    write(tmp_path / "log", text.encode(encoding))
-    assert read(tmp_path / "log", ["title"])[-1] == ["5 € café"]
+    text = "title,y\n" + ("x" * 1023 + ",0\n") * 16_353 + f"{RUSSIAN},1\n" * 200
+    source = Source.of_files(
+        Listing([Path(write(tmp_path / "log", text.encode(encoding)))]), Reading()
+    )
+    *_, last = source.chunks(["title"], Malformed())
+    assert last.column("title")[-1].as_py() == RUSSIAN
+    assert ["read as cp1251" in it for it in source.warnings] == [True] * (encoding == "cp1251")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -254,10 +284,10 @@ def test_libfm(tmp_path):
         (CLEAN + '1,"two\nlines",2,1\n\n1,a\n', r"line 8, column 'price'"),
         (CLEAN + '1,"open,2,1\n2,b,3,0\n3,"c",3,0\n', r"line 5, column 'title': a quote opens"),
         (CLEAN + '1,"open,2,1\n', r"line 5, column 'title': a quote opens"),
-        (CLEAN.encode() + b"1,\xe9,2,1\n", r"line 5: byte 0xe9 is not UTF-8"),
-        (b"user,title,price,y\n1,\xe9,2,1\n" + BODY.encode(), "line 2: byte 0xe9 is not UTF-8"),
-        (CLEAN.encode().replace(b"\n", b"\r") + b"1,\xe9,2,1\r", "line 5: byte 0xe9 is not UTF-8"),
-        (CLEAN.encode() + b"1,\x81,2,1\n", "not UTF-8. Mend the file, or set data.enc"),
+        (MARKED + b"1,\xe9,2,1\n", r"line 5: byte 0xe9 is not UTF-8"),
+        (MARKED.replace(b"007", b"\xe9"), "line 2: byte 0xe9 is not UTF-8"),
+        (MARKED.replace(b"\n", b"\r") + b"1,\xe9,2,1\r", "line 5: byte 0xe9 is not UTF-8"),
+        (MARKED + b"1,\x81,2,1\n", "not UTF-8. Mend the file, or set data.enc"),
         (CLEAN.encode("utf-16") + b"1", "line 5: byte 0x31 is not UTF-16"),
         (CLEAN.encode() + b"\x001,a,2,1\n", "line 5: a NUL byte"),
         (gzip.compress(CLEAN.encode())[:-9], "can't be read"),
@@ -336,15 +366,31 @@ def test_round_trip_of_json_lines_and_parquet(tmp_path, rows):
         assert read(tmp_path / name, ["a", "b"], trim=False) == [list(row) for row in rows]
 
 
-def test_bytes_that_windows_1252_lacks_are_latin_1(tmp_path):
-    write(tmp_path / "log", b"y\nJos\xe9\nM\x81ller\n")
-    assert read(tmp_path / "log", ["y"]) == [["José"], ["M\x81ller"]]
+SALES = "shop,price,y\n" + "".join(f"s{n % 5},{n}.5,{n % 2}\n" for n in range(20))
 
 
-def test_a_late_euro_sign_is_windows_1252(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 64)
-    write(tmp_path / "log", ("y\n" + "café\n" * 50 + "5 €\n").encode("cp1252"))
-    assert read(tmp_path / "log", ["y"])[-1] == ["5 €"]
+@pytest.mark.parametrize("block", [200, 2**20])
+@pytest.mark.parametrize(
+    "last", ["Total,200,10\n", '"Grand Total:",200.0,', "Summe,,10\n,,\n\n", ",200,\n"]
+)
+def test_a_row_of_totals_is_malformed(tmp_path, monkeypatch, last, block):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block)
+    write(tmp_path / "log", SALES + last)
+    with pytest.raises(UserError, match="line 22 holds the totals"):
+        read(tmp_path / "log", ["shop"])
+    assert len(contents(prepared(tmp_path / "log", skip_malformed=True))["y"]) == 20
+
+
+def test_the_total_of_a_long_file_is_found(tmp_path):
+    write(tmp_path / "log", "shop;price;y\n" + "shop;1,5;1\n" * 50_000 + "Total;75.000,00;\n")
+    with pytest.raises(UserError, match="line 50002 holds the totals"):
+        read(tmp_path / "log", ["shop"])
+
+
+@pytest.mark.parametrize("last", ["Total,25.5,1", "Total Recall,200,1", ",900,1", "s1,200,1"])
+def test_a_last_row_that_only_looks_like_totals_is_read(tmp_path, last):
+    write(tmp_path / "log", f"{SALES}{last}\n")
+    assert len(read(tmp_path / "log", ["shop"])) == 21
 
 
 def test_a_byte_order_mark_decides_whatever_follows(tmp_path):

@@ -10,12 +10,14 @@ import pytest
 from pyarrow import parquet
 
 from recsys.data import Join
+from recsys.data.cells import chunk as chunk_module
 from recsys.data.cells.chunk import Malformed
 from recsys.data.cells.numbers import numbers
 from recsys.data.cells.times import DAY, times
 from recsys.data.encode.parsing import Parser
 from recsys.data.encode.request_fields import RequestParser
-from recsys.data.read import json_lines, lines, reader
+from recsys.data.frames import stored_frame
+from recsys.data.read import json_lines, lines, reader, typed
 from recsys.data.read import source as source_module
 from recsys.data.read.files import find_files
 from recsys.data.read.source import Source
@@ -50,7 +52,7 @@ FRAME = pd.DataFrame({"user": ["u1", "u2", "u1"], "y": [1, 0, 1]}, index=[5, 2, 
 INDEXED = {
     "csv": (FRAME.to_csv(), "column1"),
     "csv read and saved again": (FRAME.to_csv(index_label="Unnamed: 0"), "Unnamed: 0"),
-    "no index label": (FRAME.to_csv(index_label=False), "column1"),
+    "write.table of some rows": ('"user","y"\n"5","u1",1\n"2","u2",0\n"9","u1",1\n', "column1"),
     "write.table": ('"user" "y"\n"a" "u1" 1\n"b" "u2" 0\n"c" "u1" 1\n', "column1"),
     "parquet": (FRAME.to_parquet(), "__index_level_0__"),
 }
@@ -93,7 +95,7 @@ def test_a_cell_too_many_is_not_taken_for_a_row_name(log, body):
 
 @pytest.mark.parametrize(("names", "in_doubt"), [("123", False), ("012", False), ("529", True)])
 def test_row_names_that_could_be_ids_are_pointed_out(log, names, in_doubt):
-    source = opened(write(log / "a", "user,y\n" + "".join(f"{n},u,1\n" for n in names)), ["y"])
+    source = opened(write(log / "a", "user,y\n" + "".join(f'"{n}",u,1\n' for n in names)), ["y"])
     assert columns(source)["user"] == ["u"] * 3
     assert ["row name" in warning for warning in source.warnings] == [True] * in_doubt
 
@@ -381,3 +383,71 @@ def test_a_side_table_may_repeat_a_row_that_holds_nan(tmp_path):
     path = write(tmp_path / "log.csv", {"a": ["p", "q"], "y": [0, 1]})
     data = prepared(path, joins=(Join(side, "a"),), numbers=("x",))
     assert contents(data)["x:missing"] == [1, 0]
+
+
+def test_a_header_that_may_have_lost_a_name_is_refused(log):
+    body = "5,u,1\n2,u,0\n9,u,1\n"
+    with pytest.raises(UserError, match=r"one name fewer .* Add the missing name"):
+        opened(write(log / "a", "user,y\n" + body), ["y"])
+    assert columns(opened(write(log / "a", ",user,y\n" + body), ["y"]))["y"] == ["1", "0", "1"]
+
+
+def test_periods_and_intervals_are_read_as_they_print(log):
+    frame = pd.DataFrame({"month": pd.PeriodIndex(["2024-03", None, "2023-12"], freq="M")})
+    expected = {"month": ["2024-03", None, "2023-12"]}
+    assert columns(opened(write(log / "a", frame.to_parquet()))) == expected
+    frame["band"] = pd.cut([20, 30, 200], [0, 25, 40])
+    frame["span"] = frame["band"].astype(pd.IntervalDtype("float64"))
+    expected |= {
+        "band": ["(0, 25]", "(25, 40]", None],
+        "span": ["(0.0, 25.0]", "(25.0, 40.0]", None],
+    }
+    assert columns(Source.of_frame(frame, Reading())) == expected
+    assert columns(opened(stored_frame(frame))) == expected
+
+
+def test_a_dict_of_polars_series_is_read_as_their_frame():
+    cells = {"tags": [["a", "b"], [], None], "n": [1, None, 3], "user": ["u", "v", None]}
+    series = pytest.importorskip("polars").DataFrame(cells).to_dict()
+    assert columns(Source.of_frame(series, Reading())) == cells
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary("int8", "string")])
+def test_long_text_comes_in_chunks_that_arrow_can_hold(log, monkeypatch, kind):
+    monkeypatch.setattr(chunk_module, "_COLUMN_BYTES", 5000)
+    cells = ["a"] * 50 + ["b" * 1000] * 50
+    source = opened(write(log / "a.parquet", {"text": pa.array(cells, kind)}))
+    chunks = list(source.chunks(["text"], Malformed()))
+    assert max(chunk.column("text").nbytes for chunk in chunks) < 5500
+    assert chunks[-1].locate(len(chunks[-1]) - 1).endswith("row 100")
+    assert columns(source) == {"text": cells}
+
+
+def test_a_batch_that_overflows_is_read_again_in_smaller_ones(log, monkeypatch):
+    real = parquet.ParquetFile.iter_batches
+
+    def overflowing(file, size, *others, **options):
+        for place, batch in enumerate(real(file, size, *others, **options)):
+            if place == 2 and size == 50:
+                raise pa.ArrowInvalid("offset overflow while concatenating arrays")
+            yield batch
+
+    monkeypatch.setattr(typed, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(parquet.ParquetFile, "iter_batches", overflowing)
+    cells = {"words": [[str(n)] for n in range(200)]}
+    assert columns(opened(write(log / "a.parquet", cells))) == cells
+
+
+@pytest.mark.parametrize("block", [4, 2**20])
+@pytest.mark.parametrize("text", ["a,b\n1,2\n,\n\n,\n3,4\n\n", "a\n1\n\n\n3\n\n"])
+def test_empty_rows_can_keep_their_places(log, monkeypatch, text, block):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block)
+    source = opened(write(log / "a", text), ["a"])
+    chunks = source.chunks(["a"], Malformed(keeps_empty=True))
+    assert [it for chunk in chunks for it in chunk.column("a").to_pylist()] == [
+        "1",
+        None,
+        None,
+        "3",
+    ]
+    assert not source.warnings

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -18,6 +18,8 @@ MAX_LINE_BYTES = 16 * 2**20
 MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 100_000
 CHUNK_ROWS = 65_536
+# Arrow's `string` holds 2 GiB, and respelling can make text longer.
+_COLUMN_BYTES = 2**29
 _SORTED_AT_ONCE = 256
 
 Bare = Literal["whole", "fractions"]
@@ -84,10 +86,27 @@ class Chunk:
         table = self.table.slice(start, length)
         return replace(self, table=table, locate=lambda row: self.locate(start + row))
 
+    def small_slices(self) -> Iterator["Chunk"]:
+        """The same rows, in slices whose columns Arrow can hold as plain text."""
+        if len(self) < 2 or all(_plain_bytes(it) <= _COLUMN_BYTES for it in self.table.columns):
+            yield self
+        else:
+            yield from self.slice(0, half := len(self) // 2).small_slices()
+            yield from self.slice(half, len(self) - half).small_slices()
+
     def without(self, bad: np.ndarray) -> "Chunk":
         kept = np.flatnonzero(~bad)
         table = self.table.take(kept)
         return replace(self, table=table, locate=lambda row: self.locate(int(kept[row])))
+
+
+def _plain_bytes(column: pa.ChunkedArray) -> int:
+    kind = column.type
+    if pa.types.is_dictionary(kind) and kind.value_type in (pa.string(), pa.large_string()):
+        sizes = (pc.binary_length(it.dictionary).take(it.indices) for it in column.chunks)
+        return sum(pc.sum(it, min_count=0).as_py() for it in sizes)
+    held = column.get_total_buffer_size()  # Quick to ask, but it counts what a slice leaves out.
+    return held if held <= _COLUMN_BYTES else column.nbytes
 
 
 def _without_unit(cells: pa.Array) -> pa.Array:
@@ -134,6 +153,8 @@ class Malformed:
     advice: str = ""
     count: int = 0
     example: str = ""
+    keeps_empty: bool = False
+    """Whether a row of empty cells is a row, as it must be where scores go beside their rows."""
 
     def report(self, message: Callable[[], str], rows: int = 1) -> None:
         if not self.skip:

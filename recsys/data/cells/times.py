@@ -63,8 +63,8 @@ def _spelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     cells = spell_ids(cells, notation)
     if pattern == SPREADSHEET:
         serial = pc.if_else(matches(cells, r"\d{1,6}([.,]\d+)?"), cells, None)
-        days = pc.subtract(pc.replace_substring(serial, ",", ".").cast("f8"), _DAYS_TO_1970)
-        parsed = pc.multiply(pc.round(pc.multiply(days, 86400)).cast("i8"), SECOND)
+        days = pc.replace_substring(serial, ",", ".").cast("f8").fill_null(0).to_numpy()
+        parsed = pa.array(counted_times(days, SPREADSHEET), mask=flags(serial.is_null()))
     else:
         parsed = with_format(cells, pattern)
     # The format is for the odd column; others may be written in a way that needs none.
@@ -120,6 +120,10 @@ def counted_times(values: np.ndarray, form: str | None) -> np.ndarray:
     refuse(np.abs(values) >= 9e18, _NOT_A_TIME)
     if form is None:
         return _each_alone(values)
+    if form == SPREADSHEET:
+        is_day = np.abs(values) < 10**7
+        seconds = np.round((np.where(is_day, values, 0) - _DAYS_TO_1970) * 86400).astype(np.int64)
+        return np.where(is_day, seconds * SECOND, _each_alone(values))
     if form in DIGIT_FORMATS:
         fitting = has_digits(values, DIGIT_FORMATS[form])
         dates = from_digits(values, fitting, form)

@@ -11,11 +11,12 @@ from recsys.data.cells.times import DAY, SPREADSHEET, TIME, UNITS, with_format
 from recsys.data.cells.values import flags, matches
 from recsys.data.infer.evidence import weigh
 from recsys.data.infer.lists import items_of, separator_of, separator_of_whole_numbers
-from recsys.data.infer.notation import digit_format, plain_numbers, sampled_times
+from recsys.data.infer.notation import are_day_counts, digit_format, plain_numbers, sampled_times
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import (
     named_as_amount,
     named_as_code,
+    named_as_date,
     named_as_id,
     named_as_time,
     says_nothing,
@@ -109,10 +110,13 @@ def _is_numeric(cells: pa.Array) -> bool:
         return False
     if matches(distinct, r"\d+(\.\d+){3}").all():
         return False
-    numeric = matches(distinct, f"{NUMBER}|-")
+    numeric = matches(distinct, f"{NUMBER}|-|(?i:[-+]?inf(inity)?)")
     if numeric.all():
         return bool(matches(distinct, NUMBER).any())
     mostly = numeric.mean() >= 0.9 or (numeric.sum() > 2 and (~numeric).sum() == 1)
+    # Many fractions are no ids, however often a word such as `#DIV/0!` stands among them.
+    if mostly and matches(distinct, r"-?\d+[.,]\d+").sum() > max(FEW_VALUES, len(distinct) / 2):
+        return True
     return bool(mostly and flags(pc.is_in(cells, distinct.filter(numeric))).mean() >= 0.9)
 
 
@@ -227,6 +231,8 @@ def is_time(name: str, survey: Survey, orders_rows: bool = False) -> bool:
     values = plain_numbers(distinct)
     if len(values) < 0.9 * len(distinct):
         return False
+    if (named or named_as_date(name)) and are_day_counts(name, values):
+        return True
     if digit_format(name, values):
         # Codes can be dates by chance, but then don't go round the month or the clock.
         ends = len(np.unique(values % 100))

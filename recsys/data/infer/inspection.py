@@ -3,19 +3,23 @@
 import json
 import re
 from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import islice
 from typing import Any
 
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, fold, shorten
 from recsys.data.cells.labels import NEGATIVE, POSITIVE, label_words
+from recsys.data.encode.parsing import Parser
 from recsys.data.infer.describe import aligned, uses
 from recsys.data.infer.escaping import escaped
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, input_files
 from recsys.data.infer.survey import Survey
 from recsys.data.progress import printable, reporting
+from recsys.data.schema import Schema
 from recsys.data.settings import DataSettings, changed_fields
+from recsys.errors import UserError
 from recsys.storage import place_of
 
 _LABEL_NAMES = re.compile(r"(is|has)?(label|target|y|click|clicked|converted|conversion|rating)")
@@ -53,8 +57,25 @@ def inspect_file(settings: DataSettings, progress: bool = True) -> Inspection:
         candidates = [name for name in sources.log.names if _could_be_label(name, log)]
         likely = f" Likely: {', '.join(candidates[:10])}." if candidates else ""
         lines.append(printable(f"Name the column to predict with data.label=COLUMN.{likely}"))
-    lines += [f"Warning: {printable(warning)}" for warning in resolved.warnings]
+    opened = [sources.log, *(side.source for side in sources.sides)]
+    warnings = [*resolved.warnings, *(it for source in opened for it in source.warnings)]
+    warnings += _unreadable_cells(sources, schema)
+    lines += [f"Warning: {printable(warning)}" for warning in warnings]
     return Inspection("\n".join(lines), _config(settings, resolved, candidates))
+
+
+def _unreadable_cells(sources: Sources, schema: Schema) -> list[str]:
+    """What would stop training in the log's first rows."""
+    own = [it for it in schema.fields(labels=True) if it.column not in schema.joined]
+    parser = Parser(schema, own)
+    try:
+        for chunk in islice(sources.log.chunks(parser.columns, sources.malformed()), 1):
+            rest = parser.parse(chunk, skipped := sources.malformed())[1]
+            if not len(rest):
+                return [f"training would skip every row: {skipped.example}"]
+    except UserError as error:
+        return [f"training would stop at {error}"]
+    return []
 
 
 def _figures(name: str, survey: Survey) -> tuple[str, str, str]:

@@ -54,6 +54,19 @@ def separator_of(name: str, survey: Survey, sure: bool = False) -> str | None:
     return None
 
 
+def holds_lists(name: str, survey: Survey) -> bool:
+    """For a column of ids. A key such as `shop|7` is no list: each of its pieces has one place."""
+    if (separator := separator_of(name, survey, sure=True)) is None:
+        return False
+    items, lengths = items_of(pc.unique(survey.sample[name].drop_null()), separator)
+    if lengths.max() < 3 or (lengths > 1).mean() < 0.05:
+        return False
+    leading = np.isin(np.arange(len(items)), lengths.cumsum() - lengths)
+    moving = flags(pc.is_in(pc.unique(items.filter(leading)), items.filter(~leading)))
+    # The first words of titles come later in others too, but not nearly all of them.
+    return bool(moving.mean() > (0.25 if separator_of(name, survey) else 0.9) and len(moving) > 4)
+
+
 def _has_items(distinct: pa.Array, separator: str) -> bool:
     items, lengths = items_of(distinct, separator)
     # Names and titles hold commas and spaces too, but their pieces seldom repeat.

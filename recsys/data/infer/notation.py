@@ -2,7 +2,7 @@
 
 mark     `point` or `comma`; `comma beside point` where the files' other columns show the other
 order    `day first` or `month first`
-time     for times that are numbers: a format of digits, a unit, or a unit `since 1970`
+time     for times that are numbers: a format of digits, `spreadsheet`, or a unit [`since 1970`]
 ids      `booleans false true`, `booleans 0 1`, `times`, `digits N` or `places N`
 lists    `enclosed`, or `stored:` and the separators that no item holds
 padding  an id
@@ -23,6 +23,7 @@ from recsys.data.cells.respelling import ISO_TIME
 from recsys.data.cells.times import (
     DIGIT_FORMATS,
     SINCE_1970,
+    SPREADSHEET,
     UNITS,
     from_digits,
     has_digits,
@@ -34,13 +35,15 @@ from recsys.data.cells.times import (
 from recsys.data.cells.values import matches
 from recsys.data.infer.lists import SEPARATORS, is_enclosed, items_of, padding_of
 from recsys.data.infer.survey import Survey
-from recsys.data.infer.wording import words_of
+from recsys.data.infer.wording import named_as_amount, named_as_date, named_as_ticks, words_of
 from recsys.data.schema import UNDECIDED, Aspect, Field, Schema
 from recsys.errors import require
 
 _TRIED = 300
 _PLACEHOLDERS = 2
 """How many values of a column of dates may stand for `never` or `unknown`."""
+_LAST_DAY = 2958465
+"""31 December 9999 in a spreadsheet, which stands for `never`."""
 
 
 def settle_notation(
@@ -164,6 +167,18 @@ def digit_format(name: str, values: np.ndarray) -> str | None:
     return best if best and shares[best] >= 0.9 else None
 
 
+def are_day_counts(name: str, values: np.ndarray) -> bool:
+    """Whether the distinct numbers of a time column are a spreadsheet's days from 1990 to 2040.
+
+    A counter may lie in that range too, so it takes times of day or a name such as `date`.
+    """
+    days = values[(values > 0) & (values != _LAST_DAY)]
+    if not len(days) or days.min() < 32874 or days.max() > 51136:
+        return False
+    is_counter = named_as_ticks(name) or named_as_amount(name)
+    return not is_counter and (named_as_date(name) or bool((days % 1).any()))
+
+
 def time_form(name: str, distinct: pa.Array) -> str | None:
     """One reading for all of a time column's numbers."""
     values = plain_numbers(distinct)
@@ -172,6 +187,8 @@ def time_form(name: str, distinct: pa.Array) -> str | None:
         return None
     if pattern := digit_format(name, values):
         return pattern
+    if are_day_counts(name, values):
+        return SPREADSHEET
     units, modern = unit_by_size(values), is_modern(in_own_unit(values))
     if modern.mean() >= 0.5 and (~modern).sum() <= _PLACEHOLDERS:
         return [*UNITS][np.bincount(units[modern]).argmax()] + SINCE_1970

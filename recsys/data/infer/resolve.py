@@ -17,17 +17,17 @@ from recsys.data.infer.doubts import doubts
 from recsys.data.infer.evidence import labels_by_key, sampled_labels
 from recsys.data.infer.guess import as_times, guess, guess_for_later, is_time
 from recsys.data.infer.leaks import leak_warnings
-from recsys.data.infer.lists import separator_of, usual_length
+from recsys.data.infer.lists import holds_lists, separator_of, usual_length
 from recsys.data.infer.naming import Names
 from recsys.data.infer.notation import settle_notation
 from recsys.data.infer.sources import ROLES, Sources
 from recsys.data.infer.survey import Survey, survey
 from recsys.data.progress import Report
-from recsys.data.read.files import natural_order
+from recsys.data.read.files import find_files, natural_order
 from recsys.data.read.structured import LibfmReader
 from recsys.data.schema import REVISION, Aspect, Decision, Schema, fields_of, is_built
 from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature, Label
-from recsys.errors import UserError, require
+from recsys.errors import SettingError, UserError, require
 
 SurveyLog = Callable[[list[str]], Survey]
 """Looks at these columns in all of the log's rows."""
@@ -53,6 +53,9 @@ def resolve(
     The schema's notation is left in the sources' spellings, where their chunks find it.
     """
     settings = sources.settings
+    if settings.stream and (tables := find_files(str(settings.path), "path").delta_tables):
+        problem = "rewrites its files, so a stream would train on rows twice. Leave data.stream out"
+        raise SettingError("stream", True, f"the Delta table {tables[0]} {problem}")
     names = Names(earlier.revision if earlier else REVISION)
     _spell(sources, names.revision, {})
     labels = declared_labels(sources)
@@ -76,6 +79,7 @@ def resolve(
     wanted = set(sources.names) if look_at_all else wanted
     surveys, sides = _surveys(sources, wanted, whole, report, survey_log)
     if earlier is None:
+        _require_single_ids(sources, roles, surveys)
         outcomes = _outcomes(sources, labels, surveys, sides)
         inferred = _infer(sources, unsettled, surveys, roles, outcomes)
     else:
@@ -152,6 +156,24 @@ def _surveys(
             found = sides[-1] = survey(side.source, looked_at, sources.malformed(), whole, advance)
             surveys |= dict.fromkeys(columns, found)
     return surveys, sides
+
+
+def _require_single_ids(
+    sources: Sources, roles: dict[str, str], surveys: dict[str, Survey]
+) -> None:
+    """Or each list would be one more user or item."""
+    settings = sources.settings
+    ids = [it.column or name for name, it in settings.features.items() if it.kind == "id"]
+    for role in roles.keys() & {"user", "item"}:
+        looked = surveys[column := roles[role]]
+        problem = (
+            f"its cells hold lists, and a row has one {role}. Give each {role} a row of its own "
+            "(`explode` in pandas), or read lines of a user's items with data.format=sequences"
+        )
+        require(looked.stored.get(column) != "list", role, column, problem)
+        if not (settings.format or find_column(column, [*settings.ids, *ids])):
+            problem += f". If each cell is one id, set data.ids=[{column}]"
+            require(not holds_lists(column, looked), role, column, problem)
 
 
 def _outcomes(

@@ -56,6 +56,14 @@ def named_as_time(name: str) -> bool:
     return named and not _says(words[-1:], _CODE_WORDS)
 
 
+def named_as_date(name: str) -> bool:
+    return _says(words_of(name)[-1:], "date datetime datum fecha day dt at")
+
+
+def named_as_ticks(name: str) -> bool:
+    return _says(words_of(name), "tick ticks step steps frame clock offset elapsed s sec secs ms")
+
+
 def says_nothing(name: str) -> bool:
     """Whether it is a stand-in for a missing header, or in a script that these words are not."""
     return words_of(name) in ([], ["column"])

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from recsys.data.read.lines import TextFile
 from recsys.data.read.reader import Remarks, TextReader
 from recsys.data.read.records import Record, all_records, is_regular, records
 from recsys.data.read.stretch import Stretch
+from recsys.data.read.totals import TAIL_BYTES, size_of_total
 from recsys.data.settings import Reading
 
 _STAND_IN = b"\x1f"
@@ -31,23 +32,29 @@ class _EmptyRows:
     remarks: Remarks
     one_column: bool
     """Only then can a blank line be a row."""
-    _blank: range = range(0)
+    keep: bool
+    """They are rows instead."""
+    kept: list[int] = field(default_factory=list)
+    """The lines of those that no chunk has yet."""
+    blank: range = range(0)
 
     def add(self, line: int, has_cells: bool) -> None:
         if has_cells:
             self.row_follows()
             self._tell(line)
         elif self.one_column:
-            self._blank = range(self._blank.start or line, line + 1)
+            self.blank = range(self.blank.start or line, line + 1)
 
     def row_follows(self) -> None:
         """So the blank lines before it don't just end the file."""
-        if self._blank:
-            for line in self._blank:
+        if self.blank:
+            for line in self.blank:
                 self._tell(line)
-            self._blank = range(0)
+            self.blank = range(0)
 
     def _tell(self, line: int) -> None:
+        if self.keep:
+            return self.kept.append(line)
         sentence = f"{self.path}, line {line} holds only empty cells and was passed over."
         self.remarks.add("empty rows", sentence)
 
@@ -110,19 +117,21 @@ class DelimitedReader(TextReader):
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         if self.layout.doubt and not (self.file.stretch and self.file.stretch.start):
             remarks.add("files with a short header", self.layout.doubt)
-        empty = _EmptyRows(self.file.path, remarks, len(self.names) == 1)
-        rest, rest_line = b"", 0
+        empty = _EmptyRows(self.file.path, remarks, len(self.names) == 1, malformed.keeps_empty)
+        rest, rest_line, tail = b"", 0, b""
         for line, block in self.file.blocks():
             block, line = self._below_header(line, block), max(line, self.layout.first_line)
             if rest:
                 block, line = rest + block, rest_line
             if not block:
                 continue
-            table = self._read_regular(block, names)
+            tail = (tail + block[-TAIL_BYTES:])[-TAIL_BYTES:]
+            if 0 < (size := size_of_total(tail, self.layout)) <= len(block):
+                block = block[:-size]
+                malformed.report(partial(self._total_complaint, line + block.count(b"\n")))
+            table = self._read_regular(block, names) if block and not empty.blank else None
             if table is not None:
                 rest = b""
-                if len(table):
-                    empty.row_follows()
                 yield Chunk(table, partial(self._locate, block, line))
             else:
                 more = len(rest) <= MAX_LINE_BYTES
@@ -175,14 +184,20 @@ class DelimitedReader(TextReader):
         """The block's rows, and the text and line of a last record that runs on."""
         text = block.decode()
         rest, rest_line = b"", 0
-        rows, lines = [], []
+        rows: list[list[str]] = []
+        lines = []
         for record in all_records(text, self.layout.delimiter, line, more):
             if record.is_empty:
                 shown = text[record.start : text.index("\n", record.start)]
                 has_cells = '"' in shown or (len(record.cells) > 1 and bool(shown.strip(" ")))
                 empty.add(record.line, has_cells)
+            else:
+                empty.row_follows()
+            while empty.kept:
+                rows.append([])
+                lines.append(empty.kept.pop(0))
+            if record.is_empty:
                 continue
-            empty.row_follows()
             if record.unfinished:
                 rest, rest_line = text[record.start :].encode(), record.line
             elif self._is_header(record):
@@ -227,6 +242,10 @@ class DelimitedReader(TextReader):
             return f"{where}: a quote opens here and isn't closed at the end of a cell."
         advice = f" Quote cells that hold {self.layout.delimiter!r}." if count > width else ""
         return f"{where}: the row has {count} cell{'s' * (count > 1)}, not {width}.{advice}"
+
+    def _total_complaint(self, line: int) -> str:
+        problem = "holds the totals of the rows above it. Remove it, and any subtotals."
+        return f"{self.file.path}, line {line} {problem}"
 
     def _locate(self, block: bytes, line: int, row: int) -> str:
         found = records(block.decode(), self.layout.delimiter, line)

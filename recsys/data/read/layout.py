@@ -91,9 +91,12 @@ def detect_layout(
     if has_header and _has_row_names(head, first, body):
         names, width = ["", *names], width + 1
         if [row.cells[0] for row in body[:3]] not in (list("012"), list("123")):
-            doubt = (
-                f"{path} has one name fewer in its header than cells in a row, so the first cell "
-                "is taken for a row name. If it isn't one, complete the header."
+            doubt = f"{path} has one name fewer in its header than cells in a row"
+            # R quotes them. Otherwise a name may have been lost, and every cell would move.
+            if head[body[0].start] != '"':
+                raise UserError(f"{doubt}. Add the missing name: at the start, for row names.")
+            doubt += (
+                ", so the first cell is taken for a row name. If it isn't one, complete the header."
             )
     if has_header and any(map(str.strip, names)):
         index_width = next(i for i, name in enumerate(names) if name.strip())

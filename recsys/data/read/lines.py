@@ -1,7 +1,6 @@
 """Any text file as blocks of whole UTF-8 lines, whatever its compression and encoding."""
 
 import codecs
-import math
 import os
 import re
 import sys
@@ -28,13 +27,11 @@ _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
 }
-# In order of preference. The library tries `utf_16` and `utf_32` only after a byte-order mark.
-_WIDE = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
-_NARROW = ["utf_8", "cp1252", "latin_1"]  # The last for the five bytes that cp1252 lacks.
+_MARKS = {codecs.BOM_UTF8: "utf_8", codecs.BOM_UTF32_LE: "utf_32"}
+_MARKS |= {codecs.BOM_UTF16_LE: "utf_16", codecs.BOM_UTF16_BE: "utf_16"}
 # Those in which a line can be decoded without the ones before it, by `codecs`' names.
 _STATELESS = re.compile(r"utf-8|ascii|cp125\d|iso8859-\d+")
 _SAMPLE_BYTES = 16 * 2**20
-_START_BYTES = 4096
 
 
 class UnreadableError(UserError):
@@ -154,17 +151,30 @@ class TextFile:
 
     @cached_property
     def _encoding(self) -> str:
-        """One for the whole file. A byte-order mark, or UTF-16, overrules the setting."""
+        """One for the whole file. A byte-order mark overrules the setting."""
         pieces = TextFile(self.path, length=self._length).decompressed(_SAMPLE_BYTES // 2)
         first = next(pieces, b"")
-        given = None if first.startswith(codecs.BOM_UTF8) else self._given
-        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return _encoding_of(_whole_start(first), _WIDE) or "utf_16"
-        if b"\0" in first[:_START_BYTES]:
-            return _encoding_of(_whole_start(first), _WIDE) or given or "utf_8"
+        marked = (name for mark, name in _MARKS.items() if first.startswith(mark))
+        if declared := next(marked, self._given):
+            return declared
         # ASCII tells nothing, however much of it comes first.
-        telling = dropwhile(bytes.isascii, chain([first.removeprefix(codecs.BOM_UTF8)], pieces))
-        return given or _encoding_of(b"".join(islice(telling, 2)), _NARROW) or "utf_8"
+        sample = b"".join(islice(dropwhile(_is_plain, chain([first], pieces)), 2))
+        if _is_utf_8(sample):
+            return "utf_8"
+        if b"\0" not in sample and next(pieces, b""):  # It must not end inside a character.
+            sample = sample[: sample.rfind(b"\n") + 1]
+        match = charset_normalizer.from_bytes(sample).best()
+        return match.encoding if match else "utf_8"
+
+    @property
+    def guessed_encoding(self) -> str | None:
+        """What the text so far was taken to be in, unless that is UTF-8 or was given.
+
+        Of a file's stretches, only the first tells.
+        """
+        stretch = self.stretch
+        is_known = stretch.encoding and not stretch.start if stretch else self._is_decoded
+        return self._encoding if is_known and self._encoding not in ("utf_8", self._given) else None
 
     def decompressed(self, size: int, stretch: Stretch | None = None) -> Iterator[bytes]:
         with self._stored() as stored:
@@ -209,37 +219,16 @@ def _count_lines(block: bytes) -> int:
 
 
 def _is_plain(piece: bytes) -> bool:
-    return piece.isascii() and b"\0" not in piece[:_START_BYTES]
+    """UTF-16 may be ASCII too, but then shows a NUL in its first character."""
+    return piece.isascii() and b"\0" not in piece[:2]
 
 
-def _whole_start(piece: bytes) -> bytes:
-    """The start of UTF-16 or UTF-32 text, with no character cut in two."""
-    end = min(len(piece), _START_BYTES) // 4 * 4
-    while end > 4 and not piece[end - 2 : end].isascii():
-        end -= 4
-    return piece[:end]
-
-
-def _encoding_of(sample: bytes, candidates: list[str]) -> str | None:
-    """The first of the candidates that the sample may be in."""
-    # The library's scores are for prose: they reject a table of codes, or take it for Chinese.
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
-    )
-    found = [name for m in matches if _is_believable(m) for name in m.could_be_from_charset]
-    return min(found, key=candidates.index, default=None)
-
-
-def _is_believable(match: charset_normalizer.CharsetMatch) -> bool:
-    """Nearly any bytes decode as Windows-1252 or UTF-16. Damaged UTF-8 must not pass for them."""
-    if match.bom or match.encoding == "utf_8":
-        return True
-    if match.encoding in _NARROW:
-        intact = match.raw.decode(errors="ignore")
-        broken = len(match.raw.decode(errors="replace")) - len(intact)
-        return broken > len(intact) - len(intact.encode("ascii", errors="ignore"))
-    text = str(match)
-    return "\0" not in text and sum(map(str.isascii, text)) > len(text) / 8
+def _is_utf_8(sample: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf_8")().decode(sample)
+    except UnicodeDecodeError:
+        return False
+    return b"\0" not in sample[:2]
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:

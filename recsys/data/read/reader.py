@@ -101,6 +101,9 @@ class Reader:
         """How far `chunks` has come, when it has given so many rows."""
         return 1.0
 
+    def guessed_encoding(self) -> str | None:
+        return None
+
     def bare_numbers(self, name: str) -> Bare | None:
         """Which typed numbers a column holds, if they arrive as text."""
         return None
@@ -144,6 +147,9 @@ class TextReader(Reader):
 
     def share_read(self, rows: int) -> float:
         return self.file.share_read
+
+    def guessed_encoding(self) -> str | None:
+        return self.file.guessed_encoding
 
     def locate(self, lines: np.ndarray, row: int) -> str:
         return f"{self.file.path}, line {lines[row]}"

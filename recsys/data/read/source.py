@@ -47,7 +47,9 @@ class Source:
         }
         self.reading = reading
         self.path, self.first = next(iter(readers.items()))
-        self.description = self.first.description
+        guessed = sorted({it for reader in readers.values() if (it := reader.guessed_encoding())})
+        encodings = f", decoded as {' and '.join(guessed)}" if guessed else ""
+        self.description = self.first.description + encodings
         self.has_delimited_text = any(isinstance(r, DelimitedReader) for r in readers.values())
         self.index_columns = {name for r in readers.values() for name in r.index_columns()}
         """The columns that the files mark as a mere numbering of their rows."""
@@ -146,7 +148,8 @@ class Source:
     def is_one_partition(self, name: str) -> bool:
         """Whether a column comes from folder names alone, and they all give it the same value."""
         values = (self._partitions.get(path, {}).get(folded(name)) for path in self.readers)
-        return name in self.partition_columns and len(set(values)) == 1
+        is_stored = any(reader.find(name) for reader in self.readers.values())
+        return name in self.partition_columns and not is_stored and len(set(values)) == 1
 
     def chunks(
         self,
@@ -195,7 +198,7 @@ class Source:
         left = self.most_rows
         for chunk in chunks:
             for start in range(0, min(len(chunk), left), CHUNK_ROWS):
-                yield chunk.slice(start, min(CHUNK_ROWS, left - start))
+                yield from chunk.slice(start, min(CHUNK_ROWS, left - start)).small_slices()
             if (left := left - len(chunk)) <= 0:
                 break
 
@@ -242,6 +245,9 @@ class Source:
                 perhaps_all = chunk if share >= 1 and rows == len(chunk) else None
                 if perhaps_all is None:
                     yield chunk, False
+            if (encoding := reader.guessed_encoding()) and not encoding.startswith("utf"):
+                way = "If its letters look wrong, set data.encoding."
+                remarks.add("such files", f"{path} isn't UTF-8, and was read as {encoding}. {way}")
             if perhaps_all is not None:
                 yield perhaps_all, True
 

@@ -1,6 +1,7 @@
 """The readers of typed columns: Parquet files and data frames. A struct's fields are columns."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -93,7 +94,8 @@ class ParquetReader(_TypedReader):
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
         self._ranges = _named_ranges(schema, self.rows)
-        self.categories = _categories(schema)
+        self.categories = list(_noted_as(schema, "pandas_type", "categorical"))
+        self._periods = _noted_as(schema, "numpy_type", "period[")
         columns = [(field.name, field.type) for field in schema]
         super().__init__(columns + [(name, pa.int64()) for name in self._ranges], path)
 
@@ -104,7 +106,7 @@ class ParquetReader(_TypedReader):
         groups = self._stretch and range(self._stretch.start, self._stretch.stop)
         try:
             with _parquet_file(self.path) as file:
-                for batch in file.iter_batches(CHUNK_ROWS, groups, stored, use_threads=False):
+                for batch in _batches(file, groups, stored):
                     table = pa.table([self._column(batch, start, it) for it in keys], names=names)
                     yield Chunk(table, partial(self._locate, start))
                     start += len(batch)
@@ -138,6 +140,8 @@ class ParquetReader(_TypedReader):
     def _column(self, batch: pa.RecordBatch, start: int, keys: Keys) -> pa.Array:
         if keys[0] in self._ranges:
             return pa.array(self._ranges[keys[0]][start : start + len(batch)], pa.int64())
+        if frequency := self._periods.get(keys[0]):
+            return _periods_as_text(batch[keys[0]], frequency, self.path)
         return _to_arrow(_field(batch[keys[0]], keys[1:]))
 
     def _locate(self, start: int, row: int) -> str:
@@ -189,6 +193,23 @@ def _parquet_file(path: Path) -> Iterator[Any]:
         yield file
 
 
+def _batches(file: Any, groups: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """Arrow can't make one whose lists hold 2 GB of text, so it starts over with fewer rows."""
+    size, given = CHUNK_ROWS, 0
+    while True:
+        try:
+            rows = 0
+            for batch in file.iter_batches(size, groups, columns, use_threads=False):
+                if (rows := rows + len(batch)) > given:
+                    yield batch.slice(len(batch) - (rows - given))
+                    given = rows
+            return
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            if size == 1 or not re.search("offset overflow|chunked array", str(error)):
+                raise
+            size = max(1, size // 16)
+
+
 def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
     """Of an index that counts evenly, pandas stores only the ends, in the metadata."""
     # The metadata is only a hint: other tools pass it on unchanged, or write their own.
@@ -200,12 +221,21 @@ def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
     return {}
 
 
-def _categories(schema: pa.Schema) -> list[str]:
-    """Parquet stores categories of numbers as plain numbers; only pandas' note tells them apart."""
+def _noted_as(schema: pa.Schema, key: str, start: str) -> dict[str, str]:
+    """Parquet stores periods, and categories of numbers, as numbers. Only pandas' note tells."""
     with suppress(ValueError, LookupError, TypeError):
-        columns = schema.pandas_metadata["columns"]
-        return [str(it["name"]).strip() for it in columns if it["pandas_type"] == "categorical"]
-    return []
+        notes = {str(it["name"]).strip(): it.get(key) for it in schema.pandas_metadata["columns"]}
+        return {name: note for name, note in notes.items() if str(note).startswith(start)}
+    return {}
+
+
+def _periods_as_text(counts: pa.Array, kind: str, path: Path) -> pa.Array:
+    try:
+        from pandas.arrays import PeriodArray
+    except ImportError:
+        raise UserError(f"{path} holds pandas' periods. To read it: pip install pandas") from None
+    counts = getattr(counts, "storage", counts)
+    return _to_arrow(PeriodArray(counts.fill_null(-(2**63)).to_numpy(), dtype=kind))
 
 
 def columns_of(frame: Any) -> list[tuple[str, Any]]:
@@ -217,6 +247,8 @@ def columns_of(frame: Any) -> list[tuple[str, Any]]:
         ranges = _named_ranges(table.schema, len(table))
         return [*zip(table.column_names, table.columns, strict=True), *ranges.items()]
     columns = [(str(key), frame[key]) for key in frame]
+    # A Series of Polars holds its lists as further Series.
+    columns = [(key, it.to_arrow() if hasattr(it, "to_arrow") else it) for key, it in columns]
     for level, name in enumerate(getattr(getattr(frame, "index", None), "names", ())):
         if name is not None and name not in frame:
             columns.append((str(name), frame.index.get_level_values(level)))
@@ -268,14 +300,27 @@ def _usual(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+def _is_of_pandas(kind: pa.DataType) -> bool:
+    """Periods and intervals, which are read as they print: `2024-03` and `(0, 25]`."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return getattr(kind, "extension_name", "").startswith("pandas.")
+
+
 def _to_arrow(values: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
+        if _is_of_pandas(values.type):
+            values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+            if pa.types.is_dictionary(values.type):
+                return _to_arrow(values.dictionary).take(values.indices)
+            cells = values.to_pandas().astype(object)
+            return pa.array(list(map(str, cells)), pa.string(), cells.isna().to_numpy())
         kind = _usual(values.type)
         return values if kind == values.type else values.cast(kind)
     if isinstance(values, str | Mapping):
         raise TypeError(f"{shorten(values)} is one value, not a column of them")
     try:
-        return pa.array(values, from_pandas=True)
+        array = pa.array(values, from_pandas=True)
+        return _to_arrow(array) if _is_of_pandas(array.type) else array
     except (pa.ArrowException, OverflowError):
         # Mixed types, or integers too large for Arrow to guess a type for.
         return text_column([as_text(value) for value in values])

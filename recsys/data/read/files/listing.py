@@ -9,8 +9,9 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 from recsys.data.read.files.released import released_files
+from recsys.data.read.files.table_formats import delta_files, delta_tables, logs_above
 from recsys.data.read.files.walk import Walk, identity, natural_order, split_pattern
-from recsys.errors import SettingError, require, suggest
+from recsys.errors import SettingError, UserError, require, suggest
 from recsys.storage import Address, place_of
 
 _PARTITION = re.compile(r"([^=]*[^=\s][^=]*)=(.*)", re.DOTALL)
@@ -30,6 +31,8 @@ class Listing:
     """Lines for the user, about what was passed over."""
     lengths: dict[Path, int] = field(default_factory=dict)
     """For text files that may grow: how much of each to read. See `TextFile`."""
+    delta_tables: Sequence[Path] = ()
+    """Those that some of the files belong to."""
 
     def shared_with(self, other: "Listing") -> list[Path]:
         """The files that `other` has too, under whatever name."""
@@ -50,28 +53,23 @@ def find_files(pattern: str, key: str, released: bool = False) -> Listing:
     require(bool(pattern), key, pattern, "name a file, a folder or a glob")
     path = place_of(pattern)
     root, rest = split_pattern(path)
-    files: list[Path]
-    notes: list[str] = []
     if isinstance(path, Address) and rest and path.is_file():
-        files = [replace(path, listed=path.stat())]
+        found = _listed(root, [replace(path, listed=path.stat())])
     elif isinstance(path, Address):
-        files, notes = _walked(root, rest)
+        found = _walked(root, rest)
     elif released:
-        files = list(released_files(path))
+        found = Listing(list(released_files(path)))
     elif os.path.isfile(path):  # noqa: PTH113
-        files = [path]
+        found = _listed(root, [path])
     elif rest and os.path.lexists(path):
-        files = []
+        found = Listing([])
     else:
-        files, notes = _walked(root, rest)
-    if not files:
-        raise SettingError(
-            key,
-            str(path) if isinstance(path, Address) else pattern,
-            " ".join([_why_nothing(path), *notes]),
-        )
-    files.sort(key=lambda file: natural_order(str(file)))
-    return Listing(files, {} if released else _partitions(root, files), notes)
+        found = _walked(root, rest)
+    if not found.files:
+        given = str(path) if isinstance(path, Address) else pattern
+        raise SettingError(key, given, " ".join([_why_nothing(path), *found.notes]))
+    found.files.sort(key=lambda file: natural_order(str(file)))
+    return replace(found, partitions={}) if released else found
 
 
 def has_files(path: Path) -> bool:
@@ -79,16 +77,36 @@ def has_files(path: Path) -> bool:
     return path.exists() or bool(Walk(*split_pattern(path)).files)
 
 
-def _walked(root: Path, pattern: tuple[str, ...]) -> tuple[list[Path], list[str]]:
-    walk = Walk(root, pattern)
-    passed = sorted(walk.passed.items())
-    return walk.files, [f"Passed over as {why}: {_some(them)}." for why, them in passed]
+def _walked(root: Path, pattern: tuple[str, ...]) -> Listing:
+    walk, whole = Walk(root, pattern), _absolute(root)
+    files = {whole / file.relative_to(root): file for file in walk.files}
+    folders = {folder for path in {it.parent for it in files} for folder in (path, *path.parents)}
+    logs = [*logs_above(whole), *(whole / log.relative_to(root) for log in walk.logs)]
+    partitions, tables = {}, delta_tables(log for log in logs if log.parent in folders)
+    for table in tables:
+        live = delta_files(table)
+        for path in [it for it in files if table in it.parents and it not in live]:
+            walk.passed["no longer in the Delta table"].append(files.pop(path))
+        # The walk misses what was written since, and what has the name of a hidden file.
+        for path in [it for it in live if not pattern and it not in files and whole in it.parents]:
+            if not path.is_file():
+                raise UserError(f"The Delta table {table} lists {path}, which is not there.")
+            files[path] = root / path.relative_to(whole)
+        partitions |= {files[path]: live[path] for path in live.keys() & files.keys()}
+    notes = [f"Passed over as {why}: {_some(them)}." for why, them in sorted(walk.passed.items())]
+    found = _listed(root, list(files.values()))
+    for file, values in partitions.items():
+        found.partitions[file] = found.partitions.get(file, {}) | values
+    return replace(found, notes=notes, delta_tables=tables)
 
 
-def _partitions(root: Path, files: list[Path]) -> dict[Path, dict[str, str]]:
-    """From `name=value` folders below `root`, and those right above, where it is one partition."""
-    whole = root if isinstance(root, Address) else Path(os.path.abspath(root))  # noqa: PTH100
-    upwards = reversed(whole.parts)
+def _absolute(path: Path) -> Path:
+    return path if isinstance(path, Address) else Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def _listed(root: Path, files: list[Path]) -> Listing:
+    """With columns from `name=value` folders below `root`, and from those right above it."""
+    upwards = reversed(_absolute(root).parts)
     above = list(takewhile(_PARTITION.fullmatch, upwards))[::-1]
     partitions = {}
     for file in files:
@@ -99,7 +117,7 @@ def _partitions(root: Path, files: list[Path]) -> dict[Path, dict[str, str]]:
         }
         if values:
             partitions[file] = values
-    return partitions
+    return Listing(files, partitions)
 
 
 def _unescaped(text: str) -> str:

@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from recsys.data.read.files.table_formats import LOG_FOLDERS
 from recsys.storage import Address
 
 _PROSE = r"(\.(txt|rst|html?|pdf|rtf))?"
@@ -54,6 +55,8 @@ class Walk:
         self.files: list[Path] = []
         self.passed: dict[str, list[Path]] = defaultdict(list)
         """What was passed over, by the reason."""
+        self.logs: list[Path] = []
+        """The folders that are named like the log of a table."""
         self._root = root
         self._pattern = pattern
         self._seen: set[object] = set()
@@ -89,6 +92,8 @@ class Walk:
     def _enter(self, folder: Path, places: frozenset[int], links: int) -> None:
         for path in folder.iterdir():
             is_folder = _is_folder(path)
+            if is_folder and path.name in LOG_FOLDERS:
+                self.logs.append(path)
             why = _why_not_data(path.name, is_folder)
             steps = self._steps(path.name, places)
             if not is_folder and (isinstance(path, Address) or os.path.exists(path)):  # noqa: PTH110
