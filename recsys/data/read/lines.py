@@ -158,7 +158,8 @@ class TextFile:
         if declared := next(marked, self._given):
             return declared
         # ASCII tells nothing, however much of it comes first.
-        sample = b"".join(islice(dropwhile(_is_plain, chain([first], pieces)), 2))
+        telling = dropwhile(_is_plain, chain([first], pieces))
+        sample = b"".join(islice(telling, 2))
         if _is_utf_8(sample):
             return "utf_8"
         if b"\0" not in sample and next(pieces, b""):  # It must not end inside a character.

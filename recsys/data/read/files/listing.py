@@ -82,7 +82,8 @@ def _walked(root: Path, pattern: tuple[str, ...]) -> Listing:
     files = {whole / file.relative_to(root): file for file in walk.files}
     folders = {folder for path in {it.parent for it in files} for folder in (path, *path.parents)}
     logs = [*logs_above(whole), *(whole / log.relative_to(root) for log in walk.logs)]
-    partitions, tables = {}, delta_tables(log for log in logs if log.parent in folders)
+    partitions: dict[Path, dict[str, str]] = {}
+    tables = delta_tables(log for log in logs if log.parent in folders)
     for table in tables:
         live = delta_files(table)
         for path in [it for it in files if table in it.parents and it not in live]:
