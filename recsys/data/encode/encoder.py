@@ -117,7 +117,8 @@ class Encoder:
         columns = list(dict.fromkeys([*parser.columns, *keep]))
         optional = parser.optional - {*keep, *(it.column for it in anonymous)}
         negatives = DrawnNegatives(self.transforms, "test") if labels and schema.negatives else None
-        for chunk in opened.chunks(columns, Malformed(), optional=optional, trial=parser.convert):
+        malformed = Malformed(keeps_empty=not labels)
+        for chunk in opened.chunks(columns, malformed, optional=optional, trial=parser.convert):
             if not labels:  # Labelled rows are measured as training read them.
                 require_separators(self.transforms, chunk)
             parsed, kept = parser.parse(chunk, Malformed())[0], list(dict.fromkeys(keep))

@@ -6,7 +6,14 @@ import numpy as np
 import pyarrow.compute as pc
 
 from recsys.data.cells.numbers import NUMBER
-from recsys.data.cells.times import SINCE_1970, UNITS, in_own_unit, is_modern, unit_by_size
+from recsys.data.cells.times import (
+    SINCE_1970,
+    SPREADSHEET,
+    UNITS,
+    in_own_unit,
+    is_modern,
+    unit_by_size,
+)
 from recsys.data.cells.values import matches
 from recsys.data.infer.guess import FEW_VALUES, could_be_serial_dates
 from recsys.data.infer.notation import plain_numbers
@@ -19,7 +26,8 @@ def doubts(name: str, survey: Survey) -> list[str]:
     if not len(distinct):
         return []
     unset = not survey.notation.reading.time_format
-    if unset and named_as_time(name) and could_be_serial_dates(distinct):
+    is_read = survey.notation.settled("time", name) == SPREADSHEET
+    if unset and not is_read and named_as_time(name) and could_be_serial_dates(distinct):
         return [
             f"if column {name!r} holds a spreadsheet's dates, set data.time_format=spreadsheet."
         ]

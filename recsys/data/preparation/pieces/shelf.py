@@ -16,7 +16,7 @@ from recsys.storage.moving import in_parallel
 SHELVES = "pieces"
 KEPT_DAYS = 14
 # Raised whenever a job would leave another file, to leave old pieces unused.
-_REVISION = 1
+_REVISION = 2
 _LABEL = "label.json"
 
 
