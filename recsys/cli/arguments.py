@@ -40,7 +40,7 @@ examples:
 The server follows EXPORT: replace it, as with `recsys export RUN EXPORT --replace`."""
 
 
-class _CommandLine(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
@@ -72,7 +72,7 @@ def _help_with_groups(parser: argparse.ArgumentParser, **flags: Any) -> None:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
-    parser = _CommandLine(
+    parser = _ArgumentParser(
         prog="recsys",
         description="Train recommendation models with sharded embedding tables.",
         epilog="For several ranks: torchrun --nproc-per-node 2 -m recsys COMMAND ...",

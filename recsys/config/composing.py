@@ -3,20 +3,24 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from recsys.config import overrides
 from recsys.config.building import Builder, unknown_key
-from recsys.config.library import GROUPS, Library
+from recsys.config.command import AS_TEXT, CommandLine
+from recsys.config.library import Library
 from recsys.config.overrides import Argument, to_tree
+from recsys.config.recipes import BY_FILE
 from recsys.config.schema import Settings
 from recsys.config.signatures import keys_of
-from recsys.config.stored import FORMAT, as_yaml, for_this_run
+from recsys.config.stored import FORMAT, as_yaml
 from recsys.config.tables import Tables
 from recsys.config.tree import (
     NAME,
+    REQUIRED,
     Tree,
     escape,
     find,
@@ -24,20 +28,23 @@ from recsys.config.tree import (
     merge,
     nest,
     parsed,
-    unescape,
+    resolving,
+    with_text,
     without,
 )
 from recsys.data import DataSettings
+from recsys.data.infer.escaping import is_literal
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
 from recsys.inference.publishing import IN_THE_RUN
 from recsys.models.sequential import SequenceModel
 from recsys.optim import Rule
-from recsys.storage import place_of
 from recsys.training.settings import TrainerSettings
 
 ConfigFiles = Library | str | Path | None
 """A user's folder of options and recipes, or a library that has all folders already."""
+_UNTIL_A_JOB_RUNS = {"job": {"num": 0, "id": 0}, "runtime": {"output_dir": "${hydra.run.dir}"}}
+_ANY_FOLDERS = {"run": {"dir": "runs"}, "sweep": {"dir": "runs", "subdir": "0"}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,35 +75,74 @@ class Config(Settings):
 
 def compose(arguments: Sequence[str] = (), config_dir: ConfigFiles = None) -> Config:
     """The defaults, then the recipe that `experiment` names, then the `key=value` arguments."""
-    return Merged(overrides.parse(arguments), config_dir).checked()
+    library = config_dir if isinstance(config_dir, Library) else Library(config_dir)
+    line = CommandLine(overrides.parse(arguments), library, multirun=False)
+    return Composed.of(line, line.arguments).checked()
 
 
-class Merged:
-    """All layers as one tree, with nothing filled in or checked. `tables` stay apart, in order."""
+class Composed:
+    """Hydra's config for one run, with nothing filled in or checked.
 
-    def __init__(self, arguments: Sequence[Argument], files: ConfigFiles) -> None:
-        self.library = library = files if isinstance(files, Library) else Library(files)
-        self.tree: Tree = {}
+    The run's `arguments` go on top as they were typed, since Hydra's overrides can't hold a
+    number's spelling, a deleted default, the order of `tables`, or a key with a glob or an accent.
+    """
+
+    def __init__(self, config: Tree, line: CommandLine, arguments: Sequence[Argument]) -> None:
+        self.library, self.arguments = line.library, arguments
+        self.hydra: Tree = config["hydra"]
+        self.tree = {k: v for k, v in config.items() if k not in ("hydra", BY_FILE, AS_TEXT)}
+        files = config.get(BY_FILE, {}).values()
+        self._hydra_in_files = [file["hydra"] for file in files if file["hydra"]]
+        # No later file moves a stored run: the fate of its export was decided for this folder.
+        for file in (it for it in files if it.get("run_dir")):
+            self.tree["run_dir"] = file["run_dir"]
         self.tables: list[tuple[str, Tree]] = []
         self._at_default: list[Argument] = []
-        picks = [it for it in arguments if it.key not in GROUPS and library.is_group(it.key)]
-        self.recipes = {it.key: None if it.deletes else _recipe(it) for it in picks}
-        rest = [it for it in arguments if it not in picks and not it.is_hydras]
-        typed = [it for it in rest if not it.deletes and it.path[0] != "tables"]
-        layers = _with_stored(
-            self.recipes.get("experiment"), library.layers(self.recipes), arguments
-        )
-        for layer in (*layers, to_tree(typed)):
-            self._add(layer)
-        for argument in (it for it in rest if it.deletes):
+        for layer in (self.tree, *files):
+            self._add_tables(layer.get("tables"))
+        self.tree.pop("tables", None)
+        ours = [it for it in arguments if not (it.is_hydras or it.key in line.picked)]
+        for argument in (it for it in ours if it.deletes):
             self._delete(argument)
-            below = (it for it in typed if it.path[: len(argument.path)] == argument.path)
-            self._add(to_tree(below))
-        for layer in _table_layers([it for it in rest if not it.deletes and it not in typed]):
-            self._add(layer)
-        self.hydra = self.tree.pop("hydra", None) or {}
+        rest = [it for it in ours if not it.deletes]
+        typed = to_tree(it for it in rest if it.path[0] != "tables")
+        self.tree = self.library.overlay(self.tree, typed)
+        for layer in _table_layers([it for it in rest if it.path[0] == "tables"]):
+            self._add_tables(layer["tables"])
 
-    def checked(self) -> Config:
+    @classmethod
+    def of(cls, line: CommandLine, arguments: Sequence[Argument]) -> "Composed":
+        """Let Hydra compose one run of `line`, outside any job."""
+        return cls(merge(line.compose(arguments), {"hydra": _UNTIL_A_JOB_RUNS}), line, arguments)
+
+    def files_set(self, key: str) -> bool:
+        """Whether a file of the user's sets this key under `hydra`."""
+        return any(find(it, key.split(".")) is not ... for it in self._hydra_in_files)
+
+    @property
+    def asks_for_hydra(self) -> bool:
+        """Whether the run needs more of Hydra than the composing."""
+        refers = re.search(r"\$\{(now:|hydra)", str((self.tree, self.tables)))
+        return bool(refers or self._hydra_in_files or any(it.is_hydras for it in self.arguments))
+
+    def checked(self, context: Tree | None = None, started: datetime | None = None) -> Config:
+        """Fill in each `${...}`, check all settings and build their objects.
+
+        `${hydra:...}` reads `context`, and `${now:...}` tells the time `started`. The default
+        context has stand-ins for Hydra's folders, whose names may need the result.
+        """
+        context = context or self.tree | {"hydra": merge(self.hydra, _ANY_FOLDERS)}
+        with resolving(context if self.asks_for_hydra else {}, started):
+            return self._checked()
+
+    def spelt_out(self, config: Config) -> Tree:
+        """All settings with `config`'s defaults, and with `${...}` as it was written."""
+        tables: Tree = {}
+        for pattern, values in self.tables:
+            tables[pattern] = merge(tables.pop(pattern, None), parsed(values))
+        return _as_written(escape(config.stored), parsed(self.tree)) | {"tables": tables}
+
+    def _checked(self) -> Config:
         keys, text = keys_of(Settings), str((self.tree, self.tables, self.hydra))
         for name, value in self.tree.items():
             # A key of the user's own is no slip if something refers to it.
@@ -120,16 +166,20 @@ class Merged:
         if more:
             tree = merge(tree, more)
             settings, stored = builder.build(Settings, {k: tree[k] for k in tree if k in keys}, "")
-        return Config(**vars(settings), tables=Tables(self.tables, tree, builder), stored=stored)
 
-    def _add(self, layer: Tree) -> None:
-        layer = dict(layer)
-        FORMAT.require_readable(parsed(layer.pop("format", FORMAT.version)), "The config")
-        if not isinstance(tables := layer.pop("tables", None) or {}, dict):
+        def of_this_job(text: str) -> Any:
+            # A table is built only once the data has named it, when Hydra's values are gone.
+            refers = re.search(r"\$\{(now|hydra):", text)
+            return escape(interpolate(text, escape(tree), "tables")) if refers else text
+
+        entries = [(pattern, with_text(values, of_this_job)) for pattern, values in self.tables]
+        return Config(**vars(settings), tables=Tables(entries, tree, builder), stored=stored)
+
+    def _add_tables(self, tables: Any) -> None:
+        if not isinstance(tables or {}, dict):
             problem = "needs a table and a key, as in tables.user.dim=32."
             raise SettingError("tables", parsed(tables), problem)
-        self.tables += [(str(pattern), values) for pattern, values in tables.items()]
-        self.tree = self.library.overlay(self.tree, layer)
+        self.tables += [(str(pattern), values) for pattern, values in (tables or {}).items()]
 
     def _delete(self, it: Argument) -> None:
         trees = [self.tree, *({"tables": {name: values}} for name, values in self.tables)]
@@ -141,28 +191,16 @@ class Merged:
         self.tables = [entry for tree in entries for entry in tree.get("tables", {}).items()]
 
 
-def _recipe(argument: Argument) -> str | None:
-    if not isinstance(argument.value, str | None):
-        raise SettingError(argument.key, parsed(argument.value), "must name one recipe.")
-    return argument.value
-
-
-def _with_stored(
-    experiment: str | None, layers: Sequence[Tree], typed: Sequence[Argument]
-) -> list[Tree]:
-    """A run's `config.yaml` stands for the run that it lies in, also after a copy or a move."""
-    path = place_of(experiment or "")
-    in_a_run = any((path.parent / name).exists() for name in ("checkpoints", "plan.json"))
-    stored = path.name == "config.yaml" and any("format" in layer for layer in layers)
-    own = escape({"run_dir": str(path.parent)}) if stored and in_a_run else {}
-    folders = [None, *(unescape(it["run_dir"]) for it in (*layers, own) if "run_dir" in it)]
-    keys = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")
-    folders += [None if it.deletes else it.value for it in typed if it.key in keys]
-    given = {it.key for it in typed}
-    held = (
-        for_this_run(it, path.parent, folders[-1], given) if "format" in it else it for it in layers
-    )
-    return [*held, own]
+def _as_written(stored: Any, written: Any) -> Any:
+    if isinstance(stored, dict) and isinstance(written, dict) and NAME not in written:
+        both = {
+            name: _as_written(stored[name], written[name]) for name in stored if name in written
+        }
+        return stored | {name: written[name] for name in written if name not in stored} | both
+    if isinstance(stored, list) and isinstance(written, list):
+        return list(map(_as_written, stored, written))
+    refers = isinstance(written, str) and written != REQUIRED and not is_literal(written)
+    return written if refers else stored
 
 
 def compose_data(path: str, arguments: Sequence[str], config_dir: str | Path | None = None) -> Any:

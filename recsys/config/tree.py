@@ -1,10 +1,12 @@
 """Settings as plain dictionaries, lists and scalars, before they are checked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -17,7 +19,7 @@ NAME = "_name_"
 """Selects a group's option where sub-keys stand beside it."""
 TARGET = "_target_"
 REQUIRED = "???"
-STARTED: ContextVar[datetime | None] = ContextVar("started", default=None)
+_STARTED: ContextVar[datetime | None] = ContextVar("started", default=None)
 """What `${now:...}` tells in a job, whose ranks' clocks differ."""
 
 
@@ -110,12 +112,12 @@ def unescape(value: Any) -> Any:
     return with_text(value, lambda it: Verbatim(to) if (to := unescaped(it)) == REQUIRED else to)
 
 
-def with_text(value: Any, change: Callable[[str], str], names_too: bool = False) -> Any:
+def with_text(value: Any, change: Callable[[str], Any]) -> Any:
+    """`value` with `change` applied to each text in it."""
     if isinstance(value, dict):
-        names = with_text(list(value), change) if names_too else value
-        return dict(zip(names, with_text([*value.values()], change, names_too), strict=True))
+        return {name: with_text(item, change) for name, item in value.items()}
     if isinstance(value, list):
-        return [with_text(item, change, names_too) for item in value]
+        return [with_text(item, change) for item in value]
     return change(value) if isinstance(value, str) and not isinstance(value, Word) else value
 
 
@@ -139,5 +141,17 @@ def interpolate(value: Any, context: Tree, key: str = "") -> Any:
         raise UserError(f"{key}={value!r}: {str(error).splitlines()[0]}") from None
 
 
+@contextmanager
+def resolving(config: Tree, started: datetime | None) -> Iterator[None]:
+    """Within, `${hydra:...}` reads `config`, and `${now:...}` tells the time `started`."""
+    outer, token = HydraConfig.instance().cfg, _STARTED.set(started)
+    try:
+        HydraConfig.instance().cfg = OmegaConf.create(parsed(config))
+        yield
+    finally:
+        HydraConfig.instance().cfg = outer
+        _STARTED.reset(token)
+
+
 def _now(pattern: str) -> str:
-    return (STARTED.get() or datetime.now()).strftime(pattern)
+    return (_STARTED.get() or datetime.now()).strftime(pattern)

@@ -19,27 +19,20 @@ from typing import Any
 
 import hydra
 from hydra.core.utils import env_override
+from omegaconf import OmegaConf
 
 from recsys import comm
-from recsys.config.composing import Merged
+from recsys.config.command import CommandLine
+from recsys.config.composing import Composed
 from recsys.config.library import Library
-from recsys.config.overrides import Argument, parse
-from recsys.config.source import searching
-from recsys.config.tree import escape, find
+from recsys.config.overrides import Argument, parse, quoted
+from recsys.config.source import REFUSALS, as_mistakes
+from recsys.config.tree import Tree, escape, find, interpolate, parsed, resolving
 from recsys.config_files import shipped_configs
 from recsys.data.frames import stored_frame
 from recsys.errors import UserError
 from recsys.run import sweeping
 from recsys.run.training import RUNS, label_of, train_config
-from recsys.run.translating import (
-    STAND_INS,
-    Translation,
-    as_mistakes,
-    asks_for_hydra,
-    quoted,
-    resolving,
-    spelt_out,
-)
 from recsys.run.trials import Ended, HydraTask, assignments, is_grid, is_inline
 from recsys.runs.folder import new_run_dir, same_after_restart
 from recsys.storage.addresses import refuse_secrets
@@ -63,7 +56,7 @@ def _with_frame(overrides: Sequence[str], library: Library, frame: Any) -> list[
     arguments = parse(overrides)
     if any(it.key == "data.path" for it in arguments):
         raise UserError("data.path is set, and data= is given too. Leave one of them out.")
-    tree = Merged(arguments, library).tree
+    tree = Composed.of(CommandLine(arguments, library, multirun=False), arguments).tree
     if _ranks() > 1:
         comm.start(tree.get("device", "auto"))
     path = comm.on_rank_zero(lambda: stored_frame(frame))
@@ -82,77 +75,78 @@ def launch(
     overrides: Sequence[str], library: Library, multirun: bool | None
 ) -> list[dict[str, Any]]:
     """Without `multirun`, `hydra.mode` decides. All ranks must call."""
-    arguments = parse(overrides)
-    translation = Translation(library, arguments, multirun is not False)
-    first = Merged(next(translation.grid()), library)
-    if multirun is None:
-        modes = [it.text for it in arguments if it.key == "hydra.mode"]
-        multirun = [first.hydra.get("mode"), *modes][-1] == "MULTIRUN"
-    if not multirun:
-        first = Merged(arguments, library) if translation.swept() else first
-        if not asks_for_hydra(first, arguments):
+    line = CommandLine(parse(overrides), library, multirun is not False)
+    first = Composed.of(line, next(line.grid()))
+    if not (multirun or (multirun is None and first.hydra["mode"] == "MULTIRUN")):
+        swept, line = line.swept, CommandLine(line.arguments, library, multirun=False)
+        first = Composed.of(line, line.arguments) if swept else first
+        if not first.asks_for_hydra:
             return [train_config(first.checked())]
-    return _run(Translation(library, arguments, multirun))
+    return _run(line, first)
 
 
 def show(overrides: Sequence[str], library: Library, flags: Sequence[str]) -> None:
-    """Let Hydra answer `--cfg`, `--info` or `--hydra-help`."""
-    translation = Translation(library, parse(overrides))
-    merged = Merged(translation.arguments, library)
-    with resolving(translation.composed(rough=True)):
-        translation.hold(spelt_out(merged, merged.checked()))
-    more = STAND_INS * ("--resolve" in flags)
-    _main(print, library, [*translation.overrides(values=False), *more, *flags])
+    """Answer `--cfg`, `--info` or `--hydra-help`."""
+    line = CommandLine(parse(overrides), library, multirun=False)
+    run = Composed.of(line, line.arguments)
+    settings = run.spelt_out(run.checked())
+    asked = dict(flag.partition("=")[::2] for flag in flags)
+    if "--cfg" not in asked:
+        return _main(print, line, flags)
+    own = {key: value for key, value in run.hydra.items() if key not in ("help", "hydra_help")}
+    whole = {"hydra": own, **settings}
+    names = {"job": list(settings), "hydra": ["hydra"], "all": list(whole)}[asked["--cfg"]]
+    shown: Any = {name: whole[name] for name in names}
+    if "--resolve" in asked:
+        with resolving(whole, None):
+            shown = escape(interpolate(shown, whole))
+    if (package := asked.get("--package")) and (shown := find(shown, package.split("."))) is ...:
+        raise UserError(f"--package {package}: there is no such key.")
+    print(OmegaConf.to_yaml(shown).rstrip() if isinstance(shown, dict | list) else shown)
 
 
 @contextmanager
 def composing(overrides: Sequence[str], **files: Any) -> Iterator[Library]:
-    """Within, these settings' `${hydra:...}` is filled in, though no job runs."""
-    arguments, library = parse(overrides), Library(**files)
-    asks = asks_for_hydra(Merged(arguments, library), arguments)
-    with resolving(Translation(library, arguments).composed(rough=True) if asks else None):
-        yield library
+    """The library that a command's `--config-` flags name."""
+    yield Library(**files)
 
 
-def _run(translation: Translation) -> list[dict[str, Any]]:
-    multirun = translation.multirun
-    draft = _first_job(translation, rough=True)
-    _require_workable(draft.hydra, translation)
+def _run(line: CommandLine, first: Composed) -> list[dict[str, Any]]:
+    multirun = line.multirun
+    settings = OmegaConf.create(parsed(first.tree) | {"hydra": first.hydra}).hydra
+    _require_workable(settings, line)
     more = ["hydra.mode=" + ("MULTIRUN" if multirun else "RUN")]
-    if multirun and (spans := draft.hydra.sweeper.get("params")):
-        typed = {it.key for it in translation.arguments}
+    if multirun and (spans := settings.sweeper.get("params")):
+        typed = {it.key for it in line.arguments}
         filed = [it for it in parse(assignments(spans)) if it.key not in typed]
-        translation.arguments = [*filed, *translation.arguments]
+        line = CommandLine([*filed, *line.arguments], line.library, multirun)
+        first = Composed.of(line, next(line.grid()))
         more.append("++hydra.sweeper.params=null")
-        draft = _first_job(translation, rough=True)
-    with resolving(draft):
-        merged = Merged(next(translation.grid()), translation.library)
-        config = merged.checked()
+    config = first.checked()
     if _ranks() > 1:
         comm.start(config.device)
     started = datetime.fromisoformat(same_after_restart(lambda: datetime.now().isoformat()))
-    translation.hold(spelt_out(merged, config))
-    with resolving(_first_job(translation), started):
-        named = comm.broadcast(_checked_folder(translation, draft.hydra), 0)
+    context = first.spelt_out(config) | {"hydra": first.hydra}
+    named = comm.broadcast(_checked_folder(line, settings, context, started), 0)
     label = "sweep" if multirun else label_of(config)
     folder = named or new_run_dir(RUNS, label)
     if multirun:
         comm.on_rank_zero(lambda: sweeping.require_own_files(folder))
     local = folder if isinstance(folder, Path) else new_run_dir(RUNS, label)
-    task = HydraTask(translation, folder, local, started)
+    task = HydraTask(line, folder, local, started)
     more.append(f"hydra.{'sweep' if multirun else 'run'}.dir={quoted(escape(str(local)))}")
-    more += sweeping.steering(draft.hydra.sweeper, config, task) if multirun else []
+    more += sweeping.steering(settings.sweeper, first, config, task) if multirun else []
     return _run_jobs(task, more)
 
 
 def _run_jobs(task: HydraTask, more: Sequence[str]) -> list[dict[str, Any]]:
-    translation, mistake = task.translation, None
+    line, mistake = task.line, None
     try:
         if comm.rank():
             task.follow()
         else:
             try:
-                _main(task, translation.library, [*translation.overrides(), *more])
+                _main(task, line, more)
             except UserError as error:
                 mistake = error
             comm.broadcast(None, 0)
@@ -160,46 +154,40 @@ def _run_jobs(task: HydraTask, more: Sequence[str]) -> list[dict[str, Any]]:
         raise ended.__cause__ or ended from None
     finally:
         trials = task.collect() if comm.rank() == 0 else []
-        if trials and translation.multirun:
+        if trials and line.multirun:
             comm.say(sweeping.compare(trials))
 
     def end() -> list[dict[str, Any]]:
         if mistake:
             raise mistake
-        if translation.multirun:
+        if line.multirun:
             sweeping.conclude(task, trials)
         return [trial.summary for trial in trials if trial.summary]
 
     return comm.on_rank_zero(end)
 
 
-def _first_job(translation: Translation, rough: bool = False) -> Any:
-    """Hydra's config for it."""
-    arguments = next(translation.grid())
-    return Translation(translation.library, arguments, False, translation.settings).composed(rough)
-
-
-def _checked_folder(translation: Translation, settings: Any) -> Path | None:
-    """Compose the jobs that are known before any starts, and return the folder that they name."""
-    key, configs = "sweep.dir" if translation.multirun else "run.dir", []
-    jobs = translation.grid() if is_grid(settings.sweeper) else translation.each_choice()
-    for arguments in islice(jobs, 1 if settings.sweeper.get("max_failure_rate") else None):
-        merged = Merged(arguments, translation.library)
-        refuse_secrets(str((merged.tree, merged.tables)))  # Hydra stores them before a run starts.
-        _require_own_export(merged, translation.swept())
-        if _hydra_names_the_folder(merged, arguments, key):
-            merged.tree["run_dir"] = f"${{hydra:{key}}}"
-        configs.append(merged.checked())
+def _checked_folder(line: CommandLine, settings: Any, context: Tree, now: datetime) -> Path | None:
+    """Check the runs that are known before any starts, and return the folder that they name."""
+    key, configs = "sweep.dir" if line.multirun else "run.dir", []
+    runs = line.grid() if is_grid(settings.sweeper) else line.each_choice()
+    for arguments in islice(runs, 1 if settings.sweeper.get("max_failure_rate") else None):
+        run = Composed.of(line, arguments)
+        refuse_secrets(str((run.tree, run.tables)))  # Hydra stores them before a run starts.
+        _require_own_export(run, line.swept)
+        if _hydra_names_the_folder(run, key):
+            run.tree["run_dir"] = f"${{hydra:{key}}}"
+        configs.append(run.checked(context, now))
     for name in ("run_dir", "device"):
-        is_swept = any(it.key == name for it in translation.swept())
+        is_swept = any(it.key == name for it in line.swept)
         if is_swept or len({getattr(config, name) for config in configs}) > 1:
             hint = " hydra.sweep.subdir names each run's folder in it." * (name == "run_dir")
             raise UserError(f"{name} must be the same for all runs of a sweep.{hint}")
     return configs[0].run_dir
 
 
-def _require_own_export(merged: Merged, swept: Sequence[Argument]) -> None:
-    path = find(merged.tree, ("export", "path"))
+def _require_own_export(run: Composed, swept: Sequence[Argument]) -> None:
+    path = find(run.tree, ("export", "path"))
     is_fixed = isinstance(path, str) and "${" not in path
     if is_fixed and swept and all(it.key != "export.path" for it in swept):
         raise UserError(
@@ -208,40 +196,36 @@ def _require_own_export(merged: Merged, swept: Sequence[Argument]) -> None:
         )
 
 
-def _hydra_names_the_folder(merged: Merged, arguments: Sequence[Argument], key: str) -> bool:
+def _hydra_names_the_folder(run: Composed, key: str) -> bool:
     """An argument beats a file, and in files `run_dir` comes first."""
-    typed = {it.key: it.text for it in arguments}
-    if merged.tree.get("run_dir") == "${hydra:runtime.output_dir}":
+    typed = {it.key: it.text for it in run.arguments}
+    if run.tree.get("run_dir") == "${hydra:runtime.output_dir}":
         return True
     if (given := typed.get(f"hydra.{key}")) is None:
-        return find(merged.hydra, key.split(".")) is not ... and not merged.tree.get("run_dir")
+        return run.files_set(key) and not run.tree.get("run_dir")
     if typed.get("run_dir", given) not in (given, "null"):
         raise UserError(f"run_dir and hydra.{key} both name the folder. Give one of them.")
     return True
 
 
-def _require_workable(settings: Any, translation: Translation) -> None:
+def _require_workable(settings: Any, line: CommandLine) -> None:
     if settings.job.chdir:
         raise UserError(
             "hydra.job.chdir=true: relative paths start from the working directory, so a job "
             "stays in it. ${hydra:runtime.output_dir} is the run's folder."
         )
-    both = {"hydra.run.dir", "hydra.sweep.dir"} <= {it.key for it in translation.arguments}
-    for it in translation.arguments:
+    both = {"hydra.run.dir", "hydra.sweep.dir"} <= {it.key for it in line.arguments}
+    for it in line.arguments:
         of_sweeps = re.match(
             r"hydra[./](launcher|sweeper)" if both else r"hydra[./](launcher|sweep)", it.key
         )
-        if of_sweeps and not translation.multirun:
+        if of_sweeps and not line.multirun:
             raise UserError(f"{it.typed} applies to a sweep alone. Add --multirun.")
-        if translation.multirun and it.key == "hydra.run.dir" and not both:
+        if line.multirun and it.key == "hydra.run.dir" and not both:
             raise UserError(f"{it.typed} applies to a single run. A sweep's is hydra.sweep.dir.")
-        if (
-            is_grid(settings.sweeper)
-            and re.search(r"\binterval *\(", it.text)
-            and translation.multirun
-        ):
+        if is_grid(settings.sweeper) and re.search(r"\binterval *\(", it.text) and line.multirun:
             raise UserError(f"{it.key}={it.text}: to search an interval, add hydra/sweeper=optuna.")
-    if translation.multirun and _ranks() > 1 and not is_inline(settings):
+    if line.multirun and _ranks() > 1 and not is_inline(settings):
         raise UserError(
             f"hydra/launcher={settings.runtime.choices['hydra/launcher']} starts processes of its "
             "own, which can't join torchrun's ranks. Leave it out, and the runs take all ranks in "
@@ -254,15 +238,15 @@ def _ranks() -> int:
     return max(comm.world_size(), int(os.environ.get("WORLD_SIZE", 1)))
 
 
-def _main(task: Callable[[Any], Any], library: Library, arguments: Sequence[str]) -> None:
+def _main(task: Callable[[Any], Any], line: CommandLine, more: Sequence[str]) -> None:
     """`hydra.main` reads the process's arguments and sets up its logging, so both are put back."""
     named = partial(task)
     named.__module__ = "recsys.train"  # Hydra names the job after it.
-    application = partial(hydra.main, str(shipped_configs()), library.name, version_base="1.3")
+    application = partial(hydra.main, str(shipped_configs()), line.library.name, version_base="1.3")
     root = logging.getLogger()
-    with searching(library.folders), env_override({"HYDRA_FULL_ERROR": "1"}), as_mistakes():
+    with line.searching(), env_override({"HYDRA_FULL_ERROR": "1"}), as_mistakes(REFUSALS):
         before = sys.argv, root.handlers, root.level
-        sys.argv, root.handlers = [sys.argv[0], *arguments], []
+        sys.argv, root.handlers = [sys.argv[0], *line.overrides(), *more], []
         try:
             application()(named)()
         finally:

@@ -12,11 +12,12 @@ from rich.table import Table
 
 from recsys.comm import say
 from recsys.config import Config
-from recsys.config.composing import Merged
-from recsys.config.tree import escape, find
+from recsys.config.command import CommandLine
+from recsys.config.composing import Composed
+from recsys.config.overrides import spelled
+from recsys.config.tree import escape
 from recsys.data import DataSettings
 from recsys.errors import UserError, require
-from recsys.run.translating import asks_for_hydra, spelled
 from recsys.run.trials import HydraTask, Trial, assignments, is_grid
 from recsys.runs.record import BASELINE, FORMAT, SWEEP
 from recsys.runs.report import write_report
@@ -25,7 +26,7 @@ from recsys.storage.ownership import require_ours, stored_json
 from recsys.training.objectives.ranking import LOWER_IS_BETTER
 
 
-def steering(sweeper: Any, config: Config, task: HydraTask) -> list[str]:
+def steering(sweeper: Any, first: Composed, config: Config, task: HydraTask) -> list[str]:
     """Overrides for the sweeper. `task` learns which end of its values is sought."""
     if is_grid(sweeper):
         return []
@@ -34,11 +35,10 @@ def steering(sweeper: Any, config: Config, task: HydraTask) -> list[str]:
         return []
     if sweeper.get("storage") and "optuna" in sweeper._target_:
         _require_working_storage()
-    translation, more = task.translation, []
-    files = Merged(next(translation.grid()), translation.library).hydra
-    typed = [it for it in translation.arguments if it.key == "hydra.sweeper.direction"]
-    if typed or find(files, ("sweeper", "direction")) is not ...:
-        direction = getattr(sweeper.direction, "name", sweeper.direction)
+    more = []
+    typed = any(it.key == "hydra.sweeper.direction" for it in first.arguments)
+    if typed or first.files_set("sweeper.direction"):
+        direction = sweeper.direction
         problem = "must be minimize or maximize: a run has one watched metric."
         require(
             direction in ("minimize", "maximize"), "hydra.sweeper.direction", direction, problem
@@ -113,20 +113,15 @@ def _winner(finished: Sequence[Trial]) -> tuple[Trial | None, str]:
 
 def _command(task: HydraTask, trial: Trial) -> str:
     """It trains the same model in a new folder."""
-    library = task.translation.library
-    arguments = task.translation.job(trial.values)
+    arguments = task.line.run_with(trial.values)
     arguments = [it for it in arguments if not it.is_hydras and it.key != "run_dir"]
-    merged = Merged(arguments, library)
-    if (
-        asks_for_hydra(merged, arguments)
-        or merged.tree.get("run_dir")
-        or "${run_dir" in str(merged.tree)
-    ):
+    run = Composed.of(CommandLine(arguments, task.line.library, multirun=False), arguments)
+    if run.asks_for_hydra or run.tree.get("run_dir") or "${run_dir" in str(run.tree):
         recipe = spelled(escape(str(task.folder / trial.subdir / "config.yaml")))
         words = [f"experiment={recipe}", "run_dir=null"]
     else:
         words = [it.typed if it.deletes else f"{it.key}={it.text}" for it in arguments]
-        words = [*library.flags, *words]
+        words = [*run.library.flags, *words]
     return shlex.join(["recsys", "train", *words])
 
 

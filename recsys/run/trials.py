@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from recsys import comm
-from recsys.config.composing import Merged
-from recsys.config.tree import escape
+from recsys.config.command import CommandLine
+from recsys.config.composing import Composed
+from recsys.config.tree import Tree, escape
 from recsys.errors import UserError
 from recsys.run.training import train_config
-from recsys.run.translating import Translation, resolving, spelt_out
 from recsys.storage import write_whole, writing
 from recsys.training.step import DivergedError
 
@@ -40,7 +40,9 @@ class Trial:
 
 @dataclass
 class HydraTask:
-    translation: Translation
+    """Trains each job from the config that Hydra composed for it."""
+
+    line: CommandLine
     folder: Path
     """Of the run or the sweep."""
     local: Path
@@ -50,13 +52,14 @@ class HydraTask:
     """1 if the sweeper seeks high values, -1 if low ones, and 0 if it heeds none."""
     _done: list[Trial] = field(default_factory=list)
 
-    def __call__(self, _: object) -> float | None:
+    def __call__(self, config: DictConfig) -> float | None:
         """Train, and return the watched metric, negated if the sweeper would seek its wrong end."""
         settings: Any = HydraConfig.get()
-        values = self.translation.chosen(settings.overrides.task)
-        subdir = str(settings.sweep.subdir) if self.translation.multirun else ""
-        job = HydraConfig.instance().cfg, subdir, values
-        if is_inline(settings) or not self.translation.multirun:
+        whole = {**_plain(config), "hydra": _plain(settings)}
+        values = self.line.chosen(whole["hydra"]["overrides"]["task"])
+        subdir = str(settings.sweep.subdir) if self.line.multirun else ""
+        job = whole, subdir, values
+        if is_inline(settings) or not self.line.multirun:
             try:
                 return self._run(*comm.broadcast(job, 0))
             except Exception as error:
@@ -80,7 +83,7 @@ class HydraTask:
         """Join each job that rank 0 starts, until it has no more."""
         job: Any = None
         while job := comm.broadcast(job, 0):
-            os.environ.update(job[0].hydra.job.env_set)
+            os.environ.update(OmegaConf.create(job[0]).hydra.job.env_set)
             try:
                 self._run(*job)
             except Exception as error:
@@ -100,36 +103,35 @@ class HydraTask:
     def _notes(self) -> Path:
         return self.local / f".trials-{self.started:%H%M%S%f}"
 
-    def _run(self, config: Any, subdir: str, values: dict[str, str]) -> float | None:
-        settings, translation = config.hydra, self.translation
-        with resolving(config, self.started):
-            if not translation.multirun:
-                self._done.append(Trial(0, "", {}, self._train({}, self.folder, settings)))
-                return None
-            number = settings.job.num
-            for other in (it for it in self._done if it.subdir == subdir and it.values != values):
-                raise UserError(
-                    f"hydra.sweep.subdir gives runs {other.number} and {number} one folder, "
-                    f"{subdir}. Put ${{hydra.job.num}} in it."
-                )
-            if os.environ.get("RANK", "0") == "0":
-                print(f"\nRun {number}: {' '.join(assignments(values))}", flush=True)
-            try:
-                summary = self._train(values, self.folder / subdir, settings)
-            except DivergedError as error:
-                comm.warn(f"Run {number} diverged, and the sweep goes on. {error.symptom}.")
-                summary = None
+    def _run(self, whole: Tree, subdir: str, values: dict[str, str]) -> float | None:
+        if not self.line.multirun:
+            self._done.append(Trial(0, "", {}, self._train(whole, {}, self.folder)))
+            return None
+        number = whole["hydra"]["job"]["num"]
+        for other in (it for it in self._done if it.subdir == subdir and it.values != values):
+            raise UserError(
+                f"hydra.sweep.subdir gives runs {other.number} and {number} one folder, "
+                f"{subdir}. Put ${{hydra.job.num}} in it."
+            )
+        if os.environ.get("RANK", "0") == "0":
+            print(f"\nRun {number}: {' '.join(assignments(values))}", flush=True)
+        try:
+            summary = self._train(whole, values, self.folder / subdir)
+        except DivergedError as error:
+            comm.warn(f"Run {number} diverged, and the sweep goes on. {error.symptom}.")
+            summary = None
         gc.collect()  # A sharded model has cycles, and the next one needs its memory.
         self._done.append(Trial(number, subdir, values, summary))
         return self._value(summary, number)
 
-    def _train(self, values: dict[str, str], folder: Path, settings: Any) -> dict[str, Any]:
-        merged = Merged(self.translation.job(values), self.translation.library)
-        merged.tree["run_dir"] = escape(str(folder))
-        config = merged.checked()
-        if settings.output_subdir and os.environ.get("RANK", "0") == "0":
+    def _train(self, whole: Tree, values: dict[str, str], folder: Path) -> dict[str, Any]:
+        run = Composed(whole, self.line, self.line.run_with(values))
+        run.tree["run_dir"] = escape(str(folder))
+        config = run.checked(run.tree | {"hydra": run.hydra}, self.started)
+        if run.hydra["output_subdir"] and os.environ.get("RANK", "0") == "0":
+            settings: Any = HydraConfig.get()
             copy = Path(settings.runtime.output_dir, settings.output_subdir, "config.yaml")
-            write_whole(copy, OmegaConf.to_yaml(spelt_out(merged, config)))
+            write_whole(copy, OmegaConf.to_yaml(run.spelt_out(config)))
         return train_config(config)
 
     def _value(self, summary: dict[str, Any] | None, number: int) -> float | None:
@@ -148,6 +150,10 @@ class HydraTask:
             reason = f"The sweeper seeks {seeks} values and a {better} {watched} is better"
             comm.say(f"{reason}, so it sees -{watched}.")
         return value
+
+
+def _plain(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, enum_to_str=True)
 
 
 def is_grid(sweeper: Any) -> bool:

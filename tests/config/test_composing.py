@@ -6,6 +6,7 @@ from typing import ClassVar
 import hydra
 import pytest
 import torch
+from hydra.core.config_store import ConfigStore
 
 import recsys
 from recsys.config import build_option, compose, options
@@ -156,6 +157,29 @@ tables:
         write(folder / "optimizer/sgd.yaml", "defaults: [rowwise_adagrad, _self_]\nlr: 7\n")
         assert compose(["optimizer=sgd"], folder).optimizer == RowwiseAdagrad(lr=7)
 
+    @pytest.mark.parametrize("pick", ["sgd", "{_name_: sgd}", "{_target_: recsys.optim.SGD}"])
+    def test_a_recipe_that_extends_another_drops_its_keys_with_the_option(self, folder, pick):
+        tables = "tables: {user: {optimizer: {reach: all}}}"
+        text = f"defaults: [mine, _self_]\noptimizer: {pick}\n{tables}"
+        write(folder / "experiment/child.yaml", text)
+        config = compose(["experiment=child"], folder)
+        assert (config.optimizer, config.trainer.epochs) == (SGD(), 2)
+        assert config.tables["user"].optimizer == SGD(lr=0.25, reach="all")
+
+    def test_so_it_does_below_the_top(self, folder):
+        fallback = "{_target_: recsys.embedding.Constant, value: 1}"
+        base = f"init: {{_name_: pretrained, path: v.parquet, id_column: id, fallback: {fallback}}}"
+        write(folder / "experiment/mine.yaml", base)
+        text = "defaults: [mine, _self_]\ninit: {fallback: {_name_: normal}}"
+        write(folder / "experiment/child.yaml", text)
+        config = compose(["experiment=child", "init.fallback.std=2"], folder)
+        assert config.init.fallback == Normal(std=2)
+
+    def test_a_recipe_may_name_an_option_that_extends_another(self, folder):
+        write(folder / "experiment/2024.yaml", "data: movielens_interactions")
+        expected = build_option("data", "movielens_interactions")
+        assert compose(["experiment=2024"], folder).data == expected
+
     @pytest.mark.parametrize(
         ("text", "message"),
         [
@@ -164,6 +188,7 @@ tables:
             ("trainer: [", "mine.yaml"),
             ("- a\n- b", "key: value"),
             ("format: 2", "Upgrade"),
+            ("hydra: {searchpath: [elsewhere]}", "--config-dir"),
         ],
     )
     def test_a_bad_recipe_is_a_users_mistake(self, folder, text, message):
@@ -215,6 +240,8 @@ tables:
         ("~seed=1", "don't give seed that value"),
         ("~optimizer", "optimizer has no default"),
         ("hydra/launcher=jobib", "hydra/launcher/jobib.*basic"),
+        ("hydra.run.dirr=a", r"hydra\.run\.dirr"),
+        ("hydra.searchpath=[elsewhere]", "--config-dir"),
         ("drop_ids_after=2", "needs init_from"),
         ("cluster.world_size=0", r"cluster\.world_size=0"),
     ],
@@ -271,6 +298,7 @@ def test_ones_own_groups_and_primary_config(tmp_path):
     assert config.optimizer == RowwiseAdagrad(lr=3)
     config = compose(["trainer=fast", "+debug=short"], library)
     assert (config.trainer.epochs, config.trainer.max_steps) == (1, 2)
+    assert compose(["debug=short", "trainer.max_steps=1"], library).trainer.max_steps == 1
     assert compose(["~trainer"], library).trainer.epochs is None
     with pytest.raises(UserError, match=r"debug='shrt'.*mean 'short'"):
         compose(["debug=shrt"], library)
@@ -286,6 +314,28 @@ def test_a_callers_own_hydra_is_left_as_it_was(tmp_path):
         theirs = hydra.compose("config", return_hydra_config=True)
     assert (theirs.theirs, theirs.hydra.job.name) == (1, "theirs")
     assert theirs.hydra.runtime.version_base == "1.2"
+
+
+def test_a_callers_own_schemas_do_not_reach_our_files(monkeypatch):
+    expected, store = compose().stored, ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", dict(store.repo))
+    store.store("config", {"theirs": 1})
+    store.store("dcn_v2", {"theirs": 1}, "model")
+    assert compose().stored == expected
+    assert store.list("model") == ["dcn_v2.yaml"]
+
+
+def test_no_later_file_gives_a_stored_runs_export_to_another_run(tmp_path):
+    text = compose([f"export.path={tmp_path}/live"]).to_yaml([], tmp_path / "first")
+    write(tmp_path / "debug/short.yaml", "# @package _global_\nrun_dir: second")
+    stored = write(tmp_path / "first/config.yaml", text)
+    config = compose([f"experiment={stored}", "debug=short"], tmp_path)
+    assert (config.run_dir, config.export.path) == (tmp_path / "first", tmp_path / "live")
+
+
+def test_a_tables_entry_reads_hydras_values():
+    config = compose(["tables.user.placement.directory=big/${hydra:job.name}"])
+    assert config.tables["user"].placement.directory == "big/train"
 
 
 def test_nothing_is_taken_from_hydras_insides():

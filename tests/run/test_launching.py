@@ -48,6 +48,9 @@ def test_resolve_fills_in_hydras_resolvers(shown):
     folder = "run_dir=${hydra:runtime.choices.model}-${hydra:job.name}-${seed}-${now:%%}"
     out = shown("model=fm", folder, "-c", "job", "--resolve", "--package", "run_dir")
     assert out == "fm-train-0-%\n"
+    out = shown("hydra.run.dir=a-${optimizer.lr}", "--cfg", "all", "--resolve")
+    assert yaml.safe_load(out)["hydra"]["run"]["dir"] == "a-0.1"
+    assert "launcher:" in shown("--cfg", "hydra", "--resolve")
 
 
 def test_info_and_help_know_a_users_own_files(shown):

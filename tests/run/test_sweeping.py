@@ -11,10 +11,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from recsys import cli
 from recsys.config import compose
+from recsys.config.command import CommandLine
 from recsys.config.library import Library
 from recsys.config.overrides import parse
+from recsys.errors import UserError
+from recsys.optim import SGD, Adam
+from recsys.run import sweep
 from recsys.run.sweeping import compare
-from recsys.run.translating import Translation
 from recsys.run.trials import Trial
 from tests.run.jobs import SMALL, SMALL_DATA, commands
 
@@ -63,17 +66,65 @@ def test_a_sweep_with_no_validation_ends_with_its_table_and_report(tmp_path):
 
 def test_a_sweep_is_the_product_of_its_choices_as_they_were_typed():
     typed = ["seed=range(2)", "tables.ü*.dim=08,16", "model.hidden=[8,4],[2]", "data.path=é,0.10"]
-    sweep = Translation(Library(), parse([*typed, "data.label=1e3"]), multirun=True)
+    sweep = CommandLine(parse([*typed, "data.label=1e3"]), Library(), multirun=True)
     grid = [{it.key: it.text for it in job} for job in sweep.grid()]
     overrides = OverridesParser.create().parse_overrides(sweep.overrides())
     spelled = [
         [f"{it.get_key_element()}={text}" for text in it.sweep_string_iterator()]
-        for it in overrides[:-1]
+        for it in overrides
+        if it.is_sweep_override()
     ]
     assert [sweep.chosen(job) | {"data.label": "1e3"} for job in product(*spelled)] == grid
     assert len(grid) == 16
     assert list(grid[0].values()) == ["0", "08", "[8,4]", "é", "1e3"]
     assert list(grid[-1].values()) == ["1", "16", "[2]", "0.10", "1e3"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "values"),
+    [
+        ("choice('may export.csv','a,b.csv')", ["may export.csv", "a,b.csv"]),
+        ("choice(día 1.csv,k=1/it's (2,3).csv)", ["día 1.csv", "k=1/it's (2,3).csv"]),
+        ("sort('b c','a\\b')", ["a\\b", "b c"]),
+        ("1.1,1.10,true", ["1.1", "1.10", "true"]),
+        ("choice(null,007,'null')", [None, "007", "null"]),
+        ("\\${x},s${seed}", ["${x}", "s0"]),
+    ],
+)
+@pytest.mark.parametrize("sweeper", ["basic", pytest.param("optuna", marks=pytest.mark.services)])
+def test_each_run_gets_its_text_as_typed(typed, values, sweeper, monkeypatch):
+    line = ["data=file", "data.path=é,", f"data.valid_path={typed}"]
+    runs = configs_of_a_sweep(line, sweeper, monkeypatch)
+    assert {(it.data.path, it.data.valid_path) for it in runs} == {("é,", it) for it in values}
+
+
+@pytest.mark.parametrize("sweeper", ["basic", pytest.param("optuna", marks=pytest.mark.services)])
+def test_a_swept_option_drops_the_recipes_keys_and_takes_the_typed_ones(sweeper, monkeypatch):
+    line = ["experiment=small_log", "optimizer.lr=1e-3", "optimizer=sgd,adam"]
+    runs = configs_of_a_sweep([*line, "model.first=choice([8],[12,4])"], sweeper, monkeypatch)
+    assert {(it.optimizer, it.model.arguments["first"]) for it in runs} == set(
+        product([SGD(lr=0.001), Adam(lr=0.001)], [(8,), (12, 4)])
+    )
+
+
+def configs_of_a_sweep(arguments, sweeper, monkeypatch):
+    """What each run would train with."""
+    configs = []
+
+    def train(config):
+        configs.append(config)
+        return {"score": 0.5, "watched": "auc", "valid": {"auc": 0.5}}
+
+    monkeypatch.setattr("recsys.run.trials.train_config", train)
+    monkeypatch.setattr("recsys.run.sweeping.conclude", lambda *_: None)
+    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid"] * (sweeper == "optuna")
+    sweep([*arguments, *search])
+    return configs
+
+
+def test_a_quoted_list_in_a_sweep_is_refused_as_typed():
+    with pytest.raises(UserError, match=r"model\.hidden\.0='\[8\]': must be a whole number"):
+        sweep(['model.hidden=choice("[8]","[12,4]")'])
 
 
 def test_a_sweep_outlives_a_run_that_diverges_and_its_command_repeats_the_winner():
