@@ -59,18 +59,18 @@ def prepare(overrides: list[str], **files: Any) -> None:
     """Read and encode the data ahead of time; train does it when needed."""
     require_torchrec()
     from recsys import run
+    from recsys.config.library import Library
 
-    with run.composing(overrides, **files) as library:
-        run.prepare(overrides, config_dir=library)
+    run.prepare(overrides, config_dir=Library(**files))
 
 
 def plan(overrides: list[str], **files: Any) -> None:
     """Show where each table would go; needs no GPU and allocates nothing."""
     require_torchrec()
     from recsys import run
+    from recsys.config.library import Library
 
-    with run.composing(overrides, **files) as library:
-        _say(run.plan(overrides, config_dir=library).render())
+    _say(run.plan(overrides, config_dir=Library(**files)).render())
 
 
 def evaluate(source: Path, file: str | None, **options: Any) -> None:

@@ -1,7 +1,7 @@
 """What the commands do, for use from Python. Under torchrun, all ranks must call."""
 
-from recsys.run.launching import composing, sweep, train
+from recsys.run.launching import sweep, train
 from recsys.run.planning import plan
 from recsys.run.preparing import prepare
 
-__all__ = ["composing", "plan", "prepare", "sweep", "train"]
+__all__ = ["plan", "prepare", "sweep", "train"]

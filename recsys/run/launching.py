@@ -9,8 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from itertools import islice
@@ -103,12 +102,6 @@ def show(overrides: Sequence[str], library: Library, flags: Sequence[str]) -> No
     if (package := asked.get("--package")) and (shown := find(shown, package.split("."))) is ...:
         raise UserError(f"--package {package}: there is no such key.")
     print(OmegaConf.to_yaml(shown).rstrip() if isinstance(shown, dict | list) else shown)
-
-
-@contextmanager
-def composing(overrides: Sequence[str], **files: Any) -> Iterator[Library]:
-    """The library that a command's `--config-` flags name."""
-    yield Library(**files)
 
 
 def _run(line: CommandLine, first: Composed) -> list[dict[str, Any]]:
