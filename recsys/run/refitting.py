@@ -25,16 +25,16 @@ def refit_data(config: Config, data: Dataset | Stream) -> Path | None:
         return None
     if TOO_SHORT in data.facts:
         return None
+    has_files = settings.valid_path or settings.test_path
     if asked:
         problem = "the data has no held-out rows. Leave it out."
         require(data.rows("valid") + data.rows("test") > 0, "trainer.refit", asked, problem)
-        has_files = settings.valid_path or settings.test_path
         problem = "held-out files have all their negatives, and data.path hasn't. Leave it out."
         require(settings.negatives_kept == 1 or not has_files, "trainer.refit", asked, problem)
-    elif settings.chosen_split != "time" or not any(settings.fractions()):
+    elif settings.chosen_split != "time" or has_files:
         return None
     with comm.activity("preparing the data"), blame("data"):
-        return comm.on_rank_zero(lambda: prepare_refit(settings, data, bool(asked), config.prepare))
+        return comm.on_rank_zero(lambda: prepare_refit(settings, data, config.prepare))
 
 
 def refit_config(config: Config, epochs: float, share: float) -> Config:

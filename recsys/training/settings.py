@@ -32,7 +32,7 @@ class TrainerSettings:
     min_gain: float = field(default=0.0, kw_only=True)
     """For `patience` and `schedule=plateau`, a new best must lead the last by more than this."""
     refit: bool | None = field(default=None, kw_only=True)
-    """After measuring, train on the held-out rows too. Unset: on those that a `time` split took."""
+    """After measuring, train on the held-out rows too. Unset: if a `time` split took them all."""
     allow_lr_change: bool = field(default=False, kw_only=True)
     """Let a run continue with other learning rates or another schedule."""
     clip_grad_norm: float | None = None

@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
     settings = ["data=file", f"data.path={folder}/log.csv", "data.label=click", "data.user=user"]
     settings += ["data.item=item", "data.ignore=[page]", "model.hidden=[8]", "embedding_dim=4"]
     settings += ["device=cpu", "trainer.batch_size=100", "trainer.epochs=3"]
-    settings += ["dense_optimizer.lr=0.01"]
+    settings += ["dense_optimizer.lr=0.01", "data.split=random"]
     run(settings, folder / "good", "model=deepfm")
     run(settings, folder / "blind", "data.ignore=[page,price]")
     run(settings, folder / "resplit", "data.split=stable", "trainer.epochs=1")

@@ -106,7 +106,7 @@ def test_warnings(tmp_path):
         "load": [f"{i % 40}.5 kg" for i in range(200)],
         "y": y,
     }
-    text = prepared(write(tmp_path / "log.csv", log)).describe()
+    text = inspect_file(DataSettings(write(tmp_path / "log.csv", log), label="y"), False).text
     leaks = [name for name in log if f"{name!r} alone gives the label 'y' away" in text]
     assert leaks == ["dwell", "outcome", "paid_at"]
     assert "both 'US' and 'us'" in text

@@ -122,7 +122,8 @@ def test_labels_in_a_pattern_raise_no_alarm(tmp_path, labels):
     frame = log(400).assign(y=labels * (400 // len(labels)))
     assert "Warning" not in split(frame, tmp_path / "a.csv", "random").describe()
     leaky = frame.assign(outcome=["ab"[y] for y in frame.y])
-    assert "'outcome' alone gives" in split(leaky, tmp_path / "a.csv", "random").describe()
+    with pytest.raises(UserError, match="'outcome' alone gives"):
+        split(leaky, tmp_path / "a.csv", "random")
 
 
 def test_a_stable_split_survives_a_change_of_types(tmp_path):

@@ -77,14 +77,14 @@ def test_a_large_file_is_verified_again_only_once_it_has_been_touched(tmp_path, 
 def test_a_file_that_changes_while_it_is_read_leaves_no_entry(tmp_path, cache, monkeypatch, then):
     path, staged = tmp_path / "a.csv", job.Staged
 
-    def change_first(*arguments):
+    def change_first(*arguments, **more):
         status = path.stat()
         if then is None:
             path.unlink()
         else:
             write(path, then)
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-        return staged(*arguments)
+        return staged(*arguments, **more)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while it was"):
         patch.setattr(job, "Staged", change_first)
@@ -223,7 +223,7 @@ def test_movielens_layouts(tmp_path, layout, joined):
         ("movietweetings", {}, [80_000, 10_000, 10_000], 4983),
         ("adult", {}, [29_304, 3257, 16_281], 3846),
         ("census_income", {}, [79_809, 9976, 9977], None),
-        ("criteo", {}, [800, 100, 100], None),
+        ("criteo", {"split": "random"}, [800, 100, 100], None),
         ("movielens", {}, [80_419, 10_059, 10_358], None),
         ("movielens_interactions", {"valid_fraction": 0}, [80_419, 0, 20_417], None),
     ],

@@ -183,7 +183,7 @@ def nested(path, rows):
 
 
 DEVICES = [
-    {"u": f"u{i % 30}", "d": {"os": "ab"[i % 2], "v": {"m": f"m{i % 7}"}}, "y": i % 3 % 2}
+    {"u": f"u{i % 30}", "d": {"os": "ab"[i % 2], "v": {"m": f"m{i % 7}"}}, "y": i % 11 % 2}
     for i in range(210)
 ]
 

@@ -59,7 +59,7 @@ def data_sets():
     settings = [
         data.DataSettings(path="log.csv", **columns),
         data.PublicSet(path="log.csv", folder=".", downloads=(download,), **columns),
-        data.MovieLens(path="ratings.csv", label="rating", label_at_least=4),
+        data.MovieLens(path="ratings.csv", label="rating", label_at_least=4, split="random"),
         data.Synthetic(rows=500, users=20, items=10, log_seed=1),
     ]
     sets = [data.Dataset(data.prepare(each, progress=False)) for each in settings]

@@ -96,7 +96,12 @@ def test_a_run_continues_with_the_stored_losses(run, cache, how):
 
 def _warm_start(run):
     # The rates are zero and step 11 has no event of the ensemble, so no vector moves.
-    still = ["optimizer.lr=0", "tables.*.optimizer.lr=0", "trainer.max_steps=1"]
+    still = [
+        "optimizer.lr=0",
+        "tables.*.optimizer.lr=0",
+        "trainer.max_steps=1",
+        "trainer.refit=false",
+    ]
     settings = [setting.replace("log.csv", "next.csv") for setting in RUNS[run]]
     recsys.train([*settings, *still, f"init_from={run}", "run_dir=next"])
     export("next", "next-fp32", device="cpu")

@@ -62,7 +62,7 @@ def test_a_sweep_ends_with_a_table_and_the_same_folder_continues_it():
 
 
 def test_from_inspecting_a_file_to_scoring_it():
-    rows = (f"u{n % 20},i{n % 47},{n % 20 % 2}\n" for n in range(600))
+    rows = (f"u{n % 20},i{n % 47},{n % 20 % 2 ^ (n % 7 == 0)}\n" for n in range(600))
     Path("my clicks.csv").write_text("user,item,clicked\n" + "".join(rows))
     inspect = ["inspect", "my clicks.csv", "data.label=clicked"]
     roles = ["data.user=user", "data.item=item"]

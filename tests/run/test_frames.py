@@ -13,7 +13,13 @@ from recsys.run.scoring import evaluate
 from tests.analysis.test_commands import shop
 from tests.ranks import run_ranks
 
-SETTINGS = ["data.label=click", "device=cpu", "model.hidden=[8]", "trainer.max_steps=3"]
+SETTINGS = [
+    "data.label=click",
+    "data.split=random",
+    "device=cpu",
+    "model.hidden=[8]",
+    "trainer.max_steps=3",
+]
 
 
 def _test_metrics(frames):

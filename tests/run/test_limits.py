@@ -71,7 +71,7 @@ def data(tmp_path_factory):
         "x": random.random(6000),
     }
     log.assign(**rest, y=random.integers(2, size=6000)).to_csv(file, index=False)
-    roles = "data.label=y data.user=user data.item=item data.time=t"
+    roles = "data.label=y data.user=user data.item=item data.time=t data.split=random"
     history = "data.features.h.kind=history data.features.h.max_length=10"
     return ["data=file", f"data.path={file}", *f"{roles} {history} cluster.host_gb=1".split()]
 

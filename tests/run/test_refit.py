@@ -80,7 +80,7 @@ def test_exports_and_predict_take_the_refitted_weights_and_figures_the_measured(
     [
         (["data.split=stable"], None),
         (["data.split=random", "trainer.refit=true"], 200),
-        (["data.test_path=later.csv"], 100),
+        (["data.test_path=later.csv"], None),
         (["data.test_path=later.csv", "trainer.refit=true"], 150),
         (["data.valid_path=later.csv"], None),
     ],

@@ -108,6 +108,7 @@ def test_a_runs_data_is_prepared_again_from_anywhere_when_the_cache_is_gone(tmp_
 
 def test_decay_rows_scales_each_tables_decay_by_the_size_of_the_training_part():
     job = [*write_log("log.parquet"), "trainer.max_steps=5", "tables.tag.optimizer=sgd"]
+    job.append("data.split=random")
     scaled, plain, unscaled = train(
         1,
         [*job, "optimizer.weight_decay=0.25", "decay_rows=2400"],  # 1,200 rows train.

@@ -101,7 +101,8 @@ class Parser:
         """Whether the rows go without the weights that the schema has."""
         self.columns = list(dict.fromkeys(field.column for field in self._fields))
         needed = ["time", "weight", *(() if schema.labels else ("item",))]
-        needed += [] if schema.labels or schema.allows_guests else ["user"]
+        has_guests = schema.allows_guests and not schema.reading.format
+        needed += [] if schema.labels or has_guests else ["user"]
         self._roles = {schema.role(role): role for role in needed if role in schema.roles}
 
     def without_sides(self) -> "Parser":

@@ -111,7 +111,7 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         for name, decision in schema.inferred.items()
         if not decision.features and name not in candidates and "weights" not in uses(schema, name)
     ]
-    leaking = [leak.column for leak in resolved.leaks if leak.is_guessed]
+    leaking = [leak.column for leak in resolved.leaks if leak.is_refused]
     left_out += leaking
     settings = replace(settings, **paths, joins=joins, ids=(), numbers=(), features={})
     settings = replace(

@@ -14,7 +14,7 @@ from recsys.data.shuffle import random_bits
 from recsys.errors import UserError
 
 _SUSPICIOUS_AUC = 0.99
-_ENOUGH_ROWS, _ENOUGH_CERTAIN = 10, 50
+_ENOUGH_ROWS, _ENOUGH_CERTAIN, _TOY_ROWS = 10, 50, 200
 _CERTAIN, _COMMONEST = 0.995, 0.7
 
 
@@ -22,8 +22,8 @@ _CERTAIN, _COMMONEST = 0.995, 0.7
 class Leak:
     column: str
     evidence: str
-    is_guessed: bool
-    """Whether it is a feature only because no setting mentions it."""
+    is_refused: bool
+    """Whether it is a feature only because no setting mentions it, in a log that is no toy."""
 
     def __str__(self) -> str:
         return f"column {self.column!r} {self.evidence}"
@@ -33,7 +33,7 @@ class Leak:
 
 
 def refuse_guessed(leaks: Sequence[Leak], ignored: Sequence[str]) -> None:
-    if guessed := [leak for leak in leaks if leak.is_guessed]:
+    if guessed := [leak for leak in leaks if leak.is_refused]:
         names = ",".join(dict.fromkeys([*ignored, *(leak.column for leak in guessed)]))
         raise UserError(
             f"The {'; '.join(map(str, guessed))}. A model on that would look good and be of no "
@@ -64,7 +64,9 @@ def find_leaks(schema: Schema, survey: Survey, declared: Collection[str]) -> lis
             if evidence := _evidence(field, chunk, positive, binary):
                 evidence = f"alone gives the label {task.column!r} away ({evidence})"
                 is_guessed = field.column in schema.inferred and field.column not in declared
-                found[field.column] = Leak(field.column, evidence, is_guessed)
+                found[field.column] = Leak(
+                    field.column, evidence, is_guessed and survey.rows >= _TOY_ROWS
+                )
     return list(found.values())
 
 

@@ -125,24 +125,22 @@ def prepare_again(
         return job.run(name, encoder.fingerprint, partial(job.write_with, name, encoder))
 
 
-def prepare_refit(
-    settings: DataSettings, measured: Dataset, all_held_out: bool, where: PrepareSettings
-) -> Path:
-    """The rows that were split off `measured`, or all that it holds out, as a training part.
+def prepare_refit(settings: DataSettings, measured: Dataset, where: PrepareSettings) -> Path:
+    """The rows that `measured` holds out, as a training part.
 
     Its encoder is that of a run on all these rows, with the features and transforms of `measured`.
     """
     encoder = measured.encoder
     with one_message(), reporting(True) as report, _engine(where) as engine:
         origin = Origin.of(settings, encoder.released)
-        identity = measured.identity | {"data.refit": "all" if all_held_out else "split off"}
+        identity = measured.identity | {"data.refit": "true"}
         if origin.identity != {
             key: it for key, it in measured.identity.items() if key != "init_from"
         }:
             raise UserError("The data changed while it was being read. Start again.")
         name = digest_of([FORMAT.version, _REVISION, encoder.fingerprint, identity])
         job = _Job(origin, identity, report, engine, encoder)
-        return job.run(name, encoder.fingerprint, partial(job.refit, name, encoder, all_held_out))
+        return job.run(name, encoder.fingerprint, partial(job.refit, name, encoder))
 
 
 def parentage(previous: Encoder, drop_after: int | None) -> str:
@@ -330,13 +328,11 @@ class _Job:
         encoder = Encoder(fitted, features, fingerprint, sources.log.names, trained_on)
         self._finish(folder, encoder, staged, summary, found.carried, warnings)
 
-    def refit(
-        self, name: str, measured: Encoder, all_held_out: bool, folder: Path, scratch: Path
-    ) -> None:
+    def refit(self, name: str, measured: Encoder, folder: Path, scratch: Path) -> None:
         then = measured.transforms
         self._sources.log.spellings.update(then.spellings)
         staged = self._staged(name, then.schema, then.sides, scratch, measured)
-        staged.refit(all_held_out)
+        staged.refit()
         fitted = Transforms(then.schema, then.sides, then.spellings, newest_first=then.newest_first)
         found = fit(fitted, staged, scratch, measured, None, {})
         summary = write_rows(fitted, staged, folder)

@@ -205,14 +205,10 @@ class Staged:
         for span, own in zip(self._spans, repeat(None) if given is None else given, strict=False):
             yield span, np.array(self.parts[span.place]), own
 
-    def refit(self, all_held_out: bool) -> None:
-        """Make training rows of those that were split off, or of all held-out rows.
-
-        They are then the only ones to encode.
-        """
-        stop = len(self.parts) if all_held_out else self.rows_of_path
+    def refit(self) -> None:
+        """Make training rows of the held-out ones, which are then the only ones to encode."""
         self.written = flags_on_disk(len(self.parts), self._scratch)
-        for piece in pieces(stop):
+        for piece in pieces(len(self.parts)):
             self.written[piece], self.parts[piece] = self.parts[piece] > 0, 0
         self.rows = count_parts(self.parts)
 
