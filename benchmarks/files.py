@@ -62,7 +62,7 @@ def sparse_keys(folder: Path, keys: int, lines: int) -> int:
 def read_log(folder: Path) -> tuple[int, float]:
     start = time.process_time()
     source = Source.of_files(find_files(str(folder), "path"), Reading())
-    rows = sum(map(len, source.chunks(source.names, Malformed(), trial=lambda chunk: None)))
+    rows = sum(map(len, source.chunks(source.names, Malformed())))
     return rows, time.process_time() - start
 
 

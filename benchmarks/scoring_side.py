@@ -3,7 +3,7 @@
     python scoring_side.py EXPORT REQUESTS.json
 
 It prints a line when it has its first answer. After that, for each line of its input, it prints the
-median seconds of a pass over the requests. `recsys` may be that of the first release.
+median seconds of a pass over the requests.
 """
 
 import json

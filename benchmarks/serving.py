@@ -1,9 +1,6 @@
-"""Latency, start-up and memory of serving, beside the first release on the same weights.
+"""Latency, start-up and memory of serving, beside ONNX Runtime alone on the same graph.
 
-    python -m benchmarks.serving [--only scorer vocabulary retrieval http replacing] [--json]
-
-The first release is taken from this repository's history. It trains and exports each model, and
-this release exports the same run again. Both sides must give the same scores.
+python -m benchmarks.serving [--only scorer vocabulary retrieval http replacing] [--json]
 """
 
 import json
@@ -24,7 +21,6 @@ from benchmarks.scoring_side import median_seconds
 from recsys.serving.graph import OUTPUTS, Graph
 from recsys.serving.served import Served
 
-RELEASE = "e2a002d"
 ROOT = Path(__file__).parents[1]
 PARTS = ("scorer", "vocabulary", "retrieval", "http", "replacing")
 CASES = {"dcn_v2": 1, "din": 200}
@@ -37,30 +33,21 @@ class Bench:
         self.folder, self.quick, self.rounds = folder, quick, rounds
         self.rows, self.users, self.items = (3000, 50, 300) if quick else (300_000, 5000, 20_000)
         self.settings = shop.write_shop(folder / "shop", self.rows, self.users, self.items, True)
-        (folder / RELEASE).mkdir()
-        archive = ["git", "-C", str(ROOT), "archive", "-o", f"{folder}/release.tar", RELEASE]
-        subprocess.run(archive, check=True)
-        subprocess.run(["tar", "xf", "../release.tar"], cwd=folder / RELEASE, check=True)
+        own = {"PYTHONPATH": str(ROOT), "RECSYS_CACHE_DIR": str(folder / "cache")}
+        self._environment = os.environ | own | {"PYTHONDONTWRITEBYTECODE": ""}
 
-    def environment(self, released: bool) -> dict[str, str]:
-        source = self.folder / RELEASE if released else ROOT
-        own = {"PYTHONPATH": str(source), "RECSYS_CACHE_DIR": str(self.folder / "cache")}
-        return os.environ | own | {"PYTHONDONTWRITEBYTECODE": ""}
-
-    def command(self, *arguments: str, released: bool = False) -> str:
+    def command(self, *arguments: str) -> str:
         """What `recsys` printed."""
-        command, env = [sys.executable, "-m", "recsys", *arguments], self.environment(released)
+        command, env = [sys.executable, "-m", "recsys", *arguments], self._environment
         done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr)
         return done.stdout
 
-    def export(self, model: str, released: bool = False) -> Path:
-        if not (self.folder / model).exists():
+    def export(self, model: str) -> Path:
+        if not (folder := self.folder / f"{model}-export").exists():
             settings = [*self.settings, f"model={model}", "trainer.max_steps=50"]
-            self.command("train", *settings, f"run_dir={model}", released=True)
-        if not (folder := self.folder / f"{model}-{'then' if released else 'now'}").exists():
-            self.command("export", model, str(folder), released=released)
+            self.command("train", *settings, f"run_dir={model}", f"export.path={folder}")
         return folder
 
     def bodies(self, model: str) -> Table:
@@ -68,7 +55,7 @@ class Bench:
         return shop.requests(count, CASES[model], self.users, self.items)
 
     @contextmanager
-    def side(self, export: Path, arguments: list[Any], released: bool = False) -> Iterator["Side"]:
+    def side(self, export: Path, arguments: list[Any]) -> Iterator["Side"]:
         (file := self.folder / "requests.json").write_text(json.dumps(arguments))
         command = [
             sys.executable,
@@ -79,7 +66,7 @@ class Bench:
         ]
         start = time.perf_counter()
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, env=self.environment(released), **pipes) as process:
+        with subprocess.Popen(command, env=self._environment, **pipes) as process:
             yield Side(process, start)
 
 
@@ -99,33 +86,25 @@ class Side:
 def scorer(bench: Bench) -> Table:
     table = []
     for model in CASES:
-        bodies, then, now = bench.bodies(model), bench.export(model, True), bench.export(model)
+        bodies, export = bench.bodies(model), bench.export(model)
         columns, shared = ([shop.as_columns(it, how) for it in bodies] for how in (False, True))
-        ways = [(then, columns, True), (now, columns, False), (now, shared, False)]
-        starts: list[list[float]] = [[], []]
+        starts = []
         for _ in range(1 + min(bench.rounds, 5)):  # The first fills the cache of bytecode.
-            for way, seconds in zip(ways, starts, strict=False):
-                with bench.side(*way) as side:
-                    seconds.append(side.start_up)
-        with ExitStack() as stack:
-            old, new, with_context = sides = [stack.enter_context(bench.side(*w)) for w in ways]
-            for side in sides * bench.rounds:
-                np.testing.assert_allclose(side.first_scores, old.first_scores, atol=1e-5)
+            with bench.side(export, columns) as side:
+                starts.append(side.start_up)
+        with bench.side(export, columns) as plain, bench.side(export, shared) as with_context:
+            np.testing.assert_allclose(with_context.first_scores, plain.first_scores, atol=1e-5)
+            for side in [plain, with_context] * bench.rounds:
                 side.take_turn()
         table.append(
             {
                 "model": model,
                 "rows": CASES[model],
-                "release_ms": harness.milliseconds(old.seconds, 1),
-                "ms": harness.milliseconds(new.seconds, 1),
-                "speedup": harness.ratio(old.seconds, new.seconds),
+                "ms": harness.milliseconds(plain.seconds, 1),
                 "context_ms": harness.milliseconds(with_context.seconds, 1),
-                "context_speedup": harness.ratio(old.seconds, with_context.seconds),
-                "onnx_ms": 1e3 * _bare_graph(now, columns),
-                "release_start_s": float(np.median(starts[0][1:])),
-                "start_s": float(np.median(starts[1][1:])),
-                "release_mb": old.megabytes,
-                "mb": new.megabytes,
+                "onnx_ms": 1e3 * _bare_graph(export, columns),
+                "start_s": float(np.median(starts[1:])),
+                "mb": plain.megabytes,
             }
         )
     return table

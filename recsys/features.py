@@ -1,6 +1,6 @@
 """What a prepared data set offers a model: its tables, id features, numbers and tasks."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 _MODULE_PREFIX = "table:"
@@ -85,10 +85,8 @@ class Features:
     """The columns of `Batch.numbers` that are a function of the user's id."""
     item_numbers: tuple[int, ...] = ()
     """The columns of `Batch.numbers` that are a function of the item's id."""
-    former_names: dict[str, str] = field(default_factory=dict, compare=False)
-    """For some features and tables, a second spelling that settings may use."""
-    revision: int = 2
-    """1 in the first release's data, and in all that is warm-started from it."""
+    side_numbers: bool = True
+    """Whether a model with towers reads those columns without being told to."""
     sequence: str | None = None
     """The history behind `Batch.past`, where there is one."""
     timed: bool = False
@@ -99,18 +97,12 @@ class Features:
         """Of the id features and the numbers, each once."""
         return [*(feature.name for feature in self.ids), *dict.fromkeys(self.numbers)]
 
-    def meant_by(self, name: str) -> str:
-        """The id feature or number that a setting means by either spelling."""
-        stem, colon, suffix = name.partition(":")
-        current = {former: now for now, former in self.former_names.items()}
-        return current.get(stem, stem) + colon + suffix
-
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Features":
-        nested = {
+        nested: dict[str, Any] = {
             "tables": tuple(Table(**table) for table in stored["tables"]),
             "ids": tuple(IdFeature(**feature) for feature in stored["ids"]),
             "numbers": tuple(stored["numbers"]),
@@ -118,4 +110,4 @@ class Features:
             "item_numbers": tuple(stored["item_numbers"]),
             "tasks": tuple(Task(**task) for task in stored["tasks"]),
         }
-        return cls(**{"revision": 1, **stored, **nested})
+        return cls(**stored | nested)

@@ -32,6 +32,7 @@ def settings_of(log: str, folder: Path) -> list[str]:
         "data=file",
         f"data.path={json.dumps(str(path))}",
         "data.label=rated",
+        "data.split=random",
         "data.ids=[user,movie]",
     ]
 

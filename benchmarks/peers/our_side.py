@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> None:
     prepare(arguments)
     start = time.process_time()
     with tempfile.TemporaryDirectory() as scratch:
-        summary = train([*arguments, f"run_dir={scratch}/run"])
+        summary = train([*arguments, "trainer.refit=false", f"run_dir={scratch}/run"])
     result = {"seconds": time.process_time() - start, "epochs": summary["epochs"]}
     print(json.dumps(result | {part: summary[part]["auc"] for part in ("valid", "test")}))
 

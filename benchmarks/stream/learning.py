@@ -124,6 +124,7 @@ def _retrained(log: Log, period: int, *settings: str) -> np.ndarray:
     """A period's scores from a fresh model of all before it, stopped on a random twentieth."""
     parts = [
         f"data.path={log.files(0, period)}",
+        "data.split=random",
         "data.valid_fraction=0.05",
         "data.test_fraction=0",
     ]

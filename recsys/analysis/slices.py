@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Notation, find_column
+from recsys.data.cells.chunk import find_column
 from recsys.data.cells.times import times
+from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.encoder import Encoded, Encoder
 from recsys.data.encode.scaling import Scaler
 from recsys.data.schema import CATALOGS
@@ -72,8 +73,8 @@ def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
     ):
         timed = [it.column for it in schema.fields(labels=True) if it.kind == "time"]
         if column := find_column(name, timed):
-            notation = Notation(schema.reading, elsewhere=dict(fitted.spellings))
-            return Slicer(name, partial(_moments, name, column, notation), raw=True, spell=_date)
+            form = replace(schema.formats.get(column, ColumnFormat()), reading=schema.reading)
+            return Slicer(name, partial(_moments, name, form), raw=True, spell=_date)
         return Slicer(name, partial(_raw, name), raw=True, may_be_numbers=spec is None)
     if spec is None:
         problem = f"the run's own rows hold only its features. {suggest(name, schema.features)}"
@@ -130,8 +131,8 @@ def _raw(name: str, encoded: Encoded) -> pa.Array:
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
-def _moments(name: str, column: str, notation: Notation, encoded: Encoded) -> pa.Array:
-    return times(encoded.kept[name].combine_chunks(), column, notation).cast("f8", safe=False)
+def _moments(name: str, form: ColumnFormat, encoded: Encoded) -> pa.Array:
+    return times(encoded.kept[name].combine_chunks(), form).cast("f8", safe=False)
 
 
 def _date(microseconds: float) -> str:

@@ -11,7 +11,7 @@ from recsys.data.cache import cache_dir, holding, is_entry, remove_entry, runs_n
 from recsys.data.encode.encoder import FORMAT
 from recsys.data.frames import FRAMES
 from recsys.data.infer.describe import aligned
-from recsys.data.preparation.pieces.shelf import SHELVES, ShelfLabel
+from recsys.data.preparation.shards import SHARDS, CacheLabel
 from recsys.errors import UserError
 from recsys.runs.data_note import DataNote
 from recsys.storage import discard_drafts_of, writing
@@ -19,7 +19,7 @@ from recsys.storage.drafts import drafts_in, target_of
 from recsys.storage.lease import Held
 from recsys.storage.stores import NoBucketError, StoreError
 
-_KINDS = ("prepared", "synthetic", "downloads", FRAMES, SHELVES)
+_KINDS = ("prepared", "synthetic", "downloads", FRAMES, SHARDS)
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class _Entry:
         name = self.folder.relative_to(cache_dir()).as_posix()
         more = f" and {len(self.runs) - 1} more" * (len(self.runs) > 1)
         use = f"{self.runs[0]}{more}" if self.runs else "unused" if self.is_unused else "kept"
-        if self.folder.parent.name == SHELVES:
-            use += f", from {ShelfLabel.of(self.folder).log}"
+        if self.folder.parent.name == SHARDS:
+            use += f", from {CacheLabel.of(self.folder).log}"
         return [name, _megabytes(self.size).rjust(12), f"{self.made:%Y-%m-%d %H:%M}", use]
 
 
@@ -105,8 +105,8 @@ def _used_by(run: Path) -> Iterator[str]:
 
 
 def _fingerprint(folder: Path) -> str:
-    if folder.parent.name == SHELVES:
-        return ShelfLabel.of(folder).entry
+    if folder.parent.name == SHARDS:
+        return CacheLabel.of(folder).entry
     try:
         return str(FORMAT.read(folder / "encoder" / "encoder.json").get("fingerprint"))
     except UserError:

@@ -11,7 +11,7 @@ from recsys.config.library import DEFAULT_OPTIONS, GROUPS, Library
 from recsys.config.overrides import Argument
 from recsys.config.source import PRELUDE, SLASH, read
 from recsys.config.stored import FORMAT, for_this_run
-from recsys.config.tree import NAME, TARGET, Tree, escape, find, nest, unescape
+from recsys.config.tree import NAME, TARGET, Tree, escape, find, nest, unescape, without
 from recsys.errors import UserError
 from recsys.storage import place_of
 
@@ -67,7 +67,7 @@ class RecipeReader:
 
     def _stored(self, values: Tree, name: str, file: Path) -> Tree:
         """A run's `config.yaml` stands for the run that it lies in, also after a copy or a move."""
-        FORMAT.require_readable(values.pop("format"), "The config")
+        values = without(FORMAT.current(values, file), ["format"])
         named = [place_of(str(it.value)) for it in self._arguments if it.key == "experiment"]
         file = next((it for it in named if it.absolute() == file), file)  # A relative one stays so.
         in_a_run = any((file.parent / it).exists() for it in ("checkpoints", "plan.json"))

@@ -14,10 +14,10 @@ from recsys.data.frames import kept_frame
 from recsys.errors import UserError
 from recsys.inference.publishing import IN_THE_RUN
 from recsys.runs.data_note import DataNote
-from recsys.storage import Format, place_of
+from recsys.storage import Format, migrations, place_of
 from recsys.training.tracking import without_secrets
 
-FORMAT = Format(1)
+FORMAT = Format(2, migrations.config)
 
 
 class _Dumper(yaml.SafeDumper):

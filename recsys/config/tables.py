@@ -52,7 +52,6 @@ class Tables:
         self._entries = sorted(entries, key=lambda entry: not _is_glob(entry[0]))
         # It has been filled in once, and must come through a second time unchanged.
         self._root = escape(root)
-        self._former: dict[str, str] = {}
         self._builder = builder
         self._built: dict[str, Built] = {}
         self._default = self._build({}, "")
@@ -61,12 +60,6 @@ class Tables:
 
     def __getitem__(self, name: str) -> TableSettings:
         return self._entry(name).value
-
-    def accept(self, former_names: Mapping[str, str]) -> None:
-        """Let entries match each of these tables by its other name too."""
-        linear = {new + LINEAR_SUFFIX: old + LINEAR_SUFFIX for new, old in former_names.items()}
-        self._former = {**linear, **former_names}
-        self._built.clear()
 
     def require_widths(self, widths: Mapping[str, int]) -> None:
         """Refuse a `dim` that the model took for no table. Some tables have a fixed width."""
@@ -127,8 +120,7 @@ class Tables:
         )
 
     def _matches(self, name: str, pattern: str) -> bool:
-        pattern = unicodedata.normalize("NFC", pattern)
-        return fnmatchcase(name, pattern) or fnmatchcase(self._former.get(name, name), pattern)
+        return fnmatchcase(name, unicodedata.normalize("NFC", pattern))
 
     def _check_early(self, pattern: str, values: Tree) -> None:
         """Catch what can be caught before the data tells which tables there are."""

@@ -10,7 +10,7 @@ from recsys.data.settings import DataSettings, Feature, Join, Label, PrepareSett
 
 if TYPE_CHECKING:
     from recsys.data.load.dataset import Dataset
-    from recsys.data.preparation.job import prepare
+    from recsys.data.preparation.pipeline import prepare
     from recsys.data.sets.public import CensusIncome, Download, MovieLens, PublicSet
     from recsys.data.sets.synthetic import Synthetic
 
@@ -36,7 +36,7 @@ _HOMES = {
     "MovieLens": "sets.public",
     "PublicSet": "sets.public",
     "Synthetic": "sets.synthetic",
-    "prepare": "preparation.job",
+    "prepare": "preparation.pipeline",
 }
 
 

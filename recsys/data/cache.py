@@ -29,6 +29,7 @@ from recsys.storage import (
     remove_whole,
 )
 from recsys.storage.lease import Held, Lease
+from recsys.storage.migrations import unsealed_sizes
 from recsys.storage.moving import delete_all, in_parallel, upload_folder
 from recsys.storage.stores import StoreError
 
@@ -112,8 +113,7 @@ def verify(folder: Path) -> None:
                 raise DamagedFileError(folder / name, f"it should have {size:,} bytes")
         return
     try:
-        # Entries of format 1 have sizes, and no checksums.
-        seal = Seal(folder, json.loads((folder / "sizes.json").read_bytes()), {})
+        seal = Seal(folder, json.loads(unsealed_sizes(folder).read_bytes()), {})
     except (OSError, ValueError):
         seal = Seal.of(folder)
     seal.verify(lambda file: _remembered(file, checksum_of_file))
@@ -175,7 +175,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
 
 def is_entry(folder: Path) -> bool:
     """Whether the cache made it. In a store, the name is all that a killed upload has."""
-    marks = (folder / name for name in (SEAL, "sizes.json", "label.json"))
+    marks = folder / SEAL, folder / "label.json", unsealed_sizes(folder)
     is_named = bool(re.fullmatch(_DIGEST, folder.name)) and folder.is_dir()
     return is_named and (isinstance(folder, Address) or any(it.is_file() for it in marks))
 

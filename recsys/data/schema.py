@@ -2,23 +2,22 @@
 
 import re
 import unicodedata
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from recsys.data.settings import Feature, Label, Reading
+from recsys.data.column_format import ColumnFormat
+from recsys.data.settings import Feature, Label, Reading, changed_fields
 
 BAG_KINDS = ("list", "text", "history")
 DENSE_KINDS = ("number", "vector")
 CATALOGS = ("user", "item")
-REVISION = 2
-"""Of the rules by which cells are read and features named. A schema keeps the one it began with."""
 UNDECIDED = "empty or constant so far"
 """The reason of a `Decision` on a column whose first rows, in a stream, don't show what it is."""
 
 FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "label"]
 LIST_FIELDS = ("list", "text", "weights", "vector")
 """The kinds of field that are parsed as lists."""
-Aspect = Literal["mark", "order", "time", "ids", "lists", "padding", "key", "words"]
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
 
 
@@ -32,7 +31,7 @@ class Field(NamedTuple):
     weighs: str = ""
     """For weights: the column of their ids."""
     spelled_as: str = ""
-    """For a list: another column, whose notation of ids its items follow."""
+    """Another column, whose format its ids follow."""
     width: int = 0
     """Of a vector."""
 
@@ -66,11 +65,12 @@ class Schema:
     """For each column of a side table, the log's column that it is joined by."""
     reading: Reading
     inferred: dict[str, Decision]
-    revision: int = REVISION
-    notation: dict[str, dict[Aspect, str]] = field(default_factory=dict)
-    """How the training files write each column. `recsys.data.infer.notation` lists the values."""
-    former_names: dict[str, str] = field(default_factory=dict)
-    """What revision 1 calls a feature or table, where that differs. Configs may use either."""
+    formats: dict[str, ColumnFormat] = field(default_factory=dict)
+    """How the training files write each column, where there is anything to say."""
+    names: dict[str, str] = field(default_factory=dict)
+    """Names of features and tables that `public_name` wouldn't give. A warm start keeps them."""
+    side_numbers: bool = True
+    """See `Features`. A warm start keeps it, since it shapes the model."""
     sequence: str | None = None
     """The built history whose items come with their own features and times."""
     negatives: int = 0
@@ -107,7 +107,7 @@ class Schema:
     @property
     def sparse_columns(self) -> list[str]:
         """The keys that some rows of the training log went without, as JSON Lines allows."""
-        return [column for column, aspects in self.notation.items() if "key" in aspects]
+        return [column for column, form in self.formats.items() if form.may_be_absent]
 
     def table_of(self, feature: str) -> str:
         return table_of(feature, self.features)
@@ -169,41 +169,22 @@ class Schema:
         return id_feature_of(self.roles.get(role), self.features)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        formats = {column: changed_fields(form) for column, form in self.formats.items()}
+        return asdict(self) | {"formats": formats}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
-        revision = stored.get("revision", 1)
+        def each(kind: Callable[..., Any], specs: dict[str, Any]) -> dict[str, Any]:
+            return {name: kind(**_with_tuples(spec)) for name, spec in specs.items()}
 
-        def features(specs: dict[str, Any]) -> dict[str, Feature]:
-            found = {name: Feature(**_with_tuples(spec)) for name, spec in specs.items()}
-            return {
-                name: replace(spec, table=spec.table and public_name(spec.table, revision))
-                for name, spec in found.items()
-            }
+        def decision(features: dict[str, Any], reason: str) -> Decision:
+            return Decision(each(Feature, features), reason)
 
-        return cls(
-            features(stored["features"]),
-            {name: TableSpec(**table) for name, table in stored["tables"].items()},
-            {name: Label(**label) for name, label in stored["labels"].items()},
-            stored["roles"],
-            stored["joined"],
-            Reading(**_with_tuples(stored["reading"])),
-            {
-                column: Decision(features(decision["features"]), decision["reason"])
-                for column, decision in stored["inferred"].items()
-            },
-            revision,
-            stored.get("notation", {}),
-            stored.get("former_names", {}),
-            stored.get("sequence"),
-            stored.get("negatives", 0),
-            stored.get("negatives_kept", 1.0),
-            stored.get("streamed", False),
-            stored.get("shuffle_rows", 1),
-            stored.get("hides_held_out", False),
-            stored.get("allows_guests", False),
-        )
+        kinds: dict[str, Any] = {"features": Feature, "tables": TableSpec, "labels": Label}
+        kinds |= {"inferred": decision, "formats": ColumnFormat}
+        nested: dict[str, Any] = {key: each(kind, stored[key]) for key, kind in kinds.items()}
+        nested["reading"] = Reading(**_with_tuples(stored["reading"]))
+        return cls(**stored | nested)
 
 
 def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
@@ -216,10 +197,8 @@ def split_type(column: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match else (column, None)
 
 
-def public_name(name: str, revision: int = REVISION) -> str:
+def public_name(name: str) -> str:
     """Letters and digits of any script, `-` and `_`, so that it can be a key and a file's name."""
-    if revision == 1:
-        return re.sub(r"[^A-Za-z0-9_-]", "_", name)
     return "".join(
         letter if unicodedata.category(letter)[0] in "LMN" or letter == "-" else "_"
         for letter in unicodedata.normalize("NFC", name)

@@ -408,6 +408,10 @@ class Reading:
     time_format: str | None = None
     missing: tuple[str, ...] = MISSING
     format: str | None = None
+    code_page: str | None = None
+    """What text that isn't UTF-8 is taken for, where training has settled that."""
+    by_value: bool = True
+    """Whether typed cells, such as decimals and durations, go by value and not by their type."""
 
 
 @dataclass(frozen=True)
@@ -428,7 +432,7 @@ class PrepareSettings:
         require(usable, "address", self.address, "needs prepare.engine=ray")
 
 
-def changed_fields(settings: Feature | Label | Join | PrepareSettings) -> dict[str, Any]:
+def changed_fields(settings: Any) -> dict[str, Any]:
     """The fields that differ from their defaults."""
     values = ((key, getattr(settings, key.name)) for key in fields(settings))
     return {key.name: value for key, value in values if value != key.default}

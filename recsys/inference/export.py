@@ -83,7 +83,7 @@ def write_export(
         "int8": small,
         "unread": model.unread_features(),
     }
-    manifest["refitted"] = encoder.refit_of is not None
+    manifest |= {"refitted": encoder.refit_of is not None, "sealed": True}
     _write(draft, tables, encoder, small)
     notes = on_writer(draft, finisher.finish, draft, {**manifest, **(more or {})})
     on_writer(draft, put_seal_on, draft)

@@ -53,9 +53,6 @@ class Model(nn.Module):
     trained_on: ClassVar[Literal["labels", "interactions"]] = "labels"
     """What the loss and the metrics compare the model's outputs with."""
 
-    _stored_unless: ClassVar[tuple[tuple[str, Any], ...]] = ()
-    """Settings that a release went without, each with the value that its runs had in effect."""
-
     _given: tuple[tuple[Any, ...], dict[str, Any]]
     _looked_up: Sequence[str] = ()
     """Its tables' features, noted before sharding or an export swaps the collections."""
@@ -147,7 +144,7 @@ class RetrievalModel(Model):
     def ranking_warning(self, latest_values: bool = True) -> str | None:
         """Names the features that are empty when a user or an item is described by itself.
 
-        The first release stored no `latest_values` of the log's columns.
+        `latest_values` says whether the encoder holds any of the log's columns.
         """
         features = self.inputs.features
         known = {feature.name: feature.describes for feature in features.ids}
@@ -165,7 +162,7 @@ class RetrievalModel(Model):
         reason = (
             "A user is described without the item's columns, and an item without the user's."
             if latest_values
-            else "The first release stored no values of the log's columns; a new run does."
+            else "This run stores no values of the log's columns; a new run does."
         )
         return (
             f"Recall, NDCG and `recsys recommend` leave {', '.join(empty)} empty, though training "

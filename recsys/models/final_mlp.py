@@ -53,7 +53,7 @@ class FinalMLP(Model):
         width = self.embeddings.width + len(inputs.features.numbers)
         self.gates = nn.ModuleList()
         for key, given in (("first_context", first_context), ("second_context", second_context)):
-            names = [inputs.features.meant_by(name) for name in given]
+            names = list(given)
             for name in names:
                 require_one_of(key, name, columns)
             context = [column for name in names for column in columns[name]]

@@ -139,7 +139,7 @@ class _ItemTower(nn.Module):
         of_users += [features.numbers[column] for column in features.user_numbers]
         names = [f.name for f in features.ids if f.describes == "item"]
         names += [features.numbers[column] for column in features.item_numbers]
-        for name in map(features.meant_by, item_side):
+        for name in item_side:
             require_one_of("item_side", name, known)
             require(name not in of_users, "item_side", name, "describes the user")
             names.append(name)

@@ -23,12 +23,12 @@ def model_spec(model: Model) -> dict[str, Any]:
     args, kwargs = model._given
     bound = inspect.signature(type(model).__init__).bind(model, *args, **kwargs)
     bound.apply_defaults()
-    arguments, unstored = {}, model._stored_unless
+    arguments = {}
     for name, value in list(bound.arguments.items())[2:]:
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_KEYWORD:
             arguments.update(value)
-        elif kind is not inspect.Parameter.VAR_POSITIONAL and (name, value) not in unstored:
+        elif kind is not inspect.Parameter.VAR_POSITIONAL:
             arguments[name] = value
     inputs = model.inputs
     return {

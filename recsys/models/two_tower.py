@@ -35,8 +35,6 @@ class TwoTower(RetrievalModel):
         negatives: Items drawn for each step, beside those of its rows. `all` is the full softmax.
     """
 
-    _stored_unless = (("negatives", 0),)
-
     def __init__(
         self,
         inputs: Inputs,
@@ -101,12 +99,11 @@ def _sides(inputs: Inputs, user_side: Sequence[str], item_side: Sequence[str]) -
     sides |= {features.user: "user", features.item: "item"}
     known = features.names
     for side, names in (("user", user_side), ("item", item_side)):
-        for name in map(features.meant_by, names):
+        for name in names:
             require_one_of(f"{side}_side", name, known)
             held = sides.setdefault(name, side)
             require(held == side, f"{side}_side", name, f"is in the {held}'s tower")
-    # Weights of revision 1 were trained without these, and must keep their shapes.
-    if features.revision > 1:
+    if features.side_numbers:
         for side, columns in (("user", features.user_numbers), ("item", features.item_numbers)):
             for column in columns:
                 sides.setdefault(features.numbers[column], side)

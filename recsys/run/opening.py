@@ -13,8 +13,8 @@ from recsys.data import Dataset, DataSettings
 from recsys.data.cache import digest_of
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.vocabulary import Carried
-from recsys.data.preparation.job import parentage
 from recsys.data.preparation.origin import Origin
+from recsys.data.preparation.pipeline import parentage
 from recsys.data.settings import changed_fields
 from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.data.stream.stream import Stream
@@ -42,7 +42,6 @@ def open_data(config: Config) -> tuple[Dataset | Stream, dict[str, Growth]]:
 
 def sized_for_growth(config: Config, data: Dataset | Stream) -> dict[str, Growth]:
     """Give the growing tables of `data` their capacities, and return how each grows."""
-    config.tables.accept(data.features.former_names)
     fitted, growths = data.encoder.transforms, {}
     for name, capacity in fitted.capacities.items():
         usual: dict[str, Any] = {

@@ -10,20 +10,20 @@ from recsys.comm import say
 from recsys.config import Config, ConfigFiles, DescribedData, compose
 from recsys.config.building import blame
 from recsys.data.encode.encoder import Encoder
-from recsys.data.preparation.job import (
+from recsys.data.preparation.origin import Origin
+from recsys.data.preparation.pinning import IdColumn
+from recsys.data.preparation.pipeline import (
     HeldOutRowsRefitted,
     one_message,
     parentage,
     prepare_again,
     prepare_pinned,
 )
-from recsys.data.preparation.origin import Origin
-from recsys.data.preparation.pinning import IdColumn
 from recsys.embedding import Pretrained
 from recsys.embedding.init.vector_files import VectorFile
 from recsys.errors import SettingError, UserError
 from recsys.models.layers.tables import LINEAR_SUFFIX
-from recsys.run.stored import as_begun, stored_data
+from recsys.run.stored import as_begun, cached_dataset, stored_data
 from recsys.runs.checkpoint.identity import require_same
 from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.store import best_checkpoint, final_checkpoint
@@ -58,8 +58,11 @@ def _prepare_here(config: Config) -> Path:
     if (run := config.run_dir) and (begun := stored_data(run)):
         encoder, then = begun
         with blame("data"), one_message():
-            origin = Origin.of(settings, encoder.released)
+            origin = Origin.of(settings)
         require_same(run, then, origin.identity | parent_now(config, then))
+        with suppress(UserError):
+            if folder := cached_dataset(run):
+                return folder
         with blame("data"):
             return prepare_again(origin, then, encoder, config.prepare)
     vectors = partial(_vectors_by_id, config)
@@ -94,8 +97,7 @@ def encoder_of(start: Checkpoint) -> Encoder:
     return Encoder.load(start.encoder_folder)
 
 
-def _vectors_by_id(config: Config, table: str, former: str) -> list[IdColumn]:
-    config.tables.accept({table: former})
+def _vectors_by_id(config: Config, table: str) -> list[IdColumn]:
     columns = []
     for name in (table, table + LINEAR_SUFFIX):
         with suppress(UserError):  # Planning reports it, if the model has such a table.

@@ -9,7 +9,7 @@ from recsys.config import Config
 from recsys.config.building import blame
 from recsys.data import Dataset, DataSettings
 from recsys.data.load.dataset import TOO_SHORT
-from recsys.data.preparation.job import prepare_refit
+from recsys.data.preparation.pipeline import prepare_refit
 from recsys.data.stream.stream import Stream
 from recsys.errors import require
 from recsys.optim import Schedule

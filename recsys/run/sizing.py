@@ -35,7 +35,6 @@ class _Sizing:
         self._config, self._cluster = config, cluster
         self._dataset = data if isinstance(data, Dataset) else None
         self._features = features = data if isinstance(data, Features) else data.features
-        config.tables.accept(features.former_names)
         values: dict[str, Any] = {_BATCH: config.trainer.batch_size, _WIDTH: config.embedding_dim}
         defaults: dict[str, Any] = {
             _BATCH: TrainerSettings.batch_size,

@@ -12,8 +12,8 @@ from recsys.config.building import blame
 from recsys.data import Dataset, DataSettings
 from recsys.data.cache import cache_dir, is_whole, note_use
 from recsys.data.encode.encoder import Encoder
-from recsys.data.preparation.job import one_message, prepare_again
 from recsys.data.preparation.origin import Origin
+from recsys.data.preparation.pipeline import one_message, prepare_again
 from recsys.data.stream.stream import Stream
 from recsys.embedding import Placement
 from recsys.errors import UserError
@@ -49,8 +49,8 @@ def as_begun(config: Config) -> Config:
     if not (run and newest and isinstance(data, DataSettings)):
         return config
     # A split that the new settings rule out is reported with the other differences.
-    with contextlib.suppress(UserError):
-        split = json.loads(newest.identity.get("data.split", '"random"'))
+    with contextlib.suppress(UserError, KeyError):
+        split = json.loads(newest.identity["data.split"])
         if data.split == "auto" and data.chosen_split != split:
             data, stored["data"] = replace(data, split=split), stored["data"] | {"split": split}
     trainer = config.trainer
@@ -88,12 +88,19 @@ def _stream_settings(run: Path) -> DataSettings | None:
     return replace(settings, test_path=str(path))
 
 
+def cached_dataset(run: Path) -> Path | None:
+    """The prepared data that `run` last used, if it is still whole."""
+    note = DataNote.read(run)
+    folders = (note.folder, cache_dir() / "prepared" / note.folder.name)
+    whole = (it for it in folders if is_whole(it) and Dataset(it).fingerprint == note.fingerprint)
+    return next(whole, None)
+
+
 def _find_dataset(run: Path) -> Path:
     note = DataNote.read(run)
     note_use(run)
-    for folder in (note.folder, cache_dir() / "prepared" / note.folder.name):
-        if is_whole(folder) and Dataset(folder).fingerprint == note.fingerprint:
-            return folder
+    if folder := cached_dataset(run):
+        return folder
     if (begun := stored_data(run)) is None:
         raise UserError(f"{run} has no whole checkpoint to prepare its data again from.")
     encoder, then = begun
@@ -103,8 +110,8 @@ def _find_dataset(run: Path) -> Path:
     for start in filter(Path.is_dir, (note.working_directory, Path.cwd())):
         try:
             with contextlib.chdir(start), blame("data"), one_message():
-                origin = Origin.of(settings, encoder.released)
-                if origin.identity == {key: then[key] for key in then if key != "init_from"}:
+                origin = Origin.of(settings)
+                if origin.matches(then):
                     return prepare_again(origin, then, encoder)
             problems.append("has changed since")
         except UserError as error:

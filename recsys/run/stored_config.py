@@ -27,7 +27,7 @@ class StoredConfig:
             self._tree = yaml.safe_load(path.read_text(encoding="utf-8"))
             if not isinstance(self._tree, dict) or "format" not in self._tree:
                 raise UserError("it is not the config of a run.")
-            FORMAT.require_readable(self._tree["format"], "it")
+            self._tree = FORMAT.current(self._tree, path)
             if not isinstance(self._tree.get("tables"), dict):
                 raise UserError("it has no `tables`.")
         except (OSError, ValueError, yaml.YAMLError) as error:
@@ -39,11 +39,11 @@ class StoredConfig:
     def setting(self, key: str) -> Any:
         spec = keys_of(Settings)[key]
         if key not in self._tree and spec.default is not NO_DEFAULT:
-            return spec.default  # The run is older than the key.
+            return spec.default
         return self._build(spec.hint, self._tree.get(key), key)
 
     def refit(self) -> bool | None:
-        refit = (self._tree.get("trainer") or {}).get("refit", False)
+        refit = (self._tree.get("trainer") or {}).get("refit")
         return self._build(bool | None, refit, "trainer.refit")
 
     def placement(self, table: str) -> Placement:

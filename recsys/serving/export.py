@@ -20,14 +20,23 @@ from recsys.errors import UserError
 from recsys.serving.deltas import FOLDER as DELTAS
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.weight_file import WeightFile
-from recsys.storage import SEAL, Address, Blocks, DamagedFileError, Format, Seal, checksum, writing
+from recsys.storage import (
+    SEAL,
+    Address,
+    Blocks,
+    DamagedFileError,
+    Format,
+    Seal,
+    checksum,
+    migrations,
+    writing,
+)
 from recsys.storage.local import local_dir
 from recsys.storage.moving import download
 from recsys.storage.ownership import require_ours, stored_json
 from recsys.storage.versions import POINTER, current, is_version
 
-FORMAT = Format(2)
-"""Format 1 had no checksums and no graph."""
+FORMAT = Format(3, migrations.export)
 MANIFEST = "model.json"
 WEIGHTS = "model.safetensors"
 GRAPH = "model.onnx"
@@ -94,7 +103,7 @@ class Export:
     encoder: Encoder
     weights: WeightFile
     identity: str
-    """A checksum of its checksums. Format 1 has one of its files' sizes and times."""
+    """A checksum of its checksums. Without a seal, of its weights' size and time."""
     notes: Sequence[str] = ()
     """Where not all of it has been verified, a sentence that says so."""
     index: DeltaIndex | None = None
@@ -157,7 +166,7 @@ def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
         )
     with _on_this_machine(folder) as folder, _unchanged(folder), _one_message(folder):
         manifest = FORMAT.read(folder / MANIFEST)
-        sealed = manifest["format"] > 1
+        sealed = manifest["sealed"]
         export = _sealed(folder, manifest, verify_all) if sealed else _unsealed(folder, manifest)
         for name in (VECTORS, NORMS, INDEX):  # NumPy and FAISS map these.
             if (folder / name).exists():
@@ -252,7 +261,7 @@ def _unsealed(folder: Path, manifest: dict[str, Any]) -> Export:
         watch.add(file)
     encoder, weights = Encoder.load(folder / ENCODER), WeightFile(folder / WEIGHTS, _Files(watch))
     identity = _short_checksum(_stamp(folder / WEIGHTS)[1:])
-    note = f"{folder} is of format 1, which has no checksums to verify. Export the run again."
+    note = f"{folder} has no checksums to verify. Export the run again."
     return Export(folder, manifest, encoder, weights, identity, [note], watch=watch)
 
 

@@ -24,7 +24,7 @@ def open_runner(export: Export, model_class: Any) -> Opened:
         onnx = export.weights.newer.graph or (export.folder / GRAPH).read_bytes()
         runner = graph_of(export, onnx, graph)
         return Opened(runner, graph["score_columns"], graph["retrieves"], [])
-    why = export.manifest.get("no_graph", "it is of format 1; export the run again")
+    why = export.manifest["no_graph"]
     note = f"{export.folder} scores through torch, which is slower and heavier, because {why}."
     try:
         from recsys.serving.eager.model import EagerRunner, model_of

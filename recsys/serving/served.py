@@ -64,7 +64,7 @@ class Served:
         self.notes += export.notes
         self.item_columns = _item_columns(export)
         """The item's own, and those that describe it."""
-        self._unread = export.manifest.get("unread", [])
+        self._unread = export.manifest["unread"]
         self._parser = RequestParser(export.encoder, self._unread)
         self._rows = RequestEncoder(export.encoder, _without_tables(export))
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
@@ -298,7 +298,7 @@ def _without_tables(export: Export) -> set[str]:
     if graph := export.manifest.get("graph"):
         read = {name for feed in graph["feeds"] for name in feed["features"]}
         return export.encoder.transforms.schema.id_features.keys() - read
-    return set(export.manifest.get("unread", []))
+    return set(export.manifest["unread"])
 
 
 def _item_columns(export: Export) -> set[str]:
@@ -307,9 +307,7 @@ def _item_columns(export: Export) -> set[str]:
     own |= {schema.roles["item"]} if "item" in schema.roles else set()
     own |= {column for column, key in schema.joined.items() if key in own}
     # What was put in the user's tower by name is the user's, whomever it follows.
-    named = map(
-        export.encoder.features.meant_by, export.manifest["model"].get("model.user_side") or ()
-    )
+    named = export.manifest["model"].get("model.user_side") or ()
     return own - {schema.features[name].column for name in named if name in schema.features}
 
 

@@ -1,7 +1,7 @@
 """The versions of stored things."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,8 @@ class Format:
     """The version of one kind of stored thing. A release reads its own and all earlier ones."""
 
     version: int
+    migrate: Callable[[dict[str, Any], Path], dict[str, Any]] | None = None
+    """From `migrations`: brings the content of an earlier version, and its folder, up to date."""
 
     def require_readable(self, found: object, source: str | Path) -> None:
         if type(found) is not int or not 1 <= found <= self.version:
@@ -50,7 +52,10 @@ class Format:
         stamped = {"format": self.version, **content}
         write_whole(path, json.dumps(stamped, indent=indent, default=vars) + "\n")
 
-    def read(self, path: Path) -> dict[str, Any]:
+    def read(
+        self, path: Path, verify: Callable[[dict[str, Any]], None] | None = None
+    ) -> dict[str, Any]:
+        """A stored JSON object, in this version's form. `verify` sees it as it was stored."""
         with reading(path):
             text = path.read_bytes()
         try:
@@ -60,5 +65,17 @@ class Format:
         found = content.get("format") if isinstance(content, dict) else None
         if type(found) is not int or found < 1:
             raise DamagedFileError(path, "it names no format")
-        self.require_readable(found, path)
-        return content
+        if verify is not None:
+            self.require_readable(found, path)
+            verify(content)
+        return self.current(content, path)
+
+    def current(self, content: dict[str, Any], path: Path) -> dict[str, Any]:
+        """What was read from `path`, in this version's form."""
+        self.require_readable(content["format"], path)
+        if self.migrate is None or content["format"] == self.version:
+            return content
+        try:
+            return self.migrate(content, path.parent)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedFileError(path, f"{type(error).__name__}: {error}") from None

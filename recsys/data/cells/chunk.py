@@ -4,13 +4,14 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.schema import Aspect, split_type
+from recsys.data.column_format import Bare, ColumnFormat
+from recsys.data.schema import split_type
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 
@@ -22,56 +23,22 @@ CHUNK_ROWS = 65_536
 _COLUMN_BYTES = 2**29
 _SORTED_AT_ONCE = 256
 
-Bare = Literal["whole", "fractions"]
-
-
-@dataclass
-class Notation:
-    """How one file spells numbers and dates, as far as its cells have shown."""
-
-    reading: Reading = field(default_factory=Reading)
-    decimal_hint: str | None = None
-    """The decimal mark that the file's first rows suggest."""
-    learned: dict[str, str] = field(default_factory=dict)
-    """Decimal marks and date orders, by column."""
-    elsewhere: dict[str, str] = field(default_factory=dict)
-    """What other files of the data set showed; it settles cells that are ambiguous here."""
-    bare: Mapping[str, Bare] = field(default_factory=dict)
-    """The columns whose text stands for typed numbers, as that of JSON's unquoted ones does."""
-
-    @property
-    def revision(self) -> int:
-        return int(self.elsewhere.get("revision", 1))
-
-    def settled(self, aspect: Aspect, column: str) -> str | None:
-        """One entry of the schema's notation."""
-        return self.elsewhere.get(f"{aspect} of {column}")
-
-    def fixed_mark(self, column: str) -> str | None:
-        """The decimal mark that the column's type leaves, or else the one that is set."""
-        typed = self.bare.get(column) == "fractions" and self.revision > 1
-        return "point" if typed else self.reading.decimal
-
-    def learn(self, key: str, value: str) -> None:
-        self.learned[key] = value
-        self.elsewhere.setdefault(key, value)
-
-
-def as_spellings(revision: int, notation: Mapping[str, Mapping[Aspect, str]]) -> dict[str, str]:
-    """A schema's revision and notation, as `Notation.elsewhere` holds them."""
-    return {"revision": str(revision)} | {
-        f"{aspect} of {column}": value
-        for column, aspects in notation.items()
-        for aspect, value in aspects.items()
-    }
-
 
 @dataclass(frozen=True)
 class Chunk:
+    """Consecutive rows of one file, or all rows of several small ones."""
+
     table: pa.Table
     locate: Callable[[int], str]
     """From a row of the table to words such as `clicks.csv, line 7`."""
-    notation: Notation = field(default_factory=Notation)
+    reading: Reading = field(default_factory=Reading)
+    decimal_hint: str | None = None
+    """The decimal mark that the file's first rows suggest."""
+    bare: Mapping[str, Bare] = field(default_factory=dict)
+    """The columns whose text stands for typed numbers."""
+    files: Sequence[int] = (0,)
+    """The first row of each whole file. It is empty for a part of one."""
+    _coded: dict[str, pa.DictionaryArray] = field(default_factory=dict, init=False, compare=False)
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -80,11 +47,26 @@ class Chunk:
         column = self.table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-        return _without_unit(array) if self.notation.revision > 1 else array
+        return _without_unit(array) if self.reading.by_value else array
+
+    def coded(self, name: str) -> pa.DictionaryArray | None:
+        """A column of text as its distinct cells, which are found only once."""
+        if name not in self._coded and self.table[name].type == pa.string():
+            self._coded[name] = pc.dictionary_encode(self.column(name), null_encoding="encode")
+        return self._coded.get(name)
+
+    def format_of(self, name: str, settled: ColumnFormat | None = None) -> ColumnFormat:
+        """The format that training has `settled` for a column, with what this file shows."""
+        own: dict[str, Any] = {"file_decimal": self.decimal_hint, "bare": self.bare.get(name)}
+        own |= {"reading": self.reading, "stands_alone": bool(self.files)}
+        return replace(settled, **own) if settled else ColumnFormat(**own)
 
     def slice(self, start: int, length: int) -> "Chunk":
+        stop = min(start + length, len(self))
+        is_aligned = {start, stop} <= {*self.files, len(self)}
+        files = [first - start for first in self.files if is_aligned and start <= first < stop]
         table = self.table.slice(start, length)
-        return replace(self, table=table, locate=lambda row: self.locate(start + row))
+        return replace(self, table=table, locate=lambda row: self.locate(start + row), files=files)
 
     def small_slices(self) -> Iterator["Chunk"]:
         """The same rows, in slices whose columns Arrow can hold as plain text."""
@@ -97,7 +79,8 @@ class Chunk:
     def without(self, bad: np.ndarray) -> "Chunk":
         kept = np.flatnonzero(~bad)
         table = self.table.take(kept)
-        return replace(self, table=table, locate=lambda row: self.locate(int(kept[row])))
+        files = self.files[:1]
+        return replace(self, table=table, locate=lambda it: self.locate(int(kept[it])), files=files)
 
 
 def _plain_bytes(column: pa.ChunkedArray) -> int:
@@ -161,6 +144,10 @@ class Malformed:
             raise UserError(f"{message()}{self.advice}")
         self.example = self.example or message()
         self.count += rows
+
+    @property
+    def tally(self) -> tuple[int, str]:
+        return self.count, self.example
 
     def add(self, count: int, example: str) -> None:
         """Another tally."""

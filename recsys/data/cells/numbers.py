@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Notation, refuse
+from recsys.data.cells.chunk import refuse
 from recsys.data.cells.values import by_distinct, flags, matches, text
+from recsys.data.column_format import ColumnFormat
 
 _SPACES = " '\u00a0\u202f\u2019"
 LARGEST = float(np.finfo(np.float32).max)
@@ -37,32 +38,22 @@ def decimal_hint(columns: Iterable[Sequence[str]]) -> str | None:
     )
 
 
-def numbers(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+def numbers(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     """float64, with null or NaN where missing."""
     kind = cells.type
-    mark = notation.fixed_mark(column) or notation.learned.get(f"decimal of {column}")
-    likely = _likely_mark(column, notation)
     values = None
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         values = cells.cast(pa.float64(), safe=False)
-    elif kind == pa.string() and (mark or likely) != "comma":
+    elif kind == pa.string() and (form.fixed_decimal or form.likely_decimal) != "comma":
         values = _cast(cells)
     if values is None:
-        spelled = by_distinct(cells, lambda distinct: _spelled(distinct, column, mark, notation))
+        spelled = by_distinct(cells, lambda distinct: _spelled(distinct, form))
         values = spelled.dictionary_decode()
-    if codes := missing_codes(notation):
+    if codes := missing_codes(form):
         values = pc.if_else(pc.is_in(values, pa.array(codes)), None, values)
     too_large = np.abs(values.to_numpy(zero_copy_only=False)) > LARGEST
     refuse(too_large, "is infinite or too large. Mend it, or list it in data.missing.")
     return values
-
-
-def _likely_mark(column: str, notation: Notation) -> str | None:
-    """For cells such as `1.250`: the mark of training, unless this file is written another way."""
-    trained, hint = notation.settled("mark", column), notation.decimal_hint
-    if trained is None:
-        return hint
-    return hint if hint and hint not in trained.split(" beside ") else trained.split()[0]
 
 
 def marks_shown(cells: pa.Array) -> set[str]:
@@ -77,10 +68,10 @@ def share_readable(cells: pa.Array) -> float:
     return max(float(matches(cells, pattern).mean()) for pattern in _PATTERNS.values())
 
 
-def missing_codes(notation: Notation) -> list[float]:
+def missing_codes(form: ColumnFormat) -> list[float]:
     """The numbers that stand for a missing value."""
     plain = re.compile(r"[-+]?(\d+\.?\d*|inf|infinity)", re.IGNORECASE)
-    return [float(word) for word in notation.reading.missing if plain.fullmatch(word)]
+    return [float(word) for word in form.reading.missing if plain.fullmatch(word)]
 
 
 def _cast(cells: pa.Array) -> pa.Array | None:
@@ -92,18 +83,21 @@ def _cast(cells: pa.Array) -> pa.Array | None:
         return None
 
 
-def _spelled(cells: pa.Array, column: str, mark: str | None, notation: Notation) -> pa.Array:
+def _spelled(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     exact = pa.types.is_decimal(cells.type)
-    cells = text(cells, notation)
+    cells = text(cells, form)
     lower = pc.utf8_lower(cells)
     cells = pc.if_else(pc.is_in(lower, pa.array(["-", "nan", "na", "null", "none"])), None, cells)
     for word, digit in (("true", "1"), ("false", "0")):
         cells = pc.if_else(pc.equal(lower, word), digit, cells)
     cells = without_symbol(cells)
     fits = {name: matches(cells, pattern) for name, pattern in _PATTERNS.items()}
-    mark = "point" if exact else mark or _decide_mark(cells, fits, column, notation)
+    mark = "point" if exact else form.fixed_decimal or _decide_mark(cells, fits, form)
     other = fits["point" if mark == "comma" else "comma"] & ~fits[mark]
-    refuse(other, f"is not a number with a decimal {mark}, as the column's others are.")
+    problem = f"is not a number with a decimal {mark}, as the column's others are."
+    refuse(
+        other, problem, skippable=is_a_slip(other, fits[mark] & (fits["point"] != fits["comma"]))
+    )
     problem = "is not a number. If the column holds ids, list it in data.ids."
     refuse(flags(cells.is_valid()) & ~fits[mark], problem)
     cells = pc.replace_substring_regex(cells, f"[{'.' if mark == 'comma' else ','}{_SPACES}+]", "")
@@ -118,17 +112,19 @@ def without_symbol(cells: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(cells, rf"^(-?)[{found[0]}]\pZ?|\pZ?[{found[0]}]$", r"\1")
 
 
-def _decide_mark(
-    cells: pa.Array, fits: dict[str, np.ndarray], column: str, notation: Notation
-) -> str:
-    key = f"decimal of {column}"
+def is_a_slip(against: np.ndarray, for_it: np.ndarray) -> bool:
+    """Whether the distinct cells that speak against a format are typos, and not another format."""
+    return bool(for_it.any() or against.sum() < 3)
+
+
+def _decide_mark(cells: pa.Array, fits: dict[str, np.ndarray], form: ColumnFormat) -> str:
     points = (fits["point"] & ~fits["comma"]).sum()
     commas = (fits["comma"] & ~fits["point"]).sum()
-    if points or commas:
-        notation.learn(key, "point" if points >= commas else "comma")
-        return notation.learned[key]
-    if mark := _likely_mark(column, notation) or notation.elsewhere.get(key):
-        return mark
+    likely = form.likely_decimal
+    if (points or commas) and (form.stands_alone or not likely or likely != form.decimal):
+        return "point" if points >= commas else "comma"
+    if likely:
+        return likely
     problem = "could have a decimal comma or a thousands comma. Set data.decimal to comma or point."
     refuse(fits["comma"] & flags(pc.match_substring(cells, ",")), problem, skippable=False)
     return "point"

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells
 from recsys.data.cells.numbers import LARGEST, missing_codes
 from recsys.data.cells.times import UNITS, counted_times
 from recsys.data.cells.values import BOOLEANS, OTHER_SEPARATOR
 from recsys.data.cells.words import ascii_words
+from recsys.data.column_format import ColumnFormat
 
 _NONE = type(None)
 # In cells that each stand between two NULs.
@@ -32,38 +33,34 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 class PlainCells:
-    """For one column, in the notation of training."""
+    """Reads the cells of one column."""
 
-    def __init__(self, column: str, notation: Notation, spelled_as: str = "") -> None:
-        self._notation = notation
-        self._missing = frozenset(notation.reading.missing)
+    def __init__(self, form: ColumnFormat) -> None:
+        self._form = form
+        self._missing = frozenset(form.reading.missing)
         self._special = self._missing.union(BOOLEANS) - {""}
-        self._codes = frozenset(missing_codes(notation))
-        self._ids = (notation.settled("ids", spelled_as or column) or "as written").split()
-        self._marks = (notation.settled("lists", column) or "").partition(":")[2]
-        self._padding = notation.settled("padding", column)
-        pattern = notation.reading.time_format
-        self._time = pattern if pattern in UNITS else notation.settled("time", column)
+        self._codes = frozenset(missing_codes(form))
+        pattern = form.reading.time_format
+        self._time = pattern if pattern in UNITS else form.time
 
     def ids(self, cells: Sequence[Any]) -> list[str] | None:
         kinds = set(map(type, cells))
-        how, *words = self._ids
         if kinds == {str}:
             ids = list(cells)
         elif kinds <= {str, _NONE}:
             ids = [cell or "" for cell in cells]
-        elif kinds - {_NONE} in ({int}, {bool}) and how != "digits":
+        elif kinds - {_NONE} in ({int}, {bool}) and not self._form.digits:
             ids = ["" if cell is None else str(cell).lower() for cell in cells]
         else:
             return None
         text = "\0" + "\0".join(ids) + "\0"
-        if how == "times" or _RESPELLED.search(text) or not self._special.isdisjoint(ids):
+        if self._form.iso_times or _RESPELLED.search(text) or not self._special.isdisjoint(ids):
             return None
         if not text.isascii():
             composed = unicodedata.is_normalized("NFC", text)
             if not (composed and all(map(str.isprintable, ids))):
                 return None
-        if how == "booleans":
+        if words := self._form.booleans:
             spelled = dict(zip(("false", "true", "0", "1"), words * 2, strict=True))
             return [spelled.get(id_, id_) for id_ in ids]
         return ids
@@ -71,7 +68,7 @@ class PlainCells:
     def id_lists(self, cells: Sequence[Any], separator: str) -> list[list[str] | None] | None:
         """A missing cell stays None."""
         kinds = set(map(type, cells)) - {_NONE}
-        if kinds == {str} and separator != " " and not self._marks:
+        if kinds == {str} and separator != " " and not self._form.separators:
             if any(cell[-1] in "]})" for cell in cells if cell) or self.ids(cells) != list(cells):
                 return None
             if any(OTHER_SEPARATOR.search(it) for it in cells if it and separator not in it):
@@ -83,7 +80,7 @@ class PlainCells:
         if max(lengths, default=0) > MAX_LIST_LENGTH:
             return None
         items = self.ids(list(chain.from_iterable(filter(None, cells))))
-        if items is None or self._padding in items:
+        if items is None or self._form.padding in items:
             return None
         ends = pairwise(accumulate(lengths, initial=0))
         return [None if c is None else items[a:b] for c, (a, b) in zip(cells, ends, strict=True)]
@@ -131,7 +128,7 @@ class PlainCells:
         return [None if cell is None else next(found) for cell in cells]
 
     def times(self, cells: Sequence[Any]) -> list[int | None] | None:
-        if self._notation.reading.time_format not in (None, *UNITS):
+        if self._form.reading.time_format not in (None, *UNITS):
             return None
         kinds = set(map(type, cells))
         if not (kinds <= {str, int, _NONE} and self._missing.isdisjoint(cells)):

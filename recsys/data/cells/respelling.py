@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Notation
 from recsys.data.cells.values import (
     by_distinct,
     end_runs,
@@ -20,6 +19,7 @@ from recsys.data.cells.values import (
     spell_ids,
     text,
 )
+from recsys.data.column_format import ColumnFormat
 
 ISO_TIME = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)?)?"
 ENCLOSED = r"\{([^{}:]*)\}|(?:set)?\(([^():]*)\)"
@@ -33,27 +33,23 @@ _SHORTER_TIMES = (
 )
 
 
-def column_ids(cells: pa.Array, column: str, notation: Notation) -> pa.DictionaryArray:
-    return by_distinct(cells, lambda distinct: _respelled(distinct, column, notation))
+def column_ids(cells: pa.Array, form: ColumnFormat) -> pa.DictionaryArray:
+    return by_distinct(cells, lambda distinct: _respelled(distinct, form))
 
 
-def _respelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
-    ids = spell_ids(cells, notation)
-    numeric = is_number(cells.type) or column in notation.bare
-    match (notation.settled("ids", column) or "").split():
-        case ["booleans", *words]:
-            place = pc.index_in(ids, pa.array(["false", "true", "0", "1"]))
-            return pc.coalesce(pa.array(words * 2).take(place), ids)
-        case ["times"]:
-            return short_times(ids)
-        # Text is exact, but a number can't hold the zeros that it was written with.
-        case ["digits", width] if numeric:
-            return pc.if_else(matches(ids, r"\d+"), pc.utf8_lpad(ids, int(width), "0"), ids)
-        case ["places", places] if numeric:
-            for short_by in range(1, int(places)):
-                fraction = rf"(\.\d{{{int(places) - short_by}}})$"
-                ids = pc.replace_substring_regex(ids, fraction, r"\1" + "0" * short_by)
-    return ids
+def _respelled(cells: pa.Array, form: ColumnFormat) -> pa.Array:
+    ids = spell_ids(cells, form)
+    # Text is exact, but a number can't hold the zeros that it was written with.
+    numeric = is_number(cells.type) or form.bare is not None
+    if form.booleans:
+        place = pc.index_in(ids, pa.array(["false", "true", "0", "1"]))
+        return pc.coalesce(pa.array(form.booleans * 2).take(place), ids)
+    if form.digits and numeric:
+        return pc.if_else(matches(ids, r"\d+"), pc.utf8_lpad(ids, form.digits, "0"), ids)
+    for short_by in range(1, form.places * numeric):
+        fraction = rf"(\.\d{{{form.places - short_by}}})$"
+        ids = pc.replace_substring_regex(ids, fraction, r"\1" + "0" * short_by)
+    return short_times(ids) if form.iso_times else ids
 
 
 def short_times(cells: pa.Array) -> pa.Array:
@@ -64,13 +60,12 @@ def short_times(cells: pa.Array) -> pa.Array:
     return pc.if_else(matches(cells, ISO_TIME), short, cells)
 
 
-def id_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
+def id_lists(cells: pa.Array, separator: str, form: ColumnFormat) -> pa.Array:
     """Padding becomes missing ids, which keep their places beside their weights."""
-    cells = with_separator(cells, column, separator, notation)
-    stored, _, free = (notation.settled("lists", column) or "").partition(":")
-    phrases = stored == "stored" and " " not in free
-    found = lists(cells, separator, notation, lambda it: _respelled(it, column, notation), phrases)
-    if (padding := notation.settled("padding", column)) is None:
+    cells = with_separator(cells, separator, form)
+    phrases = form.separators is not None and " " not in form.separators
+    found = lists(cells, separator, form, lambda it: _respelled(it, form), phrases)
+    if (padding := form.padding) is None:
         return found
     items = found.flatten()
     leading, trailing = end_runs(flags(pc.equal(items, padding)), list_lengths(found))
@@ -80,13 +75,12 @@ def id_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -
     return pa.LargeListArray.from_arrays(found.offsets, pc.if_else(padded, "", items))
 
 
-def with_separator(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
+def with_separator(cells: pa.Array, separator: str, form: ColumnFormat) -> pa.Array:
     """Text in a form that `lists` splits: with `separator`, or in square brackets."""
-    form = notation.settled("lists", column)
-    if form is None or is_list(cells.type) or is_number(cells.type):
+    if not form.enclosed or is_list(cells.type) or is_number(cells.type):
         return cells
-    cells = pc.replace_substring_regex(text(cells, notation), f"^(?:{ENCLOSED})$", r"[\1\2]")
-    if marks := form.partition(":")[2]:
+    cells = pc.replace_substring_regex(text(cells, form), f"^(?:{ENCLOSED})$", r"[\1\2]")
+    if marks := form.separators:
         between = rf"\s*[{re.escape(marks)}]\s*"
         joined = pc.replace_substring_regex(cells, between, separator.replace("\\", "\\\\"))
         cells = pc.if_else(pc.starts_with(cells, "["), cells, joined)

@@ -2,14 +2,16 @@
 
 import re
 from datetime import UTC, date, datetime, timedelta
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Notation, refuse
-from recsys.data.cells.numbers import NUMBER, numbers
+from recsys.data.cells.chunk import refuse
+from recsys.data.cells.numbers import NUMBER, is_a_slip, numbers
 from recsys.data.cells.values import by_distinct, flags, matches, spell_ids, text
+from recsys.data.column_format import ColumnFormat, DateOrder
 from recsys.data.engine import select
 
 SECOND = 10**6
@@ -47,20 +49,20 @@ _DIRECTIVES = {
 _NOT_A_TIME = "is not a date or time. For an unusual form set data.time_format, such as %d.%m.%y."
 
 
-def times(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+def times(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     """int64, with null where missing."""
     kind = cells.type
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         unit = pa.timestamp("us", getattr(kind, "tz", None))
         return cells.cast(unit, safe=False).cast(pa.int64())
-    return by_distinct(cells, lambda found: _spelled(found, column, notation)).dictionary_decode()
+    return by_distinct(cells, lambda found: _spelled(found, form)).dictionary_decode()
 
 
-def _spelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
-    pattern = notation.reading.time_format
+def _spelled(cells: pa.Array, form: ColumnFormat) -> pa.Array:
+    pattern = form.reading.time_format
     if pattern is None or pattern in UNITS:
-        return _usual(text(cells, notation), column, notation)
-    cells = spell_ids(cells, notation)
+        return _usual(text(cells, form), form)
+    cells = spell_ids(cells, form)
     if pattern == SPREADSHEET:
         serial = pc.if_else(matches(cells, r"\d{1,6}([.,]\d+)?"), cells, None)
         days = pc.replace_substring(serial, ",", ".").cast("f8").fill_null(0).to_numpy()
@@ -71,19 +73,19 @@ def _spelled(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     left = flags(parsed.is_null()) & flags(pc.not_equal(cells, ""))
     plain = matches(cells, r"\d{4}-\d\d-\d\d.*|\d{9,}")
     refuse(left & ~plain, f"doesn't fit data.time_format={pattern}.")
-    return pc.coalesce(parsed, _usual(pc.if_else(left, cells, None), column, notation))
+    return pc.coalesce(parsed, _usual(pc.if_else(left, cells, None), form))
 
 
-def _usual(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+def _usual(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     counted = matches(cells, NUMBER)
-    written = _written(pc.if_else(counted, None, cells), column, notation)
+    written = _written(pc.if_else(counted, None, cells), form)
     if not counted.any():
         return written
-    counts = numbers(pc.if_else(counted, cells, None), column, notation)
-    unit = notation.reading.time_format
-    form = unit if unit in UNITS else notation.settled("time", column)
+    counts = numbers(pc.if_else(counted, cells, None), form)
+    unit = form.reading.time_format
+    counted_as = unit if unit in UNITS else form.time
     values = np.nan_to_num(counts.to_numpy(zero_copy_only=False))
-    return pc.if_else(counted, counted_times(values, form), written)
+    return pc.if_else(counted, counted_times(values, counted_as), written)
 
 
 def with_format(cells: pa.Array, pattern: str) -> pa.Array:
@@ -174,7 +176,7 @@ def _each_alone(values: np.ndarray) -> np.ndarray:
     return moments
 
 
-def _written(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
+def _written(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     if cells.null_count == len(cells):
         return pa.nulls(len(cells), pa.int64())
     found = pc.extract_regex(cells, f"^{TIME}$")
@@ -194,23 +196,41 @@ def _written(cells: pa.Array, column: str, notation: Notation) -> pa.Array:
     hour = np.where(after_noon | says("half", "am"), hour % 12 + 12 * after_noon, hour)
     zone = (part("zone_hour") * 60 + part("zone_minute")) * np.where(says("sign", "-"), -1, 1)
     clock = np.round(((hour * 60 + minute - zone) * 60 + second) * SECOND).astype(np.int64)
-    days = by_distinct(pc.struct_field(found, "date"), lambda d: _days(d, column, notation))
+    days = by_distinct(pc.struct_field(found, "date"), lambda d: _days(d, form))
     return pa.array(days.dictionary_decode().to_numpy() * DAY + clock, mask=~present)
 
 
-def _days(dates: pa.Array, column: str, notation: Notation) -> pa.Array:
+def order_shown(cells: pa.Array) -> DateOrder | None:
+    """Whether the day or the month comes first in this text, if nearly all that tell agree."""
+    dates = pc.unique(pc.struct_field(pc.extract_regex(cells, f"^{TIME}$"), "date").drop_null())
+    only = {order: it.sum() for order, it in _only_in(_readings(dates)).items()}
+    return next((it for it in only if only[it] > 0.95 * sum(only.values())), None)
+
+
+def _readings(dates: pa.Array) -> dict[DateOrder, np.ndarray]:
     words = dates.to_pylist()
-    readings = {
+    return {
         order: np.array([_day(word, order) if word else 0 for word in words], float)
-        for order in ("day first", "month first")
+        for order in get_args(DateOrder)
     }
-    key = f"order of {column}"
-    day_first, month_first = (np.isnan(days).sum() for days in readings.values())
-    if key not in notation.learned and day_first != month_first:
-        notation.learn(key, "day first" if day_first < month_first else "month first")
-    order = notation.learned.get(key) or notation.elsewhere.get(key)
+
+
+def _only_in(readings: dict[DateOrder, np.ndarray]) -> dict[DateOrder, np.ndarray]:
+    """For each order, the dates that are real in it alone."""
+    is_telling = np.isnan(readings["day first"]) != np.isnan(readings["month first"])
+    return {order: is_telling & ~np.isnan(days) for order, days in readings.items()}
+
+
+def _days(dates: pa.Array, form: ColumnFormat) -> pa.Array:
+    readings, order = _readings(dates), form.date_order
+    only = _only_in(readings)
+    lead = only["day first"].sum() - only["month first"].sum()
+    if lead and (form.stands_alone or order is None):
+        order = "day first" if lead > 0 else "month first"
     days = readings[order or "day first"]
-    refuse(np.isnan(days), f"is not a real date{f' with the {order}' if order else ''}.")
+    against = np.isnan(days) & (only["day first"] | only["month first"])
+    problem = f"is not a real date{f' with the {order}' if order else ''}."
+    refuse(np.isnan(days), problem, skippable=is_a_slip(against, only[order or "day first"]))
     if order is None:
         problem = (
             "could have the day or the month first. Set data.time_format, such as "

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Notation, normalized, refuse
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, normalized, refuse
+from recsys.data.column_format import ColumnFormat
 from recsys.data.settings import Reading
 
 BOOLEANS = ("True", "TRUE", "False", "FALSE")
@@ -44,10 +45,10 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
-def text(cells: pa.Array, notation: Notation) -> pa.Array:
+def text(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     """Trimmed strings, with null for every spelling of a missing value."""
     if pa.types.is_decimal(cells.type):
-        cells = _decimals_as_text(cells) if notation.revision > 1 else cells.cast(pa.string())
+        cells = _decimals_as_text(cells) if form.reading.by_value else cells.cast(pa.string())
     elif isinstance(cells, _BYTES):
         cells = pa.array(map(_bytes_as_text, cells.to_pylist()), pa.string())
     elif cells.type != pa.string():
@@ -57,7 +58,7 @@ def text(cells: pa.Array, notation: Notation) -> pa.Array:
             refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
             cells = pa.nulls(len(cells), pa.string())
     cells = pc.utf8_trim_whitespace(cells)
-    missing = pc.is_in(cells, pa.array(["", *notation.reading.missing], pa.string()))
+    missing = pc.is_in(cells, pa.array(["", *form.reading.missing], pa.string()))
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 
@@ -87,8 +88,10 @@ def by_distinct(cells: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.
     if pa.types.is_null(cells.type):
         cells = cells.cast(pa.string())
     elif isinstance(cells.type, pa.BaseExtensionType):
-        cells = text(cells, Notation(Reading(missing=())))
-    coded = pc.dictionary_encode(cells, null_encoding="encode")
+        cells = text(cells, ColumnFormat(reading=Reading(missing=())))
+    coded = pc.dictionary_encode(
+        cells, null_encoding="encode"
+    )  # It leaves coded cells as they are.
     try:
         return pa.DictionaryArray.from_arrays(coded.indices, convert(coded.dictionary), safe=False)
     except BadCells as error:
@@ -96,11 +99,11 @@ def by_distinct(cells: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.
         raise
 
 
-def spell_ids(cells: pa.Array, notation: Notation) -> pa.Array:
+def spell_ids(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     """Each id in its one spelling; the empty string stands for a missing one."""
     if pa.types.is_floating(cells.type):
         cells = _floats_as_text(cells)
-    cells = pc.fill_null(text(cells, notation), "")
+    cells = pc.fill_null(text(cells, form), "")
     content = cells.buffers()[2].to_pybytes() if cells.buffers()[2] else b""
     # One byte is found many times as fast as two.
     if b"+" in content and b"E+" in content:
@@ -132,7 +135,7 @@ def _floats_as_text(cells: pa.Array) -> pa.Array:
 def lists(
     cells: pa.Array,
     separator: str,
-    notation: Notation,
+    form: ColumnFormat,
     convert: Callable[[pa.Array], pa.Array],
     phrases: bool = False,
 ) -> pa.LargeListArray:
@@ -140,7 +143,7 @@ def lists(
     if not is_list(cells.type):
         if pa.types.is_floating(cells.type):
             cells = _floats_as_text(cells)
-        cells = split(text(cells, notation), separator, phrases, notation.revision)
+        cells = split(text(cells, form), separator, phrases, form.reading.by_value)
     lengths = list_lengths(cells)
     refuse(lengths > MAX_LIST_LENGTH, f"is a list longer than the limit of {MAX_LIST_LENGTH:,}.")
     items = cells.flatten()
@@ -154,13 +157,13 @@ def lists(
     return pa.LargeListArray.from_arrays(offsets_of(lengths), items)
 
 
-def split(cells: pa.Array, separator: str, phrases: bool, revision: int) -> pa.ListArray:
+def split(cells: pa.Array, separator: str, phrases: bool, by_value: bool = True) -> pa.ListArray:
     """In brackets, spaces separate items as commas do, unless the items are `phrases`."""
     bracketed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
     if bracketed.true_count:
         inside = pc.utf8_slice_codeunits(cells.filter(bracketed), 1, -1)
         spell: Callable[[tuple[str, ...]], str] = "".join
-        if revision > 1:
+        if by_value:
             inside = pc.replace_substring_regex(inside, _NUMPY_ITEM, r"\1")
             spell = _unescaped if pc.match_substring(inside, "\\").true_count else spell
         item = _LISTED_PHRASE if phrases else _LISTED_ITEM

@@ -3,22 +3,21 @@
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import Notation, refuse
+from recsys.data.cells.chunk import refuse
 from recsys.data.cells.numbers import numbers
 from recsys.data.cells.respelling import with_separator
 from recsys.data.cells.values import list_lengths, lists, offsets_of
+from recsys.data.column_format import ColumnFormat
 
 
-def number_lists(cells: pa.Array, column: str, separator: str, notation: Notation) -> pa.Array:
-    cells = with_separator(cells, column, separator, notation)
-    return lists(cells, separator, notation, lambda items: numbers(items, column, notation))
+def number_lists(cells: pa.Array, separator: str, form: ColumnFormat) -> pa.Array:
+    cells = with_separator(cells, separator, form)
+    return lists(cells, separator, form, lambda items: numbers(items, form))
 
 
-def vectors(
-    cells: pa.Array, column: str, separator: str, width: int, notation: Notation
-) -> pa.Array:
+def vectors(cells: pa.Array, separator: str, width: int, form: ColumnFormat) -> pa.Array:
     """Lists of float32. That of a missing vector, or of one whose numbers all are, is empty."""
-    found = number_lists(cells, column, separator, notation)
+    found = number_lists(cells, separator, form)
     lengths = list_lengths(found)
     if (uneven := (lengths != width) & (lengths > 0)).any():
         refuse(uneven, f"has a length of {lengths[uneven][0]:,}, and its vectors have {width:,}.")

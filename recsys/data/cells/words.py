@@ -5,25 +5,26 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import MAX_LIST_LENGTH, Notation, normalized, refuse
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, normalized, refuse
 from recsys.data.cells.values import by_distinct, list_lengths, offsets_of, text
+from recsys.data.column_format import ColumnFormat
 
 _ASCII_WORD = re.compile("[a-z0-9]+")
 # These scripts put no spaces between words.
 _A_WORD_ALONE = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\pM*)"
 
 
-def word_lists(cells: pa.Array, notation: Notation) -> pa.Array:
+def word_lists(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     """Runs of letters and digits, whatever their case and Unicode form. Missing text has none."""
-    return by_distinct(cells, lambda distinct: _words(distinct, notation)).dictionary_decode()
+    return by_distinct(cells, lambda distinct: _words(distinct, form)).dictionary_decode()
 
 
 def ascii_words(cell: str) -> list[str]:
     return _ASCII_WORD.findall(cell.lower())
 
 
-def _words(cells: pa.Array, notation: Notation) -> pa.Array:
-    cells = pc.ascii_lower(text(cells, notation).fill_null(""))
+def _words(cells: pa.Array, form: ColumnFormat) -> pa.Array:
+    cells = pc.ascii_lower(text(cells, form).fill_null(""))
     wide = pc.invert(pc.string_is_ascii(cells))
     if wide.true_count:
         folded = pa.array(map(_folded, cells.filter(wide).to_pylist()), pa.string())

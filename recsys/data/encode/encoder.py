@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import Malformed, Notation, find_column
+from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encode.catalog import Catalog
 from recsys.data.encode.describing import with_past
 from recsys.data.encode.fields import Parsed
@@ -37,12 +37,12 @@ from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of, suggest
 from recsys.features import Features
-from recsys.storage import Address, Format, place_of
+from recsys.storage import Address, Format, migrations, place_of
 
 if TYPE_CHECKING:
     from recsys.batch import Batch
 
-FORMAT = Format(3)
+FORMAT = Format(3, migrations.encoder)
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,6 @@ class Encoder:
     """That of the data set it was fitted to."""
     log_columns: Sequence[str] = ()
     trained_on: TrainedOn | None = None
-    released: bool = False
-    """Whether it was fitted in format 1, which had other rules for its files and rows."""
     files: MappedFiles = field(default_factory=MappedFiles)
     """Whoever reads the arrays of `transforms` has these verify them first."""
     refit_of: str | None = None
@@ -105,7 +103,6 @@ class Encoder:
                     )
         else:
             opened = Source.of_frame(source, schema.reading)
-            opened.spellings.update(self.transforms.spellings)
         anonymous = [schema.role(role) for role in self.transforms.catalogs if not labels]
         sides, own = self.transforms.sides, set(self.log_columns)
         may_be_empty = [*schema.optional_time(), *anonymous]
@@ -114,14 +111,12 @@ class Encoder:
             tell(
                 f"{opened.path} has no column {schema.roles['weight']!r}, so each row counts once."
             )
-        columns = list(dict.fromkeys([*parser.columns, *keep]))
-        optional = parser.optional - {*keep, *(it.column for it in anonymous)}
+        parser.optional -= {it.column for it in anonymous}
         negatives = DrawnNegatives(self.transforms, "test") if labels and schema.negatives else None
-        malformed = Malformed(keeps_empty=not labels)
-        for chunk in opened.chunks(columns, malformed, optional=optional, trial=parser.convert):
+        kept = list(dict.fromkeys(keep))
+        for parsed, chunk in parser.read(opened, Malformed(keeps_empty=not labels), kept):
             if not labels:  # Labelled rows are measured as training read them.
                 require_separators(self.transforms, chunk)
-            parsed, kept = parser.parse(chunk, Malformed())[0], list(dict.fromkeys(keep))
             hashes = self.trained_on.hashes_of(parsed) if labels and self.trained_on else None
             if negatives is None:
                 yield self._encoded(parsed, chunk.table.select(kept), hashes)
@@ -153,9 +148,7 @@ class Encoder:
                 given = Source.of_files(files, reading, columns, labels)
                 if all(find_column(name, given.names) for name in columns if name not in optional):
                     opened = given
-        opened = opened or Source.of_files(files, replace(reading, delimiter=None), columns, labels)
-        opened.spellings.update(self.transforms.spellings)
-        return opened
+        return opened or Source.of_files(files, replace(reading, delimiter=None), columns, labels)
 
     def vocabulary(self, table: str) -> Vocabulary:
         self.files.verify_all()
@@ -233,7 +226,6 @@ class Encoder:
             "fingerprint": self.fingerprint,
             "features": self.features.to_json(),
             "schema": fitted.schema.to_json(),
-            "spellings": fitted.spellings,
             "vocabularies": list(fitted.vocabularies),
             "grown": list(fitted.grown),
             "sides": [side.key for side in fitted.sides],
@@ -244,11 +236,11 @@ class Encoder:
             "follows": fitted.follows,
             "item_columns": fitted.item_columns,
             "item_rows": fitted.item_rows is not None,
+            "draws_met_items": fitted.draws_met_items,
             "newest_first": fitted.newest_first,
             "refit_of": self.refit_of,
             "log_columns": list(self.log_columns),
             "trained_on": self.trained_on and self.trained_on.save(folder),
-            "released": self.released,
         }
         FORMAT.write(folder / "encoder.json", manifest, indent=1)
 
@@ -259,22 +251,11 @@ class Encoder:
         stored = FORMAT.read(folder / "encoder.json")
         try:
             features = Features.from_json(stored["features"])
-            fitted, trained = _load_transforms(folder, stored, files), stored.get("trained_on")
+            fitted, trained = _load_transforms(folder, stored, files), stored["trained_on"]
             fitted.capacities = {it.name: it.rows for it in features.tables if it.grows}
-            known = {
-                *fitted.schema.inferred,
-                *(it.column for it in fitted.schema.fields(True)),
-            }
-            return cls(
-                fitted,
-                features,
-                stored["fingerprint"],
-                stored.get("log_columns") or sorted(known - set(fitted.schema.joined)),
-                TrainedOn.load(folder, trained) if trained else None,
-                stored["format"] == 1 or stored["released"],
-                files or MappedFiles(),
-                stored.get("refit_of"),
-            )
+            trained_on = TrainedOn.load(folder, trained) if trained else None
+            known = stored["fingerprint"], stored["log_columns"], trained_on
+            return cls(fitted, features, *known, files or MappedFiles(), stored["refit_of"])
         except (OSError, EOFError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise UserError(f"The encoder in {folder} is damaged: {error}") from None
 
@@ -295,8 +276,7 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
         return Side(key, table(name), index(name))
 
     def vocabulary(name: str) -> Vocabulary:
-        notation = Notation(schema.reading, elsewhere=stored["spellings"])
-        return Vocabulary(table(name), notation, index(name))
+        return Vocabulary(table(name), schema.reading, index(name))
 
     def scaler(name: str) -> Scaler | VectorScaler:
         kind = VectorScaler if schema.features[name].kind == "vector" else Scaler
@@ -306,26 +286,27 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
     fitted = Transforms(
         schema,
         [side(f"side-{place}", key) for place, key in sides],
-        stored["spellings"],
         {name: vocabulary(f"vocabulary-{i}") for i, name in enumerate(stored["vocabularies"])},
         {name: scaler(name) for name in stored["scalers"]},
         stored["edges"],
     )
-    for place, name in enumerate(stored.get("grown", ())):
+    for place, name in enumerate(stored["grown"]):
         fitted.grown[name] = KeyIndex.load(folder / f"grown-{place}", files or MappedFiles())
     if schema.has_catalogs:
         fitted.catalogs = {role: vocabulary(f"{role}s") for role in CATALOGS}
         fitted.events = Events(array("event-offsets"), array("events"))
-        fitted.latest = {role: table(f"latest-{role}s") for role in stored.get("latest", ())}
+        fitted.latest = {role: table(f"latest-{role}s") for role in stored["latest"]}
         fitted.latest_before = {
             part: {role: table(f"latest-{role}s-before-{part}") for role in CATALOGS}
-            for part in stored.get("latest_before", ())
+            for part in stored["latest_before"]
         }
-        fitted.follows = stored.get("follows", {})
-        followers = [column for column, role in fitted.follows.items() if role == "item"]
-        fitted.item_columns = stored.get("item_columns", followers)
-    if stored.get("item_rows"):
+        fitted.follows = stored["follows"]
+        fitted.item_columns, fitted.draws_met_items = (
+            stored["item_columns"],
+            stored["draws_met_items"],
+        )
+    if stored["item_rows"]:
         by_item = Events(array("item-row-offsets"), array("item-rows"))
         fitted.item_rows = ItemRows(fitted.catalogs["item"], by_item, table("item-row-values"))
-    fitted.newest_first = stored.get("newest_first", False)
+    fitted.newest_first = stored["newest_first"]
     return fitted

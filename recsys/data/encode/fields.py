@@ -1,10 +1,13 @@
 """From a column's raw cells to the typed values of one field."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Chunk, Notation, refuse
+from recsys.data.cells.chunk import Chunk, refuse
 from recsys.data.cells.labels import labels
 from recsys.data.cells.numbers import NUMBER, numbers, without_symbol
 from recsys.data.cells.respelling import column_ids, id_lists
@@ -12,6 +15,7 @@ from recsys.data.cells.times import times
 from recsys.data.cells.values import flags, is_list, is_number, list_lengths, matches, text
 from recsys.data.cells.vectors import as_matrix, number_lists, vectors
 from recsys.data.cells.words import word_lists
+from recsys.data.column_format import ColumnFormat
 from recsys.data.schema import LIST_FIELDS, Field
 
 Parsed = dict[Field, pa.Array]
@@ -55,50 +59,53 @@ def has_value(field: Field, values: pa.Array) -> np.ndarray:
     return ~flags(values.is_null(nan_is_null=True))
 
 
-def is_given(cells: pa.Array, notation: Notation) -> np.ndarray:
-    """For raw cells of lists: false where one is missing, and true for an empty list."""
-    return flags((cells if is_list(cells.type) else text(cells, notation)).is_valid())
+def is_given(chunk: Chunk, column: str) -> np.ndarray:
+    """For a column of lists: false where a cell is missing, and true for an empty list."""
+    cells = chunk.column(column)
+    return flags(
+        (cells if is_list(cells.type) else text(cells, chunk.format_of(column))).is_valid()
+    )
 
 
-def convert(field: Field, chunk: Chunk) -> pa.Array:
-    cells, column, notation = chunk.column(field.column), field.column, chunk.notation
+def convert(field: Field, chunk: Chunk, formats: Mapping[str, ColumnFormat]) -> pa.Array:
+    """Parse one field of a chunk, or raise `BadCells`. It depends on its arguments alone."""
+    cells = chunk.column(field.column)
+    form = chunk.format_of(field.column, formats.get(field.spelled_as or field.column))
     if field.label is not None:
-        return labels(cells, column, field.label, notation)
+        return labels(cells, field.label, form)
     if field.kind == "id":
-        return column_ids(cells, column, notation)
+        return column_ids(chunk.coded(field.column) or cells, form)
     if field.kind == "number":
-        if notation.settled("words", column):
-            cells = _without_words(cells, notation)
-        return numbers(cells, column, notation)
+        return numbers(_without_words(cells, form) if form.words_are_missing else cells, form)
     if field.kind == "time":
-        return times(cells, column, notation)
+        return times(cells, form)
     if field.kind == "list":
-        return id_lists(cells, field.spelled_as or column, field.separator, notation)
+        return id_lists(cells, field.separator, form)
     if field.kind == "text":
-        return word_lists(cells, notation)
+        return word_lists(cells, form)
     if field.kind == "vector":
-        return vectors(cells, column, field.separator, field.width, notation)
-    return _weights(field, chunk)
+        return vectors(cells, field.separator, field.width, form)
+    ids = Field("list", field.weighs, field.separator)
+    return _weights(
+        number_lists(cells, field.separator, form), partial(convert, ids, chunk, formats)
+    )
 
 
-def _without_words(cells: pa.Array, notation: Notation) -> pa.Array:
+def _without_words(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     """Null where a cell is no number, or is an id that only looks like one, such as `12e45678`."""
     if is_number(cells.type):
         return cells
-    words = without_symbol(text(cells, notation))
+    words = without_symbol(text(cells, form))
     too_large = matches(words, r".*[eE]\+?0*([3-9]\d|\d{3,})|.{30,}")
     return pc.if_else(matches(words, NUMBER) & ~too_large, words, None)
 
 
-def _weights(field: Field, chunk: Chunk) -> pa.Array:
+def _weights(weights: pa.Array, ids: Callable[[], pa.Array]) -> pa.Array:
     """A weight may be missing where its id is missing or is padding."""
-    column, notation = field.column, chunk.notation
-    weights = number_lists(chunk.column(column), column, field.separator, notation)
     missing = np.isnan(floats(weights.flatten()))
     if missing.any():
         lengths = list_lengths(weights)
-        listed = id_lists(chunk.column(field.weighs), field.weighs, field.separator, notation)
-        if notation.revision > 1 and np.array_equal(lengths, list_lengths(listed)):
+        if np.array_equal(lengths, list_lengths(listed := ids())):
             missing &= flags(pc.not_equal(listed.flatten(), ""))
         rows = np.repeat(np.arange(len(weights)), lengths)[missing]
         problem = "holds an item that is a missing weight."

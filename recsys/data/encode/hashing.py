@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import BadCells, Chunk, Notation, fold
+from recsys.data.cells.chunk import BadCells, Chunk, fold
 from recsys.data.cells.respelling import ISO_TIME, short_times
 from recsys.data.cells.values import flags, is_list, list_lengths, matches, offsets_of, text
+from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.fields import Parsed, floats, length_of
 from recsys.data.engine import quick_hash
 from recsys.data.schema import Field
@@ -17,6 +18,7 @@ from recsys.seeding import derive_key
 
 # Longer whole numbers would lose digits.
 _FLOAT = r"-?(?:\d{1,15}|\d*\.\d+|\d+(?:\.\d+)?e[-+]?\d{1,2})"
+_PLAIN_BYTES = b"0123456789abcdefghijklmnopqrstuvwxyz_"
 
 
 def hash_cells(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
@@ -24,7 +26,9 @@ def hash_cells(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
     total = np.zeros(len(chunk), np.uint64)
     for name in columns:
         try:
-            cells = _spelled(chunk.column(name), chunk.notation)
+            cells = _plainly_spelled(chunk, name) or _spelled(
+                chunk.column(name), chunk.format_of(name)
+            )
         except (BadCells, pa.ArrowException):
             continue  # Such as a map, which no feature can read either.
         hashes = random_bits(derive_key(0, fold(name)), quick_hash(cells.dictionary))
@@ -32,12 +36,36 @@ def hash_cells(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
     return total
 
 
-def _spelled(cells: pa.Array, notation: Notation) -> pa.DictionaryArray:
+def _plainly_spelled(chunk: Chunk, name: str) -> pa.DictionaryArray | None:
+    """What `_spelled` gives, for text of digits and small letters. Few such cells need its work."""
+    if (coded := chunk.coded(name)) is None:
+        return None
+    words, form = coded.dictionary.fill_null(""), chunk.format_of(name)
+    _, offsets, content = words.buffers()
+    content = content.to_pybytes() if content else b""
+    if content.translate(None, _PLAIN_BYTES):
+        return None
+    ends, codes = (
+        np.frombuffer(offsets, np.int32, len(words) + 1),
+        np.frombuffer(content + b"   ", np.uint8),
+    )
+    lengths, is_digits = np.diff(ends), flags(pc.ascii_is_decimal(words))
+    odd = is_digits & ((lengths > 9) | (codes[ends[:-1]] == ord("0")))
+    odd |= (codes[ends[1:] - 2] == ord("e")) | (codes[ends[1:] - 3] == ord("e"))  # Such as 1e5.
+    special = [it for it in (*form.reading.missing, "true", "false") if it.encode() in content]
+    odd |= flags(pc.is_in(words, pa.array(special, pa.string()))) if special else False
+    if odd.any():
+        respelled = _spelled(words.filter(odd), form).dictionary_decode()
+        words = pc.replace_with_mask(words, pa.array(odd), respelled)
+    return pa.DictionaryArray.from_arrays(coded.indices, words, safe=False)
+
+
+def _spelled(cells: pa.Array, form: ColumnFormat) -> pa.DictionaryArray:
     if is_list(cells.type):
-        items = _spelled(cells.flatten(), notation).dictionary_decode()
+        items = _spelled(cells.flatten(), form).dictionary_decode()
         listed = pa.LargeListArray.from_arrays(offsets_of(list_lengths(cells)), items)
         cells = pc.binary_join(listed, "|")
-    coded = text(cells, notation).fill_null("").dictionary_encode()
+    coded = text(cells, form).fill_null("").dictionary_encode()
     words = coded.dictionary
     if matches(words, ISO_TIME).any():
         words = short_times(words)

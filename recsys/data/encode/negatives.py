@@ -92,8 +92,9 @@ class DrawnNegatives:
             for role in ("user", "item")
         )
         distinct, owners = np.unique(users, return_inverse=True)
-        offsets, met = self._events.items_met(distinct[distinct >= 0])
-        offsets = np.append(np.zeros(np.count_nonzero(distinct < 0), np.int64), offsets)
+        known = distinct[(distinct >= 0) & (not self._fitted.draws_met_items)]
+        offsets, met = self._events.items_met(known)
+        offsets = np.append(np.zeros(len(distinct) - len(known), np.int64), offsets)
         lengths, met = np.diff(offsets), np.searchsorted(pool, met)
         choices = (len(pool) - lengths)[owners, None]
         # Before a user's j-th met item lie this many new ones.
@@ -109,7 +110,7 @@ class DrawnNegatives:
         places = (np.arange(count) + (bits >> 32) / 2**32) / count * choices
         places = places.astype(np.int64)
         drawn = new_item(places)
-        # A row of a later file is not among the events.
+        # A row's own item may be among its choices, as that of a later file is.
         if (own := drawn == items[:, None]).any():
             drawn = np.where(own, new_item((places + 1) % np.maximum(choices, 1)), drawn)
         return np.where(drawn == items[:, None], -1, drawn)

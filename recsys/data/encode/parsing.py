@@ -1,7 +1,7 @@
 """From raw chunks to typed fields, with side tables joined."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,15 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import flags, is_list, list_lengths
-from recsys.data.encode.fields import Parsed, convert, floats, has_value, is_given, plain
+from recsys.data.encode.fields import (
+    Parsed,
+    convert,
+    floats,
+    has_value,
+    is_given,
+    plain,
+    take_from_both,
+)
 from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.vocabulary import whole
 from recsys.data.read.source import Source
@@ -75,16 +83,15 @@ class Parser:
         fields: Sequence[Field],
         sides: Sequence[Side] = (),
         offered: Sequence[str] = (),
-        every_label: bool = False,
         may_be_empty: Collection[Field] = (),
     ) -> None:
         """Fields of joined columns come from `sides`, where there are any.
 
         Where the rows' own columns, `offered`, hold a value for one, that takes its place, and
-        so for a built history. A row needs one of its labels, or with `every_label` all of them,
-        and its time and weight, except for the fields that `may_be_empty`.
+        so for a built history. A row needs one of its labels, and its time and weight, except
+        for the fields that `may_be_empty`.
         """
-        self._sides, self._every_label, self._may_be_empty = sides, every_label, may_be_empty
+        self._sides, self._schema, self._may_be_empty = sides, schema, may_be_empty
         pairs = (fields_of(spec) for spec in schema.features.values() if spec.weights)
         self._weighted = {weights: listed for listed, weights in pairs}
         self._joined = [field for field in fields if sides and field.column in schema.joined]
@@ -114,28 +121,46 @@ class Parser:
     def interpretation(self) -> str:
         """All that the rows' own fields depend on beside the chunk."""
         marks = [(it in self._given, it in self._may_be_empty) for it in self._fields]
-        return repr([self._fields, marks, self._roles, self._weighted, self._every_label])
+        formats = [self._schema.formats.get(it.spelled_as or it.column) for it in self._fields]
+        return repr([self._fields, marks, self._roles, self._weighted, formats])
 
-    def parse(self, chunk: Chunk, malformed: Malformed) -> tuple[Parsed, Chunk]:
-        """The chunk's fields, and the chunk without the rows that were skipped."""
+    def read(
+        self, source: Source, malformed: Malformed, keep: Sequence[str] = ()
+    ) -> Iterator[tuple[Parsed, Chunk]]:
+        """Parse all rows of a source. Its chunks also have the raw columns to `keep`."""
+        columns, sparse = list(dict.fromkeys([*self.columns, *keep])), self._schema.sparse_columns
+        for chunk in source.chunks(
+            columns, malformed, optional=self.optional - {*keep}, sparse=sparse
+        ):
+            yield from self.parse(chunk, malformed)
+
+    def parse(self, chunk: Chunk, malformed: Malformed) -> Iterator[tuple[Parsed, Chunk]]:
+        """A chunk's fields, each time with its rows that were not skipped.
+
+        Small files that share a chunk are taken apart if that fails: each may have its own format.
+        """
         while True:
             try:
-                parsed = self.convert(chunk)
+                parsed = self._convert(chunk)
                 break
             except BadCells as error:
+                if len(chunk.files) > 1:
+                    middle = chunk.files[len(chunk.files) // 2]
+                    for half in (chunk.slice(0, middle), chunk.slice(middle, len(chunk))):
+                        yield from self.parse(half, malformed)
+                    return
                 if not error.skippable:
                     raise UserError(error.message(chunk)) from None
                 malformed.report(partial(error.message, chunk), int(error.bad.sum()))
                 chunk = chunk.without(error.bad)
         join_sides(parsed, self._sides, self._joined)
-        return parsed, chunk
+        yield parsed, chunk
 
-    def convert(self, chunk: Chunk) -> Parsed:
-        """The rows' own fields, or `BadCells`. It is the trial by which small files are joined."""
+    def _convert(self, chunk: Chunk) -> Parsed:
         parsed: Parsed = {}
         for field in self._fields:
             try:
-                values = parsed[field] = convert(field, chunk)
+                values = parsed[field] = convert(field, chunk, self._schema.formats)
                 if field in self._roles and field not in self._may_be_empty:
                     _check_role(self._roles[field], values)
                 if field in self._weighted:
@@ -143,8 +168,7 @@ class Parser:
                     uneven = list_lengths(values) != list_lengths(parsed[listed])
                     refuse(uneven, f"doesn't hold one weight for each id of {listed.column!r}.")
                 if field in self._given and is_list(values.type):
-                    ids = chunk.column(field.weighs or field.column)
-                    missing = ~is_given(ids, chunk.notation)
+                    missing = ~is_given(chunk, field.weighs or field.column)
                     parsed[field] = values.take(pa.array(np.arange(len(values)), mask=missing))
             except BadCells as error:
                 error.column = field.column
@@ -155,14 +179,11 @@ class Parser:
     def _check_labels(self, parsed: Parsed) -> None:
         labels = (field for field in parsed if field.label and field not in self._may_be_empty)
         missing = {field: np.isnan(floats(parsed[field])) for field in labels}
-        unlabelled = np.logical_and.reduce(list(missing.values()))
-        alone = self._every_label or len(missing) == 1
-        for field, here in missing.items():
-            if (bad := here if alone else unlabelled).any():
-                others = "" if alone else ", and the row has none for another task"
-                error = BadCells(bad, f"is a missing label{others}.")
-                error.column = field.column
-                raise error
+        if missing and (bad := np.logical_and.reduce(list(missing.values()))).any():
+            others = ", and the row has none for another task" * (len(missing) > 1)
+            error = BadCells(bad, f"is a missing label{others}.")
+            error.column = next(iter(missing)).column
+            raise error
 
 
 def parser_for(
@@ -171,16 +192,13 @@ def parser_for(
     sides: Sequence[Side],
     labels: bool,
     log_columns: Collection[str],
-    released: bool = False,
     may_be_empty: Collection[Field] = (),
 ) -> Parser:
-    """For any rows of a data set. `released` reads them as those of format 1 were trained on.
+    """The parser for any rows of a data set.
 
     None of the training log's own columns stands for a side table's, however alike their names.
     """
     fields = schema.fields(labels)
-    if released:
-        return Parser(schema, fields, sides, every_label=True)
     weight = schema.roles.get("weight") if labels else None
     lacking = weight is not None and not find_column(weight, list(source.all_names()))
     if lacking and schema.role("weight") not in schema.fields(labels=False):
@@ -194,10 +212,7 @@ def _filled(field: Field, given: pa.Array | None, stored: pa.Array) -> pa.Array:
     if given is None:
         return stored
     missing = flags(given.is_null()) if is_list(given.type) else ~has_value(field, given)
-    given = plain(given)
-    both = pa.concat_arrays([given, plain(stored).cast(given.type)])
-    values = both.take(np.arange(len(given)) + missing * len(given))
-    return values.dictionary_encode() if field.kind == "id" else values
+    return take_from_both(field, given, stored, np.arange(len(given)) + missing * len(given))
 
 
 def _check_role(role: str, values: pa.Array) -> None:

@@ -12,8 +12,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from recsys.data.cells.chunk import BadCells, Chunk, Malformed, Notation, find_column, fold, shorten
+from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, fold, shorten
 from recsys.data.cells.plain import PlainCells
+from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert, is_given
 from recsys.data.encode.separators import require_separators
@@ -54,7 +55,7 @@ class RequestParser:
     def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
         """No column is required for the sake of the model's `unread` features."""
         schema = encoder.transforms.schema
-        self._schema, self._spellings = schema, encoder.transforms.spellings
+        self._schema = schema
         self._fitted, self._log_columns = encoder.transforms, encoder.log_columns
         built = schema.built_histories
         self.fields = [*schema.fields(labels=False), *map(schema.given_history, built)]
@@ -75,8 +76,12 @@ class RequestParser:
         self._required = [field for field in self.fields if field.column in required]
         needs_time = "time" in schema.roles and not schema.optional_time()
         self._time = schema.role("time") if needs_time else None
-        notation = Notation(schema.reading, elsewhere=self._spellings)
-        self._plain = {f: PlainCells(f.column, notation, f.spelled_as) for f in self.fields}
+        formats = {
+            f: schema.formats.get(f.spelled_as or f.column, ColumnFormat()) for f in self.fields
+        }
+        self._plain = {
+            f: PlainCells(replace(it, reading=schema.reading)) for f, it in formats.items()
+        }
         self._weighted = [fields_of(spec) for spec in schema.features.values() if spec.weights]
         known = [*self.inputs, *self._log_columns, *schema.joined]
         self._holders = {c[:i] for c in known for i, mark in enumerate(c) if mark == "."}
@@ -234,7 +239,7 @@ class RequestParser:
         try:
             chunk = self._chunk({name: columns[name] for name in names}, names)
             chunk = replace(chunk, locate=locate)
-            found = convert(field, chunk).to_pylist()
+            found = convert(field, chunk, self._schema.formats).to_pylist()
         except BadCells as error:
             error.column = field.column
             raise UserError(error.message(chunk)) from None
@@ -244,14 +249,11 @@ class RequestParser:
             require_separators(self._fitted, chunk)
         if field.kind not in LIST_FIELDS:
             return [MISSING[field.kind] if value is None else value for value in found]
-        given = is_given(chunk.column(field.column), chunk.notation)
+        given = is_given(chunk, field.column)
         return [value if here else None for value, here in zip(found, given, strict=True)]
 
     def _chunk(self, columns: Mapping[str, Any], names: list[str]) -> Chunk:
-        """Each has a notation of its own, so that no request teaches another."""
-        source = Source.of_frame(columns, self._schema.reading)
-        source.spellings.update(self._spellings)
-        return next(source.chunks(names, Malformed()))
+        return next(Source.of_frame(columns, self._schema.reading).chunks(names, Malformed()))
 
 
 def _spelled_twice(where: str, name: str, other: str) -> UserError:

@@ -1,8 +1,7 @@
 """Fitting and applying the transforms of numbers."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -16,27 +15,25 @@ def signed_log(values: np.ndarray) -> np.ndarray:
     return np.copysign(np.log1p(np.abs(values)), values)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Moments:
-    """A running mean and spread (Chan, Golub and LeVeque's update)."""
+    """A mean and a spread. Those of two sets add up by Chan, Golub and LeVeque's formula."""
 
     count: int = 0
     mean: float = 0.0
     squares: float = 0.0
 
-    def add(self, values: np.ndarray) -> None:
-        if len(values):
-            mean = float(values.mean())
-            self.extend(len(values), mean, float(np.square(values - mean).sum()))
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        mean = float(values.mean()) if len(values) else 0.0
+        return cls(len(values), mean, float(np.square(values - mean).sum()))
 
-    def extend(self, count: int, mean: float, squares: float) -> None:
-        """By the moments of more values."""
-        if count:
-            gap, total = mean - self.mean, self.count + count
-            self.squares += squares
-            self.squares += gap**2 * self.count * count / total
-            self.mean += gap * (count / total)
-            self.count = total
+    def __add__(self, more: "Moments") -> "Moments":
+        if not more.count:
+            return self
+        gap, total = more.mean - self.mean, self.count + more.count
+        squares = self.squares + more.squares + gap**2 * self.count * more.count / total
+        return Moments(total, self.mean + gap * (more.count / total), squares)
 
     @property
     def std(self) -> float:
@@ -137,15 +134,11 @@ class VectorSummary:
                 self._squares += float((gaps * (gaps - shift)).sum())
                 self._mean += shift
 
-    def to_json(self) -> list[Any]:
-        return [self._rows, self._count, self._mean.tolist(), self._squares]
-
-    def extend(self, later: list[Any]) -> None:
-        """By what `to_json` gave for more rows."""
-        rows, count, mean, squares = later
+    def merge(self, later: "VectorSummary") -> None:
+        rows, count, mean, squares = later._rows, later._count, later._mean, later._squares
         self._rows += rows
         if count:
-            gap, total = np.array(mean) - self._mean, self._count + count
+            gap, total = mean - self._mean, self._count + count
             self._squares += squares + float(np.square(gap).sum()) * self._count * count / total
             self._mean += gap * (count / total)
             self._count = total
@@ -173,18 +166,12 @@ class NumberSummary:
     def add(self, values: np.ndarray) -> None:
         self._rows += len(values)
         values = values.compress(~np.isnan(values))
-        self._plain.add(values)
-        self._logged.add(signed_log(values))
+        self._plain += Moments.of(values)
+        self._logged += Moments.of(signed_log(values))
 
-    def to_json(self) -> list[Any]:
-        """All but the `sample`."""
-        return [self._rows, astuple(self._plain), astuple(self._logged)]
-
-    def extend(self, later: list[Any]) -> None:
-        """By what `to_json` gave for more rows."""
-        self._rows += later[0]
-        self._plain.extend(*later[1])
-        self._logged.extend(*later[2])
+    def merge(self, later: "NumberSummary") -> None:
+        self._rows += later._rows
+        self._plain, self._logged = self._plain + later._plain, self._logged + later._logged
 
     def scaler(self, transform: str) -> Scaler:
         if transform == "auto":

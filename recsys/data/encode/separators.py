@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, Chunk
 from recsys.data.cells.values import OTHER_SEPARATOR, flags
+from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.transforms import Transforms
 from recsys.data.schema import fields_of
 from recsys.errors import UserError
@@ -20,7 +21,7 @@ def require_separators(fitted: Transforms, chunk: Chunk) -> None:
             continue
         cells, table = chunk.column(field.column), fitted.schema.table_of(name)
         # Lists that were stored as such are split at every mark that no item held.
-        stored = (chunk.notation.settled("lists", field.column) or "").startswith("stored")
+        stored = fitted.schema.formats.get(field.column, ColumnFormat()).separators is not None
         is_text = cells.type in (pa.string(), pa.large_string())
         if stored or not is_text or not fitted.may_lack_ids(table):
             continue

@@ -14,7 +14,7 @@ from recsys.data.encode.vocabulary import read_table, write_table
 
 COUNTED_ROW = np.dtype([("hash", "<u8"), ("idle", "<u2")])
 """`idle` counts the runs since the row was last in a training part."""
-_ROWS = "counted-rows.npy"
+_ROWS, _KEPT = "counted-rows.npy", "kept-in-training.npy"
 _SAMPLE_ROWS = 2**20
 
 
@@ -30,6 +30,8 @@ class TrainedOn:
     """What the hashes of `rows` are made of."""
     rare: dict[str, pa.Table]
     """By table: `id`, `count` and `idle` of the ids that have no row of their own."""
+    kept: np.ndarray
+    """Positions of the log's rows that stay in training, since an earlier run trained on them."""
 
     def hashes_of(self, parsed: Parsed) -> np.ndarray | None:
         """As in `rows`. None if these rows lack a column that went into those."""
@@ -56,9 +58,15 @@ class TrainedOn:
     def save(self, folder: Path) -> dict[str, Any]:
         """Returns what `load` needs beside the folder."""
         np.save(folder / _ROWS, self.rows)
+        np.save(folder / _KEPT, self.kept)
         for place, table in enumerate(self.rare.values()):
             write_table(table, folder / f"rare-{place}.arrow")
-        return {"sample": self.sample.save(folder), "fields": self.fields, "rare": list(self.rare)}
+        return {
+            "sample": self.sample.save(folder),
+            "fields": self.fields,
+            "rare": list(self.rare),
+            "kept": len(self.kept),
+        }
 
     @classmethod
     def load(cls, folder: Path, stored: dict[str, Any]) -> "TrainedOn":
@@ -68,4 +76,5 @@ class TrainedOn:
             np.asarray(np.load(folder / _ROWS, mmap_mode="r", allow_pickle=False)),
             stored["fields"],
             {name: read_table(folder / f"rare-{place}.arrow") for place, name in tables},
+            np.load(folder / _KEPT) if stored["kept"] else np.zeros(0, np.int64),
         )

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Notation
 from recsys.data.cells.times import DAY, HOUR
 from recsys.data.cells.values import flags, list_lengths, offsets_of, ranges
 from recsys.data.encode.fields import Parsed, dense, floats, length_of
@@ -88,8 +87,6 @@ def _either(chosen: np.ndarray, first: _Found, second: _Found) -> _Found:
 class Transforms:
     schema: Schema
     sides: list[Side]
-    spellings: dict[str, str]
-    """The schema's notation, and what else the files that this was fitted to have shown."""
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     scalers: dict[str, Scaler | VectorScaler] = field(default_factory=dict)
     edges: dict[str, list[float]] = field(default_factory=dict)
@@ -106,6 +103,8 @@ class Transforms:
     """The log's columns that a drawn negative takes from its own item."""
     item_rows: ItemRows | None = None
     """Where it takes them from. An item with no row there has its latest values."""
+    draws_met_items: bool = False
+    """Whether a drawn negative may be an item that its user has met in another row."""
     newest_first: bool = False
     """Whether the training log was read from its last row to its first."""
     capacities: dict[str, int] = field(default_factory=dict)
@@ -118,7 +117,7 @@ class Transforms:
         return table in self.vocabularies or table in self.grown
 
     def keys_of_raw(self, raw: pa.Array) -> np.ndarray:
-        return keys_of(spelled(raw, Notation(self.schema.reading, elsewhere=self.spellings)))
+        return keys_of(spelled(raw, self.schema.reading))
 
     def rows_of_keys(
         self, keys: np.ndarray, tables: Sequence[str], lengths: Sequence[int]
@@ -295,7 +294,7 @@ class Transforms:
 
     def bucket_rows(self, name: str, values: np.ndarray) -> np.ndarray:
         # A number that now arrives as float32 must stay on its side of an edge.
-        precision = np.float32 if self.schema.revision > 1 else np.float64
+        precision = np.float32 if self.schema.reading.by_value else np.float64
         return bucket_rows(values.astype(precision), np.array(self.edges[name], precision).tolist())
 
     def _history(

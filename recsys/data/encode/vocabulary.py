@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import BadCells, Notation
+from recsys.data.cells.chunk import BadCells
 from recsys.data.cells.values import spell_ids
+from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.id_index import IdIndex, StoredIndex
+from recsys.data.settings import Reading
 from recsys.errors import UserError
 
 
@@ -16,11 +18,11 @@ class Vocabulary:
     """A table's known ids. Row 0 is for all others, so `ids[i]` is row `i + 1`."""
 
     def __init__(
-        self, table: pa.Table, notation: Notation | None = None, index: StoredIndex | None = None
+        self, table: pa.Table, reading: Reading | None = None, index: StoredIndex | None = None
     ) -> None:
         self.table = table
         """`id`; `count`; `idle`, the runs since it was last seen; perhaps `own`."""
-        self._notation = notation or Notation()
+        self._reading = reading or Reading()
         self.index = IdIndex(whole(table["id"]), index)
 
     def __len__(self) -> int:
@@ -42,16 +44,16 @@ class Vocabulary:
 
     def rows_of(self, raw: pa.Array) -> np.ndarray:
         """The int64 row of each raw id of any type, -1 where it is unknown."""
-        found = self.index.find(spelled(raw, self._notation))
+        found = self.index.find(spelled(raw, self._reading))
         return np.where(found < 0, -1, found + 1)
 
 
-def spelled(raw: pa.Array, notation: Notation) -> pa.Array:
+def spelled(raw: pa.Array, reading: Reading) -> pa.Array:
     """Raw ids of any type, as the strings that tables know them by."""
     array = raw if isinstance(raw, pa.Array | pa.ChunkedArray) else pa.array(raw)
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     try:
-        return spell_ids(array, notation)
+        return spell_ids(array, ColumnFormat(reading=reading))
     except BadCells as error:
         raise UserError(f"{array[int(error.bad.argmax())]} {error.problem}") from None
 

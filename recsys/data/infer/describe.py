@@ -31,7 +31,7 @@ def uses(schema: Schema, column: str, fitted: Transforms | None = None) -> str:
             found.append(_feature(name, spec, fitted))
         elif any(field.column == column for field in fields_of(spec)):
             found.append(f"in cross {name}")
-    if (padding := schema.notation.get(column, {}).get("padding")) is not None:
+    if column in schema.formats and (padding := schema.formats[column].padding) is not None:
         found.append(f"without its padding {padding!r}")
     roles = [role for role, name in schema.roles.items() if name == column]
     found += [f"the {role}" for role in roles if role != "group" or "user" not in roles]

@@ -15,23 +15,24 @@ from recsys.data.cells.times import (
     unit_by_size,
 )
 from recsys.data.cells.values import matches
+from recsys.data.infer.column_formats import plain_numbers
 from recsys.data.infer.guess import FEW_VALUES, could_be_serial_dates
-from recsys.data.infer.notation import plain_numbers
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import named_as_time
 
 
-def doubts(name: str, survey: Survey) -> list[str]:
+def doubts(name: str, survey: Survey, time_form: str | None) -> list[str]:
+    """Warnings about a guessed column. `time_form` is how its numbers are read as times."""
     distinct = pc.unique(survey.sample[name].drop_null())
     if not len(distinct):
         return []
-    unset = not survey.notation.reading.time_format
-    is_read = survey.notation.settled("time", name) == SPREADSHEET
+    unset = not survey.chunk.reading.time_format
+    is_read = time_form == SPREADSHEET
     if unset and not is_read and named_as_time(name) and could_be_serial_dates(distinct):
         return [
             f"if column {name!r} holds a spreadsheet's dates, set data.time_format=spreadsheet."
         ]
-    if unset and (survey.notation.settled("time", name) or "").endswith(SINCE_1970):
+    if unset and (time_form or "").endswith(SINCE_1970):
         values = plain_numbers(distinct)
         values = values[np.abs(values) < 9e18]
         units = [

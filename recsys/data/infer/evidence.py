@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import BadCells, Chunk
+from recsys.data.cells.chunk import BadCells
 from recsys.data.cells.values import spell_ids
 from recsys.data.encode.fields import convert, floats
 from recsys.data.infer.survey import Survey
@@ -44,15 +44,24 @@ def sampled_labels(labels: Iterable[Label], survey: Survey) -> list[np.ndarray]:
         cells = survey.sample[column]
         values, rows = np.full(len(cells), np.nan), np.arange(len(cells))
         while len(rows):
-            notation = replace(survey.notation, learned={}, elsewhere={**survey.notation.elsewhere})
-            chunk = Chunk(pa.table({column: cells.take(rows)}), str, notation)
+            chunk = replace(survey.chunk, table=pa.table({column: cells.take(rows)}))
             try:
-                values[rows] = floats(convert(Field("label", column, label=label), chunk))
+                values[rows] = floats(convert(Field("label", column, label=label), chunk, {}))
                 break
             except BadCells as error:
                 rows = rows[~error.bad]
         found.append(values)
     return found
+
+
+def rows_by_key(log: Survey, key: str, side: Survey, side_key: str) -> np.ndarray:
+    """For each sampled row of the log, the side table's sampled row with its key, or -1."""
+    try:
+        keys = spell_ids(side.sample[side_key], side.chunk.format_of(side_key))
+        owners = pc.index_in(spell_ids(log.sample[key], log.chunk.format_of(key)), keys)
+    except BadCells:
+        return np.full(len(log.positions), -1)
+    return owners.fill_null(-1).to_numpy()
 
 
 def labels_by_key(
@@ -62,17 +71,12 @@ def labels_by_key(
 
     A key counts once, or its own effect would pass for an effect of each of its columns.
     """
-    try:
-        keys = spell_ids(side.sample[side_key], side.notation)
-        owners = pc.index_in(spell_ids(log.sample[key], log.notation), keys)
-    except BadCells:
-        return []
-    rows = owners.fill_null(-1).to_numpy()
+    rows, size = rows_by_key(log, key, side, side_key), len(side.positions)
     means = []
     for label in labels:
         known = (rows >= 0) & ~np.isnan(label)
-        counts = np.bincount(rows[known], minlength=len(keys))
-        sums = np.bincount(rows[known], label[known], len(keys))
+        counts = np.bincount(rows[known], minlength=size)
+        sums = np.bincount(rows[known], label[known], size)
         means.append(np.where(counts > 0, sums / np.maximum(counts, 1), np.nan))
     return means
 

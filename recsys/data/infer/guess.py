@@ -9,9 +9,14 @@ import pyarrow.compute as pc
 from recsys.data.cells.numbers import NUMBER, marks_shown, without_symbol
 from recsys.data.cells.times import DAY, SPREADSHEET, TIME, UNITS, with_format
 from recsys.data.cells.values import flags, matches
+from recsys.data.infer.column_formats import (
+    are_day_counts,
+    digit_format,
+    plain_numbers,
+    sampled_times,
+)
 from recsys.data.infer.evidence import weigh
 from recsys.data.infer.lists import items_of, separator_of, separator_of_whole_numbers
-from recsys.data.infer.notation import are_day_counts, digit_format, plain_numbers, sampled_times
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import (
     named_as_amount,
@@ -123,8 +128,8 @@ def _is_numeric(cells: pa.Array) -> bool:
 def _numeric(name: str, survey: Survey, labels: Sequence[np.ndarray]) -> Decision:
     numeric = matches(survey.sample[name], NUMBER)
     cells = pc.replace_substring(survey.sample[name].filter(numeric), "\u2212", "-")
-    notation = survey.notation
-    marks = {notation.fixed_mark(name)} - {None} or marks_shown(cells) or {notation.decimal_hint}
+    form = survey.chunk.format_of(name)
+    marks = {form.fixed_decimal} - {None} or marks_shown(cells) or {form.file_decimal}
     zeros, group = (r",0+", r"[. ]") if marks == {"comma"} else (r"\.0*", "[, ]")
     if not matches(cells, rf"[-+]?(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)({zeros})?").all():
         if named_as_id(name):
@@ -214,7 +219,7 @@ def is_time(name: str, survey: Survey, orders_rows: bool = False) -> bool:
     if survey.stored.get(name) == "time" or matches(distinct, TIME).mean() >= 0.9:
         return True
     named = orders_rows or named_as_time(name)
-    pattern = survey.notation.reading.time_format
+    pattern = survey.chunk.reading.time_format
     if pattern in UNITS:
         if orders_rows:
             return True
@@ -252,8 +257,8 @@ def could_be_serial_dates(distinct: pa.Array) -> bool:
 
 def as_times(name: str, survey: Survey) -> Decision:
     features = {f"{name}_weekday": Feature("weekday", name)}
-    moments, _ = sampled_times(name, survey)
-    if not len(moments) or (moments % DAY).any() or survey.notation.reading.time_format:
+    moments = sampled_times(name, survey)
+    if not len(moments) or (moments % DAY).any() or survey.chunk.reading.time_format:
         features = {f"{name}_hour": Feature("hour", name), **features}
     return Decision(features, "times")
 

@@ -69,8 +69,7 @@ def _unreadable_cells(sources: Sources, schema: Schema) -> list[str]:
     own = [it for it in schema.fields(labels=True) if it.column not in schema.joined]
     parser = Parser(schema, own)
     try:
-        for chunk in islice(sources.log.chunks(parser.columns, sources.malformed()), 1):
-            rest = parser.parse(chunk, skipped := sources.malformed())[1]
+        for _, rest in islice(parser.read(sources.log, skipped := sources.malformed()), 1):
             if not len(rest):
                 return [f"training would skip every row: {skipped.example}"]
     except UserError as error:
@@ -91,7 +90,9 @@ def _figures(name: str, survey: Survey) -> tuple[str, str, str]:
 
 def _could_be_label(name: str, survey: Survey) -> bool:
     try:
-        words = set(label_words(pc.unique(survey.sample[name]), survey.notation).to_pylist())
+        words = set(
+            label_words(pc.unique(survey.sample[name]), survey.chunk.format_of(name)).to_pylist()
+        )
     except BadCells:
         return False
     binary = len(words) == 2 and words <= {*POSITIVE, *NEGATIVE}
@@ -148,7 +149,7 @@ def _absolute(path: str) -> str:
 
 def _yaml(value: Any) -> str:
     if is_dataclass(value):
-        value = changed_fields(value)  # type: ignore[arg-type]
+        value = changed_fields(value)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_text(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple | list):

@@ -9,7 +9,7 @@ from recsys.data.cells.respelling import ENCLOSED
 from recsys.data.cells.values import end_runs, flags, list_lengths, matches, split
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import words_of
-from recsys.data.schema import REVISION, split_type
+from recsys.data.schema import split_type
 
 SEPARATORS = ("|", "^", ";", ",", " ")
 _LOOKED_AT = 2000
@@ -29,7 +29,7 @@ def items_of(cells: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
         cells = pc.replace_substring_regex(cells, f"^(?:{ENCLOSED})$", r"[\1\2]")
     # Spark writes `[Sci Fi, Drama]`, and NumPy `[1 2]`.
     phrases = matches(cells, r"""\[[^'"]*,[^'"]*\]""") & matches(cells, r".*[^,\s\[] +[^,\s\]].*")
-    pieces = split(cells, separator, bool(phrases.any()), REVISION)
+    pieces = split(cells, separator, bool(phrases.any()))
     return pc.utf8_trim_whitespace(pieces.flatten()), list_lengths(pieces)
 
 
@@ -98,7 +98,7 @@ def separator_of_whole_numbers(name: str, survey: Survey) -> str | None:
         lakhs = zeros and matches(joined, r"\d\d?(,\d\d)*,\d{3}").all()
         varied = len(joined) < len(distinct) or len(np.unique(lengths)) > 1
         return separator if varied and not lakhs and (readable < 0.9 or not zeros) else None
-    if zeros or survey.notation.reading.decimal or not matches(items, r"\d+").all():
+    if zeros or survey.chunk.reading.decimal or not matches(items, r"\d+").all():
         return None
     # Numbers are written either with a fixed count of places or with no zero at the end.
     ragged = matches(later, r"\d").any() and matches(later, r"\d+0").any()

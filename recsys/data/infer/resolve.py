@@ -1,12 +1,14 @@
 """From settings and a look at the files to a schema."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from recsys.data.cells.chunk import as_spellings, find_column
+from recsys.data.cells.chunk import find_column
+from recsys.data.column_format import ColumnFormat
+from recsys.data.infer.column_formats import settle_formats
 from recsys.data.infer.declared import (
     checked_history,
     declared_features,
@@ -14,18 +16,17 @@ from recsys.data.infer.declared import (
     tables_of,
 )
 from recsys.data.infer.doubts import doubts
-from recsys.data.infer.evidence import labels_by_key, sampled_labels
+from recsys.data.infer.evidence import labels_by_key, rows_by_key, sampled_labels
 from recsys.data.infer.guess import as_times, guess, guess_for_later, is_time
 from recsys.data.infer.leaks import Leak, find_leaks
 from recsys.data.infer.lists import holds_lists, separator_of, usual_length
 from recsys.data.infer.naming import Names
-from recsys.data.infer.notation import settle_notation
 from recsys.data.infer.sources import ROLES, Sources
 from recsys.data.infer.survey import Survey, survey
 from recsys.data.progress import Report
 from recsys.data.read.files import find_files, natural_order
 from recsys.data.read.structured import LibfmReader
-from recsys.data.schema import REVISION, Aspect, Decision, Schema, fields_of, is_built
+from recsys.data.schema import Decision, Schema, fields_of, is_built
 from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature, Label
 from recsys.errors import SettingError, UserError, require
 
@@ -49,16 +50,15 @@ def resolve(
     look_at_all: bool = False,
     survey_log: SurveyLog | None = None,
 ) -> Resolved:
-    """Columns that an `earlier` schema knows are read and named as they were then.
+    """Settle what each column is, and how it is written.
 
-    The schema's notation is left in the sources' spellings, where their chunks find it.
+    Columns that an `earlier` schema knows are read and named as they were then.
     """
     settings = sources.settings
     if settings.stream and (tables := find_files(str(settings.path), "path").delta_tables):
         problem = "rewrites its files, so a stream would train on rows twice. Leave data.stream out"
         raise SettingError("stream", True, f"the Delta table {tables[0]} {problem}")
-    names = Names(earlier.revision if earlier else REVISION)
-    _spell(sources, names.revision, {})
+    names = Names(earlier.names if earlier else {})
     labels = declared_labels(sources)
     given = {role: name for role in ROLES if (name := getattr(settings, role)) is not None}
     roles = {role: sources.column(role, name, joined=False) for role, name in given.items()}
@@ -69,8 +69,7 @@ def resolve(
     settled = {f.column for s in declared.values() if s.kind != "cross" for f in fields_of(s)}
     settled |= {*ignored, *targets, roles.get("weight", "")}
     settled |= {roles["time"]} if settings.format else set()
-    # In revision 1, ignoring a JSON key that is sometimes null left its object's keys in use.
-    settled |= in_ignored if names.revision > 1 else set()
+    settled |= in_ignored - {it.column for it in (earlier.fields(False) if earlier else ())}
     unsettled = [name for name in sources.names if name not in settled and settings.infer]
 
     wanted = {*unsettled, *(field.column for field in fields), *targets, *roles.values()}
@@ -108,32 +107,38 @@ def resolve(
         sources.joined,
         sources.reading_of_later_files(),
         inferred,
-        names.revision,
-        former_names=names.former(),
+        names=dict(names.kept),
+        side_numbers=earlier.side_numbers if earlier else True,
         sequence=settings.sequence and names.of(settings.sequence),
         negatives=settings.negatives,
         negatives_kept=settings.negatives_kept,
     )
-    schema = replace(schema, notation=settle_notation(schema, surveys, earlier, settings.padding))
-    _spell(sources, schema.revision, schema.notation)
+    schema = replace(schema, formats=settle_formats(schema, surveys, earlier, settings.padding))
     warnings = [
         f"{path} has a column {name!r} that the first file lacks, so it is left out."
         for name, path in sources.log.all_names().items()
         if name not in sources.log.names and settings.infer
     ]
     for name in inferred:
-        warnings += doubts(name, surveys[name])
+        warnings += doubts(name, surveys[name], schema.formats.get(name, ColumnFormat()).time)
     named = {*roles.values(), *(field.column for field in fields)}
-    leaks = find_leaks(schema, surveys[min(targets)], named) if targets else []
+    leaks = _leaks(schema, sources, surveys[min(targets)], sides, named) if targets else []
     return Resolved(schema, surveys, warnings + [leak.warning() for leak in leaks], leaks)
 
 
-def _spell(sources: Sources, revision: int, notation: Mapping[str, Mapping[Aspect, str]]) -> None:
-    sources.log.spellings.update(as_spellings(revision, notation))
-    for side in sources.sides:
-        own = {name: notation.get(name, {}) for name in side.columns}
-        own[side.side_key] = notation.get(side.key, {})
-        side.source.spellings.update(as_spellings(revision, own))
+def _leaks(
+    schema: Schema, sources: Sources, log: Survey, sides: list[Survey | None], declared: set[str]
+) -> list[Leak]:
+    """In the log's sample, and in its rows that a side table's sample has a row for."""
+    found = find_leaks(schema, log.chunk, log.rows, declared)
+    labels = log.chunk.table.select(list({it.column for it in schema.label_fields()}))
+    for side, looked in zip(sources.sides, sides, strict=True):
+        if looked and (rows := rows_by_key(log, side.key, looked, side.side_key)).max() >= 0:
+            table = looked.chunk.table.drop_columns(side.side_key).take(rows[rows >= 0])
+            for name in labels.column_names:
+                table = table.append_column(name, labels[name].filter(rows >= 0))
+            found += find_leaks(schema, replace(looked.chunk, table=table), log.rows, declared)
+    return found
 
 
 def _surveys(

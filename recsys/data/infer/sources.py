@@ -15,16 +15,14 @@ ROLES = ("user", "item", "time", "group", "weight")
 PATH_KEYS = dict(zip(PARTS, ("path", "valid_path", "test_path"), strict=True))
 
 
-def input_files(settings: DataSettings, released: bool = False) -> dict[str, Listing]:
-    """The files behind each setting that names some. For `released`, see `find_files`.
+def input_files(settings: DataSettings) -> dict[str, Listing]:
+    """The files behind each setting that names some.
 
     A file has one use: it is a side table, or else it tests, or else it validates, or it trains.
     """
     require_path(settings)
-    files = {"path": find_files(str(settings.path), "path", released)}
-    files |= other_files(settings, released)
-    if released:
-        return files
+    files = {"path": find_files(str(settings.path), "path")}
+    files |= other_files(settings)
     for key, other in combinations(files, 2):
         if key in PATH_KEYS.values() and (shared := files[key].shared_with(files[other])):
             problem = (
@@ -42,11 +40,11 @@ def require_path(settings: DataSettings) -> None:
     require(settings.path is not None, "path", settings.path, problem)
 
 
-def other_files(settings: DataSettings, released: bool = False) -> dict[str, Listing]:
+def other_files(settings: DataSettings) -> dict[str, Listing]:
     """Those of the held-out parts and of the side tables."""
     paths = {key: getattr(settings, key) for key in ("valid_path", "test_path")}
     paths |= {f"joins.{i}.path": join.path for i, join in enumerate(settings.joins)}
-    return {key: find_files(str(it), key, released) for key, it in paths.items() if it is not None}
+    return {key: find_files(str(it), key) for key, it in paths.items() if it is not None}
 
 
 def malformed_rows(settings: DataSettings) -> Malformed:
@@ -67,7 +65,9 @@ class Sources:
     ) -> None:
         """The joined columns and sparse keys that an `earlier` schema read stay on offer."""
         self.settings = settings
-        self.reading = Reading(**{key.name: getattr(settings, key.name) for key in fields(Reading)})
+        keys = (key.name for key in fields(Reading) if hasattr(settings, key.name))
+        given = {key: getattr(settings, key) for key in keys}
+        self.reading = replace(earlier.reading if earlier else Reading(), **given)
         known = _mentioned(settings)
         self.log = Source.of_files(files["path"], self.reading, known)
         joined = earlier.joined if earlier else {}
@@ -81,7 +81,6 @@ class Sources:
         for part in ("valid", "test"):
             if (key := PATH_KEYS[part]) in files:
                 self.parts[part] = Source.of_files(files[key], later, known, part=part)
-                self.parts[part].spellings = self.log.spellings
                 if self.log.is_sparse:
                     self.parts[part].sparse_columns.update(self.log.names)
         self.joined: dict[str, str] = {}
@@ -108,11 +107,15 @@ class Sources:
                 )
 
     def reading_of_later_files(self) -> Reading:
-        """A log with no header lends its names, so that a file without the label isn't shifted."""
+        """The log lends its code page, and its names if it has no header.
+
+        So a short file isn't guessed anew, and one without the label isn't shifted.
+        """
         first = self.log.first
+        reading = replace(self.reading, code_page=self.reading.code_page or self.log.code_page)
         if isinstance(first, DelimitedReader) and not first.layout.has_header:
-            return replace(self.reading, columns=tuple(first.names))
-        return self.reading
+            return replace(reading, columns=tuple(first.names))
+        return reading
 
     def malformed(self) -> Malformed:
         return malformed_rows(self.settings)

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import BadCells, Bare, Chunk, Malformed, Notation
+from recsys.data.cells.chunk import BadCells, Chunk, Malformed
 from recsys.data.cells.values import flags, is_list, is_number, list_lengths, offsets_of, text
+from recsys.data.column_format import Bare, ColumnFormat
 from recsys.data.prefetch import ahead
 from recsys.data.read.source import Source
 from recsys.data.shuffle import random_bits
@@ -38,7 +39,8 @@ class Survey:
     """The columns that hold one value in all rows, sampled or not."""
     stored: dict[str, Stored]
     """What the files' own types say, for the columns that have one."""
-    notation: Notation
+    chunk: Chunk
+    """The sample, with what its files show of how they write numbers."""
     sparse: set[str]
     """The columns that some sampled rows lack, in a format where that leaves no trace."""
     uncut: dict[str, pa.Array]
@@ -95,13 +97,9 @@ def survey(
 ) -> Survey:
     """Without `whole`, only the first chunk is read."""
     seen = Seen(columns)
-    chunks = source.chunks(columns, malformed, advance, trial=any_files if whole else None)
+    chunks = source.chunks(columns, malformed, advance)
     seen.add(ahead(chunks) if whole else islice(filter(len, chunks), 1))
     return seen.survey(source, malformed)
-
-
-def any_files(chunk: Chunk) -> None:
-    """Cells are only kept as text here, so any small files may share a chunk."""
 
 
 class Seen:
@@ -118,15 +116,15 @@ class Seen:
 
     def add(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:
-            self._hint = self._hint or chunk.notation.decimal_hint
+            self._hint = self._hint or chunk.decimal_hint
             for name, values in self._values.items():
                 self._note(name, kind := _stored_as(chunk.table[name].type))
-                if kind == "number" or chunk.notation.bare.get(name) == "fractions":
+                if kind == "number" or chunk.bare.get(name) == "fractions":
                     self._bare[name] = "fractions"
                 # A few cells nearly always settle it.
                 for some in (chunk.slice(0, 100), chunk):
                     if len(values) < 2:
-                        cells = _as_text(some.column(name), chunk.notation)
+                        cells = _as_text(some.column(name), chunk.format_of(name))
                         values.update(pc.unique(cells)[:2].to_pylist())
             here = self._rows_before + self.rows + np.arange(len(chunk))
             self.rows += len(chunk)
@@ -134,7 +132,7 @@ class Seen:
                 chosen = chunk if wanted.all() else chunk.without(~wanted)
                 texts = []
                 for name, uncut in self._uncut.items():
-                    cells = _as_text(chosen.column(name), chunk.notation)
+                    cells = _as_text(chosen.column(name), chunk.format_of(name))
                     if len(uncut) < _UNCUT_CELLS:
                         uncut += cells.drop_null()[:_UNCUT_CELLS].to_pylist()
                     texts.append(_clipped(cells))
@@ -174,7 +172,7 @@ class Seen:
             positions,
             {name for name, values in self._values.items() if len(values) < 2},
             cast(dict[str, Stored], stored),
-            Notation(source.reading, self._hint, elsewhere=source.spellings, bare=self._bare),
+            Chunk(table, str, source.reading, self._hint, self._bare),
             {name for name in self._columns if source.is_sparse and table[name].null_count},
             {name: pa.array(cells, pa.string()) for name, cells in self._uncut.items()},
         )
@@ -190,10 +188,10 @@ def _stored_as(kind: pa.DataType) -> Stored | None:
     return "number" if is_number(kind) or pa.types.is_duration(kind) else None
 
 
-def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:
+def _as_text(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     try:
         if is_list(cells.type):
-            items = _as_text(cells.flatten(), notation).fill_null("")
+            items = _as_text(cells.flatten(), form).fill_null("")
             offsets = offsets_of(list_lengths(cells))
             cells = pc.binary_join(pa.LargeListArray.from_arrays(offsets, items), "|")
         elif pa.types.is_floating(cells.type):
@@ -202,7 +200,7 @@ def _as_text(cells: pa.Array, notation: Notation) -> pa.Array:
             whole = (values == np.floor(values)) & (np.abs(values) < 2**63)
             integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
             cells = pc.if_else(whole, integers, cells.cast(pa.string()))
-        return text(cells, notation)
+        return text(cells, form)
     except (BadCells, pa.ArrowException):
         return pa.nulls(len(cells), pa.string())
 

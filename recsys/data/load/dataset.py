@@ -16,10 +16,9 @@ from recsys.data.load.fetched import Fetched, PagedRows
 from recsys.data.load.loader import Loader
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of
-from recsys.storage import Address, Format, place_of
+from recsys.storage import Address, Format, migrations, place_of
 
-FORMAT = Format(2)
-"""Format 1 had no checksums and no missing labels."""
+FORMAT = Format(3, migrations.dataset)
 TOO_SHORT = "too_short_to_measure"
 """Among the facts of a warm start's log that has no rows to spare, or none at all."""
 

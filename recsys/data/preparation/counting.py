@@ -1,15 +1,16 @@
 """Adding up counts of ids in bounded memory, and choosing a table's vocabulary from them.
 
-Each table's ids are dealt by their hashes into shares. One job adds up a share over all pieces, and
-another then puts a table's wanted ids in order.
+Each table's ids are hash-partitioned. One job adds up a partition over all shards, and another
+then puts a table's wanted ids in order.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
@@ -17,47 +18,54 @@ import pyarrow.compute as pc
 
 from recsys.data.encode.vocabulary import Carried, Vocabulary
 from recsys.data.engine import quick_hash
-from recsys.data.preparation.pieces.files import Facts, PieceWriter, reading_piece
-from recsys.data.preparation.pieces.workshop import Workshop
+from recsys.data.preparation.parsed_log import Resources
 from recsys.data.preparation.scratch import table_on_disk
+from recsys.data.preparation.shards import open_arrow, write_arrow
 
-SHARE_IDS = 2**20
-_MOST_SHARES = 256
+PARTITION_IDS = 2**20
+_MOST_PARTITIONS = 256
 _PINNED = -1
 UNWANTED = pa.schema({"id": pa.large_string(), "count": pa.int64(), "idle": pa.int32()})
-_COUNTED = pa.schema([*UNWANTED, ("own", pa.int64()), ("old_row", pa.int32())])
+_SUMS = {"own": (np.add, np.int64), "added": (np.add, np.int64)}
+_SUMS |= {"old_row": (np.maximum, np.int32), "idle": (np.minimum, np.int32)}  # type: ignore[dict-item]
 
 
 class CountedTable(NamedTuple):
+    """A table whose ids are counted."""
+
     min_count: int
-    most_ids: int
-    """About how many sightings there will be."""
-    shares: int
+    partitions: int
 
     @classmethod
     def of(cls, min_count: int, most_ids: int) -> "CountedTable":
-        return cls(min_count, most_ids, min(most_ids // SHARE_IDS + 1, _MOST_SHARES))
+        return cls(min_count, min(most_ids // PARTITION_IDS + 1, _MOST_PARTITIONS))
 
 
-class Sightings:
-    """Writes the ids that one job has seen."""
+class IdCounts:
+    """Writes one job's counts of ids. Each file has a batch for each partition of each table."""
 
-    def __init__(self, tables: Mapping[str, CountedTable], writer: PieceWriter) -> None:
-        self._tables, self._writer = tables, writer
-        self._waiting: dict[tuple[str, pa.Schema], list[pa.Table]] = defaultdict(list)
-        self._waiting_ids = 0
+    def __init__(self, tables: Mapping[str, CountedTable], folder: Path, *columns: str) -> None:
+        """`columns` are those of `_SUMS` that calls may give."""
+        self._tables, self._folder = tables, folder
+        kinds = {name: pa.from_numpy_dtype(_SUMS[name][1]) for name in columns}
+        self._schema = pa.schema({"id": pa.large_string(), **kinds})
+        self._waiting: dict[str, list[pa.Table]] = defaultdict(list)
+        self._waiting_ids, self._files = 0, list[Path]()
 
     def add(self, table: str, ids: pa.Array, **numbers: np.ndarray) -> None:
         """`own` counts this run's training rows, and `added` those that no other call has.
 
         They are 0 unless given, and so are `idle` and `old_row`.
         """
-        for start in range(0, len(ids), SHARE_IDS):
-            some = pa.table({"id": ids, **numbers}).slice(start, SHARE_IDS)
-            self._waiting[table, some.schema].append(some)
+        zeros = {
+            name: np.zeros(len(ids), np.int32) for name in self._schema.names if name not in numbers
+        }
+        whole = pa.table(zeros | {"id": ids} | numbers)
+        for start in range(0, len(ids), PARTITION_IDS):
+            self._waiting[table].append(some := whole.slice(start, PARTITION_IDS))
             self._waiting_ids += len(some)
-            if self._waiting_ids > 4 * SHARE_IDS:
-                self.flush()
+            if self._waiting_ids > 4 * PARTITION_IDS:
+                self.files()
 
     def pin(self, table: str, ids: pa.Array) -> None:
         """These are wanted however few they are."""
@@ -66,131 +74,101 @@ class Sightings:
     def remember(self, table: str, counted: pa.Table, has_rows: bool = False) -> None:
         """An earlier run's counts. Ids that have rows in its table stay wanted."""
         start = 1
-        for batch in counted.to_batches(SHARE_IDS):
+        for batch in counted.to_batches(PARTITION_IDS):
             count, idle = (batch[name].to_numpy() for name in ("count", "idle"))
             rows = np.arange(start, start + len(batch), dtype=np.int32) * has_rows
             self.add(table, batch["id"], added=count, idle=idle + 1, old_row=rows)
             start += len(batch)
 
-    def flush(self) -> None:
-        for (table, _), tables in self._waiting.items():
-            seen, shares = pa.concat_tables(tables).combine_chunks(), self._tables[table].shares
-            bounds = [0, len(seen)]
-            if shares > 1:
-                hashes = quick_hash(seen["id"].chunk(0)) >> np.uint64(32)
-                dealt = (hashes * np.uint64(shares) >> np.uint64(32)).astype(np.uint8)
-                seen = seen.take(np.argsort(dealt, kind="stable"))
-                bounds = [0, *np.bincount(dealt, minlength=shares).cumsum()]
-            for share, (start, stop) in enumerate(pairwise(bounds)):
-                self._writer.add(f"{table}/{share}", seen.slice(start, stop - start))
-        self._waiting.clear()
+    def files(self) -> list[Path]:
+        """Write what is waiting, and return all files so far."""
+        if self._waiting:
+            batches = (it for table in self._tables for it in self._partitioned(table))
+            self._files.append(write_arrow(self._folder / uuid4().hex, self._schema, batches))
         self._waiting_ids = 0
+        return self._files
+
+    def _partitioned(self, table: str) -> Iterator[pa.RecordBatch]:
+        schema, count = self._schema, self._tables[table].partitions
+        tables = [it.select(schema.names).cast(schema) for it in self._waiting.pop(table, ())]
+        seen = pa.concat_tables([schema.empty_table(), *tables])
+        seen = pa.record_batch([it.combine_chunks() for it in seen.columns], schema=schema)
+        bounds = [0, len(seen)]
+        if count > 1:
+            hashes = quick_hash(seen["id"]) >> np.uint64(32)
+            owners = (hashes * np.uint64(count) >> np.uint64(32)).astype(np.uint8)
+            seen = seen.take(np.argsort(owners, kind="stable"))
+            bounds = [0, *np.bincount(owners, minlength=count).cumsum()]
+        return (seen.slice(start, stop - start) for start, stop in pairwise(bounds))
 
 
 def counted(
     tables: Mapping[str, CountedTable],
-    sightings: list[Path],
+    files: list[Path],
     drop_after: int | None,
-    workshop: Workshop,
+    resources: Resources,
 ) -> Iterator[tuple[str, pa.Table, Iterator[pa.Table]]]:
     """For each table, the ids that it wants, and the others as `UNWANTED`.
 
     The wanted have the columns of `Vocabulary.table`: commonest first, then by spelling.
     """
-    groups = list(_grouped(tables))
-    key = [file.name for file in sightings]
-    jobs = [(group, share) for group in groups for share in range(tables[group[0]].shares)]
-    files = {job: workshop.shelf.place("sums", key, job) for job in jobs}
-    work = partial(_add_up, dict(tables), sightings, drop_after or 2**31)
-    list(workshop.make("adding up the counts", work, jobs, list(files.values())))
-
-    sums = [[files[group, share] for share in range(tables[group[0]].shares)] for group in groups]
-    ranked = [workshop.shelf.place("ranks", key, group) for group in groups]
-    done = workshop.make("ordering the ids", _rank, zip(groups, sums, strict=True), ranked)
-    for group, own, file, _ in zip(groups, sums, ranked, done, strict=True):
-        with reading_piece(file) as piece:
-            for table in group:
-                yield table, next(piece.tables(table)), _read(own, f"{table}/others")
+    executor, folder = resources.executor, resources.cache.folder
+    fewest = [table.min_count for table in tables.values() for _ in range(table.partitions)]
+    work = partial(_add_up, files, folder, drop_after or 2**31)
+    sums = executor.map("adding up the counts", work, enumerate(fewest), len(fewest))
+    by_table = [[next(sums) for _ in range(table.partitions)] for table in tables.values()]
+    ranked = executor.map("ordering the ids", _rank, by_table, len(tables))
+    for name, own, file in zip(tables, by_table, ranked, strict=True):
+        yield (
+            name,
+            open_arrow(file).read_all(),
+            (_batch(it, 1).select(UNWANTED.names) for it in own),
+        )
 
 
-def _grouped(tables: Mapping[str, CountedTable]) -> Iterator[tuple[str, ...]]:
-    """Small tables share a job."""
-    group: list[str] = []
-    total = 0
-    for name, table in tables.items():
-        if group and total + table.most_ids >= SHARE_IDS:
-            yield tuple(group)
-            group, total = [], 0
-        group.append(name)
-        total += table.most_ids
-    if group:
-        yield tuple(group)
+def _batch(file: Path, place: int) -> pa.Table:
+    return pa.table(open_arrow(file).get_batch(place))
 
 
-def _read(files: Iterable[Path], section: str) -> Iterator[pa.Table]:
+def _add_up(files: list[Path], folder: Path, drop_after: int, job: tuple[int, int]) -> Path:
+    """A file with a batch of the wanted ids of one partition, and one of the others."""
+    (place, fewest), seen, size = job, [pa.table({"id": pa.array([], pa.large_string())})], 0
     for file in files:
-        with reading_piece(file) as piece:
-            yield from piece.tables(section)
-
-
-def _add_up(
-    tables: dict[str, CountedTable],
-    sightings: list[Path],
-    drop_after: int,
-    job: tuple[tuple[str, ...], int],
-    writer: PieceWriter,
-) -> Facts:
-    group, share = job
-    seen = {table: [pa.table({"id": pa.array([], pa.large_string())})] for table in group}
-    sizes = dict.fromkeys(group, 0)
-    for file in sightings:
-        with reading_piece(file) as piece:
-            for table in group:
-                for more in piece.tables(f"{table}/{share}"):
-                    seen[table].append(more)
-                    sizes[table] += len(more)
-                    if sizes[table] > max(2 * SHARE_IDS, len(seen[table][0])):
-                        seen[table], sizes[table] = [pa.table(_sums(seen[table]))], 0
-    for table in group:
-        found, fewest = _sums(seen.pop(table)), tables[table].min_count
-        own, idle = found["own"], found["idle"]
-        found |= {"count": (count := np.maximum(own, found["added"])), "idle": np.maximum(idle, 0)}
-        wanted = (found["old_row"] > 0) | (idle == _PINNED) | (fewest == 0)
-        wanted |= (own > 0) & (count >= fewest)
-        all_ids, kept = pa.table({name: found[name] for name in _COUNTED.names}), idle < drop_after
-        writer.add(f"{table}/wanted", all_ids.filter(kept & wanted))
-        writer.add(f"{table}/others", all_ids.select(UNWANTED.names).filter(kept & ~wanted))
-    return {}
+        seen.append(_batch(file, place))
+        if (size := size + len(seen[-1])) > max(2 * PARTITION_IDS, len(seen[0])):
+            seen, size = [pa.table(_sums(seen))], 0
+    found = _sums(seen)
+    own, idle = found["own"], found["idle"]
+    found |= {"count": (count := np.maximum(own, found.pop("added"))), "idle": np.maximum(idle, 0)}
+    wanted = (found["old_row"] > 0) | (idle == _PINNED) | (fewest == 0)
+    wanted |= (own > 0) & (count >= fewest)
+    ids, kept = pa.record_batch(found), idle < drop_after
+    return write_arrow(
+        folder / uuid4().hex, ids.schema, (ids.filter(kept & it) for it in (wanted, ~wanted))
+    )
 
 
 def _sums(seen: list[pa.Table]) -> dict[str, pa.Array | np.ndarray]:
     """Columns with one row for each id, in the order in which they were first seen."""
-    ids = (chunk.cast(pa.large_string()) for it in seen for chunk in it["id"].chunks)
-    coded = pa.concat_arrays([*chain(ids, [pa.array([], pa.large_string())])]).dictionary_encode()
+    coded = pa.concat_arrays(
+        [chunk for it in seen for chunk in it["id"].chunks]
+    ).dictionary_encode()
     size, places, start = len(coded.dictionary), coded.indices.to_numpy(), 0
-    found = {name: np.zeros(size, np.int64) for name in ("own", "added")}
-    found |= {"old_row": np.zeros(size, np.int32), "idle": np.full(size, 2**31 - 1, np.int32)}
-    ways = {"own": np.add, "added": np.add, "old_row": np.maximum, "idle": np.minimum}
+    found = {name: np.zeros(size, kind) for name, (_, kind) in _SUMS.items()}
+    found["idle"] += 2**31 - 1
     for some in seen:
         here = places[start : (start := start + len(some))].astype(np.intp)
         for name in some.column_names[1:]:
-            ways[name].at(found[name], here, some[name].to_numpy().astype(found[name].dtype))
+            _SUMS[name][0].at(found[name], here, some[name].to_numpy())
         if "idle" not in some.column_names:
             np.minimum.at(found["idle"], here, np.int32(0))
     return {"id": coded.dictionary, **found}
 
 
-def _rank(job: tuple[tuple[str, ...], list[Path]], writer: PieceWriter) -> Facts:
-    group, sums = job
-    wanted: dict[str, list[pa.Table]] = defaultdict(list)
-    for file in sums:
-        with reading_piece(file) as piece:
-            for table in group:
-                wanted[table] += piece.tables(f"{table}/wanted")
-    for table in group:
-        whole = pa.concat_tables(wanted.pop(table)).combine_chunks()
-        writer.add(table, whole.sort_by([("count", "descending"), ("id", "ascending")]))
-    return {}
+def _rank(sums: list[Path]) -> Path:
+    whole = pa.concat_tables(_batch(file, 0) for file in sums).combine_chunks()
+    whole = whole.sort_by([("count", "descending"), ("id", "ascending")])
+    return write_arrow(sums[0].with_name(uuid4().hex), whole.schema, whole.to_batches())
 
 
 def choose_rows(wanted: pa.Table, max_ids: int | None) -> np.ndarray:

@@ -8,25 +8,25 @@ import numpy as np
 from recsys.data.encode.transforms import Transforms
 from recsys.data.infer.describe import describe_columns
 from recsys.data.infer.sources import Sources
-from recsys.data.preparation.fitting import Fit
-from recsys.data.preparation.staging import Staged
+from recsys.data.preparation.fit import Fit
+from recsys.data.preparation.parsed_log import ParsedLog
 from recsys.data.progress import printable
 from recsys.errors import require
 
 
 def describe(
     sources: Sources,
-    staged: Staged,
+    log: ParsedLog,
     fitted: Transforms,
     facts: dict[str, Any],
     notes: Sequence[str],
     warnings: Sequence[str],
 ) -> str:
     opened = [*sources.parts.values(), *(side.source for side in sources.sides)]
-    warnings = [*warnings, *_join_warnings(sources, staged)]
+    warnings = [*warnings, *_join_warnings(sources, log)]
     warnings += [warning for source in opened for warning in source.warnings]
-    lines = [_heading(sources, staged, facts), *describe_columns(sources.names, fitted)]
-    lines += [f"  {printable(note)}" for note in (*staged.notes, *notes)]
+    lines = [_heading(sources, log, facts), *describe_columns(sources.names, fitted)]
+    lines += [f"  {printable(note)}" for note in (*log.notes, *notes)]
     return "\n".join(lines + [f"Warning: {printable(warning)}" for warning in warnings])
 
 
@@ -61,11 +61,11 @@ def _more(count: int, fate: str) -> str:
     return f" ({count:,} more {fate})" if count else ""
 
 
-def _join_warnings(sources: Sources, staged: Staged) -> list[str]:
+def _join_warnings(sources: Sources, log: ParsedLog) -> list[str]:
     warnings = []
-    for i, (side, count) in enumerate(zip(sources.sides, staged.unmatched, strict=True)):
+    for i, (side, count) in enumerate(zip(sources.sides, log.unmatched, strict=True)):
         problem = f"no row of the log has a {side.key!r} that {side.source.path.name} knows"
-        require(count < len(staged.parts), f"joins.{i}.key", side.key, problem)
+        require(count < len(log), f"joins.{i}.key", side.key, problem)
         if count:
             warnings.append(
                 f"{count:,} {'row has' if count == 1 else 'rows have'} a {side.key!r} that "
@@ -75,9 +75,9 @@ def _join_warnings(sources: Sources, staged: Staged) -> list[str]:
     return warnings
 
 
-def _heading(sources: Sources, staged: Staged, facts: dict[str, Any]) -> str:
-    sizes = ", ".join(f"{rows:,} {part}" for part, rows in staged.rows.items() if rows)
-    split = f" ({staged.split} split)" if staged.split else ""
+def _heading(sources: Sources, log: ParsedLog, facts: dict[str, Any]) -> str:
+    sizes = ", ".join(f"{rows:,} {part}" for part, rows in log.rows.items() if rows)
+    split = f" ({log.split} split)" if log.split else ""
     if not facts.get("synthetic"):
         return f"Data: {sizes} rows{split}, from {sources.log.description}"
     best = ", ".join(f"{auc:.4f} on {part}" for part, auc in facts["best_auc"].items())

@@ -1,13 +1,14 @@
 """What a prepared data set is made from: settings, and files as they are at one moment."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from recsys.data.cache import content_digest, digest_of
 from recsys.data.infer.sources import input_files, other_files, require_path
 from recsys.data.read.files import Listing
-from recsys.data.settings import DataSettings
+from recsys.data.settings import DataSettings, changed_fields
 from recsys.errors import UserError
 from recsys.storage.moving import in_parallel
 
@@ -22,14 +23,13 @@ class Origin:
     stamps: dict[Path, tuple[object, ...]]
 
     @classmethod
-    def of(cls, settings: DataSettings, released: bool = False) -> "Origin":
-        """For `released`, see `find_files`."""
+    def of(cls, settings: DataSettings) -> "Origin":
         located = settings.located()
         require_path(located)
         # A stream's own files come and go.
-        files = other_files(located) if located.stream else input_files(located, released)
+        files = other_files(located) if located.stream else input_files(located)
         stamps = {file: _stamp(file) for listing in files.values() for file in listing.files}
-        values, defaults = asdict(located), asdict(DataSettings(split="random"))
+        values, defaults = asdict(located), asdict(DataSettings()) | {"split": None}
         values["split"] = located.chosen_split
         values |= {"path": None, "follow": False} if located.stream else {}
         values["vocabulary"] = (
@@ -37,13 +37,15 @@ class Origin:
         )
         for join in values["joins"]:
             del join["path"]
-        for feature in values["features"].values():
-            if feature["width"] is None:  # The first release's runs go without the key.
-                del feature["width"]
+        values["features"] = {name: changed_fields(it) for name, it in located.features.items()}
         changed = {key: json.dumps(values[key]) for key in defaults if values[key] != defaults[key]}
         changed |= {key: _content(listing) for key, listing in files.items()}
         identity = {f"data.{key}": value for key, value in changed.items()}
         return cls(settings, located, files, identity, stamps)
+
+    def matches(self, identity: Mapping[str, str]) -> bool:
+        """Whether a data set of this identity was made from these files and settings."""
+        return self.identity == {key: it for key, it in identity.items() if key != "init_from"}
 
     def require_unchanged(self) -> None:
         """Rows that were read from a changing file must not be stored under its old content."""

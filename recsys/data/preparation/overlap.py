@@ -1,15 +1,19 @@
 """Noticing held-out rows that this run trains on, or that an earlier one did."""
 
+from functools import partial
+from itertools import islice
+
 import numpy as np
 
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.hashing import name_of
 from recsys.data.encode.row_sample import RowSample, is_above_chance
-from recsys.data.preparation.staging import Staged
+from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
+from recsys.data.preparation.shards import ROW_HASHES
 from recsys.data.settings import PARTS
 
 _SAMPLE_ROWS = 2**18
-_PIECE_ROWS = 2**22
+_SHARDS_AT_ONCE = 16
 
 
 class Overlap:
@@ -18,18 +22,17 @@ class Overlap:
     Rows of few columns are often equal by chance, so each check first works out how often.
     """
 
-    def __init__(self, staged: Staged) -> None:
-        rows, self._split = len(staged.hashes), staged.split
-        limit = min(2**64 * _SAMPLE_ROWS // rows, 2**64 - 1)
+    def __init__(self, log: ParsedLog) -> None:
+        limit, self._split = min(2**64 * _SAMPLE_ROWS // len(log), 2**64 - 1), log.split
         self._hashes, self._counts = np.zeros(0, np.uint64), np.zeros((0, len(PARTS)))
-        for start in range(0, rows, _PIECE_ROWS):
-            hashes, parts = (a[start : start + _PIECE_ROWS] for a in (staged.hashes, staged.parts))
-            chosen = hashes <= np.uint64(limit)
-            self._add(hashes[chosen], np.eye(len(PARTS))[parts[chosen]])
+        found = log.each("looking for copies", partial(_sample, np.uint64(limit)))
+        while some := list(islice(found, _SHARDS_AT_ONCE)):
+            hashes, parts = map(np.concatenate, zip(*some, strict=True))
+            self._add(hashes, np.eye(len(PARTS))[parts])
         self._trained = self._counts[:, 0]
-        fields = sorted(map(name_of, staged.hashed))
+        fields = sorted(map(name_of, log.hashed))
         trained = self._hashes[self._trained > 0]
-        self._sample = RowSample.of(trained, limit, staged.rows["train"], fields)
+        self._sample = RowSample.of(trained, limit, log.rows["train"], fields)
 
     def _add(self, hashes: np.ndarray, counts: np.ndarray) -> None:
         self._hashes, places = np.unique(np.append(self._hashes, hashes), return_inverse=True)
@@ -99,6 +102,11 @@ class Overlap:
     def _comparable(self, previous: Encoder | None) -> RowSample | None:
         earlier = previous.trained_on.sample if previous and previous.trained_on else None
         return earlier if earlier and earlier.fields == self._sample.fields else None
+
+
+def _sample(limit: np.uint64, rows: ShardRows, _: None) -> tuple[np.ndarray, np.ndarray]:
+    hashes = rows.shard.hashes(ROW_HASHES)
+    return hashes[hashes <= limit], rows.parts[hashes <= limit]
 
 
 def _share(counts: np.ndarray, chosen: np.ndarray) -> float:

@@ -9,8 +9,10 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from recsys.data.cache import content_digest
-from recsys.data.cells.chunk import BadCells, Notation
+from recsys.data.cells.chunk import BadCells
 from recsys.data.cells.values import spell_ids
+from recsys.data.column_format import ColumnFormat
+from recsys.data.settings import Reading
 from recsys.errors import UserError
 from recsys.storage.copies import local_file
 
@@ -25,11 +27,11 @@ class IdColumn:
     def digest(self) -> list[str]:
         return [content_digest([self.path]), self.column]
 
-    def ids(self, notation: Notation) -> pa.Array:
+    def ids(self, reading: Reading) -> pa.Array:
         try:
             with parquet.ParquetFile(local_file(self.path)) as file:
                 raw = file.read([self.column])[self.column].combine_chunks()
-            ids = pc.unique(spell_ids(raw, notation))
+            ids = pc.unique(spell_ids(raw, ColumnFormat(reading=reading)))
         except BadCells as error:
             raise UserError(f"{self.path}: {raw[int(error.bad.argmax())]} {error}") from None
         except (OSError, pa.ArrowException) as error:
@@ -37,5 +39,5 @@ class IdColumn:
         return ids.filter(pc.not_equal(ids, ""))
 
 
-PinnedOf = Callable[[str, str], list[IdColumn]]
-"""From a table's name and its former name."""
+PinnedOf = Callable[[str], list[IdColumn]]
+"""From a table's name."""

@@ -15,9 +15,9 @@ from recsys.data.cells.values import flags
 from recsys.data.encode.hashing import hash_fields, name_of
 from recsys.data.encode.trained_on import COUNTED_ROW, TrainedOn
 from recsys.data.engine import SpilledTable
-from recsys.data.preparation.pieces.parsed import SpanRows
+from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces
-from recsys.data.preparation.staging import Staged
+from recsys.data.preparation.shards import ROW_HASHES
 from recsys.data.schema import Field, Schema
 
 _SQL = """
@@ -52,11 +52,11 @@ class TrainingRows:
     """Which of this run's training rows add to the counts of ids."""
 
     def __init__(
-        self, schema: Schema, staged: Staged, earlier: TrainedOn | None, scratch: Path
+        self, schema: Schema, log: ParsedLog, earlier: TrainedOn | None, scratch: Path
     ) -> None:
         self._scratch = scratch
         # Labels may arrive late, and don't make another row.
-        usable = [field for field in staged.hashed if field.label is None]
+        usable = [field for field in log.hashed if field.label is None]
         fields = [field for field in usable if earlier and name_of(field) in earlier.fields]
         self.is_comparable = earlier is not None and _names(fields) == earlier.fields
         """Whether the earlier run's rows can be told among these."""
@@ -64,7 +64,7 @@ class TrainingRows:
             timed = schema.has_catalogs and "time" in schema.roles
             fields = list(map(schema.role, ("user", "item", "time"))) if timed else usable
         self.fields = _names(fields)
-        self._hashes = array_on_disk(_hashes(staged, fields), np.uint64, scratch)
+        self._hashes = array_on_disk(_hashes(log, fields), np.uint64, scratch)
         self._old = earlier.rows if earlier and self.is_comparable else np.zeros(0, COUNTED_ROW)
         self._repeated = self.counted_before = np.zeros(0, bool)
         """For each training row, where the rows are comparable."""
@@ -92,17 +92,15 @@ def _names(fields: list[Field]) -> list[str]:
     return sorted(map(name_of, fields))
 
 
-def _hashes(staged: Staged, fields: list[Field]) -> Iterator[np.ndarray]:
-    others = [field for field in staged.hashed if field not in fields]
-    by_difference = len(others) < len(fields) and set(fields) <= set(staged.hashed)
-    work = partial(_hash_span, others if by_difference else fields)
-    for place, hashes in zip(staged.places(), staged.each("telling rows apart", work), strict=True):
-        # A row's hash is the sum of its fields', so the few can be taken from that of all.
-        hashes = staged.hashes[place] - hashes if by_difference else hashes
-        yield hashes.compress(staged.parts[place] == 0)
+def _hashes(log: ParsedLog, fields: list[Field]) -> Iterator[np.ndarray]:
+    others = [field for field in log.hashed if field not in fields]
+    by_difference = len(others) < len(fields) and set(fields) <= set(log.hashed)
+    work = partial(_hash_shard, others if by_difference else fields, by_difference)
+    return log.each("telling rows apart", work)
 
 
-def _hash_span(fields: list[Field], rows: SpanRows, _: None) -> np.ndarray:
-    if not fields:
-        return np.zeros(len(rows.parts), np.uint64)
-    return np.concatenate([hash_fields(parsed, fields) for parsed, _parts in rows.chunks(fields)])
+def _hash_shard(fields: list[Field], by_difference: bool, rows: ShardRows, _: None) -> np.ndarray:
+    """Of the training rows. A row's hash is the sum of its fields', so a few can be taken off."""
+    hashes = np.concatenate([hash_fields(parsed, fields) for parsed, _parts in rows.chunks(fields)])
+    hashes = rows.shard.hashes(ROW_HASHES) - hashes if by_difference else hashes
+    return hashes.compress(rows.parts == 0)

@@ -42,11 +42,10 @@ def _read_side(
 ) -> Side:
     """Parse what the schema needs of `columns`. Rows may repeat, but a key has one meaning."""
     fields = [field for field in schema.fields(labels=False) if field.column in columns]
-    parser = Parser(schema, [Field("id", side_key), *fields])
+    parser = Parser(schema, [Field("id", side_key, spelled_as=key), *fields])
     names = ["key", *map(stored_name, fields)]
     chunks, tables = [], []
-    for chunk in source.chunks(parser.columns, malformed, trial=parser.convert):
-        parsed, chunk = parser.parse(chunk, malformed)
+    for parsed, chunk in parser.read(source, malformed):
         arrays = list(map(plain, parsed.values()))
         chunks.append(chunk)
         tables.append(pa.table(arrays, names=names))

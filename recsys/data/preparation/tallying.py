@@ -1,8 +1,10 @@
 """The pass over the training rows that counts their ids and sums up their numbers."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +17,11 @@ from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.scaling import NumberSummary, VectorSummary
 from recsys.data.encode.transforms import Transforms, raw_ids
 from recsys.data.preparation.catalogs.remembering import same_catalogs
-from recsys.data.preparation.counting import CountedTable, Sightings
+from recsys.data.preparation.counting import CountedTable, IdCounts
 from recsys.data.preparation.distinct import DistinctIds
-from recsys.data.preparation.pieces.files import Facts, PieceWriter, made, reading_piece
-from recsys.data.preparation.pieces.parsed import SpanRows
+from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.sides import idle_of
-from recsys.data.preparation.staging import Staged
 from recsys.data.schema import CATALOGS, Field, Schema, fields_of, is_built
 
 _SAMPLE_ROWS = 200_000
@@ -36,60 +36,49 @@ class LogTally:
     def __init__(
         self,
         fitted: Transforms,
-        staged: Staged,
+        log: ParsedLog,
         previous: Encoder | None,
         rows: TrainingRows,
         pinned: Mapping[str, pa.Array],
     ) -> None:
         schema = fitted.schema
         earlier = _Earlier(schema, previous)
-        self.tables = _tables(schema, staged, earlier)
+        self.tables = _tables(schema, log, earlier)
         self.numbers, self.vectors = _summaries(schema)
         self.distinct = DistinctIds(schema)
-        self.sightings: list[Path] = []
+        self.files: list[Path] = []
+        """Of `IdCounts`."""
+        folder = log.resources.cache.folder
         indexes = {table: IdIndex(ids) for table, ids in pinned.items()}
-        counter = _SpanCounter(schema, self.tables, earlier.counted, indexes)
+        counter = _ShardCounter(schema, self.tables, earlier.counted, indexes, folder)
         met, before = set(), []
-        for file, facts in staged.make("counting ids", counter.count, _repeated(staged, rows)):
-            self.sightings.append(file)
-            met.update(facts["met"])
+        for found in log.each("counting ids", counter.count, _repeated(log, rows)):
+            self.files += found.files
+            met.update(found.met)
             before.append([summary.count for summary in self.numbers.values()])
-            self._extend(file, facts)
-        self._sample(staged, before)
+            for field, summary in (self.numbers | self.vectors).items():
+                summary.merge(found.summaries[field])  # type: ignore[arg-type]
+            for table, smallest in found.distinct.smallest.items():
+                self.distinct.extend(table, smallest)
+        self._sample(log, before)
 
-        def write_others(writer: PieceWriter) -> Facts:
-            sightings = Sightings(self.tables, writer)
-            for table, counts, has_rows in earlier.counts:
-                sightings.remember(table, counts, has_rows)
-            for table, role in _catalogs(schema).items():
-                for side in fitted.sides:
-                    if side.key == schema.roles[role]:
-                        sightings.add(table, side.keys.ids, idle=idle_of(side))
-            for table in sorted(met):
-                sightings.pin(table, pinned[table])
-            sightings.flush()
-            return {}
+        others = IdCounts(self.tables, folder, "added", "idle", "old_row")
+        for table, counts, has_rows in earlier.counts:
+            others.remember(table, counts, has_rows)
+        for table, role in _catalogs(schema).items():
+            for side in (it for it in fitted.sides if it.key == schema.roles[role]):
+                others.add(table, side.keys.ids, idle=idle_of(side))
+        for table in sorted(met):
+            others.pin(table, pinned[table])
+        self.files += others.files()
 
-        self.sightings.append(staged.workshop.shelf.place(staged.name, "ids from elsewhere"))
-        made(self.sightings[-1], write_others)
-
-    def _extend(self, file: Path, facts: Facts) -> None:
-        summaries = [*self.numbers.values(), *self.vectors.values()]
-        for summary, later in zip(summaries, facts["summaries"], strict=True):
-            summary.extend(later)  # type: ignore[attr-defined]
-        if self.distinct.smallest:
-            with reading_piece(file) as piece:
-                keys = piece.arrays("smallest keys", np.uint64)
-                for table, smallest in zip(list(self.distinct.smallest), keys, strict=True):
-                    self.distinct.extend(table, smallest)
-
-    def _sample(self, staged: Staged, before: list[list[int]]) -> None:
+    def _sample(self, log: ParsedLog, before: list[list[int]]) -> None:
         """Every so many values, counted through the log. So it takes a pass of its own."""
         if not self.numbers:
             return
-        stride = -(-staged.rows["train"] // min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(self.numbers)))
+        stride = -(-log.rows["train"] // min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(self.numbers)))
         work = partial(_sample, list(self.numbers), stride)
-        for found in staged.each("sampling numbers", work, before):
+        for found in log.each("sampling numbers", work, before):
             for summary, values in zip(self.numbers.values(), found, strict=True):
                 summary.sample += values
 
@@ -125,14 +114,14 @@ def _min_counts(schema: Schema) -> dict[str, int]:
     return tables | dict.fromkeys(_catalogs(schema), 0)
 
 
-def _tables(schema: Schema, staged: Staged, earlier: _Earlier) -> dict[str, CountedTable]:
+def _tables(schema: Schema, log: ParsedLog, earlier: _Earlier) -> dict[str, CountedTable]:
     ids = dict.fromkeys(_min_counts(schema), 0)
     for name, spec in schema.id_features.items():
         if (table := schema.table_of(name)) in ids and not is_built(spec):
             is_cross = spec.kind == "cross"
-            ids[table] += len(staged.parts) if is_cross else staged.most_ids[fields_of(spec)[0]]
+            ids[table] += len(log) if is_cross else log.most_ids[fields_of(spec)[0]]
     for table, role in _catalogs(schema).items():
-        ids[table] += staged.most_ids[schema.role(role)]
+        ids[table] += log.most_ids[schema.role(role)]
     for table, counts, _ in earlier.counts:
         ids[table] += len(counts)
     return {
@@ -148,29 +137,36 @@ def _summaries(schema: Schema) -> tuple[dict[Field, NumberSummary], dict[Field, 
     )
 
 
-def _repeated(staged: Staged, rows: TrainingRows) -> Iterator[np.ndarray | None]:
+def _repeated(log: ParsedLog, rows: TrainingRows) -> Iterator[np.ndarray | None]:
     """For each job: which of its training rows were counted before, if that can be told."""
     start = 0
-    for place in staged.places():
-        stop = start + int(np.count_nonzero(staged.parts[place] == 0))
+    for place in (shard.place for shard in log.shards):
+        stop = start + int(np.count_nonzero(log.parts[place] == 0))
         yield np.array(rows.counted_before[start:stop]) if rows.is_comparable else None
         start = stop
 
 
-class _SpanCounter:
-    def __init__(
-        self,
-        schema: Schema,
-        tables: dict[str, CountedTable],
-        counted: set[tuple[str, str]],
-        pinned: dict[str, IdIndex],
-    ) -> None:
-        self._schema, self._tables, self._counted, self._pinned = schema, tables, counted, pinned
+class _Counted(NamedTuple):
+    files: list[Path]
+    met: set[str]
+    """The tables that one of their pinned ids was seen for."""
+    summaries: dict[Field, NumberSummary | VectorSummary]
+    distinct: DistinctIds
 
-    def count(self, rows: SpanRows, repeated: np.ndarray | None, writer: PieceWriter) -> Facts:
+
+@dataclass(frozen=True)
+class _ShardCounter:
+    _schema: Schema
+    _tables: dict[str, CountedTable]
+    _counted: set[tuple[str, str]]
+    _pinned: dict[str, IdIndex]
+    _folder: Path
+
+    def count(self, rows: ShardRows, repeated: np.ndarray | None) -> _Counted:
         numbers, vectors = _summaries(self._schema)
         summaries: dict[Field, NumberSummary | VectorSummary] = {**numbers, **vectors}
-        sightings, distinct = Sightings(self._tables, writer), DistinctIds(self._schema)
+        found = IdCounts(self._tables, self._folder, "own", *["added"] * bool(self._counted))
+        distinct = DistinctIds(self._schema)
         met: set[str] = set()
         start = 0
         for parsed, parts in rows.chunks():
@@ -194,14 +190,11 @@ class _SpanCounter:
                 is_catalog = table in CATALOG_TABLES
                 shown = flags(pc.not_equal(ids.dictionary, "")) if is_catalog else counts["own"] > 0
                 counts = {key: values.compress(shown) for key, values in counts.items()}
-                sightings.add(table, ids.dictionary.filter(shown), **counts)
+                found.add(table, ids.dictionary.filter(shown), **counts)
             trained = np.flatnonzero(training)
             for field, summary in summaries.items():
                 summary.add(dense(field, parsed[field]).take(trained, axis=0))
-        sightings.flush()
-        for keys in distinct.smallest.values():
-            writer.add("smallest keys", keys)
-        return {"met": sorted(met), "summaries": [it.to_json() for it in summaries.values()]}
+        return _Counted(found.files(), met, summaries, distinct)
 
     def _ids(
         self, parsed: Parsed
@@ -222,7 +215,7 @@ def _counts(ids: pa.DictionaryArray, rows: np.ndarray, lengths: np.ndarray | Non
 
 
 def _sample(
-    fields: list[Field], stride: int, rows: SpanRows, before: list[int]
+    fields: list[Field], stride: int, rows: ShardRows, before: list[int]
 ) -> list[list[np.ndarray]]:
     found: list[list[np.ndarray]] = [[] for _ in fields]
     before = list(before)

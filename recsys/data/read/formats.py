@@ -20,7 +20,7 @@ def names_its_columns(path: Path, reading: Reading) -> bool:
     """For a model that was trained on sequences: whether a file to score is a table instead."""
     if _is_parquet(path):
         return True
-    head = TextFile(path, reading.encoding).head()
+    head = TextFile(path, reading.encoding, code_page=reading.code_page).head()
     return is_json_lines(head.lstrip()) or is_table(head)
 
 
@@ -42,7 +42,7 @@ def open_file(
     """None for an empty file. For `known` and `optional`, see `detect_layout`."""
     if _is_parquet(path):
         return ParquetReader(path)
-    file = TextFile(path, reading.encoding, length=length)
+    file = TextFile(path, reading.encoding, length=length, code_page=reading.code_page)
     head = file.head()
     start = head.lstrip()
     if not start:

@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import Bare, Chunk, Malformed, check_names
+from recsys.data.cells.chunk import Chunk, Malformed, check_names
 from recsys.data.cells.values import flags, is_list, list_lengths, ranges
+from recsys.data.column_format import Bare
 from recsys.data.engine import select
 from recsys.data.read.lines import TextFile
 from recsys.data.read.reader import (

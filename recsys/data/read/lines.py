@@ -45,14 +45,18 @@ class TextFile:
         encoding: str | None = None,
         stretch: Stretch | None = None,
         length: int | None = None,
+        code_page: str | None = None,
     ) -> None:
-        """It is taken to end after `length` bytes, counted once they are decompressed."""
+        """It is taken to end after `length` bytes, counted once they are decompressed.
+
+        With no `encoding`, text that isn't UTF-8 is in the `code_page`, or in one that is guessed.
+        """
         self.path, self.stretch, self._length = path, stretch, length
         self.share_read = 0.0
         """Of the file as stored, for showing progress."""
         self.text_bytes = 0
         """About how many it holds, once it has been opened."""
-        self._given = encoding
+        self._given, self._code_page = encoding, code_page
         self._line_end: int | None = None
         """Where in the stored file the last block ended, if reading could start there."""
         self._next_line, self._is_decoded = 1, False
@@ -60,7 +64,7 @@ class TextFile:
             self._encoding = stretch.encoding
 
     def within(self, stretch: Stretch) -> "TextFile":
-        return TextFile(self.path, self._given, stretch)
+        return TextFile(self.path, self._given, stretch, code_page=self._code_page)
 
     def stretches(self, size: int, ends_a_row: Callable[[int, bytes], bool]) -> list[Stretch]:
         """Of about `size` bytes, or none if the file can only be read from its start.
@@ -162,6 +166,8 @@ class TextFile:
         sample = b"".join(islice(telling, 2))
         if _is_utf_8(sample):
             return "utf_8"
+        if self._code_page and b"\0" not in sample:
+            return self._code_page
         if b"\0" not in sample and next(pieces, b""):  # It must not end inside a character.
             sample = sample[: sample.rfind(b"\n") + 1]
         match = charset_normalizer.from_bytes(sample).best()

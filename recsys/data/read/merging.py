@@ -1,69 +1,49 @@
 """Joining the chunks of small files, since every later stage pays a fixed price for each chunk."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 
 import pyarrow as pa
 
-from recsys.data.cells.chunk import BadCells, Chunk
-
-Trial = Callable[[Chunk], object]
-"""Reads a chunk's cells as its consumer will, and raises `BadCells` where that fails."""
+from recsys.data.cells.chunk import Chunk
 
 _MOST_BYTES = 16 * 2**20
 # Each array takes far more room than a few cells do.
 _MOST_ARRAYS = 50_000
-_WAYS_TO_SPLIT = 8
 
 
-def merged(files: Iterable[tuple[Chunk, bool]], trial: Trial, most_rows: int) -> Iterator[Chunk]:
-    """The same rows in order. Each chunk comes with whether it is a whole file; only those join.
-
-    Files may differ in how they write numbers and dates. So they stay apart unless they pass the
-    `trial` together, which shows that one notation fits them all.
-    """
+def merged(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Chunk]:
+    """The same rows in order. Only chunks that are whole files, and alike, are joined."""
     waiting: list[Chunk] = []
     rows = size = 0
-    for chunk, is_whole in files:
+    for chunk in chunks:
         own_size = chunk.table.get_total_buffer_size()
         rows, size = rows + len(chunk), size + own_size
         arrays = len(waiting) * chunk.table.num_columns
         fits = rows <= most_rows and size <= _MOST_BYTES and arrays <= _MOST_ARRAYS
-        if waiting and not (is_whole and fits and _alike(waiting[0], chunk)):
-            yield from _agreeing(waiting, trial)
+        if waiting and not (chunk.files and fits and _alike(waiting[0], chunk)):
+            yield _joined(waiting)
             waiting = []
-        if not is_whole:
+        if not chunk.files:
             yield chunk
             continue
         if not waiting:
             rows, size = len(chunk), own_size
         waiting.append(chunk)
-    yield from _agreeing(waiting, trial)
+    yield from [_joined(waiting)] if waiting else ()
 
 
 def _alike(one: Chunk, other: Chunk) -> bool:
-    return one.notation == other.notation and one.table.schema == other.table.schema
+    ours, theirs = ((it.decimal_hint, it.bare, it.table.schema) for it in (one, other))
+    return ours == theirs
 
 
-def _agreeing(chunks: list[Chunk], trial: Trial) -> Iterator[Chunk]:
-    if len(chunks) < 2:
-        yield from chunks
-        return
-    joined = _join(chunks)
-    try:
-        trial(joined)
-    except BadCells:
-        step = -(-len(chunks) // _WAYS_TO_SPLIT)
-        for start in range(0, len(chunks), step):
-            yield from _agreeing(chunks[start : start + step], trial)
-    else:
-        yield joined
-
-
-def _join(chunks: list[Chunk]) -> Chunk:
-    starts = [0, *accumulate(map(len, chunks))]
+def _joined(chunks: list[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+    starts = [0, *accumulate(map(len, chunks[:-1]))]
     locators = [chunk.locate for chunk in chunks]
 
     def locate(row: int) -> str:
@@ -71,4 +51,4 @@ def _join(chunks: list[Chunk]) -> Chunk:
         return locators[i](row - starts[i])
 
     table = pa.concat_tables(chunk.table for chunk in chunks).combine_chunks()
-    return replace(chunks[0], table=table, locate=locate)
+    return replace(chunks[0], table=table, locate=locate, files=starts)

@@ -14,7 +14,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import Bare, Chunk, Malformed, find_column, fold
+from recsys.data.cells.chunk import Chunk, Malformed, find_column, fold
+from recsys.data.column_format import Bare
 from recsys.data.read.lines import TextFile
 from recsys.data.read.stretch import Stretch
 

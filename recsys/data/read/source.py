@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, Notation, check_names, find_column
+from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, find_column
 from recsys.data.read.delimited import DelimitedReader
 from recsys.data.read.files import Listing
 from recsys.data.read.formats import open_file
-from recsys.data.read.merging import Trial, merged
+from recsys.data.read.merging import merged
 from recsys.data.read.reader import Reader, Remarks, folded
 from recsys.data.read.sequences import FIRST_POSITIONS, SequencesReader
 from recsys.data.read.stretch import Stretch
@@ -50,6 +50,7 @@ class Source:
         guessed = sorted({it for reader in readers.values() if (it := reader.guessed_encoding())})
         encodings = f", decoded as {' and '.join(guessed)}" if guessed else ""
         self.description = self.first.description + encodings
+        self.code_page = next((it for it in guessed if not it.startswith("utf")), None)
         self.has_delimited_text = any(isinstance(r, DelimitedReader) for r in readers.values())
         self.index_columns = {name for r in readers.values() for name in r.index_columns()}
         """The columns that the files mark as a mere numbering of their rows."""
@@ -62,14 +63,11 @@ class Source:
         self.names = check_names([*stored, *self.partition_columns], self.path)
         self.sparse_columns = set(self.names)
         """Those that are missing, and no fault, in a sparse file that never names them."""
-        self.spellings: dict[str, str] = {}
-        """Decimal marks and date orders that cells have shown, by column."""
         self.warnings: list[str] = []
         """What the last pass over the rows has to tell the user."""
         self.most_rows = sys.maxsize
         """A pass ends after so many."""
-        self.learned: dict[str, str] | None = None
-        """For a stretch of a file: `Notation.learned`, which the stretches before it hand on."""
+        self._is_stretch = False
         self._oddities: dict[str, str] = {}
 
     @classmethod
@@ -106,13 +104,13 @@ class Source:
         return cls({Path("The data frame"): FrameReader(frame)}, reading)
 
     def only(self, paths: Sequence[Path], stretch: Stretch | None = None) -> "Source":
-        """Some of the files, or a stretch of one, for `read`. What they teach stays with them."""
+        """Some of the files, or a stretch of one, for `read`."""
         some = copy.copy(self)
         readers = {path: self.readers[path] for path in paths}
         some.readers = {path: it.within(stretch) if stretch else it for path, it in readers.items()}
         some.path, some.first = next(iter(some.readers.items()))
         some._partitions = {path: self._partitions.get(path, {}) for path in paths}
-        some.spellings, some._oddities = dict(self.spellings), {}
+        some._is_stretch, some._oddities = stretch is not None, {}
         return some
 
     def interpretation(self) -> list[Any]:
@@ -121,7 +119,7 @@ class Source:
             [str(path), reader.interpretation(), self._partitions.get(path)]
             for path, reader in self.readers.items()
         ]
-        return [files, repr(self.reading), self.spellings, self.learned]
+        return [files, repr(self.reading)]
 
     def all_names(self) -> dict[str, Path]:
         """Every column of any file, with the first file that has it. Later indexes don't count."""
@@ -157,22 +155,24 @@ class Source:
         malformed: Malformed,
         advance: Callable[[float], None] = lambda share: None,
         optional: Collection[str] = (),
-        trial: Trial | None = None,
+        sparse: Collection[str] = (),
     ) -> Iterator[Chunk]:
         """The columns `names`, under those names. `advance` hears the share read so far.
 
-        Those that are `optional` are null in a file that lacks them. Given a `trial`, small files
-        that pass it together share a chunk.
+        Those that are `optional` are null in a file that lacks them, and so are the `sparse` ones,
+        with a warning. Small files share a chunk.
         """
-        remarks = self.begin(names, optional)
-        yield from self.read(names, malformed, remarks, advance, trial)
+        remarks = self.begin(names, optional, sparse)
+        yield from self.read(names, malformed, remarks, advance)
         self.end(remarks)
 
-    def begin(self, names: Sequence[str], optional: Collection[str] = ()) -> Remarks:
+    def begin(
+        self, names: Sequence[str], optional: Collection[str] = (), sparse: Collection[str] = ()
+    ) -> Remarks:
         """The first step of `chunks`, which refuses files that lack a column."""
         remarks = Remarks()
         for path in self.readers:
-            self._check(names, optional, path, remarks)
+            self._check(names, optional, sparse, path, remarks)
         return remarks
 
     def read(
@@ -180,21 +180,12 @@ class Source:
         names: Sequence[str],
         malformed: Malformed,
         remarks: Remarks,
-        advance: Callable[[float], None] = lambda share: None,
-        trial: Trial | None = None,
+        advance: Callable[[float], None] | None = None,
     ) -> Iterator[Chunk]:
         """The second step of `chunks`."""
-        found = self._read(list(names), malformed, advance, remarks)
-        chunks: Iterator[Chunk] = (chunk for chunk, _ in found)
-        if trial is not None:
-            # A trial teaches nothing, and doesn't depend on how far another thread has parsed.
-            spellings = dict(self.spellings)
-
-            def apart(chunk: Chunk) -> object:
-                notation = replace(chunk.notation, learned={}, elsewhere=dict(spellings))
-                return trial(replace(chunk, notation=notation))
-
-            chunks = merged(found, apart, CHUNK_ROWS)
+        chunks = merged(
+            self._read(list(names), malformed, advance or (lambda _: None), remarks), CHUNK_ROWS
+        )
         left = self.most_rows
         for chunk in chunks:
             for start in range(0, min(len(chunk), left), CHUNK_ROWS):
@@ -214,8 +205,7 @@ class Source:
         malformed: Malformed,
         advance: Callable[[float], None],
         remarks: Remarks,
-    ) -> Iterator[tuple[Chunk, bool]]:
-        """Each chunk, and whether it is a whole file."""
+    ) -> Iterator[Chunk]:
         counts: Counter[str] = Counter()
         for done, (path, reader) in enumerate(self.readers.items()):
             if isinstance(reader, SequencesReader):
@@ -227,8 +217,6 @@ class Source:
                 for name, own in zip(names, matched, strict=True)
                 if own and (kind := reader.bare_numbers(own))
             }
-            learned = {} if self.learned is None else self.learned
-            notation = Notation(self.reading, reader.decimal_hint, learned, self.spellings, bare)
             # Some column has to be read, to count the rows.
             stored = list(dict.fromkeys(filter(None, matched))) or reader.names[:1]
             rows, perhaps_all = 0, None
@@ -236,20 +224,22 @@ class Source:
                 table = chunk.table
                 if stored != names:
                     table = pa.table(list(self._columns(table, names, matched, path)), names=names)
-                chunk = replace(chunk, table=table, notation=notation)
+                chunk = Chunk(
+                    table, chunk.locate, self.reading, reader.decimal_hint, bare, files=()
+                )
                 rows += len(chunk)
                 share = reader.share_read(rows)
                 advance((done + share) / len(self.readers))
                 if perhaps_all is not None:
-                    yield perhaps_all, False
+                    yield perhaps_all
                 perhaps_all = chunk if share >= 1 and rows == len(chunk) else None
                 if perhaps_all is None:
-                    yield chunk, False
+                    yield chunk
             if (encoding := reader.guessed_encoding()) and not encoding.startswith("utf"):
                 way = "If its letters look wrong, set data.encoding."
                 remarks.add("such files", f"{path} isn't UTF-8, and was read as {encoding}. {way}")
             if perhaps_all is not None:
-                yield perhaps_all, True
+                yield replace(perhaps_all, files=() if self._is_stretch else (0,))
 
     def _columns(
         self, table: pa.Table, names: list[str], matched: list[str | None], path: Path
@@ -265,7 +255,12 @@ class Source:
                 yield blank
 
     def _check(
-        self, names: Sequence[str], optional: Collection[str], path: Path, remarks: Remarks
+        self,
+        names: Sequence[str],
+        optional: Collection[str],
+        sparse: Collection[str],
+        path: Path,
+        remarks: Remarks,
     ) -> None:
         reader = self.readers[path]
         matched = list(map(reader.find, names))
@@ -277,7 +272,7 @@ class Source:
                 continue
             if folded(name) in self._partitions.get(path, {}):
                 continue
-            if not self._may_lack(reader, name):
+            if name not in sparse and not self._may_lack(reader, name):
                 raise UserError(f"{path} has no column {name!r}. {suggest(name, reader.names)}")
             lacking.append(name)
         if lacking:
@@ -286,10 +281,8 @@ class Source:
             remarks.add("files that lack a column", sentence)
 
     def _may_lack(self, reader: Reader, name: str) -> bool:
-        """Whether leaving a column out is how this format, or training's, has it missing."""
+        """Whether leaving a column out is how this format has it missing."""
         if (reader.is_sparse and name in self.sparse_columns) or folded(name) in self._in_folders:
-            return True
-        if Notation(elsewhere=self.spellings).settled("key", name):
             return True
         outer = (name[:i] for i, mark in enumerate(name) if mark == ".")
         return any(find_column(it, reader.holders) for it in outer)

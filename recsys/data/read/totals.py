@@ -7,8 +7,9 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.chunk import BadCells, Notation
+from recsys.data.cells.chunk import BadCells
 from recsys.data.cells.numbers import numbers
+from recsys.data.column_format import ColumnFormat
 from recsys.data.read.layout import Layout
 from recsys.data.read.records import records
 
@@ -35,7 +36,7 @@ def size_of_total(tail: bytes, layout: Layout) -> int:
     filled = (column for column in zip(*rows, last.cells, strict=True) if column[-1])
     for column in islice(filled, _MOST_COLUMNS):
         with suppress(BadCells):
-            read = numbers(pa.array(column), "", Notation(decimal_hint=layout.decimal_hint))
+            read = numbers(pa.array(column), ColumnFormat(file_decimal=layout.decimal_hint))
             values = np.nan_to_num(read.to_numpy(zero_copy_only=False))
             above, total = values[:-1], values[-1]
             # Under a title, the sum may also be of rows before the tail.

@@ -12,8 +12,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from recsys.data.read.lines import TextFile
 
 UNKNOWN = -1
-FORMAT_1_BYTES = 2**20
-"""Format 1 has no `head`, and its `digest` is of so many bytes of the file as it was stored."""
+_PREFIX_BYTES = 2**20
+"""The `digest` of a stamp with no `head` is of so many bytes of the file as it was stored."""
 _BLOCK_BYTES = 2**22
 
 
@@ -54,13 +54,13 @@ class Contents:
         self._by_digest: dict[int, dict[int, Stamp]] = defaultdict(dict)
         self._lengths: list[int] = []
         self._succeeded: set[Stamp] = set()
-        self._has_format_1 = False
+        self._has_prefixes = False
 
     def add(self, stamp: Stamp, succeeded: Stamp | None = None) -> None:
         """The `succeeded` file lives on as another."""
         self._succeeded |= {succeeded} if succeeded else set()
         self.by_name[stamp.name] = self._by_digest[stamp.digest][stamp.partition] = stamp
-        self._has_format_1 |= stamp.head == UNKNOWN
+        self._has_prefixes |= stamp.head == UNKNOWN
         place = bisect_right(self._lengths, stamp.length)
         if self._lengths[place - 1 : place] != [stamp.length]:
             self._lengths.insert(place, stamp.length)
@@ -69,8 +69,8 @@ class Contents:
         """Read the file, or `most` bytes of its content, and fill in its `stamp`."""
         found = self._longest(TextFile(path, length=most).decompressed(_BLOCK_BYTES), stamp)
         stamp = found.stamp
-        if self._has_format_1 and not (found.earlier and found.earlier.head == stamp.head):
-            found = self._in_format_1(path, found, namesake)
+        if self._has_prefixes and not (found.earlier and found.earlier.head == stamp.head):
+            found = self._by_prefix(path, found, namesake)
         earlier = found.earlier
         if not namesake or found.is_copy or (earlier and earlier.digest == namesake.digest):
             return found
@@ -87,11 +87,11 @@ class Contents:
             namesake = self._by_digest[namesake.digest][namesake.partition]
         return Match(stamp, namesake)
 
-    def _in_format_1(self, path: Path, found: Match, namesake: Stamp | None) -> Match:
+    def _by_prefix(self, path: Path, found: Match, namesake: Stamp | None) -> Match:
         """A file of the same size and the same first bytes is taken for the same."""
         stamp, earlier = found[:2]
         with path.open("rb") as file:
-            stored = self._longest([file.read(FORMAT_1_BYTES)], stamp).earlier
+            stored = self._longest([file.read(_PREFIX_BYTES)], stamp).earlier
         earlier = stored or earlier
         if not earlier or earlier.head != UNKNOWN:
             return found

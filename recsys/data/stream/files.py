@@ -19,11 +19,11 @@ from recsys.data.read.files import natural_order
 from recsys.data.settings import DataSettings
 from recsys.data.stream.arrivals import POLL_SECONDS, Arrival, Arrivals
 from recsys.data.stream.batching import checksum, opening, peeking, skipping
-from recsys.data.stream.contents import FORMAT_1_BYTES, UNKNOWN, Contents, Stamp, key_of
+from recsys.data.stream.contents import UNKNOWN, Contents, Stamp, key_of
 from recsys.data.stream.parsing import EncodedChunk, pieces_of
 from recsys.data.stream.source import Order
 from recsys.errors import UserError
-from recsys.storage import Format
+from recsys.storage import Format, migrations
 
 SHARED_BYTES = 2**23
 """A larger file is read by all ranks, which take turns to parse its chunks."""
@@ -150,8 +150,12 @@ class FileSource:
         return np.array(rows, np.int64).reshape(-1, len(Stamp._fields + _Taken._fields)), values
 
     def seek(self, matrix: np.ndarray, values: dict[str, Any]) -> None:
-        FORMAT.require_readable(values.get("format", 1), "The stream's position")
-        rows = matrix.tolist() if "format" in values else _from_format_1(matrix.tolist(), values)
+        if "format" in values:
+            FORMAT.require_readable(values["format"], "The stream's position")
+            rows = matrix.tolist()
+        else:
+            begun = None if values["finished"] else key_of(values["file"])
+            rows = migrations.stream_position(matrix.tolist(), begun)
         width = len(Stamp._fields)
         for row in rows:
             self._enter(Stamp(*row[:width]), _Taken(*row[width:]), None)
@@ -278,12 +282,3 @@ class FileSource:
             if kind not in self._warned:
                 self._warned.add(kind)
                 warn(text)
-
-
-def _from_format_1(rows: list[list[int]], values: dict[str, Any]) -> Iterator[tuple[int, ...]]:
-    """With no time, so that the files that are still there get a full stamp."""
-    begun = None if values["finished"] else key_of(values["file"])
-    for name, size, _, digest, before, count, skipped in sorted(rows, key=lambda r: r[0] == begun):
-        stamp = Stamp(name, 0, size, UNKNOWN, min(size, FORMAT_1_BYTES), digest, UNKNOWN)
-        state, before = (_State.BEGUN, before) if name == begun else (_State.DONE, count)
-        yield *stamp, state, before, count, UNKNOWN, skipped

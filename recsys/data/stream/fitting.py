@@ -16,11 +16,11 @@ from recsys.data.encode.vocabulary import Carried
 from recsys.data.infer.describe import describe_columns
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, other_files
-from recsys.data.preparation.fitting import fit
-from recsys.data.preparation.job import check_trainable
+from recsys.data.preparation.fit import fit
+from recsys.data.preparation.parsed_log import ParsedLog, Resources
+from recsys.data.preparation.pipeline import check_trainable
 from recsys.data.preparation.sides import read_sides
-from recsys.data.preparation.staging import Staged
-from recsys.data.preparation.writing import write_rows
+from recsys.data.preparation.write import write_rows
 from recsys.data.progress import printable, reporting, tell
 from recsys.data.read.source import EmptyFileError
 from recsys.data.schema import Schema
@@ -78,27 +78,27 @@ def _fitted(
         resolved = resolve(sources, report, earlier.schema if earlier else None)
         schema, malformed = replace(resolved.schema, streamed=True), sources.malformed()
         _check_streamable(schema)
-        check_trainable(replace(resolved, schema=schema), sources)
+        check_trainable(replace(resolved, schema=schema), sources, earlier is not None)
         sides = read_sides(sources, schema, malformed, earlier)[0]
-        staged = Staged(sources, schema, sides, malformed, Path(folder), report)
-        fitted = Transforms(schema, sides, sources.log.spellings)
-        carried = fit(fitted, staged, Path(folder), previous, None, {}).carried
+        log = ParsedLog(sources, schema, sides, malformed, Resources.within(Path(folder)))
+        fitted = Transforms(schema, sides)
+        carried = fit(fitted, log, previous, None, {}).carried
         for name, scaler in fitted.scalers.items():
             is_new = not earlier or scaler is not earlier.scalers.get(name)
             if is_new and isinstance(scaler, Scaler) and scaler.transform != "none":
                 fitted.scalers[name] = replace(scaler, drifts=True)
-        summary = write_rows(fitted, staged, Path(folder))
+        summary = write_rows(fitted, log, Path(folder))
         labels = np.fromfile(Path(folder, "train.bin"), fitted.row_format.dtype)["labels"]
-    origin = f"the first {staged.rows['train']:,} rows of {sources.log.path}"
+    origin = f"the first {log.rows['train']:,} rows of {sources.log.path}"
     try:
         summary.check()
     except UserError as error:
         raise _LabelsAlikeError(f"{error} A stream starts from {origin}.") from None
-    for place, (side, count) in enumerate(zip(sources.sides, staged.unmatched, strict=True)):
+    for place, (side, count) in enumerate(zip(sources.sides, log.unmatched, strict=True)):
         problem = f"none of {origin} has a {side.key!r} that {side.source.path.name} knows"
-        require(count < staged.rows["train"], f"joins.{place}.key", side.key, problem)
+        require(count < log.rows["train"], f"joins.{place}.key", side.key, problem)
     warnings = list(resolved.warnings)
-    if staged.rows["train"] < _FEW_ROWS and (schema.inferred or fitted.scalers) and not previous:
+    if log.rows["train"] < _FEW_ROWS and (schema.inferred or fitted.scalers) and not previous:
         warnings.append("So few rows may give poor guesses and transforms, which then stay fixed.")
     lines = [printable(f"Data: a stream of {sources.log.description}, fitted to {origin}")]
     lines += describe_columns(sources.names, fitted)
@@ -126,7 +126,7 @@ def _without_outliers(task: Task, labels: np.ndarray) -> Task:
     usual = labels[gaps <= 1e6 * np.median(gaps[gaps > 0])]
     if len(usual) == len(labels):
         return task
-    (moments := Moments()).add(usual)
+    moments = Moments.of(usual)
     return replace(task, label_mean=moments.mean, label_std=moments.std)
 
 

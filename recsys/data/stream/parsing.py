@@ -1,8 +1,8 @@
 """One rank's share of one file of a stream, as rows."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -44,18 +44,11 @@ def pieces_of(
         source.sparse_columns.update(known)
     parser = parser_for(source, fitted.schema, fitted.sides, True, set(known))
     unreadable = malformed_rows(settings)
-    for number, chunk in enumerate(
-        source.chunks(parser.columns, unreadable, optional=parser.optional)
-    ):
-        if number % turns == turn:
-            # What other chunks would teach must not count, since other ranks parse those.
-            notation = replace(chunk.notation, learned={}, elsewhere=dict(fitted.spellings))
-            parsed, kept = parser.parse(
-                replace(chunk, notation=notation), bad := malformed_rows(settings)
-            )
-            yield EncodedChunk(
-                _without_absurd(fitted.encode(parsed)[0], kept, encoder, bad), bad, {}
-            )
+    sparse = fitted.schema.sparse_columns
+    chunks = source.chunks(parser.columns, unreadable, optional=parser.optional, sparse=sparse)
+    for chunk in islice(chunks, turn, None, turns):
+        ((parsed, kept),) = parser.parse(chunk, bad := malformed_rows(settings))
+        yield EncodedChunk(_without_absurd(fitted.encode(parsed)[0], kept, encoder, bad), bad, {})
     warnings = {text.replace(str(source.path), ""): text for text in source.warnings}
     known += [*parser.columns, *settings.ignore, *source.index_columns]
     for name in source.names if settings.infer else ():

@@ -1,7 +1,7 @@
 """What a run cannot change when it continues, and naming the differences."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,16 +14,6 @@ from recsys.sharding import ShardedTables
 _MOST_NAMED = 12
 _UNSET = "unset"
 _RATES = ("tables.*.optimizer.lr", "dense_optimizer.lr", "schedule.*")
-_BEFORE_THEY_WERE_KEYS = {
-    "dense_init": "default",
-    "loss": None,
-    "schedule.patience": 1,
-    "trainer.watch": None,
-    "trainer.min_gain": 0.0,
-    "tables.*.optimizer.reach": "touched",
-    "tables.*.optimizer.weight_decay_mode": "decoupled",
-}
-"""What a checkpoint that lacks one of these settings was trained with."""
 
 
 def identity_of(given: Mapping[str, Any], tables: ShardedTables) -> dict[str, Any]:
@@ -74,13 +64,7 @@ def of_data(identity: Mapping[str, Any]) -> dict[str, str]:
     return {key: v for key, v in identity.items() if key.startswith("data.") or key == "init_from"}
 
 
-def _implied(keys: Iterable[str]) -> dict[str, Any]:
-    known = _BEFORE_THEY_WERE_KEYS.items()
-    return {key: value for key in keys for pattern, value in known if fnmatchcase(key, pattern)}
-
-
 def _changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
-    then = {**_implied(now), **then}
     pairs = {key: [then.get(key, _UNSET), now.get(key, _UNSET)] for key in {**then, **now}}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 

@@ -9,12 +9,11 @@ from typing import Any
 from recsys.errors import UserError
 from recsys.runs.checkpoint.parts import open_parts
 from recsys.runs.progress import Progress
-from recsys.storage import Address, DamagedFileError, Format, checksum, checksums_of
+from recsys.storage import Address, DamagedFileError, Format, checksum, checksums_of, migrations
 from recsys.storage.copies import local_copy
 from recsys.storage.moving import download
 
-FORMAT = Format(2)
-"""For those written to a store. All others have no `attempt` and no parts, and are of format 1."""
+FORMAT = Format(3, migrations.checkpoint)
 MANIFEST = "manifest.json"
 ENCODER = "encoder"
 
@@ -115,20 +114,18 @@ class Checkpoint:
 
     def write_manifest(self) -> None:
         content = {name: value for name, value in vars(self).items() if name != "folder"}
-        if not self.attempt:
-            del content["attempt"], content["part_bytes"]
-        form = FORMAT if self.attempt else Format(1)
-        form.write(self.folder / MANIFEST, {"checksum": _checksum_of_json(content), **content})
+        FORMAT.write(self.folder / MANIFEST, {"checksum": _checksum_of_json(content), **content})
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        def verify(stored: dict[str, Any]) -> None:
+            if stored.get("checksum") != _checksum_of_json(_content_of(stored)):
+                raise DamagedCheckpointError(folder, f"{MANIFEST} fails its checksum")
+
         try:
-            content = FORMAT.read(folder / MANIFEST)
+            content = _content_of(FORMAT.read(folder / MANIFEST, verify))
         except DamagedFileError as error:
             raise DamagedCheckpointError(folder, f"{MANIFEST}: {error.problem}") from None
-        del content["format"]
-        if content.pop("checksum", None) != _checksum_of_json(content):
-            raise DamagedCheckpointError(folder, f"{MANIFEST} fails its checksum")
         try:
             content["progress"] = Progress.from_json(content["progress"])
             content["tensors"] = {
@@ -142,6 +139,10 @@ class Checkpoint:
 
 def data_file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:d}.bin"
+
+
+def _content_of(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stored.items() if key not in ("format", "checksum")}
 
 
 def _checksum_of_json(content: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from recsys.runs.record import BASELINE, REFIT, RunRecord
 
 
 def what_was_trained(record: RunRecord) -> str:
-    """Empty for a run of the first release, which didn't record it."""
+    """Empty for a run that has no record of it."""
     if not (about := record.about):
         return ""
     rows = "a stream" if about["rows"] is None else _counted(about["rows"], "row")

@@ -19,31 +19,33 @@ from recsys.data.preparation.catalogs.latest import Log, latest_values
 from recsys.data.preparation.catalogs.meetings import MEETING, in_pieces, meetings_of, sort_events
 from recsys.data.preparation.catalogs.remembering import Remembered
 from recsys.data.preparation.hidden_events import HiddenEvents
-from recsys.data.preparation.pieces.parsed import SpanRows
+from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk
-from recsys.data.preparation.staging import Staged
 from recsys.data.settings import PARTS
+
+_MOSTLY_NEW = 0.95
+"""Of the interactions. Below it, users come back to items, and drawn rows must do so too."""
 
 
 def describe_catalogs(
-    fitted: Transforms, staged: Staged, earlier: Transforms | None, scratch: Path
+    fitted: Transforms, log: ParsedLog, earlier: Transforms | None, scratch: Path
 ) -> Remembered | None:
     """Fill in what `fitted` knows of the users and items in its catalogs."""
-    found = staged.each("sorting interactions", partial(_meet, fitted))
+    found = log.each("sorting interactions", partial(_meet, fitted))
     meetings = array_on_disk(found, MEETING, scratch)
     remembered = None
     if earlier:
         counts_anew = any(it.schema.reading.format for it in (earlier, fitted))
         remembered = Remembered(earlier, fitted, meetings, scratch, counts_anew)
     fitted.events = sort_events(_all(meetings, remembered), len(fitted.catalogs["user"]), scratch)
-    log = partial(staged.placed, "finding the latest values", fitted.schema.log_fields())
+    chunks = partial(log.chunks, "finding the latest values", fitted.schema.log_fields())
     before = remembered.before(earlier.latest) if earlier and remembered else {}
-    last = max(place for place, part in enumerate(PARTS) if staged.rows[part])
-    *held, fitted.latest = latest_values(fitted, log, meetings, before, range(last + 1), scratch)
-    if hidden := HiddenEvents.of(fitted, staged.split):
+    last = max(place for place, part in enumerate(PARTS) if log.rows[part])
+    *held, fitted.latest = latest_values(fitted, chunks, meetings, before, range(last + 1), scratch)
+    if hidden := HiddenEvents.of(fitted, log.split):
 
         def visible() -> Iterator[tuple[Parsed, slice]]:
-            return ((hidden.removed_from(it, staged.parts[at]), at) for it, at in log())
+            return ((hidden.removed_from(it, log.parts[at]), at) for it, at in chunks())
 
         held = latest_values(fitted, visible, meetings, before, range(last), scratch)
     fitted.latest_before = dict(zip(PARTS[1:], held, strict=False))
@@ -52,13 +54,19 @@ def describe_catalogs(
     for name, role in (earlier.follows if earlier else {}).items():
         if column := find_column(name, columns):
             fitted.follows[column] = role
-    dependence = ColumnDependence(fitted.schema, log, meetings, staged.context)
-    fitted.follows = {it: role for it, role in fitted.follows.items() if it not in staged.context}
+    settings = log.sources.settings
+    context = {log.sources.column("context", it, joined=False) for it in settings.context}
+    dependence = ColumnDependence(fitted.schema, chunks, meetings, context)
+    fitted.follows = {it: role for it, role in fitted.follows.items() if it not in context}
     fitted.follows |= dependence.followed_roles()
     if fitted.schema.negatives:
         known = [find_column(it, columns) for it in (earlier.item_columns if earlier else ())]
-        fitted.item_columns = dependence.item_columns([*filter(None, known)], fitted.follows)
-        fitted.item_rows = _item_rows(fitted, log, meetings, scratch)
+        events = fitted.events
+        fitted.item_columns = dependence.item_columns(
+            [*filter(None, known)], fitted.follows, settings
+        )
+        fitted.draws_met_items = len(events.distinct_items()[1]) < _MOSTLY_NEW * len(events.events)
+        fitted.item_rows = _item_rows(fitted, chunks, meetings, scratch)
     return remembered
 
 
@@ -78,7 +86,7 @@ def _item_rows(
     return ItemRows(items, Events(offsets, np.asarray(found).view(ITEM_ROW)), values)
 
 
-def _meet(fitted: Transforms, rows: SpanRows, _: None) -> np.ndarray:
+def _meet(fitted: Transforms, rows: ShardRows, _: None) -> np.ndarray:
     fields = [*map(fitted.schema.role, fitted.schema.roles), *fitted.schema.label_fields()]
     return np.concatenate([meetings_of(fitted, *chunk) for chunk in rows.chunks(fields)])
 

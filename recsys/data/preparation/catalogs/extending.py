@@ -4,10 +4,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import Malformed, find_column
@@ -16,14 +18,14 @@ from recsys.data.encode.fields import length_of
 from recsys.data.encode.parsing import Parser
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary
-from recsys.data.preparation.catalogs.latest import latest_values
+from recsys.data.preparation.catalogs.latest import Log, latest_values
 from recsys.data.preparation.catalogs.meetings import MEETING, in_pieces, meetings_of, sort_events
 from recsys.data.preparation.catalogs.remembering import Remembered
-from recsys.data.preparation.counting import CountedTable, Sightings, counted, vocabulary_on_disk
-from recsys.data.preparation.pieces.files import Facts, PieceWriter, made
-from recsys.data.preparation.pieces.workshop import Workshop
-from recsys.data.preparation.scratch import Spool, array_on_disk
-from recsys.data.preparation.splitting import runs_backwards
+from recsys.data.preparation.counting import CountedTable, IdCounts, counted, vocabulary_on_disk
+from recsys.data.preparation.parsed_log import Resources
+from recsys.data.preparation.scratch import array_on_disk
+from recsys.data.preparation.shards import Shard, ShardReader, stored_fields, write_arrow
+from recsys.data.preparation.split import runs_backwards
 from recsys.data.read.files import find_files
 from recsys.data.schema import CATALOGS, Field
 from recsys.data.settings import PARTS
@@ -48,11 +50,9 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[
     with tempfile.TemporaryDirectory(prefix="recsys-histories-") as folder:
         scratch = Path(folder)
         log = _read(encoder, file, stored.schema.log_fields() if described else [], scratch)
-        if not len(log):
-            raise UserError(f"{file} has no rows.")
         catalogs = _catalogs(stored, log, scratch)
         fitted = replace(stored, catalogs=catalogs, latest={}, latest_before={})
-        tested = ((parsed, np.full(length_of(parsed), _TEST)) for parsed, _ in log.chunks())
+        tested = ((parsed, np.full(length_of(parsed), _TEST)) for parsed, _ in log())
         meetings = array_on_disk((meetings_of(fitted, *it) for it in tested), MEETING, scratch)
         old = Remembered(stored, fitted, meetings, scratch)
         step = -1 if runs_backwards(meetings["time"], meetings["user"]) else 1
@@ -61,11 +61,11 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[
         if described:
             before = old.before(stored.latest_before.get("test", stored.latest))
             before = {role: replace(it, parts=it.parts * 0) for role, it in before.items()}
-            [fitted.latest] = latest_values(fitted, log.chunks, meetings, before, [_VALID], scratch)
+            [fitted.latest] = latest_values(fitted, log, meetings, before, [_VALID], scratch)
         yield replace(encoder, transforms=fitted)
 
 
-def _read(encoder: Encoder, file: str | Path, more: list[Field], scratch: Path) -> Spool:
+def _read(encoder: Encoder, file: str | Path, more: list[Field], scratch: Path) -> Log:
     schema = encoder.transforms.schema
     needed = {schema.role(role): f"to know each row's {role}" for role in (*CATALOGS, "time")}
     for name, spec in schema.built_histories.items():
@@ -80,26 +80,23 @@ def _read(encoder: Encoder, file: str | Path, more: list[Field], scratch: Path) 
             raise UserError(
                 f"--extend-histories needs a column {field.column!r} in {file}, {reason}."
             )
-    log = Spool(fields, scratch)
-    for chunk in source.chunks(parser.columns, Malformed(), trial=parser.convert):
-        log.append(parser.parse(chunk, Malformed())[0])
-    return log
+    files, names = list[Path](), stored_fields(schema)
+    for parsed, _ in parser.read(source, Malformed()):
+        batch = pa.record_batch({str(names.index(field)): it for field, it in parsed.items()})
+        files.append(write_arrow(scratch / f"{len(files)}.arrow", batch.schema, [batch]))
+    if not files:
+        raise UserError(f"{file} has no rows.")
+    return partial(ShardReader(schema, ()).read, Shard(files, slice(0, None)))
 
 
-def _catalogs(stored: Transforms, log: Spool, scratch: Path) -> dict[str, Vocabulary]:
+def _catalogs(stored: Transforms, log: Log, scratch: Path) -> dict[str, Vocabulary]:
     tables = {role: CountedTable.of(0, len(catalog)) for role, catalog in stored.catalogs.items()}
-
-    def count(writer: PieceWriter) -> Facts:
-        sightings = Sightings(tables, writer)
-        for role, catalog in stored.catalogs.items():
-            sightings.add(role, catalog.ids, own=catalog.own_counts, added=catalog.counts)
-        for parsed, _ in log.chunks():
-            for role in CATALOGS:
-                ids = parsed[stored.schema.role(role)].dictionary
-                sightings.add(role, ids.filter(pc.not_equal(ids, "")))
-        sightings.flush()
-        return {}
-
-    made(file := scratch / "sightings", count)
-    found = counted(tables, [file], None, Workshop.within(scratch))
+    counts = IdCounts(tables, scratch, "own", "added")
+    for role, catalog in stored.catalogs.items():
+        counts.add(role, catalog.ids, own=catalog.own_counts, added=catalog.counts)
+    for parsed, _ in log():
+        for role in CATALOGS:
+            ids = parsed[stored.schema.role(role)].dictionary
+            counts.add(role, ids.filter(pc.not_equal(ids, "")))
+    found = counted(tables, counts.files(), None, Resources.within(scratch))
     return {role: vocabulary_on_disk(wanted, scratch) for role, wanted, _ in found}

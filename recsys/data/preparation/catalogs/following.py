@@ -17,12 +17,17 @@ from recsys.data.encode.parsing import stored_name, stored_table
 from recsys.data.encode.vocabulary import whole
 from recsys.data.preparation.catalogs.latest import Log
 from recsys.data.schema import CATALOGS, Field, Schema
+from recsys.data.settings import DataSettings
 from recsys.data.shuffle import random_bits
 from recsys.errors import UserError
 
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 4_000_000
 _SLIGHT_KAPPA, _LEAST_KAPPA, _DECIDED_KAPPA = 0.05, 0.5, 0.9
+_TELLING = {
+    "both": "depends on both the user and the item",
+    "age": "keeps rising or falling while an item is on offer, and items come and go",
+}
 
 
 class ColumnDependence:
@@ -56,38 +61,51 @@ class ColumnDependence:
             if field.weighs in follows
         }
 
-    def item_columns(self, known: Collection[str], follows: Mapping[str, str]) -> list[str]:
-        """Those that a drawn negative must take from its item, lest they give it away."""
-        columns = [field.column for field in self._fields if self._goes_with_the_item(field)]
-        columns += [it.column for it in self._fields if it.column in known]
+    def item_columns(
+        self, known: Collection[str], follows: Mapping[str, str], settings: DataSettings
+    ) -> list[str]:
+        """Those that a drawn negative must take from its item. Others that tell are refused."""
+        columns, telling = [], dict[str, str]()
+        for field in self._fields:
+            table, met = self._samples["item"]
+            cells = whole(table[stored_name(field)])
+            found = {_dependence(it, met) for it in (_comparable(cells), has_value(field, cells))}
+            columns += [field.column] * ("item" in found or field.column in known)
+            telling.update((field.column, why) for it, why in _TELLING.items() if it in found)
+        if telling:
+            reasons = ", and ".join(f"column {name!r} {why}" for name, why in telling.items())
+            ignored, context = (
+                ",".join([*it, *telling]) for it in (settings.ignore, settings.context)
+            )
+            raise UserError(
+                f"data.negatives: {reasons}. That would tell drawn rows from real ones. Set "
+                f"data.ignore=[{ignored}], or data.context=[{context}] for what is known before "
+                "an item is chosen."
+            )
         columns += [column for column, role in follows.items() if role == "item"]
         columns += [field.column for field in self._weights if field.weighs in columns]
         return list(dict.fromkeys(columns))
 
-    def _goes_with_the_item(self, field: Field) -> bool:
-        table, met = self._samples["item"]
-        cells = whole(table[stored_name(field)])
-        views = (_comparable(cells), has_value(field, cells))
-        return any(self._depends_on_the_item(field, it, met) for it in views)
 
-    def _depends_on_the_item(self, field: Field, values: np.ndarray, met: np.ndarray) -> bool:
-        by_user = _kappa(values, met, "user")
-        by_item = _kappa(values, met, "item", apart="user")
-        if by_item < _SLIGHT_KAPPA or by_item < _DECIDED_KAPPA <= by_user:
-            return False
-        # Had each row the value of the next row of its item, how much of the user's would be left?
-        order, moved = np.lexsort((met["time"], met["item"])), values.copy()
-        is_followed = np.diff(met["item"][order]) == 0
-        moved[order[:-1][is_followed]] = values[order[1:][is_followed]]
-        if by_user - _kappa(moved, met, "user") < 2 * _SLIGHT_KAPPA:
-            return True
-        if by_item < 2 * _SLIGHT_KAPPA:
-            return False
-        raise UserError(
-            f"data.negatives: column {field.column!r} depends on both the user and the item, so it "
-            f"would tell drawn rows from real ones. Set data.ignore=[{field.column}], or "
-            f"data.context=[{field.column}] if it is known before an item is chosen."
-        )
+def _dependence(values: np.ndarray, met: np.ndarray) -> str | None:
+    """`item` if a nearby row of the item gives a value that is alike, or a key of `_TELLING`."""
+    order = np.lexsort((met["time"], met["item"]))
+    is_followed = np.diff(met["item"][order]) == 0
+    this, following = order[:-1][is_followed], order[1:][is_followed]
+    by_user, by_item = _kappa(values, met, "user"), _kappa(values, met, "item", apart="user")
+    if by_item < _SLIGHT_KAPPA or by_item < _DECIDED_KAPPA <= by_user:
+        return None
+    steps = np.sign(values[following] - values[this]) if values.dtype.kind == "f" else np.zeros(0)
+    if abs(steps.sum()) > max(50, 0.9 * np.count_nonzero(steps)):
+        lives = (met["time"][following] - met["time"][this]).sum(dtype=np.float64)
+        if lives < 0.8 * float(np.ptp(met["time"])) * np.count_nonzero(~is_followed):
+            return "age"
+    # Had each row the value of the next row of its item, how much of the user's would be left?
+    moved = values.copy()
+    moved[this] = values[following]
+    if by_user - _kappa(moved, met, "user") < 2 * _SLIGHT_KAPPA:
+        return "item"
+    return "both" if by_item >= 2 * _SLIGHT_KAPPA else None
 
 
 def _comparable(cells: pa.Array) -> np.ndarray:
@@ -134,9 +152,7 @@ def _kappa(values: np.ndarray, met: np.ndarray, role: str, apart: str | None = N
     """0 unless it is three standard errors above chance. Rows of one `apart` aren't compared."""
     owners, times = met[role], met["time"]
     order = np.lexsort((times, owners))
-    order = order[owners[order] >= 0]
-    if apart:
-        order = order[np.diff(met[apart][order], prepend=-2) != 0]
+    order = _apart(order[owners[order] >= 0], met, apart)
     same = _agreement(order, owners, values, one_owner=True)
     if not len(same):
         return 0.0
@@ -145,12 +161,16 @@ def _kappa(values: np.ndarray, met: np.ndarray, role: str, apart: str | None = N
     else:
         chance = float(np.square(np.unique(values, return_counts=True)[1] / len(values)).sum())
     # What goes with the clock, such as the day, also stays the same from one owner to another.
-    others = _agreement(np.argsort(times, kind="stable"), owners, values, one_owner=False)
+    others = _agreement(_apart(np.argsort(times, kind="stable"), met, apart), owners, values, False)
     if times.any() and len(others) and same.min() < 1:
         chance = max(chance, float(others.mean()))
     spread = 1.5 * (1 - chance) if values.dtype.kind == "f" else math.sqrt(chance * (1 - chance))
     gain = float(same.mean()) - chance
     return gain / (1 - chance) if gain > 3 * spread / math.sqrt(len(same)) else 0.0
+
+
+def _apart(order: np.ndarray, met: np.ndarray, role: str | None) -> np.ndarray:
+    return order[np.diff(met[role][order], prepend=-2) != 0] if role else order
 
 
 def _agreement(

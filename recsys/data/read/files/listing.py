@@ -8,7 +8,6 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
-from recsys.data.read.files.released import released_files
 from recsys.data.read.files.table_formats import delta_files, delta_tables, logs_above
 from recsys.data.read.files.walk import Walk, identity, natural_order, split_pattern
 from recsys.errors import SettingError, UserError, require, suggest
@@ -48,8 +47,8 @@ class Listing:
         )
 
 
-def find_files(pattern: str, key: str, released: bool = False) -> Listing:
-    """`key` names the setting. `released` asks for the rule that runs of format 1 were read by."""
+def find_files(pattern: str, key: str) -> Listing:
+    """The data files that a path, a folder or a glob stands for. `key` names the setting."""
     require(bool(pattern), key, pattern, "name a file, a folder or a glob")
     path = place_of(pattern)
     root, rest = split_pattern(path)
@@ -57,8 +56,6 @@ def find_files(pattern: str, key: str, released: bool = False) -> Listing:
         found = _listed(root, [replace(path, listed=path.stat())])
     elif isinstance(path, Address):
         found = _walked(root, rest)
-    elif released:
-        found = Listing(list(released_files(path)))
     elif os.path.isfile(path):  # noqa: PTH113
         found = _listed(root, [path])
     elif rest and os.path.lexists(path):
@@ -69,7 +66,7 @@ def find_files(pattern: str, key: str, released: bool = False) -> Listing:
         given = str(path) if isinstance(path, Address) else pattern
         raise SettingError(key, given, " ".join([_why_nothing(path), *found.notes]))
     found.files.sort(key=lambda file: natural_order(str(file)))
-    return replace(found, partitions={}) if released else found
+    return found
 
 
 def has_files(path: Path) -> bool:

@@ -1,47 +1,65 @@
-"""Encoding the staged log into the files that the loader maps."""
+"""What the encoded rows came to: checks, notes, and the features that a model is built for."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from collections import Counter, defaultdict
+from functools import cached_property
 
 import numpy as np
 
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.negatives import DrawnNegatives
 from recsys.data.encode.scaling import Moments
 from recsys.data.encode.transforms import Transforms
-from recsys.data.preparation.hidden_events import HiddenEvents
-from recsys.data.preparation.pieces.files import Facts, PieceWriter, reading_piece
-from recsys.data.preparation.pieces.parsed import SpanRows
-from recsys.data.preparation.staging import Staged
 from recsys.data.schema import BAG_KINDS
 from recsys.data.settings import PARTS
 from recsys.errors import UserError
 from recsys.features import Features, IdFeature, Table, Task
 
 
-class RowSummary:
-    """What the encoded rows came to."""
+class RowCounts:
+    """Sums over encoded rows. Tasks and bags are known by their columns in a record."""
 
-    def __init__(self, fitted: Transforms) -> None:
-        self._fitted = fitted
-        specs = fitted.schema.id_features
-        self._bags = [name for name, spec in specs.items() if spec.kind in BAG_KINDS]
-        self._labels = {(part, task): Moments() for part in PARTS for task in fitted.schema.tasks}
-        self._weights = dict.fromkeys(PARTS, 0.0)
-        self._ids: Counter[str] = Counter()
-        self._longest: Counter[str] = Counter()
-        self.rows: Counter[str] = Counter()
+    def __init__(self) -> None:
+        self.rows, self.weighted = Counter[str](), Counter[str]()
+        self.ids, self.longest = Counter[int](), Counter[int]()
+        self.labels: dict[tuple[str, int], list[Moments]] = defaultdict(list)
+        """For each chunk, so that their sum doesn't depend on how chunks were dealt to jobs."""
 
     def add(self, part: str, records: np.ndarray) -> None:
         self.rows[part] += len(records)
-        self._weights[part] += float(records["weight"].sum())
-        for task, labels in zip(self._fitted.schema.tasks, records["labels"].T, strict=True):
-            self._labels[part, task].add(labels[~np.isnan(labels)].astype(np.float64))
-        for name, lengths in zip(self._bags, records["lengths"].T, strict=True):
-            self._ids[name] += int(lengths.sum()) if part == "train" else 0
-            self._longest[name] = max(self._longest[name], int(lengths.max(initial=1)))
+        self.weighted[part] += int(np.count_nonzero(records["weight"]))
+        for task, labels in enumerate(records["labels"].T):
+            self.labels[part, task].append(Moments.of(labels[~np.isnan(labels)].astype(np.float64)))
+        for bag, lengths in enumerate(records["lengths"].T):
+            self.ids[bag] += int(lengths.sum()) if part == "train" else 0
+            self.longest[bag] = max(self.longest[bag], int(lengths.max(initial=1)))
+
+    def merge(self, later: "RowCounts") -> None:
+        self.rows, self.weighted = self.rows + later.rows, self.weighted + later.weighted
+        self.ids, self.longest = self.ids + later.ids, self.longest | later.longest
+        for key, moments in later.labels.items():
+            self.labels[key] += moments
+
+
+class RowSummary:
+    """Reads the `counts` of a data set, once they are complete."""
+
+    def __init__(self, fitted: Transforms) -> None:
+        self._fitted, self.counts = fitted, RowCounts()
+        bags = (name for name, spec in fitted.schema.id_features.items() if spec.kind in BAG_KINDS)
+        self._bags = {name: place for place, name in enumerate(bags)}
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {part: self.counts.rows[part] for part in PARTS}
+
+    @cached_property
+    def _labels(self) -> dict[tuple[str, str], Moments]:
+        tasks = list(enumerate(self._fitted.schema.tasks))
+        return {
+            (p, task): sum(self.counts.labels[p, n], Moments()) for p in PARTS for n, task in tasks
+        }
+
+    def _ids(self, feature: str) -> int:
+        """How many the training part has."""
+        return self.counts.ids[self._bags[feature]] if feature in self._bags else self.rows["train"]
 
     def check(self) -> None:
         for (part, task), moments in self._labels.items():
@@ -69,8 +87,8 @@ class RowSummary:
                 )
             if part == "train":
                 raise UserError(f"{start} the label {moments.mean:g} in column {label.column!r}.")
-        for part, weight in self._weights.items():
-            if self.rows[part] and not weight:
+        for part, rows in self.rows.items():
+            if rows and not self.counts.weighted[part]:
                 raise UserError(f"Every row of the {part} part has weight 0. Check data.weight.")
 
     def notes_on_labels(self) -> list[str]:
@@ -121,7 +139,7 @@ class RowSummary:
             ]
             if is_label or name not in sharing:
                 continue
-            total: float = sum(self._ids.get(other, self.rows["train"]) for other in sharing)
+            total: float = sum(map(self._ids, sharing))
             total *= counted / self.rows["train"]
             # In time, a growing table admits the rare ids too.
             if table in schema.growing or (
@@ -145,8 +163,8 @@ class RowSummary:
             IdFeature(
                 name,
                 schema.table_of(name),
-                mean_length=self._ids[name] / self.rows["train"] if name in self._bags else 1.0,
-                max_length=spec.max_length or self._longest.get(name, 1),
+                mean_length=self._ids(name) / self.rows["train"],
+                max_length=spec.max_length or self.counts.longest[self._bags.get(name, -1)] or 1,
                 history_of=spec.of,
                 describes=schema.describes(spec),
             )
@@ -172,85 +190,7 @@ class RowSummary:
             group=schema.roles.get("group"),
             user_numbers=tuple(i for i, role in enumerate(described) if role == "user"),
             item_numbers=tuple(i for i, role in enumerate(described) if role == "item"),
-            former_names=schema.former_names,
-            revision=schema.revision,
+            side_numbers=schema.side_numbers,
             sequence=schema.sequence,
             timed=bool(schema.sequence and not schema.reading.format),
         )
-
-
-def write_rows(fitted: Transforms, staged: Staged, folder: Path) -> RowSummary:
-    """Jobs encode the rows, and this process puts their files together."""
-    summary, form = RowSummary(fitted), fitted.row_format
-    written = 0
-    with ExitStack() as stack:
-        others = ("values", "weights", *["train-times"] * bool(fitted.schema.sequence))
-        files = {
-            name: stack.enter_context((folder / f"{name}.bin").open("wb"))
-            for name in (*PARTS, *others)
-        }
-        encoder = _SpanEncoder(fitted, staged.rows_of_path, HiddenEvents.of(fitted, staged.split))
-        chosen = staged.written
-        masks = None if chosen is None else (np.array(chosen[it]) for it in staged.places())
-        for file, facts in staged.make("encoding", encoder.encode, masks):
-            with reading_piece(file) as piece:
-                for part in PARTS:
-                    for records in piece.arrays(part, form.dtype):
-                        records["starts"] += written
-                        files[part].write(records.view(np.uint8).data)
-                        summary.add(part, records)
-                for name in others:
-                    files[name].writelines(it.data for it in piece.arrays(name, np.uint8))
-            written += facts["values"]
-    return summary
-
-
-class _SpanEncoder:
-    def __init__(self, fitted: Transforms, rows_of_path: int, hidden: HiddenEvents | None) -> None:
-        self._fitted, self._rows_of_path, self._hidden = fitted, rows_of_path, hidden
-        self._drawers = [DrawnNegatives(fitted, it) for it in PARTS if fitted.schema.negatives]
-        fitted.build_lookups()
-
-    def encode(self, span: SpanRows, chosen: np.ndarray | None, writer: PieceWriter) -> Facts:
-        fitted, written, done = self._fitted, 0, span.span.start
-        for parsed, parts in self._with_negatives(self._visible(span, chosen)):
-            training = parts == 0 if fitted.schema.hides_held_out else None
-            rows = fitted.encode(parsed, training=training)[0]
-            if fitted.schema.sequence:
-                writer.add("train-times", parsed[fitted.schema.role("time")].to_numpy()[parts == 0])
-            if (kept := fitted.schema.negatives_kept) < 1:
-                # Metrics are those of the whole log. Training shifts its logits instead.
-                of_path = np.arange(done, done + len(parts)) < self._rows_of_path
-                sampled = of_path & (parts > 0) & (rows.records["labels"][:, 0] == 0)
-                rows.records["weight"][sampled] /= kept
-            done += len(parts)
-            rows.records["starts"] += written
-            written += len(rows.values)
-            writer.add("values", rows.values)
-            writer.add("weights", rows.weights)
-            for place, part in enumerate(PARTS):
-                writer.add(part, rows.take(np.flatnonzero(parts == place)))
-        return {"values": written}
-
-    def _visible(
-        self, span: SpanRows, chosen: np.ndarray | None
-    ) -> Iterator[tuple[Parsed, np.ndarray]]:
-        start = 0
-        for parsed, parts in span.chunks():
-            if chosen is not None:
-                rows = np.flatnonzero(chosen[start : (start := start + len(parts))])
-                parsed, parts = {field: it.take(rows) for field, it in parsed.items()}, parts[rows]
-            if len(parts):
-                yield self._hidden.removed_from(parsed, parts) if self._hidden else parsed, parts
-
-    def _with_negatives(
-        self, chunks: Iterable[tuple[Parsed, np.ndarray]]
-    ) -> Iterator[tuple[Parsed, np.ndarray]]:
-        for parsed, parts in chunks:
-            if not self._drawers:
-                yield parsed, parts
-            for place, negatives in enumerate(self._drawers):
-                rows = np.flatnonzero(parts == place)
-                own = {field: values.take(rows) for field, values in parsed.items()}
-                for both, sources in negatives.added_to(own):
-                    yield both, np.full(len(sources), place)

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from recsys.data.cache import cache_dir
-from recsys.data.preparation.engines.engine import Engine, Job, Result, in_order
+from recsys.data.preparation.executor import Executor, Job, Result, in_order
+from recsys.data.progress import Report
 from recsys.errors import UserError
 
 _PATIENCE_SECONDS = 30
@@ -23,8 +24,11 @@ _FEWEST_OPEN = 256
 """Waiting tasks are what makes a cluster grow."""
 
 
-class RayEngine(Engine):
-    def __init__(self, address: str | None, workers: int | None) -> None:
+class RayExecutor(Executor):
+    """Runs each job as a task of one CPU."""
+
+    def __init__(self, report: Report, address: str | None, workers: int | None) -> None:
+        super().__init__(report)
         if find_spec("ray") is None:
             raise UserError("prepare.engine=ray needs Ray: pip install 'recsys[ray]'")
         self._address, self._workers = address, workers
@@ -61,22 +65,20 @@ class RayEngine(Engine):
     def start(self) -> None:
         _ = self._ray
 
-    def map(
-        self, work: Callable[[Job], Result], jobs: Iterable[Job], scratch: Path | None = None
-    ) -> Iterator[Result]:
+    def _map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         ray = self._ray
         task, shared = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run), ray.put(work)
         here = str(Path.cwd()), str(cache_dir())
         most = self._workers or max(_FEWEST_OPEN, 4 * int(ray.cluster_resources().get("CPU", 0)))
-        tickets = (task.remote(*here, shared, job) for job in jobs)
+        futures = (task.remote(*here, shared, job) for job in jobs)
         try:
-            yield from in_order(tickets, most, ray.get, self._cancel)
+            yield from in_order(futures, most, ray.get, self._cancel)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:
             raise UserError(
-                f"Ray gave up on a piece of the data: {str(error).strip().splitlines()[0]} "
-                "Start again: the finished pieces are kept."
+                f"Ray gave up on a shard of the data: {str(error).strip().splitlines()[0]} "
+                "Start again: what has been parsed is kept."
             ) from None
 
     def _cancel(self, task: Any) -> None:

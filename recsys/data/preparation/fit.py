@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -23,10 +22,10 @@ from recsys.data.preparation.counting import (
     counted,
     vocabulary_on_disk,
 )
+from recsys.data.preparation.parsed_log import ParsedLog
 from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.scratch import table_on_disk
 from recsys.data.preparation.sides import without_idle_rows
-from recsys.data.preparation.staging import Staged
 from recsys.data.preparation.tallying import CATALOG_TABLES, LogTally
 from recsys.data.schema import DENSE_KINDS, Field, fields_of
 from recsys.data.settings import MAX_TABLE_ROWS
@@ -45,14 +44,13 @@ class Fit:
     """See `TrainedOn`."""
     remembered: Remembered | None = None
 
-    def trained_on(self, sample: RowSample, drop_after: int | None) -> TrainedOn:
-        return TrainedOn(sample, self.rows.counted(drop_after), self.rows.fields, self.rare)
+    def trained_on(self, sample: RowSample, drop_after: int | None, kept: np.ndarray) -> TrainedOn:
+        return TrainedOn(sample, self.rows.counted(drop_after), self.rows.fields, self.rare, kept)
 
 
 def fit(
     fitted: Transforms,
-    staged: Staged,
-    scratch: Path,
+    log: ParsedLog,
     previous: Encoder | None,
     drop_after: int | None,
     pinned: Mapping[str, pa.Array],
@@ -62,13 +60,12 @@ def fit(
     A table keeps all its `pinned` ids, provided that the log shows one of them.
     """
     schema, earlier = fitted.schema, previous.transforms if previous else None
-    sides = zip(fitted.sides, staged.met, strict=True)
+    scratch = log.resources.scratch
+    sides = zip(fitted.sides, log.met, strict=True)
     fitted.sides = [without_idle_rows(side, met, drop_after) for side, met in sides]
-    found = Fit(TrainingRows(schema, staged, previous.trained_on if previous else None, scratch))
-    tally = LogTally(fitted, staged, previous, found.rows, pinned)
-    for table, wanted, others in counted(
-        tally.tables, tally.sightings, drop_after, staged.workshop
-    ):
+    found = Fit(TrainingRows(schema, log, previous.trained_on if previous else None, scratch))
+    tally = LogTally(fitted, log, previous, found.rows, pinned)
+    for table, wanted, others in counted(tally.tables, tally.files, drop_after, log.resources):
         if table in CATALOG_TABLES:
             fitted.catalogs[CATALOG_TABLES[table]] = vocabulary_on_disk(wanted, scratch)
             continue
@@ -81,10 +78,10 @@ def fit(
             found.carried[table] = carried_from(earlier.vocabularies[table], chosen)
     if schema.has_catalogs:
         same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
-        found.remembered = describe_catalogs(fitted, staged, same, scratch)
+        found.remembered = describe_catalogs(fitted, log, same, scratch)
     _fit_numbers(fitted, tally.numbers, tally.vectors, earlier)
     fitted.capacities = _default_capacities(
-        fitted, tally.distinct.counts(), staged.rows["train"], previous
+        fitted, tally.distinct.counts(), log.rows["train"], previous
     )
     found.carried |= _unchanged(fitted, earlier) if earlier else {}
     return found

@@ -1,1 +1,0 @@
-"""Where the jobs of preparation run. None of this changes a result."""

@@ -1,1 +1,0 @@
-"""Preparation as independent jobs, each of which leaves one file."""
