@@ -7,7 +7,7 @@ import inspect
 import itertools
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -28,6 +28,9 @@ INTRODUCTION = """\
 Every key, with its default. [Configuration](configuration.md) tells how to set them.
 `make reference` writes this page from the code, and a test fails when the two differ.
 """
+KEY_COLUMNS = ["Key", "Values", "Default", "Meaning"]
+
+Row = tuple[str, ...]
 
 
 def render() -> str:
@@ -35,24 +38,25 @@ def render() -> str:
     keys = keys_of(Settings)
     defaults = yaml.safe_load((shipped_configs() / "config.yaml").read_text())["defaults"]
     chosen = {group: name for item in defaults if item != "_self_" for group, name in item.items()}
-    parts = [INTRODUCTION, "## Top level\n", key_table(Settings, "", defaults=chosen)]
+    parts = [INTRODUCTION, "## Top level\n"]
+    parts += [table(KEY_COLUMNS, key_rows(Settings, "", chosen))]
     shared = ", ".join(f"`{key}`" for key in SHARED_KEYS)
     parts += ["## tables\n", f"`tables.<name>` takes {shared}, and:\n"]
-    parts += [key_table(TableSettings, "tables.<name>.", without=set(SHARED_KEYS))]
+    parts += [table(KEY_COLUMNS, key_rows(TableSettings, "tables.<name>.", without=SHARED_KEYS))]
     for name, key in keys.items():
         base = next(filter(None, map(class_of, arms_of(key.hint))), None)
         if name in GROUPS and base:
             parts += [f"## {name}\n", *group_section(library, name, base)]
         elif base:
-            parts += [f"## {name}\n", key_table(base, f"{name}.")]
-    recipes = [[f"`{name}`", comment("experiment", name)] for name in library.options("experiment")]
+            parts += [f"## {name}\n", table(KEY_COLUMNS, key_rows(base, f"{name}."))]
+    recipes = [(f"`{name}`", comment("experiment", name)) for name in library.options("experiment")]
     parts += ["## experiment\n", table(["Recipe", "What it is"], recipes)]
     return "\n".join(parts)
 
 
 def group_section(library: Library, group: str, base: type) -> Iterator[str]:
     """A table of the options, then the keys that all share, then those of each class."""
-    rows, names_of = [], {}
+    rows, classes = [], {}
     for name in library.options(group):
         values = library.option(group, name, group)
         target = values.pop(TARGET, None)
@@ -62,45 +66,63 @@ def group_section(library: Library, group: str, base: type) -> Iterator[str]:
         if target == REQUIRED:
             about = f"A subclass of your own, named by `{group}.{TARGET}`."
         elif ours and cls is not base:
-            names_of.setdefault(declarer(cls) if group == "data" else cls, []).append(
-                f"`{group}={name}`"
-            )
+            classes[name] = cls
         elif cls is not base:
             about = f"`{target}`, with its arguments as keys."
         own = {k: v for k, v in values.items() if v != getattr(keys_of(cls).get(k), "default", ...)}
-        rows.append([f"`{name}`", about, settings_cell(own)])
+        rows.append((f"`{name}`", about, settings_cell(own)))
     yield table(["Option", "What it is", "Beyond the defaults"], rows)
     common = base.__module__.startswith("recsys.") and group not in ("optimizer", "init")
     if common:
-        yield from with_nested(base, f"{group}.", set())
-    for cls, names in names_of.items():
-        without = {"inputs"} | (set(keys_of(base)) if common and issubclass(cls, base) else set())
-        if keys_of(cls).keys() - without:
-            yield f"### {', '.join(names)}\n"
-            yield from with_nested(cls, f"{group}.", without)
+        yield table(KEY_COLUMNS, key_rows(base, f"{group}."))
+        yield from nested_tables(base, f"{group}.", ())
+    yield from option_sections(group, classes, base if common else None)
 
 
-def declarer(cls: type) -> type:
-    """The furthest ancestor with the same keys."""
-    return [owner for owner in cls.__mro__[:-1] if keys_of(owner) == keys_of(cls)][-1]
+def option_sections(group: str, classes: dict[str, type], base: type | None) -> Iterator[str]:
+    """Each option's keys beyond those of `base`. Options with equal keys share a section."""
+
+    def described(cls: type) -> set[str]:
+        return {"inputs", *(keys_of(base) if base and issubclass(cls, base) else ())}
+
+    options: dict[tuple[Row, ...], list[str]] = {}
+    for name, cls in classes.items():
+        if rows := key_rows(cls, f"{group}.", without=described(cls)):
+            options.setdefault(tuple(rows), []).append(name)
+    first_with: dict[Row, str] = {}
+    for its_rows, names in options.items():
+        yield f"### {', '.join(f'`{group}={name}`' for name in names)}\n"
+        yield from without_repeats(its_rows, first_with)
+        first_with = dict.fromkeys(its_rows, names[0]) | first_with
+        yield from nested_tables(classes[names[0]], f"{group}.", described(classes[names[0]]))
 
 
-def with_nested(cls: type, prefix: str, without: set[str]) -> Iterator[str]:
-    yield key_table(cls, prefix, without=without)
+def without_repeats(rows: Sequence[Row], first_with: dict[Row, str]) -> Iterator[str]:
+    """A table of `rows`. Where an earlier option has several of them, they are only named."""
+    for other in dict.fromkeys(first_with.values()):
+        same = [row for row in rows if first_with.get(row) == other]
+        if len(same) > 1:
+            yield f"As for `{other}`: {', '.join(row[0] for row in same)}.\n"
+            rows = [row for row in rows if row not in same]
+    if rows:
+        yield table(KEY_COLUMNS, rows)
+
+
+def nested_tables(cls: type, prefix: str, without: Collection[str]) -> Iterator[str]:
     for name, key in keys_of(cls).items():
         for inner in filter(dataclasses.is_dataclass, get_args(key.hint)):
             if name not in without and isinstance(inner, type) and inner not in GROUP_OF:
                 path = f"{prefix}{name}.{'<name>' if get_args(key.hint)[0] is str else '<n>'}"
                 yield f"#### `{path}`\n"
-                yield key_table(inner, f"{path}.")
+                yield table(KEY_COLUMNS, key_rows(inner, f"{path}."))
 
 
-def key_table(
-    cls: type, prefix: str, without: set[str] | None = None, defaults: dict[str, str] | None = None
-) -> str:
+def key_rows(
+    cls: type, prefix: str, defaults: dict[str, str] | None = None, without: Collection[str] = ()
+) -> list[Row]:
     rows, meanings = [], descriptions(cls)
     for name, key in keys_of(cls).items():
-        if name in (without or ()):
+        if name in without:
             continue
         if not meanings.get(name):
             raise ValueError(f"{cls.__name__}.{name} has no description")
@@ -112,8 +134,8 @@ def key_table(
                 values = f"an option of [{group}](#{group})"
         if name in (defaults or {}):
             default = f"`{(defaults or {})[name]}`"
-        rows.append([f"`{prefix}{name}`", values, default.replace("`{}`", ""), meanings[name]])
-    return table(["Key", "Values", "Default", "Meaning"], rows)
+        rows.append((f"`{prefix}{name}`", values, default.replace("`{}`", ""), meanings[name]))
+    return rows
 
 
 def descriptions(cls: type) -> dict[str, str]:
@@ -133,7 +155,11 @@ def descriptions(cls: type) -> dict[str, str]:
 
 
 def summary(cls: type) -> str:
-    return inspect.cleandoc(cls.__doc__ or "").partition("\n\n")[0].rstrip(":")
+    """The docstring's first paragraph, with the formulas that follow if it ends in a colon."""
+    first, *rest = inspect.cleandoc(cls.__doc__ or "").split("\n\n")
+    if first.endswith(":"):
+        return f"{first} `{'; '.join(map(str.strip, rest[0].splitlines()))}`."
+    return first
 
 
 def comment(group: str, name: str) -> str:
@@ -156,8 +182,10 @@ def flow(value: Any) -> str:
     return yaml.safe_dump([value], default_flow_style=True, width=9999, sort_keys=False)[1:-2]
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
+def table(header: list[str], rows: Sequence[Row]) -> str:
+    """Columns with nothing in them are left out."""
+    filled = [any(column) for column in zip(*rows, strict=True)]
+    lines = (itertools.compress(it, filled) for it in [header, ["---"] * len(header), *rows])
     cells = ([" ".join(cell.split()).replace("|", "\\|") for cell in line] for line in lines)
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)
 
