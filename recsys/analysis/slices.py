@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +14,14 @@ from recsys.data.cells.chunk import find_column
 from recsys.data.cells.times import times
 from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.encoder import Encoded, Encoder
-from recsys.data.encode.scaling import Scaler
+from recsys.data.kinds.base import BinnedKind
+from recsys.data.kinds.cross import BETWEEN
+from recsys.data.kinds.number import NumberScaler
 from recsys.data.schema import CATALOGS
 from recsys.errors import SettingError, require, suggest
 
 _MOST_VALUES, _RANGES = 20, 5
 _MISSING, _RARE = "(missing)", "(rare or new)"
-_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class Slicer:
 def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
     fitted = encoder.transforms
     schema, spec = fitted.schema, fitted.schema.features.get(name)
-    if isinstance(scaler := fitted.scalers.get(name), Scaler):
+    if isinstance(scaler := fitted.scalers.get(name), NumberScaler):
         place = encoder.features.numbers.index(name)
         return Slicer(name, lambda it: _unscaled(scaler, it.rows.records["numbers"][:, place:]))
-    if spec and spec.kind in ("buckets", "hour", "weekday"):
-        names = (_MISSING, *_names_of_rows(spec.kind, fitted.edges.get(name, [])))
+    if spec and isinstance(spec.how, BinnedKind):
+        names = (_MISSING, *spec.how.bin_names(fitted.edges.get(name, [])))
         return Slicer(name, lambda it: pa.array(names).take(_rows(encoder, name, it)), order=names)
     if (
         in_file
@@ -79,12 +79,17 @@ def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
     if spec is None:
         problem = f"the run's own rows hold only its features. {suggest(name, schema.features)}"
         raise SettingError("--by", name, f"{problem} For any other column, name a file.")
-    require(spec.kind in ("id", "cross"), "--by", name, "a row has several values of it.")
+    require(
+        name in schema.looked_up.keys() - schema.bags,
+        "--by",
+        name,
+        "a row has several values of it.",
+    )
     vocabulary = fitted.vocabularies.get(schema.table_of(name))
     require(vocabulary is not None, "--by", name, "its table keeps no raw ids. Name a file.")
     assert vocabulary is not None
     ids = pa.concat_arrays([pa.array([_RARE]), vocabulary.ids.cast(pa.string())])
-    ids = pc.replace_substring(pc.if_else(pc.equal(ids, ""), _MISSING, ids), "\x1f", ", ")
+    ids = pc.replace_substring(pc.if_else(pc.equal(ids, ""), _MISSING, ids), BETWEEN, ", ")
     return Slicer(name, lambda it: ids.take(_rows(encoder, name, it)))
 
 
@@ -140,7 +145,7 @@ def _date(microseconds: float) -> str:
     return moment.replace("T", " ").removesuffix(" 00:00:00")
 
 
-def _unscaled(scaler: Scaler, columns: np.ndarray) -> pa.Array:
+def _unscaled(scaler: NumberScaler, columns: np.ndarray) -> pa.Array:
     values = columns[:, 0].astype(np.float64)
     if scaler.transform != "none":
         values = values * scaler.std + scaler.mean
@@ -152,13 +157,6 @@ def _unscaled(scaler: Scaler, columns: np.ndarray) -> pa.Array:
         )
     missing = columns[:, scaler.width] > 0 if scaler.flags_missing else None
     return pa.array(values + 0.0, mask=missing)
-
-
-def _names_of_rows(kind: str, edges: list[float]) -> list[str]:
-    if kind != "buckets":
-        return [f"{hour:02d}:00" for hour in range(24)] if kind == "hour" else list(_DAYS)
-    between = (f"{low:.8g} to under {high:.8g}" for low, high in pairwise(edges))
-    return [f"under {edges[0]:.8g}", *between, f"from {edges[-1]:.8g}"] if edges else ["any"]
 
 
 def _ranges(column: pa.Array, spell: Callable[[float], str]) -> Iterator[tuple[str, np.ndarray]]:

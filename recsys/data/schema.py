@@ -4,36 +4,18 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from recsys.data.column_format import ColumnFormat
+from recsys.data.field import Field
+from recsys.data.kinds.base import BagKind, DenseKind, IdKind
 from recsys.data.settings import Feature, Label, Reading, changed_fields
 
-BAG_KINDS = ("list", "text", "history")
-DENSE_KINDS = ("number", "vector")
 CATALOGS = ("user", "item")
 UNDECIDED = "empty or constant so far"
 """The reason of a `Decision` on a column whose first rows, in a stream, don't show what it is."""
 
-FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "label"]
-LIST_FIELDS = ("list", "text", "weights", "vector")
-"""The kinds of field that are parsed as lists."""
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)", re.DOTALL)
-
-
-class Field(NamedTuple):
-    """One way of reading one column."""
-
-    kind: FieldKind
-    column: str
-    separator: str = ""
-    label: Label | None = None
-    weighs: str = ""
-    """For weights: the column of their ids."""
-    spelled_as: str = ""
-    """Another column, whose format its ids follow."""
-    width: int = 0
-    """Of a vector."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +28,10 @@ class Decision:
 
 @dataclass(frozen=True)
 class TableSpec:
-    kind: Literal["vocabulary", "growing", "hash", "buckets", "hour", "weekday"]
+    """How a table's rows are chosen."""
+
+    kind: str
+    """`vocabulary`, `growing`, `hash`, or the kind of the feature whose bins are its rows."""
     pooling: Literal["sum", "mean"]
     min_count: int = 1
     max_ids: int | None = None
@@ -94,7 +79,18 @@ class Schema:
 
     @property
     def id_features(self) -> dict[str, Feature]:
-        return {name: it for name, it in self.features.items() if it.kind not in DENSE_KINDS}
+        return {name: it for name, it in self.features.items() if not isinstance(it.how, DenseKind)}
+
+    @property
+    def bags(self) -> list[str]:
+        """The id features that give a row any number of ids."""
+        return [name for name, it in self.features.items() if isinstance(it.how, BagKind)]
+
+    @property
+    def looked_up(self) -> dict[str, IdKind]:
+        """The features that bring raw ids from the rows' columns."""
+        kinds = ((name, spec.how) for name, spec in self.features.items())
+        return {name: it for name, it in kinds if isinstance(it, IdKind) and not it.is_built}
 
     @property
     def growing(self) -> list[str]:
@@ -102,7 +98,7 @@ class Schema:
 
     @property
     def built_histories(self) -> dict[str, Feature]:
-        return {name: spec for name, spec in self.features.items() if is_built(spec)}
+        return {name: spec for name, spec in self.features.items() if spec.how.is_built}
 
     @property
     def sparse_columns(self) -> list[str]:
@@ -127,7 +123,7 @@ class Schema:
 
     def fields(self, labels: bool) -> list[Field]:
         """All that a row is made from; without `labels`, only what scoring needs."""
-        fields = [field for spec in self.features.values() for field in fields_of(spec)]
+        fields = [field for spec in self.features.values() for field in spec.how.fields]
         fields += [Field("id", self.joined[f.column]) for f in fields if f.column in self.joined]
         if labels:
             fields += [*self.label_fields(), *map(self.role, self.roles)]
@@ -143,7 +139,7 @@ class Schema:
 
     def optional_time(self) -> list[Field]:
         """The time's field, unless a feature reads its column. A row to score needn't have it."""
-        read = {field.column for spec in self.features.values() for field in fields_of(spec)}
+        read = {field.column for spec in self.features.values() for field in spec.how.fields}
         others = {column for role, column in self.roles.items() if role != "time"}
         needed = {
             *read,
@@ -158,9 +154,9 @@ class Schema:
         return Field("list", name, "|", spelled_as=self.roles["item"])
 
     def describes(self, spec: Feature) -> Literal["user", "item"] | None:
-        if is_built(spec):
+        if spec.how.is_built:
             return "user"
-        keys = {self.joined.get(field.column, field.column) for field in fields_of(spec)}
+        keys = {self.joined.get(field.column, field.column) for field in spec.how.fields}
         if keys == {self.roles.get("user")}:
             return "user"
         return "item" if keys == {self.roles.get("item")} else None
@@ -213,25 +209,3 @@ def id_feature_of(column: str | None, features: dict[str, Feature]) -> str | Non
 def table_of(name: str, features: dict[str, Feature]) -> str:
     owner = features[name].of or name
     return features[owner].table or owner
-
-
-def is_built(spec: Feature) -> bool:
-    return spec.kind == "history" and spec.column is None
-
-
-def fields_of(spec: Feature) -> list[Field]:
-    if spec.column is None:
-        return [Field("id", column) for column in spec.columns]
-    if spec.kind == "text":
-        return [Field("text", spec.column)]
-    if spec.kind == "vector":
-        return [Field("vector", spec.column, spec.separator or "|", width=spec.width or 0)]
-    if spec.kind in BAG_KINDS:
-        separator = spec.separator or "|"
-        fields = [Field("list", spec.column, separator)]
-        if spec.weights:
-            fields.append(Field("weights", spec.weights, separator, weighs=spec.column))
-        return fields
-    if spec.kind in ("hour", "weekday"):
-        return [Field("time", spec.column)]
-    return [Field("id" if spec.kind == "id" else "number", spec.column)]

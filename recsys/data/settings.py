@@ -3,11 +3,15 @@
 import codecs
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
 from recsys.errors import SettingError, require, require_one_of
+
+if TYPE_CHECKING:
+    from recsys.data.kinds.base import FeatureKind
 
 PARTS = ("train", "valid", "test")
 MAX_TABLE_ROWS = 2**31 - 1
@@ -28,9 +32,6 @@ MISSING = (
     "\\N",
 )
 
-Kind = Literal[
-    "id", "list", "text", "number", "vector", "buckets", "hour", "weekday", "cross", "history"
-]
 Transform = Literal["auto", "standard", "log", "none"]
 LabelKind = Literal["binary", "regression"]
 Split = Literal["auto", "random", "stable", "time", "user_time", "leave_one_out"]
@@ -39,27 +40,14 @@ SEQUENCE_COLUMNS = {"user": "user", "item": "item", "time": "position"}
 """By role, the columns that `data.format=sequences` gives."""
 
 TABLE_KEYS = ("min_count", "max_ids", "hash_rows", "pooling")
-_ID_KEYS = ("table", "min_count", "max_ids", "hash_rows")
-_KEYS_OF_KIND = {
-    "id": ("column", *_ID_KEYS),
-    "list": ("column", *_ID_KEYS, "separator", "weights", "max_length", "pooling"),
-    "text": ("column", *_ID_KEYS, "max_length", "pooling"),
-    "number": ("column", "transform"),
-    "vector": ("column", "separator", "width", "transform"),
-    "buckets": ("column", "buckets"),
-    "hour": ("column",),
-    "weekday": ("column",),
-    "cross": ("columns", *_ID_KEYS),
-    "history": ("column", "of", "separator", "max_length", "pooling", "positives_only"),
-}
 
 
 @dataclass(frozen=True)
 class Feature:
     """One input of the model."""
 
-    kind: Kind = "id"
-    """What to make of the column."""
+    kind: str = "id"
+    """id, list, text, history, cross, number, vector, buckets, hour or weekday."""
     column: str | None = None
     """The column to read, by default the feature's name. A history with none is built."""
     columns: tuple[str, ...] = ()
@@ -92,25 +80,27 @@ class Feature:
     """How many numbers a vector has; detected by default."""
 
     def __post_init__(self) -> None:
-        require_one_of("kind", self.kind, get_args(Kind))
         require_one_of("transform", self.transform, get_args(Transform))
         require(self.pooling in (None, "sum", "mean"), "pooling", self.pooling, "use sum or mean")
-        allowed = _KEYS_OF_KIND[self.kind]
+        allowed = self.how.keys
         for key, value in changed_fields(self).items():
             problem = f"a feature of kind {self.kind} takes only {', '.join(allowed)}"
             require(key == "kind" or key in allowed, key, value, problem)
         _require_counts(self, "min_count", "max_ids", "hash_rows", "max_length")
         usable = self.width is None or 1 <= self.width <= MAX_WIDTH
         require(usable, "width", self.width, f"must be from 1 to {MAX_WIDTH:,}")
-        usable = (self.kind, self.transform) != ("vector", "log")
-        require(usable, "transform", self.transform, "a vector takes standard or none")
         require(2 <= self.buckets <= 65536, "buckets", self.buckets, "must be from 2 to 65536")
         require(self.separator != "", "separator", self.separator, "must not be empty")
-        if self.kind == "cross":
-            require(len(self.columns) > 1, "columns", self.columns, "name two or more columns")
         if self.hash_rows is not None:
             alone = self.min_count is None and self.max_ids is None
             require(alone, "hash_rows", self.hash_rows, "a hash has no min_count or max_ids")
+
+    @cached_property
+    def how(self) -> "FeatureKind":
+        """What its kind does with these settings."""
+        from recsys.data.kinds.base import kind_of  # The kinds need this class.
+
+        return kind_of(self)
 
 
 @dataclass(frozen=True)
@@ -290,7 +280,7 @@ class DataSettings:
         return "time" if self.time else "auto"
 
     def default_sequence(self) -> str:
-        built = (n for n, it in self.features.items() if it.kind == "history" and not it.column)
+        built = (n for n, it in self.features.items() if it.how.is_built)
         return next(built, "history")
 
     def located(self) -> "DataSettings":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from recsys.data.cells.values import offsets_of
+from recsys.data.arrays import offsets_of
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.rows import PastEvents, Rows

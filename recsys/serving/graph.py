@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from recsys.data.cells.values import offsets_of, ranges
+from recsys.data.arrays import offsets_of, ranges
 from recsys.data.encode.rows import Rows
 from recsys.serving.tables import StoredTable
 

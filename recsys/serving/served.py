@@ -13,7 +13,6 @@ import numpy as np
 from recsys.data.encode.request_fields import CONTEXT, Request, RequestParser, Values
 from recsys.data.encode.request_rows import RequestEncoder
 from recsys.data.encode.rows import Rows
-from recsys.data.schema import is_built
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
 from recsys.serving.approximate import describe_index, read_index
@@ -280,9 +279,9 @@ class Served:
         schema, items = self._schema, self._fitted.catalogs["item"].index
         (user,) = self._rows.positions("user", values)
         histories = {
-            name if is_built(spec) else spec.column
+            name if spec.how.is_built else spec.column
             for name, spec in schema.features.items()
-            if spec.kind == "history" and spec.of == schema.feature_of("item")
+            if spec.how.is_history and spec.of == schema.feature_of("item")
         }
         lists = [values[f][0] or () for f in values if f.kind == "list" and f.column in histories]
         given = np.array(items.positions(chain.from_iterable(lists)), np.int64)

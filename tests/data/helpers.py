@@ -5,7 +5,6 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from recsys.data import Dataset, DataSettings, prepare
-from recsys.data.schema import BAG_KINDS
 
 NO_SPLIT = {"valid_fraction": 0, "test_fraction": 0}
 
@@ -46,7 +45,7 @@ def decoded(encoder, batch):
         if feature.table in encoder.transforms.vocabularies:
             raw = [None, *encoder.vocabulary(feature.table).ids.to_pylist()]
             rows = [[raw[row] for row in bag] for bag in rows]
-        is_bag = encoder.transforms.schema.features[feature.name].kind in BAG_KINDS
+        is_bag = feature.name in encoder.transforms.schema.bags
         columns[feature.name] = rows if is_bag else [bag[0] if bag else () for bag in rows]
     for name, column in zip(encoder.features.numbers, batch.numbers[batch.mask].T, strict=True):
         values = np.round(column.double().numpy(), 4).tolist()

@@ -15,7 +15,7 @@ from recsys.data import Label
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Chunk, Notation
 from recsys.data.encode.fields import convert
 from recsys.data.engine import quick_hash
-from recsys.data.schema import Field
+from recsys.data.field import Field
 from recsys.data.settings import Reading
 
 

@@ -21,7 +21,7 @@ from recsys.data.encode.id_index import IdIndex
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.request_fields import MISSING, RequestParser
 from recsys.data.encode.request_rows import RequestEncoder
-from recsys.data.schema import LIST_FIELDS, Field
+from recsys.data.field import LIST_FIELDS, Field
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 from recsys.serving.requests import request_of

@@ -12,7 +12,8 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recsys.config import options
-from recsys.data.settings import Kind, LabelKind, Split
+from recsys.data.kinds.base import kind_classes
+from recsys.data.settings import LabelKind, Split
 from recsys.embedding.options import BackendName, Sharding
 from recsys.growing.growth import Evict
 from recsys.optim.moments import MomentRule
@@ -31,7 +32,7 @@ AXES = {
     "placement": options("placement"),
     "backend": get_args(BackendName),
     "sharding": get_args(Sharding),
-    "feature": get_args(Kind),
+    "feature": sorted(kind_classes()),
     "label": [*get_args(LabelKind), "several", "some missing", "drawn", "none"],
     "split": get_args(Split),
     "vocabulary": ["fixed", *get_args(Evict)],
@@ -84,15 +85,12 @@ REFUSED = [
 _FEATURES = {
     "id": "{kind:id,column:city,hash_rows:7}",
     "list": "{kind:list,column:tags,weights:tag_weights}",
-    "text": "{kind:text,column:query}",
-    "number": "{kind:number,column:price}",
-    "vector": "{kind:vector,column:look}",
     "buckets": "{kind:buckets,column:price,buckets:4}",
-    "hour": "{kind:hour,column:time}",
-    "weekday": "{kind:weekday,column:time}",
     "cross": "{kind:cross,columns:[city,item]}",
     "history": "{kind:history,max_length:4}",
 }
+# Any other kind is given a column of the type that it reads.
+_COLUMNS = dict(id="city", list="tags", text="query", number="price", vector="look", time="time")
 _LABELS = {
     "binary": ["data.label=clicked"],
     "regression": ["data.label=spent", "data.label_kind=regression"],
@@ -123,6 +121,10 @@ _NEEDS = {
     # A drawn item keeps its row's price, and may share row 0 with the row's own item.
     ("label", "drawn"): [_LEVEL, "data.features.own={kind:vector,column:look}"],
 }
+
+
+def _feature(kind):
+    return _FEATURES.get(kind) or f"{{kind:{kind},column:{_COLUMNS[kind_classes()[kind].reads]}}}"
 
 
 def allowed(case):
@@ -174,7 +176,7 @@ def settings_of(case, folder):
     settings = [
         *("data=file", f"data.path={folder}/log.csv", f"data.test_path={folder}/test.csv"),
         *("data.user=user", "data.item=item", "data.time=time", "data.infer=false"),
-        f"data.features.extra={_FEATURES[case['feature']]}",
+        f"data.features.extra={_feature(case['feature'])}",
         *_LABELS[case["label"]],
         f"data.split={case['split']}",
         *("device=cpu", "trainer.batch_size=10", "optimizer.lr=0.05"),

@@ -4,9 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags
 from recsys.data.cells.chunk import refuse
 from recsys.data.cells.numbers import numbers
-from recsys.data.cells.values import by_distinct, flags, spell_ids
+from recsys.data.cells.values import by_distinct, spell_ids
 from recsys.data.column_format import ColumnFormat
 from recsys.data.settings import Label
 

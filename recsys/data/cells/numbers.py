@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags
 from recsys.data.cells.chunk import refuse
-from recsys.data.cells.values import by_distinct, flags, matches, text
+from recsys.data.cells.values import by_distinct, matches, text
 from recsys.data.column_format import ColumnFormat
 
 _SPACES = " '\u00a0\u202f\u2019"

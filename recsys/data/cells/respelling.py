@@ -6,16 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, list_lengths, ranges
 from recsys.data.cells.values import (
     by_distinct,
     end_runs,
-    flags,
     is_list,
     is_number,
-    list_lengths,
     lists,
     matches,
-    ranges,
     spell_ids,
     text,
 )

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags
 from recsys.data.cells.chunk import refuse
 from recsys.data.cells.numbers import NUMBER, is_a_slip, numbers
-from recsys.data.cells.values import by_distinct, flags, matches, spell_ids, text
+from recsys.data.cells.values import by_distinct, matches, spell_ids, text
 from recsys.data.column_format import ColumnFormat, DateOrder
 from recsys.data.engine import select
 

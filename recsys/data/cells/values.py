@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, list_lengths, offsets_of
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, normalized, refuse
 from recsys.data.column_format import ColumnFormat
 from recsys.data.settings import Reading
@@ -24,13 +25,6 @@ _LISTED_PHRASE = re.compile(rf"""{_QUOTED}|([^,\s]+(?: +[^,\s'"][^,\s]*)*+)""")
 _NUMPY_ITEM = r"\bnp\.(?:u?int\d+|float\d+|str_)\(([^()]*)\)"
 _BYTES = (pa.UuidArray, pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray)
 _BETWEEN = "\x1f"
-
-
-def flags(array: pa.Array) -> np.ndarray:
-    """A boolean Arrow array in NumPy, with null as False."""
-    return (pc.fill_null(array, False) if array.null_count else array).to_numpy(
-        zero_copy_only=False
-    )
 
 
 def matches(array: pa.Array, pattern: str) -> np.ndarray:
@@ -197,19 +191,3 @@ def end_runs(marked: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.nd
     places = np.searchsorted(others, offsets)
     leading, trailing = others[places[:-1]] - offsets[:-1], offsets[1:] - 1 - others[places[1:] - 1]
     return np.minimum(leading, lengths), np.minimum(trailing, lengths)
-
-
-def list_lengths(cells: pa.Array) -> np.ndarray:
-    return pc.fill_null(pc.list_value_length(cells), 0).to_numpy().astype(np.int64)
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The positions `start` to `start + length` of every range, one range after another."""
-    offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])

@@ -3,10 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import list_lengths, offsets_of
 from recsys.data.cells.chunk import refuse
 from recsys.data.cells.numbers import numbers
 from recsys.data.cells.respelling import with_separator
-from recsys.data.cells.values import list_lengths, lists, offsets_of
+from recsys.data.cells.values import lists
 from recsys.data.column_format import ColumnFormat
 
 
@@ -27,10 +28,3 @@ def vectors(cells: pa.Array, separator: str, width: int, form: ColumnFormat) -> 
     refuse((gaps > 0) & (gaps < width), "is a vector with a missing number.")
     values = values[gaps[lengths > 0] == 0] if gaps.any() else values
     return pa.LargeListArray.from_arrays(offsets_of(lengths - gaps), values.ravel())
-
-
-def as_matrix(found: pa.Array, width: int) -> np.ndarray:
-    """What `vectors` gave, as [rows, width] with NaN in the rows that have none."""
-    matrix = np.full((len(found), width), np.nan, np.float32)
-    matrix[list_lengths(found) > 0] = found.flatten().to_numpy().reshape(-1, width)
-    return matrix

@@ -5,8 +5,9 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import list_lengths, offsets_of
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, normalized, refuse
-from recsys.data.cells.values import by_distinct, list_lengths, offsets_of, text
+from recsys.data.cells.values import by_distinct, text
 from recsys.data.column_format import ColumnFormat
 
 _ASCII_WORD = re.compile("[a-z0-9]+")

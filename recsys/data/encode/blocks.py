@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from recsys.data.cells.values import ranges
+from recsys.data.arrays import ranges
 from recsys.features import BLOCK
 
 if TYPE_CHECKING:

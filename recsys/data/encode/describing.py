@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import flags, offsets_of, ranges
 from recsys.data.cells.times import SECOND
-from recsys.data.cells.values import flags, offsets_of, ranges
 from recsys.data.encode.fields import Parsed
 from recsys.data.encode.parsing import join_sides, stored_values
 from recsys.data.encode.rows import PastEvents, Rows
-from recsys.data.encode.transforms import Transforms, raw_bags
+from recsys.data.encode.transforms import Transforms
+from recsys.data.kinds.bags import History
 
 
 def described(
@@ -35,7 +36,7 @@ def with_past(fitted: Transforms, rows: Rows, parsed: Parsed) -> Rows:
     ids, times = fitted.catalogs["item"].ids.take(items).cast(pa.string()), moments / SECOND
     starts = offsets_of(lengths)[:-1]
     if (given := parsed.get(fitted.schema.given_history(name))) is not None:
-        brought, chosen = raw_bags(spec, [given]), flags(given.is_valid())
+        brought, chosen = History(spec).ids([given]), flags(given.is_valid())
         assert brought.lengths is not None
         starts = np.where(chosen, len(ids) + offsets_of(brought.lengths)[:-1], starts)
         ids = pa.concat_arrays([ids, brought.ids.dictionary_decode().cast(pa.string())])

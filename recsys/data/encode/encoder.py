@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -24,11 +24,11 @@ from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.negatives import DrawnNegatives
 from recsys.data.encode.parsing import Parser, Side, parser_for
 from recsys.data.encode.rows import Rows
-from recsys.data.encode.scaling import Scaler, VectorScaler
 from recsys.data.encode.separators import require_separators
 from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Vocabulary, read_table, write_table
+from recsys.data.kinds.base import DenseKind, Scaler
 from recsys.data.progress import tell, warn
 from recsys.data.read.files import Listing, find_files
 from recsys.data.read.formats import names_its_columns
@@ -229,7 +229,7 @@ class Encoder:
             "vocabularies": list(fitted.vocabularies),
             "grown": list(fitted.grown),
             "sides": [side.key for side in fitted.sides],
-            "scalers": {name: asdict(scaler) for name, scaler in fitted.scalers.items()},
+            "scalers": {name: asdict(cast(Any, scaler)) for name, scaler in fitted.scalers.items()},
             "edges": fitted.edges,
             "latest": list(fitted.latest),
             "latest_before": list(fitted.latest_before),
@@ -278,9 +278,10 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
     def vocabulary(name: str) -> Vocabulary:
         return Vocabulary(table(name), schema.reading, index(name))
 
-    def scaler(name: str) -> Scaler | VectorScaler:
-        kind = VectorScaler if schema.features[name].kind == "vector" else Scaler
-        return kind(**stored["scalers"][name])
+    def scaler(name: str) -> Scaler:
+        how = schema.features[name].how
+        assert isinstance(how, DenseKind)
+        return type(how).scaler(**stored["scalers"][name])
 
     sides = enumerate(stored["sides"])
     fitted = Transforms(

@@ -7,24 +7,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, floats, list_lengths
 from recsys.data.cells.chunk import Chunk, refuse
 from recsys.data.cells.labels import labels
 from recsys.data.cells.numbers import NUMBER, numbers, without_symbol
 from recsys.data.cells.respelling import column_ids, id_lists
 from recsys.data.cells.times import times
-from recsys.data.cells.values import flags, is_list, is_number, list_lengths, matches, text
-from recsys.data.cells.vectors import as_matrix, number_lists, vectors
+from recsys.data.cells.values import is_list, is_number, matches, text
+from recsys.data.cells.vectors import number_lists, vectors
 from recsys.data.cells.words import word_lists
 from recsys.data.column_format import ColumnFormat
-from recsys.data.schema import LIST_FIELDS, Field
+from recsys.data.field import LIST_FIELDS, Field
+from recsys.data.kinds.vector import as_matrix
 
 Parsed = dict[Field, pa.Array]
 """Ids are dictionary-encoded strings, lists are lists of strings, and the rest is numeric."""
-
-
-def floats(array: pa.Array) -> np.ndarray:
-    """With NaN where missing."""
-    return array.to_numpy(zero_copy_only=False)
 
 
 def dense(field: Field, values: pa.Array) -> np.ndarray:

@@ -6,13 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, floats, list_lengths, offsets_of
 from recsys.data.cells.chunk import BadCells, Chunk, fold
 from recsys.data.cells.respelling import ISO_TIME, short_times
-from recsys.data.cells.values import flags, is_list, list_lengths, matches, offsets_of, text
+from recsys.data.cells.values import is_list, matches, text
 from recsys.data.column_format import ColumnFormat
-from recsys.data.encode.fields import Parsed, floats, length_of
+from recsys.data.encode.fields import Parsed, length_of
 from recsys.data.engine import quick_hash
-from recsys.data.schema import Field
+from recsys.data.field import Field
 from recsys.data.shuffle import random_bits
 from recsys.seeding import derive_key
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from recsys.data.cells.values import flags
+from recsys.data.arrays import flags
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.engine import quick_hash
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recsys.data.cells.values import offsets_of, ranges
+from recsys.data.arrays import offsets_of, ranges
 from recsys.data.settings import PARTS
 from recsys.errors import require_one_of
 

@@ -13,8 +13,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import floats
 from recsys.data.cells.chunk import CHUNK_ROWS
-from recsys.data.encode.fields import Parsed, floats, length_of, plain, take_from_both
+from recsys.data.encode.fields import Parsed, length_of, plain, take_from_both
 from recsys.data.encode.parsing import join_sides, stored_values
 from recsys.data.encode.transforms import Transforms
 from recsys.data.engine import stable_hash

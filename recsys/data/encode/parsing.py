@@ -8,21 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, floats, list_lengths
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
-from recsys.data.cells.values import flags, is_list, list_lengths
-from recsys.data.encode.fields import (
-    Parsed,
-    convert,
-    floats,
-    has_value,
-    is_given,
-    plain,
-    take_from_both,
-)
+from recsys.data.cells.values import is_list
+from recsys.data.encode.fields import Parsed, convert, has_value, is_given, plain, take_from_both
 from recsys.data.encode.id_index import IdIndex, StoredIndex
 from recsys.data.encode.vocabulary import whole
+from recsys.data.field import Field
 from recsys.data.read.source import Source
-from recsys.data.schema import Field, Schema, fields_of
+from recsys.data.schema import Schema
 from recsys.errors import UserError
 
 
@@ -92,7 +86,7 @@ class Parser:
         for the fields that `may_be_empty`.
         """
         self._sides, self._schema, self._may_be_empty = sides, schema, may_be_empty
-        pairs = (fields_of(spec) for spec in schema.features.values() if spec.weights)
+        pairs = (spec.how.fields for spec in schema.features.values() if spec.weights)
         self._weighted = {weights: listed for listed, weights in pairs}
         self._joined = [field for field in fields if sides and field.column in schema.joined]
         given = {field for field in self._joined if find_column(field.column, offered)}

@@ -18,8 +18,9 @@ from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert, is_given
 from recsys.data.encode.separators import require_separators
+from recsys.data.field import LIST_FIELDS, Field, FieldKind
 from recsys.data.read.source import Source
-from recsys.data.schema import CATALOGS, LIST_FIELDS, Field, FieldKind, fields_of
+from recsys.data.schema import CATALOGS
 from recsys.errors import UserError, suggest
 
 Values = dict[Field, list[Any]]
@@ -62,7 +63,7 @@ class RequestParser:
         self._stored = {*schema.joined, *built}
         made = [*schema.id_features.items(), *encoder.transforms.number_columns]
         featured = {
-            it.column for name, spec in made if name not in unread for it in fields_of(spec)
+            it.column for name, spec in made if name not in unread for it in spec.how.fields
         }
         keys = {*schema.joined.values(), *map(schema.roles.get, CATALOGS)}
         self._sparse = [
@@ -82,7 +83,7 @@ class RequestParser:
         self._plain = {
             f: PlainCells(replace(it, reading=schema.reading)) for f, it in formats.items()
         }
-        self._weighted = [fields_of(spec) for spec in schema.features.values() if spec.weights]
+        self._weighted = [spec.how.fields for spec in schema.features.values() if spec.weights]
         known = [*self.inputs, *self._log_columns, *schema.joined]
         self._holders = {c[:i] for c in known for i, mark in enumerate(c) if mark == "."}
         self._known = {*known, *self._holders}

@@ -17,9 +17,9 @@ from recsys.data.encode.encoder import Encoded, Encoder
 from recsys.data.encode.parsing import stored_name
 from recsys.data.encode.request_fields import MISSING, Values, beside
 from recsys.data.encode.rows import PastEvents, Rows
-from recsys.data.encode.transforms import clock_rows
 from recsys.data.encode.vocabulary import whole
-from recsys.data.schema import BAG_KINDS, Field, fields_of, is_built
+from recsys.data.field import Field
+from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
 from recsys.data.settings import Feature
 
 
@@ -38,8 +38,11 @@ class RequestEncoder:
         self._fitted, self._schema, self._files = fitted, schema, encoder.files
         self._look_up = fitted.rows_of_few
         self._dtype = fitted.row_format.dtype
-        self._fields = {name: fields_of(spec) for name, spec in schema.features.items()}
+        self._fields = {name: spec.how.fields for name, spec in schema.features.items()}
         self._tables = {name: schema.table_of(name) for name in schema.id_features}
+        kinds = {name: spec.how for name, spec in schema.features.items()}
+        self._bag_kinds = {name: it for name, it in kinds.items() if isinstance(it, BagKind)}
+        self._dense_kinds = {name: it for name, it in kinds.items() if isinstance(it, DenseKind)}
         user = schema.feature_of("user")
         self._by_catalog = user if user in unread and "user" in fitted.catalogs else None
         self.counted = [
@@ -111,11 +114,11 @@ class RequestEncoder:
         unknown, absent, sequences = {}, [], []
         for place, name in enumerate(self._tables):
             spec, fields = self._schema.features[name], self._fields[name]
-            target: Any = next(places) if spec.kind in BAG_KINDS else next(singles)
+            target: Any = next(places) if name in self._bag_kinds else next(singles)
             if not all(field in values for field in fields):
                 absent.append(place)
                 continue
-            if spec.kind in BAG_KINDS:
+            if name in self._bag_kinds:
                 bags = self._bags(name, spec, values, timed_by)
                 sequences += bags if name == self._schema.sequence else []
                 lengths = [len(bag.rows) for bag in bags]
@@ -149,45 +152,35 @@ class RequestEncoder:
         for name, scaler in self._fitted.scalers.items():
             (field,), stop = self._fields[name], place + scaler.width + scaler.flags_missing
             if (cells := values.get(field)) is not None:
-                if field.kind == "vector":
-                    matrix = np.array([it or [np.nan] * field.width for it in cells], np.float32)
-                    numbers[:, place:stop] = np.transpose(scaler.apply(matrix))
-                else:
-                    for i, column in enumerate(scaler.apply(np.array(cells))):
-                        numbers[:, place + i] = column
+                columns = scaler.apply(self._dense_kinds[name].few_values(cells))
+                numbers[:, place:stop] = np.transpose(columns)
             place = stop
 
     def _singles(self, name: str, spec: Feature, inputs: list[list[Any]]) -> list[int]:
-        if spec.kind == "buckets":
-            return self._fitted.bucket_rows(name, np.array(inputs[0])).tolist()
-        if spec.kind in ("hour", "weekday"):
-            return [0 if it is None else clock_rows(spec.kind, it) for it in inputs[0]]
-        ids = map("\x1f".join, beside(*inputs)) if spec.kind == "cross" else inputs[0]
-        return self._look_up(self._tables[name], ids)
+        if isinstance(how := spec.how, BinnedKind):
+            return how.few_rows(inputs[0], self._fitted.edges_of(name))
+        assert isinstance(how, IdKind)
+        return self._look_up(self._tables[name], how.few_ids(beside(*inputs)))
 
     def _bags(self, name: str, spec: Feature, values: Values, timed_by: Values) -> list[_Bag]:
-        if not is_built(spec):
+        if not spec.how.is_built:
             cells = beside(*(values[field] for field in self._fields[name]))
-            return [self._listed(name, spec, *cell) for cell in cells]
+            return [self._listed(name, *cell) for cell in cells]
         given = values.get(self._schema.given_history(name), [None])
         if len(given) == 1 and given[0] is not None:
-            return [self._listed(name, spec, given[0])]
+            return [self._listed(name, given[0])]
         times = timed_by.get(self._schema.role("time"), [None])
         stored: dict[tuple[int, int | None], _Bag] = {}
         bags = []
         for ids, user, time in beside(given, self.positions("user", values), times):
             if ids is None and (user, time) not in stored:
                 stored[user, time] = self._history(name, spec, user, time)
-            bags.append(stored[user, time] if ids is None else self._listed(name, spec, ids))
+            bags.append(stored[user, time] if ids is None else self._listed(name, ids))
         return bags
 
-    def _listed(
-        self, name: str, spec: Feature, ids: list[str] | None, weights: list[float] | None = None
-    ) -> _Bag:
+    def _listed(self, name: str, ids: list[str] | None, weights: list[float] | None = None) -> _Bag:
         ids = ids or []
-        kept = [place for place, id_ in enumerate(ids) if id_]
-        if spec.max_length is not None:
-            kept = kept[-spec.max_length :] if spec.kind == "history" else kept[: spec.max_length]
+        kept = self._bag_kinds[name].kept(ids)
         ids = [ids[place] for place in kept]
         rows = self._look_up(self._tables[name], ids)
         return _Bag(rows, weights and [weights[place] for place in kept], rows.count(0), ids)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from recsys.data.cells.values import offsets_of, ranges
+from recsys.data.arrays import offsets_of, ranges
 from recsys.data.encode.blocks import InBlocks
 from recsys.errors import require
 

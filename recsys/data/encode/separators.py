@@ -5,18 +5,18 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags
 from recsys.data.cells.chunk import BadCells, Chunk
-from recsys.data.cells.values import OTHER_SEPARATOR, flags
+from recsys.data.cells.values import OTHER_SEPARATOR
 from recsys.data.column_format import ColumnFormat
 from recsys.data.encode.transforms import Transforms
-from recsys.data.schema import fields_of
 from recsys.errors import UserError
 
 
 def require_separators(fitted: Transforms, chunk: Chunk) -> None:
     """Text such as `red,big` is refused if it is no known id, and two of its pieces are."""
     for name, spec in fitted.schema.id_features.items():
-        field = next(iter(fields_of(spec)), None)
+        field = next(iter(spec.how.fields), None)
         if not field or field.kind != "list" or field.column not in chunk.table.column_names:
             continue
         cells, table = chunk.column(field.column), fitted.schema.table_of(name)

@@ -7,33 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from recsys.data.cells.times import DAY, HOUR
-from recsys.data.cells.values import flags, list_lengths, offsets_of, ranges
-from recsys.data.encode.fields import Parsed, dense, floats, length_of
+from recsys.data.arrays import flags, floats, offsets_of, ranges
+from recsys.data.encode.fields import Parsed, length_of
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.item_rows import ItemRows
 from recsys.data.encode.key_index import KeyIndex, keys_of
 from recsys.data.encode.parsing import Side
 from recsys.data.encode.rows import RowFormat, Rows
-from recsys.data.encode.scaling import Scaler, VectorScaler, bucket_rows
 from recsys.data.encode.vocabulary import Vocabulary, spelled
 from recsys.data.engine import stable_hash, stable_hash_of
-from recsys.data.schema import BAG_KINDS, CATALOGS, Schema, fields_of, is_built
+from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind, Scaler
+from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import Feature
-
-_CLOCK_ROWS = {"hour": 25, "weekday": 8}
-
-
-@dataclass(frozen=True)
-class RawIds:
-    """The raw ids of one feature."""
-
-    ids: pa.DictionaryArray
-    lengths: np.ndarray | None = None
-    """None where each row has one id."""
-    weights: np.ndarray | None = None
 
 
 class _Found(NamedTuple):
@@ -42,35 +28,6 @@ class _Found(NamedTuple):
     rows: np.ndarray
     lengths: np.ndarray | None = None
     weights: np.ndarray | None = None
-
-
-def clock_rows(kind: str, moments: Any) -> Any:
-    """Of the `hour` or `weekday`. 1970 began on a Thursday, and Monday comes first."""
-    return 1 + (moments // HOUR % 24 if kind == "hour" else (moments // DAY + 3) % 7)
-
-
-def raw_ids(spec: Feature, parsed: Parsed) -> RawIds:
-    inputs = [parsed[field] for field in fields_of(spec)]
-    if spec.kind == "id":
-        return RawIds(inputs[0])
-    if spec.kind == "cross":
-        columns = [column.dictionary_decode() for column in inputs]
-        return RawIds(pc.binary_join_element_wise(*columns, "\x1f").dictionary_encode())
-    return raw_bags(spec, inputs)
-
-
-def raw_bags(spec: Feature, inputs: list[pa.Array]) -> RawIds:
-    items = inputs[0].flatten()
-    rows = len(inputs[0])
-    kept = np.flatnonzero(flags(pc.not_equal(items, "")))
-    owners = np.repeat(np.arange(rows), list_lengths(inputs[0]))[kept]
-    lengths = np.bincount(owners, minlength=rows)
-    if spec.max_length is not None:
-        place = np.arange(len(kept)) - offsets_of(lengths)[owners]
-        place = lengths[owners] - 1 - place if spec.kind == "history" else place
-        kept, lengths = kept[place < spec.max_length], np.minimum(lengths, spec.max_length)
-    weights = floats(inputs[1].flatten())[kept] if spec.weights else None
-    return RawIds(items.take(kept).dictionary_encode(), lengths, weights)
 
 
 def _either(chosen: np.ndarray, first: _Found, second: _Found) -> _Found:
@@ -88,7 +45,7 @@ class Transforms:
     schema: Schema
     sides: list[Side]
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
-    scalers: dict[str, Scaler | VectorScaler] = field(default_factory=dict)
+    scalers: dict[str, Scaler] = field(default_factory=dict)
     edges: dict[str, list[float]] = field(default_factory=dict)
     catalogs: dict[str, Vocabulary] = field(default_factory=dict)
     """Every `user` and `item` of any part."""
@@ -131,9 +88,11 @@ class Transforms:
         spec = self.schema.tables[table]
         if spec.kind == "growing":
             return self.capacities[table]
-        if spec.kind == "buckets":
-            return len(self.edges[table]) + 2
-        return _CLOCK_ROWS.get(spec.kind) or spec.hash_rows or len(self.vocabularies[table]) + 1
+        if table in self.schema.features and isinstance(
+            how := self.schema.features[table].how, BinnedKind
+        ):
+            return 1 + len(how.bin_names(self.edges.get(table, [])))
+        return spec.hash_rows or len(self.vocabularies[table]) + 1
 
     @cached_property
     def number_columns(self) -> list[tuple[str, Feature]]:
@@ -149,7 +108,7 @@ class Transforms:
         specs = self.schema.id_features
         return RowFormat(
             keys=list(specs),
-            is_bag=[spec.kind in BAG_KINDS for spec in specs.values()],
+            is_bag=[isinstance(spec.how, BagKind) for spec in specs.values()],
             numbers=len(self.number_columns),
             tasks=len(self.schema.tasks),
             weighted=any(spec.weights for spec in specs.values()),
@@ -183,23 +142,19 @@ class Transforms:
         absent = [name for name in specs if self._is_left_out(specs[name], only)]
         singles, bags = [], []
         for name, spec in specs.items():
+            brought = None  # Stored histories hold no id that the rows brought.
             if name in absent:
-                found = _Found(np.zeros(0, np.int32), np.zeros(len(records), np.int64))
-            elif is_built(spec):
-                found = self._history(spec, {} if only else parsed, records, training)
+                found = brought = _Found(np.zeros(0, np.int32), np.zeros(len(records), np.int64))
+            elif not spec.how.is_built:
+                found = brought = self._find(name, [parsed[it] for it in spec.how.fields])
             else:
-                found = self._find(name, parsed)
-            # Stored histories hold no id that the rows brought.
-            brought = None if is_built(spec) else found
-            if (
-                is_built(spec)
-                and (given := parsed.get(self.schema.given_history(name))) is not None
-            ):
-                brought = self._rows_of(name, raw_bags(spec, [given]))
-                found = _either(flags(given.is_valid()), brought, found)
+                found = self._history(spec, {} if only else parsed, records, training)
+                if (given := parsed.get(self.schema.given_history(name))) is not None:
+                    brought = self._find(name, [given])
+                    found = _either(flags(given.is_valid()), brought, found)
             if brought is not None and self.may_lack_ids(self.schema.table_of(name)):
                 unseen[name] = int(np.count_nonzero(brought.rows == 0))
-            if spec.kind in BAG_KINDS:
+            if isinstance(spec.how, BagKind):
                 bags.append(found)
             else:
                 singles.append(np.zeros(len(records), np.int32) if name in absent else found.rows)
@@ -213,13 +168,11 @@ class Transforms:
         described = self.schema.describes(spec)
         return only is not None and described != only and (described is not None or not self.latest)
 
-    def _find(self, name: str, parsed: Parsed) -> _Found:
-        spec = self.schema.features[name]
-        if spec.kind in ("buckets", *_CLOCK_ROWS):
-            return _Found(self._binned(name, spec, parsed))
-        return self._rows_of(name, raw_ids(spec, parsed))
-
-    def _rows_of(self, name: str, bags: RawIds) -> _Found:
+    def _find(self, name: str, inputs: list[pa.Array]) -> _Found:
+        if isinstance(how := self.schema.features[name].how, BinnedKind):
+            return _Found(how.rows(inputs[0], self.edges_of(name)))
+        assert isinstance(how, IdKind)
+        bags = how.ids(inputs)
         rows = self._look_up(self.schema.table_of(name), bags.ids.dictionary)
         return _Found(rows.take(bags.ids.indices.to_numpy()), bags.lengths, bags.weights)
 
@@ -262,11 +215,11 @@ class Transforms:
         blocks: list[Any] = []
         for name, scaler in self.scalers.items():
             spec = self.schema.features[name]
-            (read,) = fields_of(spec)
+            assert isinstance(spec.how, DenseKind)
             if self._is_left_out(spec, only):
                 blocks.append(np.zeros((scaler.width + scaler.flags_missing, len(records))))
             else:
-                blocks.append(scaler.apply(dense(read, parsed[read])))
+                blocks.append(scaler.apply(spec.how.values(parsed[spec.how.fields[0]])))
         if blocks:
             records["numbers"] = np.concatenate(blocks, dtype=np.float32).T
 
@@ -285,17 +238,10 @@ class Transforms:
             return grown.rows_of_few(ids)
         return [found + 1 for found in self.vocabularies[table].index.positions(ids)]
 
-    def _binned(self, name: str, spec: Feature, parsed: Parsed) -> np.ndarray:
-        values = parsed[fields_of(spec)[0]]
-        if spec.kind == "buckets":
-            return self.bucket_rows(name, floats(values))
-        rows = clock_rows(spec.kind, values.fill_null(0).to_numpy())
-        return np.where(flags(values.is_valid()), rows, 0)
-
-    def bucket_rows(self, name: str, values: np.ndarray) -> np.ndarray:
-        # A number that now arrives as float32 must stay on its side of an edge.
+    def edges_of(self, feature: str) -> np.ndarray:
+        """In the precision of its values: a number that arrives as float32 must keep its bin."""
         precision = np.float32 if self.schema.reading.by_value else np.float64
-        return bucket_rows(values.astype(precision), np.array(self.edges[name], precision).tolist())
+        return np.array(self.edges.get(feature, ()), precision)
 
     def _history(
         self, spec: Feature, parsed: Parsed, records: np.ndarray, training: np.ndarray | None

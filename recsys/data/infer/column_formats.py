@@ -26,10 +26,11 @@ from recsys.data.cells.times import (
 )
 from recsys.data.cells.values import matches
 from recsys.data.column_format import ColumnFormat
+from recsys.data.field import LIST_FIELDS, Field
 from recsys.data.infer.lists import SEPARATORS, is_enclosed, items_of, padding_of
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import named_as_amount, named_as_date, named_as_ticks, words_of
-from recsys.data.schema import LIST_FIELDS, UNDECIDED, Field, Schema
+from recsys.data.schema import UNDECIDED, Schema
 from recsys.errors import require
 
 _TRIED = 300

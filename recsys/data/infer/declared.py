@@ -6,8 +6,9 @@ from typing import Any
 from recsys.data.cells.chunk import find_column
 from recsys.data.infer.naming import Names
 from recsys.data.infer.sources import Sources
+from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind
 from recsys.data.read.structured import LibfmReader
-from recsys.data.schema import BAG_KINDS, DENSE_KINDS, TableSpec, fields_of, id_feature_of, table_of
+from recsys.data.schema import TableSpec, id_feature_of, table_of
 from recsys.data.settings import TABLE_KEYS, DataSettings, Feature, Label
 from recsys.errors import SettingError, UserError, require, require_one_of
 
@@ -33,7 +34,7 @@ def declared_features(
     features: dict[str, Feature] = {}
 
     def declare(key: str, name: str, spec: Feature) -> None:
-        for field in fields_of(spec):
+        for field in spec.how.fields:
             require(field.column not in targets, key, field.column, "is the label's column")
             require(field.column not in ignored, key, field.column, "is in data.ignore too")
         names.add(features, name, spec)
@@ -45,8 +46,8 @@ def declared_features(
         declare("numbers", name, Feature("number", sources.column("numbers", name)))
     for name, spec in _with_sequence(sources, roles).items():
         key = f"features.{name}"
-        built = spec.kind == "history" and not spec.column and not find_column(name, sources.names)
-        if spec.kind == "cross":
+        built = spec.how.is_built and not find_column(name, sources.names)
+        if spec.columns:
             columns = tuple(sources.column(f"{key}.columns", column) for column in spec.columns)
             spec = replace(spec, columns=columns)
         elif not built:
@@ -74,7 +75,7 @@ def _with_sequence(sources: Sources, roles: dict[str, str]) -> dict[str, Feature
     problem = "a sequence is built from the log, which needs data.user, data.item and data.time"
     require({"user", "item"} <= roles.keys(), "sequence", name, problem)
     spec = features.get(name, Feature("history"))
-    is_free = spec.kind == "history" and not spec.column and not find_column(name, sources.names)
+    is_free = spec.how.is_built and not find_column(name, sources.names)
     problem = "is a column or another feature, but a sequence is built from the log. Name it anew"
     require(is_free, "sequence", name, problem)
     return features | {name: spec}
@@ -83,14 +84,14 @@ def _with_sequence(sources: Sources, roles: dict[str, str]) -> dict[str, Feature
 def tables_of(features: dict[str, Feature], settings: DataSettings) -> dict[str, TableSpec]:
     sharing: dict[str, dict[str, Feature]] = {}
     for name, spec in features.items():
-        if spec.kind not in DENSE_KINDS:
+        if not isinstance(spec.how, DenseKind):
             sharing.setdefault(table_of(name, features), {})[name] = spec
     return {table: _table(table, specs, settings) for table, specs in sharing.items()}
 
 
 def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> TableSpec:
     for spec in specs.values():
-        if spec.kind in ("buckets", "hour", "weekday"):
+        if isinstance(spec.how, BinnedKind):
             if len(specs) > 1:
                 raise UserError(f"Only ids can share a table, but {', '.join(specs)} do.")
             return TableSpec(spec.kind, "sum")
@@ -102,7 +103,7 @@ def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> Tab
             ) != value:
                 problem = f"another feature of table {table!r} has {key}={options[key]}"
                 raise SettingError(f"features.{name}.{key}", value, problem)
-    bags = [spec for spec in specs.values() if spec.kind in BAG_KINDS]
+    bags = [spec for spec in specs.values() if isinstance(spec.how, BagKind)]
     options.setdefault("pooling", "mean" if bags and not any(b.weights for b in bags) else "sum")
     if "hash_rows" not in options:
         defaults = {"min_count": settings.min_count, "max_ids": settings.max_ids}

@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Sequence
 
 from recsys.data.encode.transforms import Transforms
+from recsys.data.kinds.base import BinnedKind, DenseKind
 from recsys.data.progress import printable
-from recsys.data.schema import Schema, fields_of, is_built
+from recsys.data.schema import Schema
 from recsys.data.settings import Feature, Label
 
 OVERRULE = (
@@ -27,9 +28,9 @@ def uses(schema: Schema, column: str, fitted: Transforms | None = None) -> str:
     for name, spec in schema.features.items():
         if spec.weights == column:
             found.append(f"weights of {name}")
-        elif spec.kind != "cross" and spec.column == column:
+        elif spec.column == column:
             found.append(_feature(name, spec, fitted))
-        elif any(field.column == column for field in fields_of(spec)):
+        elif any(field.column == column for field in spec.how.fields):
             found.append(f"in cross {name}")
     if column in schema.formats and (padding := schema.formats[column].padding) is not None:
         found.append(f"without its padding {padding!r}")
@@ -49,16 +50,12 @@ def _label(label: Label) -> str:
 
 
 def _feature(name: str, spec: Feature, fitted: Transforms | None) -> str:
-    names = {"list": "id list", "text": "words"}
-    names |= {"hour": "hour of the day", "weekday": "day of the week"}
-    kind = names.get(spec.kind, spec.kind)
-    if fitted is None or spec.kind in ("hour", "weekday"):
+    how = spec.how
+    kind = how.words or how.name
+    if fitted is None or (isinstance(how, BinnedKind) and name not in fitted.edges):
         return kind
-    if spec.kind == "vector":
-        return f"vector ({spec.width:,} numbers)"
-    if spec.kind == "number":
-        words = {"standard": "standardised", "log": "log-scaled", "none": "as it is"}
-        return f"number ({words[fitted.scalers[name].transform]})"
+    if isinstance(how, DenseKind):
+        return f"{kind} ({how.details(fitted.scalers[name])})"
     if fitted.schema.table_of(name) in fitted.schema.growing:
         return f"{kind} (growing)"
     rows = fitted.table_rows(fitted.schema.table_of(name))
@@ -75,7 +72,7 @@ def describe_columns(columns: Sequence[str], fitted: Transforms) -> list[str]:
     declared += [
         (name, _feature(name, spec, fitted))
         for name, spec in schema.features.items()
-        if is_built(spec) or spec.kind == "cross"
+        if spec.how.is_built or spec.columns
     ]
     declared = [(name, use) for name, use in declared if use != "left out"]
     rows = [(name, use, "") for name, use in declared]

@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import floats
 from recsys.data.cells.chunk import BadCells
 from recsys.data.cells.values import spell_ids
-from recsys.data.encode.fields import convert, floats
+from recsys.data.encode.fields import convert
+from recsys.data.field import Field
 from recsys.data.infer.survey import Survey
-from recsys.data.schema import Field
 from recsys.data.settings import Label
 
 _ENOUGH_ROWS = 50

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags
 from recsys.data.cells.numbers import NUMBER, marks_shown, without_symbol
 from recsys.data.cells.times import DAY, SPREADSHEET, TIME, UNITS, with_format
-from recsys.data.cells.values import flags, matches
+from recsys.data.cells.values import matches
 from recsys.data.infer.column_formats import (
     are_day_counts,
     digit_format,
@@ -27,7 +28,7 @@ from recsys.data.infer.wording import (
     says_nothing,
 )
 from recsys.data.schema import UNDECIDED, Decision, split_type
-from recsys.data.settings import Feature, Kind
+from recsys.data.settings import Feature
 
 FEW_VALUES = 20
 _ENOUGH_ROWS = 20
@@ -86,7 +87,7 @@ def guess_for_later(name: str, survey: Survey) -> Decision:
     return Decision(found.features, UNDECIDED) if found.features else found
 
 
-def _read_as(name: str, reason: str, first: Kind, *others: Kind) -> Decision:
+def _read_as(name: str, reason: str, first: str, *others: str) -> Decision:
     more = {f"{name}_{_SUFFIXES[kind]}": Feature(kind, name) for kind in others}
     return Decision({name: Feature(first, name), **more}, reason)
 

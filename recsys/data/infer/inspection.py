@@ -16,6 +16,7 @@ from recsys.data.infer.escaping import escaped
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, input_files
 from recsys.data.infer.survey import Survey
+from recsys.data.kinds.base import kind_classes
 from recsys.data.progress import printable, reporting
 from recsys.data.schema import Schema
 from recsys.data.settings import DataSettings, changed_fields
@@ -132,12 +133,12 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         for name, spec in schema.features.items()
         if spec.column not in candidates + leaking
     }
-    lines.append("# Kinds: id, list, text, number, vector, buckets, hour, weekday, cross, history.")
+    lines.append(f"# Kinds: {', '.join(sorted(kind_classes()))}.")
     lines.append("# To leave a column out, remove its line and add it to `ignore`.")
     lines.append("features:" if features else "features: {}")
     for name, spec in features.items():
         keys = {"kind": spec.kind, **changed_fields(spec)}
-        if spec.column == name and spec.kind != "history":
+        if spec.column == name and not spec.how.is_history:
             del keys["column"]
         lines.append(f"  {_text(name)}: {_yaml(keys)}")
     return "\n".join(lines) + "\n"

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recsys.data.arrays import floats, list_lengths
 from recsys.data.cells.chunk import BadCells, Chunk
-from recsys.data.cells.values import list_lengths
-from recsys.data.encode.fields import convert, floats
-from recsys.data.schema import Field, Schema, fields_of
+from recsys.data.encode.fields import convert
+from recsys.data.field import Field
+from recsys.data.schema import Schema
 from recsys.data.shuffle import random_bits
 from recsys.errors import UserError
 
@@ -45,7 +46,7 @@ def refuse_guessed(leaks: Sequence[Leak], ignored: Sequence[str], is_warm: bool)
 
 def find_leaks(schema: Schema, sample: Chunk, rows: int, declared: Collection[str]) -> list[Leak]:
     """The columns that alone tell a label, in a `sample` of a log's `rows` with its side tables."""
-    fields = (field for spec in schema.features.values() for field in fields_of(spec))
+    fields = (field for spec in schema.features.values() for field in spec.how.fields)
     usable = [f for f in dict.fromkeys(fields) if f.column in sample.table.column_names]
     found = {}
     for task in schema.label_fields():

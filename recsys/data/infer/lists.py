@@ -4,9 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, list_lengths
 from recsys.data.cells.numbers import share_readable
 from recsys.data.cells.respelling import ENCLOSED
-from recsys.data.cells.values import end_runs, flags, list_lengths, matches, split
+from recsys.data.cells.values import end_runs, matches, split
 from recsys.data.infer.survey import Survey
 from recsys.data.infer.wording import words_of
 from recsys.data.schema import split_type

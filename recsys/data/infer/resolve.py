@@ -26,7 +26,7 @@ from recsys.data.infer.survey import Survey, survey
 from recsys.data.progress import Report
 from recsys.data.read.files import find_files, natural_order
 from recsys.data.read.structured import LibfmReader
-from recsys.data.schema import Decision, Schema, fields_of, is_built
+from recsys.data.schema import Decision, Schema
 from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature, Label
 from recsys.errors import SettingError, UserError, require
 
@@ -65,8 +65,8 @@ def resolve(
     ignored, in_ignored = sources.ignored()
     targets = {str(label.column) for label in labels.values()}
     declared = declared_features(sources, roles, ignored, targets, names)
-    fields = [field for spec in declared.values() for field in fields_of(spec)]
-    settled = {f.column for s in declared.values() if s.kind != "cross" for f in fields_of(s)}
+    fields = [field for spec in declared.values() for field in spec.how.fields]
+    settled = {f.column for s in declared.values() if not s.columns for f in s.how.fields}
     settled |= {*ignored, *targets, roles.get("weight", "")}
     settled |= {roles["time"]} if settings.format else set()
     settled |= in_ignored - {it.column for it in (earlier.fields(False) if earlier else ())}
@@ -84,7 +84,7 @@ def resolve(
         inferred = _infer(sources, unsettled, surveys, roles, outcomes)
     else:
         inferred = _as_earlier(sources, unsettled, earlier)
-    builds = any(map(is_built, declared.values())) and {"user", "item"} <= set(roles)
+    builds = any(it.how.is_built for it in declared.values()) and {"user", "item"} <= set(roles)
     if "time" not in roles and (settings.chosen_split in TIME_SPLITS or builds):
         roles["time"] = _only_time(settings, inferred, sources)
     if "user" in roles:
@@ -97,7 +97,7 @@ def resolve(
             names.add(features, name, spec)
     features = names.linked(features)
     for name, spec in features.items():
-        if spec.kind == "history":
+        if spec.how.is_history:
             features[name] = checked_history(name, spec, features, roles, labels)
     schema = Schema(
         features,
@@ -274,10 +274,10 @@ def _fitting(
     is_stored = looked.stored.get(column) == "list"
     if is_stored and spec.kind == "id":
         return replace(spec, kind="list")
-    if spec.kind in ("list", "history", "vector") and spec.separator is None and not is_stored:
+    if "separator" in spec.how.keys and spec.separator is None and not is_stored:
         known = earlier.separator if earlier else None
         spec = replace(spec, separator=known or separator_of(column, looked, sure=True))
-    if spec.kind == "vector" and spec.width is None:
+    if "width" in spec.how.keys and spec.width is None:
         separator = "|" if is_stored else spec.separator or "|"
         width = (earlier and earlier.width) or usual_length(column, looked, separator)
         problem = f"the rows that were looked at have no vector in column {column!r}. Set it"

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, list_lengths, offsets_of
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed
-from recsys.data.cells.values import flags, is_list, is_number, list_lengths, offsets_of, text
+from recsys.data.cells.values import is_list, is_number, text
 from recsys.data.column_format import Bare, ColumnFormat
 from recsys.data.prefetch import ahead
 from recsys.data.read.source import Source

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from recsys.data.arrays import offsets_of, ranges
 from recsys.data.cells.times import SECOND
-from recsys.data.cells.values import offsets_of, ranges
 from recsys.data.encode.blocks import InBlocks
 from recsys.data.encode.interactions import Events
 from recsys.data.load.candidates import Candidates, target_weights

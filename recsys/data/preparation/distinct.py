@@ -4,8 +4,7 @@ import numpy as np
 
 from recsys.data.encode.fields import Parsed
 from recsys.data.encode.key_index import keys_of
-from recsys.data.encode.transforms import raw_ids
-from recsys.data.schema import Schema, is_built
+from recsys.data.schema import Schema
 
 _KEPT = 4096
 
@@ -18,9 +17,10 @@ class DistinctIds:
         self.smallest = {table: np.zeros(0, np.uint64) for table in schema.growing}
 
     def add(self, parsed: Parsed) -> None:
-        for name, spec in self._schema.id_features.items():
-            if (table := self._schema.table_of(name)) in self.smallest and not is_built(spec):
-                self.extend(table, keys_of(raw_ids(spec, parsed).ids.dictionary).view(np.uint64))
+        for name, how in self._schema.looked_up.items():
+            if (table := self._schema.table_of(name)) in self.smallest:
+                ids = how.ids([parsed[it] for it in how.fields]).ids
+                self.extend(table, keys_of(ids.dictionary).view(np.uint64))
 
     def extend(self, table: str, keys: np.ndarray) -> None:
         self.smallest[table] = np.union1d(self.smallest[table], keys)[:_KEPT]

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.row_sample import RowSample
-from recsys.data.encode.scaling import NumberSummary, VectorSummary
 from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
+from recsys.data.field import Field
+from recsys.data.kinds.base import BinnedKind, DenseKind
 from recsys.data.preparation.catalogs.building import describe_catalogs
 from recsys.data.preparation.catalogs.remembering import Remembered, same_catalogs
 from recsys.data.preparation.counting import (
@@ -27,7 +28,6 @@ from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.scratch import table_on_disk
 from recsys.data.preparation.sides import without_idle_rows
 from recsys.data.preparation.tallying import CATALOG_TABLES, LogTally
-from recsys.data.schema import DENSE_KINDS, Field, fields_of
 from recsys.data.settings import MAX_TABLE_ROWS
 
 _FITTED_BY = ("kind", "transform", "buckets", "width")
@@ -79,7 +79,7 @@ def fit(
     if schema.has_catalogs:
         same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
         found.remembered = describe_catalogs(fitted, log, same, scratch)
-    _fit_numbers(fitted, tally.numbers, tally.vectors, earlier)
+    _fit_numbers(fitted, tally.numbers | tally.vectors, earlier)
     fitted.capacities = _default_capacities(
         fitted, tally.distinct.counts(), log.rows["train"], previous
     )
@@ -88,25 +88,22 @@ def fit(
 
 
 def _fit_numbers(
-    fitted: Transforms,
-    summaries: Mapping[Field, NumberSummary],
-    vectors: Mapping[Field, VectorSummary],
-    earlier: Transforms | None,
+    fitted: Transforms, summaries: Mapping[Field, object], earlier: Transforms | None
 ) -> None:
     for name, spec in fitted.schema.features.items():
-        then = earlier.schema.features.get(name) if earlier else None
+        then, how = earlier.schema.features.get(name) if earlier else None, spec.how
         same = then and all(getattr(then, key) == getattr(spec, key) for key in _FITTED_BY)
-        if spec.kind in DENSE_KINDS:
-            (read,) = fields_of(spec)
-            seen = vectors[read] if spec.kind == "vector" else summaries[read]
+        if isinstance(how, DenseKind):
             fitted.scalers[name] = (
-                earlier.scalers[name] if earlier and same else seen.scaler(spec.transform)
+                earlier.scalers[name] if earlier and same else how.fit(summaries[how.fields[0]])
             )
-        elif spec.kind == "buckets":
-            summary = summaries[fields_of(spec)[0]]
-            fitted.edges[name] = (
-                earlier.edges[name] if earlier and same else summary.edges(spec.buckets)
+        elif isinstance(how, BinnedKind):
+            edges = (
+                earlier.edges.get(name)
+                if earlier and same
+                else how.fit(summaries.get(how.fields[0]))
             )
+            fitted.edges |= {} if edges is None else {name: edges}
 
 
 def _default_capacities(

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.values import list_lengths, offsets_of
+from recsys.data.arrays import list_lengths, offsets_of
 from recsys.data.encode.fields import Parsed
 from recsys.data.encode.transforms import Transforms
-from recsys.data.schema import Field, fields_of
+from recsys.data.field import Field
 from recsys.data.settings import Split
 
 
@@ -28,7 +28,7 @@ class HiddenEvents:
     def of(cls, fitted: Transforms, split: Split | None) -> "HiddenEvents | None":
         schema, log = fitted.schema, fitted.events
         histories = (it for it in schema.features.values() if it.of == schema.feature_of("item"))
-        fields = [field for spec in histories if spec.of for field in fields_of(spec)]
+        fields = [field for spec in histories if spec.of for field in spec.how.fields]
         if not (fields and log and schema.hides_held_out and split in ("random", "stable")):
             return None
         users = np.repeat(np.arange(len(log.offsets) - 1), np.diff(log.offsets))

@@ -19,6 +19,7 @@ from recsys.data.cells.chunk import Malformed
 from recsys.data.cells.values import is_list
 from recsys.data.encode.hashing import hash_cells, hash_fields
 from recsys.data.encode.parsing import Parser
+from recsys.data.field import Field
 from recsys.data.infer.survey import Seen, Survey
 from recsys.data.prefetch import ahead
 from recsys.data.preparation import shards
@@ -27,7 +28,6 @@ from recsys.data.preparation.shards import CELL_HASHES, ROW_HASHES, Facts, Keep,
 from recsys.data.read.reader import Remarks
 from recsys.data.read.source import Source
 from recsys.data.read.stretch import Stretch
-from recsys.data.schema import Field
 from recsys.errors import UserError
 
 SPLIT_BYTES = 32 * 2**20

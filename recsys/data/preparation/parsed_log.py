@@ -12,11 +12,12 @@ import numpy as np
 from recsys.data.cells.chunk import Malformed
 from recsys.data.encode.fields import Parsed
 from recsys.data.encode.parsing import Side, parser_for
+from recsys.data.field import Field
 from recsys.data.infer.sources import PATH_KEYS, Sources
 from recsys.data.preparation.executor import Executor, Result
 from recsys.data.preparation.parse import InputSplit, SplitParser, run_cached
 from recsys.data.preparation.shards import ROW_HASHES, Shard, ShardCache, ShardReader, stored_fields
-from recsys.data.schema import Field, Schema
+from recsys.data.schema import Schema
 from recsys.data.settings import PARTS, Split
 from recsys.errors import UserError
 
@@ -146,7 +147,11 @@ class ParsedLog:
         splits = self.resources.splits.get(part) or [InputSplit(source)]
         outcome = {label.column for label in schema.labels.values()} | {schema.roles.get("weight")}
         # All that say which row it is, used or not, and none of its outcome.
-        deciding = [name for name in source.names if name not in outcome | source.index_columns]
+        outcome |= {
+            *source.index_columns,
+            *(n for it in source.readers.values() for n in it.unreadable),
+        }
+        deciding = [name for name in source.names if name not in outcome]
         is_stable = part == "train" and sources.settings.chosen_split in ("stable", "auto")
         work = SplitParser(
             *(parser.without_sides(), list(self.most_ids), self.hashed),

@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.values import flags
+from recsys.data.arrays import flags
 from recsys.data.encode.hashing import hash_fields, name_of
 from recsys.data.encode.trained_on import COUNTED_ROW, TrainedOn
 from recsys.data.engine import SpilledTable
+from recsys.data.field import Field
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces
 from recsys.data.preparation.shards import ROW_HASHES
-from recsys.data.schema import Field, Schema
+from recsys.data.schema import Schema
 
 _SQL = """
     SELECT is_new, place FROM spilled

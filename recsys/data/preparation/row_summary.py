@@ -5,9 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from recsys.data.encode.scaling import Moments
 from recsys.data.encode.transforms import Transforms
-from recsys.data.schema import BAG_KINDS
+from recsys.data.moments import Moments
 from recsys.data.settings import PARTS
 from recsys.errors import UserError
 from recsys.features import Features, IdFeature, Table, Task
@@ -43,8 +42,7 @@ class RowSummary:
 
     def __init__(self, fitted: Transforms) -> None:
         self._fitted, self.counts = fitted, RowCounts()
-        bags = (name for name, spec in fitted.schema.id_features.items() if spec.kind in BAG_KINDS)
-        self._bags = {name: place for place, name in enumerate(bags)}
+        self._bags = {name: place for place, name in enumerate(fitted.schema.bags)}
 
     @property
     def rows(self) -> dict[str, int]:

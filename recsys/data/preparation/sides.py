@@ -10,9 +10,10 @@ from recsys.data.cells.chunk import Chunk, Malformed, fold
 from recsys.data.encode.fields import plain
 from recsys.data.encode.parsing import Parser, Side, column_for, stored_name, take_stored
 from recsys.data.encode.transforms import Transforms
+from recsys.data.field import Field
 from recsys.data.infer.sources import Sources
 from recsys.data.read.source import Source
-from recsys.data.schema import Field, Schema
+from recsys.data.schema import Schema
 from recsys.errors import UserError
 
 _IDLE = "idle"

@@ -8,7 +8,8 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.encode.fields import Parsed, floats
+from recsys.data.arrays import floats
+from recsys.data.encode.fields import Parsed
 from recsys.data.encode.trained_on import TrainedOn
 from recsys.data.engine import SpilledTable
 from recsys.data.preparation.parsed_log import SHARD_ROWS, ParsedLog

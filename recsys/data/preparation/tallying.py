@@ -10,19 +10,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.values import flags
+from recsys.data.arrays import flags, floats
 from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.fields import Parsed, dense, floats
+from recsys.data.encode.fields import Parsed, dense
 from recsys.data.encode.id_index import IdIndex
-from recsys.data.encode.scaling import NumberSummary, VectorSummary
-from recsys.data.encode.transforms import Transforms, raw_ids
+from recsys.data.encode.transforms import Transforms
+from recsys.data.field import Field
+from recsys.data.kinds.number import NumberSummary
+from recsys.data.kinds.vector import VectorSummary
 from recsys.data.preparation.catalogs.remembering import same_catalogs
 from recsys.data.preparation.counting import CountedTable, IdCounts
 from recsys.data.preparation.distinct import DistinctIds
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.sides import idle_of
-from recsys.data.schema import CATALOGS, Field, Schema, fields_of, is_built
+from recsys.data.schema import CATALOGS, Schema
 
 _SAMPLE_ROWS = 200_000
 _SAMPLE_VALUES = 10_000_000
@@ -116,10 +118,9 @@ def _min_counts(schema: Schema) -> dict[str, int]:
 
 def _tables(schema: Schema, log: ParsedLog, earlier: _Earlier) -> dict[str, CountedTable]:
     ids = dict.fromkeys(_min_counts(schema), 0)
-    for name, spec in schema.id_features.items():
-        if (table := schema.table_of(name)) in ids and not is_built(spec):
-            is_cross = spec.kind == "cross"
-            ids[table] += len(log) if is_cross else log.most_ids[fields_of(spec)[0]]
+    for name, how in schema.looked_up.items():
+        if (table := schema.table_of(name)) in ids:
+            ids[table] += len(log) if how.spec.columns else log.most_ids[how.fields[0]]
     for table, role in _catalogs(schema).items():
         ids[table] += log.most_ids[schema.role(role)]
     for table, counts, _ in earlier.counts:
@@ -201,9 +202,9 @@ class _ShardCounter:
     ) -> Iterator[tuple[str, str, pa.DictionaryArray, np.ndarray | None]]:
         """For each feature or role that is counted: its table, name, ids and bags' lengths."""
         schema = self._schema
-        for name, spec in schema.id_features.items():
-            if (table := schema.table_of(name)) in self._tables and not is_built(spec):
-                bags = raw_ids(spec, parsed)
+        for name, how in schema.looked_up.items():
+            if (table := schema.table_of(name)) in self._tables:
+                bags = how.ids([parsed[it] for it in how.fields])
                 yield table, name, bags.ids, bags.lengths
         for table, role in _catalogs(schema).items():
             yield table, role, parsed[schema.role(role)], None

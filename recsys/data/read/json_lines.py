@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import flags, list_lengths, ranges
 from recsys.data.cells.chunk import Chunk, Malformed, check_names
-from recsys.data.cells.values import flags, is_list, list_lengths, ranges
+from recsys.data.cells.values import is_list
 from recsys.data.column_format import Bare
 from recsys.data.engine import select
 from recsys.data.read.lines import TextFile
@@ -67,7 +68,7 @@ class JsonLinesReader(LineReader):
     def __init__(self, file: TextFile) -> None:
         super().__init__(file)
         self.oddities: dict[str, str] = {}
-        self._collisions: dict[str, int] = {}
+        self.unreadable: dict[str, int] = {}
         """For a name that two keys of one object give, the first such line."""
         self._bare: dict[str, Bare] = {}
         self._fields: dict[str, set[str]] = defaultdict(set)
@@ -101,7 +102,7 @@ class JsonLinesReader(LineReader):
             if value == {}:
                 continue
             if name in names:
-                self._collisions.setdefault(name, line)
+                self.unreadable.setdefault(name, line)
             elif isinstance(value, list) and any(isinstance(it, dict | list) for it in value):
                 self.oddities.setdefault(
                     name,
@@ -127,9 +128,9 @@ class JsonLinesReader(LineReader):
         return self._bare.get(name)
 
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
-        for name in filter(self._collisions.__contains__, names):
+        for name in filter(self.unreadable.__contains__, names):
             raise UserError(
-                f"{self.file.path}, line {self._collisions[name]}: two keys both give the column "
+                f"{self.file.path}, line {self.unreadable[name]}: two keys both give the column "
                 f"{name!r}, since nested keys are joined by dots and spaces are trimmed. Rename "
                 "one, or list the column in data.ignore."
             )

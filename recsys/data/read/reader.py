@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
@@ -71,6 +71,8 @@ class Reader:
     """Columns whose cells hold named fields, or are all null and so might."""
     oddities: Mapping[str, str] = MappingProxyType({})
     """For a column that isn't read as the user may expect, a sentence that says so."""
+    unreadable: Collection[str] = ()
+    """The columns that it names, and would refuse to read."""
     is_sparse = False
     """Whether a column that no row fills goes unnamed."""
     decimal_hint: str | None = None

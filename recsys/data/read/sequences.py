@@ -10,8 +10,9 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import ranges
 from recsys.data.cells.chunk import Chunk, Malformed, fold, shorten
-from recsys.data.cells.values import listed_items, ranges
+from recsys.data.cells.values import listed_items
 from recsys.data.read.lines import TextFile
 from recsys.data.read.reader import LINE_BLOCK_BYTES, Remarks, TextReader
 from recsys.data.read.records import Record, records

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from recsys.data.arrays import offsets_of
 from recsys.data.cache import build_once, cache_dir, digest_of
-from recsys.data.cells.values import offsets_of
 from recsys.data.infer.leaks import auc_of
 from recsys.data.settings import PARTS, DataSettings, Feature, Join, Split
 from recsys.errors import require

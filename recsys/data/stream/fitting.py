@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.scaling import Moments, Scaler
 from recsys.data.encode.transforms import Transforms
 from recsys.data.encode.vocabulary import Carried
 from recsys.data.infer.describe import describe_columns
 from recsys.data.infer.resolve import Resolved, resolve
 from recsys.data.infer.sources import Sources, other_files
+from recsys.data.kinds.number import NumberScaler
+from recsys.data.moments import Moments
 from recsys.data.preparation.fit import fit
 from recsys.data.preparation.parsed_log import ParsedLog, Resources
 from recsys.data.preparation.pipeline import check_trainable
@@ -85,7 +86,7 @@ def _fitted(
         carried = fit(fitted, log, previous, None, {}).carried
         for name, scaler in fitted.scalers.items():
             is_new = not earlier or scaler is not earlier.scalers.get(name)
-            if is_new and isinstance(scaler, Scaler) and scaler.transform != "none":
+            if is_new and isinstance(scaler, NumberScaler) and scaler.transform != "none":
                 fitted.scalers[name] = replace(scaler, drifts=True)
         summary = write_rows(fitted, log, Path(folder))
         labels = np.fromfile(Path(folder, "train.bin"), fitted.row_format.dtype)["labels"]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import offsets_of
 from recsys.data.cells.chunk import find_column
-from recsys.data.cells.values import offsets_of
 from recsys.data.encode.fields import Parsed
 from recsys.data.encode.interactions import Events
 from recsys.data.encode.item_rows import ITEM_ROW, ItemRows

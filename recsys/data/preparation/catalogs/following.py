@@ -10,13 +10,15 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.values import is_list, is_number, list_lengths
-from recsys.data.encode.fields import floats, has_value
+from recsys.data.arrays import floats, list_lengths
+from recsys.data.cells.values import is_list, is_number
+from recsys.data.encode.fields import has_value
 from recsys.data.encode.hashing import hash_values
 from recsys.data.encode.parsing import stored_name, stored_table
 from recsys.data.encode.vocabulary import whole
+from recsys.data.field import Field
 from recsys.data.preparation.catalogs.latest import Log
-from recsys.data.schema import CATALOGS, Field, Schema
+from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import DataSettings
 from recsys.data.shuffle import random_bits
 from recsys.errors import UserError
@@ -37,7 +39,7 @@ class ColumnDependence:
         self, schema: Schema, log: Log, meetings: np.ndarray, context: Collection[str]
     ) -> None:
         own = {*(schema.roles.get(role) for role in ("user", "item", "time")), *context}
-        histories = {spec.column for spec in schema.features.values() if spec.kind == "history"}
+        histories = {spec.column for spec in schema.features.values() if spec.how.is_history}
         columns = [f for f in schema.log_fields() if f.column not in own and f.kind != "weights"]
         self._histories = [field.column for field in columns if field.column in histories]
         self._fields = [field for field in columns if field.column not in histories]

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.cells.values import offsets_of
-from recsys.data.encode.fields import Parsed, floats
+from recsys.data.arrays import floats, offsets_of
+from recsys.data.encode.fields import Parsed
 from recsys.data.encode.interactions import EVENT, Events
 from recsys.data.encode.transforms import Transforms
 from recsys.data.engine import SpilledTable

@@ -1,0 +1,24 @@
+"""One way of reading one column."""
+
+from typing import Literal, NamedTuple
+
+from recsys.data.settings import Label
+
+FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "label"]
+LIST_FIELDS = ("list", "text", "weights", "vector")
+"""The kinds of field that are parsed as lists."""
+
+
+class Field(NamedTuple):
+    """One way of reading one column."""
+
+    kind: FieldKind
+    column: str
+    separator: str = ""
+    label: Label | None = None
+    weighs: str = ""
+    """For weights: the column of their ids."""
+    spelled_as: str = ""
+    """Another column, whose format its ids follow."""
+    width: int = 0
+    """Of a vector."""
