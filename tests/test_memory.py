@@ -2,7 +2,7 @@ import joblib
 import pytest
 
 from recsys import memory
-from recsys.data.preparation.engines.local import LocalEngine
+from recsys.data.preparation.executor import LocalExecutor
 
 
 @pytest.mark.parametrize(("own", "limited"), [("", ""), ("slurm/job_7/task_0", "slurm/job_7")])
@@ -14,4 +14,4 @@ def test_a_container_or_a_slurm_job_bounds_the_workers(tmp_path, monkeypatch, ow
     monkeypatch.setattr(memory, "_GROUPS", tmp_path)
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(joblib, "cpu_count", lambda: 64)
-    assert memory.most_ram() == 2**31 and LocalEngine(None)._workers == 1
+    assert memory.most_ram() == 2**31 and LocalExecutor(print, None)._workers == 1

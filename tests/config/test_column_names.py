@@ -10,10 +10,7 @@ from recsys.config import compose
 from recsys.config.tree import escape
 from recsys.data import DataSettings, Feature, Join, Label
 from recsys.data.infer.inspection import inspect_file
-from recsys.errors import UserError
-from recsys.run.planning import make_model
 from recsys.run.stored_config import StoredConfig
-from recsys.sharding import table_shapes
 from tests.data.helpers import encoded, prepared, write
 
 AWKWARD = [
@@ -35,26 +32,10 @@ def test_names_in_any_script_name_their_tables(tmp_path):
     assert encoded(data.encoder, later) == {name: ["q"] for name in tables} | {"y": [0]}
 
 
-def test_of_and_table_take_the_former_names(tmp_path):
-    features = {
-        "a": Feature(table="march_"),
-        "b": Feature("history", of="item_token"),
-        "c": Feature("history", of="item:token"),
-    }
-    data = prepared(table_of(tmp_path, ["marché", "item:token", *features]), features=features)
-    tables = {feature.name: feature.table for feature in data.features.ids}
-    assert tables == {"a": "marché", "b": "item", "c": "item", "item": "item", "marché": "marché"}
-    assert data.encoder.transforms.schema.former_names == {"marché": "march_", "item": "item_token"}
-
-
-def test_entries_of_tables_take_the_former_names():
-    config = compose(["tables.*_token.dim=4", "tables.march__linear.frozen=true"])
-    config.tables.accept({"marché": "march_", "user": "user_token"})
-    options = config.table_options(["marché", "marché_linear", "user"])
-    assert [it.frozen for it in options.values()] == [False, True, False]
-    assert (config.dim_of("user", 16), config.dim_of("marché", 16)) == (4, 16)
-    with pytest.raises(UserError, match="matches no table"):
-        config.table_options(["marché_linear"])
+def test_of_takes_a_headers_name_with_or_without_its_type(tmp_path):
+    features = {"b": Feature("history", of="item"), "c": Feature("history", of="item:token")}
+    data = prepared(table_of(tmp_path, ["item:token", *features]), features=features)
+    assert {feature.table for feature in data.features.ids} == {"item"}
 
 
 def test_lists_on_the_command_line_keep_their_words():
@@ -100,13 +81,3 @@ def test_a_name_stays_text_in_a_runs_config(tmp_path, name):
 
 def quoted(tree):
     return yaml.safe_dump(tree, default_style='"')
-
-
-@pytest.mark.parametrize(
-    ("model", "key"), [("two_tower", "item_side"), ("final_mlp", "first_context")]
-)
-def test_a_model_takes_the_former_names(tmp_path, model, key):
-    path = table_of(tmp_path, ["user:token", "item:token", "marché"])
-    features = prepared(path, user="user", item="item").features
-    config = compose([f"model={model}", f"model.{key}=[march_]", "tables.march_.dim=4"])
-    assert table_shapes(make_model(config, features))["marché"] == (3, 4)

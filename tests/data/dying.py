@@ -6,10 +6,10 @@ import sys
 import time
 from contextlib import suppress
 
-from recsys.data.preparation.pieces.parsing import _parse
+from recsys.data.preparation.parse import _run
 
 
-def parse_or_die(folder, parser, job):
+def parse_or_die(folder, job):
     """Kills the first worker to get a job. On Ray, the others wait until two nodes have one."""
     with suppress(FileExistsError):
         (folder / "killed").touch(exist_ok=False)
@@ -19,4 +19,4 @@ def parse_or_die(folder, parser, job):
         deadline = time.monotonic() + 60
         while len([*folder.glob("node-*")]) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
-    return _parse(parser, job)
+    return _run(job)

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from recsys.data import Label
-from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Chunk, Notation
+from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Chunk
+from recsys.data.encode import hashing
 from recsys.data.encode.fields import convert
 from recsys.data.engine import quick_hash
 from recsys.data.field import Field
@@ -20,8 +21,8 @@ from recsys.data.settings import Reading
 
 
 def read(kind, values, separator="|", label=None, hint=None, **reading):
-    chunk = Chunk(pa.table({"x": values}), str, Notation(Reading(**reading), hint))
-    return convert(Field(kind, "x", separator, label), chunk).to_pylist()
+    chunk = Chunk(pa.table({"x": values}), str, Reading(**reading), hint)
+    return convert(Field(kind, "x", separator, label), chunk, {}).to_pylist()
 
 
 def refused(message, row, *arguments, **options):
@@ -226,3 +227,12 @@ def test_hashes_of_many_ids_are_the_library_s():
     for lengths in ([8] * 300, [12] * 300, random.integers(20, size=20_000)):
         ids = [random.bytes(length) for length in lengths]
         assert quick_hash(pa.array(ids)[3:]).tolist() == list(map(xxh3_64_intdigest, ids[3:]))
+
+
+@given(st.lists(st.text("019aef_", max_size=11) | st.sampled_from(["true", "null"]) | st.none()))
+def test_the_short_way_to_a_stable_splits_hash_is_the_long_one(cells):
+    chunk = Chunk(pa.table({"x": pa.array(cells, pa.string())}), str)
+    quick = hashing._plainly_spelled(chunk, "x")
+    assert (
+        quick.to_pylist() == hashing._spelled(chunk.column("x"), chunk.format_of("x")).to_pylist()
+    )

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import DataSettings, Feature, Join, Label
-from recsys.data.encode import id_index, scaling
+from recsys.data.encode import id_index
+from recsys.data.kinds import vector
 from recsys.data.read import source
 from recsys.errors import SettingError, UserError
 from tests.data.helpers import bags, contents, encoded, prepared, write
@@ -325,7 +326,7 @@ def test_a_vector_is_centred_and_scaled_as_a_whole(tmp_path, form):
 
 
 def test_wide_vectors_of_a_side_table_describe_the_item(tmp_path, monkeypatch):
-    monkeypatch.setattr(scaling, "_VECTORS_AT_ONCE", 2)
+    monkeypatch.setattr(vector, "_VECTORS_AT_ONCE", 2)
     vectors = np.random.default_rng(0).normal(3, 2, (3, 700)).astype(np.float16)
     stored = pa.FixedSizeListArray.from_arrays(vectors.ravel(), 700)
     items = write(tmp_path / "items.parquet", {"item": list("abc"), "v": stored})

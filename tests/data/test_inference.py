@@ -167,7 +167,7 @@ def test_a_spreadsheets_days_have_their_hour_and_weekday(tmp_path, suffix, role)
 def test_ticks_are_not_taken_for_days(tmp_path, name, values, form):
     log = {name: values, "user": "aba", "y": [1, 0, 1]}
     data = prepared(write(tmp_path / "log.csv", log), time=name)
-    assert data.encoder.transforms.schema.notation[name]["time"] == form
+    assert data.encoder.transforms.schema.formats[name].time == form
     assert (f"{name}_weekday" in contents(data)) == (form == "spreadsheet")
 
 
@@ -176,7 +176,7 @@ def test_a_warm_start_reads_days_as_its_parent_did(tmp_path):
     first = prepared(write(tmp_path / "a.csv", log), time="time")
     log["time"] = [45301.5, 45302, 45303]
     second = prepared(write(tmp_path / "b.csv", log), first.encoder, time="time")
-    assert second.encoder.transforms.schema.notation["time"]["time"] == "seconds"
+    assert second.encoder.transforms.schema.formats["time"].time == "seconds"
 
 
 def baskets(join):

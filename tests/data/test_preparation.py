@@ -22,7 +22,7 @@ from sklearn.metrics import roc_auc_score
 from recsys.config import build_option
 from recsys.data import Dataset, DataSettings, Download, PublicSet, Synthetic, prepare
 from recsys.data import cache as caching
-from recsys.data.preparation import job
+from recsys.data.preparation import pipeline
 from recsys.errors import UserError
 from tests.data.helpers import NO_SPLIT, contents, prepared, write
 
@@ -75,7 +75,7 @@ def test_a_large_file_is_verified_again_only_once_it_has_been_touched(tmp_path, 
 
 @pytest.mark.parametrize("then", [LOG + "r,1\n", LOG.replace("q", "r"), LOG + '"r', None])
 def test_a_file_that_changes_while_it_is_read_leaves_no_entry(tmp_path, cache, monkeypatch, then):
-    path, staged = tmp_path / "a.csv", job.Staged
+    path, parsed = tmp_path / "a.csv", pipeline.ParsedLog
 
     def change_first(*arguments, **more):
         status = path.stat()
@@ -84,17 +84,17 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_entry(tmp_path, cache, m
         else:
             write(path, then)
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-        return staged(*arguments, **more)
+        return parsed(*arguments, **more)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while it was"):
-        patch.setattr(job, "Staged", change_first)
+        patch.setattr(pipeline, "ParsedLog", change_first)
         prepared(write(path, LOG))
     assert contents(prepared(write(path, LOG)))["a"] == ["p", "q", "p"]
 
 
 def test_jobs_that_start_together_prepare_once(tmp_path, cache, monkeypatch):
-    calls, write_rows = [], job.write_rows
-    monkeypatch.setattr(job, "write_rows", lambda *a: calls.append(a) or write_rows(*a))
+    calls, write_rows = [], pipeline.write_rows
+    monkeypatch.setattr(pipeline, "write_rows", lambda *a: calls.append(a) or write_rows(*a))
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(prepared, [write(tmp_path / "a.csv", LOG)] * 3))
     assert len(calls) == len({data.folder for data in found}) == 1
@@ -121,7 +121,7 @@ def test_a_full_disk_is_one_message_and_leaves_nothing(tmp_path, cache, monkeypa
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(job, "write_rows", full)
+    monkeypatch.setattr(pipeline, "write_rows", full)
     with pytest.raises(UserError, match=r"No space left.*RECSYS_CACHE_DIR"):
         prepared(write(tmp_path / "a.csv", LOG))
     assert not any(path.is_dir() for path in (cache / "prepared").iterdir())

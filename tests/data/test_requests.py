@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recsys.data import Feature, Join
-from recsys.data.cells.chunk import BadCells, Chunk, Notation
+from recsys.data.cells.chunk import BadCells, Chunk
 from recsys.data.cells.plain import PlainCells
+from recsys.data.column_format import ColumnFormat
 from recsys.data.encode import id_index, mapped_files
 from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.fields import convert
@@ -53,32 +54,32 @@ CELLS = {
         st.sampled_from(TIMES), st.sampled_from([0, -1, START, 1000 * START, 20240131, 24013112])
     ),
 }
-NOTATIONS = st.fixed_dictionaries(
-    {"revision": st.sampled_from(["1", "2"])},
-    optional={
-        "ids of c": st.sampled_from(["booleans 0 1", "booleans false true", "digits 3", "times"]),
-        "lists of c": st.sampled_from(["enclosed", "stored:", "stored:| "]),
-        "padding of c": st.just("0"),
-        "time of c": st.sampled_from(["seconds", "seconds since 1970", "%y%m%d%H"]),
-    },
+FORMATS = st.builds(
+    ColumnFormat,
+    booleans=st.sampled_from([(), (), ("0", "1"), ("false", "true")]),
+    digits=st.sampled_from([0, 0, 3]),
+    iso_times=st.booleans(),
+    enclosed=st.booleans(),
+    separators=st.sampled_from([None, None, "", "| "]),
+    padding=st.sampled_from([None, "0"]),
+    time=st.sampled_from([None, "seconds", "seconds since 1970", "%y%m%d%H"]),
+    reading=st.builds(
+        Reading, missing=st.sampled_from([("NA",), ("-1", "0"), ()]), by_value=st.booleans()
+    ),
 )
 
 
 @pytest.mark.parametrize("kind", CELLS)
 @settings(max_examples=400)
-@given(data=st.data(), spellings=NOTATIONS, missing=st.sampled_from([("NA",), ("-1", "0"), ()]))
-def test_what_is_taken_as_plain_is_what_the_general_reader_gives(kind, data, spellings, missing):
-    cells, notation = (
-        data.draw(CELLS[kind]),
-        Notation(Reading(missing=missing), elsewhere=spellings),
-    )
-    plain = PlainCells("c", notation)
+@given(data=st.data(), form=FORMATS)
+def test_what_is_taken_as_plain_is_what_the_general_reader_gives(kind, data, form):
+    cells, plain = data.draw(CELLS[kind]), PlainCells(form)
     read = getattr(plain, "id_lists" if kind == "list" else f"{kind}s")
     found = read(cells, *{"list": ["|"], "vector": [2]}.get(kind, []))
     if found is not None:
-        chunk = Chunk(pa.table({"c": pa.array(cells, from_pandas=True)}), str, notation)
+        chunk = Chunk(pa.table({"c": pa.array(cells, from_pandas=True)}), str, form.reading)
         try:
-            wanted = convert(Field(kind, "c", "|", width=2), chunk).to_pylist()
+            wanted = convert(Field(kind, "c", "|", width=2), chunk, {"c": form}).to_pylist()
         except BadCells as error:
             pytest.fail(f"{cells} {error}")
         found = [it or [] for it in found] if kind in LIST_FIELDS else found
@@ -86,7 +87,7 @@ def test_what_is_taken_as_plain_is_what_the_general_reader_gives(kind, data, spe
 
 
 def test_everyday_values_are_plain():
-    plain = PlainCells("c", Notation())
+    plain = PlainCells(ColumnFormat())
     assert plain.ids(["u1", "é", None]) == ["u1", "é", ""] and plain.ids([7]) == ["7"]
     assert plain.id_lists([["a"], [], None], "|") == [["a"], [], None]
     assert plain.id_lists(["a|b"], "|") == [["a", "b"]] and plain.numbers([1, 2.5]) == [1, 2.5]

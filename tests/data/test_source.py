@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
@@ -12,10 +13,10 @@ from pyarrow import parquet
 from recsys.data import Join
 from recsys.data.cells import chunk as chunk_module
 from recsys.data.cells.chunk import Malformed
-from recsys.data.cells.numbers import numbers
-from recsys.data.cells.times import DAY, times
+from recsys.data.cells.times import DAY
 from recsys.data.encode.parsing import Parser
 from recsys.data.encode.request_fields import RequestParser
+from recsys.data.field import Field
 from recsys.data.frames import stored_frame
 from recsys.data.read import json_lines, lines, reader, typed
 from recsys.data.read import source as source_module
@@ -308,28 +309,27 @@ def test_small_files_share_chunks_and_keep_their_lines(log, monkeypatch):
     for i in range(10):
         write(log / f"part{i}", f"a,b\n{i},x\n\n{i},y\n" if i % 2 else f"b,a\nx,{i}\n\ny,{i}\n")
     source = opened(log)
-    chunks = list(source.chunks(["a", "b"], Malformed(), trial=lambda chunk: None))
+    chunks = list(source.chunks(["a", "b"], Malformed()))
     assert list(map(len, chunks)) == [8, 8, 4]
-    assert columns(source, trial=lambda chunk: None) == columns(source)
+    assert columns(source) == {"a": [str(i // 2) for i in range(20)], "b": list("xy") * 10}
     places = [chunk.locate(i) for chunk in chunks for i in range(len(chunk))]
     assert places == [f"{log}/part{i}, line {line}" for i in range(10) for line in (2, 4)]
 
 
 @pytest.mark.parametrize(
-    ("convert", "one", "other", "right"),
+    ("kind", "one", "other", "right"),
     [
-        (numbers, ["0.5", "1,250"], ["0,5", "1.250"], [0.5, 1250]),
-        (times, ["13/01/1970", "02/01/1970"], ["01/13/1970", "01/02/1970"], [12 * DAY, DAY]),
+        ("number", ["0.5", "1,250"], ["0,5", "1.250"], [0.5, 1250]),
+        ("time", ["13/01/1970", "02/01/1970"], ["01/13/1970", "01/02/1970"], [12 * DAY, DAY]),
     ],
 )
-def test_small_files_keep_their_own_notation(log, convert, one, other, right):
+def test_small_files_keep_their_own_format(log, kind, one, other, right):
     for i in range(20):
         write(log / f"part{i}", "a;y\n" + "".join(f"{c};1\n" for c in (other if i == 9 else one)))
-
-    def values(chunk):
-        return convert(chunk.column("a"), "a", chunk.notation).to_pylist()
-
-    parsed = [values(chunk) for chunk in opened(log).chunks(["a"], Malformed(), trial=values)]
+    schema = prepared(write(log.parent / "ids.csv", "a,y\np,0\nq,1\n")).encoder.transforms.schema
+    field = Field(kind, "a")
+    found = Parser(replace(schema, formats={}), [field]).read(opened(log), Malformed())
+    parsed = [fields[field].to_pylist() for fields, _ in found]
     assert [value for some in parsed for value in some] == right * 20
     assert len(parsed) < 10
 
@@ -340,7 +340,7 @@ def test_categories_of_many_files_are_joined(log):
         cells = pd.Categorical(some, ordered=True)
         pd.DataFrame({"c": cells, "y": [0, 1] * 50}).to_parquet(log / f"part{i}")
     expected = {"c": [name for some in names for name in some]}
-    assert columns(opened(log), ["c"], trial=lambda chunk: None) == expected
+    assert columns(opened(log), ["c"]) == expected
     table = pa.concat_tables(parquet.read_table(log / f"part{i}") for i in range(3))
     assert columns(Source.of_frame(table, Reading()), ["c"]) == expected
 

@@ -16,7 +16,7 @@ import yaml
 import recsys
 from recsys import cli
 from recsys.config import compose
-from recsys.data.preparation.pieces.shelf import Shelf
+from recsys.data.preparation.shards import ShardCache
 from recsys.errors import UserError
 from recsys.inference.publishing import Publisher
 from recsys.inference.trained import from_export
@@ -208,7 +208,7 @@ def test_the_cache_removes_only_its_own(monkeypatch, tmp_path):
             put(f"data/{kind}/{name}")
     put("data/runs/notes.json", '{"mine": 1}')
     before = contents("data")
-    with Shelf.of_log("log.csv").held():
+    with ShardCache.of_log("log.csv").held():
         assert len(contents("data")) > len(before)
     assert cli.main(["cache", "--prune"]) == 0 and contents("data") == before
 

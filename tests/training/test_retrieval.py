@@ -14,7 +14,6 @@ import torch
 
 import recsys
 from recsys.data import Dataset, DataSettings, Feature, Join, prepare
-from recsys.features import Features
 from recsys.models import Inputs, RetrievalModel, TwoTower, retrieval, top_items
 from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
@@ -249,11 +248,10 @@ def _moved_by_size(folder, features):
     return ((model(batch) - before).abs().amax(dim=(0, 2)) > 0).tolist()
 
 
-def test_the_towers_read_joined_numbers_unless_the_first_release_began_the_run(dataset):
-    stored = {key: value for key, value in dataset.features.to_json().items() if key != "revision"}
+def test_the_towers_read_joined_numbers_unless_the_encoder_says_not_to(dataset):
     assert run_ranks(1, _moved_by_size, dataset.folder, dataset.features) == [[False, True]]
-    released = Features.from_json(stored)
-    assert run_ranks(1, _moved_by_size, dataset.folder, released) == [[False, False]]
+    without = replace(dataset.features, side_numbers=False)
+    assert run_ranks(1, _moved_by_size, dataset.folder, without) == [[False, False]]
 
 
 def changing_log(random, count, start, users, items):

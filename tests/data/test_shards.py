@@ -1,4 +1,4 @@
-"""Pieces give what one pass gives, wherever they run and whatever is killed."""
+"""Shards give what one pass gives, wherever they run and whatever is killed."""
 
 import gzip
 import json
@@ -26,10 +26,9 @@ from recsys.cli.cache import describe_cache, prune_cache
 from recsys.data import Dataset, DataSettings, Feature, Join, PrepareSettings, prepare
 from recsys.data.cache import holding
 from recsys.data.infer import survey
-from recsys.data.preparation import counting, job, staging
-from recsys.data.preparation.engines import on_ray
-from recsys.data.preparation.engines.on_ray import RayEngine
-from recsys.data.preparation.pieces import cutting, parsing, shelf, surveying
+from recsys.data.preparation import counting, parse, parsed_log, ray_executor, shards
+from recsys.data.preparation.executor import LocalExecutor
+from recsys.data.preparation.ray_executor import RayExecutor
 from recsys.errors import UserError
 from recsys.storage import checksums_of
 from recsys.storage.lease import Lease
@@ -55,21 +54,21 @@ HISTORIES = {
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RECSYS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(cutting, "PIECE_BYTES", 6000)
-    monkeypatch.setattr(counting, "SHARE_IDS", 100)
+    monkeypatch.setattr(parse, "SPLIT_BYTES", 6000)
+    monkeypatch.setattr(counting, "PARTITION_IDS", 100)
     return tmp_path / "cache"
 
 
 @pytest.fixture
 def read(monkeypatch):
-    """The files of the pieces that this process has parsed or surveyed."""
-    names, parse, look = [], parsing.PieceParser.parse, surveying._look
+    """The files of the shards that this process has parsed or surveyed."""
+    names, work, look = [], parse.SplitParser.__call__, parse._look
 
-    def note(piece):
-        names.extend(file.name for file in piece.files)
+    def note(split):
+        names.extend(file.name for file in split.source.readers)
 
-    monkeypatch.setattr(parsing.PieceParser, "parse", lambda *it: note(it[1]) or parse(*it))
-    monkeypatch.setattr(surveying, "_look", lambda *it: note(it[2][0]) or look(*it))
+    monkeypatch.setattr(parse.SplitParser, "__call__", lambda *it: note(it[1]) or work(*it))
+    monkeypatch.setattr(parse, "_look", lambda *it: note(it[3]) or look(*it))
     return names
 
 
@@ -99,23 +98,23 @@ def rows_of(data):
         "rare": {n: it.sort_by("id").to_pydict() for n, it in data.encoder.trained_on.rare.items()},
         "counted": data.encoder.trained_on.rows.tolist(),
         "words": data.describe(),
-        "fitted": [fitted.edges, fitted.capacities, fitted.spellings, fitted.schema],
+        "fitted": [fitted.edges, fitted.capacities, fitted.schema],
     }
 
 
 def as_in_one_pass(path, cache, **settings):
-    """Returns the rows, once pieces have given the same."""
+    """Returns the rows, once shards have given the same."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "PIECE_BYTES", 2**30)
-        patch.setattr(counting, "SHARE_IDS", 2**30)
+        patch.setattr(parse, "SPLIT_BYTES", 2**30)
+        patch.setattr(counting, "PARTITION_IDS", 2**30)
         whole = rows_of(made(path, **settings))
     shutil.rmtree(cache)
     assert rows_of(made(path, **settings)) == whole
-    assert len(pieces_in(cache)) > 3
+    assert len(shards_in(cache)) > 3
     return whole
 
 
-def pieces_in(cache):
+def shards_in(cache):
     return sorted(it for it in cache.glob("pieces/*/[!.]*") if it.name != "label.json")
 
 
@@ -128,7 +127,7 @@ def pieces_in(cache):
         {"max_ids": 20, "negatives_kept": 0.5},
     ],
 )
-def test_pieces_give_the_rows_of_one_pass(tmp_path, cache, monkeypatch, settings):
+def test_shards_give_the_rows_of_one_pass(tmp_path, cache, monkeypatch, settings):
     monkeypatch.setattr(survey, "_SAMPLE_ROWS", 40)
     items = {"item": [f"i{n}" for n in range(100)], "brand": [f"b{n % 9}" for n in range(100)]}
     joins = (Join(write(tmp_path / "items.csv", items), "item"),)
@@ -145,7 +144,7 @@ def test_a_warm_start_counts_as_in_one_pass(tmp_path, cache):
 
 def test_files_of_every_kind_are_cut_or_grouped(tmp_path, cache, monkeypatch, read):
     monkeypatch.setattr(survey, "_SAMPLE_ROWS", 40)
-    monkeypatch.setattr(staging, "_SPAN_ROWS", 1)
+    monkeypatch.setattr(parsed_log, "SHARD_ROWS", 1)
     (folder := tmp_path / "log").mkdir()
     text = Path(write(folder / "a.csv", log())).read_text()
     write(folder / "b.gz", gzip.compress(text.encode()))
@@ -162,7 +161,7 @@ def test_files_of_every_kind_are_cut_or_grouped(tmp_path, cache, monkeypatch, re
     assert cut == {"a.csv", "c.csv", "e.parquet", "f.jsonl"}
 
 
-def test_sequences_are_one_piece(tmp_path, cache, read):
+def test_sequences_are_one_shard(tmp_path, cache, read):
     for name in "ab":
         lines = (f"{n % 300} {n % 7} {n % 11} {n % 13}\n" for n in range(400))
         write(tmp_path / f"{name}.txt", "".join(lines))
@@ -178,15 +177,14 @@ def test_no_cut_falls_inside_a_quoted_cell(tmp_path, cache):
     assert as_in_one_pass(path, cache, **settings)["parts"][0]["note"] == cells
 
 
-def test_a_piece_is_read_with_what_earlier_ones_taught(tmp_path, cache):
-    prices = ["7"] * 1200 + ["0,5"] + ["7"] * 1200 + ["1,250"] * 1200
+def test_each_shard_is_read_in_the_format_of_the_whole_log(tmp_path, cache):
+    prices = ["1,250"] * 1200 + ["7"] * 1200 + ["0,5"] * 200 + ["1,250"] * 1200
     rows = "".join(f"{price};{n % 2}\n" for n, price in enumerate(prices))
     settings = {"features": {"price": Feature("number", transform="none")}, "infer": False}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(survey, "_SAMPLE_ROWS", 3)
         patch.setattr("recsys.data.read.source.CHUNK_ROWS", 1000)
         found = as_in_one_pass(write(tmp_path / "a.csv", f"price;y\n{rows}"), cache, **settings)
-    assert set(found["parts"][0]["price"]) - {0.5} == {7, 1.25}
+    assert set(found["parts"][0]["price"]) == {7, 0.5, 1.25}
 
 
 def test_messages_name_the_line_in_the_whole_file(tmp_path, cache):
@@ -210,48 +208,50 @@ def test_a_new_day_costs_only_its_own_reading(tmp_path, cache, read):
         read.clear()
         grown = checksums_of(made(tmp_path / "day*.csv", **settings).folder)
         assert set(read) == {f"day{day}.csv"}
-    kept = pieces_in(cache)
+    kept = shards_in(cache)
     shutil.rmtree(cache)
     assert checksums_of(made(tmp_path / "day*.csv", **settings).folder) == grown
-    assert pieces_in(cache) == kept
+    assert shards_in(cache) == kept
 
 
-def test_a_damaged_piece_is_made_again(tmp_path, cache, read):
+def test_a_damaged_shard_is_made_again(tmp_path, cache, read):
     first = made(path := write(tmp_path / "a.csv", log()))
     expected = checksums_of(first.folder)
     shutil.rmtree(first.folder)
-    for n, piece in enumerate(pieces_in(cache)):
-        content = piece.read_bytes()
-        piece.write_bytes([b"", content[:-1], bytes(9) + content[9:]][n % 3])
+    for n, shard in enumerate(shards_in(cache)):
+        content = shard.read_bytes()
+        shard.write_bytes([b"", content[:-1], bytes(9) + content[9:]][n % 3])
     count, read[:] = len(read), []
     assert checksums_of(made(path).folder) == expected and len(read) == count
 
 
-def test_a_piece_of_a_changing_file_is_not_kept(tmp_path, cache, monkeypatch):
-    path, parse = tmp_path / "a.csv", parsing.PieceParser.parse
+def test_a_shard_of_a_changing_file_is_not_kept(tmp_path, cache, monkeypatch):
+    path, work = tmp_path / "a.csv", parse.SplitParser.__call__
     text = Path(write(path, log())).read_text()
     with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while it was"):
-        change = lambda *it: write(path, text.replace("u1", "v1")) and parse(*it)  # noqa: E731
-        patch.setattr(parsing.PieceParser, "parse", change)
+        change = lambda *it: write(path, text.replace("u1", "v1")) and work(*it)  # noqa: E731
+        patch.setattr(parse.SplitParser, "__call__", change)
         made(path)
     assert "v1" not in contents(made(write(path, text)))["user"]
 
 
-def test_pieces_do_not_pile_up(tmp_path, cache, monkeypatch):
+def test_shards_do_not_pile_up(tmp_path, cache, monkeypatch):
     made(path := write(tmp_path / "a.csv", log()))
-    first = pieces_in(cache)
+    first = shards_in(cache)
     made(write(tmp_path / "a.csv", log(1)))
-    assert len(pieces_in(cache)) == len(first) and not set(first) & set(pieces_in(cache))
+    assert len(shards_in(cache)) == len(first) and not set(first) & set(shards_in(cache))
     assert f"unused, from {path}" in describe_cache()
     with holding(first[0].parent):
         prune_cache()
     assert first[0].parent.exists()
-    monkeypatch.setattr(shelf, "KEPT_DAYS", (time.time() - first[0].parent.stat().st_mtime) / 86400)
+    monkeypatch.setattr(
+        shards, "KEPT_DAYS", (time.time() - first[0].parent.stat().st_mtime) / 86400
+    )
     time.sleep(0.05)
     made(write(tmp_path / "b.csv", log(2)))
-    assert not first[0].parent.exists() and pieces_in(cache)
+    assert not first[0].parent.exists() and shards_in(cache)
     prune_cache()
-    assert not pieces_in(cache)
+    assert not shards_in(cache)
 
 
 def test_a_job_that_waits_for_another_says_so_once(tmp_path, monkeypatch, capsys):
@@ -262,9 +262,9 @@ def test_a_job_that_waits_for_another_says_so_once(tmp_path, monkeypatch, capsys
         assert capsys.readouterr().err.count(f"another job (process {os.getpid()} on") == 1
 
 
-def test_a_small_log_starts_no_worker_and_leaves_no_piece(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(cutting, "PIECE_BYTES", 2**20)
-    monkeypatch.setattr(job.LocalEngine, "_pool", None)
+def test_a_small_log_starts_no_worker_and_leaves_no_shard(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(parse, "SPLIT_BYTES", 2**20)
+    monkeypatch.setattr(LocalExecutor, "_pool", None)
     path, test = write(tmp_path / "a.csv", log()), write(tmp_path / "b.csv", log(1))
     assert made(path, PrepareSettings(workers=2), test_path=test).rows("test") == ROWS
     assert not (cache / "pieces").exists()
@@ -280,42 +280,38 @@ def test_any_number_of_workers_gives_the_same_bytes(tmp_path, cache):
 _KILLED = """if True:
     import os, signal, sys, psutil
     from recsys.data import DataSettings, PrepareSettings, prepare
-    from recsys.data.preparation import counting, fitting
-    from recsys.data.preparation.pieces import cutting
-    cutting.PIECE_BYTES, counting.SHARE_IDS = 6000, 100
+    from recsys.data.preparation import counting, parse, pipeline
+    parse.SPLIT_BYTES, counting.PARTITION_IDS = 6000, 100
     def kill(*_):
         print(*(child.pid for child in psutil.Process().children()), flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
-    fitting.choose_rows = kill
+    pipeline.fit = kill
     settings = DataSettings(sys.argv[1], label="y", unknown_rate=0)
     prepare(settings, where=PrepareSettings(workers=2))
 """
 
 
-def test_finished_pieces_survive_a_kill_and_workers_do_not(tmp_path, cache, read, monkeypatch):
+def test_finished_shards_survive_a_kill_and_workers_do_not(tmp_path, cache, read):
     path = write(tmp_path / "a.csv", log())
     # The pipe closes only once the workers have ended too.
     killed = subprocess.run(
         [sys.executable, "-c", _KILLED, path], capture_output=True, text=True, timeout=60
     )
     assert killed.returncode == -signal.SIGKILL and len(killed.stdout.split()) >= 2
-    with monkeypatch.context() as patch:
-        patch.setattr(counting.Sightings, "add", None)
-        patch.setattr(counting, "_sums", None)
-        continued = checksums_of(made(path).folder)
+    continued = checksums_of(made(path).folder)
     assert not read
     shutil.rmtree(cache)
     assert checksums_of(made(path).folder) == continued
 
 
 def test_a_killed_worker_is_one_message(tmp_path, monkeypatch):
-    monkeypatch.setattr(parsing, "_parse", partial(parse_or_die, tmp_path))
+    monkeypatch.setattr(parse, "_run", partial(parse_or_die, tmp_path))
     with pytest.raises(UserError, match=r"One of the 2 processes .* lower prepare\.workers"):
         made(write(tmp_path / "a.csv", log()), PrepareSettings(workers=2))
 
 
 def test_ray_is_an_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr(on_ray, "find_spec", lambda name: None)
+    monkeypatch.setattr(ray_executor, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install 'recsys\[ray\]'"):
         made(write(tmp_path / "a.csv", log()), PrepareSettings("ray"))
     with pytest.raises(UserError, match=r"needs prepare\.engine=ray"):
@@ -373,7 +369,7 @@ def test_ray_gives_the_same_bytes_though_a_worker_is_killed(
     expected = checksums_of(made("a.csv", **settings).folder)
     shutil.rmtree(cache)
     with monkeypatch.context() as patch:
-        patch.setattr(parsing, "_parse", partial(parse_or_die, tmp_path))
+        patch.setattr(parse, "_run", partial(parse_or_die, tmp_path))
         assert checksums_of(made("a.csv", on_cluster, **settings).folder) == expected
     assert (tmp_path / "killed").exists() and len([*tmp_path.glob("node-*")]) == 2
 
@@ -397,8 +393,11 @@ def short_of_memory(monkeypatch):
 
 @pytest.mark.services
 def test_ray_gives_up_on_a_job_that_is_always_killed_for_memory(short_of_memory, two_nodes):
-    with closing(RayEngine(two_nodes[0], None)) as engine, pytest.raises(UserError, match="memory"):
-        list(engine.map(time.sleep, [60, 60]))
+    with (
+        closing(RayExecutor(lambda *_: None, two_nodes[0], None)) as ray,
+        pytest.raises(UserError, match="memory"),
+    ):
+        list(ray.map("sleeping", time.sleep, [60, 60], 2))
 
 
 @pytest.mark.services

@@ -1,4 +1,4 @@
-"""Later files are read as the training files were, by the notation that the schema stored."""
+"""Later files are read as the training files were, in the formats that the schema stored."""
 
 import json
 from datetime import UTC, date, datetime, time, timedelta
@@ -125,7 +125,7 @@ def test_a_join_matches_keys_that_lost_their_zeros(tmp_path):
     assert contents(prepared(path, joins=(Join(side, "item", "code"),)))["b"] == ["p", "q"]
 
 
-def test_a_warm_start_keeps_the_notation(tmp_path):
+def test_a_warm_start_keeps_the_formats(tmp_path):
     monday = write(tmp_path / "a.csv", "x;z;y\n1,5;1|2|0|0;0\n2,5;3|0|0|0;1\n")
     tuesday = write(tmp_path / "b.csv", "x;z;y\n1.250;1|0;0\n2;2;1\n")
     previous = prepared(monday, features=AS_IT_IS).encoder
@@ -133,7 +133,7 @@ def test_a_warm_start_keeps_the_notation(tmp_path):
     assert (found["x"], found["z"]) == ([1250, 2], [["1"], ["2"]])
 
 
-def test_an_encoder_with_no_notation_reads_each_cell_alone(tmp_path):
+def test_an_encoder_of_format_1_reads_each_cell_alone(tmp_path):
     columns = {
         "x": [[1, 2, 0, 0], [3, 0, 0, 0]],
         "t": [3_600_000, 10**12],
@@ -144,8 +144,9 @@ def test_an_encoder_with_no_notation_reads_each_cell_alone(tmp_path):
     features = {"x": LIST, "t": HOUR, "d": Feature(table="caf_")}
     prepared(path, features=features).encoder.save(tmp_path / "encoder")
     stored = json.loads((tmp_path / "encoder/encoder.json").read_text())
-    for key in ("revision", "notation", "former_names"):
+    for key in ("formats", "names", "side_numbers", "hides_held_out", "allows_guests"):
         del stored["schema"][key]
+    stored["format"] = 1
     stored["spellings"], stored["schema"]["features"]["d"]["table"] = {}, "café"
     (tmp_path / "encoder/encoder.json").write_text(json.dumps(stored))
     old = Encoder.load(tmp_path / "encoder")
@@ -193,7 +194,7 @@ def test_a_warm_start_reads_a_file_as_scoring_does(tmp_path, later):
     path = write(tmp_path / "later", later)
     data = prepared(path, previous, features=AS_IT_IS)
     assert contents(data)["x"] == encoded(previous, path)["x"] == [1.125, 2.375]
-    assert data.encoder.transforms.schema.notation == previous.transforms.schema.notation
+    assert data.encoder.transforms.schema.formats == previous.transforms.schema.formats
 
 
 @pytest.mark.parametrize(
