@@ -6,11 +6,13 @@ import sys
 import time
 from contextlib import suppress
 
-from recsys.data.preparation.parse import _run
+from recsys.data.preparation.parse import SplitParser, _run
 
 
 def parse_or_die(folder, job):
-    """Kills the first worker to get a job. On Ray, the others wait until two nodes have one."""
+    """Kills the first worker to parse. On Ray, the others wait until two nodes have a job."""
+    if not isinstance(job[1], SplitParser):
+        return _run(job)
     with suppress(FileExistsError):
         (folder / "killed").touch(exist_ok=False)
         os.kill(os.getpid(), signal.SIGKILL)

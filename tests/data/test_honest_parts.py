@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recsys.data import Dataset, DataSettings, Feature, prepare
+from recsys.data import Dataset, DataSettings, Feature, Join, prepare
 from recsys.data.infer.inspection import inspect_file
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared
@@ -125,7 +125,7 @@ def test_a_label_that_is_always_positive_is_refused_with_a_way_out(tmp_path):
     assert prepared(path, label=None, **ROLES).rows("train") == 600
 
 
-@pytest.mark.parametrize("share", [1.0, 0.6])
+@pytest.mark.parametrize("share", [1.0, 0.75])
 def test_a_guessed_column_that_is_the_answer_is_refused_until_declared_or_ignored(share, tmp_path):
     log, rng = _log(), np.random.default_rng(1)
     log["dwell"] = (log.y * (rng.random(600) < share) * rng.uniform(5, 99, 600)).round(1)
@@ -195,3 +195,60 @@ def test_a_warm_start_takes_a_log_that_is_too_short_to_measure_on(rows, tmp_path
     assert dataset.features.tasks == before.features.tasks
     with pytest.raises(UserError):
         prepare(settings, progress=False)
+
+
+@pytest.mark.parametrize("form", ["a list", "only for negatives", "a side table"])
+def test_the_answer_is_noticed_in_any_form(form, tmp_path):
+    log, rng, joins = _log(2000), np.random.default_rng(1), ()
+    if form == "a list":
+        log["after"] = np.where(log.y, "view|click", rng.choice(["view", "view|scroll"], 2000))
+    elif form == "only for negatives":
+        is_given = (log.y == 0) & (rng.random(2000) < 0.9)
+        log["after"] = np.where(is_given, rng.choice(["boring", "seen"], 2000), "")
+    else:
+        side = pd.DataFrame({"tick": log.tick, "after": log.y * rng.uniform(1, 99, 2000)})
+        joins = (Join(str(_saved(side, tmp_path, "side.csv")), "tick"),)
+    with pytest.raises(UserError, match=r"'after' alone gives the label 'y' away"):
+        prepared(_saved(log, tmp_path), joins=joins)
+
+
+def test_a_column_that_settles_only_half_of_a_class_is_no_answer(tmp_path):
+    """As no child is married."""
+    log, rng = _log(2000), np.random.default_rng(1)
+    is_child = (log.y == 0) & (rng.random(2000) < 0.5)
+    log["age"] = np.where(is_child, rng.uniform(0, 16, 2000), rng.uniform(18, 90, 2000)).round(1)
+    assert "age" in prepared(_saved(log, tmp_path)).features.numbers
+
+
+def test_an_items_age_would_tell_a_drawn_row(tmp_path):
+    log, rng = _log(4000, users=2000), np.random.default_rng(1)
+    days = log.tick / 100
+    born = np.floor((days - rng.uniform(0, 2, 4000)) * 5).astype(int)
+    log["item"], log["age"] = born + 20, ((days - born / 5) * 24).round(1)
+    with pytest.raises(UserError, match=r"'age' keeps rising.*data\.ignore=\[age\]"):
+        _drawn(log, tmp_path)
+
+
+def test_a_basket_does_not_hide_that_a_column_depends_on_both(tmp_path):
+    log, rng = _log(10_000, items=300), np.random.default_rng(1)
+    log["user"], log["tick"] = rng.integers(400, size=2000).repeat(5), np.arange(2000).repeat(5) + 1
+    packs = rng.normal(size=300)[log.item.str[1:].astype(int)]
+    log["quantity"] = (packs + 1.3 * rng.normal(size=400)[log.user] + 10).round(2)
+    with pytest.raises(UserError, match="'quantity' depends on both"):
+        _drawn(log, tmp_path)
+
+
+def test_where_users_come_back_to_items_those_are_drawn_too(tmp_path):
+    """Or having had an item before would prove a row real."""
+    rows = _rows(_drawn(_log(2000, users=50), tmp_path), "train")
+    real, drawn = (rows[rows["interaction"] == it] for it in (1, 0))
+    known = set(zip(real.user, real.item, strict=True))
+    assert np.mean([it in known for it in zip(drawn.user, drawn.item, strict=True)]) > 0.5
+
+
+def test_a_warm_start_holds_out_no_row_that_was_trained_on(tmp_path):
+    settings = DataSettings(str(_saved(_log(), tmp_path)), label="y", time="tick", **ROLES)
+    before = Dataset(prepare(replace(settings, split="random"), progress=False))
+    now = Dataset(prepare(settings, previous=before.encoder, progress=False))
+    assert "stay in training" in now.describe()
+    assert now.rows("valid") + now.rows("test") < 45  # A fifth of the latest 120, and chance.

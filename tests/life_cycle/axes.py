@@ -90,7 +90,8 @@ _FEATURES = {
     "history": "{kind:history,max_length:4}",
 }
 # Any other kind is given a column of the type that it reads.
-_COLUMNS = dict(id="city", list="tags", text="query", number="price", vector="look", time="time")
+_COLUMNS = {"id": "city", "list": "tags", "text": "query", "number": "price", "vector": "look"}
+_COLUMNS["time"] = "time"
 _LABELS = {
     "binary": ["data.label=clicked"],
     "regression": ["data.label=spent", "data.label_kind=regression"],

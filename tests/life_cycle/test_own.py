@@ -1,5 +1,6 @@
 """Users' own classes live a whole life, where they differ most from ours."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -27,6 +28,20 @@ def test_an_ensembles_own_events_a_retrieval_model_a_loss_and_a_metric(files, tm
         life_of(PLAIN | {"label": "some missing"}, files, tmp_path / "objectives", *objectives),
     ]
     live(lives, ranks=2)
+
+
+def _with_a_new_kind(work, *arguments):
+    # Only in the ranks: here it would join the axes of whatever is collected later.
+    import tests.life_cycle.own_kind  # noqa: F401
+
+    return work(*arguments)
+
+
+def test_a_new_feature_kind_is_one_module(files, tmp_path):
+    life = life_of(PLAIN, files, tmp_path, "data.features.dear={kind:side,column:price}")
+    live([life], 1, lambda size, *work, **more: run_ranks(size, _with_a_new_kind, *work, **more))
+    described = next(tmp_path.rglob("encoder.json")).read_text()
+    assert json.loads(described)["schema"]["tables"]["dear"]["kind"] == "side"
 
 
 def _train_and_lose_the_matrices(life):

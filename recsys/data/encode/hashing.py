@@ -43,13 +43,11 @@ def _plainly_spelled(chunk: Chunk, name: str) -> pa.DictionaryArray | None:
         return None
     words, form = coded.dictionary.fill_null(""), chunk.format_of(name)
     _, offsets, content = words.buffers()
-    content = content.to_pybytes() if content else b""
+    ends = np.frombuffer(offsets, np.int32, len(words) + 1)
+    content = content.to_pybytes()[: ends[-1]] if content else b""
     if content.translate(None, _PLAIN_BYTES):
         return None
-    ends, codes = (
-        np.frombuffer(offsets, np.int32, len(words) + 1),
-        np.frombuffer(content + b"   ", np.uint8),
-    )
+    codes = np.frombuffer(content + b"   ", np.uint8)
     lengths, is_digits = np.diff(ends), flags(pc.ascii_is_decimal(words))
     odd = is_digits & ((lengths > 9) | (codes[ends[:-1]] == ord("0")))
     odd |= (codes[ends[1:] - 2] == ord("e")) | (codes[ends[1:] - 3] == ord("e"))  # Such as 1e5.

@@ -86,7 +86,7 @@ def _shown(field: Field, survey: Survey) -> dict[str, Any]:
     if field.kind not in LIST_FIELDS:
         return _of_numbers(name, pc.unique(cells), survey)
     items, lengths = items_of(cells, "|" if is_stored else field.separator)
-    found: dict[str, Any] = {"enclosed": is_enclosed(cells)}
+    found: dict[str, Any] = {"enclosed": bool(is_enclosed(cells))}
     if is_stored or matches(cells, r"(?s)\[.*\]").all():
         free = (mark for mark in SEPARATORS if not pc.match_substring(items, mark).true_count)
         found = {"enclosed": True, "separators": "".join(free)}
