@@ -7,6 +7,7 @@ import random
 import re
 import shlex
 import subprocess
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,9 @@ def run_in_order(lines):
 def folder_with_clicks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pick = random.Random(0).randrange
-    rows = (f"{pick(40)},{pick(30)},{pick(9999) / 100},{pick(2)}\n" for _ in range(2000))
-    Path("clicks.csv").write_text("user_id,item_id,price,clicked\n" + "".join(rows))
+    times = (datetime(2026, 2, 1) + timedelta(minutes=17 * n) for n in range(2000))
+    rows = (f"{pick(40)},{pick(30)},{pick(9999) / 100},{time},{pick(2)}\n" for time in times)
+    Path("clicks.csv").write_text("user_id,item_id,price,time,clicked\n" + "".join(rows))
 
 
 def test_the_readmes_commands_work_in_order(folder_with_clicks):
