@@ -252,3 +252,11 @@ def test_a_warm_start_holds_out_no_row_that_was_trained_on(tmp_path):
     now = Dataset(prepare(settings, previous=before.encoder, progress=False))
     assert "stay in training" in now.describe()
     assert now.rows("valid") + now.rows("test") < 45  # A fifth of the latest 120, and chance.
+
+
+def test_a_column_of_times_is_suggested_for_the_split(tmp_path):
+    path = _saved(_log().assign(shown_at=1_700_000_000 + 900 * np.arange(600)), tmp_path)
+    settings = DataSettings(str(path), label="y")
+    assert "set data.time=shown_at" in Dataset(prepare(settings)).describe()
+    for chosen in (replace(settings, time="shown_at"), replace(settings, split="stable")):
+        assert "set data.time" not in Dataset(prepare(chosen)).describe()

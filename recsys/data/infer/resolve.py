@@ -121,6 +121,12 @@ def resolve(
     ]
     for name in inferred:
         warnings += doubts(name, surveys[name], schema.formats.get(name, ColumnFormat()).time)
+    splits_by_hash = settings.chosen_split == "auto" and not settings.stream
+    if splits_by_hash and "time" not in roles and (times := _time_columns(inferred, sources)):
+        warnings.append(
+            f"The split ignores time. If {times[0]!r} says when each row happened, set "
+            f"data.time={times[0]}, or the model trains on rows later than those it is tested on."
+        )
     named = {*roles.values(), *(field.column for field in fields)}
     leaks = _leaks(schema, sources, surveys[min(targets)], sides, named) if targets else []
     return Resolved(schema, surveys, warnings + [leak.warning() for leak in leaks], leaks)
@@ -254,10 +260,12 @@ def _as_earlier(sources: Sources, columns: list[str], earlier: Schema) -> dict[s
     return inferred
 
 
+def _time_columns(inferred: dict[str, Decision], sources: Sources) -> list[str]:
+    return [n for n, it in inferred.items() if it.reason == "times" and n not in sources.joined]
+
+
 def _only_time(settings: DataSettings, inferred: dict[str, Decision], sources: Sources) -> str:
-    times = [
-        n for n, found in inferred.items() if found.reason == "times" and n not in sources.joined
-    ]
+    times = _time_columns(inferred, sources)
     need = f"data.split={settings.split}" if settings.split in TIME_SPLITS else "a built history"
     problem = f"{need} needs the column that orders the rows, from: "
     require(len(times) == 1, "time", None, problem + ", ".join(times or sources.log.names[:50]))
