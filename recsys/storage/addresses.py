@@ -50,7 +50,7 @@ class Status(NamedTuple):
 
 
 def place_of(given: "str | os.PathLike[str] | Path") -> Path:
-    """A `Path` or an `Address`. A message shows only the scheme of what may hold a secret."""
+    """Parse a path or an address. One that may hold a secret is refused, and not repeated."""
     if isinstance(given, Address):
         return given
     found = _ADDRESS.fullmatch(text := os.fspath(given))
@@ -77,7 +77,11 @@ def refuse_secrets(text: str) -> None:
 
 @dataclass(frozen=True, order=True)
 class Address(_PathLike):
-    """It has no `__fspath__`, so that it can never become a folder named `s3:`."""
+    """A path in an object store, whose requests are retried, fenced and pinned to a version.
+
+    It has no `__fspath__`, so that it can never become a folder named `s3:`. It is no `UPath`,
+    which takes a store's failure for a missing file, and cuts a name short at `::`.
+    """
 
     bucket: str
     names: tuple[str, ...] = ()
@@ -137,6 +141,9 @@ class Address(_PathLike):
 
     def is_dir(self) -> bool:
         return stat.S_ISDIR(self._mode())
+
+    def is_symlink(self) -> bool:
+        return False
 
     def is_absolute(self) -> bool:
         return True

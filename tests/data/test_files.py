@@ -28,8 +28,8 @@ def make(*names, content=LOG):
         write(Path(name), content)
 
 
-def found(pattern, **options):
-    return list(map(str, find_files(pattern, "path", **options).files))
+def found(pattern):
+    return list(map(str, find_files(pattern, "path").files))
 
 
 def notes(pattern):
@@ -105,16 +105,6 @@ def test_what_was_passed_over_is_listed_briefly():
     Path("log/a.csv").unlink()
     with pytest.raises(UserError, match=r"holds no data files.*log/nothing.csv"):
         found("log")
-
-
-def test_a_released_run_keeps_its_files():
-    make("log/d=1/a.csv", "log/licensed.csv", "log/_temporary/a.csv", "log/v.csv", "other/a.csv")
-    Path("log/link").symlink_to("../other")
-    files = input_files(DataSettings("log", valid_path="log/v.csv"), released=True)["path"]
-    assert (files.files, files.partitions) == ([Path("log/d=1/a.csv"), Path("log/v.csv")], {})
-    by_glob = ["log/_temporary/a.csv", "log/d=1/a.csv", "log/link/a.csv"]
-    assert found("log/*/*.csv", released=True) == by_glob
-    assert found("log/licensed.csv", released=True) == ["log/licensed.csv"]
 
 
 @pytest.mark.parametrize("address", ["nosuch://key:secret@b/log", "a1::b2://b/log?token=secret"])

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 from recsys.data.read.files.table_formats import delta_files, delta_tables, logs_above
-from recsys.data.read.files.walk import Walk, identity, natural_order, split_pattern
+from recsys.data.read.files.walk import Walk, identity, is_known, natural_order, split_pattern
 from recsys.errors import SettingError, UserError, require, suggest
 from recsys.storage import Address, place_of
 
@@ -48,17 +48,13 @@ class Listing:
 
 
 def find_files(pattern: str, key: str) -> Listing:
-    """The data files that a path, a folder or a glob stands for. `key` names the setting."""
+    """List the data files that a path, a folder or a glob stands for. `key` names the setting."""
     require(bool(pattern), key, pattern, "name a file, a folder or a glob")
     path = place_of(pattern)
     root, rest = split_pattern(path)
-    if isinstance(path, Address) and rest and path.is_file():
-        found = _listed(root, [replace(path, listed=path.stat())])
-    elif isinstance(path, Address):
-        found = _walked(root, rest)
-    elif os.path.isfile(path):  # noqa: PTH113
-        found = _listed(root, [path])
-    elif rest and os.path.lexists(path):
+    if rest and is_known(path.is_file):
+        found = _listed(root, [path.pinned() if isinstance(path, Address) else path])
+    elif rest and (is_known(path.is_symlink) or is_known(path.exists)):
         found = Listing([])
     else:
         found = _walked(root, rest)
@@ -132,10 +128,9 @@ def _why_nothing(path: Path) -> str:
     root, rest = split_pattern(path)
     if not rest:
         return "the folder holds no data files."
-    on_disk = not isinstance(path, Address)
-    if on_disk and os.path.exists(path):  # noqa: PTH110
+    if is_known(path.exists):
         return "not a regular file; save the data to one first."
-    if on_disk and os.path.islink(path):  # noqa: PTH114
+    if is_known(path.is_symlink):
         return f"a link to {path.readlink()}, which leads to no file."
     nearby = sorted(file.name for file in root.glob("[!.]*"))
     hint = f" {suggest(rest[0], nearby, most=8)}" if nearby else ""

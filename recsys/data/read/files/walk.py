@@ -10,12 +10,13 @@ import os
 import re
 import stat
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from recsys.data.read.files.table_formats import LOG_FOLDERS
-from recsys.storage import Address
 
 _PROSE = r"(\.(txt|rst|html?|pdf|rtf))?"
 _NOT_DATA = {
@@ -42,14 +43,21 @@ def identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def is_known(question: Callable[[], bool]) -> bool:
+    """Ask a path a question such as `is_dir`, and take a refusal for a no."""
+    with suppress(OSError):
+        return question()
+    return False
+
+
 def split_pattern(path: Path) -> tuple[Path, tuple[str, ...]]:
-    """The longest start of `path` that is a folder, and the names after it."""
-    root = next((it for it in (path, *path.parents) if _is_folder(it)), Path())
+    """Split `path` into its longest start that is a folder, and the names after that."""
+    root = next((it for it in (path, *path.parents) if is_known(it.is_dir)), Path())
     return root, path.parts[len(root.parts) :]
 
 
 class Walk:
-    """The files below `root` that match `pattern`, which has a glob for each level."""
+    """Finds the files below `root` that match `pattern`, which has a glob for each level."""
 
     def __init__(self, root: Path, pattern: tuple[str, ...]) -> None:
         self.files: list[Path] = []
@@ -58,29 +66,26 @@ class Walk:
         self.logs: list[Path] = []
         """The folders that are named like the log of a table."""
         self._root = root
-        self._pattern = pattern
         self._seen: set[object] = set()
         # What lies behind fewer links comes first, so a file is known by its own name if it can be.
-        self._waiting = [(0, natural_order(""), root, self._with_skips({0}))]
+        self._waiting = [(0, natural_order(""), root, frozenset([pattern]))]
         while self._waiting:
-            links, _, path, places = heapq.heappop(self._waiting)
+            links, _, path, patterns = heapq.heappop(self._waiting)
             try:
-                self._visit(path, places, links)
+                self._visit(path, patterns, links)
             except OSError as error:
                 broken = error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
                 self.passed["broken links" if broken else "unreadable"].append(path)
 
-    def _visit(self, path: Path, places: frozenset[int], links: int) -> None:
-        """`places` are the levels of the pattern that a name inside `path` may match."""
+    def _visit(self, path: Path, patterns: frozenset[tuple[str, ...]], links: int) -> None:
+        """`patterns` are what is left to match inside `path`. An empty one takes everything."""
         status = path.stat()
         is_folder = stat.S_ISDIR(status.st_mode)
-        key = (identity(status), places if is_folder else None)
-        if not is_folder and len(self._pattern) not in places:
-            return
+        key = (identity(status), patterns if is_folder else None)
         if key in self._seen or (is_folder and links and self._leads_up(path)):
             self.passed["reached twice"].append(path)
         elif is_folder:
-            self._enter(path, places, links)
+            self._enter(path, patterns, links)
         elif not stat.S_ISREG(status.st_mode):
             self.passed["not regular files"].append(path)
         elif not status.st_size:
@@ -89,45 +94,22 @@ class Walk:
             self.files.append(path)
         self._seen.add(key)
 
-    def _enter(self, folder: Path, places: frozenset[int], links: int) -> None:
+    def _enter(self, folder: Path, patterns: frozenset[tuple[str, ...]], links: int) -> None:
         for path in folder.iterdir():
-            is_folder = _is_folder(path)
+            is_folder = is_known(path.is_dir)
             if is_folder and path.name in LOG_FOLDERS:
                 self.logs.append(path)
             why = _why_not_data(path.name, is_folder)
-            steps = self._steps(path.name, places)
-            if not is_folder and (isinstance(path, Address) or os.path.exists(path)):  # noqa: PTH110
-                steps = [step for step in steps if step[1] == len(self._pattern)]
+            steps = [step for pattern in patterns for step in _steps(path.name, pattern)]
+            if not is_folder and is_known(path.exists):
+                steps = [(glob, rest) for glob, rest in steps if not rest]
             # A glob such as `_part*` asks for the kind of name that would be passed over.
-            reached = {
-                place
-                for glob, place in steps
-                if why is None or why == _why_not_data(glob, is_folder)
-            }
-            if reached:
-                is_link = not isinstance(path, Address) and os.path.islink(path)  # noqa: PTH114
-                order = (links + is_link, natural_order(str(path)))
-                heapq.heappush(self._waiting, (*order, path, self._with_skips(reached)))
+            left = [rest for glob, rest in steps if why in (None, _why_not_data(glob, is_folder))]
+            if left:
+                order = (links + is_known(path.is_symlink), natural_order(str(path)))
+                heapq.heappush(self._waiting, (*order, path, frozenset(left)))
             elif steps and why:
                 self.passed[why].append(path)
-
-    def _steps(self, name: str, places: frozenset[int]) -> list[tuple[str, int]]:
-        """Each glob that takes `name`, with the place in the pattern that it leads to."""
-        steps = []
-        for place in places:
-            glob = self._pattern[place] if place < len(self._pattern) else "**"
-            if glob == "**":
-                steps.append((glob, place))
-            elif name == glob or fnmatchcase(name, glob):
-                steps.append((glob, place + 1))
-        return steps
-
-    def _with_skips(self, places: set[int]) -> frozenset[int]:
-        """`**` may stand for no folder at all."""
-        for place, glob in enumerate(self._pattern):
-            if glob == "**" and place in places:
-                places.add(place + 1)
-        return frozenset(places)
 
     def _leads_up(self, folder: Path) -> bool:
         """Whether a link leads above itself, which would bring in all that lies beside the data."""
@@ -135,9 +117,15 @@ class Walk:
         return any(it.resolve().is_relative_to(target) for it in (folder.parent, self._root))
 
 
-def _is_folder(path: Path) -> bool:
-    """Not where that may not be asked."""
-    return path.is_dir() if isinstance(path, Address) else os.path.isdir(path)  # noqa: PTH112
+def _steps(name: str, pattern: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each glob at the start of `pattern` that takes `name`, with what is then left to match."""
+    if pattern in ((), ("**",)):
+        yield "**", ()
+    elif pattern[0] == "**":
+        yield "**", pattern
+        yield from _steps(name, pattern[1:])  # It may stand for no folder at all.
+    elif name == pattern[0] or fnmatchcase(name, pattern[0]):
+        yield pattern[0], pattern[1:]
 
 
 def _why_not_data(name: str, is_folder: bool) -> str | None:
