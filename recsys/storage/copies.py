@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from recsys.errors import UserError, require
 from recsys.storage.addresses import Address
@@ -51,13 +52,21 @@ def local_copy(
     return folder
 
 
+def local_files(
+    key: object, objects: list[Path], is_whole: Callable[[Path], bool] = Path.is_dir
+) -> Path:
+    """Copy objects into one local folder, unless it has these versions of them already."""
+    found: dict[str, Any] = {it.name: it.stat() for it in objects}
+    versions = sorted((name, status.version) for name, status in found.items())
+    size = sum(status.st_size for status in found.values())
+    return local_copy(
+        (key, versions), size, lambda to: download({it: to / it.name for it in objects}), is_whole
+    )
+
+
 def local_file(path: Path) -> Path:
-    """The file itself, or a copy of the object."""
-    if not isinstance(path, Address):
-        return path
-    status = path.stat()
-    key = (str(path), status.version)
-    return local_copy(key, status.st_size, lambda to: download({path: to / path.name})) / path.name
+    """Return a file on this machine: `path` itself, or a copy of the object."""
+    return local_files(str(path), [path]) / path.name if isinstance(path, Address) else path
 
 
 @contextmanager

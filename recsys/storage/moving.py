@@ -18,11 +18,9 @@ PART_BYTES = 2**24
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], at_once: int = AT_ONCE) -> list[R]:
-    pool = ThreadPoolExecutor(at_once)
-    try:
+    """Map `work` over `items` in threads. An error cancels what has not begun."""
+    with ThreadPoolExecutor(at_once) as pool:
         return list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def arrow_file(path: Path) -> pa.NativeFile:

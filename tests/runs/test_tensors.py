@@ -19,8 +19,6 @@ from recsys.runs.progress import Progress
 from tests.ranks import run_ranks
 from tests.training.runs import flip_a_bit, tensors_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
 
 def save(state, folder):
     Checkpoint(folder, Progress(), {}, {}, save_tensors(state, folder), {}).write_manifest()
@@ -72,6 +70,19 @@ def test_each_rank_writes_its_own_shards_and_replicas_are_written_once(tmp_path)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) == (16 + 5) * 4
 
 
+def _load_on_ranks(folder):
+    boxes = {(0,): torch.zeros(6)} if comm.rank() == 1 else {}
+    with pytest.raises(DamagedCheckpointError) as error:
+        load_tensors({"t": Parts((6,), boxes)}, Checkpoint.open(folder))
+    return str(error.value)
+
+
+def test_damage_that_one_rank_reads_is_damage_on_all(checkpoint):
+    flip_a_bit(checkpoint.folder / "rank-0.bin")
+    first, second = run_ranks(2, _load_on_ranks, checkpoint.folder)
+    assert first == second and "fails its checksum" in first
+
+
 @pytest.fixture
 def checkpoint(tmp_path):
     return save({"t": Parts.whole(torch.arange(6.0))}, tmp_path)
@@ -101,8 +112,8 @@ def test_no_changed_byte_of_the_manifest_goes_unnoticed(checkpoint):
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(checkpoint):
-    (checkpoint.folder / "manifest.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(UserError, match=r"format 3.*Upgrade") as refusal:
+    (checkpoint.folder / "manifest.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match=r"format 99.*Upgrade") as refusal:
         Checkpoint.open(checkpoint.folder)
     assert not isinstance(refusal.value, DamagedCheckpointError)
 

@@ -1,10 +1,8 @@
 """Tensors as checksummed blocks of raw bytes. A block at a time is all the extra memory needed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,57 +35,43 @@ def write_blocks(file: BinaryIO | PartWriter, rows: Tensor, box: StoredBox) -> N
         file.write(data)
 
 
-@dataclass(frozen=True)
-class Block:
-    """Some rows of a stored chunk. A scalar counts as one row."""
-
-    folder: Path
-    file: BufferedReader
-    key: str
-    chunk: StoredBox
-    dtype: torch.dtype
-    first: int
-    """Counted from the chunk's first row."""
-    rows: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.rows, *self.chunk.sizes[1:])
-
-    def read(self) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype)
-        self.read_into(tensor)
-        return tensor
-
-    def read_into(self, target: Tensor) -> None:
-        direct = target.is_cpu and target.is_contiguous() and target.dtype == self.dtype
-        if not direct:
-            target.copy_(self.read())
-            return
-        data = _bytes_of(target)
-        path = data_file(self.folder, self.chunk.rank)
-        with _reading(path):
-            self.file.seek(self.chunk.start + self.first * (len(data) // self.rows))
-            whole = self.file.readinto(data) == len(data)
-        if not whole:
-            raise DamagedCheckpointError(self.folder, f"{path.name} is cut short")
-        if checksum(data) != self.chunk.checksums[self.first // self.chunk.block_rows]:
-            problem = f"{self.key} in {path.name} fails its checksum"
-            raise DamagedCheckpointError(self.folder, problem)
+def read_rows(
+    checkpoint: Checkpoint, key: str, box: StoredBox, start: int = 0, stop: int | None = None
+) -> Tensor:
+    """Read the rows `start` to `stop` of a stored box into a new tensor on the CPU."""
+    shape = ((box.sizes[0] if stop is None else stop) - start, *box.sizes[1:])
+    rows = torch.empty(shape, dtype=stored_dtype(checkpoint, key))
+    fill_rows(rows, checkpoint, key, box, start)
+    return rows
 
 
-def blocks(
-    checkpoint: Checkpoint, key: str, chunk: StoredBox, start: int = 0, stop: int | None = None
-) -> Iterator[Block]:
-    """The blocks that hold the chunk's rows `start` to `stop`. Read each as it comes."""
-    rows = chunk.sizes[0] if chunk.sizes else 1
-    dtype = stored_dtype(checkpoint, key)
-    step = chunk.block_rows
-    path = data_file(checkpoint.folder, chunk.rank)
-    # One open file for all of them, since the system reads ahead for each open file.
-    with _reading(path), checkpoint.open_data(chunk.rank) as file:
-        for first in range(start - start % step, rows if stop is None else stop, step):
-            yield Block(checkpoint.folder, file, key, chunk, dtype, first, min(step, rows - first))
+def fill_rows(
+    target: Tensor,
+    checkpoint: Checkpoint,
+    key: str,
+    box: StoredBox,
+    start: int,
+    columns: Sequence[slice] = (),
+) -> None:
+    """Fill `target` with a stored box's rows from `start` on. A scalar counts as one row."""
+    dtype, (height, *width) = stored_dtype(checkpoint, key), box.sizes or [1]
+    path, stop = data_file(checkpoint.folder, box.rank), start + len(target)
+    # One open file for all blocks, since the system reads ahead for each open file.
+    with _reading(path), checkpoint.open_data(box.rank) as file:
+        for first in range(start - start % box.block_rows, stop, box.block_rows):
+            shape = (min(box.block_rows, height - first), *width)
+            low, high = max(start, first), min(stop, first + box.block_rows)
+            place = target[low - start : high - start]
+            direct = (place.shape, place.dtype) == (shape, dtype) and place.is_cpu
+            block = place if direct and place.is_contiguous() else torch.empty(shape, dtype=dtype)
+            file.seek(box.start + first * math.prod(width) * dtype.itemsize)
+            if file.readinto(data := _bytes_of(block)) != len(data):
+                raise DamagedCheckpointError(checkpoint.folder, f"{path.name} is cut short")
+            if checksum(data) != box.checksums[first // box.block_rows]:
+                problem = f"{key} in {path.name} fails its checksum"
+                raise DamagedCheckpointError(checkpoint.folder, problem)
+            if block is not place:
+                place.copy_(block[low - first : high - first, *columns])
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.key_index import KeyIndex
 from recsys.growing.growth import WAYS
 from recsys.growing.id_maps import IdMaps
-from recsys.runs.checkpoint.blocks import blocks
+from recsys.runs.checkpoint.blocks import read_rows
 from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.tensors import Parts, load_tensors
 
@@ -39,12 +39,10 @@ def restore_maps(checkpoint: Checkpoint, maps: IdMaps) -> None:
 
 
 def stored_entries(checkpoint: Checkpoint, table: str) -> np.ndarray:
-    """The key and the use of each row after row 0."""
+    """Read the key and the use of each row of a growing table, after row 0."""
     key = map_key(table, "entries")
     chunks = sorted(checkpoint.tensors[key].chunks, key=lambda chunk: chunk.offsets)
-    return torch.cat(
-        [it.read() for chunk in chunks for it in blocks(checkpoint, key, chunk)]
-    ).numpy()
+    return torch.cat([read_rows(checkpoint, key, chunk) for chunk in chunks]).numpy()
 
 
 def trained_encoder(checkpoint: Checkpoint) -> Encoder:

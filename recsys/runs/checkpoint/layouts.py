@@ -12,7 +12,7 @@ from pathlib import Path
 from recsys.runs.checkpoint import parts
 from recsys.runs.checkpoint.manifest import ENCODER, MANIFEST, Checkpoint, DamagedCheckpointError
 from recsys.storage import Address, Draft, discard_drafts, remove_whole, writing
-from recsys.storage.local import local_dir
+from recsys.storage.local import on_a_disk
 from recsys.storage.moving import delete_all, upload_folder
 
 _NAME = re.compile(r"step-[0-9]{9,}")
@@ -65,7 +65,8 @@ class OnDisk:
         discard_drafts(self._path)
 
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix=".partial-encoder-", dir=self._path)
+        """Make a temporary folder on a disk, for the encoder's files."""
+        return tempfile.TemporaryDirectory(prefix=".partial-encoder-", dir=on_a_disk(self._path))
 
 
 class InStore(OnDisk):
@@ -109,16 +110,9 @@ class InStore(OnDisk):
             with suppress(DamagedCheckpointError):
                 attempts = _attempts_in(folder)
                 used = Checkpoint.open(folder).attempt if (folder / MANIFEST).is_file() else None
-                delete_all(_files_of(it for it in attempts if it.name != used))
-
-    def scratch(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix="encoder-", dir=local_dir())
+                delete_all(file for it in attempts if it.name != used for file in it.rglob("*"))
 
 
 def _attempts_in(folder: Path) -> list[Path]:
     found = [it for it in folder.iterdir() if re.fullmatch("[0-9a-f]{16}", it.name)]
     return [it for it in found if not (it / _DAMAGED).is_file()]
-
-
-def _files_of(attempts: Iterable[Path]) -> list[Path]:
-    return [file for attempt in attempts for file in attempt.rglob("*")]

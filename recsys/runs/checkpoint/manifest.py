@@ -10,8 +10,7 @@ from recsys.errors import UserError
 from recsys.runs.checkpoint.parts import open_parts
 from recsys.runs.progress import Progress
 from recsys.storage import Address, DamagedFileError, Format, checksum, checksums_of, migrations
-from recsys.storage.copies import local_copy
-from recsys.storage.moving import download
+from recsys.storage.copies import local_files
 
 FORMAT = Format(3, migrations.checkpoint)
 MANIFEST = "manifest.json"
@@ -50,6 +49,8 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A saved step: its folder, and what its manifest says."""
+
     folder: Path
     progress: Progress
     identity: dict[str, Any]
@@ -82,20 +83,15 @@ class Checkpoint:
 
     @property
     def encoder_folder(self) -> Path:
-        """What maps raw values to rows, on this machine and checked against its checksums."""
+        """The folder of the encoder, on this machine and checked against its checksums."""
         if not isinstance(stored := self.files / ENCODER, Address):
             return self._checked(stored)
-        files = {it.name: it for it in stored.iterdir() if it.name in self.encoder_checksums}
-        key = sorted((name, it.stat().version) for name, it in files.items())
-        size = sum(it.stat().st_size for it in files.values())
-
-        def fetch(folder: Path) -> None:
-            download({it: folder / name for name, it in files.items()})
+        files = [it for it in stored.iterdir() if it.name in self.encoder_checksums]
 
         def is_whole(folder: Path) -> bool:
             return checksums_of(folder) == self.encoder_checksums
 
-        return self._checked(local_copy((key, self.encoder_checksums), size, fetch, is_whole))
+        return self._checked(local_files(self.encoder_checksums, files, is_whole))
 
     def open_data(self, rank: int) -> BufferedReader:
         path = data_file(self.files, rank)
@@ -113,20 +109,25 @@ class Checkpoint:
         return encoder
 
     def write_manifest(self) -> None:
+        """Write `manifest.json`, with its checksum."""
         content = {name: value for name, value in vars(self).items() if name != "folder"}
-        FORMAT.write(self.folder / MANIFEST, {"checksum": _checksum_of_json(content), **content})
+        content["checksum"] = _checksum_of({"format": FORMAT.version, **content})
+        FORMAT.write(self.folder / MANIFEST, content)
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        """Read and verify a checkpoint's manifest."""
+
         def verify(stored: dict[str, Any]) -> None:
-            if stored.get("checksum") != _checksum_of_json(_content_of(stored)):
+            if stored.get("checksum") != _checksum_of(stored):
                 raise DamagedCheckpointError(folder, f"{MANIFEST} fails its checksum")
 
         try:
-            content = _content_of(FORMAT.read(folder / MANIFEST, verify))
+            content = FORMAT.read(folder / MANIFEST, verify)
         except DamagedFileError as error:
             raise DamagedCheckpointError(folder, f"{MANIFEST}: {error.problem}") from None
         try:
+            del content["format"], content["checksum"]
             content["progress"] = Progress.from_json(content["progress"])
             content["tensors"] = {
                 key: StoredTensor(t["shape"], t["dtype"], [StoredBox(**c) for c in t["chunks"]])
@@ -141,9 +142,8 @@ def data_file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:d}.bin"
 
 
-def _content_of(stored: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in stored.items() if key not in ("format", "checksum")}
-
-
-def _checksum_of_json(content: dict[str, Any]) -> str:
+def _checksum_of(manifest: dict[str, Any]) -> str:
+    # From format 3 on it covers the format, or a damaged digit would set off a migration.
+    apart = ("checksum", "format") if manifest["format"] < 3 else ("checksum",)
+    content = {key: value for key, value in manifest.items() if key not in apart}
     return checksum(json.dumps(content, sort_keys=True, default=vars).encode())

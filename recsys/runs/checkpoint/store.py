@@ -10,13 +10,9 @@ from recsys import comm
 from recsys.comm import warn
 from recsys.errors import UserError
 from recsys.runs.checkpoint.layouts import InStore, OnDisk
-from recsys.runs.checkpoint.manifest import (
-    MANIFEST,
-    Checkpoint,
-    DamagedCheckpointError,
-)
+from recsys.runs.checkpoint.manifest import MANIFEST, Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.saving import SaveBuffer, Saving
-from recsys.runs.checkpoint.tensors import Parts
+from recsys.runs.checkpoint.tensors import Parts, read_together
 from recsys.runs.progress import Progress
 from recsys.runs.record import FORMAT as RECORD_FORMAT
 from recsys.runs.record import REFIT
@@ -29,6 +25,8 @@ class Saveable(Protocol):
 
 
 class CheckpointStore:
+    """Saves, finds and deletes the checkpoints of one run."""
+
     def __init__(self, run: Path, require_owner: Callable[[], None] = lambda: None) -> None:
         """Rank 0 calls `require_owner` before it changes what other jobs can see."""
         self.path, self._require_owner = run / "checkpoints", require_owner
@@ -44,11 +42,14 @@ class CheckpointStore:
         return sorted(int(folder.name[5:]) for folder in self._layout.whole())
 
     def open(self, step: int) -> Checkpoint:
-        """All ranks must call, and all get the same checkpoint or the same error."""
-        outcomes = comm.gather_objects(_try_to_open(self.folder(step)))
-        for outcome in outcomes:
-            if outcome is not None:
-                raise outcome
+        """Open a step's checkpoint. All ranks must call, and all get it or the same error."""
+
+        def check() -> None:
+            checkpoint = Checkpoint.open(self.folder(step))
+            if comm.rank() == 0:
+                _ = checkpoint.encoder_folder
+
+        read_together(check)
         return Checkpoint.open(self.folder(step))
 
     def begin(
@@ -200,16 +201,6 @@ class CheckpointStore:
         """Delete what killed jobs left, and return the steps that remain. Rank 0 alone calls."""
         self._layout.clean_up()
         return self.steps()
-
-
-def _try_to_open(folder: Path) -> UserError | None:
-    try:
-        checkpoint = Checkpoint.open(folder)
-        if comm.rank() == 0:
-            _ = checkpoint.encoder_folder
-    except UserError as error:
-        return error
-    return None
 
 
 def final_checkpoint(run: Path) -> Checkpoint:

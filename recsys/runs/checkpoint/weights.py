@@ -9,8 +9,8 @@ from recsys.embedding import Dtypes
 from recsys.errors import UserError
 from recsys.optim.backlog import SLOW, STAMP
 from recsys.optim.ensemble_rowwise_adagrad import EVENT_SETTINGS, EnsembleRowwiseAdagrad
-from recsys.runs.checkpoint.blocks import Block, blocks
-from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.blocks import read_rows
+from recsys.runs.checkpoint.manifest import Checkpoint, StoredBox
 from recsys.runs.checkpoint.state import (
     backlog_key,
     check_nothing_left,
@@ -60,7 +60,7 @@ def backlog_of(source: Checkpoint, table: str) -> Tensor | None:
         return None
     if (key := backlog_key(table)) in source.tensors:
         (whole,) = source.tensors[key].chunks
-        return torch.cat([block.read() for block in blocks(source, key, whole)])
+        return read_rows(source, key, whole)
     # The matrices are optional in a checkpoint, and follow from the ensemble's settings.
     settings = {
         name: source.identity[f"tables.{table}.optimizer.{name}"] for name in EVENT_SETTINGS
@@ -84,7 +84,7 @@ def copy_rows(
 
     `catch_up` is from `backlog_of`. `new_rows` gives each stored row's place, or -1 for none.
     """
-    key = table_key(piece.table, origin)
+    key, *lag = (table_key(piece.table, name) for name in (origin, SLOW, STAMP))
     target = piece.tensor.detach() if piece.tensor.dim() == 2 else piece.tensor.detach()[:, None]
     top, left = (*piece.offsets, 0)[:2]
     for chunk in source.tensors[key].chunks:
@@ -93,15 +93,18 @@ def copy_rows(
         high = min(left + target.shape[1], old_left + (*chunk.sizes, 1)[1])
         if low >= high:
             continue
-        for block in blocks(source, key, chunk):
-            start, stop = old_top + block.first, old_top + block.first + block.rows
+        for first in range(0, chunk.sizes[0], chunk.block_rows):
+            last = min(first + chunk.block_rows, chunk.sizes[0])
+            start, stop = old_top + first, old_top + last
             rows = np.arange(start, stop) if new_rows is None else new_rows[start:stop]
             (mine,) = np.nonzero((rows >= top) & (rows < top + len(target)))
             if not len(mine):
                 continue
-            values = block.read().reshape(block.rows, -1)
+            values = read_rows(source, key, chunk, first, last).reshape(last - first, -1)
             if origin == "weight" and catch_up is not None:
-                ema, stamp = (_beside(source, piece.table, n, block) for n in (SLOW, STAMP))
+                ema, stamp = (
+                    read_rows(source, it, _beside(source, it, chunk), first, last) for it in lag
+                )
                 matrices = catch_up[stamp.long()]
                 values = matrices[:, :1] * values + matrices[:, 1:2] * ema
             values = values[torch.from_numpy(mine), low - old_left : high - old_left]
@@ -109,9 +112,6 @@ def copy_rows(
             target[places, low - left : high - left] = values.to(target)
 
 
-def _beside(source: Checkpoint, table: str, array: str, block: Block) -> Tensor:
-    """The rows of `block` in another array of the same shard."""
-    key, start, stop = table_key(table, array), block.first, block.first + block.rows
-    chunk = next(c for c in source.tensors[key].chunks if c.offsets[0] == block.chunk.offsets[0])
-    found = blocks(source, key, chunk, start, stop)
-    return torch.cat([b.read()[max(0, start - b.first) : stop - b.first] for b in found])
+def _beside(source: Checkpoint, key: str, box: StoredBox) -> StoredBox:
+    """The box of another array that belongs to the same shard."""
+    return next(it for it in source.tensors[key].chunks if it.offsets[0] == box.offsets[0])
