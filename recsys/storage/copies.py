@@ -4,7 +4,7 @@ import fcntl
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def local_copy(
 
 
 def local_files(
-    key: object, objects: list[Path], is_whole: Callable[[Path], bool] = Path.is_dir
+    key: object, objects: Sequence[Path], is_whole: Callable[[Path], bool] = Path.is_dir
 ) -> Path:
     """Copy objects into one local folder, unless it has these versions of them already."""
     found: dict[str, Any] = {it.name: it.stat() for it in objects}
