@@ -177,14 +177,17 @@ def test_no_cut_falls_inside_a_quoted_cell(tmp_path, cache):
     assert as_in_one_pass(path, cache, **settings)["parts"][0]["note"] == cells
 
 
-def test_each_shard_is_read_in_the_format_of_the_whole_log(tmp_path, cache):
+def test_each_shard_is_read_in_the_format_of_the_whole_log(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("recsys.data.read.source.CHUNK_ROWS", 1000)
     prices = ["1,250"] * 1200 + ["7"] * 1200 + ["0,5"] * 200 + ["1,250"] * 1200
-    rows = "".join(f"{price};{n % 2}\n" for n, price in enumerate(prices))
-    settings = {"features": {"price": Feature("number", transform="none")}, "infer": False}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("recsys.data.read.source.CHUNK_ROWS", 1000)
-        found = as_in_one_pass(write(tmp_path / "a.csv", f"price;y\n{rows}"), cache, **settings)
+    rows = "".join(f"{price};a{n % 3};{n % 2}\n" for n, price in enumerate(prices))
+    path = write(tmp_path / "a.csv", f"price;a;y\n{rows}")
+    features = {"price": Feature("number", transform="none")}
+    found = as_in_one_pass(path, cache, features=features)
     assert set(found["parts"][0]["price"]) == {7, 0.5, 1.25}
+    # With nothing to guess, only the first rows are looked at.
+    with pytest.raises(UserError, match=r"line 2.*Set data\.decimal"):
+        made(path, features=features, infer=False)
 
 
 def test_messages_name_the_line_in_the_whole_file(tmp_path, cache):

@@ -13,11 +13,15 @@ from recsys import comm
 from recsys.errors import UserError
 from recsys.runs.checkpoint import blocks, tensors
 from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
-from recsys.runs.checkpoint.saving import SaveBuffer, Saving, save_tensors
+from recsys.runs.checkpoint.saving import SaveBuffer, Saving
 from recsys.runs.checkpoint.tensors import Parts, load_tensors
 from recsys.runs.progress import Progress
 from tests.ranks import run_ranks
 from tests.training.runs import flip_a_bit, tensors_of
+
+
+def save_tensors(state, folder):
+    return Saving(state, folder, SaveBuffer(0)).finish()
 
 
 def save(state, folder):

@@ -6,7 +6,7 @@ import torch
 
 from recsys.errors import UserError
 from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.saving import save_tensors
+from recsys.runs.checkpoint.saving import SaveBuffer, Saving
 from recsys.runs.progress import Progress
 from recsys.training.dense import DenseOptimizer
 from recsys.training.snapshots import optimizer_snapshot, restore_optimizer
@@ -34,9 +34,8 @@ def test_every_torch_optimizer_continues_bit_for_bit(make, tmp_path):
     take_steps(layer, optimizer, range(3))
     tensors, described = optimizer_snapshot(optimizer)
     values = {"dense_optimizer": described}
-    Checkpoint(
-        tmp_path, Progress(), {}, values, save_tensors(tensors, tmp_path), {}
-    ).write_manifest()
+    index = Saving(tensors, tmp_path, SaveBuffer(0)).finish()
+    Checkpoint(tmp_path, Progress(), {}, values, index, {}).write_manifest()
 
     twin = copy.deepcopy(layer)
     fresh = DenseOptimizer(dict(twin.named_parameters()), make, 1.0)

@@ -79,9 +79,9 @@ def test_a_run_with_no_good_checkpoint_is_refused_not_restarted(stopped):
 
 def test_a_newer_format_is_refused_and_left_in_place(stopped):
     settings, folder, _ = stopped
-    (checkpoint_at(folder).folder / "manifest.json").write_text('{"format": 3}')
+    (checkpoint_at(folder).folder / "manifest.json").write_text('{"format": 99}')
     for end in run_ranks(2, run, settings, folder):
-        assert "has format 3" in str(end)
+        assert "has format 99" in str(end)
     assert steps_saved(folder) == [5, 7]
 
 

@@ -99,11 +99,6 @@ class Saving:
         return nullcontext(self._parts) if self._parts else self._path.open(mode)
 
 
-def save_tensors(state: Mapping[str, Parts], folder: Path) -> dict[str, StoredTensor]:
-    """With no copy."""
-    return Saving(state, folder, SaveBuffer(0)).finish()
-
-
 def _share_of(state: Mapping[str, Parts]) -> list[tuple[str, tuple[int, ...], Tensor]]:
     """A box that several ranks hold goes to the one that has the least to write."""
     held = {(key, at): box for key, parts in state.items() for at, box in parts.boxes.items()}
