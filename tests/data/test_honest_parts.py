@@ -136,7 +136,8 @@ def test_a_guessed_column_that_is_the_answer_is_refused_until_declared_or_ignore
     assert ignored == ["tick", "dwell"]
     assert not prepared(path, ignore=tuple(ignored)).features.numbers
     declared = prepared(path, numbers=("dwell",))
-    assert "dwell" in declared.features.numbers and "gives the label" in declared.describe()
+    assert "dwell" in declared.features.numbers
+    assert ("gives the label" in declared.describe()) == (share == 1)
     config = inspect_file(DataSettings(str(path), label="y"), progress=False).config
     assert re.search(r"ignore: \[.*dwell", config) and "  dwell:" not in config
 

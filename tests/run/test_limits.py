@@ -43,7 +43,10 @@ TOO_LARGE = [
     ("model.output_dim", "model=two_tower model.output_dim=1000000000"),
     ("embedding_dim", "embedding_dim=65536"),
     ("tables.user.dim", "tables.user.dim=30000"),
-    ("data.features.h.max_length", "model=din data.features.h.max_length=5000"),
+    (
+        "data.features.h.max_length",
+        "model=din data.features.h.max_length=5000 data.test_fraction=0 data.valid_fraction=0",
+    ),
     ("model.width", f"{OWN} model.width=1000000000"),
     ("trainer.batch_size", f"{OWN} model.reads=forward trainer.batch_size=1000000000"),
 ]

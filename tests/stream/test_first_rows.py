@@ -46,7 +46,7 @@ def test_a_column_is_learnt_from_and_served_whatever_it_was_at_first(case):
     for number, name in enumerate(["log/0.csv", "log/1.csv", "log/2.csv", "test.csv"]):
         share = rng.random(ROWS)
         columns = {"c": COLUMNS[case][number > 0](share), "shop": rng.choice(["a", "b"], ROWS)}
-        table = pa.table(columns | {"y": share > 0.5})
+        table = pa.table(columns | {"y": (share > 0.5) ^ (rng.random(ROWS) < 0.03)})
         pyarrow.csv.write_csv(table, name)
     more = ["data.test_path=test.csv", "trainer.batch_size=32", "export.every=20", "run_dir=run"]
     assert recsys.train([*PLAIN, *more, "dense_optimizer.lr=0.003"])["test"]["auc"] > 0.9
