@@ -1,7 +1,6 @@
 """`recsys evaluate`, `recsys compare`, and what int8 costs. All ranks must call."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from recsys.data.infer.describe import aligned
 from recsys.errors import UserError
 from recsys.inference.evaluation import figures
 from recsys.inference.predicting import say_unseen
-from recsys.inference.trained import Trained, from_export
+from recsys.inference.trained import Trained
 from recsys.training.objectives import Objective
 
 _IN_SLICES = ("auc", "logloss", "calibration", "rmse", "mae")
@@ -129,9 +128,8 @@ def compare(first: Compared, second: Compared) -> dict[str, Estimate]:
     return gains
 
 
-def say_int8_cost(trained: Trained, objective: Objective, rows: HeldOut, folder: Path) -> None:
-    """Compare a run with its int8 export in `folder`."""
-    small = comm.together(lambda: from_export(folder, type(trained.model), trained.device))
+def say_int8_cost(trained: Trained, small: Trained, objective: Objective, rows: HeldOut) -> None:
+    """Compare a run with its int8 export."""
     before, after = (observe(each, objective, rows).evaluation for each in (trained, small))
     name = before.watched
     comm.say(

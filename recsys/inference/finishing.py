@@ -6,7 +6,7 @@ All of it is computed from the export's own files, so an int8 export agrees with
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,7 @@ from recsys.data.encode.encoder import Encoder
 from recsys.data.encode.mapped_files import MappedFiles
 from recsys.data.encode.rows import PastEvents, Rows
 from recsys.errors import UserError
-from recsys.models import Model
+from recsys.models import Model, RetrievalModel
 from recsys.serving.approximate import describe_index, write_index
 from recsys.serving.eager.model import EagerRunner, model_of
 from recsys.serving.export import ENCODER, FORMAT, GRAPH, MANIFEST, WEIGHTS, Export
@@ -97,12 +97,19 @@ class Finisher:
 
     def _facts(self) -> dict[str, Any]:
         assert self._traced is not None
-        return {
+        facts = {
             "score_columns": self._model.score_columns(),
             "retrieves": self._model.trained_on == "interactions",
             "tables": self._shapes,
             "feeds": [asdict(feed) for feed in self._traced.feeds],
         }
+        if facts["retrieves"]:
+            model, latest = (
+                cast(RetrievalModel, self._model),
+                self._export.encoder.transforms.latest,
+            )
+            facts |= {"top_k": model.top_k, "ranking_warning": model.ranking_warning(bool(latest))}
+        return facts
 
 
 def _require_equal(graph: Runner, eager: Runner, encoder: Encoder) -> None:

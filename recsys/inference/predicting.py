@@ -63,7 +63,7 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
         for encoded in trained.encoder.read(file, keep=tuple(dict.fromkeys(keep))):
             pieces = [torch.zeros(0, len(names), dtype=torch.float64)]
             for batch in encoded.batches(BATCH_SIZE, comm.rank(), comm.world_size()):
-                scores = trained.model.scores_from_outputs(trained.module(batch.to(device)))
+                scores = trained.scores(batch.to(device))
                 pieces.append(comm.gather_rows(scores)[: batch.total_rows].cpu())
             write(partial(_scored, encoded.kept, names, torch.cat(pieces)))
             rows += len(encoded)
@@ -77,8 +77,8 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
 def recommend(trained: Trained, output: Path, top_k: int) -> None:
     if trained.model.trained_on != "interactions":
         raise UserError(
-            f"{trained.source} holds a {type(trained.model).__name__}, which scores the rows it "
-            "is given: use `recsys predict`. To recommend, train with model=two_tower or sasrec."
+            f"{trained.source} holds a model that scores the rows it is given: use `recsys "
+            "predict`. To recommend, train with model=two_tower or sasrec."
         )
     if warning := cast(RetrievalModel, trained.model).ranking_warning(
         bool(trained.encoder.transforms.latest)

@@ -4,20 +4,23 @@ import importlib
 import math
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recsys import comm
+from recsys.batch import Batch
 from recsys.data.encode.encoder import Encoded, Encoder
 from recsys.data.encode.request_rows import RequestEncoder
 from recsys.embedding import Constant, Placement, TableOptions
 from recsys.errors import SettingError, UserError, require
+from recsys.inference.graph_model import GraphModel
 from recsys.models import Model
 from recsys.models.spec import model_from_spec
 from recsys.runs.checkpoint.id_maps import trained_encoder
@@ -25,7 +28,7 @@ from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.store import best_checkpoint, final_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.eager.model import model_of
-from recsys.serving.export import is_export, reading_export
+from recsys.serving.export import Export, is_export, reading_export
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 from recsys.sharding.declared import declared_tables
 from recsys.sharding.noise import quietly
@@ -35,10 +38,15 @@ BATCH_SIZE = 4096
 
 PlacementsOf = Callable[[Path, Iterable[str]], dict[str, Placement]]
 """Where a run kept the weights of each of these tables."""
+_Readers = Mapping[str, Collection[str]]
+"""The features that read each table."""
+_Shapes = Mapping[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A model with its weights and its encoder, ready to score."""
+
     source: Path
     model: Model
     module: nn.Module
@@ -51,6 +59,12 @@ class Trained:
     """Of a run's checkpoint, or of the one from which its refit began."""
     sizes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     """By id feature: the bytes of its tables' weights, and the others that read those tables."""
+
+    def scores(self, batch: Batch) -> Tensor:
+        """float64 [B, score columns], as users get them."""
+        if isinstance(self.model, GraphModel):
+            return self.model.scores(batch)
+        return self.model.scores_from_outputs(self.module(batch))
 
     @cached_property
     def unknown_in(self) -> Callable[[Encoded], Mapping[str, int]]:
@@ -66,14 +80,15 @@ def open_trained(
     device: torch.device,
     placements_of: PlacementsOf,
     measured: bool = False,
+    in_torch: bool = False,
 ) -> Iterator[Trained]:
-    """A run's final weights sharded over the ranks, or an export on each. All ranks must call.
+    """Open a run's final weights sharded over the ranks, or an export on each.
 
-    With `measured`, a run's best weights from before its refit.
+    With `measured`, a run's best weights from before its refit. All ranks must call.
     """
     cls = None if model_class is None else import_model_class(model_class)
     if is_export(source):
-        yield comm.together(lambda: from_export(source, cls, device))
+        yield comm.together(lambda: from_export(source, cls, device, in_torch))
     else:
         checkpoint = comm.on_rank_zero(lambda: _chosen(source, measured))
         with _from_run(source, checkpoint, cls, device, placements_of) as trained:
@@ -92,22 +107,46 @@ def _chosen(source: Path, measured: bool) -> Checkpoint:
     return final
 
 
-def from_export(folder: Path, cls: type[Model] | None, device: torch.device) -> Trained:
+def from_export(
+    folder: Path, cls: type[Model] | None, device: torch.device, in_torch: bool = False
+) -> Trained:
+    """Open an export with the graph that is served, unless it has none or `in_torch` is set."""
     with reading_export(folder) as export:
-        model = model_of(export, cls)
+        facts, int8 = export.manifest.get("graph"), export.manifest["int8"]
+        # The first graphs of retrieval models lack what evaluation needs to know of the class.
+        has_graph = facts and ("top_k" in facts or not facts["retrieves"])
+        opener = _on_the_graph if has_graph and not in_torch else _in_torch
+        model, readers, shapes = opener(export, cls, device)
         export.encoder.files.verify_all()
-        with quietly():
-            sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
-        sizes = _sizes(sketch, lambda name: 1 if name in export.manifest["int8"] else 4)
     if export.encoder.refit_of:
         comm.say("Weights: refitted on the run's held-out rows.")
     for note in export.notes:
         comm.say(note)
+    sizes = _sizes(readers, shapes, lambda name: 1 if name in int8 else 4)
+    return Trained(folder, model, model, export.encoder, device, sizes=sizes)
+
+
+def _on_the_graph(
+    export: Export, cls: type[Model] | None, device: torch.device
+) -> tuple[Model, _Readers, _Shapes]:
+    model, readers = GraphModel(export, cls, device), defaultdict(set)
+    for feed in (feed for feed in model.graph.feeds if feed.tables):
+        for feature, table in zip(feed.features, feed.tables, strict=True):
+            readers[table].add(feature)
+    return model, readers, export.manifest["graph"]["tables"]
+
+
+def _in_torch(
+    export: Export, cls: type[Model] | None, device: torch.device
+) -> tuple[Model, _Readers, _Shapes]:
+    model = model_of(export, cls)
     # Marks the device for a model that has no dense weight.
     model.register_buffer("_device_marker", torch.empty(0), persistent=False)
     for register in (model.register_forward_pre_hook, model.register_forward_hook):
         register(lambda *_: export.watch.require_unwritten())
-    return Trained(folder, model, model.to(device), export.encoder, device, sizes=sizes)
+    with quietly():
+        sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
+    return model.to(device), _readers(sketch), table_shapes(sketch)
 
 
 @contextmanager
@@ -129,7 +168,8 @@ def _from_run(
         )
         for name, place in placements_of(run, table_shapes(model)).items()
     }
-    sizes = _sizes(model, lambda name: 2 if options[name].dtype.weights == "bf16" else 4)
+    in_bf16 = {name for name, it in options.items() if it.dtype.weights == "bf16"}
+    sizes = _sizes(_readers(model), table_shapes(model), lambda name: 2 if name in in_bf16 else 4)
     lengths = {feature.name: feature.mean_length for feature in encoder.features.ids}
     # Tables on `disk` get files of their own: the run may be read-only, or still training.
     with _scratch_folder(run) as scratch:
@@ -145,14 +185,20 @@ def _from_run(
             yield Trained(source, model, module, encoder, device, run, tables, step, sizes)
 
 
-def _sizes(model: Model, bytes_of: Callable[[str], int]) -> dict[str, tuple[int, list[str]]]:
-    """Of a model whose tables are still on `meta`. `bytes_of` is for one value of a table."""
+def _readers(model: Model) -> _Readers:
+    """Of a model whose tables are still on `meta`."""
+    return {name: table.features for name, table in declared_tables(model).items()}
+
+
+def _sizes(
+    readers: _Readers, shapes: _Shapes, bytes_of: Callable[[str], int]
+) -> dict[str, tuple[int, list[str]]]:
+    """`bytes_of` is for one value of a table."""
     found: dict[str, tuple[int, list[str]]] = {}
-    shapes = table_shapes(model)
-    for name, table in declared_tables(model).items():
-        for feature in table.features:
+    for name, features in readers.items():
+        for feature in features:
             size, shared = found.get(feature, (0, []))
-            shared = sorted({*shared, *table.features} - {feature})
+            shared = sorted({*shared, *features} - {feature})
             found[feature] = size + math.prod(shapes[name]) * bytes_of(name), shared
     return found
 

@@ -3,6 +3,7 @@
 `source` is a run's folder, a checkpoint's, or an export's. A run stands for its refitted weights
 if it has any, except on its own parts, and otherwise for those of its best validation.
 `model_class` is the dotted name of a user's own model, which is never taken from a stored file.
+An export runs its ONNX graph, which needs no class, unless it has none or `device` is `cuda`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from recsys.errors import UserError, require
 from recsys.inference import export as exporting
 from recsys.inference import predicting
 from recsys.inference.output import check_table_path
-from recsys.inference.trained import Trained, open_trained
+from recsys.inference.trained import Trained, from_export, open_trained
 from recsys.run.own import allowed_metrics
 from recsys.run.stored import dataset_of, placements_of
 from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
@@ -149,7 +150,7 @@ def export(
     with _opened(run, model_class, device) as trained:
         exporting.export(trained, place_of(folder), int8, replace, faiss)
         if int8 and not trained.encoder.refit_of:
-            _say_int8_cost(trained, place_of(folder), place_of(folder))
+            _say_int8_cost(trained, place_of(folder), place_of(folder), device)
     if int8 and trained.encoder.refit_of:  # Only the weights from before have held-out rows.
         with _opened(run, model_class, device, measured=True) as trained, ExitStack() as stack:
             made = partial(
@@ -157,17 +158,19 @@ def export(
             )
             small = Path(comm.on_rank_zero(lambda: stack.enter_context(made())), "export")
             exporting.write_alone(trained, small, int8=True)
-            _say_int8_cost(trained, small, place_of(folder))
+            _say_int8_cost(trained, small, place_of(folder), device)
 
 
-def _say_int8_cost(trained: Trained, small: Path, asked_for: Path) -> None:
+def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str) -> None:
     try:
         rows = held_out(trained, None, dataset_of)[-1]
     except UserError as error:
         way_on = f"Use `recsys evaluate {asked_for} FILE`."
         comm.say(f"What int8 costs was not measured: {error} {way_on}")
         return
-    evaluating.say_int8_cost(trained, make_objective(trained.model, trained.encoder), rows, small)
+    cls = type(trained.model)
+    small = comm.together(lambda: from_export(folder, cls, trained.device, device == "cuda"))
+    evaluating.say_int8_cost(trained, small, make_objective(trained.model, trained.encoder), rows)
 
 
 @contextmanager
@@ -207,9 +210,11 @@ def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
 def _opened(
     source: str | Path, model_class: str | None, device_type: str, measured: bool = False
 ) -> Iterator[Trained]:
-    device = comm.start(device_type)
+    device, in_torch = comm.start(device_type), device_type == "cuda"
     with (
         comm.watch_ranks(),
-        open_trained(place_of(source), model_class, device, placements_of, measured) as it,
+        open_trained(
+            place_of(source), model_class, device, placements_of, measured, in_torch
+        ) as it,
     ):
         yield it

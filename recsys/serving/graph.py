@@ -1,9 +1,9 @@
 """Running an export's dense part as ONNX, fed with rows of its mapped tables."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ class Computed(NamedTuple):
     """float64 [rows, score columns]."""
 
 
-class Runner(Protocol):
-    def __call__(self, rows: Rows) -> Computed: ...
+Runner = Callable[[Rows], Computed]
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Feed:
     """Whether it describes the items of the rows' sequences, in place of the rows."""
 
 
-class _FeatureIds(NamedTuple):
+class FeatureIds(NamedTuple):
     """One feature's ids in all rows; or in the first alone, where all rows have the same."""
 
     ids: np.ndarray
@@ -50,35 +49,49 @@ class _FeatureIds(NamedTuple):
     weights: np.ndarray | None = None
 
 
+class GraphRows(NamedTuple):
+    """Rows as the graph reads them: their numbers, and their ids by feature."""
+
+    numbers: np.ndarray
+    bags: Mapping[str, FeatureIds]
+
+
 class Graph:
-    """A call takes one thread, and calls from several threads run side by side."""
+    """An ONNX graph with its tables. A call takes one thread, and calls may run side by side."""
 
     def __init__(
         self, onnx: bytes, feeds: Sequence[Feed], tables: Mapping[str, StoredTable]
     ) -> None:
         self.session = _session(onnx)
-        self._feeds, self._tables = feeds, tables
+        self.feeds, self._tables = feeds, tables
 
     def __call__(self, rows: Rows) -> Computed:
-        return Computed(*self.session.run(OUTPUTS, self.inputs(rows)))
+        return self.run(self.inputs(rows))
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> Computed:
+        return Computed(*self.session.run(OUTPUTS, inputs))
 
     def inputs(self, rows: Rows) -> dict[str, np.ndarray]:
-        sources, arrays = [(rows, _bags_of(rows))], {}
-        if rows.past is not None:
-            items, blocks = rows.sequences()
-            sources.append((items, _bags_of(items)))
-            arrays = blocks._asdict()
+        if rows.past is None:
+            return self.inputs_of([_graph_rows(rows)], {})
+        items, blocks = rows.sequences()
+        return self.inputs_of([_graph_rows(rows), _graph_rows(items)], blocks._asdict())
+
+    def inputs_of(
+        self, sources: Sequence[GraphRows], blocks: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """`sources` are the rows, and then the items of the sequences in `blocks`."""
         return {
-            f.name: arrays[f.name] if f.kind == "past" else self._input(f, *sources[f.of_items])
-            for f in self._feeds
+            f.name: blocks[f.name] if f.kind == "past" else self._input(f, *sources[f.of_items])
+            for f in self.feeds
         }
 
-    def _input(self, feed: Feed, rows: Rows, bags: Mapping[str, _FeatureIds]) -> np.ndarray:
-        count = len(rows)
+    def _input(self, feed: Feed, numbers: np.ndarray, bags: Mapping[str, FeatureIds]) -> np.ndarray:
+        count = len(numbers)
         if feed.kind == "mask":
             return np.ones(count, bool)
         if feed.kind == "numbers":
-            return np.ascontiguousarray(rows.records["numbers"])
+            return np.ascontiguousarray(numbers)
         if feed.kind == "pooled":
             tables = [self._tables[name] for name in feed.tables]
             pooled = np.empty((count, sum(table.weight.shape[1] for table in tables)), np.float32)
@@ -102,29 +115,29 @@ class Graph:
         return values
 
 
-def _bags_of(rows: Rows) -> dict[str, _FeatureIds]:
+def _graph_rows(rows: Rows) -> GraphRows:
     form, records = rows.format, rows.records
     singles = iter(records["ids"].T)
     places = zip(records["starts"].T, records["lengths"].T, strict=True)
     found = {}
     for place, (name, is_bag) in enumerate(zip(form.keys, form.is_bag, strict=True)):
-        found[name] = _bag(rows, *next(places)) if is_bag else _FeatureIds(next(singles), None)
+        found[name] = _bag(rows, *next(places)) if is_bag else FeatureIds(next(singles), None)
         if place in rows.absent:
-            found[name] = _FeatureIds(np.zeros(0, np.int32), np.zeros(1, np.int32))
-    return found
+            found[name] = FeatureIds(np.zeros(0, np.int32), np.zeros(1, np.int32))
+    return GraphRows(records["numbers"], found)
 
 
-def _bag(rows: Rows, starts: np.ndarray, lengths: np.ndarray) -> _FeatureIds:
+def _bag(rows: Rows, starts: np.ndarray, lengths: np.ndarray) -> FeatureIds:
     if len(starts) == 1 or (starts[0] == starts[-1] and (lengths == lengths[0]).all()):
         entries: slice | np.ndarray = slice(starts[0], starts[0] + lengths[0])
         lengths = lengths[:1]
     else:
         entries = ranges(starts, lengths)
     weights = rows.weights[entries] if rows.format.weighted else None
-    return _FeatureIds(rows.values[entries], lengths, weights)
+    return FeatureIds(rows.values[entries], lengths, weights)
 
 
-def _pool(table: StoredTable, bags: _FeatureIds, mean: bool, weighted: bool) -> np.ndarray:
+def _pool(table: StoredTable, bags: FeatureIds, mean: bool, weighted: bool) -> np.ndarray:
     vectors, lengths = table.rows(bags.ids), bags.lengths
     if lengths is None:
         return vectors

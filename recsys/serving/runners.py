@@ -16,14 +16,9 @@ class Opened(NamedTuple):
 
 def open_runner(export: Export, model_class: Any) -> Opened:
     if graph := export.manifest.get("graph"):
-        stored = export.manifest["model"]["model._target_"]
-        if model_class is not None and model_class.__name__ != stored.rpartition(".")[2]:
-            raise UserError(
-                f"The model's class is {stored!r}, but {model_class.__name__!r} was given."
-            )
-        onnx = export.weights.newer.graph or (export.folder / GRAPH).read_bytes()
-        runner = graph_of(export, onnx, graph)
-        return Opened(runner, graph["score_columns"], graph["retrieves"], [])
+        return Opened(
+            open_graph(export, model_class), graph["score_columns"], graph["retrieves"], []
+        )
     why = export.manifest["no_graph"]
     note = f"{export.folder} scores through torch, which is slower and heavier, because {why}."
     try:
@@ -33,6 +28,15 @@ def open_runner(export: Export, model_class: Any) -> Opened:
     model = model_of(export, model_class)
     retrieves = model.trained_on == "interactions"
     return Opened(EagerRunner(model), model.score_columns(), retrieves, [note])
+
+
+def open_graph(export: Export, model_class: Any) -> Graph:
+    """Load an export's newest graph. It needs no class, but one that is given must be right."""
+    stored = export.manifest["model"]["model._target_"]
+    if model_class is not None and model_class.__name__ != stored.rpartition(".")[2]:
+        raise UserError(f"The model's class is {stored!r}, but {model_class.__name__!r} was given.")
+    onnx = export.weights.newer.graph or (export.folder / GRAPH).read_bytes()
+    return graph_of(export, onnx, export.manifest["graph"])
 
 
 def graph_of(export: Export, onnx: bytes, facts: dict[str, Any]) -> Graph:

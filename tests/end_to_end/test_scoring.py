@@ -19,6 +19,7 @@ from recsys.inference.trained import from_export
 from recsys.run import train
 from recsys.run.scoring import evaluate, export, predict, recommend
 from recsys.serving import Scorer
+from recsys.serving.export import FORMAT
 from recsys.storage import Seal
 from tests.models.planted import TASTES, planted_rows, write_data_config, write_log
 from tests.ranks import run_ranks
@@ -82,6 +83,8 @@ def test_all_ways_to_score_agree_and_give_the_summarys_auc(folder, used):
         assert list(found) == ["additive", "user", "score"]
         assert found["user"] == rows["user"].to_pylist()
         np.testing.assert_allclose(found["score"], scores, atol=1e-5)
+        if (used[0], source) == (1, "export"):
+            np.testing.assert_array_equal(found["score"], scores)
         labels = np.array(found["additive"], int)
         assert roc_auc_score(labels, found["score"]) == pytest.approx(wanted["auc"], abs=1e-9)
         assert log_loss(labels, found["score"]) == pytest.approx(wanted["logloss"], abs=1e-5)
@@ -212,7 +215,7 @@ def drop_a_tensor(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest(lambda m: m.update(format=3)), "Upgrade recsys"),
+        (edit_manifest(lambda m: m.update(format=FORMAT.version + 1)), "Upgrade recsys"),
         (
             edit_manifest(lambda m: m["model"].update({"model._target_": "planted_code.X"})),
             "never imports",
@@ -231,7 +234,7 @@ def test_a_damaged_or_foreign_export_is_refused(folder, tmp_path, monkeypatch, d
     monkeypatch.syspath_prepend(tmp_path)
     damage(shutil.copytree(folder / "export", tmp_path / "copy"))
     with pytest.raises(UserError, match=message):
-        from_export(tmp_path / "copy", None, torch.device("cpu"))
+        from_export(tmp_path / "copy", None, torch.device("cpu"), in_torch=True)
     assert "planted_code" not in sys.modules
 
 

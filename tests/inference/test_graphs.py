@@ -13,7 +13,8 @@ from torchrec import EmbeddingCollection, EmbeddingConfig
 from recsys import Scorer, models
 from recsys.errors import UserError
 from recsys.models import layers
-from recsys.run.scoring import export, predict
+from recsys.run.scoring import compare, evaluate, explain, export, predict, recommend
+from tests.end_to_end.test_scoring import outcomes
 from tests.life_cycle.axes import PLAIN, settings_of, write_files
 from tests.ranks import run_ranks
 from tests.training.runs import run
@@ -59,6 +60,14 @@ class Branches(Plain):
 class DiffersWhenTraced(Plain):
     def change(self, x, batch):
         return x + 1 if torch.compiler.is_exporting() else x
+
+
+class OwnTowers(models.TwoTower):
+    def __init__(self, inputs):
+        super().__init__(inputs, top_k=[3])
+
+    def ranking_warning(self, latest_values=True):
+        return "A warning of its own."
 
 
 TRACED, UNTRACED = [AsksForLengths, OwnCollection], [Branches, DiffersWhenTraced]
@@ -114,3 +123,57 @@ def test_what_onnx_cannot_express_scores_through_torch(made, cls, cause, capsys)
         Scorer.load(exported)
     assert_scores_as_the_run(Scorer.load(exported, cls), folder, cls)
     assert cause in capsys.readouterr().err
+
+
+def _use_without_the_class(own, file, name):
+    predict(own / "export", file, own / "served.parquet")
+    sources = {"run": {"model_class": name}, "export": {}}
+    metrics = [evaluate(own / it, file, **how) for it, how in sources.items()]
+    worths = [explain(own / it, file, **how)["features"] for it, how in sources.items()]
+    gains = compare(own / "export", own / "run", file, other_class=name)[str(file)]
+    return metrics, worths, gains
+
+
+def assert_measures_as_the_run(own, file, name, ranks):
+    metrics, worths, gains = run_ranks(ranks, _use_without_the_class, own, file, name)[0]
+    assert metrics[0].keys() >= metrics[1].keys() and len(metrics[1]) > 3
+    assert metrics[1] == pytest.approx({it: metrics[0][it] for it in metrics[1]}, abs=1e-5)
+    of_run, of_export = ({it["name"]: (it["bytes"], it["shared"]) for it in w} for w in worths)
+    assert of_run == of_export and any(size for size, _ in of_run.values())
+    assert gains and all(abs(gain.value) < 1e-5 for gain in gains.values())
+    found, wanted = pd.read_parquet(own / "served.parquet").score, Scorer.load(own / "export")
+    np.testing.assert_allclose(found, wanted.score(file), rtol=0 if ranks == 1 else 1e-5)
+    return metrics[1]
+
+
+@pytest.mark.parametrize(("cls", "ranks"), [(AsksForLengths, 1), (OwnCollection, 2)])
+def test_the_commands_run_the_graph_and_need_no_class(made, cls, ranks):
+    folder, name = made[0], f"{__name__}.{cls.__name__}"
+    assert_measures_as_the_run(folder / cls.__name__, folder / "test.csv", name, ranks)
+
+
+def _export_towers(folder, own, name):
+    settings = settings_of(PLAIN | {"model": "custom"}, folder)
+    run(settings, own / "run", f"model._target_={name}", "trainer.max_steps=3")
+    export(own / "run", own / "export", model_class=name)
+    recommend(own / "run", own / "run.csv", model_class=name)
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        recommend(own / "export", own / "export.csv")
+    return said.getvalue()
+
+
+def test_a_retrieval_models_graph_keeps_its_top_k_and_its_warning(made, tmp_path):
+    folder, name = made[0], f"{__name__}.OwnTowers"
+    assert "A warning of its own." in run_ranks(1, _export_towers, folder, tmp_path, name)[0]
+    lists = [pd.read_csv(tmp_path / f"{it}.csv") for it in ("run", "export")]
+    np.testing.assert_allclose(lists[0].score, lists[1].score, atol=1e-5)
+    assert "recall@3" in assert_measures_as_the_run(tmp_path, folder / "test.csv", name, 1)
+
+
+def test_an_export_with_no_graph_needs_its_class(made, tmp_path):
+    own = made[0] / "Branches"
+    paths = own / "export", made[0] / "test.csv", tmp_path / "scores.csv"
+    calls = [(predict, paths, {}), (predict, paths, {"model_class": f"{__name__}.Branches"})]
+    assert "--model-class" in run_ranks(1, outcomes, calls)[0][0]
+    found, wanted = (pd.read_csv(it / "scores.csv").score for it in (tmp_path, own))
+    np.testing.assert_allclose(found, wanted, rtol=1e-5)
