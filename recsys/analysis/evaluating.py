@@ -23,7 +23,7 @@ _IN_SLICES = ("auc", "logloss", "calibration", "rmse", "mae")
 def evaluate(
     trained: Trained, objective: Objective, rows: HeldOut, by: Sequence[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The metrics, and their intervals and slices as the report takes them."""
+    """Print and return the metrics, with their intervals and slices as the report takes them."""
     asked = [slicer_for(trained.encoder, name, rows.is_file) for name in dict.fromkeys(by)]
     slicers = [*newcomers(trained.encoder), *asked]
     found = observe(trained, objective, rows, slicers)
@@ -55,18 +55,12 @@ def evaluate(
     return result.metrics | apart, record | {"slices": slices}
 
 
-def _trained_rows(trained: Trained, observed: Observed) -> np.ndarray:
-    trained_on, columns = trained.encoder.trained_on, observed.columns
-    if trained_on is None or "hash" not in columns:
-        return np.zeros(len(columns["weight"]), bool)
-    return trained_on.holds(columns["hash"])
-
-
 def _apart_from_training(
     trained: Trained, observed: Observed, name: str
 ) -> dict[str, dict[str, float]]:
     """Where a file holds training rows: the metrics of those, and of the others."""
-    if not (known := _trained_rows(trained, observed)).any():
+    trained_on, hashes = trained.encoder.trained_on, observed.columns.get("hash")
+    if trained_on is None or hashes is None or not (known := trained_on.holds(hashes)).any():
         return {}
     comm.say(
         f"The model was trained on {known.sum():,} of the {len(known):,} rows of {name}. "
@@ -89,16 +83,12 @@ class Compared:
         self, trained: Trained, objective: Objective, rows: HeldOut, first: "Compared | None" = None
     ) -> None:
         found = observe(trained, objective, rows)
-        self.source, self.words, self.directions = (
-            trained.source,
-            rows.words,
-            objective.directions(),
-        )
-        self.words += found.sampled
+        self.source, self.words = trained.source, rows.words + found.sampled
+        self.directions = objective.directions()
         self._observed: Observed = found.observed
         if first is not None:
             self._require_same_rows(first)
-            self._observed = self._observed.in_the_units_of(first._observed)
+            self._observed.columns["unit"] = first._observed.columns["unit"]
         self.measured: Measured = self._observed.measure()
         _apart_from_training(trained, self._observed, f"{self.words}, as {self.source} reads it")
 
@@ -116,7 +106,7 @@ class Compared:
 
 
 def compare(first: Compared, second: Compared) -> dict[str, Estimate]:
-    """Each metric of `second`, less that of `first`."""
+    """Print and return each metric of `second`, less that of `first`."""
     gains = second.measured.minus(first.measured).estimates()
     if not gains:
         raise UserError(f"{first.source} and {second.source} have no metric in common.")

@@ -19,6 +19,8 @@ from recsys.inference.trained import BATCH_SIZE, Trained
 
 @dataclass(frozen=True)
 class HeldOut:
+    """Labelled rows to measure on: a file, or a part of a run's data."""
+
     name: str
     part: str
     """`valid` or `test`, which decides what counts as the past."""
@@ -42,7 +44,7 @@ class HeldOut:
 def held_out(
     trained: Trained, file: str | Path | None, dataset_of: Callable[[Path], Dataset | Stream]
 ) -> list[HeldOut]:
-    """`dataset_of` gives the data that a run trained on. All ranks must call."""
+    """Return the file, or else the held-out parts of the run's data. All ranks must call."""
     if file is not None:
         return [HeldOut(str(file), "test", file)]
     if trained.run is None:
@@ -59,7 +61,7 @@ def held_out(
 
 
 def batches_of(trained: Trained, rows: Rows) -> Iterator[Batch]:
-    """This rank's slices."""
+    """Cut rows into batches, and yield this rank's slices."""
     features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
     for batch in rows.in_order(BATCH_SIZE, comm.rank(), comm.world_size()):
         yield with_rows(batch, features, rows_of)

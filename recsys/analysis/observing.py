@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ Columns = dict[Any, Any]
 
 @dataclass(frozen=True)
 class Observed:
-    """All ranks hold the same, and must all call `measure`."""
+    """Rows with a model's outputs, of which any subset can be measured. All ranks must call."""
 
     trained: Trained
     objective: Objective
@@ -56,12 +56,11 @@ class Observed:
         ids = self.trained.encoder.transforms.catalogs["user"].ids.take(users)
         return of_means(values, quick_hash(ids), len(pairs))
 
-    def in_the_units_of(self, other: "Observed") -> "Observed":
-        return replace(self, columns=self.columns | {"unit": other.columns["unit"]})
-
 
 @dataclass(frozen=True)
 class Pass:
+    """What one pass over held-out rows has found."""
+
     evaluation: Evaluation
     """Of all rows."""
     observed: Observed
@@ -73,7 +72,7 @@ class Pass:
 def observe(
     trained: Trained, objective: Objective, rows: HeldOut, slicers: Sequence[Slicer] = ()
 ) -> Pass:
-    """All ranks must call."""
+    """Evaluate a model on held-out rows, and keep a sample of them. All ranks must call."""
     retrieves, unseen = isinstance(objective, Retrieval), Counter[str]()
     sample = Sample(EXACT_ROWS, _only, by_user=retrieves)
     outputs: list[Tensor] = []
@@ -102,7 +101,7 @@ def observe(
 
 
 def columns_of(rows: Rows, first: int = 0) -> Columns:
-    """`first` counts the rows before these."""
+    """Return the columns that metrics need. `first` counts the rows before these."""
     columns = {name: rows.records[name] for name in ("labels", "weight", "group", "user_item")}
     alone = first + np.arange(len(rows))
     return columns | {"unit": columns["group"][:, 0] if rows.format.grouped else alone}

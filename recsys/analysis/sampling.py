@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Sample(Generic[T]):
-    """All rows, until they are more than `most`. Then it keeps a half, a quarter, and so on."""
+    """A sample of at most `most` rows: all of them, or else a half, a quarter, and so on."""
 
     def __init__(self, most: int, only: Callable[[T, np.ndarray], T], by_user: bool) -> None:
         """`only(piece, rows)` copies some rows. `by_user` keeps or drops a user's rows together."""

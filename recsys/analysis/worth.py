@@ -28,7 +28,7 @@ from recsys.training.objectives import Objective, Retrieval
 def explain(
     trained: Trained, objective: Objective, held: HeldOut, metric: str | None, most_rows: int
 ) -> dict[str, Any]:
-    """Print the table, and return it as the report takes it. All ranks must call."""
+    """Print each feature's worth, and return it as the report takes it. All ranks must call."""
     directions, features = objective.directions(), trained.encoder.features
     if metric is not None:
         require_one_of("--metric", metric, directions)
@@ -107,19 +107,12 @@ class _Shuffled(Catalog):
 
 def _borrowing(rows: Rows, donors: Rows, features: Features, names: Sequence[str]) -> Rows:
     """`rows`, with the donors' values of these features."""
-    records, keys, is_bag = (
-        rows.records.copy(),
-        np.array(rows.format.keys),
-        np.array(rows.format.is_bag, bool),
-    )
+    records = rows.records.copy()
+    keys, is_bag = np.array(rows.format.keys), np.array(rows.format.is_bag, bool)
     singles, bags = np.isin(keys[~is_bag], names), np.isin(keys[is_bag], names)
     numbers = np.isin(features.numbers, [*names, *(f"{it}:missing" for it in names)])
-    for field, chosen in (
-        ("ids", singles),
-        ("numbers", numbers),
-        ("lengths", bags),
-        ("starts", bags),
-    ):
+    columns = {"ids": singles, "numbers": numbers, "lengths": bags, "starts": bags}
+    for field, chosen in columns.items():
         records[field][:, chosen] = donors.records[field][:, chosen]
     records["starts"][:, bags] += len(rows.values)
     values, weights = np.append(rows.values, donors.values), np.append(rows.weights, donors.weights)

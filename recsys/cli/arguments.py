@@ -46,6 +46,7 @@ class _ArgumentParser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
+    """Return the command that a command line names, and its arguments."""
     parser, subparsers = _parsers()
     if not argv:
         return parser.print_help, {}
@@ -136,7 +137,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     _with_output(predict, "a .csv or .parquet file; the scores are in column `score`")
     predict.add_argument(
         "--keep",
-        action="append",
+        action="extend",
+        type=lambda names: names.split(","),
         default=[],
         metavar="COLUMN",
         help="carry a column of FILE along; repeat it, or separate names with commas",
@@ -148,7 +150,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         "--top-k", type=int, default=10, metavar="K", help="items for each user (default: 10)"
     )
 
-    export = _with_model(add("export"), "RUN", "a run's folder")
+    export = _with_model(add("export"), of_a_run=True)
     export.add_argument("folder", metavar="FOLDER", type=Path, help="the folder to write")
     export.add_argument("--int8", action="store_true", help="store the tables in 8 bits")
     export.add_argument(
@@ -241,19 +243,22 @@ def _with_hydra_flags(parser: argparse.ArgumentParser) -> None:
     flag("-h", "--help", action="store_true", help="show this help message and exit")
 
 
-def _with_model(
-    parser: argparse.ArgumentParser,
-    metavar: str = "RUN_OR_EXPORT",
-    help: str = "the folder of a run or of an export",
-) -> argparse.ArgumentParser:
-    parser.add_argument("source", metavar=metavar, type=Path, help=help)
+def _with_model(parser: argparse.ArgumentParser, of_a_run: bool = False) -> argparse.ArgumentParser:
+    if of_a_run:
+        parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder")
+    else:
+        help = "the folder of a run or of an export"
+        parser.add_argument("source", metavar="RUN_OR_EXPORT", type=Path, help=help)
     parser.add_argument(
         "--model-class",
         metavar="MODULE.CLASS",
-        help="a model of your own; it is never imported on a stored file's word alone",
+        help="a model of your own, which a run needs, and an export's graph doesn't",
     )
     parser.add_argument(
-        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: auto)"
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="cuda runs an export in torch, and not as its graph (default: auto)",
     )
     return parser
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -73,53 +74,27 @@ def plan(overrides: list[str], **files: Any) -> None:
     _say(run.plan(overrides, config_dir=Library(**files)).render())
 
 
-def evaluate(source: Path, file: str | None, **options: Any) -> None:
-    """Compute a trained model's metrics, with intervals and by slice."""
-    require_torchrec()
-    from recsys.run import scoring
+def _scoring(name: str, summary: str) -> Callable[..., None]:
+    """The command whose flags are the arguments of a function of `run.scoring`."""
 
-    scoring.evaluate(source, file, **options)
+    def command(**arguments: Any) -> None:
+        require_torchrec()
+        from recsys.run import scoring
 
+        getattr(scoring, name)(**arguments)
 
-def compare(source: Path, other: Path, file: str | None, **options: Any) -> None:
-    """Tell whether one model is better than another, or the difference is noise."""
-    require_torchrec()
-    from recsys.run import scoring
-
-    scoring.compare(source, other, file, **options)
+    command.__doc__ = summary
+    return command
 
 
-def explain(source: Path, file: str | None, **options: Any) -> None:
-    """Show what each feature is worth, beside the size of its table."""
-    require_torchrec()
-    from recsys.run import scoring
-
-    scoring.explain(source, file, **options)
-
-
-def predict(source: Path, file: str, output: Path, keep: list[str], **options: Any) -> None:
-    """Write a score for each row of a file."""
-    require_torchrec()
-    from recsys.run import scoring
-
-    columns = [column for names in keep for column in names.split(",")]
-    scoring.predict(source, file, output, keep=columns, **options)
-
-
-def recommend(source: Path, output: Path, **options: Any) -> None:
-    """Write each user's best items, from a retrieval model."""
-    require_torchrec()
-    from recsys.run import scoring
-
-    scoring.recommend(source, output, **options)
-
-
-def export(source: Path, folder: Path, **options: Any) -> None:
-    """Write a self-contained folder to score with."""
-    require_torchrec()
-    from recsys.run import scoring
-
-    scoring.export(source, folder, **options)
+evaluate = _scoring("evaluate", "Compute a trained model's metrics, with intervals and by slice.")
+compare = _scoring(
+    "compare", "Tell whether one model is better than another, or the difference is noise."
+)
+explain = _scoring("explain", "Show what each feature is worth, beside the size of its table.")
+predict = _scoring("predict", "Write a score for each row of a file.")
+recommend = _scoring("recommend", "Write each user's best items, from a retrieval model.")
+export = _scoring("export", "Write a self-contained folder to score with.")
 
 
 def vectors(folder: Path, role: str, output: Path) -> None:

@@ -27,7 +27,7 @@ class _LimitationError(UserError):
 
 
 def examine() -> tuple[str, bool]:
-    """A line for each check, and whether all passed. Under torchrun, all ranks must call."""
+    """Run the checks, and return a line for each and whether all passed. All ranks must call."""
     checks: dict[str, Callable[[], str]] = {
         "python": lambda: f"{platform.python_version()} on {platform.platform(terse=True)}",
         "recsys": installation.version,

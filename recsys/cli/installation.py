@@ -32,6 +32,7 @@ def version() -> str:
 
 
 def require_install_for(command: str) -> None:
+    """Refuse a command that the serving install can't run."""
     if command not in _SERVING_COMMANDS and installed(_SERVING) and not installed("recsys"):
         raise UserError(
             f"`recsys {command}` needs the full install, and this is {_SERVING}, which has no "
@@ -83,7 +84,7 @@ def found_versions() -> dict[str, str | None]:
 
 
 def ask_driver(*arguments: str) -> str | None:
-    """None with no GPU. It asks `nvidia-smi`, since torch's CPU build sees none on any machine."""
+    """Return what `nvidia-smi` prints, or None with no GPU. torch's CPU build never sees one."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return None
@@ -92,6 +93,7 @@ def ask_driver(*arguments: str) -> str | None:
 
 
 def has_nvidia_gpu() -> bool:
+    """Tell whether the driver lists a GPU."""
     return ask_driver("-L") is not None
 
 

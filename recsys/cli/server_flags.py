@@ -7,6 +7,7 @@ from recsys.serving.server.options import ServerOptions
 
 
 def server_options(**flags: Any) -> ServerOptions:
+    """Check the flags, and import the classes that they name."""
     for name in ("model_class", "ranker_class"):
         if flags[name] is not None:
             installation.require_install_for(f"serve --{name.replace('_', '-')}")

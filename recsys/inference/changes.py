@@ -11,6 +11,7 @@ from recsys.embedding.init.policy import blocks
 from recsys.embedding.shard import RowList, Shard
 from recsys.errors import UserError
 from recsys.growing.id_maps import IdMaps
+from recsys.inference.export import collect
 from recsys.serving.deltas import Changed
 from recsys.sharding import ShardedTables
 
@@ -37,19 +38,10 @@ class Changes:
         return {table: np.unique(np.concatenate(rows)) for table, rows in found.items()}
 
     def weights(self, changed: dict[str, np.ndarray]) -> dict[str, Changed]:
-        mine = []
-        for shard in (shard for shard in self._tables.shards if shard.table in changed):
-            rows = changed[shard.table]
-            start, stop = np.searchsorted(rows, [shard.row_start, shard.row_start + shard.rows])
-            if start < stop and (comm.rank() == 0 or not self._tables.is_replicated(shard.table)):
-                mine.append((shard.table, start, shard.col_start, _read(shard, rows[start:stop])))
-        found: dict[str, Changed] = {}
-        for table, row, col, values in (it for its in comm.gather_on_rank_zero(mine) for it in its):
-            if table not in found:
-                shape = len(changed[table]), self._tables.shapes[table][1]
-                found[table] = Changed(changed[table].astype(np.int32), np.empty(shape, np.float32))
-            found[table].values[row : row + len(values), col : col + values.shape[1]] = values
-        return found
+        return {
+            table: Changed(rows.astype(np.int32), collect(self._tables, table, rows, _read))
+            for table, rows in changed.items()
+        }
 
     def keys(self, of_all: bool) -> dict[str, Changed]:
         """Of the rows of growing tables that have changed hands, or `of_all` after row 0."""
@@ -92,8 +84,7 @@ def _checksums(shard: Shard) -> Tensor:
     return sums
 
 
-def _read(shard: Shard, rows: np.ndarray) -> np.ndarray:
+def _read(shard: Shard, rows: np.ndarray) -> Tensor:
     """After `_checksums`, which has flushed what has to be."""
-    local = torch.from_numpy(rows - shard.row_start)
-    found = shard.gather(RowList(local.to(shard.device), local), ["weight"], shard.backlog())
-    return found["weight"].cpu().numpy()
+    listed = RowList((local := torch.from_numpy(rows)).to(shard.device), local)
+    return shard.gather(listed, ["weight"], shard.backlog())["weight"]

@@ -13,6 +13,8 @@ from recsys.runs.record import BASELINE
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's metrics on some rows."""
+
     metrics: dict[str, float]
     """Those that are undefined on this data, such as AUC on one class, are left out."""
     watched: str
@@ -34,6 +36,8 @@ class Evaluation:
 
 
 class Evaluator(Protocol):
+    """Whatever measures a model on batches."""
+
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
     ) -> Evaluation:

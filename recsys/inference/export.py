@@ -1,15 +1,17 @@
 """Writing an export, which `serving` reads."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recsys import comm
 from recsys.data.encode.encoder import Encoder
+from recsys.embedding.shard import Shard
 from recsys.errors import UserError
 from recsys.inference.finishing import Finisher
 from recsys.inference.output import on_writer, staged
@@ -57,7 +59,7 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
 def write_alone(
     trained: Trained, folder: Path, int8: bool, replacing: bool = False, faiss: bool = False
 ) -> list[str]:
-    """`export` without its checks and its words. Returns what the user should hear."""
+    """Write an export with no checks of its folder, and return what the user should hear."""
     model, tables = trained.model, trained.tables
     assert tables is not None and trained.run is not None
     finisher = Finisher(type(model), tables.shapes, faiss)
@@ -75,7 +77,10 @@ def write_export(
     int8: bool = False,
     more: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """`more` joins the manifest. Returns what the user should hear. All ranks must call."""
+    """Write all files of an export into `draft`.
+
+    `more` joins the manifest. Returns what the user should hear. All ranks must call.
+    """
     # A row's scale and offset take 8 bytes, more than int8 saves on two values.
     small = sorted(name for name, (_, width) in tables.shapes.items() if int8 and width > 2)
     manifest: dict[str, Any] = {
@@ -91,7 +96,7 @@ def write_export(
 
 
 def run_mark(run: Path, encoder: Encoder) -> dict[str, str]:
-    """How an export knows its run. A copy of a run is another run."""
+    """Return the mark by which an export knows its run. A copy of a run is another run."""
     return {"folder": str(run.resolve()), "data": encoder.refit_of or encoder.fingerprint}
 
 
@@ -111,8 +116,8 @@ def _write(folder: Path, tables: ShardedTables, encoder: Encoder, small: list[st
         for name, tensor in dense.items():
             file.append(name, tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
 
-    def append(name: str, rows: Tensor) -> None:
-        table = (StoredTable.quantized if name in small else StoredTable)(rows.numpy())
+    def append(name: str, rows: np.ndarray) -> None:
+        table = (StoredTable.quantized if name in small else StoredTable)(rows)
         for part, array in vars(table).items():
             if array is not None:
                 file.append(f"tables.{name}.{part}", array)
@@ -121,20 +126,26 @@ def _write(folder: Path, tables: ShardedTables, encoder: Encoder, small: list[st
     for name, (rows, width) in tables.shapes.items():
         step = max(1, _VALUES_AT_ONCE // width)
         for start in range(0, rows, step):
-            on_writer(folder, append, name, _collect(tables, name, start, min(start + step, rows)))
+            some = np.arange(start, min(start + step, rows))
+            on_writer(folder, append, name, collect(tables, name, some, _read_range))
 
 
-def _collect(tables: ShardedTables, name: str, start: int, stop: int) -> Tensor:
-    """A range of a table's rows, put together on rank 0 from the shards that hold them."""
+def collect(
+    tables: ShardedTables, name: str, rows: np.ndarray, read: Callable[[Shard, np.ndarray], Tensor]
+) -> np.ndarray:
+    """Put ascending rows of a table together on rank 0. `read` gets a shard's local ones."""
     pieces = []
-    for shard in tables.shards:
-        first, last = max(start, shard.row_start), min(stop, shard.row_start + shard.rows)
-        if shard.table == name and first < last:
-            values = shard.read(first - shard.row_start, last - shard.row_start)
-            # A view would be sent with all of the storage behind it.
-            pieces.append((first - start, shard.col_start, values.to("cpu", copy=True)))
+    for shard in (shard for shard in tables.shards if shard.table == name):
+        first, last = np.searchsorted(rows, [shard.row_start, shard.row_start + shard.rows])
+        if first < last and (comm.rank() == 0 or not tables.is_replicated(name)):
+            values = read(shard, rows[first:last] - shard.row_start)
+            pieces.append((first, shard.col_start, values.cpu().numpy()))
     by_rank = comm.gather_on_rank_zero(pieces)
-    rows = torch.empty(stop - start, tables.shapes[name][1])
-    for row, column, values in (piece for its in by_rank for piece in its):
-        rows[row : row + values.shape[0], column : column + values.shape[1]] = values
-    return rows
+    found = np.empty((len(rows) * (comm.rank() == 0), tables.shapes[name][1]), np.float32)
+    for row, column, piece in (piece for its in by_rank for piece in its):
+        found[row : row + piece.shape[0], column : column + piece.shape[1]] = piece
+    return found
+
+
+def _read_range(shard: Shard, rows: np.ndarray) -> Tensor:
+    return shard.read(int(rows[0]), int(rows[-1]) + 1)

@@ -34,7 +34,7 @@ _USERS_FOR_THE_INDEX = 1000
 
 
 class Finisher:
-    """For any number of exports of one model, which is traced once. One rank calls."""
+    """Adds the graph and item vectors to exports of one model, traced once. One rank calls."""
 
     def __init__(
         self, model_class: type[Model], shapes: dict[str, tuple[int, int]], faiss: bool = False
@@ -104,11 +104,9 @@ class Finisher:
             "feeds": [asdict(feed) for feed in self._traced.feeds],
         }
         if facts["retrieves"]:
-            model, latest = (
-                cast(RetrievalModel, self._model),
-                self._export.encoder.transforms.latest,
-            )
-            facts |= {"top_k": model.top_k, "ranking_warning": model.ranking_warning(bool(latest))}
+            model = cast(RetrievalModel, self._model)
+            warning = model.ranking_warning(bool(self._export.encoder.transforms.latest))
+            facts |= {"top_k": model.top_k, "ranking_warning": warning}
         return facts
 
 

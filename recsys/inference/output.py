@@ -42,6 +42,7 @@ def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
 
 
 def check_table_path(path: Path, source: str | Path | None = None) -> None:
+    """Refuse an output that is no .csv or .parquet file, or is one of the inputs."""
     if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
         raise UserError(f"--output {path}: must name a file that ends in .csv or .parquet.")
     if source is not None and path.exists():

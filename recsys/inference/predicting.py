@@ -17,7 +17,7 @@ from recsys import comm
 from recsys.data.preparation.catalogs.extending import extended
 from recsys.errors import UserError, require
 from recsys.inference.output import table_writer
-from recsys.inference.trained import BATCH_SIZE, Trained
+from recsys.inference.trained import Trained
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import search
@@ -41,7 +41,7 @@ _HISTORIES = {
 def with_histories(
     trained: Trained, file: str | Path, extend: bool, ranks_items: bool = False
 ) -> Iterator[Trained]:
-    """The model as it should read `file`. Says what its built histories then hold."""
+    """Yield the model as it should read `file`, and say what its built histories then hold."""
     histories = ", ".join(trained.encoder.transforms.schema.built_histories)
     with ExitStack() as stack:
         if extend:
@@ -55,17 +55,14 @@ def with_histories(
 
 
 def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str]) -> None:
+    """Write the kept columns and the scores of each row of a file."""
     rows, unseen = 0, Counter[str]()
     names = trained.model.score_columns()
     for name in keep:
         require(name not in names, "--keep", name, "is the name of the scores' own column.")
-    with evaluating(trained.module) as device, table_writer(output) as write:
+    with evaluating(trained.module), table_writer(output) as write:
         for encoded in trained.encoder.read(file, keep=tuple(dict.fromkeys(keep))):
-            pieces = [torch.zeros(0, len(names), dtype=torch.float64)]
-            for batch in encoded.batches(BATCH_SIZE, comm.rank(), comm.world_size()):
-                scores = trained.scores(batch.to(device))
-                pieces.append(comm.gather_rows(scores)[: batch.total_rows].cpu())
-            write(partial(_scored, encoded.kept, names, torch.cat(pieces)))
+            write(partial(_scored, encoded.kept, names, trained.scores(encoded.rows)))
             rows += len(encoded)
             unseen.update(trained.unknown_in(encoded))
         if not rows:
@@ -75,6 +72,7 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
 
 
 def recommend(trained: Trained, output: Path, top_k: int) -> None:
+    """Write each user's best unseen items."""
     if trained.model.trained_on != "interactions":
         raise UserError(
             f"{trained.source} holds a model that scores the rows it is given: use `recsys "
@@ -96,13 +94,14 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
 
 
 def say_unseen(unseen: Counter[str]) -> None:
+    """Print how many ids of each feature were outside its vocabulary."""
     if counts := ", ".join(f"{name} {count:,}" for name, count in unseen.items() if count):
         comm.say(f"Ids outside the vocabularies, scored as unknown: {counts}.")
 
 
 def _scored(kept: pa.Table, names: Sequence[str], scores: Tensor) -> pa.Table:
-    columns = dict(zip(kept.column_names, kept.columns, strict=True))
-    return pa.table(columns | dict(zip(names, scores.T.contiguous().numpy(), strict=True)))
+    columns = [*kept.columns, *scores.T.contiguous().numpy()]
+    return pa.table(columns, [*kept.column_names, *names])
 
 
 def _recommended(

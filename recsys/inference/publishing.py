@@ -52,7 +52,7 @@ class ExportSettings:
 
 
 class Publisher:
-    """All ranks must call."""
+    """Writes a training model's exports and deltas. All ranks must call."""
 
     def __init__(
         self,

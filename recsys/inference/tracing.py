@@ -31,7 +31,7 @@ _BY_ENTRY = ("vectors", "ids", "weights")
 
 
 class Traced:
-    """A model with stored tables of these widths. What the tracer can't follow raises."""
+    """A model traced for ONNX, given its tables' widths. What the tracer can't follow raises."""
 
     def __init__(self, model: Model, widths: dict[str, int]) -> None:
         features = model.inputs.features

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from recsys import comm
-from recsys.batch import Batch
 from recsys.data.encode.encoder import Encoded, Encoder
 from recsys.data.encode.request_rows import RequestEncoder
+from recsys.data.encode.rows import Rows
 from recsys.embedding import Constant, Placement, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.inference.graph_model import GraphModel
@@ -28,7 +28,8 @@ from recsys.runs.checkpoint.manifest import Checkpoint
 from recsys.runs.checkpoint.store import best_checkpoint, final_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
 from recsys.serving.eager.model import model_of
-from recsys.serving.export import Export, is_export, reading_export
+from recsys.serving.export import Export, reading_export
+from recsys.serving.requests import ROWS_AT_ONCE
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 from recsys.sharding.declared import declared_tables
 from recsys.sharding.noise import quietly
@@ -60,11 +61,18 @@ class Trained:
     sizes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     """By id feature: the bytes of its tables' weights, and the others that read those tables."""
 
-    def scores(self, batch: Batch) -> Tensor:
-        """float64 [B, score columns], as users get them."""
-        if isinstance(self.model, GraphModel):
-            return self.model.scores(batch)
-        return self.model.scores_from_outputs(self.module(batch))
+    def scores(self, rows: Rows) -> Tensor:
+        """float64 [rows, score columns], as users get them. All ranks must call."""
+        model, found = self.model, [torch.zeros(0, len(self.model.score_columns())).double()]
+        # A graph gets the pieces that `Scorer` gives it, since rounding depends on their shapes.
+        for piece in rows.pieces(ROWS_AT_ONCE) if isinstance(model, GraphModel) else [rows]:
+            for batch in piece.in_order(BATCH_SIZE, comm.rank(), comm.world_size()):
+                if isinstance(model, GraphModel):
+                    scores = model.scores(batch).to(self.device)
+                else:
+                    scores = model.scores_from_outputs(self.module(batch.to(self.device)))
+                found.append(comm.gather_rows(scores)[: batch.total_rows].cpu())
+        return torch.cat(found)
 
     @cached_property
     def unknown_in(self) -> Callable[[Encoded], Mapping[str, int]]:
@@ -73,30 +81,8 @@ class Trained:
         return RequestEncoder(self.encoder, without_tables).unknown_in
 
 
-@contextmanager
-def open_trained(
-    source: Path,
-    model_class: str | None,
-    device: torch.device,
-    placements_of: PlacementsOf,
-    measured: bool = False,
-    in_torch: bool = False,
-) -> Iterator[Trained]:
-    """Open a run's final weights sharded over the ranks, or an export on each.
-
-    With `measured`, a run's best weights from before its refit. All ranks must call.
-    """
-    cls = None if model_class is None else import_model_class(model_class)
-    if is_export(source):
-        yield comm.together(lambda: from_export(source, cls, device, in_torch))
-    else:
-        checkpoint = comm.on_rank_zero(lambda: _chosen(source, measured))
-        with _from_run(source, checkpoint, cls, device, placements_of) as trained:
-            yield trained
-
-
-def _chosen(source: Path, measured: bool) -> Checkpoint:
-    """Of a run that has both, it says which."""
+def chosen_checkpoint(source: Path, measured: bool) -> Checkpoint:
+    """Choose a run's final weights, or if `measured` its best before a refit, and say which."""
     final = final_checkpoint(source)
     if final.refit_of is None:
         return final
@@ -150,14 +136,17 @@ def _in_torch(
 
 
 @contextmanager
-def _from_run(
+def from_run(
     source: Path,
     checkpoint: Checkpoint,
     cls: type[Model] | None,
     device: torch.device,
     placements_of: PlacementsOf,
 ) -> Iterator[Trained]:
-    """The tables are frozen, so neither the run's rules nor its init policies are needed."""
+    """Open a checkpoint, sharded over the ranks, which must all call.
+
+    The tables are frozen, so neither the run's rules nor its init policies are needed.
+    """
     run = checkpoint.run
     step = checkpoint.step if checkpoint.refit_of is None else checkpoint.refit_of
     encoder = comm.together(lambda: trained_encoder(checkpoint))
@@ -211,7 +200,7 @@ def _scratch_folder(run: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def import_model_class(dotted: str) -> type[Model]:
-    """The class that the user named, which may lie in the current folder."""
+    """Import the class that the user named, which may lie in the current folder."""
     module, _, name = dotted.rpartition(".")
     valid = bool(module) and all(part.isidentifier() for part in dotted.split("."))
     require(valid, "--model-class", dotted, "must be a dotted name, such as my_models.MyModel.")

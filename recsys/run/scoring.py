@@ -20,12 +20,14 @@ from recsys.analysis.held_out import HeldOut, held_out
 from recsys.errors import UserError, require
 from recsys.inference import export as exporting
 from recsys.inference import predicting
+from recsys.inference import trained as loading
 from recsys.inference.output import check_table_path
-from recsys.inference.trained import Trained, from_export, open_trained
+from recsys.inference.trained import Trained, from_export
 from recsys.run.own import allowed_metrics
 from recsys.run.stored import dataset_of, placements_of
 from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
 from recsys.runs.report import write_report
+from recsys.serving.export import is_export
 from recsys.storage import place_of
 from recsys.storage.local import on_a_disk
 from recsys.training.objectives import make_objective
@@ -210,11 +212,12 @@ def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
 def _opened(
     source: str | Path, model_class: str | None, device_type: str, measured: bool = False
 ) -> Iterator[Trained]:
-    device, in_torch = comm.start(device_type), device_type == "cuda"
-    with (
-        comm.watch_ranks(),
-        open_trained(
-            place_of(source), model_class, device, placements_of, measured, in_torch
-        ) as it,
-    ):
-        yield it
+    device, folder = comm.start(device_type), place_of(source)
+    with comm.watch_ranks():
+        cls = None if model_class is None else loading.import_model_class(model_class)
+        if is_export(folder):
+            yield comm.together(partial(from_export, folder, cls, device, device_type == "cuda"))
+        else:
+            checkpoint = comm.on_rank_zero(lambda: loading.chosen_checkpoint(folder, measured))
+            with loading.from_run(folder, checkpoint, cls, device, placements_of) as trained:
+                yield trained

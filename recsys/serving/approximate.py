@@ -17,6 +17,7 @@ WANTED_RECALL = 0.95
 
 
 def require_faiss() -> Any:
+    """Import FAISS, or say how to install it."""
     try:
         import faiss
     except ImportError:
@@ -25,7 +26,10 @@ def require_faiss() -> Any:
 
 
 def write_index(folder: Path, items: ItemVectors, users: np.ndarray) -> dict[str, Any]:
-    """Half of the `users` choose how many lists a search reads, and the others measure that."""
+    """Write the items' index, and return its facts.
+
+    Half of the `users` choose how many lists a search reads, and the others measure that.
+    """
     faiss = require_faiss()
     count, width = items.vectors.shape
     lists = max(1, min(round(math.sqrt(count)), count // 40))
@@ -52,12 +56,14 @@ def write_index(folder: Path, items: ItemVectors, users: np.ndarray) -> dict[str
 
 
 def read_index(folder: Path) -> Shortlist:
+    """Map an export's index, and return its search."""
     faiss = require_faiss()
     flags = faiss.IO_FLAG_MMAP | faiss.IO_FLAG_READ_ONLY
     return partial(_shortlist, faiss.read_index(str(folder / INDEX), flags))
 
 
 def describe_index(facts: dict[str, Any]) -> str:
+    """Say in a sentence how much an index reads and finds."""
     return (
         f"FAISS reads {facts['probes']:,} of {facts['lists']:,} lists of items, and finds "
         f"{facts['recall']:.1%} of the exact top {RECALL_AT}, over {facts['users']:,} users."

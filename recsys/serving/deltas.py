@@ -19,6 +19,8 @@ _INDEX = "index.json"
 
 
 class Changed(NamedTuple):
+    """Some rows of a table, with their new values."""
+
     rows: np.ndarray
     """Ascending."""
     values: np.ndarray
@@ -30,6 +32,8 @@ class Changed(NamedTuple):
 
 @dataclass(frozen=True)
 class Delta:
+    """What has changed in a model between two publications."""
+
     dense: dict[str, np.ndarray]
     """The bytes of every dense tensor."""
     graph: bytes
@@ -73,6 +77,8 @@ class Delta:
 
 
 class Listed(NamedTuple):
+    """One delta's entry in the index."""
+
     step: int
     size: int
     checksum: str
@@ -80,6 +86,8 @@ class Listed(NamedTuple):
 
 @dataclass(frozen=True)
 class DeltaIndex:
+    """The list of an export's deltas, in order."""
+
     base: str
     """The identity of the export."""
     deltas: tuple[Listed, ...] = ()

@@ -98,6 +98,8 @@ class _Files(MappedFiles):
 
 @dataclass(frozen=True)
 class Export:
+    """An open export: its manifest, its encoder and its mapped weights."""
+
     folder: Path
     manifest: dict[str, Any]
     encoder: Encoder
@@ -112,17 +114,18 @@ class Export:
 
 
 def is_export(folder: Path) -> bool:
+    """Tell whether a folder holds an export, even a damaged one."""
     files = current(folder)
     return (files / MANIFEST).is_file() or (files / WEIGHTS).is_file()
 
 
 def manifest_of(folder: Path) -> dict[str, Any]:
-    """Empty unless `folder` has that of an export."""
+    """Read an export's manifest. It is empty for any other folder."""
     return stored_json(current(folder) / MANIFEST, FORMAT, "model", "int8")
 
 
 def require_replaceable(folder: Path, setting: str) -> None:
-    """It must be absent, empty, or an export with nothing added. It may be damaged."""
+    """Refuse a folder unless it is absent, empty, or an export, even damaged, and nothing else."""
     files, sealed = current(folder), dict[str, int]()
     with suppress(UserError):
         sealed = Seal.of(files).sizes
@@ -145,7 +148,7 @@ def require_replaceable(folder: Path, setting: str) -> None:
 
 
 def copy_export(folder: Path, target: Path) -> None:
-    """With the deltas that it has by then."""
+    """Copy an export, with the deltas that it has by then."""
     source = current(folder).resolve()
     files = [it for it in source.rglob("*") if it.is_file() and it.parent != source / DELTAS]
     download({it: target / it.relative_to(source) for it in files})
@@ -155,7 +158,7 @@ def copy_export(folder: Path, target: Path) -> None:
 
 @contextmanager
 def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
-    """The block may open further files of it; all that it opens are of one and the same export.
+    """Open an export. All further files that the block opens are of one and the same export.
 
     There is no communication, no pickle and no import of anything that the folder names.
     """
@@ -201,7 +204,7 @@ def _on_this_machine(folder: Path) -> Iterator[Path]:
 
 
 def with_deltas(export: Export, folder: Path) -> Export:
-    """With those that `folder`, which holds it or a copy of it, has gained. They are read whole."""
+    """Apply the deltas that `folder`, the export's or a copy's, has gained. They are read whole."""
     if export.index is None:
         return export
     with _one_message(folder):
@@ -218,21 +221,19 @@ def with_deltas(export: Export, folder: Path) -> Export:
         grown | {t: grown[t].changed(*it) for t, it in new.keys.items()}
     )
     manifest = export.manifest | {"item_vectors": False, "step": index.deltas[-1].step}
-    changes: dict[str, Any] = {
-        "manifest": manifest,
-        "encoder": encoder,
-        "weights": weights,
-        "index": index,
-    }
-    return replace(export, identity=_short_checksum(index), **changes)
+    identity = _short_checksum(index)
+    return Export(
+        export.folder, manifest, encoder, weights, identity, export.notes, index, export.watch
+    )
 
 
 def identity_of(folder: Path) -> str:
-    """Of a sealed export, without its deltas."""
+    """Return the checksum that names a sealed export, without its deltas."""
     return _short_checksum(Seal.of(folder).checksums)
 
 
 def put_seal_on(folder: Path) -> None:
+    """Write the checksums of an export's files, block by block for the large ones."""
     files = (folder / ENCODER).iterdir()
     large = [it for it in files if it.suffix != ".json" and it.stat().st_size > _SMALL_FILE_BYTES]
     Seal.put_on(folder, [WEIGHTS, *(f"{ENCODER}/{file.name}" for file in large)])

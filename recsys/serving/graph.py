@@ -15,6 +15,8 @@ OUTPUTS = ["outputs", "scores"]
 
 
 class Computed(NamedTuple):
+    """A model's outputs and scores for some rows."""
+
     outputs: np.ndarray
     """What the model's `forward` returned."""
     scores: np.ndarray

@@ -18,7 +18,7 @@ _LENGTH_AT_ONCE = 2**16
 
 
 def request_of(rows: Any, context: Any, reads: Callable[[str], bool]) -> Request:
-    """`rows` is a data frame, an Arrow table, a dict of columns or a list of dicts.
+    """Make a request of a data frame, an Arrow table, a dict of columns or a list of dicts.
 
     A dict may hold anything under a name that the model never `reads`.
     """
@@ -65,7 +65,7 @@ def _sliceable(column: Any) -> Any:
 
 
 def pieces_of(request: Request, long: Collection[str] = ()) -> Iterator[Request]:
-    """`long` names the columns of texts or lists, whose lengths bound a piece too."""
+    """Cut a request into pieces, bounded by rows and by the lengths in the `long` columns."""
     starts = set(range(0, request.count, ROWS_AT_ONCE))
     if long and request.count > 1:
         lengths = np.sum([[*map(_length, request.rows[name])] for name in long], axis=0)

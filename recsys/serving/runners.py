@@ -1,24 +1,16 @@
 """What computes an export's scores: its ONNX graph, or else its model in torch."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from recsys.errors import UserError
 from recsys.serving.export import GRAPH, Export
 from recsys.serving.graph import Feed, Graph, Runner
 
 
-class Opened(NamedTuple):
-    runner: Runner
-    score_columns: list[str]
-    retrieves: bool
-    notes: list[str]
-
-
-def open_runner(export: Export, model_class: Any) -> Opened:
-    if graph := export.manifest.get("graph"):
-        return Opened(
-            open_graph(export, model_class), graph["score_columns"], graph["retrieves"], []
-        )
+def open_runner(export: Export, model_class: Any) -> tuple[Runner, list[str], bool, list[str]]:
+    """Return an export's runner, its score columns, whether it retrieves, and any notes."""
+    if facts := export.manifest.get("graph"):
+        return open_graph(export, model_class), facts["score_columns"], facts["retrieves"], []
     why = export.manifest["no_graph"]
     note = f"{export.folder} scores through torch, which is slower and heavier, because {why}."
     try:
@@ -27,7 +19,7 @@ def open_runner(export: Export, model_class: Any) -> Opened:
         raise UserError(f"{note} That needs the full install of recsys ({error}).") from None
     model = model_of(export, model_class)
     retrieves = model.trained_on == "interactions"
-    return Opened(EagerRunner(model), model.score_columns(), retrieves, [note])
+    return EagerRunner(model), model.score_columns(), retrieves, [note]
 
 
 def open_graph(export: Export, model_class: Any) -> Graph:
@@ -40,6 +32,7 @@ def open_graph(export: Export, model_class: Any) -> Graph:
 
 
 def graph_of(export: Export, onnx: bytes, facts: dict[str, Any]) -> Graph:
+    """Load these ONNX bytes as a graph over an export's tables."""
     int8 = export.manifest["int8"]
     tables = {
         name: export.weights.table(name, shape, name in int8)

@@ -42,7 +42,7 @@ class Scorer:
         when it is first needed, or here with `verify_all`. `exact` passes over a FAISS index.
         A model of your own needs its `model_class` only if the export has no ONNX graph.
         """
-        served = Served.open(place_of(folder), model_class, verify_all=verify_all, exact=exact)
+        served = Served.open(folder, model_class, verify_all=verify_all, exact=exact)
         for note in served.notes:
             tell(note)
         return cls(served)

@@ -24,6 +24,8 @@ Shortlist = Callable[[np.ndarray, int], np.ndarray]
 
 @dataclass(frozen=True)
 class ItemVectors:
+    """All items' vectors, and the search for the best of them."""
+
     vectors: np.ndarray
     """float32 [items, width], in the catalog's order."""
     norms: np.ndarray
@@ -90,6 +92,7 @@ class ItemVectors:
 
 
 def require_finite(values: np.ndarray, role: str) -> None:
+    """Refuse a user's or an item's vectors if they are not finite."""
     if not np.isfinite(values).all():
         raise UserError(
             f"The model's {role} vectors are not finite, so items can't be ranked. Start a new run "

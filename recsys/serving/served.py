@@ -27,6 +27,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Scored(NamedTuple):
+    """The scores of a request's rows."""
+
     scores: np.ndarray
     """float64 [rows, score columns]."""
     unknown: dict[str, int]
@@ -34,6 +36,8 @@ class Scored(NamedTuple):
 
 
 class Ranked(NamedTuple):
+    """The raw ids of the best items, best first, with their scores."""
+
     items: list[str]
     scores: np.ndarray
     unknown: dict[str, int]
@@ -54,6 +58,8 @@ def _unmixed(method: Method) -> Method:
 
 
 class Served:
+    """An open export that scores rows, and ranks and recommends items."""
+
     def __init__(self, export: Export, model_class: type | None, exact: bool = False) -> None:
         self._folder, self.encoder, self.identity = export.folder, export.encoder, export.identity
         self.export, self._model_class = export, model_class
@@ -79,7 +85,7 @@ class Served:
     @classmethod
     def open(
         cls,
-        folder: Path,
+        folder: str | Path,
         model_class: type | None = None,
         *,
         verify_all: bool = False,

@@ -28,6 +28,8 @@ def table_layout(name: str, shape: Sequence[int], int8: bool) -> dict[str, tuple
 
 
 class WeightFile:
+    """The tensors and tables of an export's weights, each checked for its shape and type."""
+
     def __init__(self, path: Path, files: MappedFiles) -> None:
         self._path, self._files = path, files
         self.newer = Delta({}, b"")

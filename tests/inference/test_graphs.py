@@ -11,6 +11,7 @@ import torch
 from torchrec import EmbeddingCollection, EmbeddingConfig
 
 from recsys import Scorer, models
+from recsys.data.encode import rows as encoded_rows
 from recsys.errors import UserError
 from recsys.models import layers
 from recsys.run.scoring import compare, evaluate, explain, export, predict, recommend
@@ -177,3 +178,23 @@ def test_an_export_with_no_graph_needs_its_class(made, tmp_path):
     assert "--model-class" in run_ranks(1, outcomes, calls)[0][0]
     found, wanted = (pd.read_csv(it / "scores.csv").score for it in (tmp_path, own))
     np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+def _score_sequences(folder, own):
+    settings = settings_of(PLAIN | {"model": "sasrec", "feature": "history"}, folder)
+    assert run(settings, own / "run", "trainer.max_steps=3")["steps"]
+    export(own / "run", own / "export")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoded_rows, "_EVENTS_AT_ONCE", 40)
+        for source in ("run", "export"):
+            predict(own / source, folder / "test.csv", own / f"{source}.parquet")
+        return Scorer.load(own / "export").score(folder / "test.csv")
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_sequence_models_graph_predicts_the_scorers_scores(made, tmp_path, ranks):
+    wanted = run_ranks(ranks, _score_sequences, made[0], tmp_path)[0]
+    of_run, found = (pd.read_parquet(tmp_path / f"{it}.parquet").score for it in ("run", "export"))
+    assert wanted.std() > 0
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=0 if ranks == 1 else 1e-5)
+    np.testing.assert_allclose(found, of_run, atol=1e-5)

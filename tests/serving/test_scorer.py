@@ -37,7 +37,7 @@ def _make(folder):
     data = [
         *("data=file", f"data.path={folder}/log.csv", "data.user=user", "data.item=item"),
         *("data.time=time", "data.ids=[category]", "data.label=clicked", "data.infer=false"),
-        *("data.features.before={kind:history,max_length:5}", "device=cpu"),
+        *("data.features.before={kind:history,max_length:5}", "data.split=random", "device=cpu"),
     ]
     towers = ["model=two_tower", "model.item_side=[category]", "trainer.batch_size=100"]
     towers += ["data.features.hour={kind:hour,column:time}", "data.numbers=[position]"]

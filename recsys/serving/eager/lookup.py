@@ -33,6 +33,8 @@ def use_stored_tables(model: nn.Module, tables: Mapping[str, RowsOf]) -> None:
 
 
 class PooledLookup(nn.Module):
+    """An `EmbeddingBagCollection` whose rows come from stored tables."""
+
     def __init__(self, plain: EmbeddingBagCollection, tables: Mapping[str, RowsOf]) -> None:
         super().__init__()
         configs = plain.embedding_bag_configs()
@@ -63,6 +65,8 @@ class PooledLookup(nn.Module):
 
 
 class UnpooledLookup(nn.Module):
+    """An `EmbeddingCollection` whose rows come from stored tables."""
+
     def __init__(self, plain: EmbeddingCollection, tables: Mapping[str, RowsOf]) -> None:
         super().__init__()
         configs = plain.embedding_configs()

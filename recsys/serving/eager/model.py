@@ -35,7 +35,7 @@ _IDS_AT_ONCE = 2**18
 
 
 def model_of(export: Export, model_class: type[Model] | None) -> Model:
-    """In evaluation mode, with its tables mapped from the file."""
+    """Rebuild an export's model in torch, in evaluation mode and with its tables mapped."""
     weights, int8 = export.weights, export.manifest["int8"]
     with quietly():
         model = model_from_spec(export.manifest["model"], export.encoder.features, model_class)
@@ -58,7 +58,7 @@ def _rows(table: StoredTable, ids: Tensor) -> Tensor:
 
 
 class EagerRunner:
-    """One call at a time, since our CPU kernels share their threads."""
+    """Scores rows in torch, one call at a time, since our CPU kernels share their threads."""
 
     _turn = threading.Lock()
 

@@ -11,7 +11,10 @@ from recsys.serving.server.options import TOKEN_VARIABLE, ServerOptions
 
 
 def permitted_address(options: ServerOptions) -> tuple[socket.AddressFamily, Any]:
-    """A name is resolved once, so that the address that is judged is the one that is bound."""
+    """Resolve the host, and refuse one that others could reach without a token.
+
+    A name is resolved once, so that the address that is judged is the one that is bound.
+    """
     try:
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -27,6 +30,7 @@ def permitted_address(options: ServerOptions) -> tuple[socket.AddressFamily, Any
 
 
 def listen(options: ServerOptions) -> socket.socket:
+    """Open the server's socket."""
     family, address = permitted_address(options)
     try:
         return socket.create_server(address, family=family)
@@ -39,5 +43,6 @@ def listen(options: ServerOptions) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the URL at which a socket listens."""
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

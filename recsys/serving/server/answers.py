@@ -18,26 +18,35 @@ _CANDIDATES = 200
 
 
 class ScoreBody(StrictBody):
+    """A request for scores."""
+
     context: dict[str, Any] | None = Field(None, description="Values that all rows share.")
     rows: list[dict[str, Any]] = Field(description="Raw values, as in the log.", fail_fast=True)
 
 
 class RecommendBody(StrictBody):
+    """A request for one user's best items."""
+
     context: dict[str, Any] | None = Field(None, description="The user, or only a history.")
     top_k: int = Field(10, ge=1, description="How many items to return.")
     exclude_seen: bool = Field(True, description="Leave out the items that the user has had.")
 
 
 class ScoreAnswer(StrictBody):
+    """The scores of a request's rows, in order."""
+
     scores: list[float] | list[list[float]] = Field(description="A list per row for several tasks.")
     unknown: dict[str, int] = Field(description="Ids outside the vocabulary, by feature.")
 
 
 class RecommendAnswer(ScoreAnswer):
+    """The recommended items, with their scores."""
+
     items: list[str] = Field(description="The best first.")
 
 
 def score(lineup: Lineup, body: bytes) -> Response:
+    """Answer a request to `/score`."""
     given = read_json(body)
     # First, because checking the rows copies them.
     if isinstance(given, dict) and isinstance(rows := given.get("rows"), list):
@@ -51,6 +60,7 @@ def score(lineup: Lineup, body: bytes) -> Response:
 
 
 def recommend(lineup: Lineup, body: bytes) -> Response:
+    """Answer a request to `/recommend`: retrieve, and then rank if there is a ranker."""
     asked = checked(RecommendBody, read_json(body))
     model, ranker, options = lineup.model, lineup.ranker, lineup.options
     if not model.retrieves:

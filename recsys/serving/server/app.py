@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def make_app(service: Service, background: AbstractContextManager[None]) -> FastAPI:
-    """`background` is entered for as long as the app serves."""
+    """Build the app with its routes. `background` is entered for as long as it serves."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

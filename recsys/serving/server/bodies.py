@@ -23,7 +23,7 @@ _MOST_BYTES_SEARCHED = 100_000
 
 
 class StrictBody(BaseModel):
-    """Checking stops at the first fault, since pydantic takes a kilobyte to record each one.
+    """A body whose checks stop at the first fault, as pydantic takes a kilobyte to record each.
 
     So each list of a subclass must be `fail_fast`.
     """
@@ -48,7 +48,10 @@ _Body = TypeVar("_Body", bound=BaseModel)
 async def read_body(
     request: Request, options: ServerOptions, on_piece: Callable[[int], None]
 ) -> bytes:
-    """Stops at the limit, whatever length the request declares. `on_piece` hears each size."""
+    """Read a request's body.
+
+    Stops at the limit, whatever length the request declares. `on_piece` hears each size.
+    """
     _limit(int(request.headers.get("content-length", 0)), options)
     body = bytearray()
     try:
@@ -64,6 +67,7 @@ async def read_body(
 
 
 def inflate(body: bytes, encoding: str, options: ServerOptions) -> bytes:
+    """Decompress a body, up to the limit on its size."""
     if encoding == "identity":
         return body
     if encoding not in ("gzip", "deflate"):
@@ -82,6 +86,7 @@ def inflate(body: bytes, encoding: str, options: ServerOptions) -> bytes:
 
 
 def read_json(body: bytes) -> Any:
+    """Parse a body, or name the field that can't be read."""
     try:
         return from_json(body)
     except ValueError as error:
@@ -92,6 +97,7 @@ def read_json(body: bytes) -> Any:
 
 
 def checked(form: type[_Body], given: Any) -> _Body:
+    """Validate parsed JSON as `form`, or name the field that is wrong."""
     try:
         return form.model_validate(given)
     except ValidationError as errors:

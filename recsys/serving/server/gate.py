@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Doorkeeper:
+    """Middleware that checks the token, and counts and times each request."""
+
     def __init__(self, app: ASGIApp, token: bytes, metrics: ServerMetrics) -> None:
         self._app, self._token, self._metrics = app, token, metrics
 

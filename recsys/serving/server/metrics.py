@@ -13,7 +13,7 @@ _REASONS = ("token", "body", "rows", "top_k", "waiting", "slow", "overwritten")
 
 
 def share_metrics_in(folder: Path) -> None:
-    """This process, and those that it starts, keep their numbers in files that any can add up."""
+    """Keep the metrics of this process and of its children in files that any can add up."""
     folder.mkdir()
     os.environ[_SHARED] = str(folder)
     # The library made this choice when it was imported.
@@ -21,6 +21,8 @@ def share_metrics_in(folder: Path) -> None:
 
 
 class ServerMetrics:
+    """The server's Prometheus counters, gauges and histograms."""
+
     def __init__(self, shared: bool) -> None:
         self._registry = CollectorRegistry()
         if shared:

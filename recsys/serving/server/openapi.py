@@ -38,7 +38,7 @@ _ERROR = {
 
 
 def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
-    """The routes read their own bodies, off the event loop, so FastAPI does not know them."""
+    """Build the OpenAPI description, adding the bodies, which the routes read without FastAPI."""
     api = get_openapi(title=app.title, version=app.version, routes=app.routes)
     paths, schemas = api["paths"], api["components"]["schemas"]
 
@@ -68,7 +68,7 @@ def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
             "name": name,
             "shape": [1, width] if (width := inputs[name].width) else [1],
             "datatype": FORMS[inputs[name].kind][0],
-            "data": _flat(value),
+            "data": value if isinstance(value, list) else [value],
         }
         for name, value in row.items()
     ]
@@ -110,7 +110,3 @@ def _context_of(lineup: Lineup) -> dict[str, Input]:
         for name, it in inputs.items()
         if name not in chosen
     }
-
-
-def _flat(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -18,6 +18,8 @@ def _token() -> bytes:
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The checked flags of `recsys serve`."""
+
     export: Path
     ranker: Path | None
     model_class: type[Any] | None

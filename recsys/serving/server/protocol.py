@@ -29,11 +29,15 @@ FORMS = {
 
 
 class WantedOutput(StrictBody):
+    """An output that a request asks for."""
+
     name: str
     parameters: dict[str, Any] | None = None
 
 
 class InferBody(StrictBody):
+    """An inference request."""
+
     model_config = ConfigDict(protected_namespaces=())
 
     id: str | None = None
@@ -45,6 +49,7 @@ class InferBody(StrictBody):
 
 
 def require_model(name: str, version: str = VERSION) -> None:
+    """Answer 404 for any model or version but the one that is served."""
     if name != MODEL:
         raise HTTPException(404, f"There is no model {name!r}: the only one is {MODEL!r}.")
     if version != VERSION:
@@ -52,6 +57,7 @@ def require_model(name: str, version: str = VERSION) -> None:
 
 
 def model_metadata(served: Served) -> dict[str, Any]:
+    """Describe the model's input and output tensors."""
     tasks = len(served.score_columns)
     forms = {name: FORMS[column.kind] for name, column in served.inputs.items()}
     return {
@@ -64,6 +70,7 @@ def model_metadata(served: Served) -> dict[str, Any]:
 
 
 def infer(json_length: str | None, lineup: Lineup, body: bytes) -> Response:
+    """Answer an inference request, whose JSON may be followed by binary tensors."""
     end = len(body) if json_length is None else _json_end(json_length, body)
     asked = checked(InferBody, read_json(body[:end]))
     require_model(asked.model_name or MODEL, asked.model_version or VERSION)

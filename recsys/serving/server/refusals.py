@@ -21,7 +21,7 @@ class RefusalError(Exception):
 
 
 def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    """The message may quote a request, so it is cut short, and its surrogates are escaped."""
+    """Make an error's response. It may quote a request, so it is cut short and escaped."""
     if len(message) > _MOST_CHARACTERS:
         message = f"{message[: _MOST_CHARACTERS // 2]} ... {message[-_MOST_CHARACTERS // 2 :]}"
     body = to_json({"error": message.encode(errors="backslashreplace").decode()})
@@ -29,7 +29,10 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
 
 
 def limit_rows(field: str, rows: int, columns: int, options: ServerOptions) -> None:
-    """A cell that is left out takes no room in a body, and does once the rows are columns."""
+    """Refuse a request with too many rows or cells.
+
+    A cell that is left out takes no room in a body, and does once the rows are columns.
+    """
     if rows > options.max_rows:
         limit = f"the limit is {options.max_rows:,} (--max-rows)"
         raise RefusalError(413, "rows", f"{field}: there are {rows:,} rows, and {limit}.")
@@ -41,7 +44,7 @@ def limit_rows(field: str, rows: int, columns: int, options: ServerOptions) -> N
 def limit_context(
     field: str, context: Mapping[str, Any], rows: int, options: ServerOptions
 ) -> None:
-    """A shared value is sent once and may be used for every row, so a small body can be huge."""
+    """Refuse a context that is too large once it is repeated for every row."""
     size, most = len(to_json(context)), _CONTEXT_BODIES * options.max_body_bytes
     if size * rows > most:
         raise RefusalError(

@@ -1,6 +1,5 @@
 """The two parts that an export can play, and what each asks of it."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from recsys.errors import UserError
@@ -9,26 +8,20 @@ from recsys.serving.server.options import ServerOptions
 from recsys.storage import place_of
 
 
-def openers(options: ServerOptions) -> dict[str, tuple[Path, Callable[[Path, bool], Served]]]:
-    """For `model`, and `ranker` if there is one: its folder, and how to open it or its copy."""
+def folders_of(options: ServerOptions) -> dict[str, Path]:
+    """Return the folder of `model`, and of `ranker` if there is one."""
+    given = {"model": options.export, "ranker": options.ranker}
+    return {role: place_of(folder) for role, folder in given.items() if folder}
 
-    def model(folder: Path, verify_all: bool) -> Served:
-        served = Served.open(folder, options.model_class, verify_all=verify_all)
-        if options.ranker and not served.retrieves:
-            raise UserError(f"--ranker needs candidates, and {folder} is not a retrieval model.")
-        return served
 
-    def ranker(folder: Path, verify_all: bool) -> Served:
-        served = Served.open(folder, options.ranker_class, verify_all=verify_all)
-        if served.retrieves:
-            raise UserError(f"--ranker {folder}: it is a retrieval model, and not a ranking one.")
-        if "item" not in served.encoder.transforms.schema.roles:
-            raise UserError(f"--ranker {folder}: it has no items. Train it with data.item set.")
-        return served
-
-    if options.ranker is None:
-        return {"model": (place_of(options.export), model)}
-    return {
-        "model": (place_of(options.export), model),
-        "ranker": (place_of(options.ranker), ranker),
-    }
+def open_as(role: str, options: ServerOptions, folder: Path, verify_all: bool) -> Served:
+    """Open an export or its copy, and refuse one that doesn't suit its role."""
+    cls = options.model_class if role == "model" else options.ranker_class
+    served = Served.open(folder, cls, verify_all=verify_all)
+    if role == "model" and options.ranker and not served.retrieves:
+        raise UserError(f"--ranker needs candidates, and {folder} is not a retrieval model.")
+    if role == "ranker" and served.retrieves:
+        raise UserError(f"--ranker {folder}: it is a retrieval model, and not a ranking one.")
+    if role == "ranker" and "item" not in served.encoder.transforms.schema.roles:
+        raise UserError(f"--ranker {folder}: it has no items. Train it with data.item set.")
+    return served

@@ -26,7 +26,7 @@ from recsys.serving.server.address import listen, url_of
 from recsys.serving.server.app import make_app
 from recsys.serving.server.metrics import ServerMetrics, share_metrics_in
 from recsys.serving.server.options import ServerOptions
-from recsys.serving.server.roles import openers
+from recsys.serving.server.roles import folders_of, open_as
 from recsys.serving.server.service import Service
 from recsys.serving.server.watching import Watched, polling
 
@@ -95,8 +95,8 @@ def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
     metrics = ServerMetrics(shared=True)
     try:
         watched = {
-            role: Watched(role, links / role, open_served, 0, metrics)
-            for role, (_, open_served) in openers(options).items()
+            role: Watched(role, links / role, partial(open_as, role, options), 0, metrics)
+            for role in folders_of(options)
         }
     except UserError as error:
         log.error("A worker could not start, and will try again: %a", str(error))
@@ -117,8 +117,8 @@ def _watching(
     """Open the user's exports, and say what is served where."""
     with ExitStack() as stack:
         watched = {}
-        for role, (folder, open_served) in openers(options).items():
-            link = links and links / role
+        for role, folder in folders_of(options).items():
+            link, open_served = links and links / role, partial(open_as, role, options)
             it = Watched(role, folder, open_served, options.max_copy_mb * 1e6, metrics, link)
             watched[role] = stack.enter_context(closing(it))
             metrics.stale.labels(role).set(0)

@@ -51,7 +51,7 @@ class Lineup:
 
 
 def presentable(scores: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
-    """[rows, tasks], as a flat array for one task. JSON has no NaN and no infinity."""
+    """Refuse scores that are not finite, as JSON lacks those, and flatten those of one task."""
     if not (finite := np.isfinite(scores)).all():
         raise HTTPException(
             422,
@@ -62,6 +62,8 @@ def presentable(scores: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray
 
 
 class Service:
+    """Admits requests up to the limits, and runs each on the event loop or in a thread."""
+
     def __init__(
         self, watched: Mapping[str, Watched], options: ServerOptions, metrics: ServerMetrics
     ) -> None:

@@ -36,7 +36,7 @@ Listing = dict[Path, tuple[int, int, int, int]]
 
 
 class Watched:
-    """`served` is the newest whole model that `folder` has held.
+    """Follows an export's folder: `served` is the newest whole model that it has held.
 
     `open_served(folder, verify_all)` raises to reject one. With `link`, that symbolic link always
     leads to the files of `served`, for other processes to watch.
