@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys import comm
+from recsys.batch import Batch
 from recsys.data.encode.encoder import Encoded, Encoder
 from recsys.data.encode.request_rows import RequestEncoder
 from recsys.data.encode.rows import Rows
@@ -63,16 +64,20 @@ class Trained:
 
     def scores(self, rows: Rows) -> Tensor:
         """float64 [rows, score columns], as users get them. All ranks must call."""
-        model, found = self.model, [torch.zeros(0, len(self.model.score_columns())).double()]
-        # A graph gets the pieces that `Scorer` gives it, since rounding depends on their shapes.
-        for piece in rows.pieces(ROWS_AT_ONCE) if isinstance(model, GraphModel) else [rows]:
-            for batch in piece.in_order(BATCH_SIZE, comm.rank(), comm.world_size()):
-                if isinstance(model, GraphModel):
-                    scores = model.scores(batch).to(self.device)
-                else:
-                    scores = model.scores_from_outputs(self.module(batch.to(self.device)))
-                found.append(comm.gather_rows(scores)[: batch.total_rows].cpu())
+        found = [torch.zeros(0, len(self.model.score_columns()), dtype=torch.float64)]
+        for batch, scores in self._scored(rows):
+            found.append(comm.gather_rows(scores.to(self.device))[: batch.total_rows].cpu())
         return torch.cat(found)
+
+    def _scored(self, rows: Rows) -> Iterator[tuple[Batch, Tensor]]:
+        model, place = self.model, (comm.rank(), comm.world_size())
+        if isinstance(model, GraphModel):
+            # The pieces that `Scorer` takes, since rounding depends on their shapes.
+            for piece in rows.pieces(ROWS_AT_ONCE):
+                yield (batch := next(piece.in_order(len(piece), *place))), model.scores(batch)
+        else:
+            for batch in rows.in_order(BATCH_SIZE, *place):
+                yield batch, model.scores_from_outputs(self.module(batch.to(self.device)))
 
     @cached_property
     def unknown_in(self) -> Callable[[Encoded], Mapping[str, int]]:
