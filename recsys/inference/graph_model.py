@@ -1,5 +1,6 @@
 """An export's ONNX graph behind the interface of a model, for the code that takes torch batches."""
 
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recsys.batch import Batch
+from recsys.data.cells.values import offsets_of
 from recsys.data.encode.blocks import InBlocks
 from recsys.models import Inputs, Model
 from recsys.serving.export import Export
@@ -57,14 +59,14 @@ class GraphModel(Model):
 
 def _graph_rows(batch: Batch) -> GraphRows:
     """Without the padding, but for one row on a rank that has nothing else."""
-    count, bags = max(1, int(batch.mask.sum())), {}
-    for name, ids in batch.ids.to_dict().items():
-        lengths, weights = ids.lengths()[:count].numpy(), ids.weights_or_none()
-        bags[name] = FeatureIds(
-            ids.values().numpy(),
-            None if weights is None and (lengths == 1).all() else lengths,
-            None if weights is None else weights.numpy(),
-        )
+    ids, count, bags = batch.ids, max(1, int(batch.mask.sum())), {}
+    # In NumPy, since `to_dict` would wake torch's threads, which then spin beside the graph.
+    values, by_key = ids.values().numpy(), ids.lengths().numpy().reshape(-1, len(batch.mask))
+    spans = starmap(slice, pairwise(offsets_of(by_key.sum(axis=1))))
+    for name, lengths, span in zip(ids.keys(), by_key[:, :count], spans, strict=True):
+        weights = None if ids.weights_or_none() is None else ids.weights().numpy()[span]
+        is_single = weights is None and (lengths == 1).all()
+        bags[name] = FeatureIds(values[span], None if is_single else lengths, weights)
     return GraphRows(batch.numbers[:count].numpy(), bags)
 
 
