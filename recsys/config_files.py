@@ -24,6 +24,7 @@ def config_folders(config_dir: str | Path | None, config_path: str | Path | None
 
 
 def options_in(folders: Sequence[Path], group: str) -> list[str]:
+    """The names of a config group's YAML files in these folders."""
     return sorted(
         {
             path.relative_to(folder / group).with_suffix("").as_posix()

@@ -47,6 +47,7 @@ def require(ok: bool, key: str, value: object, problem: str) -> None:
 
 
 def require_one_of(key: str, value: object, options: Iterable[str]) -> None:
+    """Refuse a value that is not among the options, and suggest the nearest."""
     options = list(options)
     if value not in options:
         raise SettingError(key, value, f"not known. {suggest(str(value), options)}")

@@ -20,6 +20,8 @@ def table_name(key: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """An embedding table's name, height and pooling."""
+
     name: str
     rows: int
     pooling: Literal["sum", "mean"] = "sum"
@@ -66,6 +68,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Features:
+    """The inputs and the tasks that a data set gives a model."""
+
     tables: tuple[Table, ...]
     ids: tuple[IdFeature, ...]
     """In the order of `Batch.ids`' keys."""

@@ -26,6 +26,8 @@ _MISSING, _RARE = "(missing)", "(rare or new)"
 
 @dataclass(frozen=True)
 class Slicer:
+    """Gives each example the value that decides its slice."""
+
     name: str
     values: Callable[[Encoded], pa.Array]
     """Text, or float64."""
@@ -58,6 +60,7 @@ class Slicer:
 
 
 def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
+    """The slicer for the feature or the column that `--by` names."""
     fitted = encoder.transforms
     schema, spec = fitted.schema, fitted.schema.features.get(name)
     if isinstance(scaler := fitted.scalers.get(name), NumberScaler):

@@ -45,6 +45,7 @@ class _Entry:
 
 
 def describe_cache() -> str:
+    """A table of the cache's entries, their sizes and the runs that use them."""
     entries = _entries()
     if not entries:
         return f"{cache_dir()} is empty."

@@ -78,6 +78,8 @@ class Factory(Generic[T]):
 
 
 class Built(NamedTuple):
+    """A typed value, and the form in which a run stores it."""
+
     value: Any
     stored: Any
     """Plain data that builds the same value again, with every default spelt out."""
@@ -85,6 +87,8 @@ class Built(NamedTuple):
 
 @dataclass(frozen=True)
 class Builder:
+    """Builds typed values from plain settings, by their type hints."""
+
     library: Library
     trust_code: bool = True
 
@@ -207,6 +211,7 @@ class Builder:
 
 
 def unknown_key(key: str, name: str, keys: Sequence[str], owner: type | None = None) -> UserError:
+    """The error for a key that doesn't exist, with the nearest ones that do."""
     where = f" of {owner.__name__}" if owner else ""
     choices = suggest(name, keys, most=40) if keys else "It has none."
     return UserError(f"{key} is not a setting{where}. {choices}")
@@ -250,6 +255,7 @@ def describe(hint: Any) -> str:
 
 
 def arms_of(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the hint itself."""
     return get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
 
 

@@ -49,6 +49,8 @@ _ANY_FOLDERS = {"run": {"dir": "runs"}, "sweep": {"dir": "runs", "subdir": "0"}}
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Settings):
+    """The checked settings of one job."""
+
     tables: Tables
     stored: Tree
     """All but `tables` as plain data, with every default spelt out."""

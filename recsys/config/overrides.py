@@ -127,6 +127,7 @@ def spelled(text: str) -> str:
 
 
 def quoted(text: str) -> str:
+    """Text as Hydra's grammar reads it back unchanged."""
     return QuotedString(text, Quote.single).with_quotes()
 
 

@@ -22,12 +22,15 @@ _WIDEST_TABLE = 65536
 
 
 def require_width(key: str, width: int | None) -> None:
+    """Refuse an embedding width that is out of range."""
     fits = width is None or 1 <= width <= _WIDEST_TABLE
     require(fits, key, width, f"must be from 1 to {_WIDEST_TABLE}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The top-level keys of a config."""
+
     data: DataSettings | DescribedData
     """The data set."""
     prepare: PrepareSettings = field(default_factory=PrepareSettings)

@@ -17,6 +17,8 @@ NO_DEFAULT = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Key:
+    """The type hint and the default of one setting."""
+
     hint: Any
     default: Any
 
@@ -37,6 +39,7 @@ def keys_of(cls: type, skip: int = 0) -> dict[str, Key]:
 
 
 def takes_any_key(cls: type) -> bool:
+    """Whether the constructor has `**kwargs`."""
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
 
 
@@ -54,6 +57,7 @@ def _resolve(cls: type, parameter: inspect.Parameter) -> Any:
 
 
 def is_ours(target: object) -> bool:
+    """Whether a `_target_` lies in recsys or `torch.optim`, and so is safe to import."""
     return isinstance(target, str) and target.startswith(("recsys.", "torch.optim."))
 
 

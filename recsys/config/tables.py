@@ -23,6 +23,8 @@ GROWTH_KEYS = ("capacity", "admit_after", "evict")
 
 @dataclass(frozen=True)
 class TableSettings(TableOptions):
+    """One table's options, with its width and its growth."""
+
     dim: int | None = None
     """The table's width, in place of `embedding_dim`."""
     capacity: int | None = None

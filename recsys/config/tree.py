@@ -37,6 +37,7 @@ class Verbatim(str):
 
 
 def nest(path: Sequence[str], value: Any) -> Any:
+    """The tree that holds only `value`, at `path`."""
     for key in reversed(path):
         value = {key: value}
     return value
@@ -75,6 +76,7 @@ def _merge_items(base: list[Any], over: Tree, key: str) -> list[Any]:
 
 
 def join(key: str, name: object) -> str:
+    """The dotted key of `name` below `key`."""
     return f"{key}.{name}" if key else str(name)
 
 
@@ -97,6 +99,7 @@ def find(tree: Any, path: Sequence[str]) -> Any:
 
 
 def without(tree: Tree, path: Sequence[str]) -> Tree:
+    """A copy of the tree that lacks the key at `path`."""
     if len(path) > 1 and isinstance(tree.get(path[0]), dict):
         return tree | {path[0]: without(tree[path[0]], path[1:])}
     return {name: value for name, value in tree.items() if (name,) != tuple(path)}

@@ -40,6 +40,7 @@ _ALWAYS_READ_BYTES = 16 * 2**20
 
 
 def cache_dir() -> Path:
+    """`$RECSYS_CACHE_DIR`, or the user's cache folder."""
     return place_of(os.environ.get("RECSYS_CACHE_DIR") or pooch.os_cache("recsys")).absolute()
 
 
@@ -49,6 +50,7 @@ def digest_of(value: object) -> str:
 
 
 def content_digest(files: list[Path]) -> str:
+    """One digest of the files' bytes, in order."""
     return digest_of(in_parallel(lambda file: _remembered(file, _sha256), files))
 
 
@@ -94,6 +96,7 @@ def note_use(run: Path) -> None:
 
 
 def runs_noted() -> list[Path]:
+    """The run folders that have said that they use the cache."""
     runs = []
     for note in sorted((cache_dir() / _RUNS).glob("[0-9a-f]" * 20)):
         with suppress(OSError, json.JSONDecodeError, UnicodeError):
@@ -120,6 +123,7 @@ def verify(folder: Path) -> None:
 
 
 def is_whole(folder: Path) -> bool:
+    """Whether a cache entry exists and passes its checksums."""
     try:
         verify(folder)
     except DamagedFileError:

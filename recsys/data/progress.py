@@ -19,6 +19,7 @@ def tell(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    """Print a warning about the data."""
     tell(f"Warning: {text}")
 
 

@@ -40,6 +40,8 @@ class TableSpec:
 
 @dataclass(frozen=True)
 class Schema:
+    """The features, tables, labels and column formats of a data set."""
+
     features: dict[str, Feature]
     """With columns spelled as in the files."""
     tables: dict[str, TableSpec]
@@ -202,10 +204,12 @@ def public_name(name: str) -> str:
 
 
 def id_feature_of(column: str | None, features: dict[str, Feature]) -> str | None:
+    """The name of the id feature that reads this column, if there is one."""
     found = (name for name, spec in features.items() if (spec.kind, spec.column) == ("id", column))
     return next(found, None)
 
 
 def table_of(name: str, features: dict[str, Feature]) -> str:
+    """The name of the embedding table that a feature looks up."""
     owner = features[name].of or name
     return features[owner].table or owner

@@ -50,4 +50,5 @@ class Bags:
 
 
 def bad_lengths() -> UserError:
+    """The error for bags whose lengths don't fit their ids."""
     return UserError("The bags' lengths are negative, or don't add up to the number of ids.")

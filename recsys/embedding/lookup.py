@@ -21,6 +21,8 @@ Exchange = Callable[[Backend, Bags, Tensor], tuple[Bags, Tensor]]
 
 @dataclass(frozen=True)
 class Measurement:
+    """How many rows of a shard one step touched, and how far it moved them."""
+
     shard: Shard
     touched_rows: int
     squared_update: Tensor

@@ -47,6 +47,8 @@ class RowCache(Protocol):
 
 
 class Shard:
+    """One rank's part of an embedding table: its weights and its optimizer state."""
+
     def __init__(
         self, spec: ShardSpec, arrays: Mapping[str, Tensor], device: torch.device, seed: int
     ) -> None:

@@ -15,6 +15,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """The shape, dtype and place of one of a shard's arrays."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     place: Place
@@ -27,6 +29,8 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """A region of a table and its options, from which its arrays follow."""
+
     region: Region
     options: TableOptions
     device_type: str

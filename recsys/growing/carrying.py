@@ -29,6 +29,7 @@ def into_growing(old: np.ndarray, growth: Growth) -> Carried:
 
 
 def into_fixed(old: np.ndarray, vocabulary: Vocabulary) -> Carried:
+    """Where a growing table's rows go in a fixed vocabulary."""
     old_rows = KeyIndex.of(old[:, 0]).rows_of(keys_of(vocabulary.ids))
     new_rows, kept = np.append(0, np.full(len(old), -1)), np.flatnonzero(old_rows)
     new_rows[old_rows[kept]] = 1 + kept

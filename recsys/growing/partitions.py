@@ -29,6 +29,8 @@ class PartitionState(NamedTuple):
 
 
 class Partitions:
+    """One rank's parts of the growing tables' maps, laid out for the kernels."""
+
     def __init__(self, held: Sequence[tuple[Growth, int]]) -> None:
         """Each is given by its table's growth and its number in that table."""
         self.records = np.frombuffer(

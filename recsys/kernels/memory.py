@@ -82,6 +82,8 @@ def load(_: Any, like: Any, address: Any) -> Any:
 
 @intrinsic
 def load_bf16(_: Any, like: Any, address: Any) -> Any:
+    """Load bf16 values as a float32 vector as wide as `like`."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         halves, words = ir.VectorType(_I16, like.lanes), ir.VectorType(_I32, like.lanes)
         value = builder.load(builder.inttoptr(args[1], halves.as_pointer()), align=2)
@@ -93,6 +95,8 @@ def load_bf16(_: Any, like: Any, address: Any) -> Any:
 
 @intrinsic
 def store(_: Any, address: Any, vector: Any) -> Any:
+    """Store a float32 vector at an address."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=4)
 
@@ -132,6 +136,8 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def prefetch_vector(_: Any, like: Any, address: Any) -> Any:
+    """Prefetch the cache lines of a vector as wide as `like`."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _prefetch_lines(builder, args[1], max(1, like.lanes // 16))
 
@@ -150,6 +156,7 @@ def prefetch_for_later(_: Any, like: Any, address: Any) -> Any:
 
 @inline
 def prefetch_row(address: int, pitch: int, row: int) -> None:
+    """Prefetch every cache line of one row."""
     line, end = address + row * pitch, address + (row + 1) * pitch
     while line < end:
         prefetch(line)
@@ -158,6 +165,8 @@ def prefetch_row(address: int, pitch: int, row: int) -> None:
 
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
+    """`memcpy` between two addresses."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         ends = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
         cgutils.raw_memcpy(builder, *ends, args[2], 1)
@@ -178,6 +187,8 @@ def read_int16(_: Any, address: Any) -> Any:
 
 @intrinsic
 def publish_int16(_: Any, address: Any, value: Any) -> Any:
+    """Store a value atomically, so that a thread that sees it sees all earlier stores."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store_atomic(args[1], builder.inttoptr(args[0], _I16.as_pointer()), "release", 2)
 

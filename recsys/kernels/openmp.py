@@ -39,6 +39,8 @@ def seconds_without_a_core() -> float:
 
 
 class Spinning:
+    """Makes idle OpenMP threads sleep where they would take a core from others."""
+
     def __init__(self) -> None:
         self._looked, self._waited = time.monotonic(), seconds_without_a_core()
         self._dismissed = threading.Event()

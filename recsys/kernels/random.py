@@ -15,6 +15,7 @@ _VALUES_PER_TASK = 1 << 13
 
 @inline
 def random_bits(key: int, position: int) -> int:
+    """The 64 random bits at a position of a key's sequence."""
     x = position * GAMMA + key
     x = (x ^ (x >> 30) & (2**34 - 1)) * MIX_1
     x = (x ^ (x >> 27) & (2**37 - 1)) * MIX_2
@@ -23,6 +24,7 @@ def random_bits(key: int, position: int) -> int:
 
 @inline
 def uniform_at(key: int, position: int) -> np.float32:
+    """The float32 between 0 and 1, both excluded, at a position of a key's sequence."""
     top = np.int32(random_bits(key, position) >> 41 & (2**23 - 1))
     return (np.float32(top) + np.float32(0.5)) * np.float32(2.0**-23)
 

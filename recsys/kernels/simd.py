@@ -29,6 +29,8 @@ inline = numba.njit(
 
 
 class Vector(types.Type):
+    """Numba's type for a SIMD vector of float32."""
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(name=f"float32x{lanes}")
@@ -65,6 +67,7 @@ def compiled(function: Callable[..., None], signature: Any) -> Any:
 
 
 def as_vector(context: Any, builder: Any, value: Any, kind: Any, lanes: int) -> Any:
+    """A vector as it is, or a scalar in every lane."""
     if isinstance(kind, Vector):
         return value
     empty = ir.Constant(ir.VectorType(_FLOAT, lanes), ir.Undefined)
@@ -107,6 +110,7 @@ def _mask(lanes: Sequence[int]) -> Any:
 
 
 def call_llvm(builder: Any, name: str, *args: Any) -> Any:
+    """Emit a call of an LLVM intrinsic on float32 scalars or vectors."""
     kind = args[0].type
     suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
     declaration = ir.FunctionType(kind, [kind] * len(args))
@@ -232,6 +236,8 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def count_bits(_: Any, bits: Any) -> Any:
+    """The number of set bits."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.ctpop(args[0])
 

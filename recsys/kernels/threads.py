@@ -18,6 +18,7 @@ def record(*names: str) -> np.dtype:
 
 
 def run_on_threads(kernel: Any, argument: int, threads: int) -> None:
+    """Call a C function with one argument on each of so many threads, and wait for all."""
     if threads <= 1:
         kernel.ctypes(argument)
     elif start_team is not None:

@@ -124,6 +124,8 @@ class _ProductBlock(nn.Module):
 
 
 class ProductLayer(nn.Module):
+    """One layer of a FinalNet block, which multiplies two halves of a linear map."""
+
     def __init__(self, before: int, after: int, dropout: float, norm: Norm) -> None:
         super().__init__()
         self.linear = Linear(before, after)

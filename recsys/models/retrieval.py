@@ -20,12 +20,16 @@ _ROWS_ON_A_RANK = 1024
 
 
 class Items(Protocol):
+    """All items of a catalog, in batches."""
+
     def __len__(self) -> int: ...
 
     def batches(self, batch_size: int, rank: int, world_size: int) -> Iterator[Batch]: ...
 
 
 class Users(Protocol):
+    """A catalog's users in batches, and the items that each has had."""
+
     def batches(
         self, batch_size: int, rank: int, world_size: int, only: np.ndarray
     ) -> Iterator[Batch]: ...

@@ -20,6 +20,8 @@ EVENTS_PER_SWEEP = 4096
 
 
 class EventSource(Protocol):
+    """A rule that applies a matrix to all rows at some steps."""
+
     def events_until(self, step: int) -> int: ...
 
     def event(self, step: int) -> np.ndarray: ...
@@ -27,6 +29,8 @@ class EventSource(Protocol):
 
 @dataclass(frozen=True)
 class Backlog:
+    """The matrices that bring a row from any stamp up to date."""
+
     stamp: int
     """The stamp of a row that is up to date."""
     matrices: np.ndarray

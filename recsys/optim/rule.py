@@ -94,18 +94,21 @@ def idle_for_nothing(rule: Rule, owner: type[Rule]) -> list[str]:
 
 
 def require_not_negative(rule: Rule, *keys: str) -> None:
+    """Refuse these settings of a rule unless they are finite, and 0 or more."""
     for key in keys:
         value = getattr(rule, key)
         require(0 <= value < math.inf, key, value, "must be a finite number, 0 or more.")
 
 
 def require_positive(rule: Rule, *keys: str) -> None:
+    """Refuse these settings of a rule unless they are finite and above 0."""
     for key in keys:
         value = getattr(rule, key)
         require(1e-30 <= value < math.inf, key, value, "must be a finite number above 0.")
 
 
 def require_fraction(rule: Rule, *keys: str) -> None:
+    """Refuse these settings of a rule unless they lie in [0, 1)."""
     for key in keys:
         value = getattr(rule, key)
         require(0 <= value < 1, key, value, "must be at least 0 and below 1.")

@@ -48,6 +48,7 @@ def leaves_weights(rule: Rule, width: int) -> bool:
 
 
 def recording(rule: Rule, width: int, lr: Any, step: Any) -> tuple[Program, list[float]]:
+    """Trace a rule's `update` into a program, and the numbers that it was traced with."""
     return record(rule.update, rule.states, width, lr, step)
 
 

@@ -37,6 +37,7 @@ def own_losses(values: Tree | None) -> dict[str | None, OwnLoss]:
 
 
 def own_metrics(entries: Mapping[str, Tree]) -> dict[str, Metric]:
+    """Build the torchmetrics that `metrics.<name>` asks for."""
     if not entries:
         return {}
     from torchmetrics import Metric

@@ -94,6 +94,7 @@ def parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
 
 
 def encoder_of(start: Checkpoint) -> Encoder:
+    """The encoder that is stored with a checkpoint."""
     return Encoder.load(start.encoder_folder)
 
 

@@ -20,6 +20,8 @@ from recsys.errors import UserError
 
 
 class StoredConfig:
+    """A run's `config.yaml`, from which only our own classes are ever built."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._builder = Builder(Library(), trust_code=False)

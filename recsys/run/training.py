@@ -295,6 +295,7 @@ def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]
 
 
 def label_of(config: Config) -> str:
+    """A short name for the config's model: that of its module."""
     return config.model.target.__module__.rpartition(".")[2]
 
 

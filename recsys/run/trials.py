@@ -30,6 +30,8 @@ class Ended(BaseException):
 
 @dataclass(frozen=True)
 class Trial:
+    """One job of a sweep, and its result."""
+
     number: int
     subdir: str
     values: dict[str, str]
@@ -167,4 +169,5 @@ def is_inline(settings: Any) -> bool:
 
 
 def assignments(values: dict[str, str]) -> Sequence[str]:
+    """The values as `key=value` arguments."""
     return [f"{key}={text}" for key, text in values.items()]

@@ -12,6 +12,8 @@ _NAME = "data.json"
 
 @dataclass(frozen=True)
 class DataNote:
+    """What a run records of its prepared data."""
+
     folder: Path
     fingerprint: str
     working_directory: Path

@@ -30,6 +30,8 @@ class StepTotals:
 
 @dataclass
 class Validation:
+    """The metrics of one validation."""
+
     step: int
     metrics: dict[str, Any]
     watched: str
@@ -43,6 +45,8 @@ class Validation:
 
 @dataclass
 class Progress:
+    """The state of the training loop."""
+
     step: int = 0
     """Completed steps. It is the data position too, since a batch is a function of its step."""
     validated_step: int = 0

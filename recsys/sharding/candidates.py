@@ -29,6 +29,7 @@ _SPLIT_SECONDS = {"cpu": 1e-3, "cuda": 2e-5}
 
 
 def shardings_of(table: DeclaredTable, options: TableOptions, cluster: Cluster) -> Iterator[str]:
+    """The sharding types to consider for a table."""
     if options.sharding != "auto":
         yield options.sharding
         return
@@ -142,6 +143,7 @@ class Candidate:
 
 
 def storage_of(spec: ShardSpec) -> Storage:
+    """A shard's bytes on the device, in RAM and on disk."""
     sizes = spec.bytes_by_place()
     device, ram = sizes.get("device", 0), sizes.get("host", 0) + sizes.get("managed", 0)
     if spec.device_type == "cpu":

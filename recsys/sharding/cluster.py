@@ -103,6 +103,7 @@ def _memory_limit(ranks: int) -> int:
 
 
 def format_bytes(size: float) -> str:
+    """A size in binary units, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"

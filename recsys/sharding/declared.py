@@ -32,6 +32,8 @@ _LOOKUP_DEFAULTS = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq":
 
 @dataclass(frozen=True)
 class DeclaredTable:
+    """An embedding table as a plain collection declares it."""
+
     config: Any
     """TorchRec's `EmbeddingBagConfig` or `EmbeddingConfig`."""
     weight: nn.Parameter
@@ -129,6 +131,7 @@ class DeclaredTable:
 
 
 def tables_of(collection: nn.Module) -> list[DeclaredTable]:
+    """The tables of one plain collection."""
     module: Any = collection
     pooled = isinstance(module, EmbeddingBagCollection)
     configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
@@ -141,6 +144,7 @@ def tables_of(collection: nn.Module) -> list[DeclaredTable]:
 
 
 def collections_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A model's embedding collections, by path. Subclasses are refused."""
     for path, module in model.named_modules():
         if type(module) in COLLECTIONS:
             yield path, module
@@ -180,6 +184,7 @@ def require_plain(collection: nn.Module, path: str) -> None:
 
 
 def declared_tables(model: nn.Module) -> dict[str, DeclaredTable]:
+    """All of a model's embedding tables, by their unique names."""
     found: dict[str, DeclaredTable] = {}
     for _, collection in collections_of(model):
         for table in tables_of(collection):

@@ -58,6 +58,8 @@ class PooledOutput:
 
 
 class SequenceOutput:
+    """Builds an `EmbeddingCollection`'s jagged tensors from the routes' vectors."""
+
     def __init__(
         self, tables: Sequence[DeclaredTable], routes: Sequence[Route], need_indices: bool
     ) -> None:

@@ -33,6 +33,8 @@ from recsys.sharding.sharder import make_sharders
 
 @dataclass(frozen=True)
 class PlannedShard:
+    """One shard's region of its table, and the rank that holds it."""
+
     table: str
     rank: int
     row_start: int
@@ -48,6 +50,8 @@ class PlannedShard:
 
 @dataclass(frozen=True)
 class Plan:
+    """A sharding plan, with the tables' options and the cluster that it is for."""
+
     cluster: Cluster
     options: dict[str, TableOptions]
     shards: list[PlannedShard]

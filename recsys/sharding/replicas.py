@@ -22,6 +22,8 @@ from recsys.embedding.bags import Bags
 
 @dataclass(frozen=True)
 class ReplicaExchange:
+    """Gathers all ranks' row gradients, so that each replica takes the same update."""
+
     group: Any
 
     def __call__(self, backend: Backend, bags: Bags, grad: Tensor) -> tuple[Bags, Tensor]:

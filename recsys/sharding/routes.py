@@ -31,14 +31,17 @@ _FOR_SEQUENCES = ("auto", "table_wise", "row_wise", "column_wise", "data_paralle
 
 
 def to_torchrec_name(sharding: str) -> str:
+    """TorchRec's name for one of our sharding types."""
     return "grid_shard" if sharding == "grid" else sharding
 
 
 def from_torchrec_name(sharding_type: str) -> str:
+    """Our name for one of TorchRec's sharding types."""
     return "grid" if sharding_type == "grid_shard" else sharding_type
 
 
 def check_sharding(table: DeclaredTable, options: TableOptions, sharding: str) -> None:
+    """Refuse a sharding type that the table or its options rule out."""
     if options.sharding not in ("auto", sharding):
         problem = f"its options ask for {options.sharding}, but the plan says {sharding}"
     elif sharding in SPLITS_COLUMNS and not options.may_split_columns:

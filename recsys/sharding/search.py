@@ -34,6 +34,8 @@ _ORDERS = (SortBy.PERF, SortBy.STORAGE)
 
 @dataclass(frozen=True)
 class Problem:
+    """All that a search for a plan depends on."""
+
     model: nn.Module
     options: Mapping[str, TableOptions]
     cluster: Cluster

@@ -15,6 +15,8 @@ from recsys.sharding.declared import COLLECTIONS, tables_of
 
 
 class Sharder(ModuleSharder):
+    """TorchRec's `ModuleSharder` for one type of embedding collection."""
+
     fused_params = None
     """TorchRec 1.6's planner reads them of any sharder."""
 
@@ -66,4 +68,5 @@ def make_sharders(
     codecs: Any = None,
     blank: bool = False,
 ) -> list[Sharder]:
+    """A sharder for each type of embedding collection."""
     return [Sharder(kind, options, seed, Path(directory), codecs, blank) for kind in COLLECTIONS]

@@ -15,6 +15,7 @@ from recsys.sharding.search import Problem
 
 
 def explain(problem: Problem) -> UserError:
+    """The error for tables that fit no plan, with the changes that would make them fit."""
     remedies = [
         text for text, other in _alternatives(problem) if _has_the_bytes(other) and other.fits()
     ]

@@ -28,6 +28,8 @@ class Piece:
 
 
 class ShardedTables:
+    """Reads, writes and steers all the sharded tables of a model, by name."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model: nn.Module = getattr(model, "module", model)
         self._collections = [m for m in self._model.modules() if isinstance(m, ShardedCollection)]

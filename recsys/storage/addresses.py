@@ -31,6 +31,8 @@ fences: dict["Address", Callable[[], None]] = {}
 
 
 class Status(NamedTuple):
+    """What `stat` gives for an object in a store."""
+
     st_mode: int
     st_size: int
     st_mtime: int

@@ -19,10 +19,12 @@ BLOCK_BYTES = 2**16
 
 
 def checksum(data: bytes | memoryview) -> str:
+    """The checksum of some bytes, in hexadecimal."""
     return xxhash.xxh3_64_hexdigest(data)
 
 
 def checksum_of_file(path: Path) -> str:
+    """The checksum of a file's bytes, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 

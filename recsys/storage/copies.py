@@ -23,6 +23,7 @@ _held: dict[Path, int] = {}
 
 
 def most_local_bytes() -> int:
+    """How many bytes of copies this machine may keep."""
     text, size = os.environ.get(_BOUND) or _USUAL_GB, math.nan
     with suppress(ValueError):
         size = float(text)

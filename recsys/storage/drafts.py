@@ -82,6 +82,7 @@ def drafting(target: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write a text file atomically."""
     if isinstance(path, Address):
         return path.write_text(text)
     with drafting(path) as draft, writing(path):
@@ -103,12 +104,14 @@ def discard_drafts(folder: Path) -> None:
 
 
 def discard_drafts_of(target: Path) -> None:
+    """Delete what interrupted writes of `target` have left."""
     folder, name = _drafted_as(target)
     for path in folder.glob(f"{glob.escape(_prefix(name))}*"):
         _delete(path)
 
 
 def drafts_in(folder: Path) -> list[Path]:
+    """The unfinished atomic writes in a folder."""
     return list(folder.glob(f"{_DRAFT}*"))
 
 

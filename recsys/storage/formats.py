@@ -24,6 +24,7 @@ class DamagedFileError(UserError):
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into an error that names it."""
     try:
         yield
     except PermissionError as error:

@@ -29,6 +29,8 @@ class Held(Exception):
 
 
 class Lease:
+    """An exclusive claim that lasts while its holder keeps renewing it."""
+
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         self._file: Path | None = None

@@ -9,6 +9,7 @@ from recsys.storage.addresses import Address
 
 
 def local_dir() -> Path:
+    """This user's private folder for temporary files."""
     folder = Path(tempfile.gettempdir(), f"recsys-local-{os.getuid()}")
     try:
         folder.mkdir(0o700, exist_ok=True)

@@ -99,6 +99,7 @@ class Store:
 
 
 def store_of(root: str) -> Store:
+    """This process's client for the store at `root`."""
     return _store_of(root, os.getpid())  # Connections don't outlive a fork.
 
 

@@ -28,6 +28,7 @@ def current(folder: Path) -> Path:
 
 
 def is_version(name: str) -> bool:
+    """Whether a subfolder's name is that of one of a folder's versions."""
     return bool(_VERSION.fullmatch(name))
 
 

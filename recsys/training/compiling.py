@@ -25,5 +25,6 @@ class Compilations(event.Listener):
 
 @contextmanager
 def announcing_compilation() -> Iterator[None]:
+    """Say so whenever Numba compiles within this block."""
     with event.install_listener("numba:compile", Compilations()):
         yield

@@ -19,6 +19,8 @@ _UNUSABLE = {
 
 
 class DenseOptimizer:
+    """Steps the dense weights, and saves and restores its state by their names."""
+
     def __init__(
         self, parameters: Mapping[str, Parameter], make: MakeOptimizer, clip_norm: float | None
     ) -> None:

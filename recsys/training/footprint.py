@@ -51,6 +51,7 @@ def footprint_of(
     bf16: bool,
     passes: int = 1,
 ) -> Footprint:
+    """Estimate a rank's least memory from a model on `meta`."""
     rows = -(-batch_size // ranks)
     real_rows = min(rows, training_rows or rows)
     batch, kept, output = trace_step(sketch, rows, real_rows)

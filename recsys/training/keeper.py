@@ -31,6 +31,8 @@ class Kept(Protocol):
 
 
 class Keeper:
+    """Saves a run's checkpoints, and restores it from the newest or the best."""
+
     def __init__(
         self,
         folder: RunFolder,

@@ -11,6 +11,8 @@ from recsys.errors import require
 
 
 class Precision:
+    """Sets fp32, TF32 or bf16 for the dense model's forward and backward."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self._name, self._device = name, device
         if name == "tf32":

@@ -50,6 +50,8 @@ class StreamState:
 
 
 class StreamTrainer(Trainer):
+    """The training loop of a stream, with progressive validation."""
+
     def __init__(
         self, *, stream: Stream, source: RowSource, seed: int, step: TrainingStep, **others: Any
     ) -> None:

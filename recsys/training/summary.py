@@ -19,6 +19,7 @@ def of_training(
     steps_per_epoch: int,
     settings: TrainerSettings,
 ) -> dict[str, Any]:
+    """The summary's entries on how far training went, and how fast."""
     summary: dict[str, Any] = {
         "steps": progress.step,
         "epochs": progress.step / max(steps_per_epoch, 1),
@@ -36,6 +37,7 @@ def of_training(
 
 
 def of_growth(maps: IdMaps) -> dict[str, Any]:
+    """Print how full each growing table is, and return that for the summary."""
     if not maps.growths:
         return {}
     tables = maps.statistics()

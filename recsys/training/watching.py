@@ -9,6 +9,8 @@ from recsys.inference.evaluation import Evaluation
 
 @dataclass(frozen=True)
 class WatchedMetric:
+    """The metric that validations are compared by."""
+
     name: str | None
     """None leaves the choice to the objective."""
     directions: Mapping[str, int]

@@ -124,6 +124,7 @@ class BadCells(Exception):
 
 
 def refuse(bad: np.ndarray, problem: str, skippable: bool = True) -> None:
+    """Raise `BadCells` if any cell is marked as bad."""
     if bad.any():
         raise BadCells(bad, problem, skippable)
 
@@ -155,6 +156,7 @@ class Malformed:
 
 
 def shorten(value: object, most: int = 60) -> str:
+    """A value's `repr`, cut to fit a message."""
     text = repr(value)
     return text if len(text) <= most else text[: most - 3] + "..."
 
@@ -183,6 +185,7 @@ def _loosely(name: str) -> str:
 
 
 def find_column(name: str, names: Sequence[str]) -> str | None:
+    """The one name that is `name`, exactly or but for case, spacing and `:type`."""
     if name in names:
         return name
     wanted = fold(name)

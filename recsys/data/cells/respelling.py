@@ -32,6 +32,7 @@ _SHORTER_TIMES = (
 
 
 def column_ids(cells: pa.Array, form: ColumnFormat) -> pa.DictionaryArray:
+    """A column's cells as ids, spelt as in training."""
     return by_distinct(cells, lambda distinct: _respelled(distinct, form))
 
 

@@ -152,10 +152,12 @@ def unit_by_size(values: np.ndarray) -> np.ndarray:
 
 
 def in_own_unit(values: np.ndarray) -> np.ndarray:
+    """Unix times as microseconds, each from the unit that its size suggests."""
     return np.round(values * np.array([*UNITS.values()])[unit_by_size(values)]).astype(np.int64)
 
 
 def has_digits(values: np.ndarray, digits: int) -> np.ndarray:
+    """Which numbers have exactly so many digits before the point."""
     return (values >= 10 ** (digits - 1)) & (values < 10**digits)
 
 

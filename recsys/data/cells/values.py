@@ -28,14 +28,17 @@ _BETWEEN = "\x1f"
 
 
 def matches(array: pa.Array, pattern: str) -> np.ndarray:
+    """Which strings match the pattern as a whole."""
     return flags(pc.match_substring_regex(array, f"^(?:{pattern})$"))
 
 
 def is_list(kind: pa.DataType) -> bool:
+    """Whether it is any of Arrow's list types."""
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def is_number(kind: pa.DataType) -> bool:
+    """Whether it is an integer, a float or a decimal."""
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 

@@ -12,6 +12,7 @@ from recsys.data.column_format import ColumnFormat
 
 
 def number_lists(cells: pa.Array, separator: str, form: ColumnFormat) -> pa.Array:
+    """Each cell as a list of numbers, of any length."""
     cells = with_separator(cells, separator, form)
     return lists(cells, separator, form, lambda items: numbers(items, form))
 

@@ -21,6 +21,7 @@ def word_lists(cells: pa.Array, form: ColumnFormat) -> pa.Array:
 
 
 def ascii_words(cell: str) -> list[str]:
+    """The words of ASCII text, in lower case."""
     return _ASCII_WORD.findall(cell.lower())
 
 

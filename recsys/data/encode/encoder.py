@@ -67,6 +67,8 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Encoder:
+    """Maps raw columns to a model's inputs, as fitted to one data set."""
+
     transforms: Transforms
     features: Features
     fingerprint: str

@@ -30,6 +30,7 @@ def dense(field: Field, values: pa.Array) -> np.ndarray:
 
 
 def length_of(parsed: Parsed) -> int:
+    """The number of parsed examples."""
     return len(next(iter(parsed.values())))
 
 

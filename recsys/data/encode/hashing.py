@@ -79,10 +79,12 @@ def _spelled(cells: pa.Array, form: ColumnFormat) -> pa.DictionaryArray:
 
 
 def name_of(field: Field) -> str:
+    """The name that keys a field's hash, however its column is spelt."""
     return f"{field.kind}:{fold(field.column)}"
 
 
 def hash_fields(parsed: Parsed, fields: Sequence[Field]) -> np.ndarray:
+    """One hash for each example, of these parsed fields in any order."""
     total = np.zeros(length_of(parsed), np.uint64)
     for field in fields:
         key, values = derive_key(0, name_of(field)), parsed[field]
@@ -94,6 +96,7 @@ def hash_fields(parsed: Parsed, fields: Sequence[Field]) -> np.ndarray:
 
 
 def hash_values(values: pa.Array) -> np.ndarray:
+    """One hash for each parsed value."""
     if pa.types.is_string(values.type):
         values = values.dictionary_encode()
     if isinstance(values, pa.DictionaryArray):

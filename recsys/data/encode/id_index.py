@@ -24,6 +24,8 @@ _IDS_IN_A_DICT = 2048
 
 
 class StoredIndex(NamedTuple):
+    """Where a saved `IdIndex` lies."""
+
     path: Path
     """What `IdIndex.save` wrote."""
     files: MappedFiles

@@ -16,6 +16,8 @@ EVENT = np.dtype([("time", "<i8"), ("item", "<i4"), ("part", "i1"), ("positive",
 
 @dataclass(frozen=True)
 class Events:
+    """All users' interactions, grouped by user."""
+
     offsets: np.ndarray
     """User `u` has `events[offsets[u] : offsets[u + 1]]`, oldest first."""
     events: np.ndarray

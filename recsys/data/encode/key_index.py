@@ -27,6 +27,8 @@ def _key_of(id_: str) -> int:
 
 @dataclass(frozen=True)
 class KeyIndex:
+    """Finds a growing table's rows by their ids' keys."""
+
     keys: np.ndarray
     """Ascending."""
     rows: np.ndarray

@@ -32,6 +32,7 @@ class Side:
 
 
 def stored_table(parsed: Parsed, rows: np.ndarray, fields: Sequence[Field]) -> pa.Table:
+    """Some examples' fields as a table, with a column for each."""
     return pa.table({stored_name(field): plain(parsed[field].take(rows)) for field in fields})
 
 
@@ -67,10 +68,13 @@ def join_sides(parsed: Parsed, sides: Sequence[Side], fields: Sequence[Field]) -
 
 
 def stored_name(field: Field) -> str:
+    """The name of a field's column in a stored table."""
     return f"{field.kind}{field.width or ''}:{field.separator}:{field.column}"
 
 
 class Parser:
+    """Parses chunks into fields, skips or refuses malformed rows, and joins side tables."""
+
     def __init__(
         self,
         schema: Schema,

@@ -53,6 +53,8 @@ class Request:
 
 
 class RequestParser:
+    """Checks a request's columns and parses them into fields."""
+
     def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
         """No column is required for the sake of the model's `unread` features."""
         schema = encoder.transforms.schema

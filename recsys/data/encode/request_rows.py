@@ -32,6 +32,8 @@ class _Bag(NamedTuple):
 
 
 class RequestEncoder:
+    """Encodes a request's parsed fields as a model's inputs."""
+
     def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
         """The ids of `unread` features are never unknown, but for a user who has no events."""
         fitted, schema = encoder.transforms, encoder.transforms.schema

@@ -71,6 +71,8 @@ class PastEvents:
 
 @dataclass(frozen=True)
 class Rows:
+    """Encoded examples: a record for each, and the ids of their bags."""
+
     format: RowFormat
     records: np.ndarray
     values: np.ndarray
@@ -248,5 +250,6 @@ class Rows:
 
 
 def check_slice(batch_size: int, rank: int, world_size: int) -> None:
+    """Refuse a batch size or a rank that is out of range."""
     require(batch_size >= 1, "batch_size", batch_size, "must be at least 1")
     require(0 <= rank < world_size, "rank", rank, f"must be from 0 to {world_size - 1}")

@@ -42,6 +42,8 @@ def _either(chosen: np.ndarray, first: _Found, second: _Found) -> _Found:
 
 @dataclass
 class Transforms:
+    """The vocabularies, scalers and catalogs that turn parsed fields into encoded rows."""
+
     schema: Schema
     sides: list[Side]
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)

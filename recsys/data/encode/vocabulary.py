@@ -70,6 +70,7 @@ class Carried:
 
 
 def write_table(table: pa.Table, file: Path) -> None:
+    """Write a table as an Arrow file on a disk."""
     with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
 

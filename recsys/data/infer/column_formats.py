@@ -121,6 +121,7 @@ def _of_ids(distinct: pa.Array) -> dict[str, Any]:
 
 
 def plain_numbers(distinct: pa.Array) -> np.ndarray:
+    """The values of those cells that are simple numbers, with either decimal mark."""
     plain = distinct.filter(matches(distinct, r"-?\d+([.,]\d+)?([eE]\+?\d\d?)?"))
     return pc.replace_substring(plain, ",", ".").cast(pa.float64()).to_numpy()
 

@@ -16,6 +16,7 @@ DEFAULT_HISTORY = 50
 
 
 def declared_labels(sources: Sources) -> dict[str, Label]:
+    """The tasks that the settings name, with their columns as the files spell them."""
     settings = sources.settings
     tasks = settings.tasks()
     if not tasks and isinstance(sources.log.first, LibfmReader):
@@ -30,6 +31,7 @@ def declared_labels(sources: Sources) -> dict[str, Label]:
 def declared_features(
     sources: Sources, roles: dict[str, str], ignored: set[str], targets: set[str], names: Names
 ) -> dict[str, Feature]:
+    """The features that the settings name, checked against the files' columns."""
     settings = sources.settings
     features: dict[str, Feature] = {}
 
@@ -82,6 +84,7 @@ def _with_sequence(sources: Sources, roles: dict[str, str]) -> dict[str, Feature
 
 
 def tables_of(features: dict[str, Feature], settings: DataSettings) -> dict[str, TableSpec]:
+    """The embedding tables that these features look up."""
     sharing: dict[str, dict[str, Feature]] = {}
     for name, spec in features.items():
         if not isinstance(spec.how, DenseKind):
@@ -122,6 +125,7 @@ def checked_history(
     roles: dict[str, str],
     labels: dict[str, Label],
 ) -> Feature:
+    """A history feature with its defaults filled in, if the log can give it."""
     key = f"features.{name}"
     item = id_feature_of(roles.get("item"), features)
     of = spec.of or item

@@ -17,6 +17,7 @@ _MOST_LINES = 60
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Rows of text as lines with aligned columns."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [min(44, max(map(len, column))) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

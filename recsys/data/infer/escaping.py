@@ -7,6 +7,7 @@ _MISSING = re.compile(r"\\*\?\?\?")
 
 
 def escaped(text: str) -> str:
+    """Text that a config reads back as it is."""
     return "\\" + text if _MISSING.fullmatch(text) else _OPENING.sub(r"\1\1\\${", text)
 
 

@@ -29,6 +29,8 @@ _MATERIAL = 0.002
 
 @dataclass(frozen=True)
 class Evidence:
+    """How the labels vary with a column's numbers."""
+
     smooth: bool = False
     """Some label follows a curve."""
     by_value: bool = False

@@ -253,10 +253,12 @@ def is_time(name: str, survey: Survey, orders_rows: bool = False) -> bool:
 
 
 def could_be_serial_dates(distinct: pa.Array) -> bool:
+    """Whether all cells lie in the range of a spreadsheet's recent day counts."""
     return bool(matches(distinct, r"[345]\d{4}([.,]\d+)?").all())
 
 
 def as_times(name: str, survey: Survey) -> Decision:
+    """The features of a column of times: the weekday, and the hour if they have one."""
     features = {f"{name}_weekday": Feature("weekday", name)}
     moments = sampled_times(name, survey)
     if not len(moments) or (moments % DAY).any() or survey.chunk.reading.time_format:

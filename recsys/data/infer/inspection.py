@@ -29,6 +29,8 @@ _NOT_TEXT_IN_YAML = ("true", "false", "yes", "no", "on", "off", "null", "y", "n"
 
 @dataclass(frozen=True)
 class Inspection:
+    """The description of a file, and a config for it."""
+
     text: str
     config: str
     """YAML for the `data` group, which gives the same features as the settings inspected."""

@@ -21,6 +21,8 @@ _BY_VALUE = ("id", "list", "text")
 
 @dataclass(frozen=True)
 class Leak:
+    """A column that alone predicts a label too well."""
+
     column: str
     evidence: str
     is_refused: bool
@@ -107,6 +109,7 @@ def _scores(field: Field, chunk: Chunk, schema: Schema, positive: np.ndarray) ->
 
 
 def auc_of(scores: np.ndarray, positive: np.ndarray) -> float:
+    """The area under the ROC curve, with ties counted as half."""
     _, level = np.unique(scores, return_inverse=True)
     hits, misses = np.bincount(level, positive), np.bincount(level, ~positive)
     return float((hits * (np.cumsum(misses) - misses / 2)).sum() / (hits.sum() * misses.sum()))

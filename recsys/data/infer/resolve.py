@@ -36,6 +36,8 @@ SurveyLog = Callable[[list[str]], Survey]
 
 @dataclass(frozen=True)
 class Resolved:
+    """A schema, and what was noticed while settling it."""
+
     schema: Schema
     surveys: dict[str, Survey]
     """For each column that was looked at, the survey of its source."""

@@ -36,6 +36,7 @@ def input_files(settings: DataSettings) -> dict[str, Listing]:
 
 
 def require_path(settings: DataSettings) -> None:
+    """Refuse settings that name no log."""
     problem = "name the log: a file, a folder or a glob"
     require(settings.path is not None, "path", settings.path, problem)
 
@@ -48,11 +49,14 @@ def other_files(settings: DataSettings) -> dict[str, Listing]:
 
 
 def malformed_rows(settings: DataSettings) -> Malformed:
+    """A new tally of malformed rows, which skips or refuses them as the settings say."""
     return Malformed(settings.skip_malformed, " To skip such rows, set data.skip_malformed=true.")
 
 
 @dataclass(frozen=True)
 class SideInput:
+    """An opened side table, with the keys that join it to the log."""
+
     source: Source
     key: str
     side_key: str
@@ -60,6 +64,8 @@ class SideInput:
 
 
 class Sources:
+    """The opened log, held-out files and side tables of one data set."""
+
     def __init__(
         self, settings: DataSettings, files: dict[str, Listing], earlier: Schema | None = None
     ) -> None:

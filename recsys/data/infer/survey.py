@@ -31,6 +31,8 @@ Stored = Literal["list", "category", "text", "number", "time"]
 
 @dataclass(frozen=True)
 class Survey:
+    """A sample of a source's rows, and some facts about all of them."""
+
     rows: int
     sample: dict[str, pa.Array]
     """Trimmed strings in the source's order, null where missing; lists are joined by `|`."""

@@ -34,10 +34,12 @@ def _says(words: list[str], vocabulary: str) -> bool:
 
 
 def named_as_id(name: str) -> bool:
+    """Whether the name ends like `user_id`."""
     return _says(words_of(name)[-1:], "id ids")
 
 
 def named_as_code(name: str) -> bool:
+    """Whether the name suggests categories, as `zip` or `item` do."""
     words = words_of(name)
     if _says(words[-1:], _CODE_WORDS) or _says(words[:1], "id unnamed"):
         return True
@@ -47,20 +49,24 @@ def named_as_code(name: str) -> bool:
 
 
 def named_as_amount(name: str) -> bool:
+    """Whether the name suggests a quantity, as `price` does."""
     return _says(words_of(name), _AMOUNT_WORDS)
 
 
 def named_as_time(name: str) -> bool:
+    """Whether the name suggests a point in time, as `created_at` does."""
     words = words_of(name)
     named = _says(words, _TIME_WORDS) or "".join(words).endswith(("time", "stamp"))
     return named and not _says(words[-1:], _CODE_WORDS)
 
 
 def named_as_date(name: str) -> bool:
+    """Whether the name ends like `date`."""
     return _says(words_of(name)[-1:], "date datetime datum fecha day dt at")
 
 
 def named_as_ticks(name: str) -> bool:
+    """Whether the name suggests elapsed time, as `step` or `secs` do."""
     return _says(words_of(name), "tick ticks step steps frame clock offset elapsed s sec secs ms")
 
 

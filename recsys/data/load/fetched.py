@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class Fetched:
+    """The files of a data set in a store, copied here or else read by pages."""
+
     def __init__(self, entry: Address) -> None:
         verify(entry)
         self._entry, self._seal, most = entry, Seal.of(entry), most_local_bytes()

@@ -180,6 +180,7 @@ def choose_rows(wanted: pa.Table, max_ids: int | None) -> np.ndarray:
 
 
 def carried_from(old: Vocabulary, chosen: pa.Table) -> Carried:
+    """Where an earlier vocabulary's rows go in the one that was chosen."""
     kept = pc.filter(chosen["old_row"], pc.greater(chosen["old_row"], 0)).to_numpy()
     new_rows = np.full(len(old) + 1, -1, np.int64)
     new_rows[np.append(0, kept)] = np.arange(len(kept) + 1)

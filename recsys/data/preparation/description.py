@@ -22,6 +22,7 @@ def describe(
     notes: Sequence[str],
     warnings: Sequence[str],
 ) -> str:
+    """The text that training prints about its data."""
     opened = [*sources.parts.values(), *(side.source for side in sources.sides)]
     warnings = [*warnings, *_join_warnings(sources, log)]
     warnings += [warning for source in opened for warning in source.warnings]

@@ -8,6 +8,7 @@ from recsys.data.settings import PARTS
 
 
 def notes_on_held_out(fitted: Transforms) -> list[str]:
+    """Notes that count the held-out items that are new or repeated."""
     if (log := fitted.events) is None:
         return []
     trained = fitted.catalogs["item"].counts > 0

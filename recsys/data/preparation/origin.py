@@ -15,6 +15,8 @@ from recsys.storage.moving import in_parallel
 
 @dataclass(frozen=True)
 class Origin:
+    """The settings and the files that a data set is prepared from."""
+
     settings: DataSettings
     located: DataSettings
     files: dict[str, Listing]

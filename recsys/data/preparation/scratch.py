@@ -15,6 +15,7 @@ _PIECE_ROWS = 2**20
 
 
 def pieces(rows: int) -> Iterator[slice]:
+    """Slices of bounded size that cover so many rows."""
     return (slice(at, min(at + _PIECE_ROWS, rows)) for at in range(0, rows, _PIECE_ROWS))
 
 
@@ -32,6 +33,7 @@ def flags_on_disk(rows: int, scratch: Path) -> np.ndarray:
 
 
 def table_on_disk(tables: Iterable[pa.Table], schema: pa.Schema, scratch: Path) -> pa.Table:
+    """The tables end to end, written to a scratch file and mapped."""
     file = scratch / uuid4().hex
     with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
         for table in tables:

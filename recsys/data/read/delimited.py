@@ -60,6 +60,8 @@ class _EmptyRows:
 
 
 class DelimitedReader(TextReader):
+    """Reads a file whose cells are split by a delimiter."""
+
     def __init__(
         self,
         file: TextFile,

@@ -62,6 +62,8 @@ def is_json_lines(start: str) -> bool:
 
 
 class JsonLinesReader(LineReader):
+    """Reads one JSON object from each line, with nested keys as dotted columns."""
+
     description = "JSON Lines"
     is_sparse = True
 

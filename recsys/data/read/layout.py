@@ -22,6 +22,8 @@ _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZ+-]*([eE][-+]?\d+)?")
 
 @dataclass(frozen=True)
 class Layout:
+    """A delimited file's delimiter, column names and first line of data."""
+
     delimiter: str
     names: list[str]
     header: Record | None

@@ -39,6 +39,8 @@ class UnreadableError(UserError):
 
 
 class TextFile:
+    """A text file, or a stretch of one, that is read as UTF-8 lines."""
+
     def __init__(
         self,
         path: Path,

@@ -137,6 +137,8 @@ def _by_folded_name(names: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 class TextReader(Reader):
+    """The base of the readers of text files."""
+
     def __init__(self, file: TextFile) -> None:
         self.file = file
 
@@ -217,6 +219,7 @@ def _spread(cells: dict[int, Any], rows: int) -> pa.Array:
 
 
 def bare_numbers_in(values: Iterable[Any]) -> Bare | None:
+    """Whether these values hold typed fractions, typed whole numbers or neither."""
     found: Bare | None = None
     for value in values:
         if isinstance(value, _FRACTIONS) and not math.isnan(value):
@@ -227,6 +230,7 @@ def bare_numbers_in(values: Iterable[Any]) -> Bare | None:
 
 
 def as_text(value: Any) -> Any:
+    """A Python value as text, or as a list of texts."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
@@ -235,6 +239,7 @@ def as_text(value: Any) -> Any:
 
 
 def text_column(values: list[Any], as_lists: bool = False) -> pa.Array:
+    """An Arrow column of texts, or of lists of them if any value is a list."""
     if not as_lists and not any(isinstance(value, list) for value in values):
         return pa.array(values, pa.string())
     lists = [[value] if isinstance(value, str) else value for value in values]

@@ -13,6 +13,8 @@ _UNFINISHED = re.compile(rf' *"{_INSIDE_QUOTES}\Z')
 
 
 class Record(NamedTuple):
+    """One row of delimited text, split into cells."""
+
     line: int
     cells: list[str]
     start: int
@@ -32,6 +34,7 @@ def records(text: str, delimiter: str, line: int = 1, more: bool = False) -> Ite
 
 
 def all_records(text: str, delimiter: str, line: int, more: bool) -> Iterator[Record]:
+    """Split delimited text into records. `more` says that the text goes on."""
     padding = "" if delimiter == " " else " *"
     ends = rf"(?={re.escape(delimiter)}|\n)"
     cell = re.compile(rf'{padding}"({_INSIDE_QUOTES})"{padding}{ends}|(.*?){ends}')

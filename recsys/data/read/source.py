@@ -26,6 +26,8 @@ _Partitions = Mapping[Path, Mapping[str, str]]
 
 
 class EmptyFileError(UserError):
+    """A file holds no rows and no header."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.path = path

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Stretch(NamedTuple):
+    """A range of a file, with the line or row at which it starts."""
+
     start: int
     """In bytes of a text file, or in row groups."""
     stop: int

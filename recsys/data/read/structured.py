@@ -31,6 +31,7 @@ _KIN = {
 
 
 def is_libfm(lines: list[str]) -> bool:
+    """Whether most lines have the form `label index:value ...`."""
     found = [match for line in lines if (match := _LIBFM_LINE.fullmatch(line))]
     return len(found) >= len(lines) / 2 and any(match[2] for match in found)
 
@@ -46,6 +47,8 @@ def kin_of_libfm(lines: list[str]) -> str | None:
 
 
 class LibfmReader(LineReader):
+    """Reads libFM's lines as a label, a list of ids and their weights."""
+
     description = "libFM"
 
     def __init__(self, file: TextFile) -> None:

@@ -83,6 +83,8 @@ class _TypedReader(Reader):
 
 
 class ParquetReader(_TypedReader):
+    """Reads a Parquet file, or some of its row groups."""
+
     description = "Parquet"
 
     def __init__(self, path: Path) -> None:
@@ -239,6 +241,7 @@ def _periods_as_text(counts: pa.Array, kind: str, path: Path) -> pa.Array:
 
 
 def columns_of(frame: Any) -> list[tuple[str, Any]]:
+    """The named columns of a data frame, a dict of columns or a list of rows."""
     if isinstance(frame, list):
         keys = dict.fromkeys(key for row in frame for key in row.keys())  # noqa: SIM118
         return [(str(key), [row.get(key) for row in frame]) for key in keys]

@@ -18,6 +18,7 @@ _SEVERAL = ".several"
 
 
 def is_archive(path: Path) -> bool:
+    """Whether it is a file that is named like an archive."""
     return path.name.endswith(_ENDINGS) and path.is_file()
 
 

@@ -7,6 +7,8 @@ from recsys.errors import require
 
 @dataclass(frozen=True)
 class DescribedTable:
+    """The sizes of one embedding table."""
+
     rows: int
     """The table's height."""
     ids_per_bag: float = 1.0

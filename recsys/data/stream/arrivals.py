@@ -34,6 +34,8 @@ _OUR_FOLDERS = (("config.yaml", "plan.json"), ("model.json", "encoder/encoder.js
 
 
 class Arrival(NamedTuple):
+    """A file that a stream has yet to read, in whole or in part."""
+
     name: str
     """Below the stream's folder, so that the folder may move."""
     listing: Listing

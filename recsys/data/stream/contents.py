@@ -45,10 +45,13 @@ class Match(NamedTuple):
 
 
 def key_of(name: str) -> int:
+    """A file's name as a 63-bit number."""
     return xxh3_64_intdigest(os.fsencode(name)) >> 1
 
 
 class Contents:
+    """The files that a stream has taken, indexed by name and by content."""
+
     def __init__(self) -> None:
         self.by_name: dict[int, Stamp] = {}
         self._by_digest: dict[int, dict[int, Stamp]] = defaultdict(dict)

@@ -88,11 +88,14 @@ class _SharedFile:
 
 
 def arrivals_of(settings: DataSettings, known: Contents) -> Arrivals:
+    """A watcher of the stream's folder, which leaves out its test files and side tables."""
     others = [path for listing in other_files(settings).values() for path in listing.files]
     return Arrivals(str(settings.path), others, settings.follow, known)
 
 
 class FileSource:
+    """The rows of a folder's files, each once, from a position that can be saved."""
+
     def __init__(self, settings: DataSettings, encoder: Encoder) -> None:
         self._settings, self._encoder = settings, encoder
         self._entries: dict[Stamp, _Taken] = {}

@@ -21,6 +21,8 @@ ABSURD = 10_000
 
 
 class EncodedChunk(NamedTuple):
+    """Some encoded rows of a file, and what was noticed while parsing them."""
+
     rows: Rows | None
     """None after the file's last chunk."""
     malformed: Malformed

@@ -12,6 +12,8 @@ Order = Callable[[Iterator[Rows], str], Iterator[Rows]]
 
 
 class RowSource(Protocol):
+    """Gives a stream its rows, and saves and restores its position."""
+
     def segments(self, order: Order) -> Iterator[Iterator[Rows] | None]:
         """The rows that are left of each, with a None now and then while there is none to be had.
 

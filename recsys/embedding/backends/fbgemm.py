@@ -90,6 +90,8 @@ def _rule_arguments(rule: optim.Rule | None) -> dict[str, Any]:
 
 
 class FbgemmBackend(Backend):
+    """Looks up and updates shards with FBGEMM's table-batched kernels."""
+
     def __init__(
         self, specs: Sequence[ShardSpec], feature_counts: Sequence[int], pooled: bool, site: Site
     ) -> None:

@@ -7,6 +7,8 @@ from recsys.embedding.bags import Bags
 
 
 class PortableBackend(Backend):
+    """Looks up and updates shards with plain tensor operations."""
+
     def prepare(self, bags: Bags, training: bool) -> bool:
         if training and any(shard.rule for shard in self.shards):
             self.touched(self.idle.added_to(bags)).start_search()

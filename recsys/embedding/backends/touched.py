@@ -119,12 +119,14 @@ class TouchedOnGpu(Touched):
 
 
 def find_touched(shards: Sequence[Shard], ids: Tensor, bounds: list[int]) -> Touched:
+    """The distinct rows of these ids, found on the device that holds them."""
     if ids.is_cuda and len(ids):
         return TouchedOnGpu(shards, ids, bounds)
     return TouchedOnHost(shards, ids, bounds)
 
 
 def out_of_range(table: str, row: int, rows: int) -> UserError:
+    """The error for an id that its table has no row for."""
     return UserError(
         f"The id {row} is out of range for table {table}: it must be from 0 to {rows - 1}."
     )

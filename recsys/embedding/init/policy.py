@@ -63,6 +63,7 @@ class Init:
 
 @cache
 def key_of(seed: int, table: str) -> int:
+    """The random key of a table's initial weights."""
     return seeding.derive_key(seed, "init", table)
 
 

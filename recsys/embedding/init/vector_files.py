@@ -19,6 +19,8 @@ VectorBlock = tuple[int, Tensor, Any]
 
 
 class VectorFile:
+    """A file of pretrained vectors, with their ids if it has any."""
+
     def __init__(self, path: str, key: str | None, id_column: str | None) -> None:
         self.path = self._file = Path(path).expanduser()
         if (

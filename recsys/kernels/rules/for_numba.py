@@ -30,6 +30,8 @@ _REDUCTIONS = {"sum": ("zero", "add", "total"), "amax": ("lowest", "maximum", "l
 
 @dataclass(frozen=True)
 class RowKernel:
+    """A rule's compiled update of rows, by its address."""
+
     address: int
     spares: int
 

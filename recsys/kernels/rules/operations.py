@@ -40,15 +40,18 @@ def _logical(name: str, x: Any, other: Any) -> Any:
 
 
 def where(condition: Any, x: Any, other: Any) -> Any:
+    """Record `torch.where`."""
     return apply("where", condition, x, other, is_truth=_is_truth(x) and _is_truth(other))
 
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    """Record `torch.clamp`."""
     x = x if min is None else apply("maximum", x, min)
     return x if max is None else apply("minimum", x, max)
 
 
 def power(x: Any, exponent: Any) -> Any:
+    """Record `torch.pow`."""
     if not isinstance(x, Value):
         if (base := as_number(x)) < 0:
             raise Untraceable("raises a negative number to a tensor's power")
@@ -89,6 +92,7 @@ def _nan_to_num(x: Any, nan: Any = None, posinf: Any = None, neginf: Any = None)
 
 
 def filled(x: Value, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
+    """Record `torch.full_like`."""
     is_truth = x.is_truth if dtype is None else dtype == torch.bool
     if not is_truth and dtype not in (None, torch.float32):
         raise Untraceable(f"computes in {dtype}")
@@ -96,6 +100,7 @@ def filled(x: Value, fill_value: Any, *, dtype: Any = None, device: Any = None) 
 
 
 def converted(x: Any, dtype: torch.dtype) -> Any:
+    """Record a cast between float32 and bool."""
     if dtype not in (torch.float32, torch.bool):
         raise Untraceable(f"computes in {dtype}")
     if x.is_truth == (dtype == torch.bool):

@@ -58,6 +58,8 @@ def _reflected(name: str) -> Any:
 
 
 class StandIn(Value):
+    """A recorded value with a tensor's operators and methods."""
+
     __slots__ = ()
     __array_ufunc__ = None  # Makes NumPy's numbers leave the operators to us.
     device = torch.device("cpu")

@@ -30,6 +30,7 @@ class Tape:
 
 
 def as_number(number: Any) -> float:
+    """A Python number or a scalar as a float. Any other tensor can't be traced."""
     if getattr(number, "ndim", 0):
         raise Untraceable("uses a tensor that is neither the weights, the gradient nor a state")
     return float(number)

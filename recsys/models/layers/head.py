@@ -10,6 +10,7 @@ from recsys.features import Features, Task
 
 
 def require_tasks(features: Features) -> tuple[Task, ...]:
+    """The data's tasks. Data with no label is refused."""
     if not features.tasks:
         raise UserError(
             "This model learns from a label, and the data has none. Set data.label, or draw "
@@ -20,6 +21,7 @@ def require_tasks(features: Features) -> tuple[Task, ...]:
 
 
 def only_task(features: Features, model: str) -> Task:
+    """The data's one task, for a model that can't learn several."""
     tasks = require_tasks(features)
     if len(tasks) > 1:
         raise UserError(

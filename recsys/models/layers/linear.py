@@ -22,6 +22,8 @@ _MANY_WEIGHTS = 1 << 16
 
 
 class Linear(nn.Linear):
+    """`nn.Linear`, with faster matrix products on a CPU."""
+
     def forward(self, input: Tensor) -> Tensor:
         if _suits(input, self.weight):
             return Product.apply(input, self.weight, self.bias, False, False)
@@ -74,6 +76,8 @@ def weight_gradients(grad: Tensor, x: Tensor, follows_relu: bool) -> tuple[Tenso
 
 
 class Product(torch.autograd.Function):
+    """A linear layer's forward and backward, optionally fused with ReLU."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, follows_relu: bool

@@ -24,6 +24,7 @@ BLOCK_BYTES = 4 << 20
 
 
 def block_rows_of(rows: Tensor) -> int:
+    """How many of a tensor's rows make one block."""
     return max(1, BLOCK_BYTES // max(1, math.prod(rows.shape[1:]) * rows.element_size()))
 
 
@@ -85,6 +86,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def stored_dtype(checkpoint: Checkpoint, key: str) -> torch.dtype:
+    """The dtype of a checkpoint's tensor."""
     # Not getattr: it would import a module of torch that the manifest names.
     dtype = vars(torch).get(checkpoint.tensors[key].dtype)
     if not isinstance(dtype, torch.dtype):

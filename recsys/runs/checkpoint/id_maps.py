@@ -13,6 +13,7 @@ from recsys.runs.checkpoint.tensors import Parts, load_tensors
 
 
 def map_key(table: str, piece: str) -> str:
+    """The name, in a checkpoint, of one array of a growing table's map."""
     return f"maps.{table}.{piece}"
 
 

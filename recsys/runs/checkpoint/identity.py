@@ -42,6 +42,7 @@ def _described(key: str, value: Any) -> dict[str, Any]:
 def require_same(
     run: Path, then: Mapping[str, Any], now: Mapping[str, Any], but: Collection[str] = ()
 ) -> None:
+    """Refuse to continue a run with other settings or data, and name what differs."""
     then, now = ({key: it[key] for key in it if key not in but} for it in (then, now))
     if changed := differences(then, now):
         way = f"If the model keeps its shape, init_from={run} starts that one from these weights."
@@ -83,6 +84,7 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def described(changes: Mapping[str, Sequence[Any]]) -> list[str]:
+    """A line for each changed key, with its old and new value."""
     lines = [f"  {key}: was {then}, now {now}" for key, (then, now) in changes.items()]
     if len(lines) > _MOST_NAMED:
         lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED} more"]

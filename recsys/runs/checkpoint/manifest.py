@@ -42,6 +42,8 @@ class StoredBox:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's shape and dtype, and where its chunks lie."""
+
     shape: list[int]
     dtype: str
     chunks: list[StoredBox]
@@ -139,6 +141,7 @@ class Checkpoint:
 
 
 def data_file(folder: Path, rank: int) -> Path:
+    """The file of the tensors that one rank saved."""
     return folder / f"rank-{rank:d}.bin"
 
 

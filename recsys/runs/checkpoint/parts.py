@@ -14,6 +14,8 @@ _AT_ONCE = 4
 
 
 class PartWriter:
+    """Writes a file to a store as numbered parts, several at a time."""
+
     def __init__(self, path: Address) -> None:
         self._path, self._count = path, 0
         self._filling: list[bytes] = []

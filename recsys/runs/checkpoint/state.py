@@ -9,6 +9,7 @@ from recsys.sharding import ShardedTables
 
 
 def table_key(table: str, piece: str) -> str:
+    """The name, in a checkpoint, of one of a table's arrays."""
     return f"tables.{table}.{piece}"
 
 
@@ -23,6 +24,7 @@ def table_parts(tables: ShardedTables) -> dict[str, Parts]:
 
 
 def backlog_key(table: str) -> str:
+    """The name, in a checkpoint, of a table's ensemble backlog."""
     return f"backlogs.{table}"
 
 
@@ -36,6 +38,7 @@ def backlog_parts(tables: ShardedTables) -> dict[str, Parts]:
 
 
 def dense_parts(tables: ShardedTables) -> dict[str, Parts]:
+    """The model's dense weights and buffers, by their names in a checkpoint."""
     return {f"dense.{name}": Parts.whole(value) for name, value in tables.dense_state().items()}
 
 
@@ -49,6 +52,7 @@ def restore(checkpoint: Checkpoint, tables: ShardedTables) -> None:
 
 
 def check_nothing_left(checkpoint: Checkpoint, dense: dict[str, Parts]) -> None:
+    """Refuse a checkpoint that holds a dense tensor which the model lacks."""
     left = [key for key in checkpoint.tensors if key.startswith("dense.") and key not in dense]
     if left:
         raise UserError(

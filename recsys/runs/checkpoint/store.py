@@ -21,6 +21,8 @@ from recsys.storage.stores import StoreError
 
 
 class Saveable(Protocol):
+    """Something that writes itself into a folder, as an encoder does."""
+
     def save(self, folder: Path, /) -> object: ...
 
 

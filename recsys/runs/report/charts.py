@@ -26,6 +26,8 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Line:
+    """One series of a chart."""
+
     label: str
     color: str
     x: Sequence[float]
@@ -38,6 +40,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """Some series on shared axes."""
+
     title: str
     lines: Sequence[Line]
     x_label: str = "step"

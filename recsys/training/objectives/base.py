@@ -11,6 +11,8 @@ from recsys.inference.evaluation import Evaluator
 
 
 class Objective(Evaluator, Protocol):
+    """A kind of training: its batches, its loss and its metrics."""
+
     def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:
         """The batches that `loss` takes, given the loader of the training rows."""
         ...

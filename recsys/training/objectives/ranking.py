@@ -139,6 +139,7 @@ class Ranking:
 
 
 def checked_outputs(outputs: Tensor, batch: Batch, tasks: int) -> Tensor:
+    """A ranker's outputs, if they have the shape [rows, tasks]."""
     wanted = [len(batch.mask), tasks]
     found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
     if found != wanted:

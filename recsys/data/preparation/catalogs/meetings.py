@@ -19,6 +19,7 @@ MEETING = np.dtype([("user", "<i4"), *EVENT.descr])
 
 
 def meetings_of(fitted: Transforms, parsed: Parsed, parts: np.ndarray) -> np.ndarray:
+    """Each example's user, item, time and split, as one record."""
     schema, found = fitted.schema, np.zeros(len(parts), MEETING)
     for role in CATALOGS:
         found[role] = fitted.catalogs[role].index.find(parsed[schema.role(role)])
@@ -30,6 +31,7 @@ def meetings_of(fitted: Transforms, parsed: Parsed, parts: np.ndarray) -> np.nda
 
 
 def in_pieces(meetings: np.ndarray, without: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    """The interactions in slices of bounded size, but for those marked in `without`."""
     for piece in pieces(len(meetings)):
         yield meetings[piece] if without is None else meetings[piece][~without[piece]]
 

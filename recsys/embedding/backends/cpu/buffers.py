@@ -14,6 +14,8 @@ _KEPT = 2
 
 
 class Buffers:
+    """A pool of memory for the lookup's outputs."""
+
     def __init__(self) -> None:
         self._free: list[mmap.mmap] = []
 

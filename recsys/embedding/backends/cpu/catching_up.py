@@ -23,6 +23,7 @@ _BUSY = -1
 
 @inline
 def matrix_for(shard: Any, stamp: int) -> Any:
+    """The matrix that catches up a row with this stamp."""
     return floats(shard.matrices + 16 * min(stamp & 0x7FFF, shard.stamp))
 
 

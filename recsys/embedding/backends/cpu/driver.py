@@ -39,6 +39,8 @@ def _shape(width: int) -> tuple[int, int]:
 
 
 class CpuBackend(TracedBackend):
+    """Looks up and updates shards with Numba kernels."""
+
     def __init__(
         self, specs: Sequence[ShardSpec], feature_counts: Sequence[int], pooled: bool, site: Site
     ) -> None:

@@ -30,6 +30,7 @@ That needs float32 rows of whole vectors, and training: evaluation must leave ro
 
 @inline
 def load_values(like: Any, address: int, size: int) -> Any:
+    """Load a vector of fp32 or bf16 values, by their `size` in bytes."""
     return load(like, address) if size == 4 else load_bf16(like, address)
 
 

@@ -21,6 +21,8 @@ def lookup_tasks(starts: tuple[int, ...], size: int, threads: int) -> np.ndarray
 
 
 class UpdateTasks(NamedTuple):
+    """How one update is split among the threads."""
+
     listed: np.ndarray
     """Rows of (shard, part, parts), the largest first."""
     gathering: list[int]

@@ -72,6 +72,7 @@ def gather(
     form: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """The kernel that copies each id's row to the output, without pooling."""
     at = tl.program_id(0) * tile + tl.arange(0, tile)[:, None]
     live = at < count
     row = tl.load(ids + at, live, 0)

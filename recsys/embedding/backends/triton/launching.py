@@ -24,6 +24,7 @@ TOGETHER = 1 if INTERPRETED else 4
 
 
 def require_runnable(device: torch.device) -> None:
+    """Refuse a device that Triton's kernels can't run on in this process."""
     if device.type == "cpu" and not INTERPRETED:
         raise UserError(
             "backend=triton needs a GPU. Without one, use backend=auto, or set the environment "

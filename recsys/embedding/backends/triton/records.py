@@ -62,6 +62,7 @@ class Form:
 
 
 def form_of(spec: ShardSpec) -> Form:
+    """The constants that the kernels are compiled with for this shard."""
     stored, program = spec.arrays(), program_of(spec)
     arrays = [stored[name] for name in array_names(spec)]
     slow, stays_zero = slow_weights(spec)

@@ -75,6 +75,7 @@ def store_rows(
 
 @triton.jit
 def stamp_of(shard: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """A pointer to each row's stamp."""
     return tl.load(shard + STAMPS).to(tl.pointer_type(tl.int16)) + row
 
 

@@ -56,6 +56,7 @@ def follow_order(
     count: int,
     tile: tl.constexpr,
 ) -> None:
+    """The kernel that puts sources and weights in sorted order, and marks each run's start."""
     at = tl.program_id(0) * tile + tl.arange(0, tile)
     live = at < count
     before = tl.load(keys + at - 1, live & (at > 0), -1)
