@@ -26,8 +26,9 @@ from recsys.models import Model
 from recsys.models.spec import model_from_spec
 from recsys.runs.checkpoint.id_maps import trained_encoder
 from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.store import best_checkpoint, final_checkpoint
+from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.checkpoint.weights import load_weights, weight_dtypes
+from recsys.runs.folder import final_checkpoint
 from recsys.serving.eager.model import model_of
 from recsys.serving.export import Export, reading_export
 from recsys.serving.requests import ROWS_AT_ONCE

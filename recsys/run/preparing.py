@@ -26,7 +26,8 @@ from recsys.models.layers.tables import LINEAR_SUFFIX
 from recsys.run.stored import as_begun, cached_dataset, stored_data
 from recsys.runs.checkpoint.identity import require_same
 from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.store import best_checkpoint, final_checkpoint
+from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.runs.folder import final_checkpoint
 
 
 def prepare(overrides: Sequence[str] = (), *, config_dir: ConfigFiles = None) -> Path:

@@ -37,7 +37,7 @@ from recsys.run.stored import as_begun
 from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.runs.data_note import DataNote
 from recsys.runs.folder import RunFolder, new_run_dir
-from recsys.runs.record import REFIT
+from recsys.runs.progress import REFIT
 from recsys.runs.report import write_report
 from recsys.sharding import ShardedTables, apply_plan
 from recsys.storage.local import on_a_disk

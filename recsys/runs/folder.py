@@ -14,7 +14,9 @@ from typing import Any
 
 from recsys import comm
 from recsys.errors import UserError
-from recsys.runs.checkpoint.store import CheckpointStore
+from recsys.runs.checkpoint.manifest import Checkpoint
+from recsys.runs.checkpoint.store import CheckpointStore, best_checkpoint
+from recsys.runs.progress import REFIT
 from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, json_safe
 from recsys.sharding import Plan
 from recsys.storage import Address, discard_drafts_of, write_whole, writing
@@ -202,3 +204,10 @@ class RunFolder:
             f"{self.path} as rank 0. Put run_dir on storage that all machines share."
             " An object store will do."
         )
+
+
+def final_checkpoint(run: Path) -> Checkpoint:
+    """The refit's, where a finished run has one, and otherwise `best_checkpoint`."""
+    summary = run / "summary.json"
+    is_refitted = summary.is_file() and REFIT in FORMAT.read(summary)
+    return best_checkpoint(run / REFIT if is_refitted else run)

@@ -9,8 +9,9 @@ from typing import Any
 
 from recsys import comm
 from recsys.runs.progress import Progress
-from recsys.runs.record import JOURNAL, flatten, json_safe, read_journal
+from recsys.runs.record import JOURNAL, json_safe, read_journal
 from recsys.storage import Address, Draft, discard_drafts_of, sync, write_whole, writing
+from recsys.storage.formats import flatten
 from recsys.storage.moving import upload_folder
 
 _EVENTS = "tensorboard"

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+REFIT = "refit"
+"""The folder in a run where it goes on over its held-out rows, and the summary's entry on that."""
+
 
 @dataclass
 class StepTotals:

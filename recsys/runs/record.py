@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,6 @@ from recsys.storage import Format
 FORMAT = Format(1)
 JOURNAL = "metrics.jsonl"
 SLICES, WORTH, SWEEP = "slices.json", "worth.json", "sweep.json"
-REFIT = "refit"
-"""The folder in a run where it goes on over its held-out rows, and the summary's entry on that."""
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 
@@ -87,15 +85,6 @@ def read_journal(run: Path) -> list[dict[str, Any]]:
                 break
             lines.append(line)
     return lines
-
-
-def flatten(tree: Mapping[str, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The values in nested dictionaries, by their path."""
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, separator, f"{prefix}{key}{separator}")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def json_safe(value: Any) -> Any:

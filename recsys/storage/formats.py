@@ -80,3 +80,12 @@ class Format:
             return self.migrate(content, path.parent)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DamagedFileError(path, f"{type(error).__name__}: {error}") from None
+
+
+def flatten(tree: Mapping[str, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values in nested dictionaries, by their path."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, separator, f"{prefix}{key}{separator}")
+        else:
+            yield f"{prefix}{key}", value

@@ -20,8 +20,9 @@ from urllib.parse import unquote, urlsplit
 
 from recsys import comm
 from recsys.errors import UserError, require
-from recsys.runs.record import FORMAT, flatten, json_safe
+from recsys.runs.record import FORMAT, json_safe
 from recsys.storage import checksum
+from recsys.storage.formats import flatten
 
 _NOTE, _KEY_TAG, _FOLDER_TAG = "tracking.json", "recsys.key", "recsys.run_dir"
 _FILES = ("config.yaml", "plan.txt", "summary.json", "report.html")

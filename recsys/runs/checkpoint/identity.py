@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from recsys.errors import UserError
-from recsys.runs.record import flatten
 from recsys.sharding import ShardedTables
+from recsys.storage.formats import flatten
 
 _MOST_NAMED = 12
 _UNSET = "unset"

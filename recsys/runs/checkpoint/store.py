@@ -13,9 +13,7 @@ from recsys.runs.checkpoint.layouts import InStore, OnDisk
 from recsys.runs.checkpoint.manifest import MANIFEST, Checkpoint, DamagedCheckpointError
 from recsys.runs.checkpoint.saving import SaveBuffer, Saving
 from recsys.runs.checkpoint.tensors import Parts, read_together
-from recsys.runs.progress import Progress
-from recsys.runs.record import FORMAT as RECORD_FORMAT
-from recsys.runs.record import REFIT
+from recsys.runs.progress import REFIT, Progress
 from recsys.storage import Address, checksums_of, writing
 from recsys.storage.stores import StoreError
 
@@ -203,14 +201,6 @@ class CheckpointStore:
         """Delete what killed jobs left, and return the steps that remain. Rank 0 alone calls."""
         self._layout.clean_up()
         return self.steps()
-
-
-def final_checkpoint(run: Path) -> Checkpoint:
-    """The refit's, where a finished run has one, and otherwise `best_checkpoint`."""
-    summary = run / "summary.json"
-    if summary.is_file() and REFIT in RECORD_FORMAT.read(summary):
-        return best_checkpoint(run / REFIT)
-    return best_checkpoint(run)
 
 
 def best_checkpoint(run: Path) -> Checkpoint:

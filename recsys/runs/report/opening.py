@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recsys.runs.record import BASELINE, REFIT, RunRecord
+from recsys.runs.progress import REFIT
+from recsys.runs.record import BASELINE, RunRecord
 
 
 def what_was_trained(record: RunRecord) -> str:

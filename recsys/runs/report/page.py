@@ -11,10 +11,11 @@ import jinja2
 import yaml
 
 from recsys.errors import UserError
-from recsys.runs.record import BASELINE, FORMAT, SWEEP, RunRecord, flatten
+from recsys.runs.record import BASELINE, FORMAT, SWEEP, RunRecord
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
 from recsys.runs.report.opening import against_a_baseline, what_was_trained
 from recsys.storage import write_whole
+from recsys.storage.formats import flatten
 from recsys.storage.ownership import holds, require_ours
 
 _PARTS = ("progressive", "valid", "test")
