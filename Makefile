@@ -19,7 +19,7 @@ INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 EVERYDAY := not simulated and not services and not pairs
 QUICK := config data embedding optim runs sharding released/test_plain.py \
-	inference/test_storage.py models/test_layers.py models/test_shapes.py test_names.py test_storage.py \
+	inference/test_storage.py models/test_layers.py models/test_shapes.py test_links.py test_storage.py \
 	training/test_trainer.py life_cycle/test_own.py
 NOT_QUICK := leaks preparation remembering requests
 

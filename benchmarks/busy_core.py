@@ -14,17 +14,19 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.ours import Case, OurTrainer, Size
 from benchmarks.training import case_flags, in_its_ranks, measure_cases
-from recsys import comm
+from recsys import distributed
 from recsys.kernels.openmp import SPINNING
 
 
 def slowdown(data: Path, size: Size, case: Case, arguments: argparse.Namespace) -> dict[str, Any]:
-    ours, steps = OurTrainer(data, size, case, comm.start("cpu")), -(-size.batches // 3)
+    ours, steps = OurTrainer(data, size, case, distributed.start("cpu")), -(-size.batches // 3)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
 
         def train(busy: bool) -> Callable[[], None]:
             def run() -> None:
-                other.send_signal(signal.SIGCONT if busy and not comm.rank() else signal.SIGSTOP)
+                other.send_signal(
+                    signal.SIGCONT if busy and not distributed.rank() else signal.SIGSTOP
+                )
                 SPINNING.resume()
                 ours.train_steps(steps)
 

@@ -20,13 +20,13 @@ import psutil
 import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
-from recsys import comm
-from recsys.comm import say
+from recsys import distributed
+from recsys.checkpoint.progress import Progress
+from recsys.checkpoint.save import SaveBuffer
+from recsys.checkpoint.state import restore
+from recsys.checkpoint.store import CheckpointStore
+from recsys.distributed import say
 from recsys.embedding import TableOptions
-from recsys.runs.checkpoint.saving import SaveBuffer
-from recsys.runs.checkpoint.state import restore
-from recsys.runs.checkpoint.store import CheckpointStore
-from recsys.runs.progress import Progress
 from recsys.sharding import ShardedTables
 from recsys.sharding.parallel import shard
 from recsys.training.dense import DenseOptimizer
@@ -48,7 +48,7 @@ class Sides:
         self.dense = DenseOptimizer(self.tables.dense_parameters(), torch.optim.Adam, None)
         self.tensors = [piece.tensor for piece in self.tables.pieces()]
         self.folder, self.store = folder, CheckpointStore(folder)
-        self.plain = folder / f"plain-{comm.rank()}.bin"
+        self.plain = folder / f"plain-{distributed.rank()}.bin"
 
     def save(self) -> None:
         self.begin(SaveBuffer(0))()
@@ -88,7 +88,7 @@ class Sides:
 
     def remove_files(self) -> None:
         self.plain.unlink(missing_ok=True)
-        comm.on_rank_zero(lambda: shutil.rmtree(self.store.path, ignore_errors=True))
+        distributed.on_rank_zero(lambda: shutil.rmtree(self.store.path, ignore_errors=True))
         os.sync()
 
     def drop_from_cache(self) -> None:
@@ -106,10 +106,10 @@ class Sides:
 
 
 def seconds(work: Callable[[], None]) -> float:
-    comm.gather_objects(None)
+    distributed.gather_objects(None)
     began = time.perf_counter()
     work()
-    return max(comm.gather_objects(time.perf_counter() - began))
+    return max(distributed.gather_objects(time.perf_counter() - began))
 
 
 def extra_bytes(work: Callable[[], None]) -> int:
@@ -128,11 +128,11 @@ def extra_bytes(work: Callable[[], None]) -> int:
     finally:
         done.set()
         sampler.join()
-    return sum(comm.gather_objects(max(sizes) - sizes[0]))
+    return sum(distributed.gather_objects(max(sizes) - sizes[0]))
 
 
 def measure(sides: Sides, repeats: int) -> dict[str, dict[str, float]]:
-    size = sum(comm.gather_objects(sum(tensor.nbytes for tensor in sides.tensors)))
+    size = sum(distributed.gather_objects(sum(tensor.nbytes for tensor in sides.tensors)))
     saving, loading = extra_bytes(sides.save) / size, extra_bytes(sides.load) / size
     sides.write()
     sides.check()
@@ -172,12 +172,12 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    comm.start(arguments.device)
-    folder = Path(comm.on_rank_zero(lambda: tempfile.mkdtemp(dir=arguments.directory)))
+    distributed.start(arguments.device)
+    folder = Path(distributed.on_rank_zero(lambda: tempfile.mkdtemp(dir=arguments.directory)))
     try:
         results = measure(Sides(arguments.gigabytes, folder), arguments.repeats)
     finally:
-        if comm.rank() == 0:
+        if distributed.rank() == 0:
             shutil.rmtree(folder)
     size = f"{results['save']['gigabytes']:.2f} GB"
     say(f"{size:<26} {'ours':>8} {'plain':>8}  {'ratio (range)':<20} extra memory")

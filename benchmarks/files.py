@@ -18,8 +18,8 @@ from pathlib import Path
 from benchmarks.data import in_fresh_process
 from recsys.data import Dataset, DataSettings, prepare
 from recsys.data.cells.chunk import Malformed
-from recsys.data.read.files import find_files
-from recsys.data.read.source import Source
+from recsys.data.readers.files import find_files
+from recsys.data.readers.source import Source
 from recsys.data.settings import Reading
 
 ROWS_IN_A_FILE = 20

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from benchmarks.harness import draw_ids
-from recsys import comm
+from recsys import distributed
 from recsys.config import build_option
 from recsys.data import Dataset, DataSettings, Feature, prepare
 from recsys.embedding import TableOptions
@@ -95,7 +95,7 @@ class OurTrainer:
         sharded = apply_plan(model, self.plan, device=device)
         self.tables = ShardedTables(sharded)
         self.loader = dataset.loader(
-            "train", size.batch, rank=comm.rank(), world_size=comm.world_size()
+            "train", size.batch, rank=distributed.rank(), world_size=distributed.world_size()
         )
         self._done = 0
         self._step = TrainingStep(

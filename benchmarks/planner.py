@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 
 from benchmarks import harness
-from recsys import UserError, run
+from recsys import UserError, app
 
 MEMORY = {"roomy": 10.0, "tight": 1.02, "short": 0.5}
 WIDTH = 64
@@ -44,7 +44,7 @@ def seconds_to_plan(recipe: Path, ranks: int, gb: float, fits: bool) -> float:
     cluster = [f"cluster.{key}={value}" for key, value in sizes.items()]
     start = time.process_time()
     try:
-        text = run.plan([f"experiment={recipe}", "cluster.host_gb=100000", *cluster]).render()
+        text = app.plan([f"experiment={recipe}", "cluster.host_gb=100000", *cluster]).render()
     except UserError as error:
         text = str(error)
     seconds = time.process_time() - start

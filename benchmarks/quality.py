@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import print_json
-from recsys.run import train
+from recsys.app import train
 
 _CENSUS_LINEAR = "data=census_income model=logistic_regression dense_optimizer.lr=0.01"
 _PLAIN = "data=movietweetings trainer.eval_every=40"

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import recsys
-from recsys.run.scoring import evaluate
+from recsys.app.scoring import evaluate
 
 NAMED = ("label=rating", "label_at_least=8", "user=user", "item=movie", "time=time")
 

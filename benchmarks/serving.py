@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import harness, http_load, shop
 from benchmarks.scoring_side import median_seconds
-from recsys.serving.graph import OUTPUTS, Graph
+from recsys.serving.onnx_runner import OUTPUTS, Graph
 from recsys.serving.served import Served
 
 ROOT = Path(__file__).parents[1]

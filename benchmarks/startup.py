@@ -20,14 +20,14 @@ def first_step(device: str) -> None:
 
     require_torchrec()
     start = time.perf_counter()
-    from recsys import comm
+    from recsys import distributed
+    from recsys.app.train import open_trainer
     from recsys.config import compose
-    from recsys.run.training import open_trainer
 
     imports = time.perf_counter() - start
     with open_trainer(compose(["experiment=demo", f"device={device}"])) as trainer:
         trainer.step.take(*next(trainer.step.batches(0, 1)))
-        comm.say(f"\nseconds {time.perf_counter() - start} {imports}")
+        distributed.say(f"\nseconds {time.perf_counter() - start} {imports}")
 
 
 def main() -> None:

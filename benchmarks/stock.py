@@ -20,7 +20,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from benchmarks.ours import Case
 from benchmarks.stock_models import stock_model
-from recsys import comm
+from recsys import distributed
 from recsys.kernels.openmp import SPINNING
 
 
@@ -49,16 +49,21 @@ class StockTrainer:
                 part.to(device)
         apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": 0.05, "eps": 1e-8})
         sharder = EmbeddingBagCollectionSharder()
-        ranks = {name: table_wise(i % comm.world_size()) for i, name in enumerate(names)}
+        ranks = {name: table_wise(i % distributed.world_size()) for i, name in enumerate(names)}
         plan = construct_module_sharding_plan(
-            bags, ranks, sharder, comm.local_world_size(), comm.world_size(), device.type
+            bags,
+            ranks,
+            sharder,
+            distributed.local_world_size(),
+            distributed.world_size(),
+            device.type,
         )
         self.model = DistributedModelParallel(
             with_loss,
             device=device,
             plan=ShardingPlan({"model.sparse_arch.embedding_bag_collection": plan}),
             sharders=[sharder],
-            init_data_parallel=comm.world_size() > 1,
+            init_data_parallel=distributed.world_size() > 1,
         )
         self._dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
         adam = KeyedOptimizerWrapper(

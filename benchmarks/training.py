@@ -25,7 +25,7 @@ from benchmarks import harness
 from benchmarks.ours import IDS, MODELS, Case, OurTrainer, Size, prepare_log
 from benchmarks.stock import StockTrainer
 from benchmarks.stock_models import as_stock
-from recsys import comm
+from recsys import distributed
 
 STEPS = 10
 Measure = Callable[[Path, Size, Case, argparse.Namespace], dict[str, Any]]
@@ -42,11 +42,15 @@ def same_start(ours: OurTrainer, stock: StockTrainer, case: Case) -> None:
 
 
 def check_same(ours: OurTrainer, stock: StockTrainer, case: Case) -> None:
-    name = IDS[comm.rank()]
-    first = [ours.tables.gather(each) for each in IDS[: comm.world_size()]][comm.rank()]
+    name = IDS[distributed.rank()]
+    first = [ours.tables.gather(each) for each in IDS[: distributed.world_size()]][
+        distributed.rank()
+    ]
     ours.train_steps(3)
     stock.train_steps(3)
-    last = [ours.tables.gather(each) for each in IDS[: comm.world_size()]][comm.rank()]
+    last = [ours.tables.gather(each) for each in IDS[: distributed.world_size()]][
+        distributed.rank()
+    ]
     error = float((stock.local_table(name)[0].cpu() - last).norm() / (last - first).norm())
     # Under bf16 the sides round in different places, and Adam's first steps magnify that.
     if not error < (0.01 if case.precision == "fp32" else 0.2):
@@ -55,7 +59,7 @@ def check_same(ours: OurTrainer, stock: StockTrainer, case: Case) -> None:
 
 def both_sides(data: Path, size: Size, case: Case, device: str) -> tuple[OurTrainer, StockTrainer]:
     """They share the process, and so the allocator settings that our trainer makes."""
-    place = comm.start(device)
+    place = distributed.start(device)
     ours = OurTrainer(data, size, case, place)
     batches = [StockBatch(b.numbers, b.ids, b.labels[:, 0]) for b in ours.loader]
     stock = StockTrainer(batches, size.rows, case, place)
@@ -67,7 +71,9 @@ def both_sides(data: Path, size: Size, case: Case, device: str) -> tuple[OurTrai
 def speed(data: Path, size: Size, case: Case, arguments: argparse.Namespace) -> dict[str, Any]:
     ours, stock = both_sides(data, size, case, arguments.device)
     sides = {"ours": lambda: ours.train_steps(STEPS), "stock": lambda: stock.train_steps(STEPS)}
-    seconds = harness.take_turns(sides, arguments.rounds, between=lambda: comm.gather_objects(None))
+    seconds = harness.take_turns(
+        sides, arguments.rounds, between=lambda: distributed.gather_objects(None)
+    )
     times = {f"{name}_ms": harness.milliseconds(seconds[name], STEPS) for name in sides}
     rate = round(1000 * size.batch / times["ours_ms"])
     return times | {
@@ -77,18 +83,18 @@ def speed(data: Path, size: Size, case: Case, arguments: argparse.Namespace) -> 
 
 
 def memory(data: Path, size: Size, case: Case, arguments: argparse.Namespace) -> dict[str, Any]:
-    device = comm.start(arguments.device)
+    device = distributed.start(arguments.device)
     ours = OurTrainer(data, size, case, device)
     ours.train_steps(size.batches)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
     tables = sum(sum(shard.bytes.values()) for shard in ours.plan.shards) / 1e9
-    total = sum(comm.gather_objects(peak)) / 1e9
+    total = sum(distributed.gather_objects(peak)) / 1e9
     return {
         "tables_gb": tables,
         "peak_gb": total,
-        "extra_gb_per_rank": (total - tables) / comm.world_size(),
+        "extra_gb_per_rank": (total - tables) / distributed.world_size(),
     }
 
 
@@ -101,7 +107,7 @@ def _rank(rank: int, ranks: int, port: int, results: Any, measure: Measure, *arg
     result = measure(*args)
     if rank == 0:
         results.put(result)
-    comm.gather_objects(None)
+    distributed.gather_objects(None)
     torch.distributed.destroy_process_group()
     os._exit(0)  # gloo's threads can abort a process whose interpreter shuts down under them.
 

@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 import yaml
 
-from recsys.config.building import GROUP_OF, arms_of, class_of, describe, to_plain
+from recsys.config.instantiate import GROUP_OF, arms_of, class_of, describe, to_plain
 from recsys.config.library import GROUPS, Library
 from recsys.config.schema import Settings
 from recsys.config.signatures import NO_DEFAULT, keys_of, locate

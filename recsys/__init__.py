@@ -11,12 +11,12 @@ from recsys.errors import UserError
 from recsys.fbgemm_compat import import_hook
 
 if TYPE_CHECKING:
+    from recsys.app import train
     from recsys.embedding import TableOptions
-    from recsys.run import train
     from recsys.serving import Scorer
     from recsys.sharding import Cluster, ShardedTables
     from recsys.sharding.parallel import plan, shard
-    from recsys.training.own_loops import load, save
+    from recsys.training.custom_loops import load, save
 
 __all__ = [
     "Cluster",
@@ -36,11 +36,11 @@ _HOMES = {
     "Scorer": "recsys.serving",
     "ShardedTables": "recsys.sharding",
     "TableOptions": "recsys.embedding",
-    "load": "recsys.training.own_loops",
+    "load": "recsys.training.custom_loops",
     "plan": "recsys.sharding.parallel",
-    "save": "recsys.training.own_loops",
+    "save": "recsys.training.custom_loops",
     "shard": "recsys.sharding.parallel",
-    "train": "recsys.run",
+    "train": "recsys.app",
 }
 
 import_hook.install()

@@ -11,7 +11,7 @@ from torch.onnx._internal._lazy_import import onnxscript_apis
 for name in (
     "recsys",  # It lets TorchRec be imported where FBGEMM's library can't be loaded.
     *("torch", "torchrec", "pandas", "pyarrow.dataset", "fsspec", "torch.utils.tensorboard"),
-    *("recsys.run", "recsys.run.scoring", "recsys.training.metrics"),
+    *("recsys.app", "recsys.app.scoring", "recsys.metrics"),
     *("recsys.inference.tracing", "tests.serving.servers", "torch.onnx._internal.exporter._compat"),
     *("recsys.embedding.backends.cpu.driver", "recsys.embedding.backends.fbgemm", "pytest"),
 ):

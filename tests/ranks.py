@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from recsys.comm.joining import SHARE_GPUS, take_gpu
+from recsys.distributed.init import SHARE_GPUS, take_gpu
 
 ROOT = Path(__file__).parents[1]
 

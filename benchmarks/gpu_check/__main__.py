@@ -26,7 +26,7 @@ import torch
 from benchmarks.gpu_check import runs, speed
 from benchmarks.gpu_check.processes import Section, python, run_tests, run_together
 from recsys import versions
-from recsys.comm.joining import SHARE_GPUS
+from recsys.distributed.init import SHARE_GPUS
 from recsys.fbgemm_compat import library
 
 SECONDS_A_PART = 450

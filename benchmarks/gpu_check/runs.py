@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.gpu_check.processes import Section, python, quoted, run_together
-from recsys.comm.joining import SHARE_GPUS
+from recsys.distributed.init import SHARE_GPUS
 
 _ENSEMBLE = ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_mode=nesterov"]
 _AUC_APART = 0.002

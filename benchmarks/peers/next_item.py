@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import print_table
+from recsys.app.train import open_trainer
 from recsys.config import build_option, compose
-from recsys.run.training import open_trainer
 
 _RECIPE = ["experiment=amazon_toys", "model.dropout=0.2", "trainer.batch_size=849", "device=cpu"]
 """128 users have 849 targets."""

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 
-from recsys.run import prepare, train
+from recsys.app import prepare, train
 
 
 def main(arguments: list[str]) -> None:

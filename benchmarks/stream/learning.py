@@ -13,9 +13,9 @@ import numpy as np
 from pyarrow import parquet
 
 from benchmarks.stream.logs import PERIODS, Log
-from recsys.data.infer.leaks import auc_of
-from recsys.run import train
-from recsys.run.scoring import predict
+from recsys.app import train
+from recsys.app.scoring import predict
+from recsys.data.schema_inference.leaks import auc_of
 from recsys.runs.record import read_journal
 
 COLUMNS = [

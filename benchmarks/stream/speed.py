@@ -16,11 +16,11 @@ from torchrec import JaggedTensor
 from torchrec.modules import mc_modules
 
 from benchmarks.harness import draw_ids, milliseconds, ratio, take_turns
+from recsys.app.train import open_trainer
 from recsys.config import compose
 from recsys.data.shuffle import random_bits
 from recsys.growing.growth import Evict, Growth
 from recsys.growing.id_maps import IdMaps
-from recsys.run.training import open_trainer
 from recsys.training.step import TrainingStep
 
 _TABLES, _NUMBERS, _BATCH, _STEPS = 26, 13, 1024, 20

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from recsys import comm
-from recsys.analysis.estimates import Estimate, Measured
+from recsys import distributed
 from recsys.analysis.held_out import HeldOut
+from recsys.analysis.intervals import Estimate, Measured
 from recsys.analysis.observing import Observed, observe
 from recsys.analysis.slices import newcomers, slicer_for
-from recsys.data.infer.describe import aligned
+from recsys.data.schema_inference.describe import aligned
 from recsys.errors import UserError
 from recsys.inference.evaluation import figures
-from recsys.inference.predicting import say_unseen
-from recsys.inference.trained import Trained
+from recsys.inference.load import Trained
+from recsys.inference.predict import say_unseen
 from recsys.training.objectives import Objective
 
 _IN_SLICES = ("auc", "logloss", "calibration", "rmse", "mae")
@@ -29,12 +29,12 @@ def evaluate(
     found = observe(trained, objective, rows, slicers)
     result, observed = found.evaluation, found.observed
     apart = _apart_from_training(trained, observed, rows.name + found.sampled)
-    comm.say(f"{rows.name}: {figures(result.metrics, digits=5)}")
+    distributed.say(f"{rows.name}: {figures(result.metrics, digits=5)}")
     whole = observed.measure().estimates()
     if margins := [
         f"{name} ±{it.margin:.4f}" for name, it in whole.items() if it.margin is not None
     ]:
-        comm.say(f"  95% intervals{found.sampled}: {'  '.join(margins)}")
+        distributed.say(f"  95% intervals{found.sampled}: {'  '.join(margins)}")
     shown = _headline(list(whole), result.watched)
     slices: list[dict[str, Any]] = []
     for slicer in slicers:
@@ -47,7 +47,7 @@ def evaluate(
         lines = [
             [it["by"], it["name"], f"{it['rows']:,}", *map(_text, it["figures"])] for it in slices
         ]
-        comm.say("\n".join(aligned([["by", "slice", "rows", *shown], *lines])))
+        distributed.say("\n".join(aligned([["by", "slice", "rows", *shown], *lines])))
     say_unseen(found.unseen)
     result.warn_if_collapsed(rows.words)
     margins_of = {name: it.margin for name, it in whole.items()}
@@ -62,7 +62,7 @@ def _apart_from_training(
     trained_on, hashes = trained.encoder.trained_on, observed.columns.get("hash")
     if trained_on is None or hashes is None or not (known := trained_on.holds(hashes)).any():
         return {}
-    comm.say(
+    distributed.say(
         f"The model was trained on {known.sum():,} of the {len(known):,} rows of {name}. "
         "Only other rows show how well it does."
     )
@@ -72,7 +72,7 @@ def _apart_from_training(
             found[key] = observed.measure(np.flatnonzero(chosen)).values | {
                 "rows": int(chosen.sum())
             }
-            comm.say(f"  {key.replace('_', ' ')}: {figures(found[key], digits=5)}")
+            distributed.say(f"  {key.replace('_', ' ')}: {figures(found[key], digits=5)}")
     return found
 
 
@@ -114,7 +114,7 @@ def compare(first: Compared, second: Compared) -> dict[str, Estimate]:
     for name, gain in gains.items():
         values = (f"{side.measured.values[name]:.4f}" for side in (first, second))
         lines.append([name, *values, gain.text("+"), _verdict(gain, first.directions.get(name))])
-    comm.say(f"On {first.words}, with 95% intervals:\n" + "\n".join(aligned(lines)))
+    distributed.say(f"On {first.words}, with 95% intervals:\n" + "\n".join(aligned(lines)))
     return gains
 
 
@@ -122,7 +122,7 @@ def say_int8_cost(trained: Trained, small: Trained, objective: Objective, rows: 
     """Compare a run with its int8 export."""
     before, after = (observe(each, objective, rows).evaluation for each in (trained, small))
     name = before.watched
-    comm.say(
+    distributed.say(
         f"{rows.name} {name}: {before.metrics[name]:.5f} in fp32, {after.metrics[name]:.5f} in "
         f"int8, a loss of {before.score - after.score:.5f}."
     )

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.data import Dataset
-from recsys.data.encode.encoder import Encoded
-from recsys.data.encode.rows import Rows
+from recsys.data.encoder.encoder import Encoded
+from recsys.data.encoder.rows import Rows
 from recsys.data.stream.stream import Stream
 from recsys.errors import UserError
 from recsys.growing.tables import with_rows
-from recsys.inference.trained import BATCH_SIZE, Trained
+from recsys.inference.load import BATCH_SIZE, Trained
 
 
 @dataclass(frozen=True)
@@ -63,5 +63,5 @@ def held_out(
 def batches_of(trained: Trained, rows: Rows) -> Iterator[Batch]:
     """Cut rows into batches, and yield this rank's slices."""
     features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
-    for batch in rows.in_order(BATCH_SIZE, comm.rank(), comm.world_size()):
+    for batch in rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size()):
         yield with_rows(batch, features, rows_of)

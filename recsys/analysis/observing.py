@@ -10,18 +10,18 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from recsys import comm
-from recsys.analysis.estimates import Measured, of_means, of_predictions
+from recsys import distributed
 from recsys.analysis.held_out import HeldOut, batches_of
+from recsys.analysis.intervals import Measured, of_means, of_predictions
 from recsys.analysis.sampling import Sample
 from recsys.analysis.slices import Slicer
 from recsys.batch import Batch
-from recsys.data.encode.catalog import Catalog
-from recsys.data.encode.rows import Rows
+from recsys.data.encoder.catalog import Catalog
+from recsys.data.encoder.rows import Rows
 from recsys.data.engine import quick_hash
 from recsys.inference.evaluation import Evaluation
-from recsys.inference.trained import Trained
-from recsys.training.metrics.tally import EXACT_ROWS
+from recsys.inference.load import Trained
+from recsys.metrics.tally import EXACT_ROWS
 from recsys.training.objectives import Objective, Retrieval
 
 Columns = dict[Any, Any]
@@ -79,7 +79,7 @@ def observe(
 
     def note(module: object, given: tuple[Batch], found: Any) -> None:
         if not retrieves and isinstance(found, Tensor):
-            outputs.append(comm.gather_rows(found.float())[: given[0].total_rows].cpu())
+            outputs.append(distributed.gather_rows(found.float())[: given[0].total_rows].cpu())
 
     def batches() -> Iterator[Batch]:
         for encoded in rows.pieces(trained, [it.name for it in slicers if it.raw]):

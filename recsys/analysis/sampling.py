@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from recsys.data.encode.rows import Rows
+from recsys.data.encoder.rows import Rows
 from recsys.data.shuffle import random_bits
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import find_column
 from recsys.data.cells.times import times
 from recsys.data.column_format import ColumnFormat
-from recsys.data.encode.encoder import Encoded, Encoder
+from recsys.data.encoder.encoder import Encoded, Encoder
 from recsys.data.kinds.base import BinnedKind
 from recsys.data.kinds.cross import BETWEEN
 from recsys.data.kinds.number import NumberScaler

@@ -8,14 +8,14 @@ from datetime import datetime
 from pathlib import Path
 
 from recsys.data.cache import cache_dir, holding, is_entry, remove_entry, runs_noted
-from recsys.data.encode.encoder import FORMAT
+from recsys.data.encoder.encoder import FORMAT
 from recsys.data.frames import FRAMES
-from recsys.data.infer.describe import aligned
 from recsys.data.preparation.shards import SHARDS, CacheLabel
+from recsys.data.schema_inference.describe import aligned
 from recsys.errors import UserError
 from recsys.runs.data_note import DataNote
 from recsys.storage import discard_drafts_of, writing
-from recsys.storage.drafts import drafts_in, target_of
+from recsys.storage.atomic import drafts_in, target_of
 from recsys.storage.lease import Held
 from recsys.storage.stores import NoBucketError, StoreError
 

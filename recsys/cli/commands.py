@@ -26,8 +26,8 @@ def train(
     if (resolve or package) and not cfg:
         raise UserError("--resolve and --package go with --cfg job.")
     require_torchrec()
+    from recsys.app import launching
     from recsys.config.library import Library
-    from recsys.run import launching
 
     asked = {"cfg": cfg, "package": package, "info": info}
     flags = [f"--{flag}={value}" for flag, value in asked.items() if value]
@@ -40,9 +40,9 @@ def train(
 
 def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Path | None) -> None:
     """Show what is detected in a file, and write a data config to edit."""
-    from recsys.config.building import blame
     from recsys.config.composing import compose_data
-    from recsys.data.infer.inspection import inspect_file
+    from recsys.config.instantiate import blame
+    from recsys.data.schema_inference.inspection import inspect_file
 
     settings = compose_data(file, overrides, config_dir)
     with blame("data"):
@@ -59,19 +59,19 @@ def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Pa
 def prepare(overrides: list[str], **files: Any) -> None:
     """Read and encode the data ahead of time; train does it when needed."""
     require_torchrec()
-    from recsys import run
+    from recsys import app
     from recsys.config.library import Library
 
-    run.prepare(overrides, config_dir=Library(**files))
+    app.prepare(overrides, config_dir=Library(**files))
 
 
 def plan(overrides: list[str], **files: Any) -> None:
     """Show where each table would go; needs no GPU and allocates nothing."""
     require_torchrec()
-    from recsys import run
+    from recsys import app
     from recsys.config.library import Library
 
-    _say(run.plan(overrides, config_dir=Library(**files)).render())
+    _say(app.plan(overrides, config_dir=Library(**files)).render())
 
 
 def _scoring(name: str, summary: str) -> Callable[..., None]:
@@ -79,7 +79,7 @@ def _scoring(name: str, summary: str) -> Callable[..., None]:
 
     def command(**arguments: Any) -> None:
         require_torchrec()
-        from recsys.run import scoring
+        from recsys.app import scoring
 
         getattr(scoring, name)(**arguments)
 

@@ -140,14 +140,14 @@ def _collective() -> str:
     import torch
     import torch.distributed as dist
 
-    from recsys import comm
+    from recsys import distributed
 
-    device = comm.start()
-    ranks = comm.world_size()
+    device = distributed.start()
+    ranks = distributed.world_size()
     if ranks == 1 and device.type == "cpu":
         return _collective_between_threads()
     received = torch.empty(ranks, device=device)
-    dist.all_to_all_single(received, torch.full_like(received, comm.rank()))
+    dist.all_to_all_single(received, torch.full_like(received, distributed.rank()))
     if received.tolist() != list(range(ranks)):
         raise UserError(f"all-to-all gave {received.tolist()}")
     found = f"all-to-all over {ranks} ranks ({dist.get_backend()})"

@@ -12,7 +12,7 @@ def server_options(**flags: Any) -> ServerOptions:
         if flags[name] is not None:
             installation.require_install_for(f"serve --{name.replace('_', '-')}")
             installation.require_torchrec()
-            from recsys.inference.trained import import_model_class
+            from recsys.inference.load import import_model_class
 
             flags[name] = import_model_class(flags[name])
     return ServerOptions(**flags, version=installation.version())

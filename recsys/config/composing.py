@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from recsys.config import overrides
-from recsys.config.building import Builder, unknown_key
 from recsys.config.command import AS_TEXT, CommandLine
+from recsys.config.instantiate import Builder, unknown_key
 from recsys.config.library import Library
 from recsys.config.overrides import Argument, to_tree
 from recsys.config.recipes import BY_FILE
@@ -33,7 +33,7 @@ from recsys.config.tree import (
     without,
 )
 from recsys.data import DataSettings
-from recsys.data.infer.escaping import is_literal
+from recsys.data.schema_inference.escaping import is_literal
 from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
 from recsys.inference.publishing import IN_THE_RUN

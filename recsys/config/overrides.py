@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 
 from recsys.config.tree import NAME, Tree, Word, merge, nest
 from recsys.errors import UserError
-from recsys.storage.addresses import refuse_secrets
+from recsys.storage.paths import refuse_secrets
 
 # A quote opens only where a value begins, so that an apostrophe is a letter.
 _TOKEN = re.compile(r"""(?<![^,:\[{(])\s*(['"])(?:\\.|(?!\1).)*\1|\\[,()\[\]{}]|.""", re.DOTALL)

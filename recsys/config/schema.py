@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import torch
 
-from recsys.config.building import Factory
+from recsys.config.instantiate import Factory
 from recsys.data import DataSettings, PrepareSettings
-from recsys.data.sets.described import DescribedData
+from recsys.data.datasets.described import DescribedData
 from recsys.embedding import Dtypes, Init, Placement
 from recsys.embedding.options import BackendName, Sharding
 from recsys.errors import require

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from recsys import comm
+from recsys import distributed
 from recsys.config.tree import Tree, escape, find, merge, nest, unescape
 from recsys.data.frames import kept_frame
 from recsys.errors import UserError
@@ -57,7 +57,9 @@ def for_this_run(layer: Tree, folder: Path, run_dir: Any, typed: Collection[str]
                 home = DataNote.read(folder).working_directory / str(home)
         if not run_dir or _whole(run_dir) != _whole(home):
             changes["export", "path"] = None
-            comm.warn(f"{path} is the export of {home}. To publish there, add export.path={path}")
+            distributed.warn(
+                f"{path} is the export of {home}. To publish there, add export.path={path}"
+            )
     if isinstance(data := find(stored, ("data", "path")), str) and (
         own := kept_frame(data, folder)
     ):
@@ -65,7 +67,9 @@ def for_this_run(layer: Tree, folder: Path, run_dir: Any, typed: Collection[str]
     uri = find(stored, ("tracking", "uri"))
     if isinstance(uri, str) and without_secrets(uri) != uri:
         changes["tracking", "uri"] = escape(without_secrets(uri))
-        comm.warn("The stored tracking.uri loses its user and query. Set MLFLOW_TRACKING_URI.")
+        distributed.warn(
+            "The stored tracking.uri loses its user and query. Set MLFLOW_TRACKING_URI."
+        )
     for key, value in changes.items():
         layer = merge(layer, nest(key, value))
     return layer

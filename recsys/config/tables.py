@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
 
-from recsys.config.building import Builder, Built, unknown_key
+from recsys.config.instantiate import Builder, Built, unknown_key
 from recsys.config.schema import require_width
 from recsys.config.signatures import keys_of
 from recsys.config.tree import TARGET, Tree, escape, interpolate, parsed

@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from recsys.data.infer.escaping import escaped, is_literal, unescaped
+from recsys.data.schema_inference.escaping import escaped, is_literal, unescaped
 from recsys.errors import UserError
 
 Tree = dict[str, Any]

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from recsys.data.settings import DataSettings, Feature, Join, Label, PrepareSettings
 
 if TYPE_CHECKING:
-    from recsys.data.load.dataset import Dataset
+    from recsys.data.datasets.public import CensusIncome, Download, MovieLens, PublicSet
+    from recsys.data.datasets.synthetic import Synthetic
+    from recsys.data.loading.dataset import Dataset
     from recsys.data.preparation.pipeline import prepare
-    from recsys.data.sets.public import CensusIncome, Download, MovieLens, PublicSet
-    from recsys.data.sets.synthetic import Synthetic
 
 __all__ = [
     "CensusIncome",

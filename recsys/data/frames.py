@@ -13,8 +13,8 @@ from pyarrow import parquet
 
 from recsys.data.cache import build_once, cache_dir
 from recsys.data.cells.chunk import Malformed
-from recsys.data.read.reader import Remarks
-from recsys.data.read.source import Source
+from recsys.data.readers.reader import Remarks
+from recsys.data.readers.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 from recsys.storage import checksum_of_file, drafting, place_of, writing

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from recsys.data.encode.key_index import KeyIndex, keys_of
-from recsys.data.encode.vocabulary import Carried, Vocabulary
+from recsys.data.encoder.key_index import KeyIndex, keys_of
+from recsys.data.encoder.vocabulary import Carried, Vocabulary
 from recsys.growing.growth import MOST_COUNTED, STEP_BITS, Growth
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recsys import comm
+from recsys import distributed
 from recsys.growing.deciding import COUNTERS
 from recsys.growing.growth import PARTITION_SHIFT, Growth
 from recsys.growing.partitions import Partitions, PartitionState
@@ -33,7 +33,7 @@ class IdMaps:
         self.growths = dict(growths)
         everywhere = [(name, i) for name in growths for i in range(growths[name].partitions)]
         # Partition `p` of all tables' is on rank `p % world_size`, at the place `p // world_size`.
-        self._held = everywhere[comm.rank() :: comm.world_size()]
+        self._held = everywhere[distributed.rank() :: distributed.world_size()]
         self._partitions = Partitions([(growths[name], i) for name, i in self._held])
         self._small = np.min_scalar_type(len(everywhere))  # NumPy sorts 16 bits by counting.
         self._firsts = {name: first for first, (name, i) in enumerate(everywhere) if i == 0}
@@ -74,7 +74,7 @@ class IdMaps:
             records[f"reported_{name}"] = records[name]
         mine = np.stack([records["filled"], *counts.values()], axis=1)
         totals = {name: np.zeros(mine.shape[1], np.int64) for name in self.growths}
-        for held, its in comm.gather_objects((self._held, mine)):
+        for held, its in distributed.gather_objects((self._held, mine)):
             for (name, _), row in zip(held, its, strict=True):
                 totals[name] += row
         return {
@@ -104,7 +104,7 @@ class IdMaps:
         self, keys: np.ndarray, partitions: np.ndarray, step: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rows, and [3, admitted]: the partitions, keys and rows of all ranks' newcomers."""
-        ranks = comm.world_size()
+        ranks = distributed.world_size()
         if ranks == 1:
             return self._answer(keys, partitions, step)
         asked = np.flatnonzero(partitions >= 0)
@@ -112,11 +112,11 @@ class IdMaps:
         order = np.argsort(owners.astype(np.int16), kind="stable")
         asked, sizes = asked[order], np.bincount(owners, minlength=ranks)
         pairs = np.stack([keys[asked], places[order]], axis=1)
-        heard = comm.exchange(np.split(pairs, sizes.cumsum()[:-1]))
+        heard = distributed.exchange(np.split(pairs, sizes.cumsum()[:-1]))
         theirs = np.concatenate(heard).reshape(-1, 2)
         found, new = self._answer(theirs[:, 0], theirs[:, 1], step)
         ends = np.cumsum([len(its) // 2 for its in heard])
-        answers = comm.exchange([np.append(its, new) for its in np.split(found, ends[:-1])])
+        answers = distributed.exchange([np.append(its, new) for its in np.split(found, ends[:-1])])
         found_and_new = [np.split(its, [size]) for its, size in zip(answers, sizes, strict=True)]
         rows = keys.copy()
         rows[asked] = np.concatenate([found for found, _ in found_and_new])
@@ -128,4 +128,6 @@ class IdMaps:
         if not step:
             return self._partitions.find(keys, places), np.zeros((3, 0), np.int64)
         rows, new = self._partitions.admit(keys, places, step)
-        return rows, np.stack([places[new] * comm.world_size() + comm.rank(), keys[new], rows[new]])
+        return rows, np.stack(
+            [places[new] * distributed.world_size() + distributed.rank(), keys[new], rows[new]]
+        )

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torchrec import KeyedJaggedTensor
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.embedding.transfer import upload
 from recsys.errors import UserError
@@ -80,7 +80,9 @@ class GrowingTables:
             [it for it in self._tables.shards if map_of.get(it.table) == name] for name in growths
         ]
         # A policy that can't start a row must say so before the first step.
-        comm.together(lambda: [it.first_weights(np.ones(1, np.int64)) for it in chain(*shards)])
+        distributed.together(
+            lambda: [it.first_weights(np.ones(1, np.int64)) for it in chain(*shards)]
+        )
         self._starter = Starter(shards)
         model.register_forward_pre_hook(self._look_up)
 

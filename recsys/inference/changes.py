@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys import comm, seeding
+from recsys import distributed, seeding
 from recsys.embedding.init.policy import blocks
 from recsys.embedding.shard import RowList, Shard
 from recsys.errors import UserError
@@ -32,7 +32,7 @@ class Changes:
     def rows(self) -> dict[str, np.ndarray]:
         """By table, on all ranks. The first call finds none, and each later one those since."""
         found = defaultdict(list)
-        for its in comm.gather_objects(comm.together(self._own_rows)):
+        for its in distributed.gather_objects(distributed.together(self._own_rows)):
             for table, rows in its:
                 found[table].append(rows)
         return {table: np.unique(np.concatenate(rows)) for table, rows in found.items()}
@@ -56,7 +56,7 @@ class Changes:
             self._keys[table, number] = keys
             mine.append((table, number, Changed((rows + first).astype(np.int32), keys[rows])))
         found = defaultdict(list)
-        everyone = (it for its in comm.gather_on_rank_zero(mine) for it in its)
+        everyone = (it for its in distributed.gather_on_rank_zero(mine) for it in its)
         for table, _, changed in sorted(everyone, key=lambda it: it[1]):
             found[table].append(changed)
         return {

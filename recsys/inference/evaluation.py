@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.runs.record import BASELINE
 
@@ -28,7 +28,7 @@ class Evaluation:
 
     def warn_if_collapsed(self, rows: object) -> None:
         if self.collapsed:
-            comm.warn(
+            distributed.warn(
                 f"The model gives every row of {rows} the same score for "
                 f"{', '.join(self.collapsed)}. Look for a learning rate that is 0 or far too high, "
                 "a constant init, or ids that are all unknown."

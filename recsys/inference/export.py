@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys import comm
-from recsys.data.encode.encoder import Encoder
+from recsys import distributed
+from recsys.data.encoder.encoder import Encoder
 from recsys.embedding.shard import Shard
 from recsys.errors import UserError
-from recsys.inference.finishing import Finisher
+from recsys.inference.load import Trained
+from recsys.inference.onnx_export import Finisher
 from recsys.inference.output import on_writer, staged
 from recsys.inference.tensor_file import TensorFile
-from recsys.inference.trained import Trained
 from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.serving.approximate import require_faiss
@@ -44,16 +44,16 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
     if faiss:
         if trained.model.trained_on != "interactions":
             raise UserError("--faiss is for retrieval models, such as model=two_tower.")
-        comm.on_rank_zero(lambda: bool(require_faiss()))
+        distributed.on_rank_zero(lambda: bool(require_faiss()))
     if replacing or not on_writer(folder, manifest_of, folder):
         on_writer(folder, require_replaceable, folder, "--replace" if replacing else "the export")
     if not replacing and on_writer(folder, is_export, folder):
         raise UserError(f"{folder} exists already. Name a new or empty folder, or add --replace.")
     notes = write_alone(trained, folder, int8, replacing, faiss)
     size = on_writer(folder, lambda: (current(folder) / WEIGHTS).stat().st_size)
-    comm.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
+    distributed.say(f"Exported to {folder}, with {size / 1e6:,.2f} MB of weights.")
     for note in notes:
-        comm.say(note)
+        distributed.say(note)
 
 
 def write_alone(
@@ -137,11 +137,11 @@ def collect(
     pieces = []
     for shard in (shard for shard in tables.shards if shard.table == name):
         first, last = np.searchsorted(rows, [shard.row_start, shard.row_start + shard.rows])
-        if first < last and (comm.rank() == 0 or not tables.is_replicated(name)):
+        if first < last and (distributed.rank() == 0 or not tables.is_replicated(name)):
             values = read(shard, rows[first:last] - shard.row_start)
             pieces.append((first, shard.col_start, values.cpu().numpy()))
-    by_rank = comm.gather_on_rank_zero(pieces)
-    found = np.empty((len(rows) * (comm.rank() == 0), tables.shapes[name][1]), np.float32)
+    by_rank = distributed.gather_on_rank_zero(pieces)
+    found = np.empty((len(rows) * (distributed.rank() == 0), tables.shapes[name][1]), np.float32)
     for row, column, piece in (piece for its in by_rank for piece in its):
         found[row : row + piece.shape[0], column : column + piece.shape[1]] = piece
     return found

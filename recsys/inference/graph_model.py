@@ -9,10 +9,10 @@ from torch import Tensor
 
 from recsys.batch import Batch
 from recsys.data.cells.values import offsets_of
-from recsys.data.encode.blocks import InBlocks
+from recsys.data.encoder.blocks import InBlocks
 from recsys.models import Inputs, Model
 from recsys.serving.export import Export
-from recsys.serving.graph import Computed, FeatureIds, GraphRows
+from recsys.serving.onnx_runner import Computed, FeatureIds, GraphRows
 from recsys.serving.runners import open_graph
 
 

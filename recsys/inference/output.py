@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from recsys import comm
-from recsys.data.read.files import find_files
+from recsys import distributed
+from recsys.data.readers.files import find_files
 from recsys.errors import UserError
 from recsys.storage import Draft, writing
 from recsys.storage.ownership import require_our_table, sign
@@ -26,18 +26,18 @@ def on_writer(path: Path, work: Callable[..., T], *args: Any) -> T:
         with writing(path):
             return work(*args)
 
-    return comm.on_rank_zero(guarded)
+    return distributed.on_rank_zero(guarded)
 
 
 @contextmanager
 def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
     """A path for rank 0 to write to, which becomes `path` on success. All ranks must call."""
-    draft = comm.on_rank_zero(lambda: Draft.of(path.resolve()))
+    draft = distributed.on_rank_zero(lambda: Draft.of(path.resolve()))
     try:
         yield draft.path
-        comm.on_rank_zero(lambda: draft.publish(replacing))
+        distributed.on_rank_zero(lambda: draft.publish(replacing))
     finally:
-        if comm.rank() == 0:
+        if distributed.rank() == 0:
             draft.discard()
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from recsys import comm
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.key_index import KeyIndex
+from recsys import distributed
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.key_index import KeyIndex
 from recsys.errors import UserError, require
 from recsys.growing.id_maps import IdMaps
 from recsys.inference.changes import Changes
 from recsys.inference.export import run_mark, write_export
-from recsys.inference.finishing import Finisher
+from recsys.inference.onnx_export import Finisher
 from recsys.inference.output import on_writer, staged
 from recsys.models import Model
 from recsys.serving.deltas import Changed, Delta, DeltaIndex
@@ -64,7 +64,7 @@ class Publisher:
         encoder: Encoder,
     ) -> None:
         self.settings, self.folder = settings, settings.folder_for(run)
-        self._run = comm.on_rank_zero(lambda: run_mark(run, encoder))
+        self._run = distributed.on_rank_zero(lambda: run_mark(run, encoder))
         self._is_in_the_run = run.resolve() in self.folder.resolve().parents
         self._model, self._tables, self._encoder = model, tables, encoder
         self._changes, self._finisher = Changes(tables, maps), Finisher(type(model), tables.shapes)
@@ -102,7 +102,7 @@ class Publisher:
             index is not None
             and len(index.deltas) + 1 < self.settings.full_every
             and self._bytes <= self._most_bytes
-            and comm.on_rank_zero(lambda: index.is_all_in(current(self.folder)))
+            and distributed.on_rank_zero(lambda: index.is_all_in(current(self.folder)))
         ):
             weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
             self._index = on_writer(
@@ -129,7 +129,7 @@ class Publisher:
             index = DeltaIndex(on_writer(self.folder, identity_of, draft))
             on_writer(self.folder, index.write, draft)
         for note in sorted(set(notes) - self._notes):
-            comm.say(note)
+            distributed.say(note)
         self._notes.update(notes)
         return index
 

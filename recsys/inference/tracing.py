@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedTensor
 
 from recsys.batch import Batch, Past
-from recsys.data.encode.blocks import InBlocks
+from recsys.data.encoder.blocks import InBlocks
 from recsys.features import BLOCK, Features
 from recsys.inference.translations import TRANSLATIONS
 from recsys.models import Model
 from recsys.serving.eager.lookup import PooledLookup, UnpooledLookup
-from recsys.serving.graph import OUTPUTS, Feed
+from recsys.serving.onnx_runner import OUTPUTS, Feed
 
 # Sizes that no layer is likely to have, so that none is taken for another.
 _ROWS, _ENTRIES_A_ROW, _BLOCKS, _ITEMS = 13, 3, 7, 11

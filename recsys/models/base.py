@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch, Choices
 from recsys.errors import UserError, require
 from recsys.features import Features
@@ -131,7 +131,7 @@ class RetrievalModel(Model):
 
     def choosing(self, outputs: Any, choices: Choices) -> tuple[Tensor, Tensor]:
         """The vectors of this rank's examples, and of the global batch's items. All ranks call."""
-        users, items = comm.gather_rows(outputs).unbind(1)
+        users, items = distributed.gather_rows(outputs).unbind(1)
         return users[choices.first_row :][: len(choices.targets)], items
 
     def read_by_towers(self) -> dict[str, str | None]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.models.top_items import SCORES_AT_ONCE, top_items
@@ -60,9 +60,9 @@ def search(
     All ranks must call, inside `evaluating`, and iterate to the end.
     """
     catalog = _item_vectors(module, items, device)
-    k, ranks = min(k, len(items)), comm.world_size()
+    k, ranks = min(k, len(items)), distributed.world_size()
     size = min(_ROWS_ON_A_RANK, max(1, SCORES_AT_ONCE // max(k, 1)))
-    for index, batch in enumerate(users.batches(size * ranks, comm.rank(), ranks, chosen)):
+    for index, batch in enumerate(users.batches(size * ranks, distributed.rank(), ranks, chosen)):
         vectors = _vectors(module, batch, "user", device)[batch.mask.to(device)]
         mine = chosen[index * size * ranks + batch.offset :][: len(vectors)]
         offsets, met = users.items_met(mine)
@@ -84,11 +84,11 @@ def most_popular(found: BestItems, items: int) -> Tensor:
 
 
 def _item_vectors(module: nn.Module, items: Items, device: torch.device) -> Tensor:
-    catalog, ranks = torch.empty(0, device=device), comm.world_size()
+    catalog, ranks = torch.empty(0, device=device), distributed.world_size()
     # Batches of one shape on any number of ranks, so that they meet the same kernels.
     size = _ROWS_ON_A_RANK * ranks
-    for index, batch in enumerate(items.batches(size, comm.rank(), ranks)):
-        vectors = comm.gather_rows(_vectors(module, batch, "item", device))
+    for index, batch in enumerate(items.batches(size, distributed.rank(), ranks)):
+        vectors = distributed.gather_rows(_vectors(module, batch, "item", device))
         if index == 0:
             catalog = vectors.new_empty(len(items), vectors.shape[1])
         catalog[index * size :][:size] = vectors[: batch.total_rows]
@@ -98,7 +98,7 @@ def _item_vectors(module: nn.Module, items: Items, device: torch.device) -> Tens
 def _vectors(module: nn.Module, batch: Batch, role: str, device: torch.device) -> Tensor:
     batch = batch.to(device)
     vectors = module(batch)[:, int(role == "item")]
-    if comm.sum_over_ranks((~vectors[batch.mask].isfinite()).sum()):
+    if distributed.sum_over_ranks((~vectors[batch.mask].isfinite()).sum()):
         raise UserError(
             f"The model's {role} vectors are not finite, so items can't be ranked. Start a new run "
             "with a lower optimizer.lr or dense_optimizer.lr."

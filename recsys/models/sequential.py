@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch, Choices, Past
 from recsys.errors import UserError, require, require_one_of
 from recsys.features import BLOCK
@@ -68,7 +68,7 @@ class SequenceModel(RetrievalModel):
         """[B, 2, width]; for a batch with `choices`, what `choosing` returns."""
         past, own = batch.past, self.items(batch)
         assert past is not None
-        items = comm.gather_rows(own) if past.items is None else self.items(past.items)
+        items = distributed.gather_rows(own) if past.items is None else self.items(past.items)
         # Dropout goes by an event's place among those of all ranks.
         states = self._in_slices(items, past, replace(batch, offset=past.offset))
         users = self._scaled(take_rows(torch.cat([self.newcomer, states]), past.last + 1))

@@ -14,8 +14,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.mapped_files import MappedFiles
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.errors import UserError
 from recsys.serving.deltas import FOLDER as DELTAS
 from recsys.serving.deltas import Delta, DeltaIndex

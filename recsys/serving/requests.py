@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from recsys.data.cells.chunk import check_names, shorten
-from recsys.data.encode.request_fields import Request
-from recsys.data.read.typed import columns_of
+from recsys.data.encoder.request_fields import Request
+from recsys.data.readers.typed import columns_of
 from recsys.errors import UserError
 
 ROWS_AT_ONCE = 4096

@@ -4,7 +4,7 @@ from typing import Any
 
 from recsys.errors import UserError
 from recsys.serving.export import GRAPH, Export
-from recsys.serving.graph import Feed, Graph, Runner
+from recsys.serving.onnx_runner import Feed, Graph, Runner
 
 
 def open_runner(export: Export, model_class: Any) -> tuple[Runner, list[str], bool, list[str]]:

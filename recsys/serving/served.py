@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from recsys.data.encode.request_fields import CONTEXT, Request, RequestParser, Values
-from recsys.data.encode.request_rows import RequestEncoder
-from recsys.data.encode.rows import Rows
+from recsys.data.encoder.request_fields import CONTEXT, Request, RequestParser, Values
+from recsys.data.encoder.request_rows import RequestEncoder
+from recsys.data.encoder.rows import Rows
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
 from recsys.serving.approximate import describe_index, read_index

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recsys.data.encode.mapped_files import MappedFiles
+from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.errors import UserError
 from recsys.serving.deltas import Delta
 from recsys.serving.tables import StoredTable

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from recsys import comm
+from recsys import distributed
 from recsys.errors import require, require_one_of
 from recsys.memory import most_ram
 
@@ -84,12 +84,12 @@ class Cluster:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         on_gpu = device.type == "cuda"
         memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
-        node_size = min(comm.local_world_size(), comm.world_size())
+        node_size = min(distributed.local_world_size(), distributed.world_size())
         return cls(
-            comm.world_size(),
+            distributed.world_size(),
             node_size,
             "cuda" if on_gpu else "cpu",
-            memory / comm.ranks_per_gpu() / GIB if on_gpu else 0.0,
+            memory / distributed.ranks_per_gpu() / GIB if on_gpu else 0.0,
             _memory_limit(node_size) / GIB,
             shutil.disk_usage(existing).free / GIB,
         )

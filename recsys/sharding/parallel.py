@@ -18,7 +18,7 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 )
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 
-from recsys import comm
+from recsys import distributed
 from recsys.embedding import TableOptions
 from recsys.errors import UserError, require, require_one_of
 from recsys.sharding import preserving
@@ -49,7 +49,7 @@ def plan(
     group, or starts one of a single rank.
     """
     if cluster is None:
-        cluster = comm.gather_objects(Cluster.current(_join()))[0]
+        cluster = distributed.gather_objects(Cluster.current(_join()))[0]
     options = assign_options(model, default or TableOptions(), tables or {})
     return make_plan(
         model, options, cluster=cluster, batch_size=batch_size, ids_per_bag=ids_per_bag
@@ -73,7 +73,7 @@ def shard(
 
 
 def _join() -> torch.device:
-    return comm.joined_device() if dist.is_initialized() else comm.start()
+    return distributed.joined_device() if dist.is_initialized() else distributed.start()
 
 
 def apply_plan(
@@ -98,13 +98,13 @@ def apply_plan(
         comm_dtype,
         "needs CUDA. On a CPU use fp32.",
     )
-    if (plan.cluster.world_size, plan.cluster.device) != (comm.world_size(), device.type):
+    if (plan.cluster.world_size, plan.cluster.device) != (distributed.world_size(), device.type):
         raise UserError(
             f"The plan is for {plan.cluster.world_size} {plan.cluster.device} ranks, but this job "
-            f"has {comm.world_size()} on {device.type}."
+            f"has {distributed.world_size()} on {device.type}."
         )
     preserving.require_replaceable(model)
-    comm.together(lambda: _check_disk_room(plan, Path(directory)))
+    distributed.together(lambda: _check_disk_room(plan, Path(directory)))
     precision = CommType(comm_dtype)
     codecs = get_qcomm_codecs_registry(QCommsConfig(precision, precision), device=device)
     with quietly():
@@ -113,7 +113,7 @@ def apply_plan(
             device=device,
             plan=plan.torchrec,
             sharders=make_sharders(plan.options, seed, directory, codecs, blank),
-            init_data_parallel=comm.world_size() > 1,
+            init_data_parallel=distributed.world_size() > 1,
             data_parallel_wrapper=DefaultDataParallelWrapper(
                 allreduce_comm_precision="bf16" if comm_dtype == "bf16" else None
             ),
@@ -123,7 +123,7 @@ def apply_plan(
         dense.to(device)
     elif comm_dtype == "fp16":
         dense.register_comm_hook(dense.process_group, average_in_fp16)
-    elif device.type == "cpu" and comm.world_size() > 2:
+    elif device.type == "cpu" and distributed.world_size() > 2:
         dense.register_comm_hook(None, _average_in_rank_order)
     return parallel
 
@@ -132,9 +132,9 @@ def _average_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Fut
     """gloo's order of summing follows a value's place in its bucket, and DDP lays buckets out anew
     after a process's first step. A restarted run would then round differently.
     """
-    values, ranks = bucket.buffer(), comm.world_size()
+    values, ranks = bucket.buffer(), distributed.world_size()
     sizes = [len(part) for part in values.tensor_split(ranks)]
-    mine = sizes[comm.rank()]
+    mine = sizes[distributed.rank()]
     received = values.new_empty(ranks, mine)
     dist.all_to_all_single(received.view(-1), values, [mine] * ranks, sizes)
     mean = sum(received[1:], received[0]) / ranks
@@ -143,7 +143,7 @@ def _average_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Fut
 
 
 def _check_disk_room(plan: Plan, default: Path) -> None:
-    node = comm.rank() // plan.cluster.node_size
+    node = distributed.rank() // plan.cluster.node_size
     needed: Counter[Path] = Counter()
     for planned in plan.shards:
         if planned.rank // plan.cluster.node_size == node and "disk" in planned.bytes:

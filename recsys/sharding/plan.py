@@ -16,7 +16,6 @@ from recsys.embedding.backends.choice import choose_backend, missing_backends
 from recsys.embedding.options import check_nothing_is_ignored
 from recsys.errors import UserError
 from recsys.optim.tracing import leaves_weights
-from recsys.sharding import shortfall
 from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import (
     DeclaredTable,
@@ -26,8 +25,9 @@ from recsys.sharding.declared import (
     require_plain,
     tables_of,
 )
+from recsys.sharding.planner import shortfall
+from recsys.sharding.planner.search import DENSE_COPIES, Problem
 from recsys.sharding.routes import check_sharding, from_torchrec_name, placed_shards
-from recsys.sharding.search import DENSE_COPIES, Problem
 from recsys.sharding.sharder import make_sharders
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchrec.distributed import comm_ops
 
-from recsys import comm
+from recsys import distributed
 from recsys.embedding.backends.backend import Backend
 from recsys.embedding.bags import Bags
 
@@ -76,13 +76,15 @@ class ReplicaExchange:
     def _gather_counts(self, mine: list[int], device: torch.device) -> list[list[int]]:
         group, ranks = self.group, dist.get_world_size(self.group)
         # Only the whole world has a twin group on the hosts.
-        if device.type == "cuda" and ranks == comm.world_size():
-            group, device = comm.gloo_group(), torch.device("cpu")
+        if device.type == "cuda" and ranks == distributed.world_size():
+            group, device = distributed.gloo_group(), torch.device("cpu")
         counts = torch.empty(ranks, len(mine), dtype=torch.int64, device=device)
         dist.all_gather(list(counts), counts.new_tensor(mine), group=group)
         return counts.tolist()
 
     def _gather_parts(self, parts: Sequence[Tensor], sizes: list[list[int]]) -> list[Any]:
         """Each rank's `parts`, whose lengths are `sizes[rank]`."""
-        whole = comm.gather_uneven(torch.cat(list(parts)), self.group, [sum(n) for n in sizes])
+        whole = distributed.gather_uneven(
+            torch.cat(list(parts)), self.group, [sum(n) for n in sizes]
+        )
         return [each.split(n) for each, n in zip(whole, sizes, strict=True)]

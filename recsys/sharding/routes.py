@@ -23,7 +23,7 @@ from recsys.embedding.options import SPLITS_COLUMNS
 from recsys.errors import UserError
 from recsys.sharding import torchrec_compat
 from recsys.sharding.declared import DeclaredTable
-from recsys.sharding.exchange import Delivery, IdExchange, keep
+from recsys.sharding.input_dist import Delivery, IdExchange, keep
 from recsys.sharding.precision import ScaledGradient
 from recsys.sharding.replicas import ReplicaExchange
 

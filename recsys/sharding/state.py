@@ -9,7 +9,7 @@ from torch.distributed._shard import sharded_tensor as st
 from torchrec.distributed.types import ParameterSharding, ShardingEnv
 from torchrec.optim.fused import FusedOptimizer
 
-from recsys import comm
+from recsys import distributed
 from recsys.embedding import TableOptions
 from recsys.errors import UserError
 from recsys.sharding.declared import DeclaredTable
@@ -118,7 +118,7 @@ class TableState:
 def _device_of(planned: st.ShardMetadata) -> torch.device:
     """The planner gives each of a node's ranks a GPU of its own, even where they share them."""
     device = planned.placement.device()  # type: ignore[union-attr]
-    if device.type == "cuda" and comm.ranks_per_gpu() > 1:
+    if device.type == "cuda" and distributed.ranks_per_gpu() > 1:
         return torch.device("cuda", device.index % torch.cuda.device_count())
     return device
 

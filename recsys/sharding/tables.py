@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
-from recsys import comm
+from recsys import distributed
 from recsys.embedding.init.policy import blocks
 from recsys.errors import UserError, require_one_of
 from recsys.sharding.collection import ShardedCollection
@@ -63,7 +63,7 @@ class ShardedTables:
             for shard in self.shards:
                 shard.initialise()
 
-        comm.together(fill)
+        distributed.together(fill)
 
     def start_at(self, step: int) -> None:
         """Set `step`, and declare the stored values of all rows up to date."""
@@ -110,7 +110,7 @@ class ShardedTables:
             for start, stop in blocks(shard.rows, shard.cols)
         ]
         whole = torch.empty(shape[0], shape[1] if len(shape) == 2 else 1)
-        for parts in comm.gather_objects(mine):
+        for parts in distributed.gather_objects(mine):
             for row, col, values in parts:
                 whole[row : row + len(values), col : col + values.shape[1]] = values
         return whole.view(shape)
@@ -127,7 +127,7 @@ class ShardedTables:
         measurements = [
             measurement
             for route in self._routes
-            if route.lookup and (comm.rank() == 0 or not route.replicated)
+            if route.lookup and (distributed.rank() == 0 or not route.replicated)
             for measurement in route.lookup.measurements
         ]
         updates = [m.squared_update for m in measurements]
@@ -138,7 +138,7 @@ class ShardedTables:
             )
         ]
         rows, squares = dict.fromkeys(self._tables, 0.0), dict.fromkeys(self._tables, 0.0)
-        for measured in comm.gather_objects(mine):
+        for measured in distributed.gather_objects(mine):
             for table, touched, squared in measured:
                 rows[table] += touched
                 squares[table] += squared

@@ -1,8 +1,6 @@
 """Whole-or-nothing writes, with versions and checksums, on a disk or in an object store."""
 
-from recsys.storage.addresses import Address, place_of
-from recsys.storage.checksums import SEAL, Blocks, Seal, checksum, checksum_of_file, checksums_of
-from recsys.storage.drafts import (
+from recsys.storage.atomic import (
     Draft,
     discard_drafts,
     discard_drafts_of,
@@ -12,7 +10,9 @@ from recsys.storage.drafts import (
     write_whole,
     writing,
 )
+from recsys.storage.checksums import SEAL, Blocks, Seal, checksum, checksum_of_file, checksums_of
 from recsys.storage.formats import DamagedFileError, Format, reading
+from recsys.storage.paths import Address, place_of
 
 __all__ = [
     "SEAL",

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from recsys.errors import UserError, require
-from recsys.storage.addresses import Address
+from recsys.storage.atomic import discard_drafts, drafting, remove_whole
 from recsys.storage.checksums import checksum
-from recsys.storage.drafts import discard_drafts, drafting, remove_whole
 from recsys.storage.local import local_dir
 from recsys.storage.moving import download
+from recsys.storage.paths import Address
 
 _BOUND, _USUAL_GB = "RECSYS_LOCAL_GB", "16"
 _MOST_HELD = 4

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from recsys.errors import UserError
-from recsys.storage.drafts import write_whole
+from recsys.storage.atomic import write_whole
 
 
 class DamagedFileError(UserError):

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from recsys.storage.addresses import Address
+from recsys.storage.paths import Address
 from recsys.storage.stores import StoreError
 
 BEAT_SECONDS = 3.0

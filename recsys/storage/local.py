@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from recsys.errors import UserError
-from recsys.storage.addresses import Address
+from recsys.storage.paths import Address
 
 
 def local_dir() -> Path:

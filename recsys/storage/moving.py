@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 import pyarrow as pa
 
-from recsys.storage.addresses import Address
+from recsys.storage.paths import Address
 
 T = TypeVar("T")
 R = TypeVar("R")

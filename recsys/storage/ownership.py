@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from recsys.errors import UserError
-from recsys.storage.addresses import Address
 from recsys.storage.checksums import checksum_of_file
 from recsys.storage.formats import DamagedFileError, Format
 from recsys.storage.moving import arrow_file
+from recsys.storage.paths import Address
 
 _SIGNATURE = "user.recsys.xxh3"
 

@@ -14,11 +14,11 @@ import numpy as np
 import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 
-from recsys.storage.addresses import Address
 from recsys.storage.checksums import BLOCK_BYTES as PAGE
 from recsys.storage.copies import local_copy, locked
 from recsys.storage.formats import DamagedFileError, reading
 from recsys.storage.moving import in_parallel
+from recsys.storage.paths import Address
 
 _LEAST_SLOTS, _PAGES_A_REQUEST, _REQUESTS_AT_ONCE = 16, 64, 16
 _ITEMS_AT_ONCE = 2**16

@@ -9,8 +9,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from recsys.storage.addresses import Address
 from recsys.storage.moving import delete_all, upload_folder
+from recsys.storage.paths import Address
 
 POINTER = "current.json"
 _FORMAT = 1

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from numba.core import event
 
-from recsys import comm
+from recsys import distributed
 
 
 class Compilations(event.Listener):
@@ -16,7 +16,9 @@ class Compilations(event.Listener):
 
     def on_start(self, _: event.Event) -> None:
         if not Compilations.count:
-            comm.say("Compiling kernels for this machine. Later runs like this one reuse them.")
+            distributed.say(
+                "Compiling kernels for this machine. Later runs like this one reuse them."
+            )
         Compilations.count += 1
 
     def on_end(self, _: event.Event) -> None:

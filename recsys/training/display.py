@@ -8,8 +8,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from recsys import comm
-from recsys.runs.progress import StepTotals
+from recsys import distributed
+from recsys.checkpoint.progress import StepTotals
 from recsys.training.compiling import Compilations
 from recsys.training.settings import ENDLESS
 
@@ -55,7 +55,7 @@ class Display:
         self._bar: Progress | None = None
         self._recent, self._usual = StepTotals(), StepTotals()
         console = Console(highlight=False, soft_wrap=True)
-        if comm.rank() == 0 and sys.stdout.isatty() and not console.is_dumb_terminal:
+        if distributed.rank() == 0 and sys.stdout.isatty() and not console.is_dumb_terminal:
             self._bar = Progress(
                 BarColumn(bar_width=16),
                 TextColumn("{task.description}", markup=False),
@@ -92,7 +92,7 @@ class Display:
         if self._bar:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         else:
-            comm.say(text)
+            distributed.say(text)
         self._recent, self._usual = StepTotals(), StepTotals()
         self._shown = now
 

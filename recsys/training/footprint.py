@@ -12,7 +12,7 @@ from recsys.models import Model, RetrievalModel
 from recsys.models.sketch import TooLarge, TooManyWeights, trace_step
 from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import dense_weights
-from recsys.sharding.search import DENSE_COPIES, USABLE
+from recsys.sharding.planner.search import DENSE_COPIES, USABLE
 from recsys.training.objectives.retrieval import Retrieval
 from recsys.training.objectives.softmax import LOGITS_AT_ONCE
 

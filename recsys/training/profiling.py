@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from recsys import comm
-from recsys.comm import say
+from recsys import distributed
+from recsys.distributed import say
 from recsys.storage import drafting, writing
 
 _PREFIX = "step: "
@@ -23,7 +23,7 @@ class StepProfiler:
     """Does nothing unless `steps`, the number that remain to be trained, is above 0."""
 
     def __init__(self, folder: Path, device: torch.device, steps: int) -> None:
-        self._path = folder / "profile" / f"rank-{comm.rank()}.json"
+        self._path = folder / "profile" / f"rank-{distributed.rank()}.json"
         self._on_cuda = device.type == "cuda"
         # The first steps compile kernels and allocate buffers.
         self._wait = min(_SKIPPED, steps // 2) if steps > 0 else -1

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from recsys.comm import say
+from recsys.distributed import say
 from recsys.training.trainer import Trainer
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from recsys.checkpoint.load import Parts, load_whole
+from recsys.checkpoint.manifest import Checkpoint
+from recsys.checkpoint.state import backlog_parts, dense_parts, table_parts
 from recsys.errors import UserError
-from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.state import backlog_parts, dense_parts, table_parts
-from recsys.runs.checkpoint.tensors import Parts, load_whole
 from recsys.sharding import ShardedTables
 from recsys.training.dense import DenseOptimizer
 

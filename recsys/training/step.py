@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrec.distributed import DistributedModelParallel
 
 from recsys.batch import Batch
-from recsys.data.load.loader import Loader
+from recsys.data.loading.loader import Loader
 from recsys.errors import UserError
 from recsys.growing.id_maps import IdMaps
 from recsys.growing.tables import GrowingTables
@@ -20,8 +20,8 @@ from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
 from recsys.training.allocator import keep_freed_memory
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
+from recsys.training.micro_batches import Passes
 from recsys.training.objectives import Objective
-from recsys.training.passes import Passes
 from recsys.training.pipeline import on_device, with_next
 from recsys.training.precision import Precision
 from recsys.training.settings import TrainerSettings

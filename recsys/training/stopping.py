@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.embedding.transfer import upload
 
@@ -78,14 +78,14 @@ class Stopping:
         votes = upload(torch.tensor(mine, dtype=torch.float64), self._device)
         if loss is not None:
             votes[0] = loss.detach()
-        summed = comm.start_sum(votes)
+        summed = distributed.start_sum(votes)
 
         def count() -> Vote:
             total, overdue, trouble, *counts = summed().tolist()
             if trouble and self.watched is not None:
                 self.watched.raise_trouble()
             number = next((it for it, count in zip(_SIGNALS, counts, strict=True) if count), 0)
-            return Vote(total / comm.world_size(), number, overdue > 0)
+            return Vote(total / distributed.world_size(), number, overdue > 0)
 
         return count
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from recsys.batch import Batch
-from recsys.comm import say, warn
+from recsys.checkpoint.load import Parts, load_whole
+from recsys.checkpoint.manifest import Checkpoint
 from recsys.data.progress import printable
 from recsys.data.stream.source import RowSource
 from recsys.data.stream.stream import Stream
+from recsys.distributed import say, warn
 from recsys.errors import UserError
 from recsys.inference.evaluation import figures
+from recsys.metrics.progressive import Progressive
 from recsys.models.outputs import evaluating
-from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.tensors import Parts, load_whole
-from recsys.training.metrics.progressive import Progressive
 from recsys.training.objectives.ranking import checked_outputs
 from recsys.training.settings import TrainerSettings
 from recsys.training.step import Phase, TrainingStep

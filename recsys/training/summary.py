@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from recsys import comm
-from recsys.data.infer.describe import aligned
+from recsys import distributed
+from recsys.checkpoint.progress import Progress, Validation
+from recsys.data.schema_inference.describe import aligned
 from recsys.growing.id_maps import IdMaps
 from recsys.inference.evaluation import Evaluation, figures
-from recsys.runs.folder import RunFolder
-from recsys.runs.progress import Progress, Validation
+from recsys.runs.run_dir import RunFolder
 from recsys.training.settings import TrainerSettings
 
 
@@ -28,11 +28,11 @@ def of_training(
     }
     if summary["stopped_early"]:
         missed = f"gain above {settings.min_gain:g}" if settings.min_gain else "new best"
-        comm.say(f"Stopped early: no {missed} in {settings.patience} validations.")
-    comm.say(f"{'Best' if best else 'Last'} weights: step {summary['best_step']:,}.")
+        distributed.say(f"Stopped early: no {missed} in {settings.patience} validations.")
+    distributed.say(f"{'Best' if best else 'Last'} weights: step {summary['best_step']:,}.")
     if best:
         summary |= {"watched": best.watched, "score": best.score, "valid": best.metrics}
-        comm.say(f"valid  {figures(best.metrics)}")
+        distributed.say(f"valid  {figures(best.metrics)}")
     return summary
 
 
@@ -47,7 +47,7 @@ def of_growth(maps: IdMaps) -> dict[str, Any]:
     for name, its in tables.items():
         cells = "{ids:,} {occupancy:.0%} {admissions:,} {evictions:,} {row_0_share:.1%}"
         rows.append((name, *cells.format(**its).split()))
-    comm.say("\n".join(aligned(rows)))
+    distributed.say("\n".join(aligned(rows)))
     return {"growing": tables}
 
 
@@ -62,7 +62,7 @@ def of_held_out(
     folder.write_json("curves.json", {"part": part, "tasks": result.curves})
     if part != "test":
         return {}
-    comm.say(f"test   {figures(result.metrics)}")
+    distributed.say(f"test   {figures(result.metrics)}")
     return {"test": result.metrics}
 
 
@@ -74,6 +74,6 @@ def write(
         "rows_per_second": progress.overall.rows_per_second,
         "seconds": progress.overall.seconds,
     }
-    launch = {"world_size": comm.world_size(), "run_dir": str(folder.path)}
-    summary = {**results, **comm.gather_objects(timing)[0], **launch, **about}
+    launch = {"world_size": distributed.world_size(), "run_dir": str(folder.path)}
+    summary = {**results, **distributed.gather_objects(timing)[0], **launch, **about}
     return folder.write_json("summary.json", summary, indent=2)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
-from recsys import comm
+from recsys import distributed
 from recsys.errors import UserError, require
 from recsys.runs.record import FORMAT, json_safe
 from recsys.storage import checksum
@@ -125,7 +125,7 @@ class Tracker:
         self._thread.join(_SECONDS_AT_A_STOP if kind else _SECONDS_AT_THE_END)
         if not self._done:
             way = f"Run it again with run_dir={self._run} to send the rest."
-            comm.warn(f"MLflow lacks some of this run. {way}")
+            distributed.warn(f"MLflow lacks some of this run. {way}")
 
     def _work(self) -> None:
         while True:
@@ -136,7 +136,9 @@ class Tracker:
             except Exception as error:
                 if not self._is_down:
                     reason = _reason(error, self._uri)
-                    comm.warn(f"MLflow at {self._shown} fails, and training goes on: {reason}")
+                    distributed.warn(
+                        f"MLflow at {self._shown} fails, and training goes on: {reason}"
+                    )
                 self._is_down = True
             if is_last:
                 return
@@ -215,7 +217,7 @@ class Tracker:
         self._there = {(it.key, it.step): it.value for it in history}
         if urlsplit(self._uri).scheme in ("http", "https"):
             page = f"#/experiments/{experiment.experiment_id}/runs/{name}"
-            comm.say(f"Tracking in {self._shown.rstrip('/')}/{page}")
+            distributed.say(f"Tracking in {self._shown.rstrip('/')}/{page}")
         return name
 
 

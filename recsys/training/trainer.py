@@ -7,31 +7,31 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
-from recsys.comm import say, warn
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.vocabulary import Carried
+from recsys.checkpoint.identity import described
+from recsys.checkpoint.manifest import Checkpoint
+from recsys.checkpoint.progress import Progress, StepTotals, Validation
+from recsys.checkpoint.store import Saveable
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.vocabulary import Carried
+from recsys.distributed import say, warn
 from recsys.errors import UserError
 from recsys.inference.evaluation import Evaluation, figures
 from recsys.inference.publishing import Publisher
-from recsys.runs.checkpoint.identity import described
-from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.store import Saveable
-from recsys.runs.folder import RunFolder
-from recsys.runs.journal import Journal
-from recsys.runs.progress import Progress, StepTotals, Validation
+from recsys.runs.metrics_log import Journal
 from recsys.runs.record import read_journal
+from recsys.runs.run_dir import RunFolder
 from recsys.training import summary
+from recsys.training.checkpoint_manager import Keeper, Kept
 from recsys.training.display import Display
-from recsys.training.keeper import Keeper, Kept
 from recsys.training.pipeline import on_device
 from recsys.training.profiling import StepProfiler
 from recsys.training.settings import ENDLESS, CheckpointSettings, TrainerSettings
 from recsys.training.step import DivergedError, Phase, TrainingStep
 from recsys.training.stopping import Stopped
 from recsys.training.warm_start import carry_ids, warm_start
-from recsys.training.watching import WatchedMetric
+from recsys.training.watched_metric import WatchedMetric
 
 
 class Trainer:
@@ -116,7 +116,7 @@ class Trainer:
         self._prepare()
         with Journal(self.folder.path, self._progress) as self._journal, self.step.stopping:
             try:
-                with comm.activity("between two steps"):
+                with distributed.activity("between two steps"):
                     self._loop()
                 return self._finish()
             except Stopped as stopped:
@@ -128,7 +128,9 @@ class Trainer:
                 try:
                     self.step.stopping.hand_on(stopped.args[0])
                 finally:
-                    comm.gather_objects(None)  # A launcher may end rank 0 once another has left.
+                    distributed.gather_objects(
+                        None
+                    )  # A launcher may end rank 0 once another has left.
                 raise SystemExit(128 + stopped.args[0]) from None
             except UserError:
                 self._keeper.wait()  # A run that diverges keeps the checkpoint before.
@@ -156,7 +158,7 @@ class Trainer:
                     self.step.tables.measure_next_step()
                 overdue = self._keeper.is_overdue()
                 # The first may compile kernels.
-                with comm.activity(f"in step {number:,}", timed=number > first + 1):
+                with distributed.activity(f"in step {number:,}", timed=number > first + 1):
                     vote = self.step.take(
                         number, batch, upcoming, save_overdue=overdue, phase=phase
                     )
@@ -279,7 +281,7 @@ class Trainer:
     def _evaluate(self, part: str) -> Evaluation:
         step = self.step
         batches = step.stopping.until_stopped(on_device(self._parts[part], step.device))
-        with comm.activity("evaluating"):
+        with distributed.activity("evaluating"):
             result = step.objective.evaluate(step.model, batches, part)
         if not math.isfinite(result.score):
             raise DivergedError(f"The model's outputs on the {part} part are not finite")

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from recsys import comm
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.vocabulary import Carried
-from recsys.embedding.shard import Shard
-from recsys.errors import UserError
-from recsys.growing.carrying import entries_of, into_fixed, into_growing
-from recsys.growing.id_maps import IdMaps
-from recsys.runs.checkpoint.id_maps import map_key, map_parts, stored_entries
-from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
-from recsys.runs.checkpoint.state import (
+from recsys import distributed
+from recsys.checkpoint.id_maps import map_key, map_parts, stored_entries
+from recsys.checkpoint.load import load_tensors
+from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
+from recsys.checkpoint.state import (
     check_nothing_left,
     dense_parts,
     table_key,
 )
-from recsys.runs.checkpoint.tensors import load_tensors
-from recsys.runs.checkpoint.weights import backlog_of, copy_rows
+from recsys.checkpoint.weights import backlog_of, copy_rows
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.vocabulary import Carried
+from recsys.embedding.shard import Shard
+from recsys.errors import UserError
+from recsys.growing.carrying import entries_of, into_fixed, into_growing
+from recsys.growing.id_maps import IdMaps
 from recsys.sharding import ShardedTables
 from recsys.training.dense import DenseOptimizer
 from recsys.training.snapshots import restore_optimizer
@@ -66,7 +66,7 @@ def warm_start(
     names = (key.removeprefix("tables.").removesuffix(".weight") for key in source.tensors)
     old_tables = [name for name in names if table_key(name, "weight") in source.tensors]
     shared = [name for name in tables.shapes if name in old_tables]
-    transfers = comm.together(
+    transfers = distributed.together(
         lambda: {name: _plan_transfer(source, name, carried, tables, identity) for name in shared}
     )
     refitted = ", refitted on its run's held-out rows" * (source.refit_of is not None)
@@ -103,7 +103,7 @@ def warm_start(
 
     # Adam's bias correction and the ensemble's stamps go with the old count of steps.
     tables.start_at(source.values["table_step"])
-    comm.together(fill_tables)
+    distributed.together(fill_tables)
     tables.loaded()
     return "\n".join(lines)
 
@@ -117,7 +117,7 @@ def carry_ids(source: Checkpoint, encoder: Encoder, maps: IdMaps) -> dict[str, C
     carried = {}
     for table in (*new.vocabularies, *maps.growths):
         if table in old.schema.growing:
-            entries = comm.together(partial(stored_entries, source, table))
+            entries = distributed.together(partial(stored_entries, source, table))
         elif table in old.vocabularies and table in maps.growths:
             entries = entries_of(old.vocabularies[table])
         elif table in old.schema.tables and table in maps.growths:

@@ -7,10 +7,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from recsys.analysis import observing
+from recsys.app import scoring
 from recsys.errors import UserError
-from recsys.run import scoring
+from tests.app.jobs import commands
 from tests.ranks import run_ranks
-from tests.run.jobs import commands
 from tests.runs.test_report import HOSTILE, Page
 from tests.training.runs import run
 

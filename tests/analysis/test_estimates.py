@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 from sklearn import metrics
 
-from recsys.analysis.estimates import of_means, of_predictions
+from recsys.analysis.intervals import of_means, of_predictions
 from recsys.analysis.slices import Slicer
 from recsys.features import Task
 

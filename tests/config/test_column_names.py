@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from recsys.app.stored_config import StoredConfig
 from recsys.config import compose
 from recsys.config.tree import escape
 from recsys.data import DataSettings, Feature, Join, Label
-from recsys.data.infer.inspection import inspect_file
-from recsys.run.stored_config import StoredConfig
+from recsys.data.schema_inference.inspection import inspect_file
 from tests.data.helpers import encoded, prepared, write
 
 AWKWARD = [

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from recsys.app.stored_config import StoredConfig
 from recsys.config import build_option, compose, options
 from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.optim import Adam, RowwiseAdagrad
-from recsys.run.stored_config import StoredConfig
 
 NAMES = ["user", "user_linear", "item", "7"]
 PER_TABLE = [

@@ -13,8 +13,8 @@ from xxhash import xxh3_64_intdigest
 
 from recsys.data import Label
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells, Chunk
-from recsys.data.encode import hashing
-from recsys.data.encode.fields import convert
+from recsys.data.encoder import hashing
+from recsys.data.encoder.fields import convert
 from recsys.data.engine import quick_hash
 from recsys.data.field import Field
 from recsys.data.settings import Reading

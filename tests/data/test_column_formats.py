@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import Feature, Join
-from recsys.data.encode.encoder import Encoder
+from recsys.data.encoder.encoder import Encoder
 from tests.data.helpers import contents, encoded, prepared, write
 
 AS_IT_IS = {"x": Feature("number", transform="none")}

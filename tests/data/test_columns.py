@@ -11,11 +11,11 @@ import pytest
 
 from recsys.data import DataSettings, Feature, Join, Label
 from recsys.data.cells.chunk import Malformed
-from recsys.data.infer import survey
-from recsys.data.infer.evidence import Evidence, weigh
-from recsys.data.infer.resolve import resolve
-from recsys.data.infer.sources import Sources, input_files
-from recsys.data.read import source
+from recsys.data.readers import source
+from recsys.data.schema_inference import survey
+from recsys.data.schema_inference.evidence import Evidence, weigh
+from recsys.data.schema_inference.resolve import resolve
+from recsys.data.schema_inference.sources import Sources, input_files
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import Feature, Join
-from recsys.data.encode.encoder import Encoder
+from recsys.data.encoder.encoder import Encoder
 from recsys.errors import UserError
 from tests.data.helpers import contents, decoded, encoded, prepared, write
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import DataSettings, Feature, Join, Label
-from recsys.data.encode import id_index
+from recsys.data.encoder import id_index
 from recsys.data.kinds import vector
-from recsys.data.read import source
+from recsys.data.readers import source
 from recsys.errors import SettingError, UserError
 from tests.data.helpers import bags, contents, encoded, prepared, write
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from recsys.data import DataSettings, Join, MovieLens, PublicSet, prepare
-from recsys.data.infer.sources import Sources, input_files
-from recsys.data.read.files import find_files
+from recsys.data.readers.files import find_files
 from recsys.data.schema import Schema
+from recsys.data.schema_inference.sources import Sources, input_files
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write

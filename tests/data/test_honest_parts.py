@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from recsys.data import Dataset, DataSettings, Feature, Join, prepare
-from recsys.data.infer.inspection import inspect_file
+from recsys.data.schema_inference.inspection import inspect_file
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared
 

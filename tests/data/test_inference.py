@@ -5,9 +5,9 @@ import pytest
 
 from recsys.config import compose
 from recsys.data import DataSettings
-from recsys.data.infer import survey
-from recsys.data.infer.inspection import inspect_file
-from recsys.data.read import source
+from recsys.data.readers import source
+from recsys.data.schema_inference import survey
+from recsys.data.schema_inference.inspection import inspect_file
 from recsys.errors import UserError
 from tests.data.helpers import contents, encoded, prepared, write
 

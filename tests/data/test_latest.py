@@ -5,12 +5,13 @@ import pandas as pd
 import pytest
 
 from recsys.data import Feature, Join
-from recsys.data.encode.catalog import Catalog
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.mapped_files import MappedFiles
+from recsys.data.encoder.catalog import Catalog
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.data.preparation import scratch
-from recsys.data.preparation.catalogs import following, latest
-from recsys.data.read import source
+from recsys.data.preparation.catalogs import column_owners as following
+from recsys.data.preparation.catalogs import latest
+from recsys.data.readers import source
 from recsys.data.settings import PARTS
 from tests.data.helpers import decoded, prepared, write
 

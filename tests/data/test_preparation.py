@@ -105,7 +105,7 @@ def test_preparation_needs_no_torch_and_survives_a_kill(tmp_path, cache):
     script = """if True:
         import os, sys
         from recsys.data import DataSettings, prepare
-        from recsys.data.encode.encoder import Encoder
+        from recsys.data.encoder.encoder import Encoder
         Encoder.save = lambda *_: sys.exit(1) if "torch" in sys.modules else os.kill(os.getpid(), 9)
         prepare(DataSettings(sys.argv[1], label="y", valid_fraction=0, test_fraction=0))
     """

@@ -12,10 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recsys.data.cells.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed
-from recsys.data.infer.inspection import inspect_file
-from recsys.data.read import json_lines, lines
-from recsys.data.read.files import Listing
-from recsys.data.read.source import Source
+from recsys.data.readers import jsonl as json_lines
+from recsys.data.readers import lines
+from recsys.data.readers.files import Listing
+from recsys.data.readers.source import Source
+from recsys.data.schema_inference.inspection import inspect_file
 from recsys.data.settings import DataSettings, Reading
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write

@@ -10,7 +10,7 @@ import pytest
 
 from recsys.data import Feature, Join
 from recsys.data.preparation import scratch
-from recsys.data.read import source
+from recsys.data.readers import source
 from recsys.data.settings import PARTS
 from tests.data.helpers import contents, encoded, prepared
 

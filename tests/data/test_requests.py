@@ -15,13 +15,13 @@ from recsys.data import Feature, Join
 from recsys.data.cells.chunk import BadCells, Chunk
 from recsys.data.cells.plain import PlainCells
 from recsys.data.column_format import ColumnFormat
-from recsys.data.encode import id_index, mapped_files
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.fields import convert
-from recsys.data.encode.id_index import IdIndex
-from recsys.data.encode.mapped_files import MappedFiles
-from recsys.data.encode.request_fields import MISSING, RequestParser
-from recsys.data.encode.request_rows import RequestEncoder
+from recsys.data.encoder import id_index, mapped_files
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.fields import convert
+from recsys.data.encoder.id_index import IdIndex
+from recsys.data.encoder.mapped_files import MappedFiles
+from recsys.data.encoder.request_fields import MISSING, RequestParser
+from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.field import LIST_FIELDS, Field
 from recsys.data.settings import Reading
 from recsys.errors import UserError

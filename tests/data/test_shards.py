@@ -25,10 +25,10 @@ from pyarrow import parquet
 from recsys.cli.cache import describe_cache, prune_cache
 from recsys.data import Dataset, DataSettings, Feature, Join, PrepareSettings, prepare
 from recsys.data.cache import holding
-from recsys.data.infer import survey
 from recsys.data.preparation import counting, parse, parsed_log, ray_executor, shards
 from recsys.data.preparation.executor import LocalExecutor
 from recsys.data.preparation.ray_executor import RayExecutor
+from recsys.data.schema_inference import survey
 from recsys.errors import UserError
 from recsys.storage import checksums_of
 from recsys.storage.lease import Lease
@@ -178,7 +178,7 @@ def test_no_cut_falls_inside_a_quoted_cell(tmp_path, cache):
 
 
 def test_each_shard_is_read_in_the_format_of_the_whole_log(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr("recsys.data.read.source.CHUNK_ROWS", 1000)
+    monkeypatch.setattr("recsys.data.readers.source.CHUNK_ROWS", 1000)
     prices = ["1,250"] * 1200 + ["7"] * 1200 + ["0,5"] * 200 + ["1,250"] * 1200
     rows = "".join(f"{price};a{n % 3};{n % 2}\n" for n, price in enumerate(prices))
     path = write(tmp_path / "a.csv", f"price;a;y\n{rows}")

@@ -14,14 +14,15 @@ from recsys.data import Join
 from recsys.data.cells import chunk as chunk_module
 from recsys.data.cells.chunk import Malformed
 from recsys.data.cells.times import DAY
-from recsys.data.encode.parsing import Parser
-from recsys.data.encode.request_fields import RequestParser
+from recsys.data.encoder.parsing import Parser
+from recsys.data.encoder.request_fields import RequestParser
 from recsys.data.field import Field
 from recsys.data.frames import stored_frame
-from recsys.data.read import json_lines, lines, reader, typed
-from recsys.data.read import source as source_module
-from recsys.data.read.files import find_files
-from recsys.data.read.source import Source
+from recsys.data.readers import jsonl as json_lines
+from recsys.data.readers import lines, reader, typed
+from recsys.data.readers import source as source_module
+from recsys.data.readers.files import find_files
+from recsys.data.readers.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 from tests.data.helpers import contents, encoded, prepared, write

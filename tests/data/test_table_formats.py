@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import DataSettings, Join
-from recsys.data.read.files import find_files
+from recsys.data.readers.files import find_files
 from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.errors import UserError
 from tests.data.helpers import contents, prepared, write

@@ -11,7 +11,7 @@ from torchrec import (
     PoolingType,
 )
 
-from recsys import comm
+from recsys import distributed
 from recsys.embedding import TableOptions
 from recsys.embedding.init.policy import Region
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan
@@ -94,11 +94,11 @@ def flatten(bags):
 def local_batch(step, device="cpu"):
     """(ids, labels, each row's weight in this rank's loss). The keys' order changes each step."""
     bags, labels, real = global_batch(step)
-    size = BATCH // comm.world_size()
-    mine = slice(comm.rank() * size, (comm.rank() + 1) * size)
+    size = BATCH // distributed.world_size()
+    mine = slice(distributed.rank() * size, (distributed.rank() + 1) * size)
     keys = list(bags)[step % 3 :] + list(bags)[: step % 3]
     ids, lengths, weights = flatten([bag for key in keys for bag in bags[key][mine]])
-    scale = (torch.arange(BATCH) < real) * comm.world_size() / real
+    scale = (torch.arange(BATCH) < real) * distributed.world_size() / real
     batch = KeyedJaggedTensor(keys, ids, weights, lengths.int())
     return batch.to(torch.device(device)), labels[mine].to(device), scale[mine].to(device)
 
@@ -109,7 +109,7 @@ def build(options, device="cpu", weighted=False, directory="."):
         options = dict.fromkeys(TABLES, options)
     model, where = (
         Model(weighted),
-        comm.joined_device() if device == "cuda" else torch.device("cpu"),
+        distributed.joined_device() if device == "cuda" else torch.device("cpu"),
     )
     plan = make_plan(model, options, cluster=Cluster.current(where), batch_size=BATCH)
     return apply_plan(model, plan, device=where, seed=SEED, directory=directory), plan

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import recsys
-from recsys import UserError, comm, optim
-from recsys.comm.joining import SHARE_GPUS, take_gpu
+from recsys import UserError, distributed, optim
+from recsys.distributed.init import SHARE_GPUS, take_gpu
 from recsys.embedding import Placement, TableOptions
 from recsys.fbgemm_compat import library
 from tests.distributed.sharded_model import STEPS, Model, build, reference, train, weights_of
@@ -64,7 +64,7 @@ def _train_where_fbgemm_has_no_code_for(rank, options):
     def fail(*_):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
 
-    if comm.rank() == rank:
+    if distributed.rank() == rank:
         kernels = torch.library.Library("fbgemm", "IMPL")
         for name in library.OPERATORS.keys() - {"jagged_to_padded_dense"}:
             kernels.impl(name, fail, "CUDA", allow_override=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torchrec import KeyedJaggedTensor
 
-from recsys import ShardedTables, UserError, comm, optim
+from recsys import ShardedTables, UserError, distributed, optim
 from recsys.embedding.backends import trial
 from recsys.sharding import Cluster, apply_plan, make_plan
 from tests.distributed.sharded_model import (
@@ -29,7 +29,7 @@ from tests.ranks import run_ranks
 def _vectors_of_uneven_batches():
     model, _ = build(options_for("table_wise", "sgd", "portable"))
     table = ShardedTables(model).gather("mean")
-    ids = torch.arange(1 + 2 * comm.rank()) + comm.rank()
+    ids = torch.arange(1 + 2 * distributed.rank()) + distributed.rank()
     lengths = torch.ones(4 * len(ids), dtype=torch.int32)
     batch = KeyedJaggedTensor(list("abcd"), torch.cat([ids, ids, ids, ids % 2]), lengths=lengths)
     return torch.equal(model.module.bags(batch)["c"], table[ids])
@@ -54,7 +54,7 @@ def test_gpus_on_two_nodes_match_the_reference(sharding):
 
 
 def _train_where_one_gpu_fails_its_trials(options):
-    if comm.rank() == 1:
+    if distributed.rank() == 1:
         trial.compare = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
     model, _ = build(options, "cuda")
     train(model, range(1, STEPS + 1))
@@ -90,7 +90,7 @@ def test_a_gpu_refuses_an_id_out_of_range_and_can_go_on(ranks, sharding):
 
 def _changes_of_a_step(sharding):
     """By `comm_dtype` and the loss's scale, which the rate undoes."""
-    device, changes = torch.device("cuda", comm.rank()), {}
+    device, changes = torch.device("cuda", distributed.rank()), {}
     for dtype, scale in (("fp32", 1), ("bf16", 1e-9), ("fp16", 1e-9), ("fp16", 1), ("fp16", 1e9)):
         options = options_for(sharding, "sgd", "portable")
         options = {

@@ -11,7 +11,7 @@ from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDi
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import recsys
-from recsys import ShardedTables, TableOptions, UserError, comm, optim
+from recsys import ShardedTables, TableOptions, UserError, distributed, optim
 from recsys.embedding import Constant, Placement
 from tests.distributed.sharded_model import TABLES, build, train, weights_of
 from tests.distributed.test_sharded_training import MIXED, assert_same_model
@@ -69,7 +69,7 @@ def _stock_planner_and_pipeline():
     sharders = recsys.plan(plain, TableOptions(optim.SGD(lr=1.0), Constant(0))).sharders()
     model = DistributedModelParallel(plain, sharders=sharders)
     pipeline = TrainPipelineSparseDist(model, both_optimizers(model), torch.device("cpu"))
-    batches = iter([ids_of(step, comm.rank()) for step in range(4)])
+    batches = iter([ids_of(step, distributed.rank()) for step in range(4)])
     for _ in range(4):
         pipeline.progress(batches)
     return [ShardedTables(model).gather(name)[:, 0].tolist() for name in "ab"]
@@ -138,7 +138,7 @@ def _statistics():
     for sharding in ("table_wise", "row_wise", "column_wise", "data_parallel"):
         model = recsys.shard(Tiny(), TableOptions(optim.SGD(lr=1.0), sharding=sharding))
         tables = ShardedTables(model)
-        batch = ids_of(5 * comm.rank(), 1)
+        batch = ids_of(5 * distributed.rank(), 1)
         tables.prefetch(batch)
         tables.measure_next_step()
         model(batch)[0].backward()
@@ -200,7 +200,7 @@ def _allocated():
     held = sum(piece.tensor.nbytes for piece in ShardedTables(model).pieces())
     return (
         held,
-        sum(sum(s.bytes.values()) for s in plan.shards if s.rank == comm.rank()),
+        sum(sum(s.bytes.values()) for s in plan.shards if s.rank == distributed.rank()),
         {s.table for s in plan.shards},
     )
 

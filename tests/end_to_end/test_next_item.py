@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import recsys
+from recsys.app.scoring import export
+from recsys.app.train import open_trainer
 from recsys.inference.evaluation import figures
-from recsys.run.scoring import export
-from recsys.run.training import open_trainer
 from tests.ranks import run_ranks
 from tests.training.runs import config_of
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.run.jobs import commands
+from tests.app.jobs import commands
 from tests.serving.servers import serving_in_thread
 
 ROOT = Path(__file__).parents[2]

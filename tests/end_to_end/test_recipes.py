@@ -2,7 +2,7 @@
 
 import pytest
 
-from recsys.run import train
+from recsys.app import train
 from tests.ranks import run_ranks
 
 

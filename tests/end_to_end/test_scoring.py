@@ -14,10 +14,10 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from recsys.app import train
+from recsys.app.scoring import evaluate, export, predict, recommend
 from recsys.errors import UserError
-from recsys.inference.trained import from_export
-from recsys.run import train
-from recsys.run.scoring import evaluate, export, predict, recommend
+from recsys.inference.load import from_export
 from recsys.serving import Scorer
 from recsys.serving.export import FORMAT
 from recsys.storage import Seal

@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 import recsys
-from recsys.run.scoring import export, predict, recommend
+from recsys.app.scoring import export, predict, recommend
 from tests.data.helpers import write
 from tests.ranks import run_ranks
 

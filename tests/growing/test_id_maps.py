@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from recsys import comm
-from recsys.data.encode.key_index import KeyIndex
+from recsys import distributed
+from recsys.data.encoder.key_index import KeyIndex
 from recsys.data.shuffle import random_bits
 from recsys.growing.carrying import into_growing
 from recsys.growing.growth import STEP_BITS, Growth
@@ -110,12 +110,12 @@ def test_ids_that_wait_take_no_more_memory_and_a_common_one_still_gets_in():
 
 
 def _on_ranks(growths, steps):
-    torch.set_num_threads(4 - comm.world_size())
+    torch.set_num_threads(4 - distributed.world_size())
     maps, found = IdMaps(growths), []
     for step, keys in enumerate(steps, 1):
-        mine = np.array_split(keys, comm.world_size())[comm.rank()]
+        mine = np.array_split(keys, distributed.world_size())[distributed.rank()]
         rows, admitted = maps.admit(np.tile(mine, 2), list(growths), [len(mine)] * 2, step)
-        everyone = comm.gather_objects(rows.reshape(2, -1))
+        everyone = distributed.gather_objects(rows.reshape(2, -1))
         new = [sorted(zip(*admitted.of(table), strict=True)) for table in range(2)]
         found.append((np.concatenate(everyone, axis=1).tolist(), new))
     return found, maps.statistics(), len(list(maps.held()))

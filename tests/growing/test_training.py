@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import recsys
-from recsys.data.encode.key_index import keys_of
+from recsys.app.scoring import export, predict
+from recsys.app.train import open_trainer
+from recsys.data.encoder.key_index import keys_of
 from recsys.errors import UserError
 from recsys.growing import starting
-from recsys.run.scoring import export, predict
-from recsys.run.training import open_trainer
 from recsys.runs.report import write_report
 from tests.ranks import run_ranks
 from tests.training.runs import (

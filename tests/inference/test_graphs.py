@@ -11,10 +11,10 @@ import torch
 from torchrec import EmbeddingCollection, EmbeddingConfig
 
 from recsys import Scorer, models
-from recsys.data.encode import rows as encoded_rows
+from recsys.app.scoring import compare, evaluate, explain, export, predict, recommend
+from recsys.data.encoder import rows as encoded_rows
 from recsys.errors import UserError
 from recsys.models import layers
-from recsys.run.scoring import compare, evaluate, explain, export, predict, recommend
 from tests.end_to_end.test_scoring import outcomes
 from tests.life_cycle.axes import PLAIN, settings_of, write_files
 from tests.ranks import run_ranks

@@ -16,11 +16,11 @@ import pytest
 import torch
 
 import recsys
-from recsys import comm
+from recsys import distributed
+from recsys.app.scoring import evaluate, export, predict
+from recsys.app.train import open_trainer
 from recsys.data.cache import remove_entry
 from recsys.models.outputs import evaluating
-from recsys.run.scoring import evaluate, export, predict
-from recsys.run.training import open_trainer
 from recsys.runs.data_note import DataNote
 from recsys.serving.served import Served
 from recsys.storage.moving import arrow_file
@@ -123,8 +123,10 @@ def _scores_in_training(trainer, life):
     encoder, sharded, scores = trainer._keeper._encoder, trainer.step.model, []
     with evaluating(sharded) as device:
         for encoded in encoder.read(life.rows):
-            for batch in encoded.batches(len(encoded), comm.rank(), comm.world_size()):
-                outputs = comm.gather_rows(sharded(batch.to(device)))[: batch.total_rows]
+            for batch in encoded.batches(
+                len(encoded), distributed.rank(), distributed.world_size()
+            ):
+                outputs = distributed.gather_rows(sharded(batch.to(device)))[: batch.total_rows]
                 scores.append(sharded.module.scores_from_outputs(outputs))
     return torch.cat(scores).cpu().numpy()
 
@@ -151,7 +153,7 @@ def _train_and_stop(life):
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.
     if trainer.step.loader is not None:
-        comm.on_rank_zero(lambda: remove_entry(DataNote.read(trainer.folder.path).folder))
+        distributed.on_rank_zero(lambda: remove_entry(DataNote.read(trainer.folder.path).folder))
     return {"stopped": stopped, "unbroken": unbroken}
 
 

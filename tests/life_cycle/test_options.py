@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import pytest
 
+from recsys.app.train import open_trainer
 from recsys.errors import UserError
-from recsys.run.training import open_trainer
 from tests.life_cycle.axes import AXES, PLAIN, allowed, life_of, settings_of
 from tests.life_cycle.pairs import all_pairs, cover, pairs_in, with_every_value
 from tests.life_cycle.stages import live

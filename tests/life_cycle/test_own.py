@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from recsys.app.scoring import evaluate
+from recsys.checkpoint.store import best_checkpoint
 from recsys.errors import UserError
-from recsys.run.scoring import evaluate
-from recsys.runs.checkpoint.store import best_checkpoint
 from tests.life_cycle import own
 from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import live

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from recsys.data.encode.blocks import InBlocks
+from recsys.data.encoder.blocks import InBlocks
 from recsys.models.layers.attention import Band, RelativeBias
 
 

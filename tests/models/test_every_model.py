@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
+from recsys.app import train
+from recsys.app.scoring import export, predict
 from recsys.config import build_option, options
-from recsys.run import train
-from recsys.run.scoring import export, predict
 from recsys.serving import Scorer
 from tests.models.planted import write_data_config, write_log
 from tests.ranks import run_ranks

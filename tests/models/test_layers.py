@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from recsys import comm
+from recsys import distributed
 from recsys.features import Features, IdFeature, Table
 from recsys.models import Inputs
 from recsys.models.layers import BatchNorm, Dropout, Embeddings, Fields
@@ -44,8 +44,8 @@ def test_dropout_has_its_rate_and_differs_between_steps_and_layers():
 
 
 def normalised(x, upstream):
-    each = 4 if comm.world_size() == 3 else len(x)
-    rows = torch.arange(each) + comm.rank() * each
+    each = 4 if distributed.world_size() == 3 else len(x)
+    rows = torch.arange(each) + distributed.rank() * each
     mask = rows < len(x)
     mine = x[rows.clamp(max=len(x) - 1)].where(mask[:, None], 99.0).requires_grad_()
     layer = BatchNorm(3).double()

@@ -11,7 +11,7 @@ from torchrec import KeyedJaggedTensor
 from recsys import models
 from recsys.batch import Batch
 from recsys.config import build_option, options
-from recsys.data.encode.blocks import InBlocks
+from recsys.data.encoder.blocks import InBlocks
 from recsys.errors import SettingError, UserError
 from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs

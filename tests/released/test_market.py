@@ -12,9 +12,9 @@ import torch
 from safetensors.numpy import load_file
 
 import recsys
-from recsys.run.scoring import evaluate, export, predict, recommend
-from recsys.run.training import open_trainer
-from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.app.scoring import evaluate, export, predict, recommend
+from recsys.app.train import open_trainer
+from recsys.checkpoint.store import best_checkpoint
 from tests.ranks import run_ranks
 from tests.released import own_loop
 from tests.training.runs import config_of, lines_of, tensors_of

@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow.csv
 import pytest
 
-from recsys.run.scoring import predict
-from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.app.scoring import predict
+from recsys.checkpoint.store import best_checkpoint
 from tests.ranks import run_ranks
 from tests.training.runs import lines_of, run, tensors_of
 

@@ -12,11 +12,11 @@ import yaml
 from safetensors.numpy import load_file
 
 import recsys
+from recsys.app.scoring import evaluate, export, predict, recommend
 from recsys.data import Dataset
-from recsys.run.scoring import evaluate, export, predict, recommend
+from tests.app.jobs import commands
 from tests.ranks import run_ranks
 from tests.released import public_names
-from tests.run.jobs import commands
 
 STORED = Path(__file__).parent / "shop"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
+from recsys.checkpoint.progress import Progress, Validation
 from recsys.errors import SettingError
-from recsys.runs.progress import Progress, Validation
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 
 

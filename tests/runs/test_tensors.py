@@ -9,13 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recsys import comm
+from recsys import distributed
+from recsys.checkpoint import blocks
+from recsys.checkpoint import load as tensors
+from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
+from recsys.checkpoint.progress import Progress
+from recsys.checkpoint.save import SaveBuffer, Saving
 from recsys.errors import UserError
-from recsys.runs.checkpoint import blocks, tensors
-from recsys.runs.checkpoint.manifest import Checkpoint, DamagedCheckpointError
-from recsys.runs.checkpoint.saving import SaveBuffer, Saving
-from recsys.runs.checkpoint.tensors import Parts, load_tensors
-from recsys.runs.progress import Progress
 from tests.ranks import run_ranks
 from tests.training.runs import flip_a_bit, tensors_of
 
@@ -62,7 +63,7 @@ def test_tensors_with_no_elements(tmp_path):
 
 
 def _save_on_ranks(folder):
-    rank = comm.rank()
+    rank = distributed.rank()
     shard = {(4 * rank, 0): torch.full((4, 2), float(rank))} if rank < 2 else {}
     index = save_tensors({"t": Parts((8, 2), shard), "d": Parts.whole(torch.ones(5))}, folder)
     return {key: [chunk.rank for chunk in stored.chunks] for key, stored in index.items()}
@@ -75,7 +76,7 @@ def test_each_rank_writes_its_own_shards_and_replicas_are_written_once(tmp_path)
 
 
 def _load_on_ranks(folder):
-    boxes = {(0,): torch.zeros(6)} if comm.rank() == 1 else {}
+    boxes = {(0,): torch.zeros(6)} if distributed.rank() == 1 else {}
     with pytest.raises(DamagedCheckpointError) as error:
         load_tensors({"t": Parts((6,), boxes)}, Checkpoint.open(folder))
     return str(error.value)
@@ -145,7 +146,7 @@ def test_loading_reads_no_pickle_and_follows_no_name(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("room", [0, 1, 100, 700, 870, 1070, 1500, 10**6])
 def test_a_save_holds_the_values_of_its_beginning_in_any_room(room, tmp_path, monkeypatch):
-    monkeypatch.setattr("recsys.runs.checkpoint.blocks.BLOCK_BYTES", 100)
+    monkeypatch.setattr("recsys.checkpoint.blocks.BLOCK_BYTES", 100)
     live = {"a": torch.rand(50, 3), "b": torch.tensor(7), "c": torch.rand(5, 37).bfloat16().T}
     live |= {"none": torch.zeros(0, 2), "d": torch.arange(90)}
     then, buffer = {key: it.clone() for key, it in live.items()}, SaveBuffer(room / 2**30)

@@ -17,12 +17,12 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from recsys.data.cells.chunk import normalized
-from recsys.data.encode.request_rows import RequestEncoder
+from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.errors import UserError
 from recsys.serving.served import Served
 from recsys.serving.server import answers, protocol
+from recsys.serving.server.errors import RefusalError
 from recsys.serving.server.metrics import ServerMetrics
-from recsys.serving.server.refusals import RefusalError
 from recsys.serving.server.service import Lineup
 from tests.serving.servers import options_of
 from tests.serving.shop import CONTEXT, RELEASED, ROWS, exported

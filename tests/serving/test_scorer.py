@@ -13,9 +13,9 @@ import pytest
 from pyarrow import parquet
 
 from recsys import Scorer
+from recsys.app.scoring import export, recommend
 from recsys.cli import main
 from recsys.errors import UserError
-from recsys.run.scoring import export, recommend
 from recsys.serving import requests, served
 from recsys.serving.search import ItemVectors
 from tests.ranks import run_ranks

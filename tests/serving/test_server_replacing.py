@@ -243,7 +243,7 @@ def test_a_server_that_starts_during_a_publication_tries_again(copy_mb, live, ne
         overtaken(new)
 
     monkeypatch.setattr(Served, "open", overtaken)
-    monkeypatch.setattr("recsys.serving.server.watching.copy_export", copy_overtaken)
+    monkeypatch.setattr("recsys.serving.server.reloading.copy_export", copy_overtaken)
     with serving_in_thread(live, "--max-copy-mb", copy_mb) as server:
         assert server.answer("/score", **BODY)["scores"] == scores_of(new)
 

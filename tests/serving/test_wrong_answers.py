@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from recsys import Scorer
+from recsys.app.scoring import export
 from recsys.errors import UserError
-from recsys.run.scoring import export
 from recsys.serving.served import Served
 from tests.ranks import run_ranks
 from tests.serving.servers import serving_in_thread

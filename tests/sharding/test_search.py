@@ -13,7 +13,7 @@ from torchrec.distributed.planner.storage_reservations import FixedPercentageSto
 from torchrec.distributed.planner.types import Enumerator, PlannerError
 
 from recsys import Cluster, TableOptions, optim
-from recsys.sharding import search
+from recsys.sharding.planner import search
 from recsys.sharding.sharder import make_sharders
 from tests.sharding.test_plan import GIB, model_of
 

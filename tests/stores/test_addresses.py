@@ -6,15 +6,15 @@ import pytest
 
 from recsys.data import DataSettings, prepare
 from recsys.data.preparation import origin
-from recsys.data.read.files import find_files
+from recsys.data.readers.files import find_files
 from recsys.errors import UserError
 from recsys.storage import Address, Blocks, DamagedFileError, lease, moving, place_of, stores
-from recsys.storage.addresses import fences
 from recsys.storage.copies import local_file
 from recsys.storage.lease import Held, Lease
 from recsys.storage.local import local_dir
 from recsys.storage.moving import download, in_parallel, upload, upload_folder
 from recsys.storage.pages import PAGE, PagedArray, PagePool
+from recsys.storage.paths import fences
 from tests.stores.server import KEY, SECRET, forget_connections
 
 pytestmark = pytest.mark.services

@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from recsys.data.read.files import find_files
+from recsys.data.readers.files import find_files
 from recsys.storage.moving import upload_folder
 from tests.data.helpers import contents, prepared
 

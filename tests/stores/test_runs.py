@@ -12,10 +12,10 @@ import pytest
 
 import recsys
 from recsys import cli
+from recsys.app.scoring import export
+from recsys.app.train import open_trainer
+from recsys.checkpoint import parts
 from recsys.errors import UserError
-from recsys.run.scoring import export
-from recsys.run.training import open_trainer
-from recsys.runs.checkpoint import parts
 from recsys.storage import Address, lease, versions
 from recsys.storage.lease import Lease
 from recsys.storage.moving import download, upload, upload_folder

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.run.jobs import SMALL, SMALL_DATA, commands
+from tests.app.jobs import SMALL, SMALL_DATA, commands
 
 pytestmark = pytest.mark.services
 

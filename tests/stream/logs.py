@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from recsys import comm
+from recsys import distributed
+from recsys.app.train import open_trainer
 from recsys.errors import UserError
-from recsys.run.training import open_trainer
 from tests.training.runs import SignalledStep, config_of
 
 HEADER = "y,x,user,item\n"
@@ -44,7 +44,9 @@ class Watching(SignalledStep):
         self.seen = []
 
     def take(self, number, batch, *more, **options):
-        self.seen.append(comm.gather_rows(batch.numbers)[: batch.total_rows, 0].int().tolist())
+        self.seen.append(
+            distributed.gather_rows(batch.numbers)[: batch.total_rows, 0].int().tolist()
+        )
         return super().take(number, batch, *more, **options)
 
 

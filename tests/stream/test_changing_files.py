@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 from xxhash import xxh3_64_intdigest
 
-from recsys.data.read import source
+from recsys.data.readers import source
 from recsys.data.stream.contents import key_of
 from recsys.data.stream.files import FileSource
 from recsys.errors import UserError

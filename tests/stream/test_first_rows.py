@@ -11,8 +11,8 @@ import pyarrow.parquet
 import pytest
 
 import recsys
-from recsys.data.encode.encoder import Encoder
-from recsys.run.scoring import predict
+from recsys.app.scoring import predict
+from recsys.data.encoder.encoder import Encoder
 from tests.stream.logs import HEADER, flat, lines, settings_for, stream, write_files
 
 ROWS = 600

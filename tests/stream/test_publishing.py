@@ -10,10 +10,10 @@ import pyarrow.csv
 import pytest
 
 import recsys
-from recsys import comm
+from recsys import distributed
+from recsys.app.scoring import export, predict
+from recsys.app.train import open_trainer
 from recsys.errors import UserError
-from recsys.run.scoring import export, predict
-from recsys.run.training import open_trainer
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.served import Served
 from recsys.training import streaming
@@ -34,7 +34,7 @@ def _keeping_copies(settings, folder):
 
         def and_copy(step):
             publish(step)
-            if comm.rank() == 0:
+            if distributed.rank() == 0:
                 shutil.rmtree(folder / f"at-{step}", ignore_errors=True)
                 shutil.copytree(folder / "run/export", folder / f"at-{step}")
 

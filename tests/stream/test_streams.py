@@ -13,10 +13,10 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 import recsys
-from recsys.data.read import source
+from recsys.app.scoring import evaluate, predict
+from recsys.data.readers import source
 from recsys.data.stream import arrivals, files
 from recsys.errors import UserError
-from recsys.run.scoring import evaluate, predict
 from recsys.runs.report import write_report
 from tests.ranks import run_ranks
 from tests.serving.servers import until

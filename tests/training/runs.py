@@ -8,14 +8,14 @@ import warnings
 import numpy as np
 import torch
 
-from recsys import comm
+from recsys import distributed
+from recsys.app.train import open_trainer
+from recsys.checkpoint.blocks import stored_dtype
+from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.manifest import Checkpoint
+from recsys.checkpoint.store import CheckpointStore
 from recsys.config import compose
 from recsys.errors import UserError
-from recsys.run.training import open_trainer
-from recsys.runs.checkpoint.blocks import stored_dtype
-from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.store import CheckpointStore
-from recsys.runs.checkpoint.tensors import Parts, load_tensors
 
 TRAIN_ROWS = 72
 """Five steps an epoch, the last one short."""
@@ -55,7 +55,7 @@ class SignalledStep:
         return getattr(self._step, name)
 
     def take(self, number, *batches, **options):
-        if number == self._number and comm.rank() == comm.world_size() - 1:
+        if number == self._number and distributed.rank() == distributed.world_size() - 1:
             os.kill(os.getpid(), self._signal)
         return self._step.take(number, *batches, **options)
 

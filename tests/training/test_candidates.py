@@ -9,8 +9,8 @@ from torch.nn.functional import cross_entropy
 
 from recsys.batch import Choices
 from recsys.data import Feature
-from recsys.data.load.candidates import Candidates
-from recsys.data.load.windows import WindowLoader, Windows
+from recsys.data.loading.candidates import Candidates
+from recsys.data.loading.windows import WindowLoader, Windows
 from recsys.errors import UserError
 from recsys.training.objectives.softmax import softmax_loss
 from tests.data.helpers import prepared, write

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from recsys import comm
+from recsys import distributed
 from recsys.config import options
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
@@ -47,7 +47,7 @@ def _run_and_note_rows(*arguments, **keywords):
 
     with mock.patch.object(Ranking, "loss", noting):
         end = run(*arguments, **keywords)
-    return end, [list(chain(*step)) for step in zip(*comm.gather_objects(seen), strict=True)]
+    return end, [list(chain(*step)) for step in zip(*distributed.gather_objects(seen), strict=True)]
 
 
 def _straight_and_stopped(settings, root):

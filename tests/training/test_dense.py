@@ -4,10 +4,10 @@ from functools import partial
 import pytest
 import torch
 
+from recsys.checkpoint.manifest import Checkpoint
+from recsys.checkpoint.progress import Progress
+from recsys.checkpoint.save import SaveBuffer, Saving
 from recsys.errors import UserError
-from recsys.runs.checkpoint.manifest import Checkpoint
-from recsys.runs.checkpoint.saving import SaveBuffer, Saving
-from recsys.runs.progress import Progress
 from recsys.training.dense import DenseOptimizer
 from recsys.training.snapshots import optimizer_snapshot, restore_optimizer
 

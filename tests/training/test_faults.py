@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 
-from recsys import comm
+from recsys import distributed
+from recsys.app.train import open_trainer
+from recsys.checkpoint import save as saving
+from recsys.checkpoint.store import best_checkpoint
 from recsys.errors import UserError
-from recsys.run.training import open_trainer
-from recsys.runs.checkpoint import saving
-from recsys.runs.checkpoint.store import best_checkpoint
-from recsys.runs.folder import RunFolder, new_run_dir
+from recsys.runs.run_dir import RunFolder, new_run_dir
 from recsys.storage import Draft, drafting
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
@@ -113,7 +113,7 @@ def _with_slow_saves(settings, folder, fail):
     def slowly(self):
         if steps[-1] in (8, 9) and 8 not in steps_saved(folder):
             until(lambda: steps[-1] >= 9)
-            if fail and comm.rank() == 1:
+            if fail and distributed.rank() == 1:
                 raise UserError("The disk is gone.")
         write(self)
 
@@ -199,7 +199,7 @@ def _interrupt_twice(settings, folder):
     ):
         second = run(settings, folder)
     progress = checkpoint_at(folder).progress
-    comm.gather_objects(None)
+    distributed.gather_objects(None)
     run(settings, folder)
     return first.code, second.code, progress.step, progress.validated_step
 
@@ -215,7 +215,7 @@ def _spoil_the_loss_of_rank_one(settings, folder):
     loss = Ranking.loss
 
     def spoiled(self, module, batch):
-        return loss(self, module, batch) * (torch.nan if comm.rank() == 1 else 1.0)
+        return loss(self, module, batch) * (torch.nan if distributed.rank() == 1 else 1.0)
 
     with (
         mock.patch.object(Ranking, "loss", spoiled),
@@ -247,7 +247,7 @@ def test_a_second_live_job_is_refused(stopped):
 
 def _enter(root):
     try:
-        with RunFolder(root / str(comm.rank())):
+        with RunFolder(root / str(distributed.rank())):
             return ""
     except UserError as error:
         return str(error)

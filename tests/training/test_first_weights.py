@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
+from recsys.app.scoring import evaluate, export
+from recsys.app.train import open_trainer
 from recsys.embedding import Init
-from recsys.run.scoring import evaluate, export
-from recsys.run.training import open_trainer
 from tests.ranks import run_ranks
 from tests.training.runs import config_of, run, write_log
 

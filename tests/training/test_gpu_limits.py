@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from recsys import optim
+from recsys.app.train import open_trainer
 from recsys.embedding import Constant
 from recsys.embedding.bags import Bags
-from recsys.run.training import open_trainer
 from tests.embedding.lookups import make_lookup
 from tests.pretend_cuda.waits import UNSTEADY_STEPS
 from tests.ranks import run_on_gpus

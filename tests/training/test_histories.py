@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 import recsys
-from recsys.run import scoring
+from recsys.app import scoring
 from recsys.runs.data_note import DataNote
+from tests.app.jobs import commands
 from tests.ranks import run_ranks
-from tests.run.jobs import commands
 from tests.training.runs import assert_same_end, run
 
 DATA = [

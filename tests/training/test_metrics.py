@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.features import Task
-from recsys.training.metrics import BinaryMetrics, GroupedAUC, RetrievalMetrics
-from recsys.training.metrics.progressive import Progressive
+from recsys.metrics import BinaryMetrics, GroupedAUC, RetrievalMetrics
+from recsys.metrics.progressive import Progressive
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
 
@@ -42,8 +42,8 @@ def table(weighted, spread=3.0, decimals=1):
 
 def batches(outputs, labels, weights, groups, size=167):
     """1,003 rows end in a batch of one, which leaves the later ranks nothing but padding."""
-    each = -(-size // comm.world_size())
-    offset = comm.rank() * each
+    each = -(-size // distributed.world_size())
+    offset = distributed.rank() * each
     for start in range(0, len(labels), size):
         rows = np.arange(start, min(start + size, len(labels)))
         mine = rows[offset : offset + each]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from recsys import comm
+from recsys import distributed
 from recsys.data import Dataset, Feature, Label
 from recsys.training.objectives.ranking import Ranking
 from tests.data.helpers import prepared, write
@@ -27,7 +27,7 @@ def _measure(folder):
     data, model = Dataset(folder), Scaled()
     objective, place = (
         Ranking(data.features.tasks),
-        {"rank": comm.rank(), "world_size": comm.world_size()},
+        {"rank": distributed.rank(), "world_size": distributed.world_size()},
     )
     loss = objective.loss(model, data.loader("train", 64, shuffle=False, **place).batch(0))
     loss.backward()

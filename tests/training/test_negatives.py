@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import recsys
+from recsys.app.scoring import export
 from recsys.data import Feature, Join, Label
-from recsys.data.encode import negatives
+from recsys.data.encoder import negatives
 from recsys.errors import UserError
-from recsys.run.scoring import export
 from tests.data.helpers import contents, decoded, prepared, write
 from tests.ranks import run_ranks
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from recsys import comm
+from recsys import distributed
 from recsys.data import Dataset, DataSettings, prepare
 from recsys.errors import UserError
 from recsys.features import Task
@@ -60,7 +60,7 @@ def loss_gradient_and_metrics(folder):
     dataset, module = Dataset(folder), Known()
     model = TwoTower(Inputs(dataset.features), top_k=[3, 20])
     objective = make_objective(model, dataset.encoder)
-    ranks = {"rank": comm.rank(), "world_size": comm.world_size(), "shuffle": False}
+    ranks = {"rank": distributed.rank(), "world_size": distributed.world_size(), "shuffle": False}
     loss = objective.loss(module, dataset.loader("train", 140, **ranks).batch(0))
     loss.backward()
     found = {
@@ -129,6 +129,6 @@ def test_an_output_of_the_wrong_shape_is_explained(log):
 
 def test_the_first_step_does_not_wait_for_torchmetrics_and_pyplot():
     code = (
-        "import sys, recsys.run; sys.exit(bool({'torchmetrics', 'matplotlib'} & set(sys.modules)))"
+        "import sys, recsys.app; sys.exit(bool({'torchmetrics', 'matplotlib'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from recsys import comm
+from recsys import distributed
+from recsys.app.train import open_trainer
 from recsys.batch import Batch
 from recsys.config import options
 from recsys.errors import UserError
 from recsys.models.layers.indexing import take_rows
-from recsys.run.training import open_trainer
 from tests.life_cycle.axes import AXES, PLAIN, allowed, settings_of, write_files
 from tests.pretend_cuda.launching import run_on_pretend_gpus
 from tests.pretend_cuda.waits import counting_waits
@@ -112,7 +112,7 @@ def _diverge(settings, folder):
         step.take(*next(batches))
         before = [piece.tensor.clone() for piece in step.tables.pieces()]
         number, batch, upcoming = next(batches)
-        if comm.rank() == comm.world_size() - 1:
+        if distributed.rank() == distributed.world_size() - 1:
             batch.numbers[0] = torch.nan
         with pytest.raises(UserError, match="loss of step 2 is nan"):
             step.take(number, batch, upcoming)

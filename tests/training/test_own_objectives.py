@@ -10,7 +10,7 @@ import torch
 import torchmetrics
 from sklearn.metrics import f1_score, ndcg_score
 
-from recsys.run.scoring import evaluate, predict
+from recsys.app.scoring import evaluate, predict
 from tests.ranks import run_ranks
 from tests.training.runs import checkpoint_at, run, tensors_of, write_log
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from recsys.app.train import open_trainer
 from recsys.errors import UserError
 from recsys.models import DCNv2
-from recsys.run.training import open_trainer
 from tests.life_cycle.axes import PLAIN, settings_of, write_files
 from tests.ranks import run_ranks
 from tests.training.runs import (

@@ -13,14 +13,14 @@ import pytest
 import torch
 
 import recsys
+from recsys.app import scoring
 from recsys.data import Dataset, DataSettings, Feature, Join, prepare
 from recsys.models import Inputs, RetrievalModel, TwoTower, retrieval, top_items
 from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
-from recsys.run import scoring
 from recsys.training.objectives import make_objective
+from tests.app.jobs import commands
 from tests.ranks import run_ranks
-from tests.run.jobs import commands
 
 KS = [5, 1, 37, 10**12]
 

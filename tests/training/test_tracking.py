@@ -13,9 +13,9 @@ import httpx
 import pytest
 
 from recsys import cli
+from recsys.app.train import train_config
 from recsys.config import compose
 from recsys.errors import UserError
-from recsys.run.training import train_config
 from recsys.training.step import TrainingStep
 from recsys.training.tracking import Tracker, Tracking, _name
 from tests.ranks import run_ranks

@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from recsys.runs.checkpoint.store import best_checkpoint
+from recsys.checkpoint.store import best_checkpoint
 from recsys.training.display import Display
 from recsys.training.objectives.ranking import Ranking
 from recsys.training.pipeline import on_device
@@ -164,7 +164,7 @@ def test_a_run_with_no_validation_part_keeps_its_last_weights(settings, tmp_path
 
 
 def _with_a_short_clock(settings, folder):
-    with mock.patch("recsys.training.keeper._MOST_SECONDS_UNSAVED", 0):
+    with mock.patch("recsys.training.checkpoint_manager._MOST_SECONDS_UNSAVED", 0):
         run(settings, folder, "trainer.max_steps=3")
 
 

@@ -6,11 +6,11 @@ import pyarrow as pa
 import pytest
 import torch
 
-from recsys import comm
-from recsys.data.encode.encoder import Encoder
+from recsys import distributed
+from recsys.app.train import open_trainer
+from recsys.checkpoint.store import best_checkpoint
+from recsys.data.encoder.encoder import Encoder
 from recsys.errors import UserError
-from recsys.run.training import open_trainer
-from recsys.runs.checkpoint.store import best_checkpoint
 from recsys.training.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.training.runs import assert_same_end, config_of, run, write_log
@@ -32,7 +32,9 @@ def _state_before_training(settings, folder, *more):
         for shard in tables.shards:
             offsets = (shard.row_start, shard.col_start)
             pieces.append((shard.table, "seen", offsets, shard.read(0, shard.rows).clone()))
-        for table, name, offsets, tensor in (p for ps in comm.gather_objects(pieces) for p in ps):
+        for table, name, offsets, tensor in (
+            p for ps in distributed.gather_objects(pieces) for p in ps
+        ):
             whole = found.setdefault(
                 (table, name), torch.zeros(tables.shapes[table][: tensor.ndim])
             )

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.encode.vocabulary import Carried, Vocabulary
+from recsys.data.encoder.vocabulary import Carried, Vocabulary
 from recsys.data.engine import quick_hash
 from recsys.data.preparation.parsed_log import Resources
 from recsys.data.preparation.scratch import table_on_disk

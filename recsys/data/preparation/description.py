@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from recsys.data.encode.transforms import Transforms
-from recsys.data.infer.describe import describe_columns
-from recsys.data.infer.sources import Sources
+from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.fit import Fit
 from recsys.data.preparation.parsed_log import ParsedLog
 from recsys.data.progress import printable
+from recsys.data.schema_inference.describe import describe_columns
+from recsys.data.schema_inference.sources import Sources
 from recsys.errors import require
 
 

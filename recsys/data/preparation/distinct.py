@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.key_index import keys_of
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.key_index import keys_of
 from recsys.data.schema import Schema
 
 _KEPT = 4096

@@ -7,11 +7,11 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.row_sample import RowSample
-from recsys.data.encode.trained_on import TrainedOn
-from recsys.data.encode.transforms import Transforms
-from recsys.data.encode.vocabulary import Carried
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.row_sample import RowSample
+from recsys.data.encoder.trained_on import TrainedOn
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.encoder.vocabulary import Carried
 from recsys.data.field import Field
 from recsys.data.kinds.base import BinnedKind, DenseKind
 from recsys.data.preparation.catalogs.building import describe_catalogs
@@ -27,7 +27,7 @@ from recsys.data.preparation.parsed_log import ParsedLog
 from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.scratch import table_on_disk
 from recsys.data.preparation.sides import without_idle_rows
-from recsys.data.preparation.tallying import CATALOG_TABLES, LogTally
+from recsys.data.preparation.statistics import CATALOG_TABLES, LogTally
 from recsys.data.settings import MAX_TABLE_ROWS
 
 _FITTED_BY = ("kind", "transform", "buckets", "width")

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.arrays import list_lengths, offsets_of
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.transforms import Transforms
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.transforms import Transforms
 from recsys.data.field import Field
 from recsys.data.settings import Split
 

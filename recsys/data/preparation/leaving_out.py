@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recsys.data.encode.transforms import Transforms
+from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.scratch import pieces
 from recsys.data.settings import PARTS
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from recsys.data.cache import content_digest, digest_of
-from recsys.data.infer.sources import input_files, other_files, require_path
-from recsys.data.read.files import Listing
+from recsys.data.readers.files import Listing
+from recsys.data.schema_inference.sources import input_files, other_files, require_path
 from recsys.data.settings import DataSettings, changed_fields
 from recsys.errors import UserError
 from recsys.storage.moving import in_parallel

@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.hashing import name_of
-from recsys.data.encode.row_sample import RowSample, is_above_chance
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.hashing import name_of
+from recsys.data.encoder.row_sample import RowSample, is_above_chance
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.shards import ROW_HASHES
 from recsys.data.settings import PARTS

@@ -17,17 +17,17 @@ import pyarrow as pa
 from recsys.data.cache import content_digest
 from recsys.data.cells.chunk import Malformed
 from recsys.data.cells.values import is_list
-from recsys.data.encode.hashing import hash_cells, hash_fields
-from recsys.data.encode.parsing import Parser
+from recsys.data.encoder.hashing import hash_cells, hash_fields
+from recsys.data.encoder.parsing import Parser
 from recsys.data.field import Field
-from recsys.data.infer.survey import Seen, Survey
 from recsys.data.prefetch import ahead
 from recsys.data.preparation import shards
 from recsys.data.preparation.executor import Executor
 from recsys.data.preparation.shards import CELL_HASHES, ROW_HASHES, Facts, Keep, ShardCache
-from recsys.data.read.reader import Remarks
-from recsys.data.read.source import Source
-from recsys.data.read.stretch import Stretch
+from recsys.data.readers.reader import Remarks
+from recsys.data.readers.source import Source
+from recsys.data.readers.stretch import Stretch
+from recsys.data.schema_inference.survey import Seen, Survey
 from recsys.errors import UserError
 
 SPLIT_BYTES = 32 * 2**20

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from recsys.data.cells.chunk import Malformed
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.parsing import Side, parser_for
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.parsing import Side, parser_for
 from recsys.data.field import Field
-from recsys.data.infer.sources import PATH_KEYS, Sources
 from recsys.data.preparation.executor import Executor, Result
 from recsys.data.preparation.parse import InputSplit, SplitParser, run_cached
 from recsys.data.preparation.shards import ROW_HASHES, Shard, ShardCache, ShardReader, stored_fields
 from recsys.data.schema import Schema
+from recsys.data.schema_inference.sources import PATH_KEYS, Sources
 from recsys.data.settings import PARTS, Split
 from recsys.errors import UserError
 

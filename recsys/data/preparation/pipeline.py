@@ -13,14 +13,10 @@ import pyarrow as pa
 
 from recsys.data.cache import build_once, cache_dir, digest_of, is_whole, noted
 from recsys.data.cells.chunk import Malformed
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.transforms import Transforms
-from recsys.data.encode.vocabulary import Carried
-from recsys.data.infer.leaks import refuse_guessed
-from recsys.data.infer.resolve import Resolved, resolve
-from recsys.data.infer.sources import Sources, malformed_rows
-from recsys.data.infer.survey import Survey
-from recsys.data.load.dataset import FORMAT, TOO_SHORT, Dataset
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.encoder.vocabulary import Carried
+from recsys.data.loading.dataset import FORMAT, TOO_SHORT, Dataset
 from recsys.data.preparation.description import describe, remembered_notes
 from recsys.data.preparation.executor import Executor, LocalExecutor
 from recsys.data.preparation.fit import fit
@@ -44,7 +40,11 @@ from recsys.data.preparation.split import (
 )
 from recsys.data.preparation.write import write_rows
 from recsys.data.progress import reporting, tell
-from recsys.data.read.source import EmptyFileError
+from recsys.data.readers.source import EmptyFileError
+from recsys.data.schema_inference.leaks import refuse_guessed
+from recsys.data.schema_inference.resolve import Resolved, resolve
+from recsys.data.schema_inference.sources import Sources, malformed_rows
+from recsys.data.schema_inference.survey import Survey
 from recsys.data.settings import PARTS, TIME_SPLITS, DataSettings, PrepareSettings
 from recsys.errors import SettingError, UserError, require
 

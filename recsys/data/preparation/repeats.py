@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import flags
-from recsys.data.encode.hashing import hash_fields, name_of
-from recsys.data.encode.trained_on import COUNTED_ROW, TrainedOn
+from recsys.data.encoder.hashing import hash_fields, name_of
+from recsys.data.encoder.trained_on import COUNTED_ROW, TrainedOn
 from recsys.data.engine import SpilledTable
 from recsys.data.field import Field
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from recsys.data.encode.transforms import Transforms
+from recsys.data.encoder.transforms import Transforms
 from recsys.data.moments import Moments
 from recsys.data.settings import PARTS
 from recsys.errors import UserError

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from recsys.data.encode.interactions import mapped
-from recsys.data.encode.vocabulary import read_table
+from recsys.data.encoder.interactions import mapped
+from recsys.data.encoder.vocabulary import read_table
 
 _PIECE_ROWS = 2**20
 

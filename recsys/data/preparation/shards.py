@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cache import cache_dir, digest_of, holding, remove_entry
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.parsing import Side, join_sides
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.parsing import Side, join_sides
 from recsys.data.field import Field
-from recsys.data.read.files.walk import split_pattern
+from recsys.data.readers.files.walk import split_pattern
 from recsys.data.schema import Schema
 from recsys.storage import Address, checksum_of_file, place_of, write_whole
 from recsys.storage.lease import Held

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import Chunk, Malformed, fold
-from recsys.data.encode.fields import plain
-from recsys.data.encode.parsing import Parser, Side, column_for, stored_name, take_stored
-from recsys.data.encode.transforms import Transforms
+from recsys.data.encoder.fields import plain
+from recsys.data.encoder.parsing import Parser, Side, column_for, stored_name, take_stored
+from recsys.data.encoder.transforms import Transforms
 from recsys.data.field import Field
-from recsys.data.infer.sources import Sources
-from recsys.data.read.source import Source
+from recsys.data.readers.source import Source
 from recsys.data.schema import Schema
+from recsys.data.schema_inference.sources import Sources
 from recsys.errors import UserError
 
 _IDLE = "idle"

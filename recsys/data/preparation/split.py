@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import floats
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.trained_on import TrainedOn
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.trained_on import TrainedOn
 from recsys.data.engine import SpilledTable
 from recsys.data.preparation.parsed_log import SHARD_ROWS, ParsedLog
 from recsys.data.preparation.scratch import pieces

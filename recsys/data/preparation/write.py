@@ -8,9 +8,9 @@ from uuid import uuid4
 
 import numpy as np
 
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.negatives import DrawnNegatives
-from recsys.data.encode.transforms import Transforms
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.negatives import DrawnNegatives
+from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.executor import Executor
 from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recsys.data.progress import tell, warn
-from recsys.data.read.files import Listing, find_files
-from recsys.data.read.files.walk import identity, split_pattern
-from recsys.data.read.lines import TextFile, UnreadableError
+from recsys.data.readers.files import Listing, find_files
+from recsys.data.readers.files.walk import identity, split_pattern
+from recsys.data.readers.lines import TextFile, UnreadableError
 from recsys.data.stream.contents import UNKNOWN, Contents, Match, Stamp, key_of
 from recsys.errors import SettingError, UserError
 from recsys.storage import Address, place_of

@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from recsys.data.encode.rows import Rows
+from recsys.data.encoder.rows import Rows
 from recsys.data.shuffle import permute, random_bits
 from recsys.seeding import derive_key
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from recsys.data.read.lines import TextFile
+from recsys.data.readers.lines import TextFile
 
 UNKNOWN = -1
 _PREFIX_BYTES = 2**20

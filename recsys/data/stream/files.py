@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recsys import comm
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.rows import Rows
-from recsys.data.infer.sources import other_files
+from recsys import distributed
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.rows import Rows
 from recsys.data.progress import tell, warn
-from recsys.data.read.files import natural_order
+from recsys.data.readers.files import natural_order
+from recsys.data.schema_inference.sources import other_files
 from recsys.data.settings import DataSettings
 from recsys.data.stream.arrivals import POLL_SECONDS, Arrival, Arrivals
 from recsys.data.stream.batching import checksum, opening, peeking, skipping
@@ -65,20 +65,20 @@ class _SharedFile:
         self.arrival, self.readers, self._mine, self._pool = arrival, readers, mine, pool
         self._coming: deque[Future[Any]] = deque()
         self.skipped, self.is_set_aside = 0, False
-        for _ in range(_AHEAD * (comm.rank() in readers and not arrival.match.is_copy)):
+        for _ in range(_AHEAD * (distributed.rank() in readers and not arrival.match.is_copy)):
             self._ask()
 
     def piece(self, number: int) -> EncodedChunk:
         if self.arrival.problem:
             raise UserError(self.arrival.problem)
         reader, piece = self.readers[number % len(self.readers)], None
-        if reader == comm.rank():
+        if reader == distributed.rank():
             self._ask()
             try:
                 piece = self._coming.popleft().result()
             except UserError as error:
                 piece = str(error)
-        if isinstance(piece := comm.broadcast(piece, reader), str):
+        if isinstance(piece := distributed.broadcast(piece, reader), str):
             raise UserError(piece)
         assert piece is not None
         return piece
@@ -108,14 +108,14 @@ class FileSource:
         self._warned: set[str] = set()
 
     def segments(self, order: Order) -> Iterator[Iterator[Rows] | None]:
-        arrivals = comm.together(self._arrivals)
+        arrivals = distributed.together(self._arrivals)
         pool = ThreadPoolExecutor(1, thread_name_prefix="recsys-stream")
         planned: deque[_SharedFile] = deque()
         try:
             while True:
                 found: Arrival | bool = True
-                while sum(len(it.readers) for it in planned) < 2 * comm.world_size():
-                    if isinstance(found := comm.on_rank_zero(lambda: arrivals.next()), bool):
+                while sum(len(it.readers) for it in planned) < 2 * distributed.world_size():
+                    if isinstance(found := distributed.on_rank_zero(lambda: arrivals.next()), bool):
                         break
                     planned.append(self._plan(found, pool))
                 if planned:
@@ -179,7 +179,7 @@ class FileSource:
 
     def _arrivals(self) -> Arrivals:
         arrivals = arrivals_of(self._settings, known := Contents())
-        if comm.rank() == 0:
+        if distributed.rank() == 0:
             for stamp, entry in self._entries.items():
                 known.add(stamp, stamp if entry.state == _State.SUCCEEDED else None)
                 # Each job tries again what has been set aside, whose fault may have passed.
@@ -190,10 +190,10 @@ class FileSource:
         return arrivals
 
     def _plan(self, arrival: Arrival, pool: ThreadPoolExecutor) -> _SharedFile:
-        ranks, self._planned = comm.world_size(), self._planned + 1
+        ranks, self._planned = distributed.world_size(), self._planned + 1
         count = ranks if arrival.match.stamp.length > SHARED_BYTES else 1
         readers = [(self._planned + turn) % ranks for turn in range(count)]
-        turn = readers.index(comm.rank()) if comm.rank() in readers else 0
+        turn = readers.index(distributed.rank()) if distributed.rank() in readers else 0
         mine = pieces_of(arrival.listing, self._encoder, self._settings, turn, count)
         return _SharedFile(arrival, readers, mine, pool)
 

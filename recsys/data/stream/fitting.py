@@ -9,12 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.transforms import Transforms
-from recsys.data.encode.vocabulary import Carried
-from recsys.data.infer.describe import describe_columns
-from recsys.data.infer.resolve import Resolved, resolve
-from recsys.data.infer.sources import Sources, other_files
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.encoder.vocabulary import Carried
 from recsys.data.kinds.number import NumberScaler
 from recsys.data.moments import Moments
 from recsys.data.preparation.fit import fit
@@ -23,8 +20,11 @@ from recsys.data.preparation.pipeline import check_trainable
 from recsys.data.preparation.sides import read_sides
 from recsys.data.preparation.write import write_rows
 from recsys.data.progress import printable, reporting, tell
-from recsys.data.read.source import EmptyFileError
+from recsys.data.readers.source import EmptyFileError
 from recsys.data.schema import Schema
+from recsys.data.schema_inference.describe import describe_columns
+from recsys.data.schema_inference.resolve import Resolved, resolve
+from recsys.data.schema_inference.sources import Sources, other_files
 from recsys.data.settings import DataSettings
 from recsys.data.stream.arrivals import POLL_SECONDS, Arrival
 from recsys.data.stream.contents import Contents

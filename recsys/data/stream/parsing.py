@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.parsing import Parser, parser_for
-from recsys.data.encode.rows import Rows
-from recsys.data.infer.sources import malformed_rows
-from recsys.data.read.files import Listing
-from recsys.data.read.source import EmptyFileError
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.parsing import Parser, parser_for
+from recsys.data.encoder.rows import Rows
+from recsys.data.readers.files import Listing
+from recsys.data.readers.source import EmptyFileError
+from recsys.data.schema_inference.sources import malformed_rows
 from recsys.data.settings import DataSettings
 
 ABSURD = 10_000

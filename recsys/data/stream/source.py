@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from recsys.data.encode.rows import Rows
+from recsys.data.encoder.rows import Rows
 
 Order = Callable[[Iterator[Rows], str], Iterator[Rows]]
 """From a segment's rows and its name, the rows in the order of training."""

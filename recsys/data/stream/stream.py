@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.rows import Rows
-from recsys.data.encode.vocabulary import Carried
-from recsys.data.load.loader import forgotten
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.rows import Rows
+from recsys.data.encoder.vocabulary import Carried
+from recsys.data.loading.loader import forgotten
 from recsys.data.settings import DataSettings
 from recsys.data.stream.batching import in_batches, shuffled
 from recsys.data.stream.source import RowSource
@@ -73,7 +73,10 @@ class Stream:
         None says that there are no rows yet. `source` stands after the latest batch. All ranks
         must take each.
         """
-        schema, place = self.encoder.transforms.schema, (comm.rank(), comm.world_size())
+        schema, place = (
+            self.encoder.transforms.schema,
+            (distributed.rank(), distributed.world_size()),
+        )
         keys = [
             key
             for key, name in enumerate(schema.id_features)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from recsys.models.layers.dot_kernels import FusedDot
+from recsys.kernels.dot_interaction import FusedDot
 from recsys.models.layers.tables import join
 
 

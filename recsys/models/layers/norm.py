@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
 
 
@@ -29,10 +29,10 @@ class BatchNorm(nn.Module):
         # A single row has no spread, and a short last batch may be one.
         if self.training and rows > 1:
             real = batch.mask.unsqueeze(1)
-            mean = comm.sum_over_ranks((x * real).sum(0)) / rows
+            mean = distributed.sum_over_ranks((x * real).sum(0)) / rows
             x = x - mean
             # A second pass, as the mean square less the squared mean cancels badly.
-            var = comm.sum_over_ranks((x.square() * real).sum(0)) / rows
+            var = distributed.sum_over_ranks((x.square() * real).sum(0)) / rows
             self.note(mean.detach(), var.detach(), rows)
         else:
             x, var = x - self.running_mean, self.running_var
@@ -43,7 +43,7 @@ class BatchNorm(nn.Module):
 
     def sees_all(self, x: Tensor, batch: Batch) -> bool:
         """Whether it trains on `x` alone, with no padding and no other rank."""
-        return self.training and batch.total_rows == len(x) > 1 and comm.world_size() == 1
+        return self.training and batch.total_rows == len(x) > 1 and distributed.world_size() == 1
 
     def note(self, mean: Tensor, var: Tensor, rows: int) -> None:
         """Move the running statistics towards a batch's."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recsys.runs.progress import REFIT
+from recsys.checkpoint.progress import REFIT
 from recsys.runs.record import BASELINE, RunRecord
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.encode.rows import Rows
+from recsys.data.encoder.rows import Rows
 from recsys.models import Model
 from recsys.models.spec import model_from_spec
 from recsys.serving.eager.lookup import use_stored_tables
 from recsys.serving.export import Export
-from recsys.serving.graph import Computed
+from recsys.serving.onnx_runner import Computed
 from recsys.serving.tables import StoredTable
 from recsys.serving.weight_file import table_layout
 from recsys.sharding import table_shapes

@@ -11,7 +11,7 @@ from recsys.data.cells.chunk import shorten
 from recsys.errors import UserError, suggest
 from recsys.serving.served import Served
 from recsys.serving.server.bodies import StrictBody, checked, read_json
-from recsys.serving.server.refusals import RefusalError, limit_context, limit_rows
+from recsys.serving.server.errors import RefusalError, limit_context, limit_rows
 from recsys.serving.server.service import Lineup, presentable
 
 _CANDIDATES = 200

@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from recsys.errors import UserError
 from recsys.serving.export import OverwrittenError
 from recsys.serving.server import answers, protocol
-from recsys.serving.server.gate import Doorkeeper
+from recsys.serving.server.errors import RefusalError, error_response
+from recsys.serving.server.middleware import Doorkeeper
 from recsys.serving.server.openapi import describe_api
-from recsys.serving.server.refusals import RefusalError, error_response
 from recsys.serving.server.service import Service
 from recsys.storage import DamagedFileError
 

@@ -14,8 +14,8 @@ from starlette.requests import Request
 
 from recsys.data.cells.chunk import shorten
 from recsys.errors import UserError, suggest
+from recsys.serving.server.errors import RefusalError
 from recsys.serving.server.options import ServerOptions
-from recsys.serving.server.refusals import RefusalError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _DEEPEST = 6

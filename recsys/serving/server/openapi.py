@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
-from recsys.data.encode.request_fields import Input
+from recsys.data.encoder.request_fields import Input
 from recsys.serving.server.answers import RecommendBody, ScoreBody
 from recsys.serving.server.protocol import FORMS, MODEL, VERSION, InferBody
 from recsys.serving.server.service import Lineup

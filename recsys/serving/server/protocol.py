@@ -11,7 +11,7 @@ from recsys.data.cells.chunk import MAX_COLUMNS
 from recsys.errors import UserError
 from recsys.serving.served import Served
 from recsys.serving.server.bodies import StrictBody, checked, read_json
-from recsys.serving.server.refusals import limit_context, limit_rows
+from recsys.serving.server.errors import limit_context, limit_rows
 from recsys.serving.server.service import Lineup
 from recsys.serving.server.tensors import InputTensor
 

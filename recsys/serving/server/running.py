@@ -26,9 +26,9 @@ from recsys.serving.server.address import listen, url_of
 from recsys.serving.server.app import make_app
 from recsys.serving.server.metrics import ServerMetrics, share_metrics_in
 from recsys.serving.server.options import ServerOptions
+from recsys.serving.server.reloading import Watched, polling
 from recsys.serving.server.roles import folders_of, open_as
 from recsys.serving.server.service import Service
-from recsys.serving.server.watching import Watched, polling
 
 _LOGGING = {
     "version": 1,

@@ -14,10 +14,10 @@ from starlette.responses import Response
 
 from recsys.serving.served import Served
 from recsys.serving.server.bodies import inflate, read_body
+from recsys.serving.server.errors import RefusalError
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.options import ServerOptions
-from recsys.serving.server.refusals import RefusalError
-from recsys.serving.server.watching import Watched
+from recsys.serving.server.reloading import Watched
 
 _SMALL_BYTES = 2048
 """A few rows take no longer than the hop to a thread, so the event loop scores them itself."""

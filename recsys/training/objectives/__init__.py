@@ -9,14 +9,14 @@ from recsys.errors import UserError
 from recsys.models import Model, RetrievalModel
 from recsys.models.layers.head import require_tasks
 from recsys.training.objectives.base import Objective
-from recsys.training.objectives.own_loss import OwnLoss
+from recsys.training.objectives.custom_loss import OwnLoss
 from recsys.training.objectives.ranking import Ranking
 from recsys.training.objectives.retrieval import Retrieval
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from recsys.data.encode.encoder import Encoder
+    from recsys.data.encoder.encoder import Encoder
 
 __all__ = ["Objective", "Retrieval", "make_objective"]
 

@@ -5,8 +5,8 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from recsys.batch import Batch
-from recsys.data.load.dataset import Dataset
-from recsys.data.load.loader import Loader
+from recsys.data.loading.dataset import Dataset
+from recsys.data.loading.loader import Loader
 from recsys.inference.evaluation import Evaluator
 
 

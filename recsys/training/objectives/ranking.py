@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
-from recsys.data.load.dataset import Dataset
-from recsys.data.load.loader import Loader
+from recsys.data.loading.dataset import Dataset
+from recsys.data.loading.loader import Loader
 from recsys.errors import UserError, require, require_one_of
 from recsys.features import Task
 from recsys.inference.evaluation import Evaluation
 from recsys.models.outputs import evaluating, label_scale
-from recsys.training.objectives.own_loss import OwnLoss
+from recsys.training.objectives.custom_loss import OwnLoss
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from recsys.training.metrics.own import OwnMetric
+    from recsys.metrics.custom import OwnMetric
 
 _DIRECTIONS = {
     "binary": {"auc": 1, "pr_auc": 1, "gauc": 1, "logloss": -1, "ne": -1},
@@ -86,12 +86,12 @@ class Ranking:
                 losses = losses + added[:, place]
             terms.append((losses * weights).sum() * factor)
         # Ranks' gradients are averaged, and they hold different numbers of real rows.
-        return sum(terms[1:], terms[0]) * (comm.world_size() / (batch.total_weight or 1.0))
+        return sum(terms[1:], terms[0]) * (distributed.world_size() / (batch.total_weight or 1.0))
 
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
     ) -> Evaluation:
-        from recsys.training.metrics.task import TaskMetrics, by_task
+        from recsys.metrics.task import TaskMetrics, by_task
 
         rows, weight = 0, 0.0
         with evaluating(module) as device:
@@ -152,7 +152,7 @@ def checked_outputs(outputs: Tensor, batch: Batch, tasks: int) -> Tensor:
 def _own_metrics(
     metrics: Mapping[str, Metric], tasks: tuple[Task, ...], has_groups: bool
 ) -> list[OwnMetric]:
-    from recsys.training.metrics.own import OwnMetric
+    from recsys.metrics.custom import OwnMetric
 
     found = {}
     for key, metric in metrics.items():

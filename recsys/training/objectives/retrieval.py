@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from recsys import comm
+from recsys import distributed
 from recsys.batch import Batch
-from recsys.data.encode.catalog import Catalog
-from recsys.data.load.candidates import Candidates, LoaderWithCandidates
-from recsys.data.load.dataset import Dataset
-from recsys.data.load.loader import Loader
-from recsys.data.load.windows import WindowLoader, Windows
+from recsys.data.encoder.catalog import Catalog
+from recsys.data.loading.candidates import Candidates, LoaderWithCandidates
+from recsys.data.loading.dataset import Dataset
+from recsys.data.loading.loader import Loader
+from recsys.data.loading.windows import WindowLoader, Windows
 from recsys.errors import UserError, require
 from recsys.inference.evaluation import Evaluation
 from recsys.models import RetrievalModel
@@ -27,7 +27,7 @@ from recsys.runs.record import BASELINE
 from recsys.training.objectives.softmax import softmax_loss
 
 if TYPE_CHECKING:
-    from recsys.data.encode.encoder import Encoder
+    from recsys.data.encoder.encoder import Encoder
 
 
 class Retrieval:
@@ -43,7 +43,7 @@ class Retrieval:
         self.model, self.encoder = model, encoder
         self.top_k = model.top_k
         if warning := model.ranking_warning(bool(encoder.transforms.latest)):
-            comm.warn(warning)
+            distributed.warn(warning)
         drawn = encoder.transforms.schema.negatives
         problem = "is for models that predict labels. This one draws its own: use model.negatives"
         require(not drawn, "data.negatives", drawn, problem)
@@ -70,7 +70,9 @@ class Retrieval:
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         if (choices := batch.choices) is not None:
             users, items = self.model.choosing(module(batch), choices)
-            return softmax_loss(users, items[: len(choices.log_q)], choices) * comm.world_size()
+            return (
+                softmax_loss(users, items[: len(choices.log_q)], choices) * distributed.world_size()
+            )
         assert batch.items is not None
         vectors = module(batch)
         found = list(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__
@@ -81,24 +83,24 @@ class Retrieval:
             )
         self.log_q = self.log_q.to(vectors.device)
         real = slice(batch.total_rows)
-        items = comm.gather_rows(batch.items)
+        items = distributed.gather_rows(batch.items)
         own = torch.arange(len(vectors), device=vectors.device) + batch.offset
         with torch.autocast(vectors.device.type, enabled=False):
             users, candidates = vectors.to(batch.weights.dtype).unbind(1)
-            logits = torch.addmm(-self.log_q[items], users, comm.gather_rows(candidates).T)
+            logits = torch.addmm(-self.log_q[items], users, distributed.gather_rows(candidates).T)
         usable = torch.zeros_like(logits, dtype=torch.bool)  # [B, global rows]
         # Another row's copy of a row's own item would be a false negative.
         usable[:, real] = batch.items.unsqueeze(1) != items[real]
         usable.scatter_(1, own.unsqueeze(1), True)
         losses = cross_entropy(logits.masked_fill_(~usable, -torch.inf), own, reduction="none")
         weights = batch.weights * self._positives(batch)
-        total = comm.sum_over_ranks(weights.sum()).clamp(min=1e-30)
-        return (losses * weights).sum() * comm.world_size() / total
+        total = distributed.sum_over_ranks(weights.sum()).clamp(min=1e-30)
+        return (losses * weights).sum() * distributed.world_size() / total
 
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
     ) -> Evaluation:
-        from recsys.training.metrics import RetrievalMetrics
+        from recsys.metrics import RetrievalMetrics
 
         with evaluating(module) as device:
             pairs, counts = self._held_out(batches, device)
@@ -118,7 +120,7 @@ class Retrieval:
         self, module: nn.Module, pairs: Tensor, part: str, catalogs: Sequence[Catalog] = ()
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The users of these [rows, 2] who count, and each one's metrics. All ranks must call."""
-        from recsys.training.metrics.means import of_each_user
+        from recsys.metrics.means import of_each_user
 
         with evaluating(module) as device:
             users = [torch.zeros(0, dtype=torch.int64, device=device)]
@@ -128,7 +130,7 @@ class Retrieval:
                 users.append(its[wanted > 0])
                 figures.append(of_each_user(hits[wanted > 0], wanted[wanted > 0], self.top_k))
         user, values = (
-            torch.cat(comm.gather_uneven(torch.cat(it))).cpu() for it in (users, figures)
+            torch.cat(distributed.gather_uneven(torch.cat(it))).cpu() for it in (users, figures)
         )
         return user.numpy(), dict(zip(self.directions(), values.flatten(1).T.numpy(), strict=True))
 
@@ -153,7 +155,7 @@ class Retrieval:
             both = torch.stack([batch.users, batch.items], dim=1)
             pieces.append(both[self._positives(batch)].cpu())
             rows += batch.total_rows
-        pairs = torch.cat(comm.gather_uneven(torch.cat(pieces).to(device)))
+        pairs = torch.cat(distributed.gather_uneven(torch.cat(pieces).to(device)))
         counts: dict[str, float] = {"rows": rows}
         if strangers := int((pairs[:, 0] < 0).sum()):
             counts["rows_of_unknown_users"] = strangers

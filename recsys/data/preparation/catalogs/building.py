@@ -9,14 +9,19 @@ import pyarrow as pa
 
 from recsys.data.arrays import offsets_of
 from recsys.data.cells.chunk import find_column
-from recsys.data.encode.fields import Parsed
-from recsys.data.encode.interactions import Events
-from recsys.data.encode.item_rows import ITEM_ROW, ItemRows
-from recsys.data.encode.parsing import stored_table
-from recsys.data.encode.transforms import Transforms
-from recsys.data.preparation.catalogs.following import ColumnDependence
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.interactions import Events
+from recsys.data.encoder.item_rows import ITEM_ROW, ItemRows
+from recsys.data.encoder.parsing import stored_table
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.preparation.catalogs.column_owners import ColumnDependence
+from recsys.data.preparation.catalogs.interactions import (
+    MEETING,
+    in_pieces,
+    meetings_of,
+    sort_events,
+)
 from recsys.data.preparation.catalogs.latest import Log, latest_values
-from recsys.data.preparation.catalogs.meetings import MEETING, in_pieces, meetings_of, sort_events
 from recsys.data.preparation.catalogs.remembering import Remembered
 from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows

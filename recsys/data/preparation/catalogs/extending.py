@@ -13,21 +13,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import Malformed, find_column
-from recsys.data.encode.encoder import Encoder
-from recsys.data.encode.fields import length_of
-from recsys.data.encode.parsing import Parser
-from recsys.data.encode.transforms import Transforms
-from recsys.data.encode.vocabulary import Vocabulary
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.fields import length_of
+from recsys.data.encoder.parsing import Parser
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.encoder.vocabulary import Vocabulary
 from recsys.data.field import Field
+from recsys.data.preparation.catalogs.interactions import (
+    MEETING,
+    in_pieces,
+    meetings_of,
+    sort_events,
+)
 from recsys.data.preparation.catalogs.latest import Log, latest_values
-from recsys.data.preparation.catalogs.meetings import MEETING, in_pieces, meetings_of, sort_events
 from recsys.data.preparation.catalogs.remembering import Remembered
 from recsys.data.preparation.counting import CountedTable, IdCounts, counted, vocabulary_on_disk
 from recsys.data.preparation.parsed_log import Resources
 from recsys.data.preparation.scratch import array_on_disk
 from recsys.data.preparation.shards import Shard, ShardReader, stored_fields, write_arrow
 from recsys.data.preparation.split import runs_backwards
-from recsys.data.read.files import find_files
+from recsys.data.readers.files import find_files
 from recsys.data.schema import CATALOGS
 from recsys.data.settings import PARTS
 from recsys.errors import UserError

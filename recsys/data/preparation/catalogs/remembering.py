@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import fold
-from recsys.data.encode.interactions import EVENT
-from recsys.data.encode.parsing import column_for
-from recsys.data.encode.transforms import Transforms
+from recsys.data.encoder.interactions import EVENT
+from recsys.data.encoder.parsing import column_for
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.preparation.catalogs.interactions import MEETING, in_pieces
 from recsys.data.preparation.catalogs.latest import NEVER, Before
-from recsys.data.preparation.catalogs.meetings import MEETING, in_pieces
 from recsys.data.preparation.repeats import in_both
 from recsys.data.preparation.scratch import array_on_disk, pieces
 from recsys.data.schema import CATALOGS, Schema

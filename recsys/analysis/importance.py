@@ -1,0 +1,134 @@
+"""`recsys explain`: what a model loses when one feature is shuffled (Breiman, 2001)."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from recsys import distributed
+from recsys.analysis.held_out import HeldOut, batches_of
+from recsys.analysis.intervals import Measured
+from recsys.analysis.observing import Observed, columns_of
+from recsys.analysis.sampling import Sample
+from recsys.data.cells.chunk import CHUNK_ROWS
+from recsys.data.encoder.catalog import Catalog
+from recsys.data.encoder.rows import Rows
+from recsys.data.schema_inference.describe import aligned
+from recsys.data.shuffle import permute
+from recsys.errors import UserError, require_one_of
+from recsys.features import Features
+from recsys.inference.load import Trained
+from recsys.models.outputs import evaluating
+from recsys.sharding.cluster import format_bytes
+from recsys.training.objectives import Objective, Retrieval
+
+
+def explain(
+    trained: Trained, objective: Objective, held: HeldOut, metric: str | None, most_rows: int
+) -> dict[str, Any]:
+    """Print each feature's worth, and return it as the report takes it. All ranks must call."""
+    directions, features = objective.directions(), trained.encoder.features
+    if metric is not None:
+        require_one_of("--metric", metric, directions)
+    sample = Sample(most_rows, _copy_of, by_user=isinstance(objective, Retrieval))
+    for encoded in held.pieces(trained):
+        sample.add(encoded.rows, encoded.rows)
+    rows = Rows.joined(sample.pieces) if sample.rows else None
+    whole = rows and _measure(trained, objective, held.part, rows, None)
+    metric = metric or next((it for it in directions if whole and it in whole.values), None)
+    if not (rows and whole and metric in whole.values):
+        problem = f"has too few rows{sample.note()} to measure {metric or 'anything'}"
+        raise UserError(f"{held.words} {problem}.")
+    assert metric is not None
+    unread, sizes = set(trained.model.unread_features()), trained.sizes
+    found: list[dict[str, Any]] = []
+    for name in (it for it in features.names if it not in unread and not _is_flag(features, it)):
+        shuffled = _measure(trained, objective, held.part, rows, name)
+        lost = whole.minus(shuffled) if directions[metric] > 0 else shuffled.minus(whole)
+        size, shared = sizes.get(name, (0, []))
+        found.append(
+            {"name": name, "worth": lost.estimates()[metric], "bytes": size, "shared": shared}
+        )
+    found.sort(key=lambda it: -it["worth"].value)
+    lines = [
+        ["feature", "worth", "table"],
+        *([it["name"], it["worth"].text(), _size(it)] for it in found),
+    ]
+    distributed.say(
+        f"{metric} is {whole.values[metric]:.4f} on {held.words}{sample.note()}. A feature's worth "
+        "is how much worse it gets when that one is shuffled, with a 95% interval:"
+    )
+    distributed.say("\n".join(aligned(lines)))
+    return {"on": held.words + sample.note(), "metric": metric, "features": found}
+
+
+def _measure(
+    trained: Trained, objective: Objective, part: str, rows: Rows, shuffled: str | None
+) -> Measured:
+    features, columns = trained.encoder.features, columns_of(rows)
+    if isinstance(objective, Retrieval):
+        catalogs = objective.catalogs(part)
+        if shuffled:
+            catalogs = [_Shuffled(it.role, it.transforms, features, shuffled) for it in catalogs]
+        return Observed(trained, objective, part, columns).measure(catalogs=catalogs)
+    if shuffled:
+        donors = rows.only(permute(0, np.arange(len(rows)), len(rows)))
+        rows = _borrowing(rows, donors, features, [shuffled])
+    with evaluating(trained.module) as device:
+        outputs = [
+            distributed.gather_rows(trained.module(batch.to(device)).float())[
+                : batch.total_rows
+            ].cpu()
+            for batch in batches_of(trained, rows)
+        ]
+    columns["outputs"] = torch.cat(outputs).numpy()
+    return Observed(trained, objective, part, columns).measure()
+
+
+@dataclass(frozen=True)
+class _Shuffled(Catalog):
+    """Each user or item has another's value of one feature."""
+
+    features: Features
+    name: str
+
+    def chunks(self, only: np.ndarray | None = None, size: int = CHUNK_ROWS) -> Iterator[Rows]:
+        own = np.arange(len(self)) if only is None else np.asarray(only, np.int64)
+        theirs = permute(0, own, len(self))
+        for rows, donors in zip(
+            super().chunks(own, size), super().chunks(theirs, size), strict=True
+        ):
+            if self.name == self.features.sequence:  # Its events lie beside the records.
+                others = [it for it in self.features.names if it != self.name]
+                yield _borrowing(donors, rows, self.features, others)
+            else:
+                yield _borrowing(rows, donors, self.features, [self.name])
+
+
+def _borrowing(rows: Rows, donors: Rows, features: Features, names: Sequence[str]) -> Rows:
+    """`rows`, with the donors' values of these features."""
+    records = rows.records.copy()
+    keys, is_bag = np.array(rows.format.keys), np.array(rows.format.is_bag, bool)
+    singles, bags = np.isin(keys[~is_bag], names), np.isin(keys[is_bag], names)
+    numbers = np.isin(features.numbers, [*names, *(f"{it}:missing" for it in names)])
+    columns = {"ids": singles, "numbers": numbers, "lengths": bags, "starts": bags}
+    for field, chosen in columns.items():
+        records[field][:, chosen] = donors.records[field][:, chosen]
+    records["starts"][:, bags] += len(rows.values)
+    values, weights = np.append(rows.values, donors.values), np.append(rows.weights, donors.weights)
+    return replace(rows, records=records, values=values, weights=weights)
+
+
+def _copy_of(rows: Rows, chosen: np.ndarray) -> Rows:
+    return Rows.joined([rows.only(chosen)])
+
+
+def _is_flag(features: Features, name: str) -> bool:
+    return name.endswith(":missing") and name.removesuffix(":missing") in features.numbers
+
+
+def _size(feature: dict[str, Any]) -> str:
+    shared = f", shared with {', '.join(feature['shared'])}" * bool(feature["shared"])
+    return format_bytes(feature["bytes"]) + shared if feature["bytes"] else "-"

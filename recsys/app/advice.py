@@ -1,0 +1,41 @@
+"""What a run suggests trying next."""
+
+import torch
+from torch import nn
+
+from recsys import distributed
+from recsys.config import Config, compose
+from recsys.features import Features
+from recsys.kernels import processor
+
+_SMALL_LOG_ROWS = range(25_000, 5_000_001)
+_SET_BY_SMALL_LOG = ("model", "optimizer", "schedule")
+_BF16_PAYS_FROM = 1 << 28
+"""Multiplications in a rank's forward pass."""
+
+
+def advice(config: Config, features: Features, train_rows: int) -> str | None:
+    """Names `experiment=small_log` where the defaults trained on a log that it is meant for."""
+    clicks = any(task.kind == "binary" for task in features.tasks)
+    if not (clicks and train_rows in _SMALL_LOG_ROWS) or config.init_from:
+        return None
+    defaults = compose().stored
+    if any(config.stored[key] != defaults[key] for key in _SET_BY_SMALL_LOG):
+        return None
+    return (
+        "These were the default model and optimizer. On a log of this size, experiment=small_log "
+        "trains for longer and often scores higher."
+    )
+
+
+def advice_on_speed(config: Config, model: nn.Module, device: torch.device) -> str | None:
+    """Names bf16 where this CPU has instructions for it, and matrix products fill a step."""
+    if device.type != "cpu" or not processor.BF16 or config.trainer.precision != "fp32":
+        return None
+    weights = sum(it.weight.numel() for it in model.modules() if isinstance(it, nn.Linear))
+    if weights * config.trainer.batch_size < _BF16_PAYS_FROM * distributed.world_size():
+        return None
+    return (
+        "This CPU has bf16 instructions. With trainer.precision=bf16, a model of this size should "
+        "train faster, to a slightly different result."
+    )

@@ -1,0 +1,50 @@
+"""`trainer.refit`: which rows a measured model goes on over, and with which settings."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from recsys import distributed
+from recsys.config import Config
+from recsys.config.instantiate import blame
+from recsys.data import Dataset, DataSettings
+from recsys.data.loading.dataset import TOO_SHORT
+from recsys.data.preparation.pipeline import prepare_refit
+from recsys.data.stream.stream import Stream
+from recsys.errors import require
+from recsys.optim import Schedule
+
+
+def refit_data(config: Config, data: Dataset | Stream) -> Path | None:
+    """The prepared rows of the refit, if there is to be one. All ranks must call.
+
+    They are prepared before training, since the files may change while it lasts.
+    """
+    settings, asked = config.data, config.trainer.refit
+    if asked is False or not (isinstance(data, Dataset) and isinstance(settings, DataSettings)):
+        return None
+    if TOO_SHORT in data.facts:
+        return None
+    has_files = settings.valid_path or settings.test_path
+    if asked:
+        problem = "the data has no held-out rows. Leave it out."
+        require(data.rows("valid") + data.rows("test") > 0, "trainer.refit", asked, problem)
+        problem = "held-out files have all their negatives, and data.path hasn't. Leave it out."
+        require(settings.negatives_kept == 1 or not has_files, "trainer.refit", asked, problem)
+    elif settings.chosen_split != "time" or has_files:
+        return None
+    with distributed.activity("preparing the data"), blame("data"):
+        return distributed.on_rank_zero(lambda: prepare_refit(settings, data, config.prepare))
+
+
+def refit_config(config: Config, epochs: float, share: float) -> Config:
+    """For rows that are a `share` of the training part, on which the best weights had `epochs`.
+
+    Nothing is left to validate on, and as many epochs again would overfit these few rows. So they
+    get the square root of that, while the learning rates fall to 0.
+    """
+    trainer = replace(config.trainer, epochs=math.ceil(math.sqrt(epochs)), max_steps=None)
+    trainer = replace(trainer, eval_every=None, watch=None, profile=False)
+    schedule = Schedule("polynomial", power=1.0)
+    decay_rows = config.decay_rows and max(1, round(config.decay_rows * share))
+    return replace(config, trainer=trainer, schedule=schedule, decay_rows=decay_rows)

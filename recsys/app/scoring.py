@@ -1,0 +1,228 @@
+"""What can be done with a trained model. Under torchrun, all ranks must call.
+
+`source` is a run's folder, a checkpoint's, or an export's. A run stands for its refitted weights
+if it has any, except on its own parts, and otherwise for those of its best validation.
+`model_class` is the dotted name of a user's own model, which is never taken from a stored file.
+An export runs its ONNX graph, which needs no class, unless it has none or `device` is `cuda`.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from recsys import distributed
+from recsys.analysis import evaluating
+from recsys.analysis import importance as worth
+from recsys.analysis.held_out import HeldOut, held_out
+from recsys.analysis.intervals import Estimate
+from recsys.app.custom_objectives import allowed_metrics
+from recsys.app.stored import dataset_of, placements_of
+from recsys.errors import UserError, require
+from recsys.inference import export as exporting
+from recsys.inference import load as loading
+from recsys.inference import predict as predicting
+from recsys.inference.load import Trained, from_export
+from recsys.inference.output import check_table_path
+from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
+from recsys.runs.report import write_report
+from recsys.serving.export import is_export
+from recsys.storage import place_of
+from recsys.storage.local import on_a_disk
+from recsys.training.objectives import make_objective
+
+
+def evaluate(
+    source: str | Path,
+    file: str | Path | None = None,
+    *,
+    by: Sequence[str] = (),
+    extend_histories: bool = False,
+    metric_classes: Sequence[str] = (),
+    model_class: str | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """The metrics on a raw file; with none, those of the run's parts, under `valid` and `test`.
+
+    `by` names columns to slice by. `metric_classes` are the dotted names of
+    `torchmetrics.Metric`s to measure too.
+    """
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+        metrics = allowed_metrics(trained.run, metric_classes)
+        objective, found = make_objective(trained.model, trained.encoder, metrics=metrics), {}
+        for rows in parts:
+            found[rows.name], record = evaluating.evaluate(trained, objective, rows, by)
+        if file is None or by:
+            _add_to_report(trained, SLICES, record)
+        return found if file is None else found[rows.name]
+
+
+def compare(
+    source: str | Path,
+    other: str | Path,
+    file: str | Path | None = None,
+    *,
+    extend_histories: bool = False,
+    model_class: str | None = None,
+    other_class: str | None = None,
+    device: str = "auto",
+) -> dict[str, dict[str, Estimate]]:
+    """For the file, or each part that both have: the metrics of `other` less those of `source`."""
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+        objective = make_objective(trained.model, trained.encoder)
+        firsts = {rows.name: evaluating.Compared(trained, objective, rows) for rows in parts}
+    with _measuring(other, file, extend_histories, other_class, device) as (trained, parts):
+        objective = make_objective(trained.model, trained.encoder)
+        if not (parts := [rows for rows in parts if rows.name in firsts]):
+            raise UserError(f"{source} and {other} have no held-out part in common. Name a file.")
+        seconds = {
+            it.name: evaluating.Compared(trained, objective, it, firsts[it.name]) for it in parts
+        }
+    distributed.say(f"first:  {place_of(source)}\nsecond: {place_of(other)}")
+    gains = {name: evaluating.compare(firsts[name], second) for name, second in seconds.items()}
+    distributed.say("The intervals are for the choice of rows. Another seed moves a metric too.")
+    return gains
+
+
+def explain(
+    source: str | Path,
+    file: str | Path | None = None,
+    *,
+    metric: str | None = None,
+    rows: int = 200_000,
+    extend_histories: bool = False,
+    model_class: str | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Each feature's worth, on at most `rows` of a file or else of the validation part."""
+    require(rows >= 1, "--rows", rows, "must be 1 or more.")
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+        objective = make_objective(trained.model, trained.encoder)
+        record = worth.explain(trained, objective, parts[0], metric, rows)
+        _add_to_report(trained, WORTH, record)
+    return record
+
+
+def predict(
+    source: str | Path,
+    file: str | Path,
+    output: str | Path,
+    *,
+    keep: Sequence[str] = (),
+    extend_histories: bool = False,
+    model_class: str | None = None,
+    device: str = "auto",
+) -> None:
+    """Write the `keep` columns and `score` for each row of a raw file, in order."""
+    check_table_path(place_of(output), file)
+    with (
+        _opened(source, model_class, device) as stored,
+        predicting.with_histories(stored, file, extend_histories) as trained,
+    ):
+        predicting.predict(trained, file, place_of(output), keep)
+
+
+def recommend(
+    source: str | Path,
+    output: str | Path,
+    *,
+    top_k: int = 10,
+    model_class: str | None = None,
+    device: str = "auto",
+) -> None:
+    """Write each user's `top_k` best items as raw ids, leaving out all that the user has seen."""
+    check_table_path(place_of(output))
+    require(top_k >= 1, "--top-k", top_k, "must be 1 or more.")
+    with _opened(source, model_class, device) as trained:
+        predicting.recommend(trained, place_of(output), top_k)
+
+
+def export(
+    run: str | Path,
+    folder: str | Path,
+    *,
+    int8: bool = False,
+    replace: bool = False,
+    faiss: bool = False,
+    model_class: str | None = None,
+    device: str = "auto",
+) -> None:
+    """Write a self-contained model. With `int8`, print what that costs on the run's own data."""
+    with _opened(run, model_class, device) as trained:
+        exporting.export(trained, place_of(folder), int8, replace, faiss)
+        if int8 and not trained.encoder.refit_of:
+            _say_int8_cost(trained, place_of(folder), place_of(folder), device)
+    if int8 and trained.encoder.refit_of:  # Only the weights from before have held-out rows.
+        with _opened(run, model_class, device, measured=True) as trained, ExitStack() as stack:
+            made = partial(
+                TemporaryDirectory, prefix=".int8-", dir=on_a_disk(place_of(folder).parent)
+            )
+            small = Path(distributed.on_rank_zero(lambda: stack.enter_context(made())), "export")
+            exporting.write_alone(trained, small, int8=True)
+            _say_int8_cost(trained, small, place_of(folder), device)
+
+
+def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str) -> None:
+    try:
+        rows = held_out(trained, None, dataset_of)[-1]
+    except UserError as error:
+        way_on = f"Use `recsys evaluate {asked_for} FILE`."
+        distributed.say(f"What int8 costs was not measured: {error} {way_on}")
+        return
+    cls = type(trained.model)
+    small = distributed.together(lambda: from_export(folder, cls, trained.device, device == "cuda"))
+    evaluating.say_int8_cost(trained, small, make_objective(trained.model, trained.encoder), rows)
+
+
+@contextmanager
+def _measuring(
+    source: str | Path, file: str | Path | None, extend: bool, model_class: str | None, device: str
+) -> Iterator[tuple[Trained, list[HeldOut]]]:
+    problem = "needs a file. The histories of a run's own parts hold all earlier rows already."
+    require(file is not None or not extend, "--extend-histories", True, problem)
+    with ExitStack() as stack:
+        trained = stack.enter_context(_opened(source, model_class, device, measured=file is None))
+        if file is not None:
+            ranks_items = trained.model.trained_on == "interactions"
+            trained = stack.enter_context(
+                predicting.with_histories(trained, file, extend, ranks_items)
+            )
+        yield trained, held_out(trained, file, dataset_of)
+
+
+def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
+    """Only of a finished run's best weights. A run that is read-only still gets its answer."""
+
+    def write(run: Path) -> None:
+        try:
+            if (run / JOURNAL).is_file() and RunRecord.read(run).summary.get(
+                "best_step"
+            ) == trained.step:
+                FORMAT.write(run / name, json_safe({"step": trained.step, **record}), indent=1)
+                distributed.say(f"Report: {write_report([run], run / 'report.html')}")
+        except UserError as error:
+            distributed.warn(f"The report was not brought up to date. {error}")
+
+    if (run := trained.run) is not None:
+        distributed.on_rank_zero(lambda: write(run))
+
+
+@contextmanager
+def _opened(
+    source: str | Path, model_class: str | None, device_type: str, measured: bool = False
+) -> Iterator[Trained]:
+    device, folder = distributed.start(device_type), place_of(source)
+    with distributed.watch_ranks():
+        cls = None if model_class is None else loading.import_model_class(model_class)
+        if is_export(folder):
+            yield distributed.together(
+                partial(from_export, folder, cls, device, device_type == "cuda")
+            )
+        else:
+            checkpoint = distributed.on_rank_zero(
+                lambda: loading.chosen_checkpoint(folder, measured)
+            )
+            with loading.from_run(folder, checkpoint, cls, device, placements_of) as trained:
+                yield trained

@@ -1,0 +1,122 @@
+"""What scoring and continuing need from a run's folder beside its weights."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from recsys import distributed
+from recsys.app.stored_config import StoredConfig
+from recsys.checkpoint.identity import of_data
+from recsys.checkpoint.store import CheckpointStore, best_checkpoint
+from recsys.config import Config
+from recsys.config.instantiate import blame
+from recsys.data import Dataset, DataSettings
+from recsys.data.cache import cache_dir, is_whole, note_use
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.preparation.origin import Origin
+from recsys.data.preparation.pipeline import one_message, prepare_again
+from recsys.data.stream.stream import Stream
+from recsys.embedding import Placement
+from recsys.errors import UserError
+from recsys.runs.data_note import DataNote
+from recsys.storage import Address, place_of
+
+
+def dataset_of(run: Path) -> Dataset | Stream:
+    """The data that `run` trained on, prepared again if need be. All ranks must call."""
+    if settings := distributed.on_rank_zero(lambda: _stream_settings(run)):
+        return Stream(settings, Encoder.load(best_checkpoint(run).encoder_folder), {})
+    return Dataset(distributed.on_rank_zero(lambda: _find_dataset(run)))
+
+
+def placements_of(run: Path, tables: Iterable[str]) -> dict[str, Placement]:
+    """Where each table's weights lay. A checkpoint that was taken out of its run has no say."""
+    if not (run / "config.yaml").exists():
+        return dict.fromkeys(tables, Placement())
+    stored = StoredConfig(run / "config.yaml")
+    return {name: stored.placement(name) for name in tables}
+
+
+def as_begun(config: Config) -> Config:
+    """With the split and the refit of a run that has begun, where `config` leaves them open.
+
+    All ranks must call.
+    """
+    run, data, stored = config.run_dir, config.data, dict(config.stored)
+    newest = distributed.on_rank_zero(lambda: run and CheckpointStore(run).newest())
+    if not (run and newest and isinstance(data, DataSettings)):
+        return config
+    # A split that the new settings rule out is reported with the other differences.
+    with contextlib.suppress(UserError, KeyError):
+        split = json.loads(newest.identity["data.split"])
+        if data.split == "auto" and data.chosen_split != split:
+            data, stored["data"] = replace(data, split=split), stored["data"] | {"split": split}
+    trainer = config.trainer
+    if trainer.refit is None and (run / "config.yaml").exists():
+        refit = distributed.on_rank_zero(lambda: StoredConfig(run / "config.yaml").refit())
+        trainer, stored["trainer"] = (
+            replace(trainer, refit=refit),
+            stored["trainer"] | {"refit": refit},
+        )
+    return replace(config, data=data, trainer=trainer, stored=stored)
+
+
+def stored_data(run: Path) -> tuple[Encoder, dict[str, str]] | None:
+    """The encoder of a run that has begun, and the identity of its data. One rank calls."""
+    store = CheckpointStore(run)
+    if checkpoint := store.stored_encoder():
+        return Encoder.load(checkpoint.encoder_folder), of_data(checkpoint.identity)
+    if checkpoint := store.newest():
+        with contextlib.suppress(UserError):
+            return Dataset(DataNote.read(run).folder).encoder, of_data(checkpoint.identity)
+    return None
+
+
+def _stream_settings(run: Path) -> DataSettings | None:
+    """With `test_path` as it was found from where the run was launched."""
+    checkpoint = CheckpointStore(run).newest()
+    if checkpoint is None or "data.stream" not in checkpoint.identity:
+        return None
+    settings = StoredConfig(run / "config.yaml").setting("data").located()
+    if settings.test_path is None:
+        return settings
+    start = DataNote.read(run).working_directory
+    if not isinstance(path := place_of(settings.test_path), Address):
+        path = (start if start.is_dir() else Path()) / path
+    return replace(settings, test_path=str(path))
+
+
+def cached_dataset(run: Path) -> Path | None:
+    """The prepared data that `run` last used, if it is still whole."""
+    note = DataNote.read(run)
+    folders = (note.folder, cache_dir() / "prepared" / note.folder.name)
+    whole = (it for it in folders if is_whole(it) and Dataset(it).fingerprint == note.fingerprint)
+    return next(whole, None)
+
+
+def _find_dataset(run: Path) -> Path:
+    note = DataNote.read(run)
+    note_use(run)
+    if folder := cached_dataset(run):
+        return folder
+    if (begun := stored_data(run)) is None:
+        raise UserError(f"{run} has no whole checkpoint to prepare its data again from.")
+    encoder, then = begun
+    settings = StoredConfig(run / "config.yaml").setting("data")
+    problems = []
+    # Relative paths start from where the run was launched, unless it has moved with its data.
+    for start in filter(Path.is_dir, (note.working_directory, Path.cwd())):
+        try:
+            with contextlib.chdir(start), blame("data"), one_message():
+                origin = Origin.of(settings)
+                if origin.matches(then):
+                    return prepare_again(origin, then, encoder)
+            problems.append("has changed since")
+        except UserError as error:
+            problems.append(f"can't be read ({error})")
+    raise UserError(
+        f"The data that {run} trained on {problems[0]}, so its parts cannot be told apart any "
+        "more. Name a file to work on instead."
+    )

@@ -1,0 +1,54 @@
+"""The maps of growing tables as a checkpoint's named tensors."""
+
+import numpy as np
+import torch
+
+from recsys.checkpoint.blocks import read_rows
+from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.manifest import Checkpoint
+from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.key_index import KeyIndex
+from recsys.growing.growth import WAYS
+from recsys.growing.id_maps import IdMaps
+
+
+def map_key(table: str, piece: str) -> str:
+    """The name, in a checkpoint, of one array of a growing table's map."""
+    return f"maps.{table}.{piece}"
+
+
+def map_parts(maps: IdMaps) -> dict[str, Parts]:
+    """This rank's live partitions."""
+    state = {}
+    for table, growth in maps.growths.items():
+        state[map_key(table, "entries")] = Parts((growth.capacity - 1, 2))
+        state[map_key(table, "waiting")] = Parts((growth.partitions * growth.buckets, WAYS))
+        state[map_key(table, "counters")] = Parts((growth.partitions, 8))
+    for table, number, held in maps.held():
+        growth = maps.growths[table]
+        starts = (growth.rows_of(number).start - 1, number * growth.buckets, number)
+        for (piece, array), start in zip(held._asdict().items(), starts, strict=True):
+            state[map_key(table, piece)].boxes[start, 0] = torch.from_numpy(array)
+    return state
+
+
+def restore_maps(checkpoint: Checkpoint, maps: IdMaps) -> None:
+    """All ranks must call."""
+    if maps.growths:
+        load_tensors(map_parts(maps), checkpoint)
+        maps.loaded()
+
+
+def stored_entries(checkpoint: Checkpoint, table: str) -> np.ndarray:
+    """Read the key and the use of each row of a growing table, after row 0."""
+    key = map_key(table, "entries")
+    chunks = sorted(checkpoint.tensors[key].chunks, key=lambda chunk: chunk.offsets)
+    return torch.cat([read_rows(checkpoint, key, chunk) for chunk in chunks]).numpy()
+
+
+def trained_encoder(checkpoint: Checkpoint) -> Encoder:
+    """It gives the rows that ids had at this step, where the stored one gives keys."""
+    encoder = Encoder.load(checkpoint.encoder_folder)
+    growing = encoder.transforms.schema.growing
+    grown = {table: KeyIndex.of(stored_entries(checkpoint, table)[:, 0]) for table in growing}
+    return encoder.with_grown(grown)

@@ -1,0 +1,111 @@
+"""Loading boxes of tensors from the stored boxes that overlap them.
+
+`torch.distributed.checkpoint` is not used: its storage pickles the metadata and every tensor, has
+no checksums and copies whole shards.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from recsys import distributed
+from recsys.checkpoint.blocks import fill_rows, stored_dtype
+from recsys.checkpoint.manifest import Checkpoint
+from recsys.errors import UserError
+from recsys.storage import Address
+from recsys.storage.moving import AT_ONCE, in_parallel
+
+_BLOCKS_A_TASK = 16
+
+
+@dataclass
+class Parts:
+    """The boxes of one tensor that this rank holds, by their offsets. It may hold none."""
+
+    shape: tuple[int, ...]
+    boxes: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Parts":
+        return cls(tuple(tensor.shape), {(0,) * tensor.dim(): tensor.detach()})
+
+
+def load_tensors(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
+    """Fill the boxes in place, however the tensors were cut when saved. All ranks must call."""
+    check_shapes(state, checkpoint)
+    tasks = (
+        task
+        for key, parts in state.items()
+        for offsets, target in parts.boxes.items()
+        for task in _reads(checkpoint, key, offsets, target)
+    )
+    threads = AT_ONCE if isinstance(checkpoint.folder, Address) else torch.get_num_threads()
+    read_together(lambda: in_parallel(operator.call, list(tasks), threads))
+
+
+def load_whole(keys: Iterable[str], checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Load whole tensors into new ones on the CPU. All ranks must call."""
+    tensors = {
+        key: torch.empty(checkpoint.tensors[key].shape, dtype=stored_dtype(checkpoint, key))
+        for key in keys
+    }
+    load_tensors({key: Parts.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
+    return tensors
+
+
+def check_shapes(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
+    """Raise unless the checkpoint has each tensor, in the same shape."""
+    for key, parts in state.items():
+        if key not in checkpoint.tensors:
+            raise UserError(f"The checkpoint {checkpoint.folder} has no tensor {key}.")
+        if list(parts.shape) != (shape := checkpoint.tensors[key].shape):
+            raise UserError(
+                f"{key} has shape {shape} in {checkpoint.folder}, but {list(parts.shape)} here."
+            )
+
+
+def read_together(read: Callable[[], object]) -> None:
+    """Run `read`, and raise the lowest rank's `UserError` on all ranks. All ranks must call.
+
+    Unlike `distributed.together` it keeps the error's class, so that all pass over a damaged checkpoint.
+    """
+
+    def attempt() -> UserError | None:
+        try:
+            read()
+        except UserError as error:
+            return error
+        return None
+
+    # `together` makes the process group, which has a time limit, before the slow work.
+    for error in distributed.gather_objects(distributed.together(attempt)):
+        if error is not None:
+            raise error
+
+
+def _reads(
+    checkpoint: Checkpoint, key: str, offsets: tuple[int, ...], target: Tensor
+) -> Iterator[Callable[[], None]]:
+    """Tasks that together fill `target`, the box at `offsets`. No two read the same block."""
+    for box in checkpoint.tensors[key].chunks:
+        here, there = [], []
+        for at, size, stored_at, stored_size in zip(
+            offsets, target.shape, box.offsets, box.sizes, strict=True
+        ):
+            low = max(at, stored_at)
+            high = max(low, min(at + size, stored_at + stored_size))
+            here.append(slice(low - at, high - at))
+            there.append(slice(low - stored_at, high - stored_at))
+        if not (overlap := torch.atleast_1d(target[tuple(here)])).numel():
+            continue
+        rows, *columns = there or [slice(0, 1)]
+        span = _BLOCKS_A_TASK * box.block_rows
+        cuts = range(rows.start - rows.start % span + span, rows.stop, span)
+        for first, last in pairwise([rows.start, *cuts, rows.stop]):
+            place = overlap[first - rows.start : last - rows.start]
+            yield partial(fill_rows, place, checkpoint, key, box, first, columns)

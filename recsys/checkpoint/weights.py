@@ -1,0 +1,117 @@
+"""A checkpoint's weights as evaluation saw them, for a model that doesn't have their rules."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recsys import distributed
+from recsys.checkpoint.blocks import read_rows
+from recsys.checkpoint.load import check_shapes, load_tensors
+from recsys.checkpoint.manifest import Checkpoint, StoredBox
+from recsys.checkpoint.state import (
+    backlog_key,
+    check_nothing_left,
+    dense_parts,
+    table_key,
+    table_parts,
+)
+from recsys.embedding import Dtypes
+from recsys.errors import UserError
+from recsys.optim.backlog import SLOW, STAMP
+from recsys.optim.ensemble_rowwise_adagrad import EVENT_SETTINGS, EnsembleRowwiseAdagrad
+from recsys.sharding import Piece, ShardedTables
+
+
+def weight_dtypes(source: Checkpoint, table: str) -> Dtypes:
+    """What holds a table's weights exactly. Rows that are caught up have fp32's digits."""
+    stored = source.tensors.get(table_key(table, "weight"))
+    small = stored is not None and stored.dtype == "bfloat16" and not _lags(source, table)
+    return Dtypes(weights="bf16" if small else "fp32")
+
+
+def load_weights(source: Checkpoint, tables: ShardedTables) -> None:
+    """Fill a model whose tables are frozen. Each rank reads its own shards. All ranks must call."""
+    dense, weights = dense_parts(tables), table_parts(tables)
+    check_nothing_left(source, dense)
+    check_shapes(weights, source)
+    lagging = [name for name in tables.shapes if _lags(source, name)]
+    for name in lagging:
+        rule = source.identity[f"tables.{name}.optimizer"]
+        if backlog_key(name) not in source.tensors and rule != EnsembleRowwiseAdagrad.__name__:
+            raise UserError(
+                f"Table {name} of {source.folder} can be read only with its own optimizer, {rule}. "
+                f"Start a run with that and init_from={source.folder}, and use the new run."
+            )
+        del weights[table_key(name, "weight")]
+    load_tensors(weights | dense, source)
+
+    def catch_up() -> None:
+        for piece in tables.pieces():
+            if piece.table in lagging:
+                copy_rows(source, "weight", piece, backlog_of(source, piece.table))
+
+    distributed.together(catch_up)
+    tables.loaded()
+
+
+def backlog_of(source: Checkpoint, table: str) -> Tensor | None:
+    """For each stamp the matrix that catches a row up, if the table's stored rows lag."""
+    if not _lags(source, table):
+        return None
+    if (key := backlog_key(table)) in source.tensors:
+        (whole,) = source.tensors[key].chunks
+        return read_rows(source, key, whole)
+    # The matrices are optional in a checkpoint, and follow from the ensemble's settings.
+    settings = {
+        name: source.identity[f"tables.{table}.optimizer.{name}"] for name in EVENT_SETTINGS
+    }
+    timeline = EnsembleRowwiseAdagrad(**settings).new_timeline()
+    return torch.from_numpy(timeline.after(source.values["table_step"]).matrices)
+
+
+def _lags(source: Checkpoint, table: str) -> bool:
+    return table_key(table, STAMP) in source.tensors
+
+
+def copy_rows(
+    source: Checkpoint,
+    origin: str,
+    piece: Piece,
+    catch_up: Tensor | None,
+    new_rows: np.ndarray | None = None,
+) -> None:
+    """Fill `piece` from its table's stored array `origin`, a block at a time.
+
+    `catch_up` is from `backlog_of`. `new_rows` gives each stored row's place, or -1 for none.
+    """
+    key, *lag = (table_key(piece.table, name) for name in (origin, SLOW, STAMP))
+    target = piece.tensor.detach() if piece.tensor.dim() == 2 else piece.tensor.detach()[:, None]
+    top, left = (*piece.offsets, 0)[:2]
+    for chunk in source.tensors[key].chunks:
+        old_top, old_left = (*chunk.offsets, 0)[:2]
+        low = max(left, old_left)
+        high = min(left + target.shape[1], old_left + (*chunk.sizes, 1)[1])
+        if low >= high:
+            continue
+        for first in range(0, chunk.sizes[0], chunk.block_rows):
+            last = min(first + chunk.block_rows, chunk.sizes[0])
+            start, stop = old_top + first, old_top + last
+            rows = np.arange(start, stop) if new_rows is None else new_rows[start:stop]
+            (mine,) = np.nonzero((rows >= top) & (rows < top + len(target)))
+            if not len(mine):
+                continue
+            values = read_rows(source, key, chunk, first, last).reshape(last - first, -1)
+            if origin == "weight" and catch_up is not None:
+                ema, stamp = (
+                    read_rows(source, it, _beside(source, it, chunk), first, last) for it in lag
+                )
+                matrices = catch_up[stamp.long()]
+                values = matrices[:, :1] * values + matrices[:, 1:2] * ema
+            values = values[torch.from_numpy(mine), low - old_left : high - old_left]
+            places = torch.from_numpy(rows[mine] - top).to(target.device)
+            target[places, low - left : high - left] = values.to(target)
+
+
+def _beside(source: Checkpoint, key: str, box: StoredBox) -> StoredBox:
+    """The box of another array that belongs to the same shard."""
+    return next(it for it in source.tensors[key].chunks if it.offsets[0] == box.offsets[0])

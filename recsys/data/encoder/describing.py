@@ -1,0 +1,49 @@
+"""Rows that stand for users or for items, and the items of each row's sequence."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.arrays import flags, offsets_of, ranges
+from recsys.data.cells.times import SECOND
+from recsys.data.encoder.fields import Parsed
+from recsys.data.encoder.parsing import join_sides, stored_values
+from recsys.data.encoder.rows import PastEvents, Rows
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.kinds.bags import History
+
+
+def described(
+    fitted: Transforms, role: str, ids: pa.Array, positions: np.ndarray | None = None
+) -> Rows:
+    """A row for each raw id, with its latest known values. The other role's are left empty."""
+    schema, parsed = fitted.schema, {}
+    if fitted.latest:
+        positions = fitted.catalogs[role].index.find(ids) if positions is None else positions
+        parsed = stored_values(fitted.latest[role], positions, schema.log_fields())
+    parsed[schema.role(role)] = ids.cast(pa.string()).dictionary_encode()
+    join_sides(parsed, fitted.sides, schema.fields(labels=False))
+    return fitted.encode(parsed, only=role)[0]
+
+
+def with_past(fitted: Transforms, rows: Rows, parsed: Parsed) -> Rows:
+    """`rows`, as they were encoded from `parsed`, with what a sequence model reads."""
+    if (name := fitted.schema.sequence) is None:
+        return rows
+    spec = fitted.schema.features[name]
+    lengths, items, moments = fitted.stored_history(spec, parsed, rows.records)
+    ids, times = fitted.catalogs["item"].ids.take(items).cast(pa.string()), moments / SECOND
+    starts = offsets_of(lengths)[:-1]
+    if (given := parsed.get(fitted.schema.given_history(name))) is not None:
+        brought, chosen = History(spec).ids([given]), flags(given.is_valid())
+        assert brought.lengths is not None
+        starts = np.where(chosen, len(ids) + offsets_of(brought.lengths)[:-1], starts)
+        ids = pa.concat_arrays([ids, brought.ids.dictionary_decode().cast(pa.string())])
+        times = np.append(times, np.full(len(brought.ids), np.nan))
+    entries = ranges(starts, rows.bag(name)[1])
+    # The empty id comes first, so that there is always an item.
+    coded = pa.concat_arrays([pa.array([""]), ids.take(entries)]).dictionary_encode()
+    its = described(fitted, "item", coded.dictionary)
+    past = PastEvents(name, rows.bag(name)[0][0], its, coded.indices.to_numpy()[1:], times[entries])
+    return replace(rows, past=past)

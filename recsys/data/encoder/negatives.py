@@ -1,0 +1,129 @@
+"""`data.negatives`: each positive row again, with other items and the label 0.
+
+The columns that go with the item come from a real row of that item near that time, so that
+neither their values nor their gaps give a drawn row away.
+
+The draws follow from the row's user, item and time, so a file that is evaluated later gets the
+negatives that it would have had as the test part.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.arrays import floats
+from recsys.data.cells.chunk import CHUNK_ROWS
+from recsys.data.encoder.fields import Parsed, length_of, plain, take_from_both
+from recsys.data.encoder.parsing import join_sides, stored_values
+from recsys.data.encoder.transforms import Transforms
+from recsys.data.engine import stable_hash
+from recsys.data.shuffle import random_bits
+
+
+class DrawnNegatives:
+    """For the rows of one part. Those of the training part know of no held-out event."""
+
+    def __init__(self, fitted: Transforms, part: str) -> None:
+        assert fitted.events is not None
+        self._fitted, self._schema = fitted, fitted.schema
+        self._events = fitted.events.of_parts(["train"]) if part == "train" else fitted.events
+        unknown = ["test"] if part == "test" else ["valid", "test"]
+        known = (fitted.latest_before[it] for it in unknown if it in fitted.latest_before)
+        self._latest = next(known, fitted.latest)["item"]
+        rows = fitted.item_rows
+        self._rows = rows.of_training() if rows and part == "train" else rows
+
+    @cached_property
+    def _pool(self) -> np.ndarray:
+        """The catalog's positions of the items that somebody has met."""
+        return np.flatnonzero(np.bincount(self._events.events["item"]))
+
+    def added_to(self, parsed: Parsed) -> Iterator[tuple[Parsed, np.ndarray]]:
+        """Pieces in which a row's negatives follow it, and the row of `parsed` behind each row."""
+        rows, size = length_of(parsed), max(1, CHUNK_ROWS // (1 + self._schema.negatives))
+        for start in range(0, rows, size):
+            piece = {field: values[start : start + size] for field, values in parsed.items()}
+            both, sources = self._with_negatives(piece)
+            yield both, start + sources
+
+    def _with_negatives(self, parsed: Parsed) -> tuple[Parsed, np.ndarray]:
+        (label,), rows = self._schema.task_fields(), length_of(parsed)
+        parsed = {label: pa.array(np.ones(rows))} | parsed
+        drawn = self._draw(parsed)
+        drawn[~(floats(parsed[label]) > 0)] = -1
+        kept = np.column_stack([np.ones(rows, bool), drawn >= 0])
+        sources, places = np.nonzero(kept)
+        others = self._described(drawn[drawn >= 0], parsed, sources[places > 0])
+        others[label] = pa.array(np.zeros(len(sources) - rows))
+        either = np.where(places == 0, sources, rows + np.cumsum(places > 0) - 1)
+        both = {}
+        for field, values in parsed.items():
+            if field in others:
+                both[field] = take_from_both(field, values, others[field], either)
+            else:
+                both[field] = take_from_both(field, values, values[:0], sources)
+        return both, sources
+
+    def _described(self, items: np.ndarray, parsed: Parsed, sources: np.ndarray) -> Parsed:
+        """The columns that change with the item, for these items in these rows of `parsed`."""
+        fitted, schema = self._fitted, self._schema
+        fields = [field for field in schema.log_fields() if field.column in fitted.item_columns]
+        ids = fitted.catalogs["item"].ids.take(items).cast(pa.string())
+        found = stored_values(self._latest, items, fields)
+        if self._rows is not None:
+            bits = random_bits(1, self._hashes(parsed)[sources] + stable_hash(ids))
+            rows = self._rows.nearest(ids, self._times(parsed)[sources], (bits >> 11) / 2**53)
+            for field, real in stored_values(self._rows.values, rows, fields).items():
+                places = np.arange(len(rows)) + (rows < 0) * len(rows)
+                found[field] = take_from_both(field, real, found[field], places)
+        found[schema.role("item")] = ids.dictionary_encode()
+        join_sides(found, fitted.sides, schema.fields(labels=False))
+        return found
+
+    def _draw(self, parsed: Parsed) -> np.ndarray:
+        """[rows, negatives] positions in the catalog, or -1 where no item is new to the user.
+
+        A row's draws are spread evenly over its choices, so they seldom repeat.
+        """
+        count, pool = self._schema.negatives, self._pool
+        users, items = (
+            self._fitted.catalogs[role].index.find(parsed[self._schema.role(role)])
+            for role in ("user", "item")
+        )
+        distinct, owners = np.unique(users, return_inverse=True)
+        known = distinct[(distinct >= 0) & (not self._fitted.draws_met_items)]
+        offsets, met = self._events.items_met(known)
+        offsets = np.append(np.zeros(len(distinct) - len(known), np.int64), offsets)
+        lengths, met = np.diff(offsets), np.searchsorted(pool, met)
+        choices = (len(pool) - lengths)[owners, None]
+        # Before a user's j-th met item lie this many new ones.
+        of_user = np.repeat(np.arange(len(distinct)), lengths)
+        gaps = of_user << 32 | met - (np.arange(len(met)) - offsets[of_user])
+
+        def new_item(place: np.ndarray) -> np.ndarray:
+            before = np.searchsorted(gaps, owners[:, None] << 32 | place, "right")
+            found = place + before - offsets[owners, None]
+            return np.append(pool, -1)[np.where(choices > 0, found, -1)]
+
+        bits = random_bits(0, self._hashes(parsed)[:, None] + np.arange(count, dtype=np.uint64))
+        places = (np.arange(count) + (bits >> 32) / 2**32) / count * choices
+        places = places.astype(np.int64)
+        drawn = new_item(places)
+        # A row's own item may be among its choices, as that of a later file is.
+        if (own := drawn == items[:, None]).any():
+            drawn = np.where(own, new_item((places + 1) % np.maximum(choices, 1)), drawn)
+        return np.where(drawn == items[:, None], -1, drawn)
+
+    def _times(self, parsed: Parsed) -> np.ndarray:
+        if "time" not in self._schema.roles:
+            return np.zeros(length_of(parsed), np.int64)
+        return parsed[self._schema.role("time")].fill_null(0).to_numpy()
+
+    def _hashes(self, parsed: Parsed) -> np.ndarray:
+        schema, total = self._schema, self._times(parsed).view(np.uint64)
+        for role in ("user", "item"):
+            ids = plain(parsed[schema.role(role)]).dictionary_encode()
+            total = random_bits(0, total) + stable_hash(ids.dictionary)[ids.indices.to_numpy()]
+        return random_bits(0, total)

@@ -1,0 +1,232 @@
+"""From a request's values to rows: what `Transforms.encode` gives, at a few rows' cost.
+
+Nothing here reads more of a vocabulary, a side table or the events than the request names.
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.cells.times import SECOND
+from recsys.data.encoder.encoder import Encoded, Encoder
+from recsys.data.encoder.parsing import stored_name
+from recsys.data.encoder.request_fields import MISSING, Values, beside
+from recsys.data.encoder.rows import PastEvents, Rows
+from recsys.data.encoder.vocabulary import whole
+from recsys.data.field import Field
+from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
+from recsys.data.settings import Feature
+
+
+class _Bag(NamedTuple):
+    rows: list[int]
+    weights: list[float] | None = None
+    unknown: int = 0
+    ids: Sequence[str] = ()
+    times: np.ndarray | None = None
+
+
+class RequestEncoder:
+    """Encodes a request's parsed fields as a model's inputs."""
+
+    def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
+        """The ids of `unread` features are never unknown, but for a user who has no events."""
+        fitted, schema = encoder.transforms, encoder.transforms.schema
+        self._fitted, self._schema, self._files = fitted, schema, encoder.files
+        self._look_up = fitted.rows_of_few
+        self._dtype = fitted.row_format.dtype
+        self._fields = {name: spec.how.fields for name, spec in schema.features.items()}
+        self._tables = {name: schema.table_of(name) for name in schema.id_features}
+        kinds = {name: spec.how for name, spec in schema.features.items()}
+        self._bag_kinds = {name: it for name, it in kinds.items() if isinstance(it, BagKind)}
+        self._dense_kinds = {name: it for name, it in kinds.items() if isinstance(it, DenseKind)}
+        user = schema.feature_of("user")
+        self._by_catalog = user if user in unread and "user" in fitted.catalogs else None
+        self.counted = [
+            name
+            for name, table in self._tables.items()
+            if fitted.may_lack_ids(table) and (name not in unread or name == self._by_catalog)
+        ]
+        """The features whose ids can be unknown."""
+        joined = [field for field in schema.fields(labels=False) if field.column in schema.joined]
+        self._joins = [
+            (side, [(f, side.table[stored_name(f)]) for f in joined if stored_name(f) in names])
+            for side in fitted.sides
+            for names in [side.table.column_names]
+        ]
+
+    def positions(self, role: str, values: Values) -> list[int]:
+        """In the catalog; -1 for a stranger."""
+        ids = values.get(self._schema.role(role), [""])
+        return self._fitted.catalogs[role].index.positions(ids)
+
+    def unknown_in(self, encoded: Encoded) -> dict[str, int]:
+        """For rows that were read as a file's are."""
+        unknown = {name: n for name, n in encoded.unseen.items() if name in self.counted}
+        if self._by_catalog in unknown:
+            unknown[self._by_catalog] = int((encoded.rows.records["user_item"][:, 0] < 0).sum())
+        return unknown
+
+    def add_latest(self, values: Values, role: str, fields: Iterable[Field]) -> None:
+        """Fill in what is absent or missing with what was last known of each row's user or item."""
+        if (latest := self._fitted.latest.get(role)) is not None:
+            positions, names = self.positions(role, values), set(latest.column_names)
+            for field in fields:
+                if (name := stored_name(field)) in names:
+                    self._fill(values, field, latest[name], positions)
+
+    def encode(
+        self, values: Values, count: int, timed_by: Values | None = None
+    ) -> tuple[Rows, dict[str, int]]:
+        """The rows, and their unknown ids by feature. A feature that lacks a field is left empty.
+
+        Built histories end at the time in `timed_by`, by default in `values`, if there is one.
+        """
+        rows, unknown, sequences = self._encode(values, count, timed_by)
+        if (name := self._schema.sequence) is None:
+            return rows, unknown
+        places = {"": 0}
+        events = [places.setdefault(id_, len(places)) for bag in sequences for id_ in bag.ids]
+        times = [np.full(len(it.ids), np.nan) if it.times is None else it.times for it in sequences]
+        described = {self._schema.role("item"): list(places)}
+        self.add_latest(described, "item", self._schema.log_fields())
+        items = self._encode(described, len(places), {})[0]
+        first = rows.bag(name)[0][0]
+        past = PastEvents(name, first, items, np.array(events, np.int64), np.concatenate(times))
+        return replace(rows, past=past), unknown
+
+    def _encode(
+        self, values: Values, count: int, timed_by: Values | None
+    ) -> tuple[Rows, dict[str, int], list[_Bag]]:
+        """With the bags of the schema's `sequence`."""
+        timed_by = values if timed_by is None else timed_by
+        values = self._joined(values)
+        records = np.zeros(count, self._dtype)
+        records["weight"], records["user_item"] = 1, -1
+        self._add_numbers(values, records["numbers"])
+        singles = iter(records["ids"].T)
+        places = zip(records["starts"].T, records["lengths"].T, strict=True)
+        ids: list[int] = []
+        weights: list[float] = []
+        unknown, absent, sequences = {}, [], []
+        for place, name in enumerate(self._tables):
+            spec, fields = self._schema.features[name], self._fields[name]
+            target: Any = next(places) if name in self._bag_kinds else next(singles)
+            if not all(field in values for field in fields):
+                absent.append(place)
+                continue
+            if name in self._bag_kinds:
+                bags = self._bags(name, spec, values, timed_by)
+                sequences += bags if name == self._schema.sequence else []
+                lengths = [len(bag.rows) for bag in bags]
+                target[0][:], target[1][:] = [*accumulate(lengths[:-1], initial=len(ids))], lengths
+                ids += chain.from_iterable(bag.rows for bag in bags)
+                for bag in bags if self._fitted.row_format.weighted else ():
+                    weights += bag.weights or [1.0] * len(bag.rows)
+                strangers = sum(bag.unknown for bag in bags) * (count // len(bags))
+            else:
+                target[:] = found = self._singles(name, spec, [values[f] for f in fields])
+                if name == self._by_catalog:
+                    found = [position + 1 for position in self.positions("user", values)]
+                strangers = found.count(0) * (count // len(found))
+            if strangers and name in self.counted:
+                unknown[name] = strangers
+        arrays = np.array(ids, np.int32), np.array(weights, np.float32)
+        return Rows(self._fitted.row_format, records, *arrays, tuple(absent)), unknown, sequences
+
+    def _joined(self, given: Values) -> Values:
+        values = dict(given)
+        for side, columns in self._joins:
+            if (keys := values.get(Field("id", side.key))) is None:
+                continue
+            positions = side.keys.positions(keys)
+            for field, column in columns:
+                self._fill(values, field, column, positions)
+        return values
+
+    def _add_numbers(self, values: Values, numbers: np.ndarray) -> None:
+        place = 0
+        for name, scaler in self._fitted.scalers.items():
+            (field,), stop = self._fields[name], place + scaler.width + scaler.flags_missing
+            if (cells := values.get(field)) is not None:
+                columns = scaler.apply(self._dense_kinds[name].few_values(cells))
+                numbers[:, place:stop] = np.transpose(columns)
+            place = stop
+
+    def _singles(self, name: str, spec: Feature, inputs: list[list[Any]]) -> list[int]:
+        if isinstance(how := spec.how, BinnedKind):
+            return how.few_rows(inputs[0], self._fitted.edges_of(name))
+        assert isinstance(how, IdKind)
+        return self._look_up(self._tables[name], how.few_ids(beside(*inputs)))
+
+    def _bags(self, name: str, spec: Feature, values: Values, timed_by: Values) -> list[_Bag]:
+        if not spec.how.is_built:
+            cells = beside(*(values[field] for field in self._fields[name]))
+            return [self._listed(name, *cell) for cell in cells]
+        given = values.get(self._schema.given_history(name), [None])
+        if len(given) == 1 and given[0] is not None:
+            return [self._listed(name, given[0])]
+        times = timed_by.get(self._schema.role("time"), [None])
+        stored: dict[tuple[int, int | None], _Bag] = {}
+        bags = []
+        for ids, user, time in beside(given, self.positions("user", values), times):
+            if ids is None and (user, time) not in stored:
+                stored[user, time] = self._history(name, spec, user, time)
+            bags.append(stored[user, time] if ids is None else self._listed(name, ids))
+        return bags
+
+    def _listed(self, name: str, ids: list[str] | None, weights: list[float] | None = None) -> _Bag:
+        ids = ids or []
+        kept = self._bag_kinds[name].kept(ids)
+        ids = [ids[place] for place in kept]
+        rows = self._look_up(self._tables[name], ids)
+        return _Bag(rows, weights and [weights[place] for place in kept], rows.count(0), ids)
+
+    def _history(self, name: str, spec: Feature, user: int, time: int | None) -> _Bag:
+        events = self.events_of(user)
+        if time is not None:
+            events = events[: bisect_left(events["time"], time)]
+        assert spec.max_length is not None
+        events = (events[events["positive"]] if spec.positives_only else events)[-spec.max_length :]
+        ids = self._fitted.catalogs["item"].index.ids_at(events["item"].tolist())
+        return _Bag(self._look_up(self._tables[name], ids), ids=ids, times=events["time"] / SECOND)
+
+    def events_of(self, user: int) -> np.ndarray:
+        log = self._fitted.events
+        assert log is not None
+        start, stop = self._files.view(log.offsets)[user : user + 2] if user >= 0 else (0, 0)
+        return self._files.view(log.events)[start:stop]
+
+    def _fill(
+        self, values: Values, field: Field, column: pa.ChunkedArray, positions: list[int]
+    ) -> None:
+        """What a row gives beats what is stored, row by row."""
+        if len(values.get(field, ())) == 1 and not _is_missing(values[field][0]):
+            return
+        stored = self._taken(column, positions, MISSING[field.kind])
+        if field in values:
+            stored = [it if _is_missing(own) else own for own, it in beside(values[field], stored)]
+        values[field] = stored
+
+    def _taken(self, column: pa.ChunkedArray, positions: list[int], missing: Any) -> list[Any]:
+        """Stored values, with `missing` for nulls and for the position -1."""
+        cells, known = whole(column), [position for position in positions if position >= 0]
+        for position in () if self._files.is_verified else known:
+            self._files.verify_cells(cells, position, position + 1)
+        if len(known) < 2:
+            values = [cells[position].as_py() for position in known]
+        else:
+            # `pa.array` would import pandas, where that is installed.
+            buffers = [None, pa.py_buffer(np.array(known, np.int64))]
+            values = cells.take(pa.Array.from_buffers(pa.int64(), len(known), buffers)).to_pylist()
+        found = iter(values)
+        return [missing if at < 0 or (it := next(found)) is None else it for at in positions]
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value == "" or value != value

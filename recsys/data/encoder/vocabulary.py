@@ -1,0 +1,87 @@
+"""From raw ids to the rows of a table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.cells.chunk import BadCells
+from recsys.data.cells.values import spell_ids
+from recsys.data.column_format import ColumnFormat
+from recsys.data.encoder.id_index import IdIndex, StoredIndex
+from recsys.data.settings import Reading
+from recsys.errors import UserError
+
+
+class Vocabulary:
+    """A table's known ids. Row 0 is for all others, so `ids[i]` is row `i + 1`."""
+
+    def __init__(
+        self, table: pa.Table, reading: Reading | None = None, index: StoredIndex | None = None
+    ) -> None:
+        self.table = table
+        """`id`; `count`; `idle`, the runs since it was last seen; perhaps `own`."""
+        self._reading = reading or Reading()
+        self.index = IdIndex(whole(table["id"]), index)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def ids(self) -> pa.Array:
+        return self.index.ids
+
+    @property
+    def counts(self) -> np.ndarray:
+        """In the training parts of this run and of those that it was warm-started from."""
+        return self.table["count"].to_numpy().astype(np.int64)
+
+    @property
+    def own_counts(self) -> np.ndarray:
+        """In this run's training part alone."""
+        return self.table["own"].to_numpy() if "own" in self.table.column_names else self.counts
+
+    def rows_of(self, raw: pa.Array) -> np.ndarray:
+        """The int64 row of each raw id of any type, -1 where it is unknown."""
+        found = self.index.find(spelled(raw, self._reading))
+        return np.where(found < 0, -1, found + 1)
+
+
+def spelled(raw: pa.Array, reading: Reading) -> pa.Array:
+    """Raw ids of any type, as the strings that tables know them by."""
+    array = raw if isinstance(raw, pa.Array | pa.ChunkedArray) else pa.array(raw)
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    try:
+        return spell_ids(array, ColumnFormat(reading=reading))
+    except BadCells as error:
+        raise UserError(f"{array[int(error.bad.argmax())]} {error.problem}") from None
+
+
+@dataclass(frozen=True)
+class Carried:
+    """What became of an earlier run's table in a new data set."""
+
+    kept: int
+    added: int
+    dropped: int
+    new_rows: np.ndarray
+    """For each old row, its new one, or -1 where it was dropped."""
+
+
+def write_table(table: pa.Table, file: Path) -> None:
+    """Write a table as an Arrow file on a disk."""
+    with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_table(file: Path, verified: bool = False) -> pa.Table:
+    """Memory-mapped. Unless its checksum is `verified`, all of it is read to check its form."""
+    table = pa.ipc.open_file(pa.memory_map(str(file))).read_all()
+    table.validate(full=not verified)
+    return table
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    """As one array, with no copy of a column that is one already."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

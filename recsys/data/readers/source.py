@@ -1,0 +1,299 @@
+"""Files of any format, or a data frame, as one stream of chunks."""
+
+import copy
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, find_column
+from recsys.data.readers.csv import DelimitedReader
+from recsys.data.readers.files import Listing
+from recsys.data.readers.formats import open_file
+from recsys.data.readers.merging import merged
+from recsys.data.readers.reader import Reader, Remarks, folded
+from recsys.data.readers.sequences import FIRST_POSITIONS, SequencesReader
+from recsys.data.readers.stretch import Stretch
+from recsys.data.readers.typed import FrameReader
+from recsys.data.settings import Reading
+from recsys.errors import UserError, suggest
+
+_Partitions = Mapping[Path, Mapping[str, str]]
+
+
+class EmptyFileError(UserError):
+    """A file holds no rows and no header."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.path = path
+
+    def __str__(self) -> str:
+        return f"{self.path} is empty."
+
+
+class Source:
+    """The first file and the folder names give the columns; other files hold them in any order."""
+
+    def __init__(
+        self, readers: dict[Path, Reader], reading: Reading, partitions: _Partitions | None = None
+    ) -> None:
+        self.readers = readers
+        self._partitions = {
+            path: {folded(name): value for name, value in values.items()}
+            for path, values in (partitions or {}).items()
+        }
+        self.reading = reading
+        self.path, self.first = next(iter(readers.items()))
+        guessed = sorted({it for reader in readers.values() if (it := reader.guessed_encoding())})
+        encodings = f", decoded as {' and '.join(guessed)}" if guessed else ""
+        self.description = self.first.description + encodings
+        self.code_page = next((it for it in guessed if not it.startswith("utf")), None)
+        self.has_delimited_text = any(isinstance(r, DelimitedReader) for r in readers.values())
+        self.index_columns = {name for r in readers.values() for name in r.index_columns()}
+        """The columns that the files mark as a mere numbering of their rows."""
+        self.is_sparse = all(reader.is_sparse for reader in readers.values())
+        stored = list(self._stored_names()) if self.is_sparse else self.first.names
+        in_folders = {folded(n): n for values in (partitions or {}).values() for n in values}
+        self._in_folders = set(in_folders)
+        unstored = self._in_folders - set(map(folded, stored))
+        self.partition_columns = [name for key, name in in_folders.items() if key in unstored]
+        self.names = check_names([*stored, *self.partition_columns], self.path)
+        self.sparse_columns = set(self.names)
+        """Those that are missing, and no fault, in a sparse file that never names them."""
+        self.warnings: list[str] = []
+        """What the last pass over the rows has to tell the user."""
+        self.most_rows = sys.maxsize
+        """A pass ends after so many."""
+        self._is_stretch = False
+        self._oddities: dict[str, str] = {}
+
+    @classmethod
+    def of_files(
+        cls,
+        listing: Listing,
+        reading: Reading,
+        known: Collection[str] = (),
+        optional: Collection[str] = (),
+        part: str = "train",
+    ) -> "Source":
+        """`known` columns help to find headers. A file with none may lack the `optional` ones.
+
+        Sequences come after those of the parts before `part`.
+        """
+        readers: dict[Path, Reader] = {}
+        for path in listing.files:
+            if reader := open_file(path, reading, known, optional, listing.lengths.get(path)):
+                known = known if readers else (*known, *reader.names)
+                readers[path] = reader
+                if isinstance(reader, SequencesReader):
+                    reader.first_position = FIRST_POSITIONS[part]
+                elif reading.format:
+                    raise UserError(
+                        f"{path} is {reader.description}, but data.format=sequences reads lines of "
+                        "text. For a table with a row for each event, leave data.format out."
+                    )
+        if not readers:
+            raise EmptyFileError(listing.files[0])
+        return cls(readers, reading, listing.partitions)
+
+    @classmethod
+    def of_frame(cls, frame: Any, reading: Reading) -> "Source":
+        return cls({Path("The data frame"): FrameReader(frame)}, reading)
+
+    def only(self, paths: Sequence[Path], stretch: Stretch | None = None) -> "Source":
+        """Some of the files, or a stretch of one, for `read`."""
+        some = copy.copy(self)
+        readers = {path: self.readers[path] for path in paths}
+        some.readers = {path: it.within(stretch) if stretch else it for path, it in readers.items()}
+        some.path, some.first = next(iter(some.readers.items()))
+        some._partitions = {path: self._partitions.get(path, {}) for path in paths}
+        some._is_stretch, some._oddities = stretch is not None, {}
+        return some
+
+    def interpretation(self) -> list[Any]:
+        """All that `read` depends on beside its arguments and the files' bytes, for JSON."""
+        files = [
+            [str(path), reader.interpretation(), self._partitions.get(path)]
+            for path, reader in self.readers.items()
+        ]
+        return [files, repr(self.reading)]
+
+    def all_names(self) -> dict[str, Path]:
+        """Every column of any file, with the first file that has it. Later indexes don't count."""
+        names = dict.fromkeys(self.names, self.path)
+        known = set(map(folded, [*self.names, *self.first.names, *self.index_columns]))
+        return names | {
+            n: path for n, path in self._stored_names().items() if folded(n) not in known
+        }
+
+    def fields_of(self, name: str) -> set[str] | None:
+        """The columns that come of a struct or JSON object, or None where no file has one."""
+        found = [
+            reader.fields_of(holder)
+            for reader in self.readers.values()
+            if (holder := find_column(name, reader.holders))
+        ]
+        return set(self.names) & set().union(*found) if found else None
+
+    def declared_as_text(self) -> set[str]:
+        """The columns that some file stores with a type that says so."""
+        declared = {folded(n) for reader in self.readers.values() for n in reader.text_columns}
+        return {name for name in self.names if folded(name) in declared}
+
+    def is_one_partition(self, name: str) -> bool:
+        """Whether a column comes from folder names alone, and they all give it the same value."""
+        values = (self._partitions.get(path, {}).get(folded(name)) for path in self.readers)
+        is_stored = any(reader.find(name) for reader in self.readers.values())
+        return name in self.partition_columns and not is_stored and len(set(values)) == 1
+
+    def chunks(
+        self,
+        names: Sequence[str],
+        malformed: Malformed,
+        advance: Callable[[float], None] = lambda share: None,
+        optional: Collection[str] = (),
+        sparse: Collection[str] = (),
+    ) -> Iterator[Chunk]:
+        """The columns `names`, under those names. `advance` hears the share read so far.
+
+        Those that are `optional` are null in a file that lacks them, and so are the `sparse` ones,
+        with a warning. Small files share a chunk.
+        """
+        remarks = self.begin(names, optional, sparse)
+        yield from self.read(names, malformed, remarks, advance)
+        self.end(remarks)
+
+    def begin(
+        self, names: Sequence[str], optional: Collection[str] = (), sparse: Collection[str] = ()
+    ) -> Remarks:
+        """The first step of `chunks`, which refuses files that lack a column."""
+        remarks = Remarks()
+        for path in self.readers:
+            self._check(names, optional, sparse, path, remarks)
+        return remarks
+
+    def read(
+        self,
+        names: Sequence[str],
+        malformed: Malformed,
+        remarks: Remarks,
+        advance: Callable[[float], None] | None = None,
+    ) -> Iterator[Chunk]:
+        """The second step of `chunks`."""
+        chunks = merged(
+            self._read(list(names), malformed, advance or (lambda _: None), remarks), CHUNK_ROWS
+        )
+        left = self.most_rows
+        for chunk in chunks:
+            for start in range(0, min(len(chunk), left), CHUNK_ROWS):
+                yield from chunk.slice(start, min(CHUNK_ROWS, left - start)).small_slices()
+            if (left := left - len(chunk)) <= 0:
+                break
+
+    def end(self, remarks: Remarks) -> None:
+        """The last step of `chunks`."""
+        for sentence in self._oddities.values():
+            remarks.add("columns like this", sentence)
+        self.warnings = remarks.lines()
+
+    def _read(
+        self,
+        names: list[str],
+        malformed: Malformed,
+        advance: Callable[[float], None],
+        remarks: Remarks,
+    ) -> Iterator[Chunk]:
+        counts: Counter[str] = Counter()
+        for done, (path, reader) in enumerate(self.readers.items()):
+            if isinstance(reader, SequencesReader):
+                reader.counts = counts
+            # The file's own name for each column, or None where it doesn't store it.
+            matched = list(map(reader.find, names))
+            bare = {
+                name: kind
+                for name, own in zip(names, matched, strict=True)
+                if own and (kind := reader.bare_numbers(own))
+            }
+            # Some column has to be read, to count the rows.
+            stored = list(dict.fromkeys(filter(None, matched))) or reader.names[:1]
+            rows, perhaps_all = 0, None
+            for chunk in filter(len, reader.chunks(stored, malformed, remarks)):
+                table = chunk.table
+                if stored != names:
+                    table = pa.table(list(self._columns(table, names, matched, path)), names=names)
+                chunk = Chunk(
+                    table, chunk.locate, self.reading, reader.decimal_hint, bare, files=()
+                )
+                rows += len(chunk)
+                share = reader.share_read(rows)
+                advance((done + share) / len(self.readers))
+                if perhaps_all is not None:
+                    yield perhaps_all
+                perhaps_all = chunk if share >= 1 and rows == len(chunk) else None
+                if perhaps_all is None:
+                    yield chunk
+            if (encoding := reader.guessed_encoding()) and not encoding.startswith("utf"):
+                way = "If its letters look wrong, set data.encoding."
+                remarks.add("such files", f"{path} isn't UTF-8, and was read as {encoding}. {way}")
+            if perhaps_all is not None:
+                yield replace(perhaps_all, files=() if self._is_stretch else (0,))
+
+    def _columns(
+        self, table: pa.Table, names: list[str], matched: list[str | None], path: Path
+    ) -> Iterator[pa.Array]:
+        in_folders = self._partitions.get(path, {})
+        blank = pa.nulls(len(table), pa.string())
+        for name, stored in zip(names, matched, strict=True):
+            if stored:
+                yield table[stored]
+            elif value := in_folders.get(folded(name)):
+                yield pa.repeat(pa.scalar(value, pa.string()), len(table))
+            else:
+                yield blank
+
+    def _check(
+        self,
+        names: Sequence[str],
+        optional: Collection[str],
+        sparse: Collection[str],
+        path: Path,
+        remarks: Remarks,
+    ) -> None:
+        reader = self.readers[path]
+        matched = list(map(reader.find, names))
+        lacking = []
+        for name, stored in zip(names, matched, strict=True):
+            if stored and stored in reader.oddities:
+                self._oddities.setdefault(name, reader.oddities[stored])
+            if stored or name in optional or name in self.index_columns:
+                continue
+            if folded(name) in self._partitions.get(path, {}):
+                continue
+            if name not in sparse and not self._may_lack(reader, name):
+                raise UserError(f"{path} has no column {name!r}. {suggest(name, reader.names)}")
+            lacking.append(name)
+        if lacking:
+            more = f" or {len(lacking) - 1:,} other columns" if lacking[1:] else ""
+            sentence = f"{path} has no {lacking[0]!r}{more}, so its rows get missing values."
+            remarks.add("files that lack a column", sentence)
+
+    def _may_lack(self, reader: Reader, name: str) -> bool:
+        """Whether leaving a column out is how this format has it missing."""
+        if (reader.is_sparse and name in self.sparse_columns) or folded(name) in self._in_folders:
+            return True
+        outer = (name[:i] for i, mark in enumerate(name) if mark == ".")
+        return any(find_column(it, reader.holders) for it in outer)
+
+    def _stored_names(self) -> dict[str, Path]:
+        names: dict[str, Path] = {}
+        known: set[str] = set()
+        for path, reader in self.readers.items():
+            new = [name for name in reader.names if folded(name) not in known]
+            names |= dict.fromkeys(new, path)
+            known.update(map(folded, new))
+        return names

@@ -1,0 +1,298 @@
+"""From settings and a look at the files to a schema."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from recsys.data.cells.chunk import find_column
+from recsys.data.column_format import ColumnFormat
+from recsys.data.progress import Report
+from recsys.data.readers.files import find_files, natural_order
+from recsys.data.readers.libfm import LibfmReader
+from recsys.data.schema import Decision, Schema
+from recsys.data.schema_inference.column_formats import settle_formats
+from recsys.data.schema_inference.column_types import as_times, guess, guess_for_later, is_time
+from recsys.data.schema_inference.declared import (
+    checked_history,
+    declared_features,
+    declared_labels,
+    tables_of,
+)
+from recsys.data.schema_inference.doubts import doubts
+from recsys.data.schema_inference.evidence import labels_by_key, rows_by_key, sampled_labels
+from recsys.data.schema_inference.leaks import Leak, find_leaks
+from recsys.data.schema_inference.lists import holds_lists, separator_of, usual_length
+from recsys.data.schema_inference.naming import Names
+from recsys.data.schema_inference.sources import ROLES, Sources
+from recsys.data.schema_inference.survey import Survey, survey
+from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature, Label
+from recsys.errors import SettingError, UserError, require
+
+SurveyLog = Callable[[list[str]], Survey]
+"""Looks at these columns in all of the log's rows."""
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A schema, and what was noticed while settling it."""
+
+    schema: Schema
+    surveys: dict[str, Survey]
+    """For each column that was looked at, the survey of its source."""
+    warnings: list[str]
+    leaks: list[Leak]
+
+
+def resolve(
+    sources: Sources,
+    report: Report,
+    earlier: Schema | None = None,
+    look_at_all: bool = False,
+    survey_log: SurveyLog | None = None,
+) -> Resolved:
+    """Settle what each column is, and how it is written.
+
+    Columns that an `earlier` schema knows are read and named as they were then.
+    """
+    settings = sources.settings
+    if settings.stream and (tables := find_files(str(settings.path), "path").delta_tables):
+        problem = "rewrites its files, so a stream would train on rows twice. Leave data.stream out"
+        raise SettingError("stream", True, f"the Delta table {tables[0]} {problem}")
+    names = Names(earlier.names if earlier else {})
+    labels = declared_labels(sources)
+    given = {role: name for role in ROLES if (name := getattr(settings, role)) is not None}
+    roles = {role: sources.column(role, name, joined=False) for role, name in given.items()}
+    ignored, in_ignored = sources.ignored()
+    targets = {str(label.column) for label in labels.values()}
+    declared = declared_features(sources, roles, ignored, targets, names)
+    fields = [field for spec in declared.values() for field in spec.how.fields]
+    settled = {f.column for s in declared.values() if not s.columns for f in s.how.fields}
+    settled |= {*ignored, *targets, roles.get("weight", "")}
+    settled |= {roles["time"]} if settings.format else set()
+    settled |= in_ignored - {it.column for it in (earlier.fields(False) if earlier else ())}
+    unsettled = [name for name in sources.names if name not in settled and settings.infer]
+
+    wanted = {*unsettled, *(field.column for field in fields), *targets, *roles.values()}
+    # The first rows of a log in time order don't show how its times are written.
+    timed = "time" in roles or any(field.kind == "time" for field in fields)
+    whole = look_at_all or (earlier is None and (bool(unsettled) or timed))
+    wanted = set(sources.names) if look_at_all else wanted
+    surveys, sides = _surveys(sources, wanted, whole, report, survey_log)
+    if earlier is None:
+        _require_single_ids(sources, roles, surveys)
+        outcomes = _outcomes(sources, labels, surveys, sides)
+        inferred = _infer(sources, unsettled, surveys, roles, outcomes)
+    else:
+        inferred = _as_earlier(sources, unsettled, earlier)
+    builds = any(it.how.is_built for it in declared.values()) and {"user", "item"} <= set(roles)
+    if "time" not in roles and (settings.chosen_split in TIME_SPLITS or builds):
+        roles["time"] = _only_time(settings, inferred, sources)
+    if "user" in roles:
+        roles.setdefault("group", roles["user"])
+
+    then = earlier.features if earlier else {}
+    features = {name: _fitting(name, it, surveys, then.get(name)) for name, it in declared.items()}
+    for decision in inferred.values():
+        for name, spec in decision.features.items():
+            names.add(features, name, spec)
+    features = names.linked(features)
+    for name, spec in features.items():
+        if spec.how.is_history:
+            features[name] = checked_history(name, spec, features, roles, labels)
+    schema = Schema(
+        features,
+        tables_of(features, settings),
+        labels,
+        roles,
+        sources.joined,
+        sources.reading_of_later_files(),
+        inferred,
+        names=dict(names.kept),
+        side_numbers=earlier.side_numbers if earlier else True,
+        sequence=settings.sequence and names.of(settings.sequence),
+        negatives=settings.negatives,
+        negatives_kept=settings.negatives_kept,
+    )
+    schema = replace(schema, formats=settle_formats(schema, surveys, earlier, settings.padding))
+    warnings = [
+        f"{path} has a column {name!r} that the first file lacks, so it is left out."
+        for name, path in sources.log.all_names().items()
+        if name not in sources.log.names and settings.infer
+    ]
+    for name in inferred:
+        warnings += doubts(name, surveys[name], schema.formats.get(name, ColumnFormat()).time)
+    splits_by_hash = settings.chosen_split == "auto" and not settings.stream
+    if splits_by_hash and "time" not in roles and (times := _time_columns(inferred, sources)):
+        warnings.append(
+            f"The split ignores time. If {times[0]!r} says when each row happened, set "
+            f"data.time={times[0]}, or the model trains on rows later than those it is tested on."
+        )
+    named = {*roles.values(), *(field.column for field in fields)}
+    leaks = _leaks(schema, sources, surveys[min(targets)], sides, named) if targets else []
+    return Resolved(schema, surveys, warnings + [leak.warning() for leak in leaks], leaks)
+
+
+def _leaks(
+    schema: Schema, sources: Sources, log: Survey, sides: list[Survey | None], declared: set[str]
+) -> list[Leak]:
+    """In the log's sample, and in its rows that a side table's sample has a row for."""
+    found = find_leaks(schema, log.chunk, log.rows, declared)
+    labels = log.chunk.table.select(list({it.column for it in schema.label_fields()}))
+    for side, looked in zip(sources.sides, sides, strict=True):
+        if looked and (rows := rows_by_key(log, side.key, looked, side.side_key)).max() >= 0:
+            table = looked.chunk.table.drop_columns(side.side_key).take(rows[rows >= 0])
+            for name in labels.column_names:
+                table = table.append_column(name, labels[name].filter(rows >= 0))
+            found += find_leaks(schema, replace(looked.chunk, table=table), log.rows, declared)
+    return found
+
+
+def _surveys(
+    sources: Sources, wanted: set[str], whole: bool, report: Report, survey_log: SurveyLog | None
+) -> tuple[dict[str, Survey], list[Survey | None]]:
+    """By column, and by side table. Joins' keys are looked at too."""
+    advance = partial(report, "looking at the columns")
+    surveys: dict[str, Survey] = {}
+    keys = {side.key for side in sources.sides if wanted.intersection(side.columns)}
+    if columns := [name for name in sources.log.names if name in wanted or name in keys]:
+        if whole and survey_log:
+            found = survey_log(columns)
+        else:
+            found = survey(sources.log, columns, sources.malformed(), whole, advance)
+        surveys |= dict.fromkeys(columns, found)
+    sides: list[Survey | None] = []
+    for side in sources.sides:
+        sides.append(None)
+        if columns := [name for name in side.columns if name in wanted]:
+            looked_at = [side.side_key, *columns]
+            found = sides[-1] = survey(side.source, looked_at, sources.malformed(), whole, advance)
+            surveys |= dict.fromkeys(columns, found)
+    return surveys, sides
+
+
+def _require_single_ids(
+    sources: Sources, roles: dict[str, str], surveys: dict[str, Survey]
+) -> None:
+    """Or each list would be one more user or item."""
+    settings = sources.settings
+    ids = [it.column or name for name, it in settings.features.items() if it.kind == "id"]
+    for role in roles.keys() & {"user", "item"}:
+        looked = surveys[column := roles[role]]
+        problem = (
+            f"its cells hold lists, and a row has one {role}. Give each {role} a row of its own "
+            "(`explode` in pandas), or read lines of a user's items with data.format=sequences"
+        )
+        require(looked.stored.get(column) != "list", role, column, problem)
+        if not (settings.format or find_column(column, [*settings.ids, *ids])):
+            problem += f". If each cell is one id, set data.ids=[{column}]"
+            require(not holds_lists(column, looked), role, column, problem)
+
+
+def _outcomes(
+    sources: Sources,
+    labels: dict[str, Label],
+    surveys: dict[str, Survey],
+    sides: list[Survey | None],
+) -> dict[str, list[np.ndarray]]:
+    """For each column, the labels that go with its sampled cells."""
+    if not labels:
+        return {}
+    log = surveys[str(next(iter(labels.values())).column)]
+    sampled = sampled_labels(labels.values(), log)
+    outcomes = dict.fromkeys(sources.log.names, sampled)
+    for side, looked in zip(sources.sides, sides, strict=True):
+        if looked:
+            means = labels_by_key(sampled, log, side.key, looked, side.side_key)
+            outcomes |= dict.fromkeys(side.columns, means)
+    return outcomes
+
+
+def _infer(
+    sources: Sources,
+    columns: list[str],
+    surveys: dict[str, Survey],
+    roles: dict[str, str],
+    outcomes: dict[str, list[np.ndarray]],
+) -> dict[str, Decision]:
+    """By name, so that the order of a file's columns doesn't change the model."""
+    indexes = sources.log.index_columns.union(
+        *(side.source.index_columns.intersection(side.columns) for side in sources.sides)
+    )
+    inferred = {}
+    for name in sorted(columns, key=natural_order):
+        if isinstance(sources.log.first, LibfmReader) and name in ("features", "values"):
+            listed = {
+                name: Feature("list", name, weights="values" if "values" in columns else None)
+            }
+            inferred[name] = Decision(listed if name == "features" else {}, "libFM")
+        elif name == roles.get("time"):
+            dated = is_time(name, surveys[name], orders_rows=True)
+            counter = Decision({}, "only orders the rows")
+            inferred[name] = as_times(name, surveys[name]) if dated else counter
+        elif name in indexes:
+            inferred[name] = Decision({}, "a row number")
+        elif _may_vary_later(sources, name, surveys[name]):
+            inferred[name] = guess_for_later(name, surveys[name])
+        else:
+            inferred[name] = guess(name, surveys[name], outcomes.get(name, ()))
+    return inferred
+
+
+def _may_vary_later(sources: Sources, name: str, looked: Survey) -> bool:
+    """A side table is whole from the start, and an oddity or a struct never gives a feature."""
+    first = sources.log.first
+    inner = (sources.log.fields_of(name) or set()) - {name}
+    is_plain = name not in sources.joined and name not in first.oddities
+    is_blank = name in looked.constant or looked.sample[name].null_count == len(looked.positions)
+    return sources.settings.stream and is_plain and is_blank and not inner
+
+
+def _as_earlier(sources: Sources, columns: list[str], earlier: Schema) -> dict[str, Decision]:
+    for name, decision in earlier.inferred.items():
+        if decision.features and sources.settings.infer and not find_column(name, sources.names):
+            raise UserError(f"{sources.log.path} has no column {name!r}, as the earlier run had.")
+    inferred = {}
+    for name in sorted(columns, key=natural_order):
+        then = find_column(name, list(earlier.inferred))
+        decision = earlier.inferred[then] if then else Decision({}, "not in the earlier run")
+        specs = {key: replace(spec, column=name) for key, spec in decision.features.items()}
+        inferred[name] = replace(decision, features=specs)
+    return inferred
+
+
+def _time_columns(inferred: dict[str, Decision], sources: Sources) -> list[str]:
+    return [n for n, it in inferred.items() if it.reason == "times" and n not in sources.joined]
+
+
+def _only_time(settings: DataSettings, inferred: dict[str, Decision], sources: Sources) -> str:
+    times = _time_columns(inferred, sources)
+    need = f"data.split={settings.split}" if settings.split in TIME_SPLITS else "a built history"
+    problem = f"{need} needs the column that orders the rows, from: "
+    require(len(times) == 1, "time", None, problem + ", ".join(times or sources.log.names[:50]))
+    return times[0]
+
+
+def _fitting(
+    name: str, spec: Feature, surveys: dict[str, Survey], earlier: Feature | None
+) -> Feature:
+    """A declared feature, with what only the cells can say."""
+    if (column := spec.column) is None:
+        return spec
+    looked = surveys[column]
+    is_stored = looked.stored.get(column) == "list"
+    if is_stored and spec.kind == "id":
+        return replace(spec, kind="list")
+    if "separator" in spec.how.keys and spec.separator is None and not is_stored:
+        known = earlier.separator if earlier else None
+        spec = replace(spec, separator=known or separator_of(column, looked, sure=True))
+    if "width" in spec.how.keys and spec.width is None:
+        separator = "|" if is_stored else spec.separator or "|"
+        width = (earlier and earlier.width) or usual_length(column, looked, separator)
+        problem = f"the rows that were looked at have no vector in column {column!r}. Set it"
+        require(width is not None, f"features.{name}.width", width, problem)
+        problem = f"column {column!r} has more numbers than the limit of {MAX_WIDTH:,}"
+        require((width or 0) <= MAX_WIDTH, f"features.{name}.width", width, problem)
+        spec = replace(spec, width=width)
+    return spec

@@ -1,0 +1,146 @@
+"""The collectives that we need beyond TorchRec's: on tensors, on objects, and on mistakes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from recsys.distributed.init import gloo_group, rank, world_size
+from recsys.errors import UserError
+
+T = TypeVar("T")
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """Sum all ranks' tensors; differentiable. All ranks must call."""
+    return tensor if world_size() == 1 else _SumOverRanks.apply(tensor)
+
+
+def start_sum(tensor: Tensor) -> Callable[[], Tensor]:
+    """Begin to sum all ranks' tensors in place; the result waits for it. All ranks must call."""
+    work = dist.all_reduce(tensor, async_op=True) if world_size() > 1 else None
+
+    def wait() -> Tensor:
+        if work is not None:
+            work.wait()
+        return tensor
+
+    return wait
+
+
+def gather_rows(tensor: Tensor) -> Tensor:
+    """Join all ranks' [B, ...] tensors as [world * B, ...], differentiably. All ranks must call."""
+    return tensor if world_size() == 1 else _GatherRows.apply(tensor)
+
+
+def gather_uneven(
+    tensor: Tensor, group: Any = None, lengths: list[int] | None = None
+) -> list[Tensor]:
+    """Gather every rank's tensor, where their first dimensions may differ. All ranks must call.
+
+    A caller that knows those `lengths` saves a collective, and a wait for the GPU.
+    """
+    if world_size() == 1:
+        return [tensor]
+    ranks = dist.get_world_size(group)
+    if lengths is None:
+        sizes = torch.empty(ranks, dtype=torch.int64, device=tensor.device)
+        dist.all_gather(list(sizes.split(1)), sizes.new_tensor([len(tensor)]), group=group)
+        lengths = sizes.tolist()
+    padded = tensor.new_zeros(max(1, *lengths), *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    pieces = [torch.empty_like(padded) for _ in range(ranks)]
+    dist.all_gather(pieces, padded, group=group)
+    return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)]
+
+
+def exchange(outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Send each rank an int64 array on the host, and get each one's, flat. All ranks must call."""
+    sizes = [array.size for array in outgoing]
+    coming = torch.empty(len(sizes), dtype=torch.int64)
+    dist.all_to_all_single(coming, torch.tensor(sizes), group=gloo_group())
+    received = torch.empty(int(coming.sum()), dtype=torch.int64)
+    sent = torch.from_numpy(np.concatenate(outgoing, axis=None))
+    dist.all_to_all_single(received, sent, coming.tolist(), sizes, group=gloo_group())
+    return np.split(received.numpy(), coming.numpy().cumsum()[:-1])
+
+
+def gather_objects(value: T) -> list[T]:
+    """Gather every rank's value, in rank order, with no time limit. All ranks must call."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=gloo_group())
+    return values
+
+
+def gather_on_rank_zero(value: T) -> list[T]:
+    """Gather every rank's value on rank 0; the others get an empty list. All ranks must call."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size() * (rank() == 0)
+    dist.gather_object(value, values or None, dst=0, group=gloo_group())
+    return values
+
+
+def broadcast(value: T, source: int) -> T:
+    """Return the value of the rank `source`, with no time limit. All ranks must call."""
+    values = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(values, source, group=gloo_group())
+    return values[0]
+
+
+def together(work: Callable[[], T]) -> T:
+    """Run `work`, which must not communicate, and raise any rank's `UserError` on all ranks.
+
+    All ranks must call.
+    """
+    if world_size() == 1:
+        return work()
+    gloo_group()  # Making it has a time limit, so that comes before any slow work.
+    try:
+        result = work()
+    except UserError as error:
+        gather_objects(str(error))
+        raise
+    for message in gather_objects(None):
+        if message is not None:
+            raise UserError(message)
+    return result
+
+
+def on_rank_zero(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0 alone, however long it takes, and share its result or `UserError`.
+
+    All ranks must call.
+    """
+    result: Any = together(work if rank() == 0 else lambda: None)
+    return gather_objects(result)[0]
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return sum_over_ranks(grad)
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        pieces = tensor.new_empty(world_size(), *tensor.shape)
+        dist.all_gather(list(pieces), tensor.contiguous())
+        return pieces.flatten(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return sum_over_ranks(grad).chunk(world_size())[rank()]

@@ -1,0 +1,221 @@
+"""A trained model ready to score, from a run or from an export."""
+
+import importlib
+import math
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from recsys import distributed
+from recsys.batch import Batch
+from recsys.checkpoint.id_maps import trained_encoder
+from recsys.checkpoint.manifest import Checkpoint
+from recsys.checkpoint.store import best_checkpoint
+from recsys.checkpoint.weights import load_weights, weight_dtypes
+from recsys.data.encoder.encoder import Encoded, Encoder
+from recsys.data.encoder.request_rows import RequestEncoder
+from recsys.data.encoder.rows import Rows
+from recsys.embedding import Constant, Placement, TableOptions
+from recsys.errors import SettingError, UserError, require
+from recsys.inference.graph_model import GraphModel
+from recsys.models import Model
+from recsys.models.spec import model_from_spec
+from recsys.runs.run_dir import final_checkpoint
+from recsys.serving.eager.model import model_of
+from recsys.serving.export import Export, reading_export
+from recsys.serving.requests import ROWS_AT_ONCE
+from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
+from recsys.sharding.declared import declared_tables
+from recsys.sharding.noise import quietly
+from recsys.storage.local import on_a_disk
+
+BATCH_SIZE = 4096
+
+PlacementsOf = Callable[[Path, Iterable[str]], dict[str, Placement]]
+"""Where a run kept the weights of each of these tables."""
+_Readers = Mapping[str, Collection[str]]
+"""The features that read each table."""
+_Shapes = Mapping[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model with its weights and its encoder, ready to score."""
+
+    source: Path
+    model: Model
+    module: nn.Module
+    """What to call: `model` itself, or its sharded form, which all ranks must call."""
+    encoder: Encoder
+    device: torch.device
+    run: Path | None = None
+    tables: ShardedTables | None = None
+    step: int | None = None
+    """Of a run's checkpoint, or of the one from which its refit began."""
+    sizes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
+    """By id feature: the bytes of its tables' weights, and the others that read those tables."""
+
+    def scores(self, rows: Rows) -> Tensor:
+        """float64 [rows, score columns], as users get them. All ranks must call."""
+        found = [torch.zeros(0, len(self.model.score_columns()), dtype=torch.float64)]
+        for batch, scores in self._scored(rows):
+            found.append(distributed.gather_rows(scores.to(self.device))[: batch.total_rows].cpu())
+        return torch.cat(found)
+
+    def _scored(self, rows: Rows) -> Iterator[tuple[Batch, Tensor]]:
+        model, place = self.model, (distributed.rank(), distributed.world_size())
+        if isinstance(model, GraphModel):
+            # The pieces that `Scorer` takes, since rounding depends on their shapes.
+            for piece in rows.pieces(ROWS_AT_ONCE):
+                yield (batch := next(piece.in_order(len(piece), *place))), model.scores(batch)
+        else:
+            for batch in rows.in_order(BATCH_SIZE, *place):
+                yield batch, model.scores_from_outputs(self.module(batch.to(self.device)))
+
+    @cached_property
+    def unknown_in(self) -> Callable[[Encoded], Mapping[str, int]]:
+        """Counts the ids that the model doesn't know, by feature."""
+        without_tables = self.encoder.transforms.schema.id_features.keys() - self.sizes.keys()
+        return RequestEncoder(self.encoder, without_tables).unknown_in
+
+
+def chosen_checkpoint(source: Path, measured: bool) -> Checkpoint:
+    """Choose a run's final weights, or if `measured` its best before a refit, and say which."""
+    final = final_checkpoint(source)
+    if final.refit_of is None:
+        return final
+    if measured and (best := best_checkpoint(source)).refit_of is None:
+        distributed.say(f"Weights: those of step {best.step:,}, as measured before the refit.")
+        return best
+    distributed.say(f"Weights: those of step {final.refit_of:,}, refitted on the held-out rows.")
+    return final
+
+
+def from_export(
+    folder: Path, cls: type[Model] | None, device: torch.device, in_torch: bool = False
+) -> Trained:
+    """Open an export with the graph that is served, unless it has none or `in_torch` is set."""
+    with reading_export(folder) as export:
+        facts, int8 = export.manifest.get("graph"), export.manifest["int8"]
+        # The first graphs of retrieval models lack what evaluation needs to know of the class.
+        has_graph = facts and ("top_k" in facts or not facts["retrieves"])
+        opener = _on_the_graph if has_graph and not in_torch else _in_torch
+        model, readers, shapes = opener(export, cls, device)
+        export.encoder.files.verify_all()
+    if export.encoder.refit_of:
+        distributed.say("Weights: refitted on the run's held-out rows.")
+    for note in export.notes:
+        distributed.say(note)
+    sizes = _sizes(readers, shapes, lambda name: 1 if name in int8 else 4)
+    return Trained(folder, model, model, export.encoder, device, sizes=sizes)
+
+
+def _on_the_graph(
+    export: Export, cls: type[Model] | None, device: torch.device
+) -> tuple[Model, _Readers, _Shapes]:
+    model, readers = GraphModel(export, cls, device), defaultdict(set)
+    for feed in (feed for feed in model.graph.feeds if feed.tables):
+        for feature, table in zip(feed.features, feed.tables, strict=True):
+            readers[table].add(feature)
+    return model, readers, export.manifest["graph"]["tables"]
+
+
+def _in_torch(
+    export: Export, cls: type[Model] | None, device: torch.device
+) -> tuple[Model, _Readers, _Shapes]:
+    model = model_of(export, cls)
+    # Marks the device for a model that has no dense weight.
+    model.register_buffer("_device_marker", torch.empty(0), persistent=False)
+    for register in (model.register_forward_pre_hook, model.register_forward_hook):
+        register(lambda *_: export.watch.require_unwritten())
+    with quietly():
+        sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
+    return model.to(device), _readers(sketch), table_shapes(sketch)
+
+
+@contextmanager
+def from_run(
+    source: Path,
+    checkpoint: Checkpoint,
+    cls: type[Model] | None,
+    device: torch.device,
+    placements_of: PlacementsOf,
+) -> Iterator[Trained]:
+    """Open a checkpoint, sharded over the ranks, which must all call.
+
+    The tables are frozen, so neither the run's rules nor its init policies are needed.
+    """
+    run = checkpoint.run
+    step = checkpoint.step if checkpoint.refit_of is None else checkpoint.refit_of
+    encoder = distributed.together(lambda: trained_encoder(checkpoint))
+    model = model_from_spec(checkpoint.identity, encoder.features, cls)
+    options = {
+        name: TableOptions(
+            init=Constant(), placement=place, dtype=weight_dtypes(checkpoint, name), frozen=True
+        )
+        for name, place in placements_of(run, table_shapes(model)).items()
+    }
+    in_bf16 = {name for name, it in options.items() if it.dtype.weights == "bf16"}
+    sizes = _sizes(_readers(model), table_shapes(model), lambda name: 2 if name in in_bf16 else 4)
+    lengths = {feature.name: feature.mean_length for feature in encoder.features.ids}
+    # Tables on `disk` get files of their own: the run may be read-only, or still training.
+    with _scratch_folder(run) as scratch:
+        cluster = Cluster.current(device, Path(scratch))
+        plan = distributed.on_rank_zero(
+            lambda: make_plan(
+                model, options, cluster=cluster, batch_size=BATCH_SIZE, ids_per_bag=lengths
+            )
+        )
+        module = apply_plan(model, plan, device=device, directory=Path(scratch), blank=True)
+        with closing(ShardedTables(module)) as tables:
+            load_weights(checkpoint, tables)
+            yield Trained(source, model, module, encoder, device, run, tables, step, sizes)
+
+
+def _readers(model: Model) -> _Readers:
+    """Of a model whose tables are still on `meta`."""
+    return {name: table.features for name, table in declared_tables(model).items()}
+
+
+def _sizes(
+    readers: _Readers, shapes: _Shapes, bytes_of: Callable[[str], int]
+) -> dict[str, tuple[int, list[str]]]:
+    """`bytes_of` is for one value of a table."""
+    found: dict[str, tuple[int, list[str]]] = {}
+    for name, features in readers.items():
+        for feature in features:
+            size, shared = found.get(feature, (0, []))
+            shared = sorted({*shared, *features} - {feature})
+            found[feature] = size + math.prod(shapes[name]) * bytes_of(name), shared
+    return found
+
+
+def _scratch_folder(run: Path) -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix=".scoring-", dir=on_a_disk(run))
+    except OSError:
+        return tempfile.TemporaryDirectory(prefix="recsys-scoring-")
+
+
+def import_model_class(dotted: str) -> type[Model]:
+    """Import the class that the user named, which may lie in the current folder."""
+    module, _, name = dotted.rpartition(".")
+    valid = bool(module) and all(part.isidentifier() for part in dotted.split("."))
+    require(valid, "--model-class", dotted, "must be a dotted name, such as my_models.MyModel.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        cls = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise SettingError("--model-class", dotted, f"can't be imported: {error}.") from None
+    if not (isinstance(cls, type) and issubclass(cls, Model)):
+        raise UserError(f"--model-class {dotted}: must be a subclass of recsys.models.Model.")
+    return cls
