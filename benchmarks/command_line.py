@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.ours import IDS, NUMBERS, Case, Size
 from benchmarks.training import both_sides, case_flags, mean_speedups, measure_cases, on_ranks
-from recsys.runs.record import read_journal
+from recsys.runs.record import read_metrics_log
 
 _TRAIN = Path(__file__).parents[1] / "train.py"
 
@@ -42,7 +42,7 @@ def our_step(size: Size, case: Case, arguments: argparse.Namespace) -> float:
         ended = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
         if ended.returncode:
             raise SystemExit(ended.stderr)
-        lines = read_journal(Path(run))[1:]
+        lines = read_metrics_log(Path(run))[1:]
     return size.batch / statistics.median(line["train"]["rows_per_second"] for line in lines)
 
 

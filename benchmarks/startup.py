@@ -21,7 +21,7 @@ def first_step(device: str) -> None:
     require_torchrec()
     start = time.perf_counter()
     from recsys import distributed
-    from recsys.app.train import open_trainer
+    from recsys.app.training import open_trainer
     from recsys.config import compose
 
     imports = time.perf_counter() - start

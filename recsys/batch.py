@@ -32,7 +32,7 @@ class _Tensors:
 
 
 @dataclass
-class Past(_Tensors):
+class SequenceBatch(_Tensors):
     """Sequences of events, oldest first, end to end in [blocks, `features.BLOCK`]."""
 
     places: Tensor
@@ -51,7 +51,7 @@ class Past(_Tensors):
 
 
 @dataclass
-class Choices(_Tensors):
+class SoftmaxTargets(_Tensors):
     """This rank's share of a step's examples, each of which picks its item out of C candidates.
 
     The candidates are the first C rows of the global batch.
@@ -102,9 +102,9 @@ class Batch(_Tensors):
     """[B] int64 positions in the catalog of items; -1 for padding, a hash below it if unknown."""
     labelled: tuple[tuple[int, float], ...] = ()
     """Empty unless labels are missing. For each task, its global rows and their weight."""
-    past: Past | None = None
+    past: SequenceBatch | None = None
     """What a sequence model reads."""
-    choices: Choices | None = None
+    choices: SoftmaxTargets | None = None
     """In training, where candidates are drawn from the catalog."""
     keys: np.ndarray | None = None
     """The values of `ids`, on the host, while those of growing tables are keys and not yet rows."""

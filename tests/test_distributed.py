@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 
 from recsys import distributed
-from recsys.distributed import init as joining
-from recsys.distributed import watchdog
+from recsys.distributed import init, watchdog
 from recsys.errors import UserError
 from tests.ranks import run_ranks
 
@@ -127,8 +126,8 @@ def test_a_rank_that_hangs_is_named_and_then_the_job_ends(how, words, tmp_path):
 
 
 def test_a_rank_stands_at_no_line_of_a_frozen_module():
-    code = compile("place_of(thread)", "<frozen importlib>", "eval")
-    names = {"place_of": watchdog._place_of, "thread": threading.get_ident()}
+    code = compile("resolve_path(thread)", "<frozen importlib>", "eval")
+    names = {"resolve_path": watchdog._place_of, "thread": threading.get_ident()}
     assert eval(code, names).startswith("test_comm.py:")
 
 
@@ -143,7 +142,7 @@ def test_a_restart_ignores_what_dead_ranks_left_in_the_store():
 
     def attempt():
         with ThreadPoolExecutor(3) as pool:
-            return list(pool.map(lambda r: joining._store_of_this_attempt(shared, r, 3), range(3)))
+            return list(pool.map(lambda r: init._store_of_this_attempt(shared, r, 3), range(3)))
 
     attempt()[0].set("address", "old")
     second = attempt()
@@ -159,7 +158,7 @@ def test_a_restart_does_not_find_that_nccl_has_failed(ranks):
 
     def join(rank):
         store = dist.PrefixStore("attempt", dist.PrefixStore("worker", launchers))
-        joining._store_of_this_attempt(store, rank, ranks)
+        init._store_of_this_attempt(store, rank, ranks)
         return launchers.check(["exception_dump"])
 
     with ThreadPoolExecutor(ranks) as pool:

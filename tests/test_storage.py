@@ -4,12 +4,12 @@ import pytest
 
 from recsys.errors import UserError
 from recsys.storage import (
+    AtomicWrite,
     DamagedFileError,
-    Draft,
     Format,
+    atomic_write,
     discard_drafts,
     discard_drafts_of,
-    drafting,
     remove_whole,
     write_whole,
 )
@@ -21,7 +21,7 @@ def names_in(folder):
 
 def test_a_failure_leaves_the_old_content_and_no_draft(tmp_path):
     write_whole(tmp_path / "a.txt", "old")
-    with pytest.raises(KeyboardInterrupt), drafting(tmp_path / "a.txt") as draft:
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "a.txt") as draft:
         draft.write_text("new")
         raise KeyboardInterrupt
     assert names_in(tmp_path) == ["a.txt"] and (tmp_path / "a.txt").read_text() == "old"
@@ -29,7 +29,7 @@ def test_a_failure_leaves_the_old_content_and_no_draft(tmp_path):
 
 @pytest.mark.parametrize("name", ["folder", "[a] *", "é" * 127])
 def test_a_folder_is_not_seen_before_it_is_whole(tmp_path, name):
-    with drafting(tmp_path / "new" / name) as draft:
+    with atomic_write(tmp_path / "new" / name) as draft:
         draft.mkdir()
         (draft / "part").write_text("x")
         assert not (tmp_path / "new" / name).exists()
@@ -40,13 +40,16 @@ def test_a_folder_is_not_seen_before_it_is_whole(tmp_path, name):
 
 def test_a_folder_that_holds_something_is_never_replaced(tmp_path):
     write_whole(tmp_path / "mine" / "notes", "keep")
-    with pytest.raises(UserError, match="Could not write"), drafting(tmp_path / "mine") as draft:
+    with (
+        pytest.raises(UserError, match="Could not write"),
+        atomic_write(tmp_path / "mine") as draft,
+    ):
         draft.mkdir()
     assert names_in(tmp_path) == ["mine"] and names_in(tmp_path / "mine") == ["notes"]
 
 
 def test_the_drafts_of_one_name_are_dropped_without_those_of_another(tmp_path):
-    drafts = [Draft.of(tmp_path / name) for name in ("[a]", "[a]", "a")]
+    drafts = [AtomicWrite.of(tmp_path / name) for name in ("[a]", "[a]", "a")]
     for draft in drafts:
         draft.path.mkdir()
     discard_drafts_of(tmp_path / "[a]")

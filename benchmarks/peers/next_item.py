@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import print_table
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.config import build_option, compose
 
 _RECIPE = ["experiment=amazon_toys", "model.dropout=0.2", "trainer.batch_size=849", "device=cpu"]

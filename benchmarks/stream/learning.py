@@ -16,7 +16,7 @@ from benchmarks.stream.logs import PERIODS, Log
 from recsys.app import train
 from recsys.app.scoring import predict
 from recsys.data.schema_inference.leaks import auc_of
-from recsys.runs.record import read_journal
+from recsys.runs.record import read_metrics_log
 
 COLUMNS = [
     *("data=file", "data.label=label", "data.infer=false", "data.features.user.kind=id"),
@@ -57,7 +57,7 @@ def _streamed(log: Log, start: int, stop: int, *settings: str) -> float:
     more = [f"data.path={log.files(0, stop)}", window, "trainer.log_every=100000"]
     more.append("data.shuffle_rows=1")  # The rows are in time order, and no column says so.
     with _trained("data.stream=true", *more, *settings) as summary:
-        return read_journal(Path(summary["run_dir"]))[-1]["progressive"]["auc"]
+        return read_metrics_log(Path(summary["run_dir"]))[-1]["progressive"]["auc"]
 
 
 def _best_stream(log: Log, choices: list[list[str]], *settings: str) -> float:

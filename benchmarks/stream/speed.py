@@ -16,7 +16,7 @@ from torchrec import JaggedTensor
 from torchrec.modules import mc_modules
 
 from benchmarks.harness import draw_ids, milliseconds, ratio, take_turns
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.config import compose
 from recsys.data.shuffle import random_bits
 from recsys.growing.growth import Evict, Growth

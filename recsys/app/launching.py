@@ -22,7 +22,7 @@ from omegaconf import OmegaConf
 
 from recsys import distributed
 from recsys.app import sweeping
-from recsys.app.train import RUNS, label_of, train_config
+from recsys.app.training import RUNS, label_of, train_config
 from recsys.app.trials import Ended, HydraTask, assignments, is_grid, is_inline
 from recsys.config.command import CommandLine
 from recsys.config.composing import Composed

@@ -14,22 +14,21 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from recsys import distributed
-from recsys.analysis import evaluating
-from recsys.analysis import importance as worth
+from recsys.analysis import evaluating, importance
 from recsys.analysis.held_out import HeldOut, held_out
 from recsys.analysis.intervals import Estimate
 from recsys.app.custom_objectives import allowed_metrics
 from recsys.app.stored import dataset_of, placements_of
 from recsys.errors import UserError, require
 from recsys.inference import export as exporting
-from recsys.inference import load as loading
+from recsys.inference import load
 from recsys.inference import predict as predicting
 from recsys.inference.load import Trained, from_export
 from recsys.inference.output import check_table_path
-from recsys.runs.record import FORMAT, JOURNAL, SLICES, WORTH, RunRecord, json_safe
+from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, SLICES, RunRecord, json_safe
 from recsys.runs.report import write_report
 from recsys.serving.export import is_export
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 from recsys.storage.local import on_a_disk
 from recsys.training.objectives import make_objective
 
@@ -80,7 +79,7 @@ def compare(
         seconds = {
             it.name: evaluating.Compared(trained, objective, it, firsts[it.name]) for it in parts
         }
-    distributed.say(f"first:  {place_of(source)}\nsecond: {place_of(other)}")
+    distributed.say(f"first:  {resolve_path(source)}\nsecond: {resolve_path(other)}")
     gains = {name: evaluating.compare(firsts[name], second) for name, second in seconds.items()}
     distributed.say("The intervals are for the choice of rows. Another seed moves a metric too.")
     return gains
@@ -96,12 +95,12 @@ def explain(
     model_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Each feature's worth, on at most `rows` of a file or else of the validation part."""
+    """Feature importance, on at most `rows` of a file or else of the validation part."""
     require(rows >= 1, "--rows", rows, "must be 1 or more.")
     with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
         objective = make_objective(trained.model, trained.encoder)
-        record = worth.explain(trained, objective, parts[0], metric, rows)
-        _add_to_report(trained, WORTH, record)
+        record = importance.explain(trained, objective, parts[0], metric, rows)
+        _add_to_report(trained, IMPORTANCE, record)
     return record
 
 
@@ -116,12 +115,12 @@ def predict(
     device: str = "auto",
 ) -> None:
     """Write the `keep` columns and `score` for each row of a raw file, in order."""
-    check_table_path(place_of(output), file)
+    check_table_path(resolve_path(output), file)
     with (
         _opened(source, model_class, device) as stored,
         predicting.with_histories(stored, file, extend_histories) as trained,
     ):
-        predicting.predict(trained, file, place_of(output), keep)
+        predicting.predict(trained, file, resolve_path(output), keep)
 
 
 def recommend(
@@ -133,10 +132,10 @@ def recommend(
     device: str = "auto",
 ) -> None:
     """Write each user's `top_k` best items as raw ids, leaving out all that the user has seen."""
-    check_table_path(place_of(output))
+    check_table_path(resolve_path(output))
     require(top_k >= 1, "--top-k", top_k, "must be 1 or more.")
     with _opened(source, model_class, device) as trained:
-        predicting.recommend(trained, place_of(output), top_k)
+        predicting.recommend(trained, resolve_path(output), top_k)
 
 
 def export(
@@ -151,17 +150,17 @@ def export(
 ) -> None:
     """Write a self-contained model. With `int8`, print what that costs on the run's own data."""
     with _opened(run, model_class, device) as trained:
-        exporting.export(trained, place_of(folder), int8, replace, faiss)
+        exporting.export(trained, resolve_path(folder), int8, replace, faiss)
         if int8 and not trained.encoder.refit_of:
-            _say_int8_cost(trained, place_of(folder), place_of(folder), device)
+            _say_int8_cost(trained, resolve_path(folder), resolve_path(folder), device)
     if int8 and trained.encoder.refit_of:  # Only the weights from before have held-out rows.
         with _opened(run, model_class, device, measured=True) as trained, ExitStack() as stack:
             made = partial(
-                TemporaryDirectory, prefix=".int8-", dir=on_a_disk(place_of(folder).parent)
+                TemporaryDirectory, prefix=".int8-", dir=on_a_disk(resolve_path(folder).parent)
             )
             small = Path(distributed.on_rank_zero(lambda: stack.enter_context(made())), "export")
             exporting.write_alone(trained, small, int8=True)
-            _say_int8_cost(trained, small, place_of(folder), device)
+            _say_int8_cost(trained, small, resolve_path(folder), device)
 
 
 def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str) -> None:
@@ -197,7 +196,7 @@ def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
 
     def write(run: Path) -> None:
         try:
-            if (run / JOURNAL).is_file() and RunRecord.read(run).summary.get(
+            if (run / METRICS_LOG).is_file() and RunRecord.read(run).summary.get(
                 "best_step"
             ) == trained.step:
                 FORMAT.write(run / name, json_safe({"step": trained.step, **record}), indent=1)
@@ -213,16 +212,14 @@ def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
 def _opened(
     source: str | Path, model_class: str | None, device_type: str, measured: bool = False
 ) -> Iterator[Trained]:
-    device, folder = distributed.start(device_type), place_of(source)
+    device, folder = distributed.start(device_type), resolve_path(source)
     with distributed.watch_ranks():
-        cls = None if model_class is None else loading.import_model_class(model_class)
+        cls = None if model_class is None else load.import_model_class(model_class)
         if is_export(folder):
             yield distributed.together(
                 partial(from_export, folder, cls, device, device_type == "cuda")
             )
         else:
-            checkpoint = distributed.on_rank_zero(
-                lambda: loading.chosen_checkpoint(folder, measured)
-            )
-            with loading.from_run(folder, checkpoint, cls, device, placements_of) as trained:
+            checkpoint = distributed.on_rank_zero(lambda: load.chosen_checkpoint(folder, measured))
+            with load.from_run(folder, checkpoint, cls, device, placements_of) as trained:
                 yield trained

@@ -21,7 +21,7 @@ from recsys.data.stream.stream import Stream
 from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.runs.data_note import DataNote
-from recsys.storage import Address, place_of
+from recsys.storage import Address, resolve_path
 
 
 def dataset_of(run: Path) -> Dataset | Stream:
@@ -83,7 +83,7 @@ def _stream_settings(run: Path) -> DataSettings | None:
     if settings.test_path is None:
         return settings
     start = DataNote.read(run).working_directory
-    if not isinstance(path := place_of(settings.test_path), Address):
+    if not isinstance(path := resolve_path(settings.test_path), Address):
         path = (start if start.is_dir() else Path()) / path
     return replace(settings, test_path=str(path))
 

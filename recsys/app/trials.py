@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from recsys import distributed
-from recsys.app.train import train_config
+from recsys.app.training import train_config
 from recsys.config.command import CommandLine
 from recsys.config.composing import Composed
 from recsys.config.tree import Tree, escape

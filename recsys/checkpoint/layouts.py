@@ -11,7 +11,7 @@ from pathlib import Path
 
 from recsys.checkpoint import parts
 from recsys.checkpoint.manifest import ENCODER, MANIFEST, Checkpoint, DamagedCheckpointError
-from recsys.storage import Address, Draft, discard_drafts, remove_whole, writing
+from recsys.storage import Address, AtomicWrite, discard_drafts, remove_whole, writing
 from recsys.storage.local import on_a_disk
 from recsys.storage.moving import delete_all, upload_folder
 
@@ -30,7 +30,7 @@ class OnDisk:
 
     def begin(self, folder: Path) -> Path:
         """Where the files of `folder` are to be written."""
-        draft = Draft.of(folder).path
+        draft = AtomicWrite.of(folder).path
         with writing(draft):
             draft.mkdir()
         return draft
@@ -48,7 +48,7 @@ class OnDisk:
     def publish(self, written: Checkpoint, folder: Path) -> None:
         """`written` lies where `begin` said."""
         written.write_manifest()
-        Draft(folder, written.folder).publish()
+        AtomicWrite(folder, written.folder).publish()
 
     def remove(self, folder: Path) -> None:
         remove_whole(folder)

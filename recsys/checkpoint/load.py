@@ -72,7 +72,7 @@ def check_shapes(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
 def read_together(read: Callable[[], object]) -> None:
     """Run `read`, and raise the lowest rank's `UserError` on all ranks. All ranks must call.
 
-    Unlike `distributed.together` it keeps the error's class, so that all pass over a damaged checkpoint.
+    Unlike `together` it keeps the error's class, so that all pass over a damaged checkpoint.
     """
 
     def attempt() -> UserError | None:

@@ -54,7 +54,7 @@ class Progress:
     """Completed steps. It is the data position too, since a batch is a function of its step."""
     validated_step: int = 0
     validations: list[Validation] = field(default_factory=list)
-    journal_lines: int = 0
+    metrics_log_lines: int = 0
     """The length of `metrics.jsonl`."""
     recent: StepTotals = field(default_factory=StepTotals)
     """Since the last training line."""

@@ -75,7 +75,7 @@ def plan(overrides: list[str], **files: Any) -> None:
 
 
 def _scoring(name: str, summary: str) -> Callable[..., None]:
-    """The command whose flags are the arguments of a function of `run.scoring`."""
+    """The command whose flags are the arguments of a function of `app.scoring`."""
 
     def command(**arguments: Any) -> None:
         require_torchrec()
@@ -100,11 +100,11 @@ export = _scoring("export", "Write a self-contained folder to score with.")
 def vectors(folder: Path, role: str, output: Path) -> None:
     """Write each item's or user's vector, for a vector database."""
     from recsys.serving import Scorer
-    from recsys.storage import place_of
+    from recsys.storage import resolve_path
 
     if _is_first_rank():
         count = Scorer.load(folder).write_vectors(role, output)
-        print(f"Wrote {count:,} vectors to {place_of(output)}.")
+        print(f"Wrote {count:,} vectors to {resolve_path(output)}.")
 
 
 def serve(**flags: Any) -> None:
@@ -118,9 +118,9 @@ def serve(**flags: Any) -> None:
 def report(runs: list[Path], output: Path | None) -> None:
     """Write an HTML page about a run, or one that compares several."""
     from recsys.runs.report import write_report
-    from recsys.storage import place_of
+    from recsys.storage import resolve_path
 
-    runs, output = list(map(place_of, runs)), output and place_of(output)
+    runs, output = list(map(resolve_path, runs)), output and resolve_path(output)
     default = runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")
     if _is_first_rank():
         print(f"Wrote {write_report(runs, output or default)}")

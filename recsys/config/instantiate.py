@@ -36,7 +36,7 @@ from recsys.data import DataSettings
 from recsys.embedding import Dtypes, Init, Placement
 from recsys.errors import SettingError, UserError, blame, suggest
 from recsys.optim import Rule, Schedule
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 from recsys.training.tracking import Tracking
 
 T = TypeVar("T")
@@ -135,7 +135,7 @@ class Builder:
         if class_of(arm):
             return self._instance(arm, value, key)
         scalar = _scalar(arm, value, key)
-        return Built(place_of(scalar) if arm is Path else scalar, scalar)
+        return Built(resolve_path(scalar) if arm is Path else scalar, scalar)
 
     def _mapping(self, arm: Any, values: Tree, key: str) -> Built:
         name_hint, hint = get_args(arm) or (str, Any)

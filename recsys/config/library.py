@@ -14,7 +14,7 @@ from recsys.config.source import UNREADABLE, as_mistakes, file_of, read, reason,
 from recsys.config.tree import NAME, TARGET, Tree, merge, selects
 from recsys.config_files import config_folders, options_in, shipped_configs
 from recsys.errors import SettingError, UserError, suggest
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 DEFAULT_OPTIONS = {
     "data": "synthetic",
@@ -110,9 +110,9 @@ class Library:
             options += sorted(_torch_optimizers()) if group == "dense_optimizer" else []
             problem = f"not known. {suggest(name, dict.fromkeys(options))}"
             raise SettingError(key or group, name, problem)
-        option = quote(str(place_of(name).absolute()), safe="")
+        option = quote(str(resolve_path(name).absolute()), safe="")
         try:
-            read(option, place_of(name))
+            read(option, resolve_path(name))
         except UNREADABLE as error:
             raise SettingError(key or group, name, f"cannot be read: {reason(error)}") from None
         return option

@@ -13,7 +13,7 @@ from recsys.config.source import PRELUDE, SLASH, read
 from recsys.config.stored import FORMAT, for_this_run
 from recsys.config.tree import NAME, TARGET, Tree, escape, find, nest, unescape, without
 from recsys.errors import UserError
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 BY_FILE = "_files_"
 """Holds each file's `tables`, whose order matters, its `hydra`, and a stored `run_dir`."""
@@ -68,7 +68,7 @@ class RecipeReader:
     def _stored(self, values: Tree, name: str, file: Path) -> Tree:
         """A run's `config.yaml` stands for the run that it lies in, also after a copy or a move."""
         values = without(FORMAT.current(values, file), ["format"])
-        named = [place_of(str(it.value)) for it in self._arguments if it.key == "experiment"]
+        named = [resolve_path(str(it.value)) for it in self._arguments if it.key == "experiment"]
         file = next((it for it in named if it.absolute() == file), file)  # A relative one stays so.
         in_a_run = any((file.parent / it).exists() for it in ("checkpoints", "plan.json"))
         is_runs = SLASH in name and file.name == "config.yaml" and in_a_run

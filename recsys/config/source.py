@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from recsys.config.tree import Tree
 from recsys.errors import UserError
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 SLASH = quote("/", safe="")
 """A file is the option whose name is its absolute path, with this for each slash."""
@@ -53,7 +53,7 @@ def file_of(folder: str | Path, name: str) -> Path:
     """Where the config of this name would lie."""
     name = name.removesuffix(PRELUDE)
     if SLASH in name:
-        return place_of(unquote(name.rpartition("/")[2]))
+        return resolve_path(unquote(name.rpartition("/")[2]))
     return Path(folder, name.removesuffix(".yaml") + ".yaml")
 
 

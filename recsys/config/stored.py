@@ -14,7 +14,7 @@ from recsys.data.frames import kept_frame
 from recsys.errors import UserError
 from recsys.inference.publishing import IN_THE_RUN
 from recsys.runs.data_note import DataNote
-from recsys.storage import Format, migrations, place_of
+from recsys.storage import Format, migrations, resolve_path
 from recsys.training.tracking import without_secrets
 
 FORMAT = Format(2, migrations.config)
@@ -52,7 +52,7 @@ def for_this_run(layer: Tree, folder: Path, run_dir: Any, typed: Collection[str]
         changes["export", "path"] = inside
     elif isinstance(path, str) and home and "export.path" not in typed:
         # A relative export moves with the working directory, and so does the run that it is of.
-        if place_of(path).is_absolute() and not place_of(str(home)).is_absolute():
+        if resolve_path(path).is_absolute() and not resolve_path(str(home)).is_absolute():
             with suppress(UserError):
                 home = DataNote.read(folder).working_directory / str(home)
         if not run_dir or _whole(run_dir) != _whole(home):
@@ -86,4 +86,4 @@ def _export_in_the_run(tree: Tree) -> str | None:
 
 
 def _whole(path: object) -> Path:
-    return place_of(str(path)).resolve()
+    return resolve_path(str(path)).resolve()

@@ -30,12 +30,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CensusIncome": "sets.public",
-    "Dataset": "load.dataset",
-    "Download": "sets.public",
-    "MovieLens": "sets.public",
-    "PublicSet": "sets.public",
-    "Synthetic": "sets.synthetic",
+    "CensusIncome": "datasets.public",
+    "Dataset": "loading.dataset",
+    "Download": "datasets.public",
+    "MovieLens": "datasets.public",
+    "PublicSet": "datasets.public",
+    "Synthetic": "datasets.synthetic",
     "prepare": "preparation.pipeline",
 }
 

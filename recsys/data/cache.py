@@ -17,16 +17,16 @@ import pooch
 
 from recsys.data.progress import tell, warn
 from recsys.storage import (
-    SEAL,
+    CHECKSUMS_FILE,
     Address,
+    AtomicWrite,
     Blocks,
+    ChecksumManifest,
     DamagedFileError,
-    Draft,
-    Seal,
     checksum_of_file,
     discard_drafts_of,
-    place_of,
     remove_whole,
+    resolve_path,
 )
 from recsys.storage.lease import Held, Lease
 from recsys.storage.migrations import unsealed_sizes
@@ -41,7 +41,7 @@ _ALWAYS_READ_BYTES = 16 * 2**20
 
 def cache_dir() -> Path:
     """`$RECSYS_CACHE_DIR`, or the user's cache folder."""
-    return place_of(os.environ.get("RECSYS_CACHE_DIR") or pooch.os_cache("recsys")).absolute()
+    return resolve_path(os.environ.get("RECSYS_CACHE_DIR") or pooch.os_cache("recsys")).absolute()
 
 
 def digest_of(value: object) -> str:
@@ -100,7 +100,7 @@ def runs_noted() -> list[Path]:
     runs = []
     for note in sorted((cache_dir() / _RUNS).glob("[0-9a-f]" * 20)):
         with suppress(OSError, json.JSONDecodeError, UnicodeError):
-            runs.append(place_of(json.loads(note.read_bytes())))
+            runs.append(resolve_path(json.loads(note.read_bytes())))
     return runs
 
 
@@ -111,14 +111,14 @@ def verify(folder: Path) -> None:
     """
     if isinstance(folder, Address):
         found = {it.relative_to(folder).as_posix(): it.stat().st_size for it in folder.rglob("*")}
-        for name, size in Seal.of(folder).sizes.items():
+        for name, size in ChecksumManifest.of(folder).sizes.items():
             if found.get(name) != size:
                 raise DamagedFileError(folder / name, f"it should have {size:,} bytes")
         return
     try:
-        seal = Seal(folder, json.loads(unsealed_sizes(folder).read_bytes()), {})
+        seal = ChecksumManifest(folder, json.loads(unsealed_sizes(folder).read_bytes()), {})
     except (OSError, ValueError):
-        seal = Seal.of(folder)
+        seal = ChecksumManifest.of(folder)
     seal.verify(lambda file: _remembered(file, checksum_of_file))
 
 
@@ -162,12 +162,12 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
             verify(folder)
             return folder
         except DamagedFileError as error:
-            if (folder / SEAL if isinstance(folder, Address) else folder).exists():
+            if (folder / CHECKSUMS_FILE if isinstance(folder, Address) else folder).exists():
                 warn(f"{error} It is made again.")
         discard_drafts_of(folder)
         if folder.exists():  # Its name is the digest of what is being made.
             _remove(folder)
-        draft = Draft.of(folder)
+        draft = AtomicWrite.of(folder)
         try:
             draft.path.mkdir()
             build(draft.path)
@@ -179,7 +179,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
 
 def is_entry(folder: Path) -> bool:
     """Whether the cache made it. In a store, the name is all that a killed upload has."""
-    marks = folder / SEAL, folder / "label.json", unsealed_sizes(folder)
+    marks = folder / CHECKSUMS_FILE, folder / "label.json", unsealed_sizes(folder)
     is_named = bool(re.fullmatch(_DIGEST, folder.name)) and folder.is_dir()
     return is_named and (isinstance(folder, Address) or any(it.is_file() for it in marks))
 
@@ -192,17 +192,19 @@ def remove_entry(folder: Path) -> None:
 
 def _remove(folder: Path) -> None:
     if isinstance(folder, Address):
-        (folder / SEAL).unlink()
+        (folder / CHECKSUMS_FILE).unlink()
         delete_all(folder.rglob("*"))
     else:
         remove_whole(folder)
 
 
-def _publish(draft: Draft) -> None:
+def _publish(draft: AtomicWrite) -> None:
     if not isinstance(draft.target, Address):
-        Seal.put_on(draft.path, checksum_of=lambda it: _remembered(it, checksum_of_file, ours=True))
+        ChecksumManifest.put_on(
+            draft.path, checksum_of=lambda it: _remembered(it, checksum_of_file, ours=True)
+        )
         return draft.publish()
-    Seal.put_on(draft.path)
+    ChecksumManifest.put_on(draft.path)
     for array in list(draft.path.glob("*.bin")):
         Blocks.write_for(array)  # For a machine that fetches only some of it.
-    upload_folder(draft.path, draft.target, last=SEAL)
+    upload_folder(draft.path, draft.target, last=CHECKSUMS_FILE)

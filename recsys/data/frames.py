@@ -17,7 +17,7 @@ from recsys.data.readers.reader import Remarks
 from recsys.data.readers.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
-from recsys.storage import checksum_of_file, drafting, place_of, writing
+from recsys.storage import atomic_write, checksum_of_file, resolve_path, writing
 from recsys.storage.moving import download
 
 FRAMES, FRAME_FILE = "frames", "frame.parquet"
@@ -44,9 +44,9 @@ def stored_frame(frame: Any) -> Path:
 
 def keep_frame(path: str, run: Path) -> Path | None:
     """If `path` is a stored frame: the run's own copy, which is made if need be."""
-    if (own := _place_in(run, path)) and (source := place_of(path)).is_file():
+    if (own := _place_in(run, path)) and (source := resolve_path(path)).is_file():
         if not own.is_file() or own.stat().st_size != source.stat().st_size:
-            with drafting(own) as draft, writing(own):
+            with atomic_write(own) as draft, writing(own):
                 download({source: draft})
         return own
     return None

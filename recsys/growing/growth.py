@@ -10,7 +10,7 @@ from recsys.errors import require
 
 Evict = Literal["lru", "lfu"]
 
-_MOST_SIGHTINGS = 4095
+_MOST_COUNT = 4095
 """Above this, a waiting id's count would leave too few bits to tell it from others."""
 WAYS = 16
 """The waiting ids in one bucket, which is a cache line."""
@@ -38,8 +38,8 @@ class Growth:
         problem = f"must be from 2 to {MAX_TABLE_ROWS}: row 0 is for ids that have no row."
         require(2 <= self.capacity <= MAX_TABLE_ROWS, "capacity", self.capacity, problem)
         usable, problem = (
-            1 <= self.admit_after <= _MOST_SIGHTINGS,
-            f"must be from 1 to {_MOST_SIGHTINGS}.",
+            1 <= self.admit_after <= _MOST_COUNT,
+            f"must be from 1 to {_MOST_COUNT}.",
         )
         require(usable, "admit_after", self.admit_after, problem)
 

@@ -14,7 +14,7 @@ from recsys.data.encoder.encoder import Encoder
 from recsys.embedding.shard import Shard
 from recsys.errors import UserError
 from recsys.inference.load import Trained
-from recsys.inference.onnx_export import Finisher
+from recsys.inference.onnx_export import OnnxExporter
 from recsys.inference.output import on_writer, staged
 from recsys.inference.tensor_file import TensorFile
 from recsys.models import Model
@@ -26,8 +26,8 @@ from recsys.serving.export import (
     WEIGHTS,
     is_export,
     manifest_of,
-    put_seal_on,
     require_replaceable,
+    write_checksums,
 )
 from recsys.serving.tables import StoredTable
 from recsys.serving.weight_file import table_layout
@@ -62,7 +62,7 @@ def write_alone(
     """Write an export with no checks of its folder, and return what the user should hear."""
     model, tables = trained.model, trained.tables
     assert tables is not None and trained.run is not None
-    finisher = Finisher(type(model), tables.shapes, faiss)
+    finisher = OnnxExporter(type(model), tables.shapes, faiss)
     with staged(folder, replacing) as draft:
         more = {"run": run_mark(trained.run, trained.encoder)}
         return write_export(draft, model, tables, trained.encoder, finisher, int8, more)
@@ -73,7 +73,7 @@ def write_export(
     model: Model,
     tables: ShardedTables,
     encoder: Encoder,
-    finisher: Finisher,
+    finisher: OnnxExporter,
     int8: bool = False,
     more: Mapping[str, Any] | None = None,
 ) -> list[str]:
@@ -91,7 +91,7 @@ def write_export(
     manifest |= {"refitted": encoder.refit_of is not None, "sealed": True}
     _write(draft, tables, encoder, small)
     notes = on_writer(draft, finisher.finish, draft, {**manifest, **(more or {})})
-    on_writer(draft, put_seal_on, draft)
+    on_writer(draft, write_checksums, draft)
     return notes
 
 

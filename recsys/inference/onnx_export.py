@@ -33,7 +33,7 @@ _TRIAL_SIZES = (1, 1, 2, 7, 64, 500)
 _USERS_FOR_THE_INDEX = 1000
 
 
-class Finisher:
+class OnnxExporter:
     """Adds the graph and item vectors to exports of one model, traced once. One rank calls."""
 
     def __init__(

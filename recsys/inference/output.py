@@ -13,7 +13,7 @@ import pyarrow.parquet
 from recsys import distributed
 from recsys.data.readers.files import find_files
 from recsys.errors import UserError
-from recsys.storage import Draft, writing
+from recsys.storage import AtomicWrite, writing
 from recsys.storage.ownership import require_our_table, sign
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def on_writer(path: Path, work: Callable[..., T], *args: Any) -> T:
 @contextmanager
 def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
     """A path for rank 0 to write to, which becomes `path` on success. All ranks must call."""
-    draft = distributed.on_rank_zero(lambda: Draft.of(path.resolve()))
+    draft = distributed.on_rank_zero(lambda: AtomicWrite.of(path.resolve()))
     try:
         yield draft.path
         distributed.on_rank_zero(lambda: draft.publish(replacing))

@@ -12,7 +12,7 @@ from recsys.errors import UserError, require
 from recsys.growing.id_maps import IdMaps
 from recsys.inference.changes import Changes
 from recsys.inference.export import run_mark, write_export
-from recsys.inference.onnx_export import Finisher
+from recsys.inference.onnx_export import OnnxExporter
 from recsys.inference.output import on_writer, staged
 from recsys.models import Model
 from recsys.serving.deltas import Changed, Delta, DeltaIndex
@@ -67,7 +67,10 @@ class Publisher:
         self._run = distributed.on_rank_zero(lambda: run_mark(run, encoder))
         self._is_in_the_run = run.resolve() in self.folder.resolve().parents
         self._model, self._tables, self._encoder = model, tables, encoder
-        self._changes, self._finisher = Changes(tables, maps), Finisher(type(model), tables.shapes)
+        self._changes, self._exporter = (
+            Changes(tables, maps),
+            OnnxExporter(type(model), tables.shapes),
+        )
         self._index: DeltaIndex | None = None
         self._bytes = 0
         self._notes: set[str] = set()
@@ -124,7 +127,7 @@ class Publisher:
         with staged(self.folder, replacing=True) as draft:
             more = {"step": step, "deltas": True, "run": self._run}
             notes = write_export(
-                draft, self._model, self._tables, encoder, self._finisher, more=more
+                draft, self._model, self._tables, encoder, self._exporter, more=more
             )
             index = DeltaIndex(on_writer(self.folder, identity_of, draft))
             on_writer(self.folder, index.write, draft)
@@ -141,7 +144,7 @@ class Publisher:
         weights: dict[str, Changed],
         keys: dict[str, Changed],
     ) -> DeltaIndex | None:
-        if (graph := self._finisher.graph_with(dense)) is None:
+        if (graph := self._exporter.graph_with(dense)) is None:
             return None
         raw = {
             f"dense.{name}": it.reshape(-1).view(torch.uint8).numpy() for name, it in dense.items()

@@ -16,7 +16,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedTensor
 
-from recsys.batch import Batch, Past
+from recsys.batch import Batch, SequenceBatch
 from recsys.data.encoder.blocks import InBlocks
 from recsys.features import BLOCK, Features
 from recsys.inference.translations import TRANSLATIONS
@@ -149,7 +149,7 @@ class _DensePart(nn.Module):
             items.given = {name.removeprefix(_OF_ITEMS): ids.given[name] for name in its}
             places, positions, times, last = (ids.given[name] for name in InBlocks._fields)
             longest = next(f.max_length for f in features.ids if f.name == features.sequence)
-            batch.past = Past(places, positions, times, last, longest, self._batch(items))
+            batch.past = SequenceBatch(places, positions, times, last, longest, self._batch(items))
         outputs = self.model(batch)
         return outputs, self.model.scores_from_outputs(outputs)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from recsys import distributed
-from recsys.batch import Batch, Choices
+from recsys.batch import Batch, SoftmaxTargets
 from recsys.errors import UserError, require
 from recsys.features import Features
 from recsys.models.outputs import to_scores
@@ -129,7 +129,7 @@ class RetrievalModel(Model):
         """[B, 2, width]: each row's user vector and item vector."""
         raise NotImplementedError
 
-    def choosing(self, outputs: Any, choices: Choices) -> tuple[Tensor, Tensor]:
+    def choosing(self, outputs: Any, choices: SoftmaxTargets) -> tuple[Tensor, Tensor]:
         """The vectors of this rank's examples, and of the global batch's items. All ranks call."""
         users, items = distributed.gather_rows(outputs).unbind(1)
         return users[choices.first_row :][: len(choices.targets)], items

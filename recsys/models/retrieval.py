@@ -34,7 +34,7 @@ class Users(Protocol):
         self, batch_size: int, rank: int, world_size: int, only: np.ndarray
     ) -> Iterator[Batch]: ...
 
-    def items_met(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def items_of_users(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 @dataclass
@@ -65,7 +65,7 @@ def search(
     for index, batch in enumerate(users.batches(size * ranks, distributed.rank(), ranks, chosen)):
         vectors = _vectors(module, batch, "user", device)[batch.mask.to(device)]
         mine = chosen[index * size * ranks + batch.offset :][: len(vectors)]
-        offsets, met = users.items_met(mine)
+        offsets, met = users.items_of_users(mine)
         rows = np.repeat(np.arange(len(mine)), np.diff(offsets))
         left_out = torch.tensor(np.stack([rows, met]), device=device)
         scores, best = top_items(vectors, catalog, left_out, k)

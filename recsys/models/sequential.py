@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from recsys import distributed
-from recsys.batch import Batch, Choices, Past
+from recsys.batch import Batch, SequenceBatch, SoftmaxTargets
 from recsys.errors import UserError, require, require_one_of
 from recsys.features import BLOCK
 from recsys.models.base import Inputs, Negatives, RetrievalModel
@@ -76,11 +76,11 @@ class SequenceModel(RetrievalModel):
             return users, self._scaled(items)
         return torch.stack([users, self._scaled(own)], dim=1)
 
-    def choosing(self, outputs: Any, choices: Choices) -> tuple[Tensor, Tensor]:
+    def choosing(self, outputs: Any, choices: SoftmaxTargets) -> tuple[Tensor, Tensor]:
         users, items = outputs
         return users, items
 
-    def _in_slices(self, items: Tensor, past: Past, batch: Batch) -> Tensor:
+    def _in_slices(self, items: Tensor, past: SequenceBatch, batch: Batch) -> Tensor:
         """Scoring takes long histories a slice at a time, each with the blocks that lead to it."""
         if torch.is_grad_enabled() or self.training or torch.compiler.is_exporting():
             return self._states(items, past, batch)
@@ -92,7 +92,7 @@ class SequenceModel(RetrievalModel):
             found.append(states[min(start, lead) * BLOCK :])
         return torch.cat(found)
 
-    def _states(self, items: Tensor, past: Past, batch: Batch) -> Tensor:
+    def _states(self, items: Tensor, past: SequenceBatch, batch: Batch) -> Tensor:
         x = take_rows(items, past.places.flatten())
         x = normalize(x, dim=1, eps=1e-6) * self.width**0.5
         positions, times = past.positions.flatten(), past.times.flatten()

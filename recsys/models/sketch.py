@@ -22,7 +22,7 @@ from torchrec import (
 )
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
-from recsys.batch import Batch, Past
+from recsys.batch import Batch, SequenceBatch
 from recsys.features import BLOCK, Features
 from recsys.models.base import Inputs, Model, build_model
 from recsys.models.final_net import ProductLayer
@@ -140,7 +140,9 @@ def _batch(features: Features, rows: int, real_rows: float) -> Batch:
         # A step has about an event for each of its rows.
         events = empty(max(1, int(real_rows) // BLOCK), BLOCK, dtype=torch.int64)
         items = _batch(replace(features, sequence=None), 1, 1)
-        batch.past = Past(events, events, events.double(), empty(rows, dtype=torch.int64), 1, items)
+        batch.past = SequenceBatch(
+            events, events, events.double(), empty(rows, dtype=torch.int64), 1, items
+        )
     return batch
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from recsys.storage import DamagedFileError, Format, place_of
+from recsys.storage import DamagedFileError, Format, resolve_path
 
 _FORMAT = Format(1)
 _NAME = "data.json"
@@ -33,7 +33,7 @@ class DataNote:
         note = _FORMAT.read(run / _NAME)
         try:
             return cls(
-                place_of(note["folder"]), note["fingerprint"], Path(note["working_directory"])
+                resolve_path(note["folder"]), note["fingerprint"], Path(note["working_directory"])
             )
         except (KeyError, TypeError):
             raise DamagedFileError(run / _NAME, "it doesn't name the run's data") from None

@@ -9,8 +9,8 @@ from typing import Any
 
 from recsys import distributed
 from recsys.checkpoint.progress import Progress
-from recsys.runs.record import JOURNAL, json_safe, read_journal
-from recsys.storage import Address, Draft, discard_drafts_of, sync, write_whole, writing
+from recsys.runs.record import METRICS_LOG, json_safe, read_metrics_log
+from recsys.storage import Address, AtomicWrite, discard_drafts_of, sync, write_whole, writing
 from recsys.storage.formats import flatten
 from recsys.storage.moving import upload_folder
 
@@ -18,7 +18,7 @@ _EVENTS = "tensorboard"
 _UPLOAD_SECONDS = 30
 
 
-class Journal:
+class MetricsLog:
     """Entering drops what a killed job wrote after its checkpoint. All ranks must call.
 
     An object can't be added to, so a run in a store has both on rank 0's disk, and uploads them.
@@ -31,18 +31,18 @@ class Journal:
         self._unmirrored: list[dict[str, Any]] = []
         self._upload_at = 0.0
 
-    def __enter__(self) -> "Journal":
+    def __enter__(self) -> "MetricsLog":
         def cut() -> int:
             if isinstance(self._run, Address):
-                discard_drafts_of(self._run / JOURNAL)
-                self._folder = Draft.of(self._run / JOURNAL).path
-            self._unmirrored = read_journal(self._run)[: self._progress.journal_lines]
+                discard_drafts_of(self._run / METRICS_LOG)
+                self._folder = AtomicWrite.of(self._run / METRICS_LOG).path
+            self._unmirrored = read_metrics_log(self._run)[: self._progress.metrics_log_lines]
             text = "".join(json.dumps(line) + "\n" for line in self._unmirrored)
-            write_whole(self._folder / JOURNAL, text)
+            write_whole(self._folder / METRICS_LOG, text)
             self._upload()
             return len(self._unmirrored)
 
-        self._progress.journal_lines = distributed.on_rank_zero(cut)
+        self._progress.metrics_log_lines = distributed.on_rank_zero(cut)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -53,10 +53,13 @@ class Journal:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def write(self, line: dict[str, Any]) -> None:
-        self._progress.journal_lines += 1
+        self._progress.metrics_log_lines += 1
         if distributed.rank() == 0:
             self._unmirrored.append(json_safe(line))
-            with writing(path := self._folder / JOURNAL), path.open("a", encoding="utf-8") as file:
+            with (
+                writing(path := self._folder / METRICS_LOG),
+                path.open("a", encoding="utf-8") as file,
+            ):
                 file.write(json.dumps(self._unmirrored[-1]) + "\n")
             self._mirror()
             if time.monotonic() > self._upload_at:
@@ -65,8 +68,8 @@ class Journal:
     def sync(self) -> None:
         """Make all lines last."""
         if distributed.rank() == 0:
-            with writing(self._folder / JOURNAL):
-                sync(self._folder / JOURNAL)
+            with writing(self._folder / METRICS_LOG):
+                sync(self._folder / METRICS_LOG)
             self._upload()
 
     def _upload(self) -> None:

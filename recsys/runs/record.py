@@ -11,8 +11,8 @@ from recsys.errors import UserError
 from recsys.storage import Format
 
 FORMAT = Format(1)
-JOURNAL = "metrics.jsonl"
-SLICES, WORTH, SWEEP = "slices.json", "worth.json", "sweep.json"
+METRICS_LOG = "metrics.jsonl"
+SLICES, IMPORTANCE, SWEEP = "slices.json", "worth.json", "sweep.json"
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 
@@ -34,19 +34,19 @@ class RunRecord:
 
     @classmethod
     def read(cls, run: Path) -> "RunRecord":
-        if not (run / JOURNAL).is_file():
-            problem = f"has no {JOURNAL}" if run.exists() else "does not exist"
+        if not (run / METRICS_LOG).is_file():
+            problem = f"has no {METRICS_LOG}" if run.exists() else "does not exist"
             raise UserError(f"{run} {problem}. Give the folder of a run.")
         config = run / "config.yaml"
         summary = _read_json(run / "summary.json")
         slices, worth = (
             it if (it := _read_json(run / name)).get("step") == summary.get("best_step") else {}
-            for name in (SLICES, WORTH)
+            for name in (SLICES, IMPORTANCE)
         )
         return cls(
             run,
             config.read_text("utf-8", errors="replace") if config.exists() else "",
-            read_journal(run),
+            read_metrics_log(run),
             summary,
             _read_json(run / "curves.json"),
             _read_json(run / "plan.json"),
@@ -72,11 +72,11 @@ def _read_json(path: Path) -> dict[str, Any]:
     return FORMAT.read(path) if path.exists() else {}
 
 
-def read_journal(run: Path) -> list[dict[str, Any]]:
+def read_metrics_log(run: Path) -> list[dict[str, Any]]:
     """The lines up to the first that a kill has torn."""
     lines = []
-    if (run / JOURNAL).exists():
-        for text in (run / JOURNAL).read_bytes().splitlines():
+    if (run / METRICS_LOG).exists():
+        for text in (run / METRICS_LOG).read_bytes().splitlines():
             try:
                 line = json.loads(text)
             except ValueError:

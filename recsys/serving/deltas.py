@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recsys.storage import DamagedFileError, Format, checksum, drafting, reading, writing
+from recsys.storage import DamagedFileError, Format, atomic_write, checksum, reading, writing
 
 FOLDER = "deltas"
 _FORMAT = Format(1)
@@ -103,7 +103,7 @@ class DeltaIndex:
 
     def added(self, export: Path, step: int, content: bytes) -> "DeltaIndex":
         """Write one more delta, and then the index that lists it."""
-        with drafting(path := _file(export, len(self.deltas))) as draft, writing(path):
+        with atomic_write(path := _file(export, len(self.deltas))) as draft, writing(path):
             draft.write_bytes(content)
         longer = DeltaIndex(
             self.base, (*self.deltas, Listed(step, len(content), checksum(content)))

@@ -21,12 +21,12 @@ from recsys.serving.deltas import FOLDER as DELTAS
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.weight_file import WeightFile
 from recsys.storage import (
-    SEAL,
+    CHECKSUMS_FILE,
     Address,
     Blocks,
+    ChecksumManifest,
     DamagedFileError,
     Format,
-    Seal,
     checksum,
     migrations,
     writing,
@@ -42,7 +42,7 @@ WEIGHTS = "model.safetensors"
 GRAPH = "model.onnx"
 ENCODER = "encoder"
 VECTORS, NORMS, INDEX = "item-vectors.npy", "item-norms.npy", "items.faiss"
-_BESIDE_THE_SEALED = rf"{SEAL}|{ENCODER}|{DELTAS}(/(index\.json|\d+\.npz|\.partial-.*))?"
+_BESIDE_THE_SEALED = rf"{CHECKSUMS_FILE}|{ENCODER}|{DELTAS}(/(index\.json|\d+\.npz|\.partial-.*))?"
 _WITHOUT_A_SEAL = (
     rf"model\.(json|onnx|safetensors(\.blocks)?)|{VECTORS}|{NORMS}|{INDEX}"
     rf"|{ENCODER}/(encoder\.json|[\w.-]+\.(arrow|npy|blocks))"
@@ -128,7 +128,7 @@ def require_replaceable(folder: Path, setting: str) -> None:
     """Refuse a folder unless it is absent, empty, or an export, even damaged, and nothing else."""
     files, sealed = current(folder), dict[str, int]()
     with suppress(UserError):
-        sealed = Seal.of(files).sizes
+        sealed = ChecksumManifest.of(files).sizes
     own = [_BESIDE_THE_SEALED, *map(re.escape, sealed)] if WEIGHTS in sealed else []
     own = own or [_BESIDE_THE_SEALED, _WITHOUT_A_SEAL] * bool(manifest_of(folder))
     pattern = re.compile("|".join(own))
@@ -229,18 +229,18 @@ def with_deltas(export: Export, folder: Path) -> Export:
 
 def identity_of(folder: Path) -> str:
     """Return the checksum that names a sealed export, without its deltas."""
-    return _short_checksum(Seal.of(folder).checksums)
+    return _short_checksum(ChecksumManifest.of(folder).checksums)
 
 
-def put_seal_on(folder: Path) -> None:
+def write_checksums(folder: Path) -> None:
     """Write the checksums of an export's files, block by block for the large ones."""
     files = (folder / ENCODER).iterdir()
     large = [it for it in files if it.suffix != ".json" and it.stat().st_size > _SMALL_FILE_BYTES]
-    Seal.put_on(folder, [WEIGHTS, *(f"{ENCODER}/{file.name}" for file in large)])
+    ChecksumManifest.put_on(folder, [WEIGHTS, *(f"{ENCODER}/{file.name}" for file in large)])
 
 
 def _sealed(folder: Path, manifest: dict[str, Any], verify_all: bool) -> Export:
-    seal = Seal.of(folder)
+    seal = ChecksumManifest.of(folder)
     seal.verify()
     blocks, watch = seal.blocks(), MappedWatch()
     tables = _Files(watch, {folder / WEIGHTS: blocks.pop(folder / WEIGHTS)})

@@ -12,7 +12,7 @@ import pyarrow as pa
 from recsys.data.progress import tell, warn
 from recsys.errors import require, require_one_of
 from recsys.serving.served import Ranked, Served
-from recsys.storage import drafting, place_of, writing
+from recsys.storage import atomic_write, resolve_path, writing
 from recsys.storage.ownership import require_our_table, sign
 
 
@@ -97,14 +97,14 @@ class Scorer:
         from pyarrow import parquet
 
         require_one_of("role", role, ("item", "user"))
-        path = place_of(path)
+        path = resolve_path(path)
         require(path.suffix == ".parquet", "output", str(path), "must end in .parquet")
         width = self._served.item_vectors.vectors.shape[1]
         ids, written = self._served.encoder.transforms.catalogs[role].ids, 0
         schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})
         require_our_table(path, schema)
         self._served.export.watch.require_unwritten()
-        with drafting(path) as draft, writing(path):
+        with atomic_write(path) as draft, writing(path):
             with parquet.ParquetWriter(draft, schema) as writer:
                 for vectors in self._served.catalog_vectors(role):
                     lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)

@@ -20,7 +20,7 @@ from recsys.serving.export import Export, reading_export, with_deltas
 from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
 from recsys.serving.runners import open_runner
 from recsys.serving.search import ItemVectors, require_finite
-from recsys.storage import Address, place_of
+from recsys.storage import Address, resolve_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -91,7 +91,7 @@ class Served:
         exact: bool = False,
     ) -> "Served":
         """Its files stay mapped, and none is opened later."""
-        with reading_export(place_of(folder), verify_all) as export:
+        with reading_export(resolve_path(folder), verify_all) as export:
             return cls(export, model_class, exact)
 
     def with_deltas(self, folder: Path) -> "Served":

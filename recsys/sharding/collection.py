@@ -22,7 +22,7 @@ from recsys.embedding.backends.backend import Site
 from recsys.embedding.backends.choice import ordering_key
 from recsys.errors import UserError
 from recsys.sharding.declared import DeclaredTable, tables_of
-from recsys.sharding.input_dist import Delivery
+from recsys.sharding.input_dist import InputDistContext
 from recsys.sharding.inputs import FeatureSelector
 from recsys.sharding.outputs import PooledOutput, SequenceOutput
 from recsys.sharding.routes import Route, check_sharding, from_torchrec_name, placed_shards
@@ -182,7 +182,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         check = self._select.start_check(features)
         ctx.batch = features
 
-        def send(route: Route, start: Callable[[], Delivery]) -> Deferred:
+        def send(route: Route, start: Callable[[], InputDistContext]) -> Deferred:
             check()
             delivery = start()
             ctx.sharding_contexts.append(route.way_back(delivery))

@@ -21,7 +21,7 @@ from recsys.sharding.torchrec_compat import InputDistLayout, regrouping
 
 
 @dataclass(frozen=True)
-class Delivery:
+class InputDistContext:
     """Ids on their way, with what their vectors need to find the way back."""
 
     wait: Callable[[], KeyedJaggedTensor]
@@ -35,13 +35,13 @@ class Delivery:
     """Where each id went when they were dealt into buckets."""
 
 
-def keep(ids: KeyedJaggedTensor) -> Callable[[], Delivery]:
-    """`IdExchange.announce` for ids whose tables are all on this rank."""
+def keep(ids: KeyedJaggedTensor) -> Callable[[], InputDistContext]:
+    """`InputDist.announce` for ids whose tables are all on this rank."""
     count = [len(ids.values())]
-    return lambda: Delivery(lambda: ids, [ids.stride()], count, count)
+    return lambda: InputDistContext(lambda: ids, [ids.stride()], count, count)
 
 
-class IdExchange:
+class InputDist:
     """Rank r gets the next `layout.splits[r]` features, or (bucket, feature) pairs.
 
     `layout.nodes` above 1 orders the batches that arrive by local rank first, as the way back needs
@@ -70,7 +70,7 @@ class IdExchange:
         )
         self._even_regrouping = self._regrouping_of(None)
 
-    def announce(self, ids: KeyedJaggedTensor) -> Callable[[], Delivery]:
+    def announce(self, ids: KeyedJaggedTensor) -> Callable[[], InputDistContext]:
         """Send the counts. The result waits for them, and then sends the ids."""
         size, ranks, heard_of_each = ids.stride(), len(self._splits), len(self._keys) + 1
         lengths, values, weights, places = self._deal(ids)
@@ -84,7 +84,7 @@ class IdExchange:
             work.wait()  # Holds up the stream, and not the host.
             readback = Readback(torch.cat([counts, heard]))
 
-        def send() -> Delivery:
+        def send() -> InputDistContext:
             if readback is None:
                 work.wait()
             both = readback.result() if readback else torch.cat([counts, heard])
@@ -123,7 +123,7 @@ class IdExchange:
         places: Tensor | None,
         sent: list[int],
         heard: Tensor,
-    ) -> Delivery:
+    ) -> InputDistContext:
         """`heard` is on the host: [ranks, this rank's features and then the batch size]."""
         counts, sizes = heard[:, :-1], heard[:, -1].tolist()
         received, features = counts.sum(1).tolist(), len(self._keys)
@@ -154,7 +154,7 @@ class IdExchange:
                 length_per_key=counts.sum(0).tolist(),
             )
 
-        return Delivery(wait, sizes, sent, received, order, places)
+        return InputDistContext(wait, sizes, sent, received, order, places)
 
     def _start(self, to: Tensor, tensor: Tensor, inward: list[int], outward: list[int]) -> Any:
         return dist.all_to_all_single(to, tensor, inward, outward, self._group, async_op=True)

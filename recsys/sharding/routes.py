@@ -23,7 +23,7 @@ from recsys.embedding.options import SPLITS_COLUMNS
 from recsys.errors import UserError
 from recsys.sharding import torchrec_compat
 from recsys.sharding.declared import DeclaredTable
-from recsys.sharding.input_dist import Delivery, IdExchange, keep
+from recsys.sharding.input_dist import InputDist, InputDistContext, keep
 from recsys.sharding.precision import ScaledGradient
 from recsys.sharding.replicas import ReplicaExchange
 
@@ -85,8 +85,8 @@ class Route:
         self._group = env.process_group
         self._output_dist = None
         self._in_fp16 = False
-        self.announce: Callable[[KeyedJaggedTensor], Callable[[], Delivery]] = keep
-        """Begins the id exchange; see `IdExchange.announce`."""
+        self.announce: Callable[[KeyedJaggedTensor], Callable[[], InputDistContext]] = keep
+        """Begins the id exchange; see `InputDist.announce`."""
         self.features: list[str]
         """The input keys that it needs, in order. A key may repeat."""
         self.outputs: list[tuple[str, int, int]]
@@ -132,7 +132,7 @@ class Route:
         if env.world_size > 1:
             # TorchRec's own exchange waits for the GPU several times a call.
             layout = torchrec_compat.input_dist_layout(sharding, kind)
-            exchange = IdExchange(self._group, self.features, layout, self.pooled, self._device)
+            exchange = InputDist(self._group, self.features, layout, self.pooled, self._device)
             self.announce = exchange.announce
             dtypes = [codec.backward.quantized_dtype for codec in (codecs or {}).values()]
             self._in_fp16 = torch.float16 in dtypes
@@ -159,7 +159,7 @@ class Route:
         for shard in self.lookup.shards if self.lookup else ():
             shard.step = step
 
-    def way_back(self, delivery: Delivery) -> EmbeddingShardingContext:
+    def way_back(self, delivery: InputDistContext) -> EmbeddingShardingContext:
         """The context that `look_up` and `return_vectors` take."""
         if self.pooled:
             return EmbeddingShardingContext(batch_size_per_rank=delivery.batch_sizes)

@@ -36,14 +36,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Draft:
+class AtomicWrite:
     """A file or folder on its way to `target`. Several processes may fill one."""
 
     target: Path
     path: Path
 
     @classmethod
-    def of(cls, target: Path) -> "Draft":
+    def of(cls, target: Path) -> "AtomicWrite":
         """Nothing is at `path` yet. It is unique: a killed job may still write to an older one."""
         folder, name = _drafted_as(target)
         with writing(target):
@@ -71,9 +71,9 @@ class Draft:
 
 
 @contextmanager
-def drafting(target: Path) -> Iterator[Path]:
+def atomic_write(target: Path) -> Iterator[Path]:
     """A path to write a file or a folder to, which becomes `target` if the block succeeds."""
-    draft = Draft.of(target)
+    draft = AtomicWrite.of(target)
     try:
         yield draft.path
         draft.publish()
@@ -85,13 +85,13 @@ def write_whole(path: Path, text: str) -> None:
     """Write a text file atomically."""
     if isinstance(path, Address):
         return path.write_text(text)
-    with drafting(path) as draft, writing(path):
+    with atomic_write(path) as draft, writing(path):
         draft.write_text(text, encoding="utf-8")
 
 
 def remove_whole(path: Path) -> None:
     """Delete a folder so that no part of it is ever seen under its name."""
-    draft = Draft.of(path)
+    draft = AtomicWrite.of(path)
     with writing(path):
         path.rename(draft.path)
     draft.discard()
@@ -133,7 +133,7 @@ def _exchange(one: Path, other: Path) -> None:
     """Swap two names in one step, or in three renames on a file system that can't, such as NFS."""
     here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
     if ctypes.CDLL(None).renameat2(here, bytes(one), here, bytes(other), exchange):
-        aside = other.rename(Draft.of(other).path)
+        aside = other.rename(AtomicWrite.of(other).path)
         try:
             one.rename(other)
         except OSError:

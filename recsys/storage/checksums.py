@@ -13,7 +13,7 @@ import xxhash
 
 from recsys.storage.formats import DamagedFileError, Format, reading
 
-SEAL = "checksums.json"
+CHECKSUMS_FILE = "checksums.json"
 _FORMAT = Format(1)
 BLOCK_BYTES = 2**16
 
@@ -39,7 +39,7 @@ def _files_in(folder: Path) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Seal:
+class ChecksumManifest:
     """A folder's `checksums.json`: the size and checksum of each of its files."""
 
     folder: Path
@@ -59,14 +59,14 @@ class Seal:
         names = _files_in(folder)
         sizes = {name: (folder / name).stat().st_size for name in names}
         sums = {name: checksum_of(folder / name) for name in names if name not in by_blocks}
-        _FORMAT.write(folder / SEAL, {"sizes": sizes, "checksums": sums}, indent=1)
+        _FORMAT.write(folder / CHECKSUMS_FILE, {"sizes": sizes, "checksums": sums}, indent=1)
 
     @classmethod
-    def of(cls, folder: Path) -> "Seal":
-        stored = _FORMAT.read(folder / SEAL)
+    def of(cls, folder: Path) -> "ChecksumManifest":
+        stored = _FORMAT.read(folder / CHECKSUMS_FILE)
         sizes, checksums = stored.get("sizes"), stored.get("checksums")
         if not (isinstance(sizes, dict) and isinstance(checksums, dict)):
-            raise DamagedFileError(folder / SEAL, "it lists no files")
+            raise DamagedFileError(folder / CHECKSUMS_FILE, "it lists no files")
         return cls(folder, sizes, checksums)
 
     def blocks(self) -> dict[Path, "Blocks"]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from recsys.errors import UserError, require
-from recsys.storage.atomic import discard_drafts, drafting, remove_whole
+from recsys.storage.atomic import atomic_write, discard_drafts, remove_whole
 from recsys.storage.checksums import checksum
 from recsys.storage.local import local_dir
 from recsys.storage.moving import download
@@ -45,7 +45,7 @@ def local_copy(
             if not (folder.is_dir() and is_whole(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
                 _make_room(folder.parent, size)
-                with drafting(folder) as draft:
+                with atomic_write(folder) as draft:
                     draft.mkdir()
                     fill(draft)
             os.utime(folder)

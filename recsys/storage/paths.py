@@ -51,7 +51,7 @@ class Status(NamedTuple):
         return xxhash.xxh3_64_intdigest(self.version.encode())
 
 
-def place_of(given: "str | os.PathLike[str] | Path") -> Path:
+def resolve_path(given: "str | os.PathLike[str] | Path") -> Path:
     """Parse a path or an address. One that may hold a secret is refused, and not repeated."""
     if isinstance(given, Address):
         return given
@@ -72,9 +72,9 @@ def place_of(given: "str | os.PathLike[str] | Path") -> Path:
 
 
 def refuse_secrets(text: str) -> None:
-    """Before `text` is stored or shown: as `place_of` would, for each store's address in it."""
+    """Before `text` is stored or shown: as `resolve_path` would, for each store's address in it."""
     for address in re.findall(r"(?i)\b(?!https?:)[a-z][a-z0-9]*://[^\s'\",]*@", text):
-        place_of(address)
+        resolve_path(address)
 
 
 @dataclass(frozen=True, order=True)

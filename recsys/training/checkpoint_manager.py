@@ -30,7 +30,7 @@ class Kept(Protocol):
     def restore(self, checkpoint: Checkpoint) -> None: ...
 
 
-class Keeper:
+class CheckpointManager:
     """Saves a run's checkpoints, and restores it from the newest or the best."""
 
     def __init__(

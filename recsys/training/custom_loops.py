@@ -23,7 +23,7 @@ from recsys.errors import UserError
 from recsys.sharding import ShardedTables
 from recsys.sharding.state import TableOptimizer
 from recsys.sharding.torchrec_compat import inner_optimizer, warmup_key
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 from recsys.storage.ownership import require_ours
 
 _PACKED: dict[str, Any] = {
@@ -42,7 +42,7 @@ def save(
     `others` are its optimizers and schedulers, or anything else with a `state_dict`. `values` are
     yours, such as the step. A kill at any moment leaves the old save or the new one.
     """
-    store, tables = CheckpointStore(place := place_of(folder)), ShardedTables(model)
+    store, tables = CheckpointStore(place := resolve_path(folder)), ShardedTables(model)
     tensors: dict[str, Parts] = {}
     states = [(_kind(it), _state_of(it, tables)) for it in _leaves(others)]
     own = {"others": states, "groups": tables.hyperparameters(), "values": dict(values or {})}
@@ -68,7 +68,7 @@ def load(folder: str | Path, model: nn.Module, *others: Any) -> dict[str, Any]:
 
     Give the same `others` in the same order, or none. All ranks must call.
     """
-    store, tables = CheckpointStore(place := place_of(folder)), ShardedTables(model)
+    store, tables = CheckpointStore(place := resolve_path(folder)), ShardedTables(model)
     if not (steps := distributed.on_rank_zero(store.steps)):
         raise UserError(f"{place} holds nothing that recsys.save wrote.")
     checkpoint, leaves = store.open(steps[-1]), list(_leaves(others))

@@ -46,7 +46,7 @@ def require_splittable(model: Model, count: int) -> None:
         require(not any(isinstance(it, kind) for it in model.modules()), _KEY, count, problem)
 
 
-class Passes:
+class MicroBatches:
     """Of one step. All ranks must go through them, and then call `update_tables`."""
 
     def __init__(self, model: nn.Module, batch: Batch, count: int) -> None:

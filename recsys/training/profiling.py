@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from recsys import distributed
 from recsys.distributed import say
-from recsys.storage import drafting, writing
+from recsys.storage import atomic_write, writing
 
 _PREFIX = "step: "
 _SKIPPED = 10
@@ -62,7 +62,7 @@ class StepProfiler:
             return
         trace.stop()
         if self._traced:
-            with drafting(self._path) as draft, writing(self._path):
+            with atomic_write(self._path) as draft, writing(self._path):
                 trace.export_chrome_trace(str(draft))
             say(self._breakdown(trace))
 

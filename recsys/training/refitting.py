@@ -16,7 +16,7 @@ class RefitTrainer(Trainer):
 
     def resume(self) -> bool:
         """A refit of other weights, or with other settings, begins again."""
-        self._keeper.remove_if_changed()
+        self._checkpoints.remove_if_changed()
         return super().resume()
 
     def _prepare(self) -> None:
@@ -29,6 +29,6 @@ class RefitTrainer(Trainer):
     def _finish(self) -> dict[str, Any]:
         self._save()
         if self._publisher and self._may_publish(self._publisher):
-            self._publisher.publish(self._keeper.identity["refit.after"] + self._total)
+            self._publisher.publish(self._checkpoints.identity["refit.after"] + self._total)
             say(f"Published the refitted weights to {self._publisher.folder}.")
         return {"steps": self._total}

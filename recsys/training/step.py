@@ -20,7 +20,7 @@ from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
 from recsys.training.allocator import keep_freed_memory
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
-from recsys.training.micro_batches import Passes
+from recsys.training.micro_batches import MicroBatches
 from recsys.training.objectives import Objective
 from recsys.training.pipeline import on_device, with_next
 from recsys.training.precision import Precision
@@ -119,7 +119,7 @@ class TrainingStep:
         if self._passes == 1:
             loss = self._loss(batch, phase)
             return loss, loss.backward
-        passes, losses = Passes(self.model, batch, self._passes), []
+        passes, losses = MicroBatches(self.model, batch, self._passes), []
         for part in passes:
             loss = self._loss(part, phase)
             with phase("backward of a micro-batch"), self._precision.backward():

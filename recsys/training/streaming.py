@@ -96,7 +96,7 @@ class StreamTrainer(Trainer):
             self._publish()
         if self._progress.step and not looks:
             self._say_latest(" Waiting for rows.")
-        vote = self.step.stopping.start_vote(overdue=self._keeper.is_overdue())()
+        vote = self.step.stopping.start_vote(overdue=self._checkpoints.is_overdue())()
         if vote.signal:
             raise Stopped(vote.signal)
         if vote.save_overdue:

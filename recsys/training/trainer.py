@@ -19,11 +19,11 @@ from recsys.distributed import say, warn
 from recsys.errors import UserError
 from recsys.inference.evaluation import Evaluation, figures
 from recsys.inference.publishing import Publisher
-from recsys.runs.metrics_log import Journal
-from recsys.runs.record import read_journal
+from recsys.runs.metrics_log import MetricsLog
+from recsys.runs.record import read_metrics_log
 from recsys.runs.run_dir import RunFolder
 from recsys.training import summary
-from recsys.training.checkpoint_manager import Keeper, Kept
+from recsys.training.checkpoint_manager import CheckpointManager, Kept
 from recsys.training.display import Display
 from recsys.training.pipeline import on_device
 from recsys.training.profiling import StepProfiler
@@ -63,11 +63,11 @@ class Trainer:
         self._watch = WatchedMetric(settings.watch, step.objective.directions())
         identity = {**identity, "trainer.batch_size": settings.batch_size}
         identity |= {"trainer.watch": settings.watch, "trainer.min_gain": settings.min_gain}
-        self._keeper = Keeper(folder, checkpoint, step, identity, encoder, more)
-        self._keeper.rates_may_change = settings.allow_lr_change
+        self._checkpoints = CheckpointManager(folder, checkpoint, step, identity, encoder, more)
+        self._checkpoints.rates_may_change = settings.allow_lr_change
         self.mirror: Callable[[dict[str, Any]], None] | None = None
         """Is told of each new line of the journal."""
-        step.stopping.watched = self._keeper
+        step.stopping.watched = self._checkpoints
         self._total, self._epoch = step.total, step.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch or ENDLESS
         self._progress = Progress()
@@ -80,20 +80,20 @@ class Trainer:
 
     def resume(self) -> bool:
         """Load the run's newest good checkpoint. False if it has none."""
-        progress = self._keeper.resume()
+        progress = self._checkpoints.resume()
         self._progress = progress or Progress()
         self._resumed_at = self._progress.step
-        if self._keeper.changed and self._is_over():
+        if self._checkpoints.changed and self._is_over():
             way = "Raise trainer.epochs, trainer.max_steps or trainer.patience too."
             heading = f"{self.folder.path} has ended, so no step would have these rates:"
-            raise UserError("\n".join([heading, *described(self._keeper.changed), way]))
+            raise UserError("\n".join([heading, *described(self._checkpoints.changed), way]))
         if progress:
             say(f"Continuing {self.folder.path} from step {progress.step:,}.")
         return progress is not None
 
     def lines_so_far(self) -> list[dict[str, Any]]:
         """The journal's, up to the checkpoint that `resume` loaded. Any one rank may call."""
-        return read_journal(self.folder.path)[: self._progress.journal_lines]
+        return read_metrics_log(self.folder.path)[: self._progress.metrics_log_lines]
 
     def warm_start(
         self, source: Checkpoint, carried: Mapping[str, Carried], encoder: Encoder
@@ -106,7 +106,7 @@ class Trainer:
         carried = {**carried, **carry_ids(source, encoder, step.maps)}
         map_of = step.growing.map_of if step.growing else {}
         carried |= {name: carried[table] for name, table in map_of.items() if table in carried}
-        return warm_start(source, carried, step.tables, step.optimizer, self._keeper.identity)
+        return warm_start(source, carried, step.tables, step.optimizer, self._checkpoints.identity)
 
     def fit(self) -> dict[str, Any]:
         """After `resume`, train to the end, leave the best weights in place and summarise.
@@ -114,7 +114,7 @@ class Trainer:
         SIGTERM, SIGHUP, SIGUSR2 or Ctrl-C saves at the next step and raises `SystemExit`.
         """
         self._prepare()
-        with Journal(self.folder.path, self._progress) as self._journal, self.step.stopping:
+        with MetricsLog(self.folder.path, self._progress) as self._metrics_log, self.step.stopping:
             try:
                 with distributed.activity("between two steps"):
                     self._loop()
@@ -133,7 +133,7 @@ class Trainer:
                     )  # A launcher may end rank 0 once another has left.
                 raise SystemExit(128 + stopped.args[0]) from None
             except UserError:
-                self._keeper.wait()  # A run that diverges keeps the checkpoint before.
+                self._checkpoints.wait()  # A run that diverges keeps the checkpoint before.
                 raise
 
     def _loop(self) -> None:
@@ -142,10 +142,10 @@ class Trainer:
         self._validate_if_due()  # The last job may have stopped just before it, or during it.
         if self._is_over():
             return
-        if self._keeper.changed:
+        if self._checkpoints.changed:
             factor = self.step.lr_factor(progress.step + 1)
             say(f"From step {progress.step + 1:,} on, where the schedule's factor is {factor:.3g}:")
-            say("\n".join(described(self._keeper.changed)))
+            say("\n".join(described(self._checkpoints.changed)))
         profiled = (self._total - progress.step) * self._settings.profile
         profiler = StepProfiler(self.folder.path, self.step.device, profiled)
         may_stop = self._settings.patience is not None and "valid" in self._parts
@@ -156,7 +156,7 @@ class Trainer:
                 logged = pause or number % self._settings.log_every == 0
                 if logged:
                     self.step.tables.measure_next_step()
-                overdue = self._keeper.is_overdue()
+                overdue = self._checkpoints.is_overdue()
                 # The first may compile kernels.
                 with distributed.activity(f"in step {number:,}", timed=number > first + 1):
                     vote = self.step.take(
@@ -164,8 +164,8 @@ class Trainer:
                     )
 
                 # Only now, since a checkpoint of the step before keeps the settings that it had.
-                if number == first + 1 and self._keeper.changed:
-                    self._log(changed=self._keeper.changed)
+                if number == first + 1 and self._checkpoints.changed:
+                    self._log(changed=self._checkpoints.changed)
                 progress.step, seconds = number, time.perf_counter() - self._clock
                 progress.recent.add(vote.loss, batch.examples, seconds)
                 progress.overall.add(vote.loss, batch.examples, seconds)
@@ -177,7 +177,7 @@ class Trainer:
                     raise Stopped(vote.signal)
                 if self._validate_if_due() and self._is_over():
                     return
-                if self._keeper.is_due(number, pause, vote.save_overdue):
+                if self._checkpoints.is_due(number, pause, vote.save_overdue):
                     self._save(wait=False)
                 if number < self._total and self._is_time_to_publish(number):
                     self._publish()
@@ -256,7 +256,7 @@ class Trainer:
         step = self._progress.step
         epoch = {"epoch": step / self._epoch} if self._epoch else {}
         line = {"step": step, **epoch, **values}
-        self._journal.write(line)
+        self._metrics_log.write(line)
         if self.mirror:
             self.mirror(line)
 
@@ -291,13 +291,13 @@ class Trainer:
         return result
 
     def _save(self, wait: bool = True) -> None:
-        self._journal.sync()
-        self._keeper.save(self._progress, wait)
+        self._metrics_log.sync()
+        self._checkpoints.save(self._progress, wait)
 
     def _results(self) -> dict[str, Any]:
         """With the best weights put in place."""
         assert self._epoch is not None
-        best = self._keeper.load_best(self._progress)
+        best = self._checkpoints.load_best(self._progress)
         return summary.of_training(self._progress, best, self._total, self._epoch, self._settings)
 
     def _finish(self) -> dict[str, Any]:

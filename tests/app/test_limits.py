@@ -15,7 +15,7 @@ import recsys
 from recsys import app
 from recsys.app.planning import make_model
 from recsys.app.preparing import prepared_folder
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.config import compose
 from recsys.data import Dataset
 from recsys.models import Inputs, Model

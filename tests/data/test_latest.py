@@ -9,8 +9,7 @@ from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.data.preparation import scratch
-from recsys.data.preparation.catalogs import column_owners as following
-from recsys.data.preparation.catalogs import latest
+from recsys.data.preparation.catalogs import column_owners, latest
 from recsys.data.readers import source
 from recsys.data.settings import PARTS
 from tests.data.helpers import decoded, prepared, write
@@ -126,7 +125,7 @@ def test_a_warm_start_on_the_same_rows_learns_nothing_of_those_held_out(tmp_path
 
 @pytest.mark.parametrize("sample", [100_000, 1500])
 def test_columns_follow_whoever_they_stay_the_same_for(tmp_path, monkeypatch, sample):
-    monkeypatch.setattr(following, "_SAMPLE_ROWS", sample)
+    monkeypatch.setattr(column_owners, "_SAMPLE_ROWS", sample)
     random, t = np.random.default_rng(0), np.arange(6000)
     user, item = random.integers(0, 200, len(t)), random.integers(0, 60, len(t))
     log = pd.DataFrame({"user": user, "item": item, "t": t}).assign(

@@ -26,7 +26,7 @@ from recsys.data.field import LIST_FIELDS, Field
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 from recsys.serving.requests import request_of
-from recsys.storage import Blocks, DamagedFileError, Seal, checksums
+from recsys.storage import Blocks, ChecksumManifest, DamagedFileError, checksums
 from tests.data.helpers import decoded, encoded, prepared, write
 
 START = 1_700_000_000
@@ -236,7 +236,7 @@ def test_no_damaged_block_of_a_large_encoder_reaches_a_request(encoder, tmp_path
     monkeypatch.setattr(id_index, "_IDS_IN_A_DICT", -1)
     replace(encoder, trained_on=None).save(tmp_path, indexed=True)
     names = [path.name for path in tmp_path.iterdir() if path.suffix != ".json"]
-    Seal.put_on(tmp_path, names)
+    ChecksumManifest.put_on(tmp_path, names)
     rows = [PLAIN, PLAIN | {"user": "u2", "item": "009"}]
 
     def answer(loaded):

@@ -5,7 +5,7 @@ import pytest
 
 import recsys
 from recsys.app.scoring import export
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.inference.evaluation import figures
 from tests.ranks import run_ranks
 from tests.training.runs import config_of

@@ -20,7 +20,7 @@ from recsys.errors import UserError
 from recsys.inference.load import from_export
 from recsys.serving import Scorer
 from recsys.serving.export import FORMAT
-from recsys.storage import Seal
+from recsys.storage import ChecksumManifest
 from tests.models.planted import TASTES, planted_rows, write_data_config, write_log
 from tests.ranks import run_ranks
 
@@ -192,7 +192,7 @@ def test_mistakes_get_one_message_on_every_rank_and_lose_nothing(folder, tmp_pat
 def seal_again(folder):
     """As whoever hands over a foreign export can."""
     (folder / "checksums.json").unlink()
-    Seal.put_on(folder, ["model.safetensors"])
+    ChecksumManifest.put_on(folder, ["model.safetensors"])
 
 
 def edit_manifest(change):

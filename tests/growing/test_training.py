@@ -8,7 +8,7 @@ import torch
 
 import recsys
 from recsys.app.scoring import export, predict
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.data.encoder.key_index import keys_of
 from recsys.errors import UserError
 from recsys.growing import starting

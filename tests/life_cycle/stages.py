@@ -18,7 +18,7 @@ import torch
 import recsys
 from recsys import distributed
 from recsys.app.scoring import evaluate, export, predict
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.data.cache import remove_entry
 from recsys.models.outputs import evaluating
 from recsys.runs.data_note import DataNote
@@ -120,7 +120,7 @@ def each(stage, lives):
 
 def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
-    encoder, sharded, scores = trainer._keeper._encoder, trainer.step.model, []
+    encoder, sharded, scores = trainer._checkpoints._encoder, trainer.step.model, []
     with evaluating(sharded) as device:
         for encoded in encoder.read(life.rows):
             for batch in encoded.batches(

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.errors import UserError
 from tests.life_cycle.axes import AXES, PLAIN, allowed, life_of, settings_of
 from tests.life_cycle.pairs import all_pairs, cover, pairs_in, with_every_value

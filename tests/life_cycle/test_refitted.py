@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import recsys
-from recsys.app.train import train_config
+from recsys.app.training import train_config
 from tests.life_cycle.axes import life_of
 from tests.life_cycle.stages import END, each, predicted
 from tests.life_cycle.test_options import FEW

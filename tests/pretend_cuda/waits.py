@@ -59,7 +59,7 @@ def take_steps(step, count, done=0, logged=False):
 
 
 def _worst_step(overrides, folder, logged):
-    from recsys.app.train import open_trainer
+    from recsys.app.training import open_trainer
     from tests.training.runs import config_of
 
     small = ["data.rows=1000"] * (not any(each.startswith("data=") for each in overrides))

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import recsys
 from recsys.app.scoring import evaluate, export, predict, recommend
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.checkpoint.store import best_checkpoint
 from tests.ranks import run_ranks
 from tests.released import own_loop

@@ -23,7 +23,7 @@ from recsys.serving.served import Served
 from recsys.serving.server import answers, protocol
 from recsys.serving.server.errors import RefusalError
 from recsys.serving.server.metrics import ServerMetrics
-from recsys.serving.server.service import Lineup
+from recsys.serving.server.service import LoadedModels
 from tests.serving.servers import options_of
 from tests.serving.shop import CONTEXT, RELEASED, ROWS, exported
 
@@ -56,7 +56,7 @@ POOLS = []
 @pytest.fixture(scope="module")
 def lineup(tmp_path_factory):
     models = (Served.open(exported(tmp_path_factory, name)) for name in ("towers", "ranking"))
-    return Lineup(*models, options_of("any"), ServerMetrics(shared=False))
+    return LoadedModels(*models, options_of("any"), ServerMetrics(shared=False))
 
 
 def respelled(name, number):

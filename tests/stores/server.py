@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from recsys.storage import place_of, stores
+from recsys.storage import resolve_path, stores
 from tests.serving.servers import until
 
 KEY, SECRET = "keyofthetests", "secretofthetests"
@@ -54,7 +54,7 @@ class Server:
 
     def bucket(self):
         """A new one. The environment must be in force."""
-        address = place_of(f"s3://test-{uuid.uuid4().hex[:12]}")
+        address = resolve_path(f"s3://test-{uuid.uuid4().hex[:12]}")
         address.store.ask("make it", lambda fs: fs.mkdir(str(address)))
         return address
 

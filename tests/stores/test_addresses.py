@@ -8,7 +8,7 @@ from recsys.data import DataSettings, prepare
 from recsys.data.preparation import origin
 from recsys.data.readers.files import find_files
 from recsys.errors import UserError
-from recsys.storage import Address, Blocks, DamagedFileError, lease, moving, place_of, stores
+from recsys.storage import Address, Blocks, DamagedFileError, lease, moving, resolve_path, stores
 from recsys.storage.copies import local_file
 from recsys.storage.lease import Held, Lease
 from recsys.storage.local import local_dir
@@ -75,7 +75,7 @@ def test_a_missing_bucket_or_bad_credentials_give_one_message(bucket, monkeypatc
     for name, value in change.items():
         monkeypatch.setenv(name, value)
     forget_connections()
-    place = (bucket if change else place_of("s3://absent")) / "a/b"
+    place = (bucket if change else resolve_path("s3://absent")) / "a/b"
     for use in (place.exists, lambda: list(place.iterdir()), lambda: place.write_text("")):
         with pytest.raises(UserError, match=message) as error:
             use()
@@ -85,7 +85,7 @@ def test_a_missing_bucket_or_bad_credentials_give_one_message(bucket, monkeypatc
 
 def test_a_bad_endpoint_or_name_is_explained_without_its_password(server, bucket, monkeypatch):
     with pytest.raises(UserError, match='Invalid bucket name "a!b"'):
-        place_of("s3://a!b/c").exists()
+        resolve_path("s3://a!b/c").exists()
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"me:{SECRET}@127.0.0.1:{server.port}")
     forget_connections()
     with pytest.raises(UserError, match=r"Invalid endpoint: 127\.0\.0\.1:\d+\.$"):

@@ -6,12 +6,12 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from recsys.errors import UserError
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 
 @pytest.fixture
 def log():
-    (path := place_of(f"memory://{uuid.uuid4().hex}/log")).write_bytes(b"a" * 300_000)
+    (path := resolve_path(f"memory://{uuid.uuid4().hex}/log")).write_bytes(b"a" * 300_000)
     yield path
     path.delete()
 

@@ -13,7 +13,7 @@ import pytest
 import recsys
 from recsys import cli
 from recsys.app.scoring import export
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.checkpoint import parts
 from recsys.errors import UserError
 from recsys.storage import Address, lease, versions
@@ -109,7 +109,7 @@ def test_a_save_asks_the_store_little(settings, bucket, monkeypatch):
     asked, ask = [], Store.ask
     with open_trainer(config_of(settings, bucket / "run")) as trainer:
         monkeypatch.setattr(Store, "ask", lambda *it: asked.append(it[1]) or ask(*it))
-        trainer._keeper.save(trainer._progress)
+        trainer._checkpoints.save(trainer._progress)
     written = [it for it in asked if "/encoder/" in it]
     assert len(written) == len(names_in(checkpoint_at(bucket / "run").files / "encoder")) > 3
 
@@ -162,7 +162,7 @@ def test_a_second_job_is_kept_out_and_one_that_was_taken_over_writes_nothing(
         monkeypatch.setattr(lease, "_lives", lambda record: False)
         (successor := Lease(folder / ".run")).acquire()
         before = {it: it.read_bytes() for it in folder.rglob("*") if ".lease" not in it.name}
-        for write in (trainer.fit, lambda: trainer._keeper.save(trainer._progress)):
+        for write in (trainer.fit, lambda: trainer._checkpoints.save(trainer._progress)):
             with pytest.raises(UserError, match="taken over by another job"):
                 write()
         with pytest.raises(UserError, match="taken over by another job"):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from recsys import distributed
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.errors import UserError
 from tests.training.runs import SignalledStep, config_of
 

@@ -5,7 +5,7 @@ import shutil
 
 from recsys.data.stream.arrivals import Arrivals
 from recsys.data.stream.contents import Contents, Stamp
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 
 def names_from(arrivals):
@@ -27,7 +27,7 @@ def test_a_rotated_log_is_known_by_its_content_and_its_name_serves_again(tmp_pat
 
 
 def test_an_object_that_a_store_moves_by_copying_is_known(tmp_path):
-    folder = place_of(f"memory://{tmp_path.name}/log")
+    folder = resolve_path(f"memory://{tmp_path.name}/log")
     (folder / "a.csv").write_text("y\n1\n")
     arrivals = Arrivals(str(folder), [], False, Contents())
     assert names_from(arrivals) == ["a.csv"]

@@ -12,7 +12,7 @@ import pytest
 import recsys
 from recsys import distributed
 from recsys.app.scoring import export, predict
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.errors import UserError
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.served import Served

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from tests.pretend_cuda.launching import run_on_pretend_gpus
 from tests.pretend_cuda.waits import UNSTEADY_STEPS, counting_waits
 from tests.ranks import run_ranks

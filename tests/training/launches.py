@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from recsys.runs.record import read_journal
+from recsys.runs.record import read_metrics_log
 
 
 class Launch:
@@ -55,5 +55,5 @@ class Launch:
 
 
 def last_step(run):
-    lines = read_journal(run)
+    lines = read_metrics_log(run)
     return lines[-1]["step"] if lines else 0

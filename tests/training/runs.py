@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from recsys import distributed
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.checkpoint.blocks import stored_dtype
 from recsys.checkpoint.load import Parts, load_tensors
 from recsys.checkpoint.manifest import Checkpoint

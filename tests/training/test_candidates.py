@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from recsys.batch import Choices
+from recsys.batch import SoftmaxTargets
 from recsys.data import Feature
 from recsys.data.loading.candidates import Candidates
 from recsys.data.loading.windows import WindowLoader, Windows
@@ -23,7 +23,7 @@ def test_the_loss_and_its_gradients_are_those_of_cross_entropy():
     users, items = (torch.randn(n, 5).double().requires_grad_() for n in (150, 20_000))
     log_q, weights = -torch.rand(20_000).double(), torch.rand(150).double()
     targets = torch.randint(20_000, (150,))
-    found = 3 * softmax_loss(users, items, Choices(log_q, targets, weights, 150))
+    found = 3 * softmax_loss(users, items, SoftmaxTargets(log_q, targets, weights, 150))
     logits = users @ items.T - log_q.expand(150, -1).scatter(1, targets[:, None], 0.0)
     wanted = 3 * cross_entropy(logits, targets, reduction="none") @ weights
     torch.testing.assert_close(found, wanted)
@@ -33,7 +33,7 @@ def test_the_loss_and_its_gradients_are_those_of_cross_entropy():
 def test_autocast_rounds_only_the_products():
     torch.manual_seed(0)
     users, items = (torch.randn(n, 8).requires_grad_() for n in (100, 300))
-    choices = Choices(-torch.rand(300), torch.randint(300, (100,)), torch.rand(100), 100)
+    choices = SoftmaxTargets(-torch.rand(300), torch.randint(300, (100,)), torch.rand(100), 100)
     exact = softmax_loss(users, items, choices)
     with torch.autocast("cpu", torch.bfloat16):
         rounded = softmax_loss(users, items, choices)

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from recsys import distributed
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.checkpoint import save as saving
 from recsys.checkpoint.store import best_checkpoint
 from recsys.errors import UserError
 from recsys.runs.run_dir import RunFolder, new_run_dir
-from recsys.storage import Draft, drafting
+from recsys.storage import AtomicWrite, atomic_write
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
 from tests.serving.servers import until
@@ -127,7 +127,7 @@ def _with_slow_saves(settings, folder, fail):
 
         def noting(number, *batches, **options):
             if number == 10 and fail:
-                until(trainer._keeper.is_in_trouble)
+                until(trainer._checkpoints.is_in_trouble)
             vote = take(number, *batches, **options)
             steps.append(number)
             return vote
@@ -177,8 +177,8 @@ def test_what_a_kill_leaves_half_written_is_dropped(stopped):
 
 def test_a_run_leaves_alone_what_another_command_is_writing_into_its_folder(stopped):
     _, folder, _ = stopped
-    Draft.of(folder / "summary.json").path.touch()
-    with drafting(folder / "scores.csv") as draft:
+    AtomicWrite.of(folder / "summary.json").path.touch()
+    with atomic_write(folder / "scores.csv") as draft:
         draft.write_text("score")
         with RunFolder(folder):
             assert list(folder.glob(".partial-*")) == [draft]

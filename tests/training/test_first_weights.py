@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from recsys.app.scoring import evaluate, export
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.embedding import Init
 from tests.ranks import run_ranks
 from tests.training.runs import config_of, run, write_log

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from recsys import optim
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.embedding import Constant
 from recsys.embedding.bags import Bags
 from tests.embedding.lookups import make_lookup

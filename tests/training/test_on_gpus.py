@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from recsys import distributed
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.batch import Batch
 from recsys.config import options
 from recsys.errors import UserError

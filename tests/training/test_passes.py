@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.errors import UserError
 from recsys.models import DCNv2
 from tests.life_cycle.axes import PLAIN, settings_of, write_files

@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from recsys import cli
-from recsys.app.train import train_config
+from recsys.app.training import train_config
 from recsys.config import compose
 from recsys.errors import UserError
 from recsys.training.step import TrainingStep

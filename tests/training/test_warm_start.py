@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from recsys import distributed
-from recsys.app.train import open_trainer
+from recsys.app.training import open_trainer
 from recsys.checkpoint.store import best_checkpoint
 from recsys.data.encoder.encoder import Encoder
 from recsys.errors import UserError

@@ -12,7 +12,7 @@ from recsys.data.readers.files import has_files
 from recsys.data.schema_inference.sources import PATH_KEYS
 from recsys.data.settings import DataSettings, Join
 from recsys.errors import SettingError, UserError
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PublicSet(DataSettings):
     """What to fetch into the cache when the folder isn't there."""
 
     def located(self) -> DataSettings:
-        if self.path and is_archive(place_of(self.path)):
+        if self.path and is_archive(resolve_path(self.path)):
             problem = "is an archive. Give it as data.folder, where data.path names a file in it."
             raise SettingError("path", self.path, problem)
         values = {key.name: getattr(self, key.name) for key in fields(DataSettings)}
@@ -46,7 +46,7 @@ class PublicSet(DataSettings):
         return DataSettings(**values)
 
     def _locate(self, path: str | None) -> str | None:
-        if path is None or place_of(path).is_absolute() or path.startswith(("./", "../")):
+        if path is None or resolve_path(path).is_absolute() or path.startswith(("./", "../")):
             return path
         folder = self._folder(fetch=False)
         if not (folder and has_files(folder / path)) and has_files(Path(path)):
@@ -58,7 +58,7 @@ class PublicSet(DataSettings):
         return str(found or folder / path)
 
     def _folder(self, fetch: bool) -> Path | None:
-        given, root = place_of(self.folder), place_of(os.environ.get("RECSYS_DATA_DIR", ""))
+        given, root = resolve_path(self.folder), resolve_path(os.environ.get("RECSYS_DATA_DIR", ""))
         fetched = [root / download.url.rpartition("/")[2] for download in self.downloads]
         places = (given if given.is_absolute() else root / given, given)
         for folder in (*places, *filter(is_archive, fetched)):
@@ -162,14 +162,14 @@ class MovieLens(PublicSet):
     columns: tuple[str, ...] = _RATINGS
 
     def located(self) -> DataSettings:
-        given = place_of(self.path) if self.path else self._found()
+        given = resolve_path(self.path) if self.path else self._found()
         if given.is_dir() or is_archive(given):
             given = find_file(given, *(layout.ratings for layout in _LAYOUTS)) or given
         folder = given.parent if given.is_file() else given
         for layout in _LAYOUTS:
             if (folder / layout.ratings).is_file():
                 joins = [replace(join, path=str(folder / join.path)) for join in layout.joins]
-                joins = [join for join in joins if place_of(join.path).is_file()]
+                joins = [join for join in joins if resolve_path(join.path).is_file()]
                 unused = [name for name in layout.unused if any(name in j.columns for j in joins)]
                 return replace(
                     PublicSet.located(replace(self, path=None)),

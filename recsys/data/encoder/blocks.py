@@ -10,11 +10,11 @@ from recsys.data.arrays import ranges
 from recsys.features import BLOCK
 
 if TYPE_CHECKING:
-    from recsys.batch import Batch, Past
+    from recsys.batch import Batch, SequenceBatch
 
 
 class InBlocks(NamedTuple):
-    """The arrays of a `Past`, which describes them."""
+    """The arrays of a `SequenceBatch`, which describes them."""
 
     places: np.ndarray
     positions: np.ndarray
@@ -35,10 +35,12 @@ class InBlocks(NamedTuple):
         positions = cut(ranges(np.zeros_like(lengths), lengths), np.int64)
         return cls(cut(places, np.int64), positions, cut(times, np.float64), last.astype(np.int64))
 
-    def as_tensors(self, items: Batch | None = None, offset: int = 0) -> Past:
+    def as_tensors(self, items: Batch | None = None, offset: int = 0) -> SequenceBatch:
         import torch
 
-        from recsys.batch import Past
+        from recsys.batch import SequenceBatch
 
         places, positions, times, last = map(torch.from_numpy, self)
-        return Past(places, positions, times, last, int(self.positions.max()) + 1, items, offset)
+        return SequenceBatch(
+            places, positions, times, last, int(self.positions.max()) + 1, items, offset
+        )

@@ -60,7 +60,7 @@ class Catalog:
         for rows in self.chunks(only, max(1, CHUNK_ROWS // batch_size) * batch_size):
             yield from rows.in_order(batch_size, rank, world_size)
 
-    def items_met(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def items_of_users(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By position: `users[i]` met `items[offsets[i] : offsets[i + 1]]`, each listed once."""
         assert self.transforms.events is not None
-        return self.transforms.events.items_met(users)
+        return self.transforms.events.items_of_users(users)

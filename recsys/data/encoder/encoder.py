@@ -37,7 +37,7 @@ from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of, suggest
 from recsys.features import Features
-from recsys.storage import Address, Format, migrations, place_of
+from recsys.storage import Address, Format, migrations, resolve_path
 
 if TYPE_CHECKING:
     from recsys.batch import Batch
@@ -92,7 +92,7 @@ class Encoder:
         self.files.verify_all()
         schema = self.transforms.schema
         if isinstance(source, str | os.PathLike | Address):
-            files = find_files(str(place_of(source)), "file")
+            files = find_files(str(resolve_path(source)), "file")
             for note in files.notes:
                 tell(note)
             needed = Parser(schema, schema.fields(labels), self.transforms.sides).columns

@@ -52,7 +52,7 @@ class Events:
         pairs = np.unique(owners << 32 | self.events["item"])
         return offsets_of(np.bincount(pairs >> 32, minlength=users)), pairs.astype(np.int32)
 
-    def items_met(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def items_of_users(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`distinct_items`, of these users alone."""
         starts = self.offsets[users]
         lengths = self.offsets[users + 1] - starts

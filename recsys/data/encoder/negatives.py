@@ -94,7 +94,7 @@ class DrawnNegatives:
         )
         distinct, owners = np.unique(users, return_inverse=True)
         known = distinct[(distinct >= 0) & (not self._fitted.draws_met_items)]
-        offsets, met = self._events.items_met(known)
+        offsets, met = self._events.items_of_users(known)
         offsets = np.append(np.zeros(len(distinct) - len(known), np.int64), offsets)
         lengths, met = np.diff(offsets), np.searchsorted(pool, met)
         choices = (len(pool) - lengths)[owners, None]

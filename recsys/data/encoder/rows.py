@@ -13,7 +13,7 @@ from recsys.data.encoder.blocks import InBlocks
 from recsys.errors import require
 
 if TYPE_CHECKING:
-    from recsys.batch import Batch, Past
+    from recsys.batch import Batch, SequenceBatch
 
 _EVENTS_AT_ONCE = 2**14
 
@@ -207,7 +207,7 @@ class Rows:
             keys=values if self.format.keyed else None,
         )
 
-    def _past(self, rows: np.ndarray, size: int, rank: int) -> Past:
+    def _past(self, rows: np.ndarray, size: int, rank: int) -> SequenceBatch:
         """Every rank looks up as many items as the one that has the most."""
         ranks = range(max(rank + 1, -(-len(rows) // size)))
         everyone = [self.only(rows[it * size :][:size]).sequences() for it in ranks]

@@ -17,7 +17,7 @@ from recsys.errors import UserError
 from recsys.seeding import derive_key
 
 if TYPE_CHECKING:
-    from recsys.batch import Batch, Choices
+    from recsys.batch import Batch, SoftmaxTargets
 
 
 def target_weights(records: np.ndarray, label: int | None) -> np.ndarray:
@@ -57,11 +57,11 @@ class Candidates:
 
     def draw(
         self, key: int, items: np.ndarray, weights: np.ndarray, mine: slice
-    ) -> tuple[np.ndarray, Choices]:
+    ) -> tuple[np.ndarray, SoftmaxTargets]:
         """The ascending candidates of the examples of all ranks, and the choices of `mine`."""
         import torch
 
-        from recsys.batch import Choices
+        from recsys.batch import SoftmaxTargets
 
         targets = items[weights > 0]
         if self._negatives == "all":
@@ -76,7 +76,7 @@ class Candidates:
         shares = weights[mine] / max(weights.sum(dtype=np.float64), 1e-30)
         log_q, shares = log_q.astype(np.float32), shares.astype(np.float32)
         tensors = map(torch.from_numpy, (log_q, places, shares))
-        return chosen, Choices(next(tensors), next(tensors), next(tensors), len(items))
+        return chosen, SoftmaxTargets(next(tensors), next(tensors), next(tensors), len(items))
 
 
 @dataclass(frozen=True, kw_only=True)

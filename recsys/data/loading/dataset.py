@@ -16,7 +16,7 @@ from recsys.data.loading.fetched import Fetched, PagedRows
 from recsys.data.loading.loader import Loader
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require_one_of
-from recsys.storage import Address, Format, migrations, place_of
+from recsys.storage import Address, Format, migrations, resolve_path
 
 FORMAT = Format(3, migrations.dataset)
 TOO_SHORT = "too_short_to_measure"
@@ -27,7 +27,7 @@ class Dataset:
     """The folder that `prepare` returned. Its rows are memory-mapped, never loaded."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = place_of(folder)
+        self.folder = resolve_path(folder)
         if not self.folder.is_dir():
             raise UserError(
                 f"The prepared data set {folder} isn't on this machine. With several machines, set "

@@ -14,7 +14,7 @@ from recsys.data.cache import verify
 from recsys.data.encoder.interactions import mapped
 from recsys.data.encoder.rows import Rows
 from recsys.errors import UserError
-from recsys.storage import Address, DamagedFileError, Seal, reading
+from recsys.storage import Address, ChecksumManifest, DamagedFileError, reading
 from recsys.storage.copies import local_copy, most_local_bytes
 from recsys.storage.moving import download
 from recsys.storage.pages import PagedArray, PagePool
@@ -28,7 +28,7 @@ class Fetched:
 
     def __init__(self, entry: Address) -> None:
         verify(entry)
-        self._entry, self._seal, most = entry, Seal.of(entry), most_local_bytes()
+        self._entry, self._seal, most = entry, ChecksumManifest.of(entry), most_local_bytes()
         sizes = self._seal.sizes
         too_large = sum(sizes.values()) > most
         self.paged = {it: size for it, size in sizes.items() if too_large and it.endswith(".bin")}
@@ -70,7 +70,7 @@ class Fetched:
 
     def _damage_in(self, folder: Path) -> DamagedFileError | None:
         try:
-            Seal(
+            ChecksumManifest(
                 folder, self._copied, {it: self._seal.checksums[it] for it in self._copied}
             ).verify()
         except DamagedFileError as error:

@@ -39,7 +39,9 @@ def remembered_notes(fitted: Transforms, found: Fit, own_side_rows: int) -> list
             dropped = int(np.count_nonzero(positions < 0))
             kept.append(f"{len(positions) - dropped:,} {role}s" + _more(dropped, "dropped"))
         repeated = int(np.count_nonzero(old.repeated))
-        kept.append(f"{len(old.meetings) - repeated:,} events" + _more(repeated, "in this log too"))
+        kept.append(
+            f"{len(old.interactions) - repeated:,} events" + _more(repeated, "in this log too")
+        )
     elif fitted.schema.has_catalogs:
         notes.append(
             "The earlier run had other columns for users and items, so these start afresh."

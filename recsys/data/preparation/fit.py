@@ -27,7 +27,7 @@ from recsys.data.preparation.parsed_log import ParsedLog
 from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.scratch import table_on_disk
 from recsys.data.preparation.sides import without_idle_rows
-from recsys.data.preparation.statistics import CATALOG_TABLES, LogTally
+from recsys.data.preparation.statistics import CATALOG_TABLES, LogStatistics
 from recsys.data.settings import MAX_TABLE_ROWS
 
 _FITTED_BY = ("kind", "transform", "buckets", "width")
@@ -64,7 +64,7 @@ def fit(
     sides = zip(fitted.sides, log.met, strict=True)
     fitted.sides = [without_idle_rows(side, met, drop_after) for side, met in sides]
     found = Fit(TrainingRows(schema, log, previous.trained_on if previous else None, scratch))
-    tally = LogTally(fitted, log, previous, found.rows, pinned)
+    tally = LogStatistics(fitted, log, previous, found.rows, pinned)
     for table, wanted, others in counted(tally.tables, tally.files, drop_after, log.resources):
         if table in CATALOG_TABLES:
             fitted.catalogs[CATALOG_TABLES[table]] = vocabulary_on_disk(wanted, scratch)

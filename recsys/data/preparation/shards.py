@@ -17,7 +17,7 @@ from recsys.data.encoder.parsing import Side, join_sides
 from recsys.data.field import Field
 from recsys.data.readers.files.walk import split_pattern
 from recsys.data.schema import Schema
-from recsys.storage import Address, checksum_of_file, place_of, write_whole
+from recsys.storage import Address, checksum_of_file, resolve_path, write_whole
 from recsys.storage.lease import Held
 from recsys.storage.moving import arrow_file, in_parallel
 
@@ -105,7 +105,7 @@ class ShardCache:
     @classmethod
     def of_log(cls, pattern: str) -> "ShardCache":
         """The one for a file, or for all globs that start in one folder."""
-        root, rest = split_pattern(path := place_of(pattern))
+        root, rest = split_pattern(path := resolve_path(pattern))
         log = str((path if rest and path.is_file() else root).resolve())
         return cls(cache_dir() / SHARDS / digest_of(log), log)
 

@@ -32,7 +32,7 @@ _SAMPLE_VALUES = 10_000_000
 CATALOG_TABLES = {f"@{role}": role for role in CATALOGS}
 
 
-class LogTally:
+class LogStatistics:
     """Of the log's ids and numbers, with the ids that an earlier run counted."""
 
     def __init__(

@@ -21,7 +21,7 @@ from recsys.data.schema_inference.sources import Sources, input_files
 from recsys.data.schema_inference.survey import Survey
 from recsys.data.settings import DataSettings, changed_fields
 from recsys.errors import UserError
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 _LABEL_NAMES = re.compile(r"(is|has)?(label|target|y|click|clicked|converted|conversion|rating)")
 _NOT_TEXT_IN_YAML = ("true", "false", "yes", "no", "on", "off", "null", "y", "n")
@@ -147,7 +147,7 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
 
 
 def _absolute(path: str) -> str:
-    return str(place_of(path).absolute())
+    return str(resolve_path(path).absolute())
 
 
 def _yaml(value: Any) -> str:

@@ -17,7 +17,7 @@ from recsys.data.readers.files.walk import identity, split_pattern
 from recsys.data.readers.lines import TextFile, UnreadableError
 from recsys.data.stream.contents import UNKNOWN, Contents, Match, Stamp, key_of
 from recsys.errors import SettingError, UserError
-from recsys.storage import Address, place_of
+from recsys.storage import Address, resolve_path
 from recsys.storage.versions import current
 
 POLL_SECONDS = 0.2
@@ -113,7 +113,7 @@ class Arrivals:
             if self._known.by_name and not self._next_look and isinstance(error, SettingError):
                 warn(str(error.under("data")))
             self._listing = Listing([])
-        self._root = split_pattern(place_of(self._pattern))[0]
+        self._root = split_pattern(resolve_path(self._pattern))[0]
         for note in self._listing.notes:
             if not self._next_look or "unreadable" in note:
                 self._tell_once(note)

@@ -18,7 +18,7 @@ from recsys.data.stream.batching import in_batches, shuffled
 from recsys.data.stream.source import RowSource
 from recsys.features import Features
 from recsys.seeding import derive_key
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Stream:
 
     @property
     def folder(self) -> Path:
-        return place_of(str(self.settings.path))
+        return resolve_path(str(self.settings.path))
 
     def describe(self) -> str:
         return self.description

@@ -26,9 +26,9 @@ class VectorFile:
         if (
             ":/" in path
         ):  # Imported only then, since a machine that tests kernels lacks what it needs.
-            from recsys.storage import copies, place_of
+            from recsys.storage import copies, resolve_path
 
-            self.path = place_of(path)
+            self.path = resolve_path(path)
             self._file = copies.local_file(self.path) if self.path.is_file() else self._file
         self._id_column = id_column
         self._matrix: Any = None

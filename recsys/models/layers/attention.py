@@ -7,7 +7,7 @@ sequences can begin. So all products are dense, and the work follows the number 
 import torch
 from torch import Tensor, nn
 
-from recsys.batch import Past
+from recsys.batch import SequenceBatch
 from recsys.features import BLOCK
 from recsys.models.layers.indexing import take_rows
 
@@ -28,7 +28,7 @@ def blocks_behind(longest: int) -> int:
 class Band:
     """Each event's keys: [blocks, heads, BLOCK, keys] is the shape of anything said of a pair."""
 
-    def __init__(self, past: Past, timed: bool) -> None:
+    def __init__(self, past: SequenceBatch, timed: bool) -> None:
         behind, device = blocks_behind(past.longest), past.places.device
         steps = torch.arange(-behind, 1, device=device)
         blocks = torch.arange(len(past.places), device=device)

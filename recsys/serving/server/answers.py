@@ -12,7 +12,7 @@ from recsys.errors import UserError, suggest
 from recsys.serving.served import Served
 from recsys.serving.server.bodies import StrictBody, checked, read_json
 from recsys.serving.server.errors import RefusalError, limit_context, limit_rows
-from recsys.serving.server.service import Lineup, presentable
+from recsys.serving.server.service import LoadedModels, presentable
 
 _CANDIDATES = 200
 
@@ -45,24 +45,24 @@ class RecommendAnswer(ScoreAnswer):
     items: list[str] = Field(description="The best first.")
 
 
-def score(lineup: Lineup, body: bytes) -> Response:
+def score(loaded: LoadedModels, body: bytes) -> Response:
     """Answer a request to `/score`."""
     given = read_json(body)
     # First, because checking the rows copies them.
     if isinstance(given, dict) and isinstance(rows := given.get("rows"), list):
-        limit_rows("rows", len(rows), 0, lineup.options)
+        limit_rows("rows", len(rows), 0, loaded.options)
     asked = checked(ScoreBody, given)
     context = asked.context or {}
-    limit_rows("rows", len(asked.rows), len(set().union(*asked.rows)), lineup.options)
-    limit_context("context", context, len(asked.rows), lineup.options)
-    scores, unknown = lineup.score(asked.rows, context)
+    limit_rows("rows", len(asked.rows), len(set().union(*asked.rows)), loaded.options)
+    limit_context("context", context, len(asked.rows), loaded.options)
+    scores, unknown = loaded.score(asked.rows, context)
     return _json(scores=scores.tolist(), unknown=unknown)
 
 
-def recommend(lineup: Lineup, body: bytes) -> Response:
+def recommend(loaded: LoadedModels, body: bytes) -> Response:
     """Answer a request to `/recommend`: retrieve, and then rank if there is a ranker."""
     asked = checked(RecommendBody, read_json(body))
-    model, ranker, options = lineup.model, lineup.ranker, lineup.options
+    model, ranker, options = loaded.model, loaded.ranker, loaded.options
     if not model.retrieves:
         raise UserError("/recommend needs a retrieval model, and this one ranks: use /score.")
     if asked.top_k > options.max_top_k:
@@ -75,11 +75,11 @@ def recommend(lineup: Lineup, body: bytes) -> Response:
     if ranker:
         for_retrieval = _for_retrieval(context, model, ranker)
     found = model.recommend(for_retrieval, wanted, exclude_seen=asked.exclude_seen)
-    lineup.metrics.count("model", 1, found.unknown)
+    loaded.metrics.count("model", 1, found.unknown)
     scores = np.asarray(found.scores, np.float64)[:, None]
     if ranker:
         ranked = ranker.rank(found.items, context)
-        lineup.metrics.count("ranker", len(found.items), ranked.unknown)
+        loaded.metrics.count("ranker", len(found.items), ranked.unknown)
         scores = ranked.scores
     best = np.argsort(-scores[:, 0], kind="stable")[: asked.top_k]
     shown = presentable(scores, lambda row: f"context, with item {found.items[row]!r}")

@@ -14,7 +14,7 @@ from recsys.errors import UserError
 from recsys.serving.export import OverwrittenError
 from recsys.serving.server import answers, protocol
 from recsys.serving.server.errors import RefusalError, error_response
-from recsys.serving.server.middleware import Doorkeeper
+from recsys.serving.server.middleware import AuthMiddleware
 from recsys.serving.server.openapi import describe_api
 from recsys.serving.server.service import Service
 from recsys.storage import DamagedFileError
@@ -38,12 +38,12 @@ def make_app(service: Service, background: AbstractContextManager[None]) -> Fast
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.add_middleware(Doorkeeper, service.options.token, service.metrics)
+    app.add_middleware(AuthMiddleware, service.options.token, service.metrics)
     _add_own_routes(app, service)
     _add_protocol_routes(app, service)
     _add_errors(app, service)
     # Made anew each time, since a replacement may have other columns.
-    app.openapi = lambda: describe_api(app, service.lineup())  # type: ignore[method-assign]
+    app.openapi = lambda: describe_api(app, service.loaded())  # type: ignore[method-assign]
     return app
 
 
@@ -61,7 +61,7 @@ def _add_own_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health")
     async def health() -> dict[str, str]:
         """Whether requests can be answered, and by which model."""
-        return {"status": "ok", **service.lineup().identities}
+        return {"status": "ok", **service.loaded().identities}
 
     @app.get("/metrics", response_class=Response)
     def metrics() -> Response:
@@ -88,7 +88,7 @@ def _add_protocol_routes(app: FastAPI, service: Service) -> None:
     @for_model("GET", "")
     async def model_metadata(request: Request) -> dict[str, Any]:
         protocol.require_model(**request.path_params)
-        return protocol.model_metadata(service.lineup().scorer)
+        return protocol.model_metadata(service.loaded().scorer)
 
     @for_model("GET", "/ready")
     async def model_ready(request: Request) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def _add_protocol_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v2/health/ready", tags=tags)
     async def ready() -> dict[str, bool]:
-        return {"ready": bool(service.lineup())}
+        return {"ready": bool(service.loaded())}
 
 
 def _add_errors(app: FastAPI, service: Service) -> None:

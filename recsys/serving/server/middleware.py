@@ -19,7 +19,7 @@ _CLIENT_LEFT = 499
 log = logging.getLogger(__name__)
 
 
-class Doorkeeper:
+class AuthMiddleware:
     """Middleware that checks the token, and counts and times each request."""
 
     def __init__(self, app: ASGIApp, token: bytes, metrics: ServerMetrics) -> None:

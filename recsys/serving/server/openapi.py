@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from recsys.data.encoder.request_fields import Input
 from recsys.serving.server.answers import RecommendBody, ScoreBody
 from recsys.serving.server.protocol import FORMS, MODEL, VERSION, InferBody
-from recsys.serving.server.service import Lineup
+from recsys.serving.server.service import LoadedModels
 
 _ID = {"type": ["string", "integer"]}
 _SCHEMAS: dict[str, dict[str, Any]] = {
@@ -37,7 +37,7 @@ _ERROR = {
 }
 
 
-def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
+def describe_api(app: FastAPI, loaded: LoadedModels) -> dict[str, Any]:
     """Build the OpenAPI description, adding the bodies, which the routes read without FastAPI."""
     api = get_openapi(title=app.title, version=app.version, routes=app.routes)
     paths, schemas = api["paths"], api["components"]["schemas"]
@@ -52,12 +52,12 @@ def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
         paths[path]["post"]["requestBody"] = {"required": True, "content": content}
         paths[path]["post"]["responses"]["4XX"] = _ERROR
 
-    inputs = lineup.scorer.inputs
+    inputs = loaded.scorer.inputs
     columns, row = _columns(inputs), _example(inputs)
-    rows = {"items": columns, "maxItems": lineup.options.max_rows}
+    rows = {"items": columns, "maxItems": loaded.options.max_rows}
     takes("/score", ScoreBody, {"rows": [row]}, context=columns, rows=rows)
-    if lineup.model.retrieves:
-        context, most = _context_of(lineup), lineup.options.max_top_k
+    if loaded.model.retrieves:
+        context, most = _context_of(loaded), loaded.options.max_top_k
         example = {"context": _example(context), "top_k": min(10, most)}
         fields = {"context": _columns(context), "top_k": {"maximum": most}}
         takes("/recommend", RecommendBody, example, **fields)
@@ -76,7 +76,7 @@ def describe_api(app: FastAPI, lineup: Lineup) -> dict[str, Any]:
         if path.endswith("/infer"):
             takes(path, InferBody, {"inputs": tensors})
         paths[path.format(name=MODEL, version=VERSION)] = paths.pop(path)
-    if lineup.options.token:
+    if loaded.options.token:
         api["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         api["security"] = [{"token": []}]
     return api
@@ -96,15 +96,15 @@ def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
     }
 
 
-def _context_of(lineup: Lineup) -> dict[str, Input]:
+def _context_of(loaded: LoadedModels) -> dict[str, Input]:
     """It needs the user, and what a ranker needs that is not stored of a user or an item."""
-    roles = lineup.model.encoder.transforms.schema.roles
-    needed, chosen = {roles["user"]}, lineup.model.item_columns
-    if ranker := lineup.ranker:
+    roles = loaded.model.encoder.transforms.schema.roles
+    needed, chosen = {roles["user"]}, loaded.model.item_columns
+    if ranker := loaded.ranker:
         fitted = ranker.encoder.transforms
         needed |= _example(ranker.inputs).keys() - fitted.follows.keys()
         chosen = (chosen - ranker.inputs.keys()) | ranker.item_columns
-    inputs = lineup.scorer.inputs | lineup.model.inputs
+    inputs = loaded.scorer.inputs | loaded.model.inputs
     return {
         name: replace(it, required=name in needed)
         for name, it in inputs.items()

@@ -12,7 +12,7 @@ from recsys.errors import UserError
 from recsys.serving.served import Served
 from recsys.serving.server.bodies import StrictBody, checked, read_json
 from recsys.serving.server.errors import limit_context, limit_rows
-from recsys.serving.server.service import Lineup
+from recsys.serving.server.service import LoadedModels
 from recsys.serving.server.tensors import InputTensor
 
 MODEL, VERSION, OUTPUT = "recsys", "1", "score"
@@ -69,13 +69,13 @@ def model_metadata(served: Served) -> dict[str, Any]:
     }
 
 
-def infer(json_length: str | None, lineup: Lineup, body: bytes) -> Response:
+def infer(json_length: str | None, loaded: LoadedModels, body: bytes) -> Response:
     """Answer an inference request, whose JSON may be followed by binary tensors."""
     end = len(body) if json_length is None else _json_end(json_length, body)
     asked = checked(InferBody, read_json(body[:end]))
     require_model(asked.model_name or MODEL, asked.model_version or VERSION)
     as_bytes = _wants_bytes(asked)
-    scores, unknown = lineup.score(*_columns(asked.inputs, memoryview(body)[end:], lineup))
+    scores, unknown = loaded.score(*_columns(asked.inputs, memoryview(body)[end:], loaded))
     raw = scores.astype("<f8").tobytes()
     output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP64", "shape": scores.shape}
     if as_bytes:
@@ -118,12 +118,12 @@ def _wants_bytes(asked: InferBody) -> bool:
 
 
 def _columns(
-    inputs: list[InputTensor], binary: memoryview, lineup: Lineup
+    inputs: list[InputTensor], binary: memoryview, loaded: LoadedModels
 ) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """The rows by column, and the values that all rows share."""
     leader = next((tensor for tensor in inputs if tensor.rows != 1), inputs[0])
-    limit_rows(f"input {leader.name!r}", leader.rows, len(inputs), lineup.options)
-    lineup.scorer.require_known([dict.fromkeys(it.name for it in inputs)], "inputs")
+    limit_rows(f"input {leader.name!r}", leader.rows, len(inputs), loaded.options)
+    loaded.scorer.require_known([dict.fromkeys(it.name for it in inputs)], "inputs")
     columns: dict[str, list[Any]] = {}
     context: dict[str, Any] = {}
     for tensor in inputs:
@@ -140,5 +140,5 @@ def _columns(
             context[name] = cells[0]
     if binary:
         raise UserError(f"body: its last {len(binary):,} bytes belong to no binary_data_size.")
-    limit_context("inputs", context, leader.rows, lineup.options)
+    limit_context("inputs", context, leader.rows, loaded.options)
     return columns, context

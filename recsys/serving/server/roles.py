@@ -5,13 +5,13 @@ from pathlib import Path
 from recsys.errors import UserError
 from recsys.serving.served import Served
 from recsys.serving.server.options import ServerOptions
-from recsys.storage import place_of
+from recsys.storage import resolve_path
 
 
 def folders_of(options: ServerOptions) -> dict[str, Path]:
     """Return the folder of `model`, and of `ranker` if there is one."""
     given = {"model": options.export, "ranker": options.ranker}
-    return {role: place_of(folder) for role, folder in given.items() if folder}
+    return {role: resolve_path(folder) for role, folder in given.items() if folder}
 
 
 def open_as(role: str, options: ServerOptions, folder: Path, verify_all: bool) -> Served:

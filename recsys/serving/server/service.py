@@ -26,7 +26,7 @@ _THREADS = 4
 
 
 @dataclass(frozen=True)
-class Lineup:
+class LoadedModels:
     """The models of one moment. A request keeps its own, so a switch cannot mix its answer."""
 
     model: Served
@@ -72,14 +72,14 @@ class Service:
         self._waiting = 0
         self._arriving_bytes = 0
 
-    def lineup(self) -> Lineup:
+    def loaded(self) -> LoadedModels:
         served = {role: watched.served for role, watched in self.watched.items()}
         for model in served.values():
             model.export.watch.require_unwritten()
-        return Lineup(served["model"], served.get("ranker"), self.options, self.metrics)
+        return LoadedModels(served["model"], served.get("ranker"), self.options, self.metrics)
 
     async def answer(
-        self, request: Request, work: Callable[[Lineup, bytes], Response], heavy: bool = False
+        self, request: Request, work: Callable[[LoadedModels, bytes], Response], heavy: bool = False
     ) -> Response:
         """`heavy` work takes long however short its request is."""
         self._require_room()
@@ -134,11 +134,11 @@ class Service:
             held.clear()
 
     def _do(
-        self, work: Callable[[Lineup, bytes], Response], body: bytes, encoding: str
+        self, work: Callable[[LoadedModels, bytes], Response], body: bytes, encoding: str
     ) -> Response:
-        lineup = self.lineup()
-        response = work(lineup, inflate(body, encoding, self.options))
-        for role, identity in lineup.identities.items():
+        loaded = self.loaded()
+        response = work(loaded, inflate(body, encoding, self.options))
+        for role, identity in loaded.identities.items():
             response.headers.append(f"Recsys-{role}", identity)
         return response
 

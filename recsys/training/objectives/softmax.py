@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys.batch import Choices
+from recsys.batch import SoftmaxTargets
 
 LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**27}
 
 
-def softmax_loss(users: Tensor, items: Tensor, choices: Choices) -> Tensor:
+def softmax_loss(users: Tensor, items: Tensor, choices: SoftmaxTargets) -> Tensor:
     """The weighted sum of -log p(target), for [examples, width] and [candidates, width].
 
     Each logit is lowered by `log_q`, except the target's, which is a candidate for certain.
@@ -27,7 +27,7 @@ class _SoftmaxLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, users: Tensor, items: Tensor, choices: Choices, dtype: torch.dtype
+        ctx: Any, users: Tensor, items: Tensor, choices: SoftmaxTargets, dtype: torch.dtype
     ) -> Tensor:
         of_users, of_items = torch.empty_like(users), torch.zeros_like(items)
         loss, bias, items = users.new_zeros(()), -choices.log_q, items.to(dtype)

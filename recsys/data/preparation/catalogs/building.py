@@ -16,9 +16,9 @@ from recsys.data.encoder.parsing import stored_table
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.catalogs.column_owners import ColumnDependence
 from recsys.data.preparation.catalogs.interactions import (
-    MEETING,
+    INTERACTION,
     in_pieces,
-    meetings_of,
+    interactions_of,
     sort_events,
 )
 from recsys.data.preparation.catalogs.latest import Log, latest_values
@@ -37,22 +37,26 @@ def describe_catalogs(
 ) -> Remembered | None:
     """Fill in what `fitted` knows of the users and items in its catalogs."""
     found = log.each("sorting interactions", partial(_meet, fitted))
-    meetings = array_on_disk(found, MEETING, scratch)
+    interactions = array_on_disk(found, INTERACTION, scratch)
     remembered = None
     if earlier:
         counts_anew = any(it.schema.reading.format for it in (earlier, fitted))
-        remembered = Remembered(earlier, fitted, meetings, scratch, counts_anew)
-    fitted.events = sort_events(_all(meetings, remembered), len(fitted.catalogs["user"]), scratch)
+        remembered = Remembered(earlier, fitted, interactions, scratch, counts_anew)
+    fitted.events = sort_events(
+        _all(interactions, remembered), len(fitted.catalogs["user"]), scratch
+    )
     chunks = partial(log.chunks, "finding the latest values", fitted.schema.log_fields())
     before = remembered.before(earlier.latest) if earlier and remembered else {}
     last = max(place for place, part in enumerate(PARTS) if log.rows[part])
-    *held, fitted.latest = latest_values(fitted, chunks, meetings, before, range(last + 1), scratch)
+    *held, fitted.latest = latest_values(
+        fitted, chunks, interactions, before, range(last + 1), scratch
+    )
     if hidden := HiddenEvents.of(fitted, log.split):
 
         def visible() -> Iterator[tuple[Parsed, slice]]:
             return ((hidden.removed_from(it, log.parts[at]), at) for it, at in chunks())
 
-        held = latest_values(fitted, visible, meetings, before, range(last), scratch)
+        held = latest_values(fitted, visible, interactions, before, range(last), scratch)
     fitted.latest_before = dict(zip(PARTS[1:], held, strict=False))
     # A short log may not show again what an earlier one did.
     columns = list({field.column for field in fitted.schema.log_fields()})
@@ -61,7 +65,7 @@ def describe_catalogs(
             fitted.follows[column] = role
     settings = log.sources.settings
     context = {log.sources.column("context", it, joined=False) for it in settings.context}
-    dependence = ColumnDependence(fitted.schema, chunks, meetings, context)
+    dependence = ColumnDependence(fitted.schema, chunks, interactions, context)
     fitted.follows = {it: role for it, role in fitted.follows.items() if it not in context}
     fitted.follows |= dependence.followed_roles()
     if fitted.schema.negatives:
@@ -71,34 +75,36 @@ def describe_catalogs(
             [*filter(None, known)], fitted.follows, settings
         )
         fitted.draws_met_items = len(events.distinct_items()[1]) < _MOSTLY_NEW * len(events.events)
-        fitted.item_rows = _item_rows(fitted, chunks, meetings, scratch)
+        fitted.item_rows = _item_rows(fitted, chunks, interactions, scratch)
     return remembered
 
 
 def _item_rows(
-    fitted: Transforms, log: Log, meetings: np.ndarray, scratch: Path
+    fitted: Transforms, log: Log, interactions: np.ndarray, scratch: Path
 ) -> ItemRows | None:
     fields = [it for it in fitted.schema.log_fields() if it.column in fitted.item_columns]
     if not fields:
         return None
     tables = (stored_table(parsed, np.arange(at.stop - at.start), fields) for parsed, at in log())
     values = pa.concat_tables(tables).combine_chunks()
-    rows = np.lexsort((meetings["time"], meetings["item"]))
-    rows = rows[meetings["item"][rows] >= 0]
-    found = np.rec.fromarrays([meetings["time"][rows], rows, meetings["part"][rows]], ITEM_ROW)
+    rows = np.lexsort((interactions["time"], interactions["item"]))
+    rows = rows[interactions["item"][rows] >= 0]
+    found = np.rec.fromarrays(
+        [interactions["time"][rows], rows, interactions["part"][rows]], ITEM_ROW
+    )
     items = fitted.catalogs["item"]
-    offsets = offsets_of(np.bincount(meetings["item"][rows], minlength=len(items)))
+    offsets = offsets_of(np.bincount(interactions["item"][rows], minlength=len(items)))
     return ItemRows(items, Events(offsets, np.asarray(found).view(ITEM_ROW)), values)
 
 
 def _meet(fitted: Transforms, rows: ShardRows, _: None) -> np.ndarray:
     fields = [*map(fitted.schema.role, fitted.schema.roles), *fitted.schema.label_fields()]
-    return np.concatenate([meetings_of(fitted, *chunk) for chunk in rows.chunks(fields)])
+    return np.concatenate([interactions_of(fitted, *chunk) for chunk in rows.chunks(fields)])
 
 
-def _all(meetings: np.ndarray, remembered: Remembered | None) -> Iterator[np.ndarray]:
+def _all(interactions: np.ndarray, remembered: Remembered | None) -> Iterator[np.ndarray]:
     """Remembered events count as training. Where the log repeats one, its row takes over."""
-    for piece in in_pieces(remembered.meetings, remembered.repeated) if remembered else ():
+    for piece in in_pieces(remembered.interactions, remembered.repeated) if remembered else ():
         piece["part"] = 0
         yield piece
-    yield from in_pieces(meetings)
+    yield from in_pieces(interactions)

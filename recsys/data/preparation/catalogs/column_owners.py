@@ -36,7 +36,7 @@ class ColumnDependence:
     """What the log's columns depend on. The ids, the time and the `context` follow nobody."""
 
     def __init__(
-        self, schema: Schema, log: Log, meetings: np.ndarray, context: Collection[str]
+        self, schema: Schema, log: Log, interactions: np.ndarray, context: Collection[str]
     ) -> None:
         own = {*(schema.roles.get(role) for role in ("user", "item", "time")), *context}
         histories = {spec.column for spec in schema.features.values() if spec.how.is_history}
@@ -44,7 +44,7 @@ class ColumnDependence:
         self._histories = [field.column for field in columns if field.column in histories]
         self._fields = [field for field in columns if field.column not in histories]
         self._weights = [field for field in schema.log_fields() if field.kind == "weights"]
-        self._samples = _samples(self._fields, log, meetings) if self._fields else {}
+        self._samples = _samples(self._fields, log, interactions) if self._fields else {}
 
     def followed_roles(self) -> dict[str, str]:
         """By column: the role whose rows keep its value. Missing values play no part."""
@@ -129,20 +129,20 @@ def _comparable(cells: pa.Array) -> np.ndarray:
 
 
 def _samples(
-    fields: list[Field], log: Log, meetings: np.ndarray
+    fields: list[Field], log: Log, interactions: np.ndarray
 ) -> dict[str, tuple[pa.Table, np.ndarray]]:
     """By role: the values and the interactions of all rows of some owners."""
     wanted = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(fields))
-    one_in = np.uint64(len(meetings) // wanted + 1)
+    one_in = np.uint64(len(interactions) // wanted + 1)
     room = dict.fromkeys(CATALOGS, 2 * wanted)
     drawn: dict[str, list[tuple[pa.Table, np.ndarray]]] = {role: [] for role in CATALOGS}
     for parsed, place in log():
         for role in CATALOGS:
-            owners = meetings[role][place]
+            owners = interactions[role][place]
             chosen = (owners >= 0) & (random_bits(1, owners) % one_in == 0)
             rows = np.flatnonzero(chosen)[: room[role]]
             room[role] -= len(rows)
-            drawn[role].append((stored_table(parsed, rows, fields), meetings[place][rows]))
+            drawn[role].append((stored_table(parsed, rows, fields), interactions[place][rows]))
     samples = {}
     for role in CATALOGS:
         tables, met = zip(*drawn[role], strict=True)

@@ -20,9 +20,9 @@ from recsys.data.encoder.transforms import Transforms
 from recsys.data.encoder.vocabulary import Vocabulary
 from recsys.data.field import Field
 from recsys.data.preparation.catalogs.interactions import (
-    MEETING,
+    INTERACTION,
     in_pieces,
-    meetings_of,
+    interactions_of,
     sort_events,
 )
 from recsys.data.preparation.catalogs.latest import Log, latest_values
@@ -59,15 +59,19 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Iterator[
         catalogs = _catalogs(stored, log, scratch)
         fitted = replace(stored, catalogs=catalogs, latest={}, latest_before={})
         tested = ((parsed, np.full(length_of(parsed), _TEST)) for parsed, _ in log())
-        meetings = array_on_disk((meetings_of(fitted, *it) for it in tested), MEETING, scratch)
-        old = Remembered(stored, fitted, meetings, scratch)
-        step = -1 if runs_backwards(meetings["time"], meetings["user"]) else 1
-        both = chain(in_pieces(old.meetings), in_pieces(meetings[::step], old.known[::step]))
+        interactions = array_on_disk(
+            (interactions_of(fitted, *it) for it in tested), INTERACTION, scratch
+        )
+        old = Remembered(stored, fitted, interactions, scratch)
+        step = -1 if runs_backwards(interactions["time"], interactions["user"]) else 1
+        both = chain(
+            in_pieces(old.interactions), in_pieces(interactions[::step], old.known[::step])
+        )
         fitted.events = sort_events(both, len(catalogs["user"]), scratch)
         if described:
             before = old.before(stored.latest_before.get("test", stored.latest))
             before = {role: replace(it, parts=it.parts * 0) for role, it in before.items()}
-            [fitted.latest] = latest_values(fitted, log, meetings, before, [_VALID], scratch)
+            [fitted.latest] = latest_values(fitted, log, interactions, before, [_VALID], scratch)
         yield replace(encoder, transforms=fitted)
 
 

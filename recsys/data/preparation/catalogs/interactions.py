@@ -14,13 +14,13 @@ from recsys.data.engine import SpilledTable
 from recsys.data.preparation.scratch import array_on_disk, pieces
 from recsys.data.schema import CATALOGS
 
-MEETING = np.dtype([("user", "<i4"), *EVENT.descr])
+INTERACTION = np.dtype([("user", "<i4"), *EVENT.descr])
 """An event and its user. The user or the item is -1 where a row has none."""
 
 
-def meetings_of(fitted: Transforms, parsed: Parsed, parts: np.ndarray) -> np.ndarray:
+def interactions_of(fitted: Transforms, parsed: Parsed, parts: np.ndarray) -> np.ndarray:
     """Each example's user, item, time and split, as one record."""
-    schema, found = fitted.schema, np.zeros(len(parts), MEETING)
+    schema, found = fitted.schema, np.zeros(len(parts), INTERACTION)
     for role in CATALOGS:
         found[role] = fitted.catalogs[role].index.find(parsed[schema.role(role)])
     label = parsed.get(schema.label_fields()[0]) if schema.labels else None
@@ -30,20 +30,20 @@ def meetings_of(fitted: Transforms, parsed: Parsed, parts: np.ndarray) -> np.nda
     return found
 
 
-def in_pieces(meetings: np.ndarray, without: np.ndarray | None = None) -> Iterator[np.ndarray]:
+def in_pieces(interactions: np.ndarray, without: np.ndarray | None = None) -> Iterator[np.ndarray]:
     """The interactions in slices of bounded size, but for those marked in `without`."""
-    for piece in pieces(len(meetings)):
-        yield meetings[piece] if without is None else meetings[piece][~without[piece]]
+    for piece in pieces(len(interactions)):
+        yield interactions[piece] if without is None else interactions[piece][~without[piece]]
 
 
-def sort_events(meetings: Iterable[np.ndarray], users: int, scratch: Path) -> Events:
+def sort_events(interactions: Iterable[np.ndarray], users: int, scratch: Path) -> Events:
     """In a memory-mapped file. Events of one moment keep their order."""
-    names = list(MEETING.names or ())
-    types = {name: pa.from_numpy_dtype(MEETING[name]) for name in names}
+    names = list(INTERACTION.names or ())
+    types = {name: pa.from_numpy_dtype(INTERACTION[name]) for name in names}
     spilled = SpilledTable(scratch / "events.parquet", pa.schema({"place": pa.int64(), **types}))
     counts = np.zeros(users, np.int64)
     total = 0
-    for piece in meetings:
+    for piece in interactions:
         named = piece[(piece["user"] >= 0) & (piece["item"] >= 0)]
         places = np.arange(total, total + len(named))
         spilled.append(places, *(np.ascontiguousarray(named[name]) for name in names))

@@ -44,7 +44,7 @@ class Before:
 def latest_values(
     fitted: Transforms,
     log: Log,
-    meetings: np.ndarray,
+    interactions: np.ndarray,
     before: Mapping[str, Before],
     through: Sequence[int],
     scratch: Path,
@@ -56,12 +56,12 @@ def latest_values(
     """
     fields = fitted.schema.log_fields()
     filled = _Filled(fields, log, scratch)
-    needed = flags_on_disk(len(meetings), scratch)
+    needed = flags_on_disk(len(interactions), scratch)
     chosen = {}
     for role in CATALOGS:
         size = len(fitted.catalogs[role])
         for gappy in dict.fromkeys(map(filled.like, fields)):
-            rows = _choose(meetings, role, size, filled, gappy)
+            rows = _choose(interactions, role, size, filled, gappy)
             needed[rows[rows >= 0]] = True
             chosen[role, gappy] = array_on_disk([rows], np.int64, scratch).reshape(rows.shape)
     gathered = _gather(fields, log, needed, scratch)
@@ -74,7 +74,7 @@ def latest_values(
         taken = np.where(rows >= 0, places[rows], -1)
         if (then := before.get(role)) and (old := then.columns.get(field)) is not None:
             usable = np.append(has_value(field, whole(old)), False)[then.rows]
-            newer = (last[part] < 0) | (then.times > meetings["time"][rows])
+            newer = (last[part] < 0) | (then.times > interactions["time"][rows])
             taken = np.where(usable & newer & (then.parts <= part), len(values) + then.rows, taken)
             values = _joined(values, old)
         table = pa.table([take_stored(field, _joined(values), taken)], names=["values"])
@@ -115,13 +115,13 @@ class _Filled:
 
 
 def _choose(
-    meetings: np.ndarray, role: str, size: int, filled: _Filled, field: Field | None
+    interactions: np.ndarray, role: str, size: int, filled: _Filled, field: Field | None
 ) -> np.ndarray:
     """[parts + 1, size] rows or -1: the last through each part, and an item's first held out."""
     last, first, chosen = _Greatest(size), _Greatest(size), []
     for part in range(len(PARTS)):
-        for piece in pieces(len(meetings)):
-            some = meetings[piece]
+        for piece in pieces(len(interactions)):
+            some = interactions[piece]
             rows = np.flatnonzero(
                 (some["part"] == part) & (some[role] >= 0) & filled.rows(field, piece)
             )

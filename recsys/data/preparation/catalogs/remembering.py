@@ -10,7 +10,7 @@ from recsys.data.cells.chunk import fold
 from recsys.data.encoder.interactions import EVENT
 from recsys.data.encoder.parsing import column_for
 from recsys.data.encoder.transforms import Transforms
-from recsys.data.preparation.catalogs.interactions import MEETING, in_pieces
+from recsys.data.preparation.catalogs.interactions import INTERACTION, in_pieces
 from recsys.data.preparation.catalogs.latest import NEVER, Before
 from recsys.data.preparation.repeats import in_both
 from recsys.data.preparation.scratch import array_on_disk, pieces
@@ -31,15 +31,15 @@ class Remembered:
         self,
         earlier: Transforms,
         fitted: Transforms,
-        meetings: np.ndarray,
+        interactions: np.ndarray,
         scratch: Path,
         counts_anew: bool = False,
     ) -> None:
-        """`meetings` are the later log's, and `fitted` has the catalogs that they refer to.
+        """`interactions` are the later log's, and `fitted` has the catalogs that they refer to.
 
         A log that `counts_anew` has positions for times, and follows all earlier events.
         """
-        self._earlier, self._fitted, self._new = earlier, fitted, meetings
+        self._earlier, self._fitted, self._new = earlier, fitted, interactions
         self._counts_anew = counts_anew
         self._timed = not counts_anew and all("time" in it.schema.roles for it in (earlier, fitted))
         self.positions = {
@@ -47,9 +47,9 @@ class Remembered:
         }
         """In the new catalogs, of each old user and item; -1 where it was dropped."""
         self._times = {role: np.full(len(fitted.catalogs[role]) + 1, NEVER) for role in CATALOGS}
-        self.meetings = array_on_disk(self._moved(), MEETING, scratch)
+        self.interactions = array_on_disk(self._moved(), INTERACTION, scratch)
         """The earlier events whose user and item are both still known."""
-        old, new = (map(self._keys, in_pieces(it)) for it in (self.meetings, meetings))
+        old, new = (map(self._keys, in_pieces(it)) for it in (self.interactions, interactions))
         self.repeated, self.known = in_both(old, new, scratch)
         """Which of the earlier events the log has too, and which of its rows those are."""
 
@@ -75,7 +75,7 @@ class Remembered:
         log = self._earlier.events
         assert log is not None
         for piece in pieces(len(log.events)):
-            moved = np.empty(piece.stop - piece.start, MEETING)
+            moved = np.empty(piece.stop - piece.start, INTERACTION)
             moved[list(EVENT.names or ())] = log.events[piece]
             if self._counts_anew:
                 moved["time"] = np.arange(piece.start, piece.stop) - len(log.events)
@@ -87,6 +87,6 @@ class Remembered:
                 np.maximum.at(self._times[role], moved[role], moved["time"])
             yield moved[(moved["user"] >= 0) & (moved["item"] >= 0)]
 
-    def _keys(self, meetings: np.ndarray) -> np.ndarray:
-        pairs = random_bits(0, meetings["user"].astype(np.int64) << 32 | meetings["item"])
-        return pairs + random_bits(1, meetings["time"]) if self._timed else pairs
+    def _keys(self, interactions: np.ndarray) -> np.ndarray:
+        pairs = random_bits(0, interactions["user"].astype(np.int64) << 32 | interactions["item"])
+        return pairs + random_bits(1, interactions["time"]) if self._timed else pairs

@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 from recsys.data.readers.files.table_formats import delta_files, delta_tables, logs_above
 from recsys.data.readers.files.walk import Walk, identity, is_known, natural_order, split_pattern
 from recsys.errors import SettingError, UserError, require, suggest
-from recsys.storage import Address, place_of
+from recsys.storage import Address, resolve_path
 
 _PARTITION = re.compile(r"([^=]*[^=\s][^=]*)=(.*)", re.DOTALL)
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -50,7 +50,7 @@ class Listing:
 def find_files(pattern: str, key: str) -> Listing:
     """List the data files that a path, a folder or a glob stands for. `key` names the setting."""
     require(bool(pattern), key, pattern, "name a file, a folder or a glob")
-    path = place_of(pattern)
+    path = resolve_path(pattern)
     root, rest = split_pattern(path)
     if rest and is_known(path.is_file):
         found = _listed(root, [path.pinned() if isinstance(path, Address) else path])
