@@ -47,12 +47,12 @@ demo: install ## Train on 2 ranks, with no download
 test: lint ## Lint, types and tests
 	$(PYTEST) -m "$(EVERYDAY)"
 
-# The parts alone, the loop, a few whole lives, and what users have stored.
+# Unit tests, the loop, a few life cycles, and what users have stored.
 test-quick: install ## The tests that answer within two minutes
 	$(PYTEST) -m "$(EVERYDAY)" --exitfirst $(addprefix tests/,$(QUICK)) \
 		$(NOT_QUICK:%=--ignore=tests/data/test_%.py)
 
-test-pairs: install ## The further lives that it takes to hold every pair of options
+test-pairs: install ## The life cycles that cover every pair of options
 	$(PYTEST) -m pairs
 
 test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Triton's interpreter
