@@ -1,4 +1,4 @@
-"""GB of first weights a second, beside torch's own generator, whose values depend on the plan.
+"""GB of initial weights a second, beside torch's own generator, whose values depend on the plan.
 
     python -m benchmarks.first_weights [--threads N] [--json]
 
@@ -43,7 +43,7 @@ def main() -> None:
         results.append(
             {"init": name, **speeds, "ratio": harness.ratio(seconds["torch"], seconds["ours"])}
         )
-    harness.print_table("First weights, GB/s", results)
+    harness.print_table("Initial weights, GB/s", results)
     if arguments.json:
         slowest = min(result["ours"] for result in results)
         harness.print_json({"slowest": slowest, "results": results})

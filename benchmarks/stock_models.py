@@ -1,4 +1,4 @@
-"""The benchmarks' models from TorchRec's own modules, and giving them our first weights."""
+"""The benchmarks' models from TorchRec's own modules, and giving them our initial weights."""
 
 from collections.abc import Sequence
 

@@ -32,7 +32,7 @@ Measure = Callable[[Path, Size, Case, argparse.Namespace], dict[str, Any]]
 
 
 def same_start(ours: OurTrainer, stock: StockTrainer, case: Case) -> None:
-    """Give the stock model our first weights."""
+    """Give the stock model our initial weights."""
     for name in IDS:
         whole = ours.tables.gather(name)
         for table in stock.local_table(name):

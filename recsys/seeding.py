@@ -1,6 +1,6 @@
 """Counter-based randomness: a value depends on a key and a position, never on earlier draws.
 
-That is what keeps first weights, dropout and rounding the same on any number of ranks. The
+That is what keeps initial weights, dropout and rounding the same on any number of ranks. The
 generator is SplitMix64 (Steele, Lea and Flood, 2014) read at an arbitrary position.
 """
 

@@ -1,5 +1,5 @@
 # @package _global_
-# For any log of users and their items: a two-tower model that also meets items drawn from the catalog.
+# For any log of users and their items: a two-tower model with extra negatives drawn from the catalog.
 defaults:
   - override /model: two_tower
   - override /optimizer: adam

@@ -28,7 +28,7 @@ from recsys.training.objectives import Objective, Retrieval
 def explain(
     trained: Trained, objective: Objective, held: HeldOut, metric: str | None, most_rows: int
 ) -> dict[str, Any]:
-    """Print each feature's worth, and return it as the report takes it. All ranks must call."""
+    """Print each feature's importance, and return it for the report. All ranks must call."""
     directions, features = objective.directions(), trained.encoder.features
     if metric is not None:
         require_one_of("--metric", metric, directions)

@@ -91,7 +91,7 @@ evaluate = _scoring("evaluate", "Compute a trained model's metrics, with interva
 compare = _scoring(
     "compare", "Tell whether one model is better than another, or the difference is noise."
 )
-explain = _scoring("explain", "Show what each feature is worth, beside the size of its table.")
+explain = _scoring("explain", "Show each feature's importance, beside the size of its table.")
 predict = _scoring("predict", "Write a score for each row of a file.")
 recommend = _scoring("recommend", "Write each user's best items, from a retrieval model.")
 export = _scoring("export", "Write a self-contained folder to score with.")

@@ -54,7 +54,7 @@ class Settings:
     backend: BackendName = "auto"
     """Which kernels look rows up and update them."""
     dense_init: Literal["default", "xavier_normal"] = "default"
-    """The first weights of the model's linear layers; `default` leaves the choice to the model."""
+    """The initial weights of the model's linear layers; `default` leaves them to the model."""
     dense_optimizer: Factory[torch.optim.Optimizer]
     """The optimizer of all weights outside the tables."""
     schedule: Schedule = field(default_factory=Schedule)
@@ -72,7 +72,7 @@ class Settings:
     tracking: Tracking | None = None
     """A tracker that mirrors the run's settings, metrics and report."""
     seed: int = 0
-    """Decides first weights, the order of rows and dropout."""
+    """Decides initial weights, the order of rows and dropout."""
     run_dir: Path | None = None
     """The run's folder; a new one under `runs/` if null. The same folder again continues it."""
     init_from: Path | None = None

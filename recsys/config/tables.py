@@ -30,7 +30,7 @@ class TableSettings(TableOptions):
     capacity: int | None = None
     """The rows of a growing table, row 0 among them. Unset: room for the log's ids, and more."""
     admit_after: int | None = None
-    """The sighting at which an id gets a row of a growing table. Unset: `data.min_count`."""
+    """How often an id must occur to get a row of a growing table. Unset: `data.min_count`."""
     evict: Evict | None = None
     """A full table drops its least recently used id (`lru`, the default), or its least often."""
 

@@ -411,7 +411,7 @@ class PrepareSettings:
     engine: Literal["local", "ray"] = "local"
     """Processes of this machine, or the tasks of a Ray cluster that is running."""
     workers: int | None = None
-    """How many pieces are worked on at once; null is one for each core, if the RAM allows."""
+    """How many shards are worked on at once; null is one for each core, if the RAM allows."""
     address: str | None = None
     """The Ray cluster's `HOST:PORT`; null is `$RAY_ADDRESS`, or else the one on this machine."""
 

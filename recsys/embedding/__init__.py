@@ -1,4 +1,4 @@
-"""A shard of a table: its options, first weights, storage and lookup."""
+"""A shard of a table: its options, initial weights, storage and lookup."""
 
 from recsys.embedding.init.plain import Constant, Normal, TruncatedNormal, Uniform
 from recsys.embedding.init.policy import Init

@@ -84,7 +84,7 @@ class TableOptions:
     optimizer: Rule = field(default_factory=RowwiseAdagrad)
     """The rule fused into the table's backward pass."""
     init: Init | None = None
-    """The first weights; by default uniform, within the limits that the table itself declares."""
+    """The initial weights; by default uniform, within the limits that the table itself declares."""
     placement: Placement = field(default_factory=Placement)
     """Where weights and state live."""
     dtype: Dtypes = field(default_factory=Dtypes)
@@ -94,7 +94,7 @@ class TableOptions:
     backend: BackendName = "auto"
     """The code that looks rows up and updates them; `auto` takes the fastest that can."""
     frozen: bool = False
-    """Keep the first weights, and allocate no optimizer state."""
+    """Keep the initial weights, and allocate no optimizer state."""
 
     def __post_init__(self) -> None:
         rule = self.optimizer

@@ -83,7 +83,7 @@ class Shard:
         """Call after writing into `arrays` directly."""
 
     def initialise(self, rows: slice = slice(None)) -> None:
-        """Make the first weights of these local rows."""
+        """Make the initial weights of these local rows."""
         region = replace(self.spec.region, rows=self.spec.region.rows[rows])
         (self.spec.options.init or Uniform()).fill(self.arrays["weight"][rows], region, self.seed)
         self._start_from_weights(rows)

@@ -169,7 +169,7 @@ def _new_row(part: Any, step: int) -> int:
 
 @inline
 def _wait_or_admit(part: Any, key: int, step: int) -> int:
-    """The key's new row, or -1. A bucket lists its ids by last sighting, and forgets the oldest."""
+    """The key's new row, or -1. A bucket lists its ids by last use, and forgets the oldest."""
     bucket, bits = int32s(part.waiting + 4 * WAYS * _within(key, part.buckets)), part.count_bits
     mark, way, count = random_bits(0, key) & (1 << 31 - bits) - 1 | 1, WAYS, 1
     if part.admit_after > 1:

@@ -15,7 +15,7 @@ _MOST_COUNT = 4095
 WAYS = 16
 """The waiting ids in one bucket, which is a cache line."""
 STEP_BITS = 40
-"""A row's `use` is its sightings, shifted by this, plus the last step that looked it up."""
+"""A row's `use` is its count of lookups, shifted by this, plus the last step that looked it up."""
 MOST_COUNTED = 2**23 - 1
 PARTITION_SHIFT = 58
 

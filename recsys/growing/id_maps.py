@@ -1,4 +1,4 @@
-"""The growing tables' maps from keys to rows, whose partitions are dealt out to the ranks."""
+"""The growing tables' maps from keys to rows, whose partitions are spread over the ranks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple

@@ -79,7 +79,7 @@ class Starter:
 
 
 def _line_of(shard: Shard) -> tuple[float, float] | None:
-    """The scale and the shift of its first weights, if the kernel can serve it."""
+    """The scale and the shift of its initial weights, if the kernel can serve it."""
     values = (array for name, array in shard.arrays.items() if name != STAMP)
     if shard.device.type != "cpu" or not all(
         it.dtype == torch.float32 and it.is_contiguous() for it in values

@@ -44,7 +44,7 @@ class Changes:
         }
 
     def keys(self, of_all: bool) -> dict[str, Changed]:
-        """Of the rows of growing tables that have changed hands, or `of_all` after row 0."""
+        """Of the rows of growing tables that were given to other ids, or `of_all` after row 0."""
         mine = []
         for table, number, held in self._maps.held():
             keys, first = held.entries[:, 0].copy(), self._maps.growths[table].rows_of(number).start

@@ -1,4 +1,4 @@
-"""`dense_init`: other first weights for a model's linear layers."""
+"""`dense_init`: other initial weights for a model's linear layers."""
 
 import torch
 from torch import nn

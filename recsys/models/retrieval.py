@@ -54,7 +54,7 @@ class BestItems:
 def search(
     module: nn.Module, users: Users, chosen: np.ndarray, items: Items, k: int, device: torch.device
 ) -> Iterator[BestItems]:
-    """Rank all items for this rank's share of the `chosen` users, leaving out those they met.
+    """Rank all items for this rank's share of the `chosen` users, leaving out those they had.
 
     Every rank holds all item vectors. A large `k` takes fewer users at a time, not more memory.
     All ranks must call, inside `evaluating`, and iterate to the end.

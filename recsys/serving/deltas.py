@@ -41,7 +41,7 @@ class Delta:
     tables: dict[str, Changed] = field(default_factory=dict)
     """float32 weights."""
     keys: dict[str, Changed] = field(default_factory=dict)
-    """Of the rows of growing tables that have changed hands."""
+    """Of the rows of growing tables that were given to other ids."""
 
     def then(self, later: "Delta") -> "Delta":
         def merged(old: dict[str, Changed], new: dict[str, Changed]) -> dict[str, Changed]:

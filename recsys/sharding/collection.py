@@ -140,7 +140,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
 
     def reset_parameters(self) -> None:
         raise UserError(
-            "reset_parameters() can't reach sharded tables. Give first weights with "
+            "reset_parameters() can't reach sharded tables. Give initial weights with "
             "TableOptions(init=...) or load_state_dict."
         )
 
@@ -158,7 +158,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self._early = _Early(context, cache(self.input_dist(context, features).wait))
 
     def start_exchange(self, features: KeyedJaggedTensor) -> None:
-        """Send these ids on their way now; a later call with the same object picks them up."""
+        """Start `input_dist` for these ids now; a later call with the same object picks them up."""
         self.announce(features)
         early, self._early = self._early, None  # Ids that are refused must not stay.
         assert early is not None

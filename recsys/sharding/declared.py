@@ -109,7 +109,7 @@ class DeclaredTable:
         init = self._translated_init()
         if init is None:
             raise self._refusal(
-                "its init_fn would see only one shard, so the first weights would depend on the "
+                "its init_fn would see only one shard, so the initial weights would depend on the "
                 "plan. Remove it and pass TableOptions(init=...) for this table"
             )
         return init

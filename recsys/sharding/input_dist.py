@@ -22,7 +22,7 @@ from recsys.sharding.torchrec_compat import InputDistLayout, regrouping
 
 @dataclass(frozen=True)
 class InputDistContext:
-    """Ids on their way, with what their vectors need to find the way back."""
+    """An exchange of ids in flight, with what is needed to return their vectors."""
 
     wait: Callable[[], KeyedJaggedTensor]
     batch_sizes: list[int]
@@ -32,7 +32,7 @@ class InputDistContext:
     regrouping: Tensor | None = None
     """Turns what arrives rank by rank into feature by feature."""
     places: Tensor | None = None
-    """Where each id went when they were dealt into buckets."""
+    """Where each id went when they were bucketized."""
 
 
 def keep(ids: KeyedJaggedTensor) -> Callable[[], InputDistContext]:

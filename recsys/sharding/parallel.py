@@ -63,7 +63,7 @@ def shard(
     *,
     seed: int = 0,
 ) -> DistributedModelParallel:
-    """`plan` for this job and apply it. `seed` decides the first weights. All ranks must call."""
+    """`plan` for this job and apply it. `seed` decides the initial weights. All ranks must call."""
     planned = plan(model, default, tables)
     preserving.require_as_declared(model)
     sharded = apply_plan(model, planned, device=_join(), seed=seed)
@@ -89,7 +89,7 @@ def apply_plan(
     """Swap `model`'s collections for sharded ones, and replicate the rest. All ranks must call.
 
     `comm_dtype` is the type in which vectors and gradients travel between GPUs. `blank` tables
-    get no first weights: load them, or call `ShardedTables.initialise`.
+    get no initial weights: load them, or call `ShardedTables.initialise`.
     """
     require_one_of("comm_dtype", comm_dtype, ("fp32", "bf16", "fp16"))
     require(

@@ -62,7 +62,7 @@ class Plan:
     """Of the weights outside the tables, which every rank holds."""
 
     def sharders(self, seed: int = 0, directory: Path | str = ".") -> list[Any]:
-        """`seed` decides the first weights; `directory` is the default folder of `disk` files."""
+        """`seed` decides the initial weights; `directory` is the default folder of `disk` files."""
         return make_sharders(self.options, seed, directory)
 
     def render(self) -> str:

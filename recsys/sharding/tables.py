@@ -57,7 +57,7 @@ class ShardedTables:
         return self._tables[table].route.replicated
 
     def initialise(self) -> None:
-        """Make the first weights of tables that were left blank. All ranks must call."""
+        """Make the initial weights of tables that were left blank. All ranks must call."""
 
         def fill() -> None:
             for shard in self.shards:

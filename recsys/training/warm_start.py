@@ -61,7 +61,7 @@ def warm_start(
 ) -> str:
     """Copy what the freshly built model shares with `source`, and return an account of it.
 
-    `tables` may be blank: rows that `source` lacks get first weights. All ranks must call.
+    `tables` may be blank: rows that `source` lacks get initial weights. All ranks must call.
     """
     names = (key.removeprefix("tables.").removesuffix(".weight") for key in source.tensors)
     old_tables = [name for name in names if table_key(name, "weight") in source.tensors]

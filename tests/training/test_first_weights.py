@@ -1,4 +1,4 @@
-"""First weights are made for the rows that nothing is loaded into, and for no others."""
+"""Initial weights are made for the rows that nothing is loaded into, and for no others."""
 
 from collections import defaultdict
 from unittest import mock
@@ -34,7 +34,7 @@ def _rows_made(jobs):
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """For each job on two ranks, the rows of each table that got first weights."""
+    """For each job on two ranks, the rows of each table that got initial weights."""
     root = tmp_path_factory.mktemp("first_weights")
     monday = [*write_log(root / "monday.csv", rows=300), *MODEL]
     tuesday = [*write_log(root / "tuesday.csv", rows=300, first_id=4, seed=1), *MODEL]

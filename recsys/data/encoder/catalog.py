@@ -61,6 +61,6 @@ class Catalog:
             yield from rows.in_order(batch_size, rank, world_size)
 
     def items_of_users(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """By position: `users[i]` met `items[offsets[i] : offsets[i + 1]]`, each listed once."""
+        """By position: `users[i]` had `items[offsets[i] : offsets[i + 1]]`, each listed once."""
         assert self.transforms.events is not None
         return self.transforms.events.items_of_users(users)

@@ -184,7 +184,7 @@ class Encoder:
         return Catalog(role, replace(fitted, events=events, latest=latest))
 
     def interactions(self, parts: Sequence[str] = ("train",)) -> tuple[np.ndarray, np.ndarray]:
-        """By catalog position: user `u` met `items[offsets[u] : offsets[u + 1]]` in `parts`."""
+        """By catalog position: user `u` had `items[offsets[u] : offsets[u + 1]]` in `parts`."""
         return self._events().of_parts(parts).distinct_items()
 
     def _events(self) -> Events:

@@ -1,4 +1,4 @@
-"""Who met which item when: the source of catalogs, seen items and built histories."""
+"""Interactions of users with items: the source of catalogs, seen items and built histories."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -35,7 +35,7 @@ class KeyIndex:
     """int32, beside `keys`."""
     files: MappedFiles = field(default_factory=MappedFiles)
     newer: "KeyIndex | None" = None
-    """The rows that have changed hands since, with the key 0 where one is free again."""
+    """The rows that were given to other ids since, with the key 0 where one is free again."""
 
     @classmethod
     def of(cls, keys: np.ndarray) -> Self:

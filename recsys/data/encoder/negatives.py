@@ -37,7 +37,7 @@ class DrawnNegatives:
 
     @cached_property
     def _pool(self) -> np.ndarray:
-        """The catalog's positions of the items that somebody has met."""
+        """The catalog's positions of the items that have an interaction."""
         return np.flatnonzero(np.bincount(self._events.events["item"]))
 
     def added_to(self, parsed: Parsed) -> Iterator[tuple[Parsed, np.ndarray]]:

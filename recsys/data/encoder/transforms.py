@@ -63,7 +63,7 @@ class Transforms:
     item_rows: ItemRows | None = None
     """Where it takes them from. An item with no row there has its latest values."""
     draws_met_items: bool = False
-    """Whether a drawn negative may be an item that its user has met in another row."""
+    """Whether a drawn negative may be an item that its user has in another row."""
     newest_first: bool = False
     """Whether the training log was read from its last row to its first."""
     capacities: dict[str, int] = field(default_factory=dict)

@@ -28,7 +28,7 @@ class Site:
     directory: Path = Path()
     """The default folder of the `disk` place."""
     blank: bool = False
-    """Make no first weights: the caller loads each shard, or calls its `initialise`."""
+    """Make no initial weights: the caller loads each shard, or calls its `initialise`."""
     agree: Callable[[bool], bool] = bool
     """Whether a kernel passed its trial on each rank that holds these shards, given our result."""
 

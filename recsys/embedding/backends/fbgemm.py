@@ -114,7 +114,7 @@ class FbgemmBackend(Backend):
 
     def _allocate(self, specs: Sequence[ShardSpec], site: Site) -> list[dict[str, Tensor]]:
         arguments = module_arguments(specs, self.shard_of_feature, self.pooled)
-        # FBGEMM draws first weights of its own, which must not move the dense model's generator.
+        # FBGEMM draws initial weights of its own, which must not move the dense model's generator.
         with torch.random.fork_rng([site.device] if site.device.type == "cuda" else []):
             self._module = SplitTableBatchedEmbeddingBagsCodegen(**arguments, device=site.device)
         weights = self._module.split_embedding_weights()

@@ -1,1 +1,1 @@
-"""Policies for a table's first weights."""
+"""Policies for a table's initial weights."""

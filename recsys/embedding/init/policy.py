@@ -29,7 +29,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Init:
-    """A table's first weights, as a function of (seed, table, row, column).
+    """A table's initial weights, as a function of (seed, table, row, column).
 
     Built-in policies compute them where the weights are. Any other `transform` is given CPU
     tensors, so it may use NumPy.

@@ -1,4 +1,4 @@
-"""First weights from a file."""
+"""Initial weights from a file."""
 
 import copy
 from collections.abc import Callable, Iterator
