@@ -72,7 +72,7 @@ def prepare_log(file: Path, infer: bool, cores: int | None = None) -> Path:
 
 
 def cpu_seconds(file: Path, infer: bool) -> tuple[float, float]:
-    """Of the process that hands out the pieces, and of its two workers."""
+    """Of the process that hands out the jobs, and of its two workers."""
     before = time.process_time()
     prepare_log(file, infer, 2)
     return time.process_time() - before, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])

@@ -42,7 +42,7 @@ class Settings:
     optimizer: Rule
     """The tables' update rule."""
     decay_rows: int | None = None
-    """Multiply the tables' `weight_decay` by this over the rows of the training part."""
+    """Scale the tables' `weight_decay` by `decay_rows` / the number of training examples."""
     init: Init | None = None
     """The tables' first values; null leaves the choice to the model."""
     placement: Placement = field(default_factory=Placement)
