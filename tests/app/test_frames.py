@@ -64,7 +64,7 @@ def test_a_run_keeps_its_frame_and_continues_only_on_the_same_one(tmp_path, monk
         ([], "a.csv", "data=file data.path=a.csv"),
         ([], pd.DataFrame({"click": []}), "has no rows"),
         ([], pl.LazyFrame({"click": [1]}), "collect"),
-        ([], pd.DataFrame({"band": pd.cut([1, 2], 2)}), "column 'band' holds"),
+        ([], {"band": pa.array([(1, 2, 3)], pa.month_day_nano_interval())}, "column 'band' holds"),
         ([], 5, "Expected a path or a data frame"),
     ],
 )

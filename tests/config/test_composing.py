@@ -187,7 +187,7 @@ tables:
             ("defaults:\n  - override /model: dlrn", "dlrn"),
             ("trainer: [", "mine.yaml"),
             ("- a\n- b", "key: value"),
-            ("format: 2", "Upgrade"),
+            ("format: 3", "Upgrade"),
             ("hydra: {searchpath: [elsewhere]}", "--config-dir"),
         ],
     )

@@ -109,8 +109,8 @@ class TestStored:
             tables("placement.state=disk", "placement.directory=s3://shop/tables")
 
     def test_a_newer_format_is_refused(self, path):
-        path.write_text(path.read_text().replace("format: 1", "format: 2"))
-        with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+        path.write_text(path.read_text().replace("format: 2", "format: 3"))
+        with pytest.raises(UserError, match=r"format 3.*Upgrade"):
             StoredConfig(path)
 
     def test_no_outside_class_is_imported(self, path, tmp_path, monkeypatch):

@@ -32,7 +32,7 @@ def rows(count, **columns):
 def test_a_history_replaces_the_stored_one_where_a_row_has_it(encoder, tmp_path):
     cells = ["03|01", None, "[]", "['02', 'zz']", "NA", "01|01|03|02"]
     lists = [["03", "01"], None, [], ["02", "zz"], None, ["01", "01", "03", "02"]]
-    pd.DataFrame(rows(6, SequenceBatch=cells)).to_csv(tmp_path / "new.csv", index=False)
+    pd.DataFrame(rows(6, Past=cells)).to_csv(tmp_path / "new.csv", index=False)
     pd.DataFrame(rows(6, past=lists)).to_json(tmp_path / "new.jsonl", orient="records", lines=True)
     files = [tmp_path / "new.csv", tmp_path / "new.jsonl"]
     files.append(write(tmp_path / "new.parquet", rows(6, past=lists)))
