@@ -132,7 +132,8 @@ def checkpoint(stored: Json, folder: Path) -> Json:
     if "model._target_" in identity:  # What `recsys.save` wrote has no run.
         files = folder / stored.get("attempt", "")
         identity = _model(_RUN_DEFAULTS | _data_identity(identity), files)
-    return {"attempt": "", "part_bytes": 0} | stored | {"identity": identity}
+    progress = {key.replace("journal", "metrics_log"): it for key, it in stored["progress"].items()}
+    return {"attempt": "", "part_bytes": 0} | stored | {"identity": identity, "progress": progress}
 
 
 def export(stored: Json, folder: Path) -> Json:

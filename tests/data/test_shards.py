@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from contextlib import closing, suppress
+from datetime import date
 from functools import partial
 from pathlib import Path
 
@@ -410,3 +411,23 @@ def test_a_ray_cluster_that_is_down_is_one_message(tmp_path, loopback):
         address = "{}:{}".format(*deaf.getsockname())
         with pytest.raises(UserError, match=f"could not join a Ray cluster at {address}.*refused"):
             made(write(tmp_path / "a.csv", log()), PrepareSettings("ray", address=address))
+
+
+def test_each_large_file_keeps_the_order_of_dates_that_it_begins_with(tmp_path, cache):
+    days = [(13 + n // 50) % 28 + 1 for n in range(1000)]  # The later ones could be months.
+    for name, form in (("eu", "{}/03/2024"), ("us", "03/{}/2024")):
+        rows = (f"{form.format(day)},a{n % 3},{n % 2}\n" for n, day in enumerate(days))
+        write(tmp_path / f"{name}.csv", "day,a,y\n" + "".join(rows))
+    features = {"weekday": Feature("weekday", "day")}
+    settings = {"features": features, "valid_fraction": 0, "test_fraction": 0}
+    (rows,) = as_in_one_pass(tmp_path / "*.csv", cache, **settings)["parts"]
+    assert rows["weekday"] == [1 + date(2024, 3, day).weekday() for day in days] * 2
+
+
+def test_many_rows_of_one_contrary_date_are_not_skipped_as_typos(tmp_path):
+    day_first = [f"{13 + n % 16}/{1 + n % 11}/2024" for n in range(600)]
+    for name, cells in (("a", day_first), ("b", ["03/14/2024"] * 600)):
+        rows = [{"day": cell, "y": n % 2} for n, cell in enumerate(cells)]
+        write(tmp_path / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(UserError, match="not a real date with the day first"):
+        made(tmp_path / "*.jsonl", features={"day": Feature("weekday")}, skip_malformed=True)

@@ -1,5 +1,6 @@
 """Rows as a reader hands them over: raw cells that remember where they came from."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.column_format import Bare, ColumnFormat
+from recsys.data.column_format import Bare, ColumnFormat, DateOrder
 from recsys.data.schema import split_type
 from recsys.data.settings import Reading
 from recsys.errors import UserError
@@ -38,6 +39,8 @@ class Chunk:
     """The columns whose text stands for typed numbers."""
     files: Sequence[int] = (0,)
     """The first row of each whole file. It is empty for a part of one."""
+    date_orders: Mapping[str, DateOrder] = field(default_factory=dict)
+    """By column, the order of day and month that the file's first rows show."""
     _coded: dict[str, pa.DictionaryArray] = field(default_factory=dict, init=False, compare=False)
 
     def __len__(self) -> int:
@@ -59,6 +62,7 @@ class Chunk:
         """The format that training has `settled` for a column, with what this file shows."""
         own: dict[str, Any] = {"file_decimal": self.decimal_hint, "bare": self.bare.get(name)}
         own |= {"reading": self.reading, "stands_alone": bool(self.files)}
+        own |= {"date_order": self.date_orders[name]} if name in self.date_orders else {}
         return replace(settled, **own) if settled else ColumnFormat(**own)
 
     def slice(self, start: int, length: int) -> "Chunk":
@@ -105,12 +109,12 @@ def _without_unit(cells: pa.Array) -> pa.Array:
 class BadCells(Exception):
     """Cells of one column that can't be read. `problem` follows the first one's value."""
 
-    def __init__(self, bad: np.ndarray, problem: str, skippable: bool = True) -> None:
+    def __init__(self, bad: np.ndarray, problem: str, most_skipped: float = math.inf) -> None:
         super().__init__(problem)
         self.bad = bad
         self.problem = problem
-        self.skippable = skippable
-        """False where a setting is at fault, so that skipping would lose good rows."""
+        self.most_skipped = most_skipped
+        """More bad rows than so many mean that a setting is at fault, and not the rows."""
         self.column = ""
 
     def __str__(self) -> str:
@@ -123,10 +127,10 @@ class BadCells(Exception):
         return f"{chunk.locate(row)}, column {self.column!r}: {shown} {self.problem}"
 
 
-def refuse(bad: np.ndarray, problem: str, skippable: bool = True) -> None:
+def refuse(bad: np.ndarray, problem: str, most_skipped: float = math.inf) -> None:
     """Raise `BadCells` if any cell is marked as bad."""
     if bad.any():
-        raise BadCells(bad, problem, skippable)
+        raise BadCells(bad, problem, most_skipped)
 
 
 @dataclass

@@ -42,7 +42,7 @@ def labels(cells: pa.Array, label: Label, form: ColumnFormat) -> pa.Array:
         refuse(~missing & ~flags(pc.is_in(words, pa.array(POSITIVE + NEGATIVE))), problem)
         zero, minus = (flags(pc.equal(words, word)) for word in ("0", "-1"))
         problem = "makes three classes: -1, 0 and 1. Set data.label_at_least."
-        refuse(minus & zero.any(), problem, skippable=False)
+        refuse(minus & zero.any(), problem, most_skipped=0)
         return pa.array(np.where(missing, np.nan, flags(pc.is_in(words, pa.array(POSITIVE)))))
 
     return by_distinct(cells, classes).dictionary_decode()

@@ -1,5 +1,6 @@
 """Raw cells as numbers and labels, with decimal commas and groups of thousands."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +24,7 @@ def _pattern(mark: str, group: str) -> str:
 
 _PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
 NUMBER = "|".join(_PATTERNS.values())
+_MOST_SLIPS = 10
 
 
 def decimal_hint(columns: Iterable[Sequence[str]]) -> str | None:
@@ -96,9 +98,7 @@ def _spelled(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     mark = "point" if exact else form.fixed_decimal or _decide_mark(cells, fits, form)
     other = fits["point" if mark == "comma" else "comma"] & ~fits[mark]
     problem = f"is not a number with a decimal {mark}, as the column's others are."
-    refuse(
-        other, problem, skippable=is_a_slip(other, fits[mark] & (fits["point"] != fits["comma"]))
-    )
+    refuse(other, problem, most_slips(other, fits[mark] & (fits["point"] != fits["comma"])))
     problem = "is not a number. If the column holds ids, list it in data.ids."
     refuse(flags(cells.is_valid()) & ~fits[mark], problem)
     cells = pc.replace_substring_regex(cells, f"[{'.' if mark == 'comma' else ','}{_SPACES}+]", "")
@@ -113,9 +113,11 @@ def without_symbol(cells: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(cells, rf"^(-?)[{found[0]}]\pZ?|\pZ?[{found[0]}]$", r"\1")
 
 
-def is_a_slip(against: np.ndarray, for_it: np.ndarray) -> bool:
-    """Whether the distinct cells that speak against a format are typos, and not another format."""
-    return bool(for_it.any() or against.sum() < 3)
+def most_slips(against: np.ndarray, for_it: np.ndarray) -> float:
+    """How many rows may pass for typos, given the distinct cells against a format and for it."""
+    if for_it.any() or not against.any():
+        return math.inf
+    return _MOST_SLIPS if against.sum() < 3 else 0
 
 
 def _decide_mark(cells: pa.Array, fits: dict[str, np.ndarray], form: ColumnFormat) -> str:
@@ -127,5 +129,5 @@ def _decide_mark(cells: pa.Array, fits: dict[str, np.ndarray], form: ColumnForma
     if likely:
         return likely
     problem = "could have a decimal comma or a thousands comma. Set data.decimal to comma or point."
-    refuse(fits["comma"] & flags(pc.match_substring(cells, ",")), problem, skippable=False)
+    refuse(fits["comma"] & flags(pc.match_substring(cells, ",")), problem, most_skipped=0)
     return "point"

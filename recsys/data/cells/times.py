@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from recsys.data.arrays import flags
 from recsys.data.cells.chunk import refuse
-from recsys.data.cells.numbers import NUMBER, is_a_slip, numbers
+from recsys.data.cells.numbers import NUMBER, most_slips, numbers
 from recsys.data.cells.values import by_distinct, matches, spell_ids, text
 from recsys.data.column_format import ColumnFormat, DateOrder
 from recsys.data.engine import select
@@ -233,13 +233,13 @@ def _days(dates: pa.Array, form: ColumnFormat) -> pa.Array:
     days = readings[order or "day first"]
     against = np.isnan(days) & (only["day first"] | only["month first"])
     problem = f"is not a real date{f' with the {order}' if order else ''}."
-    refuse(np.isnan(days), problem, skippable=is_a_slip(against, only[order or "day first"]))
+    refuse(np.isnan(days), problem, most_slips(against, only[order or "day first"]))
     if order is None:
         problem = (
             "could have the day or the month first. Set data.time_format, such as "
             "%d/%m/%Y or '%m/%d/%Y %H:%M'."
         )
-        refuse(days != readings["month first"], problem, skippable=False)
+        refuse(days != readings["month first"], problem, most_skipped=0)
     return pa.array(days.astype(np.int64))
 
 

@@ -52,7 +52,7 @@ def text(cells: pa.Array, form: ColumnFormat) -> pa.Array:
         try:
             cells = cells.cast(pa.string())
         except pa.ArrowException:
-            refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
+            refuse(flags(cells.is_valid()), "is not a single value.", most_skipped=0)
             cells = pa.nulls(len(cells), pa.string())
     cells = pc.utf8_trim_whitespace(cells)
     missing = pc.is_in(cells, pa.array(["", *form.reading.missing], pa.string()))
@@ -80,7 +80,7 @@ def _bytes_as_text(cell: bytes | UUID | None) -> str | None:
 def by_distinct(cells: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.DictionaryArray:
     """`convert`, run once for each distinct cell. Results may repeat in the dictionary."""
     if pa.types.is_nested(cells.type):
-        refuse(flags(cells.is_valid()), "is not a single value.", skippable=False)
+        refuse(flags(cells.is_valid()), "is not a single value.", most_skipped=0)
         cells = pa.nulls(len(cells))
     if pa.types.is_null(cells.type):
         cells = cells.cast(pa.string())
@@ -105,7 +105,7 @@ def spell_ids(cells: pa.Array, form: ColumnFormat) -> pa.Array:
     # One byte is found many times as fast as two.
     if b"+" in content and b"E+" in content:
         problem = "is an id that a spreadsheet has rounded. Export the column as text."
-        refuse(matches(cells, r"\d[.,]\d+E\+\d\d"), problem, skippable=False)
+        refuse(matches(cells, r"\d[.,]\d+E\+\d\d"), problem, most_skipped=0)
     if any(mark in content and mark + b"0" in content for mark in (b".", b",")):
         # ",000" is left alone, since it may be a group of thousands.
         cells = pc.replace_substring_regex(cells, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
@@ -123,7 +123,7 @@ def _floats_as_text(cells: pa.Array) -> pa.Array:
     values = cells.to_numpy(zero_copy_only=False)
     inexact = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
     problem = "is an id stored as a float too large to be exact. Store it as an integer or text."
-    refuse(inexact, problem, skippable=False)
+    refuse(inexact, problem, most_skipped=0)
     whole = values == np.floor(values)
     integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
     return pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))

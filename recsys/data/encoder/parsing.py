@@ -147,7 +147,7 @@ class Parser:
                     for half in (chunk.slice(0, middle), chunk.slice(middle, len(chunk))):
                         yield from self.parse(half, malformed)
                     return
-                if not error.skippable:
+                if error.bad.sum() > error.most_skipped:
                     raise UserError(error.message(chunk)) from None
                 malformed.report(partial(error.message, chunk), int(error.bad.sum()))
                 chunk = chunk.without(error.bad)

@@ -73,7 +73,7 @@ class DelimitedReader(TextReader):
         super().__init__(file)
         self.layout = detect_layout(file.path, head, reading, known, optional)
         self.names = self.layout.names
-        self.decimal_hint = self.layout.decimal_hint
+        self.decimal_hint, self.date_orders = self.layout.decimal_hint, self.layout.date_orders
         header = self.layout.header
         self._header_line = (
             head[header.start :].partition("\n")[0].encode() + b"\n" if header else None

@@ -36,7 +36,9 @@ def merged(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Chunk]:
 
 
 def _alike(one: Chunk, other: Chunk) -> bool:
-    ours, theirs = ((it.decimal_hint, it.bare, it.table.schema) for it in (one, other))
+    ours, theirs = (
+        (it.decimal_hint, it.date_orders, it.bare, it.table.schema) for it in (one, other)
+    )
     return ours == theirs
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import Chunk, Malformed, find_column, fold
-from recsys.data.column_format import Bare
+from recsys.data.column_format import Bare, DateOrder
 from recsys.data.readers.lines import TextFile
 from recsys.data.readers.stretch import Stretch
 
@@ -76,6 +76,7 @@ class Reader:
     is_sparse = False
     """Whether a column that no row fills goes unnamed."""
     decimal_hint: str | None = None
+    date_orders: Mapping[str, DateOrder] = {}
     text_columns: Sequence[str] = ()
     """The columns that the file declares to be text, as against those that it has no type for."""
     categories: Sequence[str] = ()

@@ -2,13 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
+import pyarrow as pa
+
 from recsys.data.cells.chunk import check_names, fold
 from recsys.data.cells.numbers import decimal_hint
+from recsys.data.cells.times import order_shown
+from recsys.data.column_format import DateOrder
 from recsys.data.readers.reader import folded
 from recsys.data.readers.records import Record, records
 from recsys.data.settings import Reading
@@ -31,6 +35,7 @@ class Layout:
     """Where the data starts."""
     title_rows: int
     decimal_hint: str | None
+    date_orders: dict[str, DateOrder]
     index_width: int
     """How many cells at the start of a row the header leaves without a name."""
     doubt: str | None
@@ -103,17 +108,26 @@ def detect_layout(
     if has_header and any(map(str.strip, names)):
         index_width = next(i for i, name in enumerate(names) if name.strip())
     after_header = first.line + 1 + sum(cell.count("\n") for cell in first.cells)
-    columns = zip(*(row.cells for row in body if len(row.cells) == width), strict=True)
+    columns = list(zip(*(row.cells for row in body if len(row.cells) == width), strict=True))
+    names = check_names(names, path)
+    orders = {name: _date_order(cells) for name, cells in zip(names, columns, strict=False)}
     return Layout(
         delimiter,
-        check_names(names, path),
+        names,
         first if has_header else None,
         first_line=after_header if has_header else rows[start].line if start else 1,
         title_rows=start,
         decimal_hint=decimal_hint(columns),
+        date_orders={name: order for name, order in orders.items() if order},
         index_width=index_width,
         doubt=doubt,
     )
+
+
+def _date_order(cells: Sequence[str]) -> DateOrder | None:
+    if not re.match(r"\s*\d\d?[-/]\d\d?[-/]\d", next(filter(None, cells), "")):
+        return None
+    return order_shown(pa.array(map(str.strip, cells), pa.string()))
 
 
 def _has_row_names(head: str, header: Record, body: list[Record]) -> bool:

@@ -219,6 +219,10 @@ class Source:
                 for name, own in zip(names, matched, strict=True)
                 if own and (kind := reader.bare_numbers(own))
             }
+            pairs = zip(names, matched, strict=True)
+            orders = {
+                name: reader.date_orders[own] for name, own in pairs if own in reader.date_orders
+            }
             # Some column has to be read, to count the rows.
             stored = list(dict.fromkeys(filter(None, matched))) or reader.names[:1]
             rows, perhaps_all = 0, None
@@ -227,7 +231,7 @@ class Source:
                 if stored != names:
                     table = pa.table(list(self._columns(table, names, matched, path)), names=names)
                 chunk = Chunk(
-                    table, chunk.locate, self.reading, reader.decimal_hint, bare, files=()
+                    table, chunk.locate, self.reading, reader.decimal_hint, bare, (), orders
                 )
                 rows += len(chunk)
                 share = reader.share_read(rows)
