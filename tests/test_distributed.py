@@ -109,7 +109,7 @@ def _hang_on_rank_one(how, folder):
     [
         (
             "stopped",
-            r"Rank 1 on \S+ has been silent for . s. It was last in step 7, at test_comm.py",
+            r"Rank 1 on \S+ has been silent for . s. It was last in step 7, at test_distributed.py",
         ),
         (
             "stuck",
@@ -126,9 +126,9 @@ def test_a_rank_that_hangs_is_named_and_then_the_job_ends(how, words, tmp_path):
 
 
 def test_a_rank_stands_at_no_line_of_a_frozen_module():
-    code = compile("resolve_path(thread)", "<frozen importlib>", "eval")
-    names = {"resolve_path": watchdog._place_of, "thread": threading.get_ident()}
-    assert eval(code, names).startswith("test_comm.py:")
+    code = compile("place_of(thread)", "<frozen importlib>", "eval")
+    names = {"place_of": watchdog._place_of, "thread": threading.get_ident()}
+    assert eval(code, names).startswith("test_distributed.py:")
 
 
 def test_long_work_is_no_hang(tmp_path):

@@ -136,9 +136,15 @@ def test_a_ranker_learns_from_positives_alone(tmp_path):
         ({"negatives": 2}, "negatives.*needs data.user and data.item"),
         ({"negatives": -1}, "negatives.*from 0 to"),
         ({"negatives": 2, "label_kind": "regression"}, "no label, or a binary one"),
-        ({"negatives": 2, "label": None, "user": "y", "item": "ad"}, "has met every item"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         prepared(_clicks(tmp_path / "log.csv", 50, 1), **settings)
+
+
+def test_a_log_that_leaves_no_item_to_draw_is_refused(tmp_path):
+    rows = (f"u{user},i{item}\n" for user in range(9) for item in range(3))
+    (tmp_path / "log.csv").write_text("user,item\n" + "".join(rows))
+    with pytest.raises(UserError, match="has met every item"):
+        prepared(tmp_path / "log.csv", label=None, user="user", item="item", negatives=2)
