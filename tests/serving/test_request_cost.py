@@ -177,9 +177,9 @@ def test_memory_and_work_grow_in_step_with_the_body(route, lineup, monkeypatch):
 def test_a_shared_list_is_worked_on_once(column, lineup, monkeypatch):
     listed, sizes = RequestEncoder._listed, []
 
-    def watched(self, name, spec, ids, *others):
+    def watched(self, name, ids, *others):
         sizes.append(len(ids))
-        return listed(self, name, spec, ids, *others)
+        return listed(self, name, ids, *others)
 
     monkeypatch.setattr(RequestEncoder, "_listed", watched)
     context = {k: v for k, v in ROW.items() if k != "user"} | {column: ["a"] * 500}
