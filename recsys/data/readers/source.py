@@ -219,10 +219,8 @@ class Source:
                 for name, own in zip(names, matched, strict=True)
                 if own and (kind := reader.bare_numbers(own))
             }
-            pairs = zip(names, matched, strict=True)
-            orders = {
-                name: reader.date_orders[own] for name, own in pairs if own in reader.date_orders
-            }
+            shown = zip(names, (reader.date_orders.get(own or "") for own in matched), strict=True)
+            orders = {name: order for name, order in shown if order}
             # Some column has to be read, to count the rows.
             stored = list(dict.fromkeys(filter(None, matched))) or reader.names[:1]
             rows, perhaps_all = 0, None
