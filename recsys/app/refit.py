@@ -26,12 +26,13 @@ def refit_data(config: Config, data: Dataset | Stream) -> Path | None:
     if TOO_SHORT in data.facts:
         return None
     has_files = settings.valid_path or settings.test_path
+    holds_out = data.rows("valid") + data.rows("test") > 0
     if asked:
         problem = "the data has no held-out rows. Leave it out."
-        require(data.rows("valid") + data.rows("test") > 0, "trainer.refit", asked, problem)
+        require(holds_out, "trainer.refit", asked, problem)
         problem = "held-out files have all their negatives, and data.path hasn't. Leave it out."
         require(settings.negatives_kept == 1 or not has_files, "trainer.refit", asked, problem)
-    elif settings.chosen_split != "time" or has_files:
+    elif settings.chosen_split != "time" or has_files or not holds_out:
         return None
     with distributed.activity("preparing the data"), blame("data"):
         return distributed.on_rank_zero(lambda: prepare_refit(settings, data, config.prepare))

@@ -163,7 +163,10 @@ class Address(_PathLike):
         found = self._listing(lambda fs: fs.find(str(self), detail=True).values())
         return (it for it in found if fnmatchcase(it.name, pattern))
 
-    def open(self, mode: str) -> io.BufferedReader:
+    def open(self, mode: str) -> io.BufferedReader | io.BytesIO:
+        """With `wb`, the bytes wait in memory, and the object appears when the block ends."""
+        if mode == "wb":
+            return _Upload(self)
         assert mode == "rb"
         pinned = self.pinned()
         return io.BufferedReader(RangeReader(pinned.read_range, pinned.stat().st_size))
@@ -319,3 +322,14 @@ class Address(_PathLike):
         number = xxhash.xxh3_64_intdigest(str(self).encode())
         # A listing may give the time more finely than a single request does.
         return Status(mode, info.get("size") or 0, int(time), number, version)
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, target: Address) -> None:
+        self._target = target
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        content = self.getvalue()
+        self.close()
+        if error is None:
+            self._target.write_bytes(content)

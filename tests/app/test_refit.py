@@ -83,6 +83,7 @@ def test_exports_and_predict_take_the_refitted_weights_and_figures_the_measured(
         (["data.test_path=later.csv"], None),
         (["data.test_path=later.csv", "trainer.refit=true"], 150),
         (["data.valid_path=later.csv"], None),
+        (["data.split=time", "data.valid_fraction=0", "data.test_fraction=0"], None),
     ],
 )
 def test_by_default_it_takes_what_a_split_by_time_held_out(more, rows):
