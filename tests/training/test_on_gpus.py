@@ -244,7 +244,9 @@ def test_without_fbgemms_cuda_kernels_a_step_still_waits_once(files, tmp_path):
         PLAIN | {"sharding": name, "backend": "triton"} for name in ("row_wise", "column_wise")
     ]
     cases.append(cases[0] | {"model": "din"})
-    counts = waits_of([settings_of(case, files) for case in cases], tmp_path, bare=True)
+    # With its usual eps, Adagrad blows up the rounding in one of DIN's tiny gradients.
+    runs = [[*settings_of(case, files), "optimizer.eps=1e-3"] for case in cases]
+    counts = waits_of(runs, tmp_path, bare=True)
     assert all(waits.total() == 1 for each in counts.values() for waits in each), counts
 
 
