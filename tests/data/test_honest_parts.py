@@ -261,3 +261,14 @@ def test_a_column_of_times_is_suggested_for_the_split(tmp_path):
     assert "set data.time=shown_at" in Dataset(prepare(settings)).describe()
     for chosen in (replace(settings, time="shown_at"), replace(settings, split="stable")):
         assert "set data.time" not in Dataset(prepare(chosen)).describe()
+
+
+def test_a_copy_of_the_label_is_left_out(tmp_path):
+    dataset = prepared(_saved(_log().assign(again=lambda it: it.y), tmp_path))
+    assert "again" not in contents(dataset) and "a copy of the label" in dataset.describe()
+
+
+def test_a_log_of_repeated_examples_is_split_at_random(tmp_path):
+    path = _saved(_log(2000, items=20).drop(columns="tick"), tmp_path)
+    dataset = Dataset(prepare(DataSettings(str(path), label="y"), progress=False))
+    assert [dataset.rows(part) for part in PARTS] == [1600, 200, 200]

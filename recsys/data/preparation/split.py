@@ -20,7 +20,7 @@ from recsys.data.shuffle import permute, random_bits
 from recsys.errors import SettingError, require
 from recsys.seeding import derive_key
 
-_FEWEST_DISTINCT, _MOST_COPIES = 100, 10
+_FEWEST_DISTINCT, _MOST_COPIES = 100, 3
 
 
 def is_newest_first(log: ParsedLog) -> bool:

@@ -1,6 +1,6 @@
 """Noticing a column that gives the label away."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from recsys.data.cells.chunk import BadCells, Chunk
 from recsys.data.encoder.fields import convert
 from recsys.data.field import Field
 from recsys.data.schema import Schema
+from recsys.data.schema_inference.survey import Survey
 from recsys.data.shuffle import random_bits
 from recsys.errors import UserError
 
@@ -44,6 +45,17 @@ def refuse_guessed(leaks: Sequence[Leak], ignored: Sequence[str], is_warm: bool)
             f"of no use: set data.ignore=[{names}]{', and leave init_from out' * is_warm}. If it "
             "is known when a row is scored, declare it in data.ids, data.numbers or data.features."
         )
+
+
+def copies_of_labels(
+    columns: Collection[str], labels: Collection[str], surveys: Mapping[str, Survey]
+) -> list[str]:
+    """The columns whose sampled cells are those of a label, in a log that is no toy."""
+    log = surveys[min(labels)] if labels else None
+    if log is None or log.rows < _TOY_ROWS:
+        return []
+    own = (name for name in columns if surveys[name] is log)
+    return [it for it in own if any(log.sample[it].equals(log.sample[y]) for y in labels)]
 
 
 def find_leaks(schema: Schema, sample: Chunk, rows: int, declared: Collection[str]) -> list[Leak]:

@@ -22,7 +22,7 @@ from recsys.data.schema_inference.declared import (
 )
 from recsys.data.schema_inference.doubts import doubts
 from recsys.data.schema_inference.evidence import labels_by_key, rows_by_key, sampled_labels
-from recsys.data.schema_inference.leaks import Leak, find_leaks
+from recsys.data.schema_inference.leaks import Leak, copies_of_labels, find_leaks
 from recsys.data.schema_inference.lists import holds_lists, separator_of, usual_length
 from recsys.data.schema_inference.naming import Names
 from recsys.data.schema_inference.sources import ROLES, Sources
@@ -84,6 +84,8 @@ def resolve(
         _require_single_ids(sources, roles, surveys)
         outcomes = _outcomes(sources, labels, surveys, sides)
         inferred = _infer(sources, unsettled, surveys, roles, outcomes)
+        copies = copies_of_labels(inferred, targets, surveys)
+        inferred |= dict.fromkeys(copies, Decision({}, "a copy of the label"))
     else:
         inferred = _as_earlier(sources, unsettled, earlier)
     builds = any(it.how.is_built for it in declared.values()) and {"user", "item"} <= set(roles)
