@@ -13,15 +13,15 @@ from recsys.checkpoint.store import best_checkpoint
 from recsys.config import Config, ConfigFiles, DescribedData, compose
 from recsys.config.instantiate import blame
 from recsys.data.encoder.encoder import Encoder
-from recsys.data.preparation.origin import Origin
-from recsys.data.preparation.pinning import IdColumn
-from recsys.data.preparation.pipeline import (
-    HeldOutRowsRefitted,
+from recsys.data.preparation.entry_points import (
     one_message,
     parentage,
     prepare_again,
     prepare_pinned,
 )
+from recsys.data.preparation.origin import Origin
+from recsys.data.preparation.pinning import IdColumn
+from recsys.data.preparation.pipeline import HeldOutRowsRefitted
 from recsys.distributed import say
 from recsys.embedding import Pretrained
 from recsys.embedding.init.vector_files import VectorFile

@@ -9,7 +9,7 @@ from recsys.config import Config
 from recsys.config.instantiate import blame
 from recsys.data import Dataset, DataSettings
 from recsys.data.loading.dataset import TOO_SHORT
-from recsys.data.preparation.pipeline import prepare_refit
+from recsys.data.preparation.entry_points import prepare_refit
 from recsys.data.stream.stream import Stream
 from recsys.errors import require
 from recsys.optim import Schedule

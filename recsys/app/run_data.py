@@ -16,8 +16,8 @@ from recsys.data import Dataset, DataSettings
 from recsys.data.cache import digest_of
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.vocabulary import Carried
+from recsys.data.preparation.entry_points import parentage
 from recsys.data.preparation.origin import Origin
-from recsys.data.preparation.pipeline import parentage
 from recsys.data.settings import changed_fields
 from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.data.stream.stream import Stream

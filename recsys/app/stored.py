@@ -15,8 +15,8 @@ from recsys.config.instantiate import blame
 from recsys.data import Dataset, DataSettings
 from recsys.data.cache import cache_dir, is_whole, note_use
 from recsys.data.encoder.encoder import Encoder
+from recsys.data.preparation.entry_points import one_message, prepare_again
 from recsys.data.preparation.origin import Origin
-from recsys.data.preparation.pipeline import one_message, prepare_again
 from recsys.data.stream.stream import Stream
 from recsys.embedding import Placement
 from recsys.errors import UserError

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from recsys.data.datasets.public import CensusIncome, Download, MovieLens, PublicSet
     from recsys.data.datasets.synthetic import Synthetic
     from recsys.data.loading.dataset import Dataset
-    from recsys.data.preparation.pipeline import prepare
+    from recsys.data.preparation.entry_points import prepare
 
 __all__ = [
     "CensusIncome",
@@ -36,7 +36,7 @@ _HOMES = {
     "MovieLens": "datasets.public",
     "PublicSet": "datasets.public",
     "Synthetic": "datasets.synthetic",
-    "prepare": "preparation.pipeline",
+    "prepare": "preparation.entry_points",
 }
 
 

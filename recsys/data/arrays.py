@@ -33,3 +33,8 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The positions `start` to `start + length` of every range, one range after another."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    """As one array, with no copy of a column that is one already."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

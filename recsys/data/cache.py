@@ -59,6 +59,11 @@ def _sha256(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def has_digest(file: Path) -> bool:
+    """Whether `content_digest` needn't read this large file."""
+    return (cache_dir() / "digests" / digest_of([_sha256.__name__, *_version(file)])).exists()
+
+
 def _remembered(file: Path, compute: Callable[[Path], str], ours: bool = False) -> str:
     """A large file is read again only once its inode, size or times have changed."""
     if isinstance(file, Address):
@@ -68,8 +73,14 @@ def _remembered(file: Path, compute: Callable[[Path], str], ours: bool = False) 
     settled = ours or time.time() - status.st_ctime > 2
     if status.st_size <= _ALWAYS_READ_BYTES or not settled:
         return compute(file)
-    stamp = [status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns]
-    return str(noted([compute.__name__, file.name, *stamp], lambda: compute(file)))
+    return str(noted([compute.__name__, *_version(file)], lambda: compute(file)))
+
+
+def _version(file: Path) -> list[object]:
+    if isinstance(file, Address):
+        return [str(file), file.stat().version]
+    status = file.stat()
+    return [file.name, status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns]
 
 
 @lru_cache(2**17)

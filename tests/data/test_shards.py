@@ -431,3 +431,21 @@ def test_many_rows_of_one_contrary_date_are_not_skipped_as_typos(tmp_path):
         write(tmp_path / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     with pytest.raises(UserError, match="not a real date with the day first"):
         made(tmp_path / "*.jsonl", features={"day": Feature("weekday")}, skip_malformed=True)
+
+
+def test_workers_read_the_large_files_for_their_digests(tmp_path, monkeypatch):
+    from recsys.data import cache
+    from recsys.data.preparation import origin
+    from recsys.data.preparation.executor import Executor
+
+    for day in "ab":
+        (tmp_path / f"{day}.csv").write_text(f"label,id\n1,{day}\n0,z\n")
+    monkeypatch.setattr(origin, "_WORTH_A_JOB", 0)
+    monkeypatch.setattr(cache, "_ALWAYS_READ_BYTES", 0)
+    monkeypatch.setattr(cache.time, "time", lambda: 2**40)  # The files have long been written.
+    settings, heard = DataSettings(str(tmp_path / "*.csv"), label="label"), []
+    executor = Executor(lambda stage, share: heard.append(share))
+    first = origin.Origin.of(settings, executor)
+    assert heard == [0, 0.5, 1]
+    assert origin.Origin.of(settings, executor).identity == first.identity
+    assert heard[3:] == [0]

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.arrays import whole
 from recsys.data.column_format import Bare, ColumnFormat, DateOrder
 from recsys.data.schema import split_type
 from recsys.data.settings import Reading
@@ -47,8 +48,7 @@ class Chunk:
         return self.table.num_rows
 
     def column(self, name: str) -> pa.Array:
-        column = self.table[name]
-        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        array = whole(self.table[name])
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
         return _without_unit(array) if self.reading.by_value else array
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.array_files import read_table, write_table
 from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.describing import with_past
@@ -27,7 +28,7 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.separators import require_separators
 from recsys.data.encoder.trained_on import TrainedOn
 from recsys.data.encoder.transforms import Transforms
-from recsys.data.encoder.vocabulary import Vocabulary, read_table, write_table
+from recsys.data.encoder.vocabulary import Vocabulary
 from recsys.data.kinds.base import DenseKind, Scaler
 from recsys.data.progress import tell, warn
 from recsys.data.readers.files import Listing, find_files

@@ -1,6 +1,6 @@
 """A uint64 for each row, from what it holds. Stable splits and stored samples rest on these."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -24,39 +24,54 @@ _PLAIN_BYTES = b"0123456789abcdefghijklmnopqrstuvwxyz_"
 
 def hash_cells(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
     """Whatever the columns' order and types. An empty cell is as good as no column."""
+    spelled = _plainly_spelled(chunk, columns)
     total = np.zeros(len(chunk), np.uint64)
     for name in columns:
         try:
-            cells = _plainly_spelled(chunk, name) or _spelled(
-                chunk.column(name), chunk.format_of(name)
-            )
+            cells = spelled.get(name) or _spelled(chunk.column(name), chunk.format_of(name))
         except (BadCells, pa.ArrowException):
             continue  # Such as a map, which no feature can read either.
         hashes = random_bits(derive_key(0, fold(name)), quick_hash(cells.dictionary))
-        total += (hashes * flags(pc.not_equal(cells.dictionary, "")))[cells.indices.to_numpy()]
+        hashes *= flags(pc.not_equal(cells.dictionary, ""))
+        total += hashes.take(cells.indices.to_numpy())
     return total
 
 
-def _plainly_spelled(chunk: Chunk, name: str) -> pa.DictionaryArray | None:
-    """What `_spelled` gives, for text of digits and small letters. Few such cells need its work."""
-    if (coded := chunk.coded(name)) is None:
-        return None
-    words, form = coded.dictionary.fill_null(""), chunk.format_of(name)
+def _plainly_spelled(chunk: Chunk, columns: Sequence[str]) -> dict[str, pa.DictionaryArray]:
+    """What `_spelled` gives, for the columns that hold only digits and small letters.
+
+    Few such cells need its work, and those of all columns share one call.
+    """
+    coded = {name: it for name in columns if (it := chunk.coded(name)) is not None}
+    words = {name: it.dictionary.fill_null("") for name, it in coded.items()}
+    special = {*chunk.reading.missing, "true", "false"}
+    odd = {name: it for name in words if (it := _may_change(words[name], special)) is not None}
+    cells = pa.chunked_array([words[name].filter(it) for name, it in odd.items()], pa.string())
+    rest = _spelled(cells.combine_chunks(), ColumnFormat(reading=chunk.reading)).dictionary_decode()
+    found = {}
+    for name, marked in odd.items():
+        if count := int(marked.sum()):
+            words[name] = pc.replace_with_mask(words[name], pa.array(marked), rest[:count])
+            rest = rest[count:]
+        found[name] = pa.DictionaryArray.from_arrays(coded[name].indices, words[name], safe=False)
+    return found
+
+
+def _may_change(words: pa.Array, special: Collection[str]) -> np.ndarray | None:
+    """Which words `_spelled` may spell otherwise. None unless all are of plain bytes."""
     _, offsets, content = words.buffers()
     ends = np.frombuffer(offsets, np.int32, len(words) + 1)
     content = content.to_pybytes()[: ends[-1]] if content else b""
     if content.translate(None, _PLAIN_BYTES):
         return None
-    codes = np.frombuffer(content + b"   ", np.uint8)
-    lengths, is_digits = np.diff(ends), flags(pc.ascii_is_decimal(words))
-    odd = is_digits & ((lengths > 9) | (codes[ends[:-1]] == ord("0")))
-    odd |= (codes[ends[1:] - 2] == ord("e")) | (codes[ends[1:] - 3] == ord("e"))  # Such as 1e5.
-    special = [it for it in (*form.reading.missing, "true", "false") if it.encode() in content]
-    odd |= flags(pc.is_in(words, pa.array(special, pa.string()))) if special else False
-    if odd.any():
-        respelled = _spelled(words.filter(odd), form).dictionary_decode()
-        words = pc.replace_with_mask(words, pa.array(odd), respelled)
-    return pa.DictionaryArray.from_arrays(coded.indices, words, safe=False)
+    codes, lengths = np.frombuffer(content + b"   ", np.uint8), np.diff(ends)
+    firsts = codes.take(ends[:-1])
+    odd = flags(pc.ascii_is_decimal(words)) & ((lengths > 9) | (firsts == ord("0")))
+    for back in (2, 3):  # Such as 1e5.
+        odd |= codes.take(ends[1:] - back) == ord("e")
+    for size, first in {(len(it), it[0]) for it in map(str.encode, special) if it}:
+        odd |= (lengths == size) & (firsts == first) if first in _PLAIN_BYTES else False
+    return odd
 
 
 def _spelled(cells: pa.Array, form: ColumnFormat) -> pa.DictionaryArray:

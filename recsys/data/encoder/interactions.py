@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -75,8 +74,3 @@ class Events:
         ends = self.end_before(users, times)
         lengths = np.minimum(ends - self.offsets[np.maximum(users, 0)], most)
         return lengths, ranges(ends - lengths, lengths)
-
-
-def mapped(file: Path, dtype: np.dtype) -> np.ndarray:
-    """A file of bare values as a read-only array."""
-    return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.zeros(0, dtype)

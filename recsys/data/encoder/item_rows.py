@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.array_files import write_table
 from recsys.data.encoder.interactions import Events
-from recsys.data.encoder.vocabulary import Vocabulary, write_table
+from recsys.data.encoder.vocabulary import Vocabulary
 
 ITEM_ROW = np.dtype([("time", "<i8"), ("row", "<i8"), ("part", "i1")])
 

@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.arrays import flags, floats, list_lengths
+from recsys.data.arrays import flags, floats, list_lengths, whole
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import is_list
 from recsys.data.encoder.fields import Parsed, convert, has_value, is_given, plain, take_from_both
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
-from recsys.data.encoder.vocabulary import whole
 from recsys.data.field import Field
 from recsys.data.readers.source import Source
 from recsys.data.schema import Schema

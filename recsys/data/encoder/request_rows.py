@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import whole
 from recsys.data.cells.times import SECOND
 from recsys.data.encoder.encoder import Encoded, Encoder
 from recsys.data.encoder.parsing import stored_name
 from recsys.data.encoder.request_fields import MISSING, Values, beside
 from recsys.data.encoder.rows import PastEvents, Rows
-from recsys.data.encoder.vocabulary import whole
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
 from recsys.data.settings import Feature

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.array_files import read_table, write_table
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.hashing import hash_fields, name_of
 from recsys.data.encoder.row_sample import RowSample, is_above_chance
-from recsys.data.encoder.vocabulary import read_table, write_table
 
 COUNTED_ROW = np.dtype([("hash", "<u8"), ("idle", "<u2")])
 """`idle` counts the runs since the row was last in a training part."""

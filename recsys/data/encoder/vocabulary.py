@@ -1,11 +1,11 @@
 """From raw ids to the rows of a table."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import whole
 from recsys.data.cells.chunk import BadCells
 from recsys.data.cells.values import spell_ids
 from recsys.data.column_format import ColumnFormat
@@ -67,21 +67,3 @@ class Carried:
     dropped: int
     new_rows: np.ndarray
     """For each old row, its new one, or -1 where it was dropped."""
-
-
-def write_table(table: pa.Table, file: Path) -> None:
-    """Write a table as an Arrow file on a disk."""
-    with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
-
-
-def read_table(file: Path, verified: bool = False) -> pa.Table:
-    """Memory-mapped. Unless its checksum is `verified`, all of it is read to check its form."""
-    table = pa.ipc.open_file(pa.memory_map(str(file))).read_all()
-    table.validate(full=not verified)
-    return table
-
-
-def whole(column: pa.ChunkedArray) -> pa.Array:
-    """As one array, with no copy of a column that is one already."""
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

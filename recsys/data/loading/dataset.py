@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from recsys.data.array_files import mapped
 from recsys.data.cache import verify
 from recsys.data.encoder.encoder import Encoder
-from recsys.data.encoder.interactions import mapped
 from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.vocabulary import Carried
 from recsys.data.loading.fetched import Fetched, PagedRows

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from recsys.data.array_files import mapped
 from recsys.data.cache import verify
-from recsys.data.encoder.interactions import mapped
 from recsys.data.encoder.rows import Rows
 from recsys.errors import UserError
 from recsys.storage import Address, ChecksumManifest, DamagedFileError, reading

@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.array_files import open_arrow, write_arrow
 from recsys.data.encoder.vocabulary import Carried, Vocabulary
 from recsys.data.engine import quick_hash
 from recsys.data.preparation.parsed_log import Resources
 from recsys.data.preparation.scratch import table_on_disk
-from recsys.data.preparation.shards import open_arrow, write_arrow
 
 PARTITION_IDS = 2**20
 _MOST_PARTITIONS = 256

@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from recsys.data.cache import content_digest, digest_of
+from recsys.data.cache import content_digest, digest_of, has_digest
+from recsys.data.preparation.executor import Executor
 from recsys.data.readers.files import Listing
 from recsys.data.schema_inference.sources import input_files, other_files, require_path
 from recsys.data.settings import DataSettings, changed_fields
 from recsys.errors import UserError
 from recsys.storage.moving import in_parallel
+
+_WORTH_A_JOB = 2**28
+"""Of a file, in bytes."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,14 @@ class Origin:
     stamps: dict[Path, tuple[object, ...]]
 
     @classmethod
-    def of(cls, settings: DataSettings) -> "Origin":
+    def of(cls, settings: DataSettings, executor: Executor | None = None) -> "Origin":
         located = settings.located()
         require_path(located)
         # A stream's own files come and go.
         files = other_files(located) if located.stream else input_files(located)
         stamps = {file: _stamp(file) for listing in files.values() for file in listing.files}
+        if executor is not None:
+            _share_out_digests(list(stamps), executor)
         values, defaults = asdict(located), asdict(DataSettings()) | {"split": None}
         values["split"] = located.chosen_split
         values |= {"path": None, "follow": False} if located.stream else {}
@@ -65,6 +71,12 @@ class Origin:
                 f"{changed[0]} changed while it was being read. Start again once it is complete, "
                 "or train on a copy of it."
             )
+
+
+def _share_out_digests(files: list[Path], executor: Executor) -> None:
+    """Have the workers read the large files that are new. The cache notes each digest."""
+    new = [[it] for it in files if it.stat().st_size > _WORTH_A_JOB and not has_digest(it)]
+    list(executor.map("checking the files", content_digest, new, len(new)))
 
 
 def _content(listing: Listing) -> str:

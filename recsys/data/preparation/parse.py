@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.array_files import open_arrow
 from recsys.data.cache import content_digest
 from recsys.data.cells.chunk import Malformed
 from recsys.data.cells.values import is_list
@@ -154,7 +155,7 @@ def survey_splits(
     for files, facts in found:
         seen.extend(facts["seen"])
         malformed.add(*facts["malformed"])
-        for table in (shards.open_arrow(file).read_all() for file in files):
+        for table in (open_arrow(file).read_all() for file in files):
             seen.sample.add(table.remove_column(0), table[0].to_numpy())
     return seen.survey(log, malformed)
 

@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from recsys.data.encoder.interactions import mapped
-from recsys.data.encoder.vocabulary import read_table
+from recsys.data.array_files import mapped, open_arrow, write_arrow
 
 _PIECE_ROWS = 2**20
 
@@ -34,8 +33,4 @@ def flags_on_disk(rows: int, scratch: Path) -> np.ndarray:
 
 def table_on_disk(tables: Iterable[pa.Table], schema: pa.Schema, scratch: Path) -> pa.Table:
     """The tables end to end, written to a scratch file and mapped."""
-    file = scratch / uuid4().hex
-    with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
-        for table in tables:
-            writer.write_table(table)
-    return read_table(file, verified=True)
+    return open_arrow(write_arrow(scratch / uuid4().hex, schema, tables)).read_all()

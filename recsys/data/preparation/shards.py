@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.array_files import open_arrow, write_arrow
 from recsys.data.cache import cache_dir, digest_of, holding, remove_entry
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.parsing import Side, join_sides
 from recsys.data.field import Field
 from recsys.data.readers.files.walk import split_pattern
 from recsys.data.schema import Schema
-from recsys.storage import Address, checksum_of_file, resolve_path, write_whole
+from recsys.storage import checksum_of_file, resolve_path, write_whole
 from recsys.storage.lease import Held
-from recsys.storage.moving import arrow_file, in_parallel
+from recsys.storage.moving import in_parallel
 
 SHARDS = "pieces"
 KEPT_DAYS = 14
@@ -30,21 +31,6 @@ _LABEL = "label.json"
 
 Facts = dict[str, Any]
 Keep = Callable[[pa.RecordBatch], None]
-
-
-def write_arrow(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Path:
-    """Write an Arrow file, on a disk or in a store."""
-    with path.open("wb") as sink, pa.ipc.new_file(sink, schema) as writer:
-        for batch in batches:
-            writer.write_batch(batch)
-    return path
-
-
-def open_arrow(path: Path) -> pa.ipc.RecordBatchFileReader:
-    """Open an Arrow file. On a disk it is mapped, so only the columns that are used are read."""
-    return pa.ipc.open_file(
-        arrow_file(path) if isinstance(path, Address) else pa.memory_map(bytes(path))
-    )
 
 
 def files_of(entry: Path, facts: Facts) -> list[Path]:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.array_files import write_arrow
 from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.fields import length_of
@@ -30,7 +31,7 @@ from recsys.data.preparation.catalogs.remembering import Remembered
 from recsys.data.preparation.counting import CountedTable, IdCounts, counted, vocabulary_on_disk
 from recsys.data.preparation.parsed_log import Resources
 from recsys.data.preparation.scratch import array_on_disk
-from recsys.data.preparation.shards import Shard, ShardReader, stored_fields, write_arrow
+from recsys.data.preparation.shards import Shard, ShardReader, stored_fields
 from recsys.data.preparation.split import runs_backwards
 from recsys.data.readers.files import find_files
 from recsys.data.schema import CATALOGS

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import whole
 from recsys.data.encoder.fields import Parsed, has_value
 from recsys.data.encoder.parsing import stored_name, stored_table, take_stored
 from recsys.data.encoder.transforms import Transforms
-from recsys.data.encoder.vocabulary import whole
 from recsys.data.field import Field
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces, table_on_disk
 from recsys.data.schema import CATALOGS
