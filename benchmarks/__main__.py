@@ -5,16 +5,16 @@ import subprocess
 import sys
 
 ON_A_DEVICE = (
-    ["kernel", "--rule", "rowwise_adagrad", "adam"],
-    ["own_rules"],
-    ["ensemble"],
-    ["training"],
-    ["training", "--precision", "bf16", "--models", "dlrm", "dcn_v2", "--no-memory"],
-    ["command_line", "--models", "dlrm", "dcn_v2"],
-    ["startup"],
-    ["first_weights"],
-    ["disk"],
-    ["checkpoint"],
+    ["kernels.lookup", "--rule", "rowwise_adagrad", "adam"],
+    ["kernels.custom_rules"],
+    ["kernels.ensemble"],
+    ["training.throughput"],
+    ["training.throughput", "--precision", "bf16", "--models", "dlrm", "dcn_v2", "--no-memory"],
+    ["training.command_line", "--models", "dlrm", "dcn_v2"],
+    ["training.startup"],
+    ["kernels.weight_init"],
+    ["kernels.disk_tables"],
+    ["training.checkpoint"],
     ["stream", "--parts", "step", "map", "freshness"],
 )
 
@@ -25,11 +25,11 @@ def main() -> None:
     device = flags.parse_args().device
     for name, *arguments in [
         *([*command, "--device", device] for command in ON_A_DEVICE),
-        ["busy_core", "--models", "dlrm", "dcn_v2", "--widths", "16"],
-        ["data"],
-        ["planner"],
-        ["files"],
-        ["serving"],
+        ["training.cpu_contention", "--models", "dlrm", "dcn_v2", "--widths", "16"],
+        ["data.preparation"],
+        ["training.planner"],
+        ["data.file_shapes"],
+        ["serving.latency"],
     ]:
         print(f"\n$ python -m benchmarks.{name}", *arguments, flush=True)
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

@@ -11,7 +11,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Importing Triton reads it, once for the process.
     with contextlib.suppress(ImportError):
-        import tests.interpreter  # noqa: F401
+        import tests.support.interpreter  # noqa: F401
 
 # The tests of embedding/ and optim/ run on GPU machines that lack our other dependencies.
 with contextlib.suppress(ImportError):

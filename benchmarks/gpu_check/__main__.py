@@ -32,7 +32,7 @@ from recsys.fbgemm_compat import library
 SECONDS_A_PART = 450
 KERNEL_TESTS = ["tests/embedding", "tests/fbgemm_compat/test_operators.py"]
 RANK_TESTS = [
-    "tests/distributed/test_sharded_training.py",
+    "tests/sharding/test_sharded_training.py",
     "tests/life_cycle/test_on_a_gpu.py",
     "tests/training/test_trainer.py",
 ]

@@ -14,14 +14,16 @@ def time_kernels(with_fbgemm: bool, rehearse: bool, deadline: float) -> Section:
     rule = "rowwise_adagrad" if with_fbgemm else "adam"
     where = _REHEARSAL if rehearse else "--device cuda --batch-size 16384"
     result = _result(
-        f"benchmarks.kernel --backend triton --rule {rule} --threads 1 {where}", deadline
+        f"benchmarks.kernels.lookup --backend triton --rule {rule} --threads 1 {where}", deadline
     )
     return result if isinstance(result, Section) else Section(True, describe_speed(result, rule))
 
 
 def time_tiles(rehearse: bool, deadline: float) -> Section:
     """The settings of `triton/launching.py` beside others."""
-    result = _result(f"benchmarks.tiles {_REHEARSAL if rehearse else '--device cuda'}", deadline)
+    result = _result(
+        f"benchmarks.kernels.triton_tiles {_REHEARSAL if rehearse else '--device cuda'}", deadline
+    )
     if isinstance(result, Section):
         return result
     names = list(result["cases"][0])

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import print_table
-from benchmarks.quality import summary_of
+from benchmarks.quality.recipes import summary_of
 from recsys.config import compose
 from recsys.data import Dataset, DataSettings, prepare
 from recsys.data.settings import PARTS

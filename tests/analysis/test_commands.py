@@ -9,10 +9,10 @@ from sklearn.metrics import roc_auc_score
 from recsys.analysis import observing
 from recsys.app import scoring
 from recsys.errors import UserError
-from tests.app.jobs import commands
-from tests.ranks import run_ranks
 from tests.runs.test_report import HOSTILE, Page
-from tests.training.runs import run
+from tests.support.jobs import commands
+from tests.support.ranks import run_ranks
+from tests.support.runs import run
 
 CPU = {"device": "cpu"}
 

@@ -8,7 +8,7 @@ from recsys.app import train
 from recsys.app.advice import advice, advice_on_speed
 from recsys.config import compose
 from recsys.features import Features, Task
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 CLICKS = Features(tables=(), ids=(), numbers=("x",), tasks=(Task("y"),))
 

@@ -2,7 +2,7 @@ import csv
 import json
 from pathlib import Path
 
-from tests.app.jobs import SMALL, SMALL_DATA, commands
+from tests.support.jobs import SMALL, SMALL_DATA, commands
 
 TRAIN = ["train", *SMALL, *SMALL_DATA, "trainer.max_steps=3"]
 

@@ -11,7 +11,7 @@ from recsys.app.scoring import evaluate
 from recsys.data.cache import cache_dir
 from recsys.data.frames import stored_frame
 from tests.analysis.test_commands import shop
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 SETTINGS = [
     "data.label=click",

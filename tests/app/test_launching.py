@@ -10,7 +10,7 @@ from hydra.experimental.callback import Callback
 
 from recsys import cli
 from recsys.config import compose
-from tests.app.jobs import SMALL, SMALL_DATA, commands
+from tests.support.jobs import SMALL, SMALL_DATA, commands
 
 TRAIN = ["train", *SMALL, *SMALL_DATA, "trainer.max_steps=2"]
 

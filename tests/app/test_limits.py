@@ -23,8 +23,8 @@ from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
 from recsys.models.sketch import sketch_model
 from recsys.training.footprint import footprint_of
-from tests.app.jobs import commands
-from tests.ranks import run_ranks
+from tests.support.jobs import commands
+from tests.support.ranks import run_ranks
 
 OWN = "model=custom model._target_=tests.app.test_limits.Own"
 TOO_LARGE = [

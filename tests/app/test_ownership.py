@@ -24,8 +24,8 @@ from recsys.inference.publishing import Publisher
 from recsys.runs.run_dir import RunFolder
 from recsys.serving import export as exports
 from recsys.serving.export import require_replaceable
-from tests.stream.logs import settings_for, stream, write_files
-from tests.training.runs import lines_of, run, write_log
+from tests.support.runs import lines_of, run, write_log
+from tests.support.stream_logs import settings_for, stream, write_files
 
 RELEASED = Path(__file__).parents[1] / "released/shop"
 NOT_OURS = "is not known to be recsys's own"

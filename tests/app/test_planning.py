@@ -1,4 +1,4 @@
-from tests.app.jobs import SMALL_DATA, commands
+from tests.support.jobs import SMALL_DATA, commands
 
 MLPERF = ["plan", "experiment=mlperf_dlrm_v2"]
 

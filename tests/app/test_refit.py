@@ -15,8 +15,8 @@ from recsys.app.scoring import evaluate, export, predict
 from recsys.checkpoint.store import best_checkpoint
 from recsys.errors import UserError
 from recsys.training.refitting import RefitTrainer
-from tests.ranks import run_ranks
-from tests.training.runs import SignalledStep, assert_same_end
+from tests.support.ranks import run_ranks
+from tests.support.runs import SignalledStep, assert_same_end
 
 SETTINGS = [
     *("data=file", "data.path=log.csv", "data.label=y", "data.time=tick", "device=cpu"),

@@ -17,9 +17,9 @@ from recsys.data.cache import holding
 from recsys.errors import UserError
 from recsys.runs.data_note import DataNote
 from recsys.serving import export as exports
-from tests.app.jobs import commands
-from tests.ranks import run_ranks
-from tests.training.runs import assert_same_end, checkpoint_at, flip_a_bit, run, write_log
+from tests.support.jobs import commands
+from tests.support.ranks import run_ranks
+from tests.support.runs import assert_same_end, checkpoint_at, flip_a_bit, run, write_log
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from recsys.config.library import Library
 from recsys.config.overrides import parse
 from recsys.errors import UserError
 from recsys.optim import SGD, Adam
-from tests.app.jobs import SMALL, SMALL_DATA, commands
+from tests.support.jobs import SMALL, SMALL_DATA, commands
 
 SWEEP = ["train", "--multirun", *SMALL, *SMALL_DATA, "trainer.max_steps=3"]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from recsys.app.stored import dataset_of
-from tests.app.jobs import last_tensors, train
+from tests.support.jobs import last_tensors, train
 
 ENSEMBLE = "optimizer=ensemble_rowwise_adagrad"
 

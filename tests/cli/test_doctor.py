@@ -13,8 +13,8 @@ from packaging.version import Version
 from recsys import versions
 from recsys.cli import doctor, installation
 from recsys.errors import UserError
-from tests.app.jobs import commands
-from tests.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support.jobs import commands
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 
 CPU_SET = {
     "torch": "2.13.0+cpu",

@@ -11,7 +11,7 @@ from recsys.config import compose
 from recsys.config.tree import escape
 from recsys.data import DataSettings, Feature, Join, Label
 from recsys.data.schema_inference.inspection import inspect_file
-from tests.data.helpers import encoded, prepared, write
+from tests.support.logs import encoded, prepared, write
 
 AWKWARD = [
     *("${oc.env:HOME}", "${a b", "\\${x}", "a\\\\${x}\\", "???", "\\???", "a.b[0]", "城市"),

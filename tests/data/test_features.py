@@ -12,7 +12,7 @@ from recsys.data.encoder import id_index
 from recsys.data.kinds import vector
 from recsys.data.readers import source
 from recsys.errors import SettingError, UserError
-from tests.data.helpers import bags, contents, encoded, prepared, write
+from tests.support.logs import bags, contents, encoded, prepared, write
 
 
 def log(tmp_path, name="log.csv", **columns):

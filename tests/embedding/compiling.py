@@ -19,9 +19,9 @@ from recsys import optim
 from recsys.embedding import Dtypes
 from recsys.embedding.backends.choice import WIDEST_IN_TRITON
 from recsys.embedding.backends.triton import launching
-from tests.embedding.lookups import make_lookup, train
-from tests.optim import own_rules
-from tests.oracle import RULES
+from tests.support import own_rules
+from tests.support.lookups import make_lookup, train
+from tests.support.oracle import RULES
 
 BF16 = Dtypes("bf16", "bf16")
 ENSEMBLE = optim.EnsembleRowwiseAdagrad

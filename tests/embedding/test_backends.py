@@ -10,7 +10,7 @@ from recsys.embedding import Dtypes, Placement
 from recsys.embedding.backends.choice import choose_backend
 from recsys.embedding.bags import Bags
 from recsys.errors import UserError
-from tests.embedding.lookups import (
+from tests.support.lookups import (
     FULL_BACKENDS,
     KERNEL_BACKENDS,
     assert_near,
@@ -20,7 +20,7 @@ from tests.embedding.lookups import (
     weights_of,
     whole_table,
 )
-from tests.oracle import RULES
+from tests.support.oracle import RULES
 
 MANAGED_MOMENTUM = Placement(state="managed")
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from recsys.optim.tracing import trace
-from tests.optim.own_rules import rule_of
+from tests.support.own_rules import rule_of
 
 pytestmark = pytest.mark.simulated
 compiling = pytest.importorskip("tests.embedding.compiling", exc_type=ModuleNotFoundError)

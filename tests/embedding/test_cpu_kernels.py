@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.limited import LIMITS
+from benchmarks.limit_isa import LIMITS
 from recsys import optim
 from recsys.embedding import Dtypes
 from recsys.embedding.backends.cpu import driver
 from recsys.embedding.bags import Bags
 from recsys.kernels import openmp, processor
-from tests.embedding.lookups import assert_near, make_lookup, weights_of
+from tests.support.lookups import assert_near, make_lookup, weights_of
 
 ENSEMBLE = optim.EnsembleRowwiseAdagrad(step_mode="nesterov", step_ema=1, step_swap=2)
 

@@ -7,7 +7,7 @@ import torch
 from recsys.embedding import Constant
 from recsys.embedding.bags import Bags
 from recsys.optim import EnsembleRowwiseAdagrad
-from tests.embedding.lookups import (
+from tests.support.lookups import (
     ALL_BACKENDS,
     make_lookup,
     random_bags,

@@ -11,9 +11,9 @@ from recsys.embedding.init import policy as init_policy
 from recsys.embedding.init.policy import Region
 from recsys.errors import UserError
 from recsys.kernels.random import uniform_block
-from tests.oracle import group_classes
-from tests.pretend_cuda.launching import run_on_pretend_gpus
-from tests.pretend_cuda.waits import counting_waits
+from tests.support.oracle import group_classes
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support.pretend_cuda.waits import counting_waits
 
 POLICIES = {name: kind() for name, kind in group_classes("init").items() if name != "pretrained"}
 SHAPE = (3000, 40)

@@ -1,7 +1,7 @@
 import pytest
 
 from recsys.optim import EnsembleRowwiseAdagrad, backlog
-from tests.embedding.lookups import ALL_BACKENDS, make_lookup, train_beside_oracle
+from tests.support.lookups import ALL_BACKENDS, make_lookup, train_beside_oracle
 
 # This folder's other tests also run on a GPU machine that has little more than torch.
 given = pytest.importorskip("hypothesis").given

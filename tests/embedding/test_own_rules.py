@@ -13,7 +13,8 @@ from recsys.embedding.backends.choice import choose_backend
 from recsys.embedding.bags import Bags
 from recsys.errors import UserError
 from recsys.kernels.rules.for_numba import row_kernel
-from tests.embedding.lookups import (
+from tests.support import own_rules
+from tests.support.lookups import (
     KERNEL_BACKENDS,
     assert_near,
     make_lookup,
@@ -21,7 +22,6 @@ from tests.embedding.lookups import (
     weights_of,
     whole_table,
 )
-from tests.optim import own_rules
 
 
 def _beside_portable(where, rule, steps):
@@ -91,7 +91,7 @@ def test_nothing_is_compiled_again_for_another_rate_step_setting_or_unusual_widt
 _COMPILE = """
 from recsys.kernels.rules.for_numba import row_kernel
 from recsys.optim.tracing import trace
-from tests.optim.own_rules import rule_of
+from tests.support.own_rules import rule_of
 for expression in (lambda w, g: w - 2 * g, {}):
     row_kernel(trace(rule_of(expression), 8))
 """

@@ -11,7 +11,7 @@ from recsys.embedding import Constant, Dtypes, Placement, TableOptions
 from recsys.embedding.bags import Bags
 from recsys.embedding.options import check_nothing_is_ignored
 from recsys.errors import UserError
-from tests.embedding.lookups import (
+from tests.support.lookups import (
     FULL_BACKENDS,
     ON_GPU,
     make_lookup,
@@ -19,7 +19,7 @@ from tests.embedding.lookups import (
     train_beside_oracle,
     weights_of,
 )
-from tests.oracle import RULES
+from tests.support.oracle import RULES
 
 DTYPES = [Dtypes(), Dtypes("bf16"), Dtypes("bf16", "bf16"), Dtypes(states={"v": "bf16"})]
 BUSY_ENSEMBLE = optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=2)

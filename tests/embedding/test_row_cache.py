@@ -11,7 +11,7 @@ from recsys.embedding.backends.backend import Site
 from recsys.embedding.lookup import Lookup
 from recsys.optim import backlog
 from recsys.optim.backlog import STAMP
-from tests.embedding.lookups import (
+from tests.support.lookups import (
     ON_GPU,
     assert_near,
     random_bags,
@@ -21,9 +21,9 @@ from tests.embedding.lookups import (
     weights_of,
     whole_table,
 )
-from tests.pretend_cuda.launching import run_on_pretend_gpus
-from tests.pretend_cuda.waits import counting_waits
-from tests.ranks import run_ranks
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support.pretend_cuda.waits import counting_waits
+from tests.support.ranks import run_ranks
 
 pytest.importorskip("fbgemm_gpu")
 
@@ -154,7 +154,7 @@ def test_on_a_gpu_repeated_ids_are_caught_up_with_no_wait(ema, waits):
 
 def _flushes_of_a_run(settings, folder):
     from tests.embedding.row_cache import CachingModule
-    from tests.training.gpu_runs import fit
+    from tests.support.gpu_runs import fit
 
     use_the_stand_in(pytest.MonkeyPatch())
     flush = CachingModule.flush
@@ -172,8 +172,8 @@ def _flushes_of_a_run(settings, folder):
 @pytest.mark.simulated
 def test_a_run_that_logs_every_step_flushes_only_for_its_checkpoint(tmp_path):
     # Here, since a bare GPU machine collects this file and has no Hydra.
-    from tests.training.gpu_runs import assert_same_model, fit
-    from tests.training.runs import write_log
+    from tests.support.gpu_runs import assert_same_model, fit
+    from tests.support.runs import write_log
 
     rule = ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=2", "optimizer.step_swap=2"]
     settings = [*write_log(tmp_path / "log.csv", "a"), *rule, "optimizer.eps=1e-3"]

@@ -11,7 +11,7 @@ from recsys.embedding.backends.backend import Site
 from recsys.embedding.bags import Bags
 from recsys.embedding.lookup import Lookup
 from recsys.errors import UserError
-from tests.embedding.lookups import (
+from tests.support.lookups import (
     ALL_BACKENDS,
     FULL_BACKENDS,
     ON_GPU,
@@ -24,7 +24,7 @@ from tests.embedding.lookups import (
     weights_of,
     whole_table,
 )
-from tests.oracle import RULES
+from tests.support.oracle import RULES
 
 VARIANTS = {name: rule(lr=0.1) for name, rule in RULES.items()} | {
     "l2": optim.RowwiseAdagrad(weight_decay=0.3),

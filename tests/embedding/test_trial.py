@@ -12,11 +12,11 @@ from recsys import optim
 from recsys.embedding import Dtypes, Placement
 from recsys.embedding.backends import building, trial
 from recsys.embedding.backends.backend import Site
-from tests.embedding.lookups import make_lookup, train_beside_oracle, whole_table
-from tests.optim import own_rules
-from tests.oracle import RULES
-from tests.pretend_cuda import device
-from tests.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support import own_rules
+from tests.support.lookups import make_lookup, train_beside_oracle, whole_table
+from tests.support.oracle import RULES
+from tests.support.pretend_cuda import device
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 
 AUTO = "auto", "cuda"
 

@@ -15,7 +15,7 @@ from recsys.embedding.init.policy import Region
 from recsys.embedding.lookup import Lookup
 from recsys.embedding.options import TableOptions
 from recsys.embedding.spec import ShardSpec
-from tests.embedding.lookups import TRITON, assert_near, make_lookup, train, weights_of
+from tests.support.lookups import TRITON, assert_near, make_lookup, train, weights_of
 
 launching = pytest.importorskip("recsys.embedding.backends.triton.launching")
 pytestmark = pytest.mark.parametrize("where", TRITON, ids="-".join)
@@ -86,7 +86,7 @@ def test_bf16_is_rounded_as_portable_rounds_it_in_any_part_of_a_table(where, pla
 
 
 def test_a_device_that_the_kernels_cannot_reach_is_refused(where):
-    code = f"from tests.embedding.lookups import make_lookup; make_lookup({where}, [(9, 4)])"
+    code = f"from tests.support.lookups import make_lookup; make_lookup({where}, [(9, 4)])"
     settings = os.environ | {"TRITON_INTERPRET": str(int(where[1] == "cuda"))}
     said = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True)
     assert b"UserError" in said.stderr and b"variable TRITON_INTERPRET" in said.stderr

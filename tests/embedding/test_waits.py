@@ -11,7 +11,7 @@ from recsys.embedding.backends.backend import Site
 from recsys.embedding.bags import Bags
 from recsys.embedding.lookup import Lookup
 from recsys.errors import UserError
-from tests.embedding.lookups import (
+from tests.support.lookups import (
     make_lookup,
     random_bags,
     train,
@@ -19,9 +19,9 @@ from tests.embedding.lookups import (
     weights_of,
     whole_table,
 )
-from tests.pretend_cuda import device
-from tests.pretend_cuda.launching import run_on_pretend_gpus
-from tests.pretend_cuda.waits import counting_waits
+from tests.support.pretend_cuda import device
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support.pretend_cuda.waits import counting_waits
 
 pytestmark = pytest.mark.simulated
 

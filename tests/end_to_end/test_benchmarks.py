@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 
 def _last_line(name, *flags):
@@ -22,13 +22,13 @@ def _last_line(name, *flags):
 @pytest.mark.parametrize(
     ("name", "flags", "key"),
     [
-        ("kernel", "--rule rowwise_adagrad adam --widths 16 --threads 1", "speedup"),
-        ("own_rules", "--widths 16 --threads 1", "speed"),
-        ("ensemble", "", "worst"),
-        ("first_weights", "", "slowest"),
-        ("training", "--models dlrm --ranks 2 --widths 16 --no-memory", "speedup"),
-        ("command_line", "--models dcn_v2 --ranks 1 --widths 16", "speedup"),
-        ("busy_core", "--models dlrm --ranks 1 --widths 16", "worst"),
+        ("kernels.lookup", "--rule rowwise_adagrad adam --widths 16 --threads 1", "speedup"),
+        ("kernels.custom_rules", "--widths 16 --threads 1", "speed"),
+        ("kernels.ensemble", "", "worst"),
+        ("kernels.weight_init", "", "slowest"),
+        ("training.throughput", "--models dlrm --ranks 2 --widths 16 --no-memory", "speedup"),
+        ("training.command_line", "--models dcn_v2 --ranks 1 --widths 16", "speedup"),
+        ("training.cpu_contention", "--models dlrm --ranks 1 --widths 16", "worst"),
     ],
 )
 def test_a_benchmark_ends_with_its_figure(name, flags, key):
@@ -43,8 +43,8 @@ def test_the_streams_benchmark_times_a_step_and_both_maps():
 
 
 def _sides_agree(model, folder):
-    from benchmarks.ours import Case, Size, prepare_log
-    from benchmarks.training import both_sides
+    from benchmarks.training.recsys_trainer import Case, Size, prepare_log
+    from benchmarks.training.throughput import both_sides
 
     size = Size(500, 64, 5)
     ours, stock = both_sides(

@@ -12,11 +12,11 @@ import psutil
 import pytest
 import torch
 
-from benchmarks import kernel
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import processes, speed
-from tests.pretend_cuda.launching import run_on_pretend_gpus
-from tests.serving.servers import until
+from benchmarks.kernels import lookup
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support.servers import until
 
 _TESTS = """
 import time, pytest
@@ -53,9 +53,9 @@ def test_failed_and_unfinished_tests_are_named_and_fail_the_check(tmp_path, monk
 
 def _benchmark(rule):
     flags = "--device cuda --backend triton --quick --rounds 1 --widths 8 --threads 1 --json"
-    sys.argv, kernel.TABLES = ["kernel", "--rule", rule, *flags.split()], 2
+    sys.argv, lookup.TABLES = ["lookup", "--rule", rule, *flags.split()], 2
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        kernel.main()
+        lookup.main()
     return json.loads(printed.getvalue().splitlines()[-1])
 
 

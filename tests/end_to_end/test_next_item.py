@@ -7,8 +7,8 @@ import recsys
 from recsys.app.scoring import export
 from recsys.app.training import open_trainer
 from recsys.inference.evaluation import figures
-from tests.ranks import run_ranks
-from tests.training.runs import config_of
+from tests.support.ranks import run_ranks
+from tests.support.runs import config_of
 
 
 def _train_and_export(settings, folder):

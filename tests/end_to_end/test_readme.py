@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.app.jobs import commands
-from tests.serving.servers import serving_in_thread
+from tests.support.jobs import commands
+from tests.support.servers import serving_in_thread
 
 ROOT = Path(__file__).parents[2]
 SHORT = "trainer.max_steps=3"

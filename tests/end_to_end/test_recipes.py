@@ -1,9 +1,9 @@
-"""The recipes reach their figures on the public data. `benchmarks.quality` measures all of them."""
+"""Recipes reach their figures on the public data. `benchmarks.quality.recipes` has them all."""
 
 import pytest
 
 from recsys.app import train
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 
 def test_movietweetings_is_the_same_on_one_and_two_ranks(data_dir, tmp_path):

@@ -3,9 +3,9 @@
 import re
 import socket
 
-from tests.ranks import run_ranks
-from tests.training.launches import Launch, last_step
-from tests.training.runs import assert_same_end, lines_of, run, steps_saved, write_log
+from tests.support.launches import Launch, last_step
+from tests.support.ranks import run_ranks
+from tests.support.runs import assert_same_end, lines_of, run, steps_saved, write_log
 
 
 def test_two_launchers_carry_on_by_themselves_with_no_run_dir(tmp_path):

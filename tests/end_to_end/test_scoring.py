@@ -21,8 +21,8 @@ from recsys.inference.load import from_export
 from recsys.serving import Scorer
 from recsys.serving.export import FORMAT
 from recsys.storage import ChecksumManifest
-from tests.models.planted import TASTES, planted_rows, write_data_config, write_log
-from tests.ranks import run_ranks
+from tests.support.planted import TASTES, planted_rows, write_data_config, write_log
+from tests.support.ranks import run_ranks
 
 QUICK = ["trainer.batch_size=256", "optimizer.lr=0.2", "dense_optimizer.lr=0.01"]
 NOTES = ['say "hi", twice', "two\nlines", "007", "=1+1"]

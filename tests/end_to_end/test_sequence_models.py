@@ -6,8 +6,8 @@ import pytest
 
 import recsys
 from recsys.app.scoring import export, predict, recommend
-from tests.data.helpers import write
-from tests.ranks import run_ranks
+from tests.support.logs import write
+from tests.support.ranks import run_ranks
 
 ITEMS, LENGTH = 24, 40
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.app.jobs import SMALL, SMALL_DATA
+from tests.support.jobs import SMALL, SMALL_DATA
 
 TRAIN_SCRIPT = Path(__file__).parents[2] / "train.py"
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recsys.fbgemm_compat.operators import OPERATORS
-from tests.embedding.lookups import skip_without_fbgemm
+from tests.support.lookups import skip_without_fbgemm
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

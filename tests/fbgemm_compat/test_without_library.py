@@ -14,7 +14,7 @@ import torch
 from recsys import versions
 from recsys.cli import installation
 from recsys.fbgemm_compat import library
-from tests.app.jobs import SMALL, SMALL_DATA, last_tensors, train
+from tests.support.jobs import SMALL, SMALL_DATA, last_tensors, train
 
 ROOT = Path(__file__).parents[2]
 NOTE = "Running without FBGEMM's kernels, because FBGEMM's library can't be loaded ("

@@ -12,7 +12,7 @@ from recsys.data.shuffle import random_bits
 from recsys.growing.carrying import into_growing
 from recsys.growing.growth import STEP_BITS, Growth
 from recsys.growing.id_maps import IdMaps
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 
 def keys_for(ids):

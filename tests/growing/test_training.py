@@ -13,8 +13,8 @@ from recsys.data.encoder.key_index import keys_of
 from recsys.errors import UserError
 from recsys.growing import starting
 from recsys.runs.report import write_report
-from tests.ranks import run_ranks
-from tests.training.runs import (
+from tests.support.ranks import run_ranks
+from tests.support.runs import (
     assert_same_end,
     checkpoint_at,
     config_of,

@@ -17,8 +17,8 @@ from recsys.errors import UserError
 from recsys.models import layers
 from tests.end_to_end.test_scoring import outcomes
 from tests.life_cycle.axes import PLAIN, settings_of, write_files
-from tests.ranks import run_ranks
-from tests.training.runs import run
+from tests.support.ranks import run_ranks
+from tests.support.runs import run
 
 
 class Plain(models.Model):

@@ -19,7 +19,7 @@ from recsys.growing.growth import Evict
 from recsys.optim.moments import MomentRule
 from tests.life_cycle import own
 from tests.life_cycle.stages import Life
-from tests.oracle import RULES, group_classes
+from tests.support.oracle import RULES, group_classes
 
 WIDTH = 8
 AXES = {

@@ -24,9 +24,9 @@ from recsys.models.outputs import evaluating
 from recsys.runs.data_note import DataNote
 from recsys.serving.served import Served
 from recsys.storage.moving import arrow_file
-from tests.ranks import run_ranks
-from tests.serving.servers import serving_in_thread
-from tests.training.runs import SignalledStep, config_of
+from tests.support.ranks import run_ranks
+from tests.support.runs import SignalledStep, config_of
+from tests.support.servers import serving_in_thread
 
 STOP, END = 3, 5
 

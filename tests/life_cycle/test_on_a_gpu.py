@@ -7,8 +7,8 @@ import pytest
 
 from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import live
-from tests.pretend_cuda.launching import run_on_pretend_gpus
-from tests.ranks import run_on_gpus
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support.ranks import run_on_gpus
 
 CASES = {
     "ensemble": {"optimizer": "ensemble_rowwise_adagrad", "sharding": "row_wise"},

@@ -9,8 +9,8 @@ from recsys.errors import UserError
 from tests.life_cycle.axes import AXES, PLAIN, allowed, life_of, settings_of
 from tests.life_cycle.pairs import all_pairs, cover, pairs_in, with_every_value
 from tests.life_cycle.stages import live
-from tests.ranks import run_ranks
-from tests.training.runs import config_of
+from tests.support.ranks import run_ranks
+from tests.support.runs import config_of
 
 CASES = cover(AXES, allowed, dear=[("ranks", 3), ("backend", "triton")])
 INTERPRETED = [case for case in CASES if case["backend"] == "triton"]

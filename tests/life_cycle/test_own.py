@@ -11,7 +11,7 @@ from recsys.errors import UserError
 from tests.life_cycle import own
 from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import live
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 
 def test_an_ensembles_own_events_a_retrieval_model_a_loss_and_a_metric(files, tmp_path):

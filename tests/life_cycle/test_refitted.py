@@ -8,8 +8,8 @@ from recsys.app.training import train_config
 from tests.life_cycle.axes import life_of
 from tests.life_cycle.stages import END, each, predicted
 from tests.life_cycle.test_options import FEW
-from tests.ranks import run_ranks
-from tests.training.runs import config_of
+from tests.support.ranks import run_ranks
+from tests.support.runs import config_of
 
 
 def _refit(life):

@@ -11,8 +11,8 @@ from recsys.app import train
 from recsys.app.scoring import export, predict
 from recsys.config import build_option, options
 from recsys.serving import Scorer
-from tests.models.planted import write_data_config, write_log
-from tests.ranks import run_ranks
+from tests.support.planted import write_data_config, write_log
+from tests.support.ranks import run_ranks
 
 MODELS = [name for name in options("model") if name != "custom"]
 DRAWING = "two_tower model.negatives=8 model.temperature=0.3 embedding_dim=8"

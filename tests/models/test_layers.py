@@ -11,7 +11,7 @@ from recsys.models import Inputs
 from recsys.models.layers import BatchNorm, Dropout, Embeddings, Fields
 from recsys.models.layers.dot_interaction import DotInteraction
 from recsys.models.layers.second_order import SecondOrder
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 
 def dropped(layer, rows, width, offset=0, key=7):

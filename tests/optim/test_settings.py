@@ -9,7 +9,7 @@ from recsys.errors import SettingError
 from recsys.optim import EnsembleRowwiseAdagrad as Ensemble
 from recsys.optim import Schedule
 from recsys.optim.backlog import EVENTS_PER_SWEEP, Timeline
-from tests.oracle import RULES
+from tests.support.oracle import RULES
 
 
 @pytest.mark.parametrize("name", RULES)

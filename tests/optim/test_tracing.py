@@ -6,8 +6,8 @@ import torch
 from recsys import optim
 from recsys.kernels.rules.program import Program
 from recsys.optim.tracing import recording, trace
-from tests.optim import own_rules
-from tests.oracle import RULES
+from tests.support import own_rules
+from tests.support.oracle import RULES
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -15,9 +15,9 @@ import recsys
 from recsys.app.scoring import evaluate, export, predict, recommend
 from recsys.app.training import open_trainer
 from recsys.checkpoint.store import best_checkpoint
-from tests.ranks import run_ranks
 from tests.released import own_loop
-from tests.training.runs import config_of, lines_of, tensors_of
+from tests.support.ranks import run_ranks
+from tests.support.runs import config_of, lines_of, tensors_of
 
 STORED = Path(__file__).parent / "market"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

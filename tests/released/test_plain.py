@@ -9,8 +9,8 @@ import pytest
 
 from recsys.app.scoring import predict
 from recsys.checkpoint.store import best_checkpoint
-from tests.ranks import run_ranks
-from tests.training.runs import lines_of, run, tensors_of
+from tests.support.ranks import run_ranks
+from tests.support.runs import lines_of, run, tensors_of
 
 STORED = Path(__file__).parent / "plain"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

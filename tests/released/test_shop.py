@@ -14,9 +14,9 @@ from safetensors.numpy import load_file
 import recsys
 from recsys.app.scoring import evaluate, export, predict, recommend
 from recsys.data import Dataset
-from tests.app.jobs import commands
-from tests.ranks import run_ranks
 from tests.released import public_names
+from tests.support.jobs import commands
+from tests.support.ranks import run_ranks
 
 STORED = Path(__file__).parent / "shop"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

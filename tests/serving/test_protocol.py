@@ -9,8 +9,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from recsys import Scorer
-from tests.serving.servers import ROOT, serving_in_thread
 from tests.serving.shop import CONTEXT, ROWS, exported, scores_of
+from tests.support.servers import ROOT, serving_in_thread
 
 INFER = "/v2/models/recsys/infer"
 TENSORS = {

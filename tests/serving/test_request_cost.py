@@ -24,8 +24,8 @@ from recsys.serving.server import answers, protocol
 from recsys.serving.server.errors import RefusalError
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.service import LoadedModels
-from tests.serving.servers import options_of
 from tests.serving.shop import CONTEXT, RELEASED, ROWS, exported
+from tests.support.servers import options_of
 
 SMALL, GROWTH = 300, 4
 BYTES_PER_BYTE, CALLS_PER_BYTE = 250, 40

@@ -18,9 +18,9 @@ from recsys.cli import main
 from recsys.errors import UserError
 from recsys.serving import requests, served
 from recsys.serving.search import ItemVectors
-from tests.ranks import run_ranks
 from tests.serving.shop import CONTEXT, RELEASED, ROWS, exported
-from tests.training.runs import run
+from tests.support.ranks import run_ranks
+from tests.support.runs import run
 
 USERS, ITEMS, CATEGORIES = 60, 400, 4
 

@@ -13,8 +13,8 @@ import pytest
 
 from recsys.cli import main
 from recsys.serving.server.address import permitted_address
-from tests.serving.servers import Client, options_of, serving, serving_in_thread, until
 from tests.serving.shop import BODY, copy_of, exported, flip_a_bit, scores_of
+from tests.support.servers import Client, options_of, serving, serving_in_thread, until
 
 OPEN_ROUTES = ["/health", "/v2/health/live", "/v2/health/ready"]
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import http_load
+from benchmarks.serving import http_load
 from recsys.serving import export as exports
 from recsys.serving.served import Served
-from tests.serving.servers import serving_in_thread, until
 from tests.serving.shop import BODY, CONTEXT, copy_of, export, exported, flip_a_bit, scores_of
+from tests.support.servers import serving_in_thread, until
 
 EAGERLY = ["--watch-seconds", 0.02]
 WAYS = {

@@ -15,8 +15,8 @@ import pytest
 from recsys import Scorer
 from recsys.errors import UserError
 from recsys.serving.served import Served
-from tests.serving.servers import options_of, serving, serving_in_thread, until
 from tests.serving.shop import BODY, CONTEXT, RELEASED, ROWS, exported, scores_of
+from tests.support.servers import options_of, serving, serving_in_thread, until
 
 LIMITS = ["--max-body-mb", 0.1, "--max-rows", 100, "--max-top-k", 20, "--max-waiting", 3]
 HEAD = b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"

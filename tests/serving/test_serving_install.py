@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from recsys import Scorer
-from tests.serving.servers import ROOT, serving, serving_in_thread
 from tests.serving.shop import BODY, CONTEXT, RELEASED, exported, scores_of
+from tests.support.servers import ROOT, serving, serving_in_thread
 
 
 def project(folder):

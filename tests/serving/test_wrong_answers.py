@@ -8,9 +8,9 @@ from recsys import Scorer
 from recsys.app.scoring import export
 from recsys.errors import UserError
 from recsys.serving.served import Served
-from tests.ranks import run_ranks
-from tests.serving.servers import serving_in_thread
-from tests.training.runs import run
+from tests.support.ranks import run_ranks
+from tests.support.runs import run
+from tests.support.servers import serving_in_thread
 
 ONCE = [f"once{n}" for n in range(12)]
 ROW = {"user": "u1", "item": "i1", "genre": "g1", "device": "d1"}

@@ -16,7 +16,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 import recsys
 from recsys import Cluster, TableOptions, UserError, optim
 from recsys.embedding import Constant, Normal, Placement, Uniform
-from tests.optim import own_rules
+from tests.support import own_rules
 
 GIB = 2**30
 

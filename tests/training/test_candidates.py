@@ -13,7 +13,7 @@ from recsys.data.loading.candidates import Candidates
 from recsys.data.loading.windows import WindowLoader, Windows
 from recsys.errors import UserError
 from recsys.training.objectives.softmax import softmax_loss
-from tests.data.helpers import prepared, write
+from tests.support.logs import prepared, write
 
 ROLES = {"user": "user", "item": "item", "time": "t", "infer": False}
 

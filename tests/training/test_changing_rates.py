@@ -1,8 +1,8 @@
 """Continuing a run with other learning rates."""
 
 from recsys.runs.report import write_report
-from tests.ranks import run_ranks
-from tests.training.runs import assert_same_end, lines_of, run, write_log
+from tests.support.ranks import run_ranks
+from tests.support.runs import assert_same_end, lines_of, run, write_log
 
 ALLOW = "trainer.allow_lr_change=true"
 HALF = ["optimizer.lr=0.05", "dense_optimizer.lr=0.0005"]

@@ -10,8 +10,8 @@ import torch
 from recsys import distributed
 from recsys.config import options
 from recsys.training.objectives.ranking import Ranking
-from tests.ranks import run_ranks
-from tests.training.runs import (
+from tests.support.ranks import run_ranks
+from tests.support.runs import (
     TRAIN_ROWS,
     assert_same_end,
     checkpoint_at,

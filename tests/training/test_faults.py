@@ -18,9 +18,8 @@ from recsys.errors import UserError
 from recsys.runs.run_dir import RunFolder, new_run_dir
 from recsys.storage import AtomicWrite, atomic_write
 from recsys.training.objectives.ranking import Ranking
-from tests.ranks import run_ranks
-from tests.serving.servers import until
-from tests.training.runs import (
+from tests.support.ranks import run_ranks
+from tests.support.runs import (
     assert_same_end,
     checkpoint_at,
     config_of,
@@ -31,6 +30,7 @@ from tests.training.runs import (
     tensors_of,
     write_log,
 )
+from tests.support.servers import until
 
 
 def _straight_and_stopped(settings, root):

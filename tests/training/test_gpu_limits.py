@@ -11,10 +11,10 @@ from recsys import optim
 from recsys.app.training import open_trainer
 from recsys.embedding import Constant
 from recsys.embedding.bags import Bags
-from tests.embedding.lookups import make_lookup
-from tests.pretend_cuda.waits import UNSTEADY_STEPS
-from tests.ranks import run_on_gpus
-from tests.training.runs import assert_same_end, config_of, run
+from tests.support.lookups import make_lookup
+from tests.support.pretend_cuda.waits import UNSTEADY_STEPS
+from tests.support.ranks import run_on_gpus
+from tests.support.runs import assert_same_end, config_of, run
 
 pytestmark = pytest.mark.gpu
 

@@ -10,9 +10,9 @@ import pytest
 import recsys
 from recsys.app import scoring
 from recsys.runs.data_note import DataNote
-from tests.app.jobs import commands
-from tests.ranks import run_ranks
-from tests.training.runs import assert_same_end, run
+from tests.support.jobs import commands
+from tests.support.ranks import run_ranks
+from tests.support.runs import assert_same_end, run
 
 DATA = [
     *("data=file", "data.user=user", "data.item=item", "data.time=t", "data.label=y"),

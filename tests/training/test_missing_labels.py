@@ -8,8 +8,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from recsys import distributed
 from recsys.data import Dataset, Feature, Label
 from recsys.training.objectives.ranking import Ranking
-from tests.data.helpers import prepared, write
-from tests.ranks import run_ranks
+from tests.support.logs import prepared, write
+from tests.support.ranks import run_ranks
 
 ROWS = 61
 

@@ -9,8 +9,8 @@ from recsys.app.scoring import export
 from recsys.data import Feature, Join, Label
 from recsys.data.encoder import negatives
 from recsys.errors import UserError
-from tests.data.helpers import contents, decoded, prepared, write
-from tests.ranks import run_ranks
+from tests.support.logs import contents, decoded, prepared, write
+from tests.support.ranks import run_ranks
 
 RATES = {"a": 0.02, "b": 0.1, "c": 0.4}
 

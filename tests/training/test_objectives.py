@@ -17,7 +17,7 @@ from recsys.features import Task
 from recsys.models import Inputs, TwoTower, top_items
 from recsys.training.objectives import make_objective
 from recsys.training.objectives.ranking import Ranking
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 ROWS = {"train": 101, "valid": 40, "test": 61}
 

@@ -14,10 +14,10 @@ from recsys.config import options
 from recsys.errors import UserError
 from recsys.models.layers.indexing import take_rows
 from tests.life_cycle.axes import AXES, PLAIN, allowed, settings_of, write_files
-from tests.pretend_cuda.launching import run_on_pretend_gpus
-from tests.pretend_cuda.waits import counting_waits
-from tests.training.gpu_runs import fit, waits_of
-from tests.training.runs import config_of, write_log
+from tests.support.gpu_runs import fit, waits_of
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
+from tests.support.pretend_cuda.waits import counting_waits
+from tests.support.runs import config_of, write_log
 
 pytestmark = pytest.mark.simulated
 

@@ -11,8 +11,8 @@ import torchmetrics
 from sklearn.metrics import f1_score, ndcg_score
 
 from recsys.app.scoring import evaluate, predict
-from tests.ranks import run_ranks
-from tests.training.runs import checkpoint_at, run, tensors_of, write_log
+from tests.support.ranks import run_ranks
+from tests.support.runs import checkpoint_at, run, tensors_of, write_log
 
 HERE = "tests.training.test_own_objectives"
 F1 = "torchmetrics.classification.BinaryF1Score"

@@ -19,8 +19,8 @@ from recsys.models import Inputs, RetrievalModel, TwoTower, retrieval, top_items
 from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
 from recsys.training.objectives import make_objective
-from tests.app.jobs import commands
-from tests.ranks import run_ranks
+from tests.support.jobs import commands
+from tests.support.ranks import run_ranks
 
 KS = [5, 1, 37, 10**12]
 

@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
-from tests.ranks import run_ranks
-from tests.training.runs import run, steps_saved, write_log
+from tests.support.ranks import run_ranks
+from tests.support.runs import run, steps_saved, write_log
 
 
 def _signalled(settings, folder):
@@ -27,7 +27,7 @@ def _signalled(settings, folder):
         os.close(terminal)
         kill(*arguments)
 
-    with mock.patch("tests.training.runs.os", kill=hang_up, getpid=os.getpid):
+    with mock.patch("tests.support.runs.os", kill=hang_up, getpid=os.getpid):
         codes.append(run(settings, folder, signal_at=6, number=signal.SIGHUP).code)
     return codes, saved_by_then, kept_on["steps"], steps_saved(folder)[-1]
 

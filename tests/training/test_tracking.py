@@ -18,8 +18,8 @@ from recsys.config import compose
 from recsys.errors import UserError
 from recsys.training.step import TrainingStep
 from recsys.training.tracking import Tracker, Tracking, _name
-from tests.ranks import run_ranks
-from tests.training.runs import config_of, lines_of, write_log
+from tests.support.ranks import run_ranks
+from tests.support.runs import config_of, lines_of, write_log
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,8 @@ from recsys.checkpoint.store import best_checkpoint
 from recsys.training.display import Display
 from recsys.training.objectives.ranking import Ranking
 from recsys.training.pipeline import on_device
-from tests.ranks import run_ranks
-from tests.training.runs import (
+from tests.support.ranks import run_ranks
+from tests.support.runs import (
     assert_same_end,
     checkpoint_at,
     lines_of,

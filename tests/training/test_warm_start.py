@@ -12,8 +12,8 @@ from recsys.checkpoint.store import best_checkpoint
 from recsys.data.encoder.encoder import Encoder
 from recsys.errors import UserError
 from recsys.training.trainer import Trainer
-from tests.ranks import run_ranks
-from tests.training.runs import assert_same_end, config_of, run, write_log
+from tests.support.ranks import run_ranks
+from tests.support.runs import assert_same_end, config_of, run, write_log
 
 MODEL = (
     *("optimizer=adam", "tables.item.optimizer=ensemble_rowwise_adagrad"),

@@ -3,8 +3,8 @@
 import pytest
 
 from recsys.errors import SettingError
-from tests.ranks import run_ranks
-from tests.training.runs import assert_same_end, config_of, lines_of, run, write_log
+from tests.support.ranks import run_ranks
+from tests.support.runs import assert_same_end, config_of, lines_of, run, write_log
 
 OVERFITTING = ["trainer.max_steps=12", "trainer.eval_every=2", "trainer.log_every=1"]
 OVERFITTING += ["optimizer.lr=1", "dense_optimizer.lr=0.05", "trainer.watch=logloss"]
