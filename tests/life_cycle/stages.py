@@ -8,6 +8,7 @@ import re
 import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +21,12 @@ from recsys import distributed
 from recsys.app.scoring import evaluate, export, predict
 from recsys.app.training import open_trainer
 from recsys.data.cache import remove_entry
+from recsys.inference.publishing import Publisher
 from recsys.models.outputs import evaluating
 from recsys.runs.data_note import DataNote
 from recsys.serving.served import Served
 from recsys.storage.moving import arrow_file
+from recsys.training.checkpoint_manager import CheckpointManager
 from tests.support.ranks import run_ranks
 from tests.support.runs import SignalledStep, config_of
 from tests.support.servers import serving_in_thread
@@ -138,18 +141,34 @@ def predicted(life, source):
     return np.stack(pyarrow.parquet.read_table(arrow_file(output)).columns, axis=1)
 
 
+class _Reached(Exception):
+    pass
+
+
+def _fit_up_to(trainer, last):
+    """Leave `fit` right after step `last`, before it loads the best weights. Returns the loss."""
+    take = trainer.step.take
+
+    def take_or_leave(number, *batches, **options):
+        vote = take(number, *batches, **options)
+        if number == last:
+            raise _Reached(vote.loss)
+        return vote
+
+    with mock.patch.object(trainer.step, "take", take_or_leave), pytest.raises(_Reached) as reached:
+        trainer.fit()
+    return reached.value.args[0]
+
+
 def _train_and_stop(life):
     with life.open("run") as trainer:
         trainer.step = SignalledStep(trainer.step, STOP, signal.SIGTERM)
         with pytest.raises(SystemExit):
             trainer.fit()
         stopped = _scores_in_training(trainer, life)
-        for number, *batches in trainer._batches(contextlib.nullcontext):
-            trainer.step.take(number, *batches)
-            trainer._progress.step = number
-            if number == 4 and "schedule=plateau" in life.settings:
-                score = trainer._watch.scored(trainer._evaluate("valid")).score
-                trainer.step.follow([*trainer._progress.scores(), (number, score)])
+        # The same model goes on in memory, and must leave the next job its checkpoint at STOP.
+        with mock.patch.object(CheckpointManager, "save"), mock.patch.object(Publisher, "publish"):
+            _fit_up_to(trainer, END)
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.
     if trainer.step.loader is not None:
@@ -172,10 +191,9 @@ def _use(life):
     found = {"evaluated": evaluate(run, metric_classes=[*life.metrics.values()], **how)}
     export(run, life.folder / "export", **how)
     with life.open("warm", f"init_from={run}") as trainer:
-        step = trainer.step
         found["warm"] = _scores_in_training(trainer, life)
-        found["warm loss"] = step.take(*next(trainer._batches(contextlib.nullcontext))).loss
-        found["warm steps"] = step.tables.step
+        found["warm loss"] = _fit_up_to(trainer, 1)
+        found["warm steps"] = trainer.step.tables.step
     return found
 
 
