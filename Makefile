@@ -18,12 +18,6 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 EVERYDAY := not simulated and not services and not pairs
-QUICK := config data embedding optim runs checkpoint released/test_plain.py \
-	inference/test_storage.py models/test_layers.py models/test_shapes.py end_to_end/test_links.py \
-	storage/test_atomic.py sharding/test_plan.py sharding/test_search.py sharding/test_torchrec_compat.py \
-	training/test_trainer.py life_cycle/test_own.py
-NOT_QUICK := preparation/test_leaks.py preparation/test_preparation.py preparation/test_remembering.py \
-	encoder/test_requests.py stream
 
 .PHONY: help install demo test test-quick test-pairs test-cuda test-services gpu-check lint lint-docker test-wheel \
 	test-serving test-versions offline-wheels bench soak notebook reference
@@ -49,10 +43,8 @@ demo: install ## Train on 2 ranks, with no download
 test: lint ## Lint, types and tests
 	$(PYTEST) -m "$(EVERYDAY)"
 
-# Unit tests, the loop, a few life cycles, and what users have stored.
 test-quick: install ## The tests that answer within two minutes
-	$(PYTEST) -m "$(EVERYDAY)" --exitfirst $(addprefix tests/,$(QUICK)) \
-		$(NOT_QUICK:%=--ignore=tests/data/%)
+	$(PYTEST) -m "quick and $(EVERYDAY)" --exitfirst
 
 test-pairs: install ## The life cycles that cover every pair of options
 	$(PYTEST) -m pairs

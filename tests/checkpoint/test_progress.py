@@ -6,6 +6,8 @@ from recsys.checkpoint.progress import Progress, Validation
 from recsys.errors import SettingError
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 
+pytestmark = pytest.mark.quick
+
 
 def progress_with(*scores, closing=None):
     validations = [Validation(10 * (i + 1), {}, "auc", score) for i, score in enumerate(scores)]

@@ -20,6 +20,8 @@ from recsys.errors import UserError
 from tests.support.ranks import run_ranks
 from tests.support.runs import flip_a_bit, tensors_of
 
+pytestmark = pytest.mark.quick
+
 
 def save_tensors(state, folder):
     return Saving(state, folder, SaveBuffer(0)).finish()

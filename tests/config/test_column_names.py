@@ -13,6 +13,7 @@ from recsys.data import DataSettings, Feature, Join, Label
 from recsys.data.schema_inference.inspection import inspect_file
 from tests.support.logs import encoded, prepared, write
 
+pytestmark = pytest.mark.quick
 AWKWARD = [
     *("${oc.env:HOME}", "${a b", "\\${x}", "a\\\\${x}\\", "???", "\\???", "a.b[0]", "城市"),
     *("007", "1e3", "1_000", "no", "null", "~", "2024-01-01", "a: #b", "x\x85y", "'", "_name_"),

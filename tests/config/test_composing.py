@@ -15,6 +15,7 @@ from recsys.embedding import Dtypes, Normal
 from recsys.errors import UserError
 from recsys.optim import SGD, Adam, RowwiseAdagrad, Rule
 
+pytestmark = pytest.mark.quick
 NEEDS = {
     ("data", "file"): ["data.path=clicks.csv", "data.label=clicked"],
     ("data", "described"): ["data.tables.user.rows=10"],

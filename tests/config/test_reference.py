@@ -1,10 +1,14 @@
 import re
 
+import pytest
+
 from docs import make_reference
 from recsys.config.library import Library
 from recsys.config.signatures import keys_of, locate
 from recsys.data import DataSettings
 from recsys.optim import EnsembleRowwiseAdagrad
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_reference_is_what_the_code_says():

@@ -9,6 +9,7 @@ from recsys.embedding import Placement
 from recsys.errors import UserError
 from recsys.optim import Adam, RowwiseAdagrad
 
+pytestmark = pytest.mark.quick
 NAMES = ["user", "user_linear", "item", "7"]
 PER_TABLE = [
     (group, name)

@@ -14,6 +14,8 @@ from recsys.data.readers import source
 from recsys.errors import SettingError, UserError
 from tests.support.logs import bags, contents, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
+
 
 def log(tmp_path, name="log.csv", **columns):
     rows = len(next(iter(columns.values())))

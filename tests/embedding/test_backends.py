@@ -22,6 +22,7 @@ from tests.support.lookups import (
 )
 from tests.support.oracle import RULES
 
+pytestmark = pytest.mark.quick
 MANAGED_MOMENTUM = Placement(state="managed")
 
 

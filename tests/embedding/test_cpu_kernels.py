@@ -17,6 +17,7 @@ from recsys.embedding.bags import Bags
 from recsys.kernels import openmp, processor
 from tests.support.lookups import assert_near, make_lookup, weights_of
 
+pytestmark = pytest.mark.quick
 ENSEMBLE = optim.EnsembleRowwiseAdagrad(step_mode="nesterov", step_ema=1, step_swap=2)
 
 

@@ -15,6 +15,8 @@ from tests.support.lookups import (
     weights_of,
 )
 
+pytestmark = pytest.mark.quick
+
 # Computed by FBGEMM: w starts at 1 and ema at 0; each step runs the ensemble, then adds 1 to w.
 TRACES = [
     json.loads(line)

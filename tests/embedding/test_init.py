@@ -15,6 +15,7 @@ from tests.support.oracle import group_classes
 from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 from tests.support.pretend_cuda.waits import counting_waits
 
+pytestmark = pytest.mark.quick
 POLICIES = {name: kind() for name, kind in group_classes("init").items() if name != "pretrained"}
 SHAPE = (3000, 40)
 

@@ -3,6 +3,8 @@ import pytest
 from recsys.optim import EnsembleRowwiseAdagrad, backlog
 from tests.support.lookups import ALL_BACKENDS, make_lookup, train_beside_oracle
 
+pytestmark = pytest.mark.quick
+
 # This folder's other tests also run on a GPU machine that has little more than torch.
 given = pytest.importorskip("hypothesis").given
 st = pytest.importorskip("hypothesis.strategies")

@@ -23,6 +23,8 @@ from tests.support.lookups import (
     whole_table,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def _beside_portable(where, rule, steps):
     sides = where, ("portable", "cpu")

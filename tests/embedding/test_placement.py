@@ -21,6 +21,7 @@ from tests.support.lookups import (
 )
 from tests.support.oracle import RULES
 
+pytestmark = pytest.mark.quick
 DTYPES = [Dtypes(), Dtypes("bf16"), Dtypes("bf16", "bf16"), Dtypes(states={"v": "bf16"})]
 BUSY_ENSEMBLE = optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=2)
 

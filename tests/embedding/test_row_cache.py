@@ -25,6 +25,7 @@ from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 from tests.support.pretend_cuda.waits import counting_waits
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.quick
 pytest.importorskip("fbgemm_gpu")
 
 ENSEMBLE = optim.EnsembleRowwiseAdagrad(step_mode="nesterov", step_ema=2, step_swap=3)

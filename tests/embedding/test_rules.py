@@ -26,6 +26,7 @@ from tests.support.lookups import (
 )
 from tests.support.oracle import RULES
 
+pytestmark = pytest.mark.quick
 VARIANTS = {name: rule(lr=0.1) for name, rule in RULES.items()} | {
     "l2": optim.RowwiseAdagrad(weight_decay=0.3),
     "decoupled_max_norm": optim.RowwiseAdagrad(

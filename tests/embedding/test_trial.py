@@ -18,6 +18,7 @@ from tests.support.oracle import RULES
 from tests.support.pretend_cuda import device
 from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 
+pytestmark = pytest.mark.quick
 AUTO = "auto", "cuda"
 
 

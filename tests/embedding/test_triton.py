@@ -18,7 +18,7 @@ from recsys.embedding.spec import ShardSpec
 from tests.support.lookups import TRITON, assert_near, make_lookup, train, weights_of
 
 launching = pytest.importorskip("recsys.embedding.backends.triton.launching")
-pytestmark = pytest.mark.parametrize("where", TRITON, ids="-".join)
+pytestmark = [pytest.mark.quick, pytest.mark.parametrize("where", TRITON, ids="-".join)]
 PORTABLE = "portable", "cpu"
 
 

@@ -13,6 +13,8 @@ from recsys.serving.eager.lookup import use_stored_tables
 from recsys.serving.eager.model import STORED_TYPES
 from recsys.serving.tables import StoredTable
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_file_written_in_pieces_opens_with_safetensors(tmp_path):
     tensors = {

@@ -13,6 +13,8 @@ from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import live
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.quick
+
 
 def test_an_ensembles_own_events_a_retrieval_model_a_loss_and_a_metric(files, tmp_path):
     events = PLAIN | {"optimizer": "custom"}

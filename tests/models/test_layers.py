@@ -13,6 +13,8 @@ from recsys.models.layers.dot_interaction import DotInteraction
 from recsys.models.layers.second_order import SecondOrder
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.quick
+
 
 def dropped(layer, rows, width, offset=0, key=7):
     return layer(torch.ones(rows, width), SimpleNamespace(offset=offset, key=key))

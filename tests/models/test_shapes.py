@@ -20,6 +20,7 @@ from recsys.models.spec import model_from_spec, model_spec
 from recsys.serving.eager.lookup import use_stored_tables
 from recsys.sharding import table_shapes
 
+pytestmark = pytest.mark.quick
 MODELS = [name for name in options("model") if name != "custom"]
 FEATURES = Features(
     tables=(Table("user", 9), Table("items", 7, "mean"), Table("type", 3)),

@@ -11,6 +11,8 @@ from recsys.optim import Schedule
 from recsys.optim.backlog import EVENTS_PER_SWEEP, Timeline
 from tests.support.oracle import RULES
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("lr", [-0.1, math.nan, math.inf])

@@ -9,6 +9,8 @@ from recsys.optim.tracing import recording, trace
 from tests.support import own_rules
 from tests.support.oracle import RULES
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_built_in_rule_has_one_program_for_any_rate_step_and_width(name):

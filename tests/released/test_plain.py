@@ -12,6 +12,7 @@ from recsys.checkpoint.store import best_checkpoint
 from tests.support.ranks import run_ranks
 from tests.support.runs import lines_of, run, tensors_of
 
+pytestmark = pytest.mark.quick
 STORED = Path(__file__).parent / "plain"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 

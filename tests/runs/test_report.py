@@ -8,6 +8,7 @@ import pytest
 from recsys.errors import UserError
 from recsys.runs.report import write_report
 
+pytestmark = pytest.mark.quick
 HOSTILE = "<img src=x onerror=\"alert('$a_{1$')\"> 商品"
 
 

@@ -18,6 +18,7 @@ from recsys import Cluster, TableOptions, UserError, optim
 from recsys.embedding import Constant, Normal, Placement, Uniform
 from tests.support import own_rules
 
+pytestmark = pytest.mark.quick
 GIB = 2**30
 
 

@@ -17,6 +17,8 @@ from recsys.sharding.planner import search
 from recsys.sharding.sharder import make_sharders
 from tests.sharding.test_plan import GIB, model_of
 
+pytestmark = pytest.mark.quick
+
 
 def problem_of(seed, tables, ranks, per_node, slack):
     draw = random.Random(seed)

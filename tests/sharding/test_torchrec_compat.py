@@ -12,6 +12,7 @@ import torch
 from recsys import UserError
 from recsys.sharding import torchrec_compat
 
+pytestmark = pytest.mark.quick
 PACKAGE = Path(torchrec_compat.__file__).parents[1]
 
 

@@ -14,6 +14,8 @@ from recsys.storage import (
     write_whole,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())

@@ -24,6 +24,7 @@ from tests.support.runs import (
     write_log,
 )
 
+pytestmark = pytest.mark.quick
 SCORES = [0.5, 0.9, 0.6, 0.7, 0.8, 0.1, 0.95, 0.2]
 
 

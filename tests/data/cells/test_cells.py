@@ -19,6 +19,8 @@ from recsys.data.engine import quick_hash
 from recsys.data.field import Field
 from recsys.data.settings import Reading
 
+pytestmark = pytest.mark.quick
+
 
 def read(kind, values, separator="|", label=None, hint=None, **reading):
     chunk = Chunk(pa.table({"x": values}), str, Reading(**reading), hint)

@@ -12,6 +12,8 @@ from recsys.config import build_option
 from recsys.data import Dataset, prepare
 from recsys.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 
 def zipped(files):
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:

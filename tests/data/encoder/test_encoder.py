@@ -13,6 +13,7 @@ from recsys.data.encoder.encoder import Encoder
 from recsys.errors import UserError
 from tests.support.logs import contents, decoded, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
 LOG = {
     "user": [1, 1, 2, 1, 2, 2, 1, 2],
     "item": ["p", "q", "p", "r", "q", "p", "p", "s"],

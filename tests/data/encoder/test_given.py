@@ -7,6 +7,7 @@ from recsys.data import Feature, Join
 from recsys.errors import UserError
 from tests.support.logs import contents, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
 LOG = {"user": [1, 1, 1, 2], "item": ["01", "02", "03", "02"], "t": [1, 2, 3, 4], "y": [0, 1, 0, 1]}
 FEATURES = {"past": Feature("history", max_length=3), "tags": Feature("list", weights="shares")}
 STORED = ["01", "02", "03"]

@@ -7,6 +7,7 @@ from recsys.data import Feature, Join, Label
 from recsys.errors import UserError
 from tests.support.logs import contents, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
 TASKS = {"y": Label(), "z": Label()}
 
 

@@ -9,6 +9,7 @@ from recsys.data import Feature, shuffle
 from recsys.data.prefetch import ahead
 from tests.support.logs import bags, decoded, prepared, write
 
+pytestmark = pytest.mark.quick
 ROWS = 103
 
 

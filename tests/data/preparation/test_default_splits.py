@@ -12,6 +12,7 @@ from recsys.data.schema_inference.inspection import inspect_file
 from recsys.errors import UserError
 from tests.support.logs import contents, prepared
 
+pytestmark = pytest.mark.quick
 PARTS = ("train", "valid", "test")
 ROLES = {"user": "user", "item": "item"}
 

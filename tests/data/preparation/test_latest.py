@@ -14,6 +14,7 @@ from recsys.data.readers import source
 from recsys.data.settings import PARTS
 from tests.support.logs import decoded, prepared, write
 
+pytestmark = pytest.mark.quick
 ROLES = {"user": "user", "item": "item", "label": None}
 FEATURES = {
     "genre": Feature("id"),

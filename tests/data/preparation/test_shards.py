@@ -36,6 +36,7 @@ from recsys.storage.lease import Lease
 from tests.data.preparation.dying import parse_or_die
 from tests.support.logs import contents, write
 
+pytestmark = pytest.mark.quick
 HERE = PrepareSettings(workers=1)
 ROWS = 600
 HISTORIES = {

@@ -13,6 +13,7 @@ from recsys.data.settings import Reading
 from recsys.errors import UserError
 from tests.support.logs import contents, prepared, write
 
+pytestmark = pytest.mark.quick
 LOG = "a,y\np,1\nq,0\n"
 
 

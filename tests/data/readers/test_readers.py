@@ -21,6 +21,7 @@ from recsys.data.settings import DataSettings, Reading
 from recsys.errors import UserError
 from tests.support.logs import contents, prepared, write
 
+pytestmark = pytest.mark.quick
 NAMES = ["user", "title", "price", "y"]
 ROWS = [["007", "café", "1.5", "1"], ["8", "tea", None, "0"], ["9", "jam", "-3", "1"]]
 CLEAN = "user,title,price,y\n007,café,1.5,1\n8,tea,,0\n9,jam,-3,1\n"

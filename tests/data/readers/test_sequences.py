@@ -8,6 +8,7 @@ from recsys.data import DataSettings, Feature, Join
 from recsys.errors import UserError
 from tests.support.logs import contents, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
 HISTORY = {"before": Feature("history")}
 PLAIN = "1 10 11 12\n2 11\n3 12 10\n"
 EVENTS = [("1", "10"), ("1", "11"), ("1", "12"), ("2", "11"), ("3", "12"), ("3", "10")]

@@ -27,6 +27,8 @@ from recsys.data.settings import Reading
 from recsys.errors import UserError
 from tests.support.logs import contents, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def log(tmp_path):

@@ -13,6 +13,7 @@ from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.errors import UserError
 from tests.support.logs import contents, prepared, write
 
+pytestmark = pytest.mark.quick
 deltalake = pytest.importorskip("deltalake")
 
 

@@ -11,6 +11,7 @@ from recsys.data import Feature, Join
 from recsys.data.encoder.encoder import Encoder
 from tests.support.logs import contents, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
 AS_IT_IS = {"x": Feature("number", transform="none")}
 NOON = datetime(2024, 3, 2, 12)
 SECONDS = int(NOON.replace(tzinfo=UTC).timestamp())

@@ -19,6 +19,7 @@ from recsys.data.schema_inference.sources import Sources, input_files
 from recsys.errors import UserError
 from tests.support.logs import contents, prepared, write
 
+pytestmark = pytest.mark.quick
 ROWS = 4000
 
 

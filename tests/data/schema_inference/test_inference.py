@@ -11,6 +11,7 @@ from recsys.data.schema_inference.inspection import inspect_file
 from recsys.errors import UserError
 from tests.support.logs import contents, encoded, prepared, write
 
+pytestmark = pytest.mark.quick
 ROWS = 2000
 
 
