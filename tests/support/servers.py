@@ -118,3 +118,8 @@ def serving(export, *flags, token="", command=None, cwd=None, **environment):
                 process.wait(PATIENCE_SECONDS)
             finally:
                 process.kill()
+
+
+def error_of(response, status=400):
+    assert response.status_code == status, response.text
+    return response.json()["error"]

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -12,39 +11,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recsys.data.cells.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed
-from recsys.data.readers import jsonl as json_lines
 from recsys.data.readers import lines
-from recsys.data.readers.files import Listing
-from recsys.data.readers.source import Source
-from recsys.data.schema_inference.inspection import inspect_file
-from recsys.data.settings import DataSettings, Reading
 from recsys.errors import UserError
+from tests.data.readers.reading import BODY, CLEAN, MARKED, NAMES, ROWS, both_parsers, read
 from tests.support.logs import contents, prepared, write
 
 pytestmark = pytest.mark.quick
-NAMES = ["user", "title", "price", "y"]
-ROWS = [["007", "café", "1.5", "1"], ["8", "tea", None, "0"], ["9", "jam", "-3", "1"]]
-CLEAN = "user,title,price,y\n007,café,1.5,1\n8,tea,,0\n9,jam,-3,1\n"
-MARKED = CLEAN.encode("utf-8-sig")
-BODY = CLEAN.partition("\n")[2]
 reuses_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-
-
-@pytest.fixture(params=["DuckDB", "Python"])
-def either_parser(request, monkeypatch):
-    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", 0 if request.param == "DuckDB" else 2**30)
-
-
-both_parsers = pytest.mark.usefixtures("either_parser")
-
-
-def read(path, names=NAMES, malformed=None, known=("y",), trim=True, **reading):
-    paths = path if isinstance(path, list) else [path]
-    source = Source.of_files(Listing(paths), Reading(**reading), known)
-    rows = []
-    for chunk in source.chunks(names, malformed or Malformed()):
-        rows += zip(*(chunk.column(name).to_pylist() for name in names), strict=True)
-    return [[(c.strip() or None) if c and trim else c for c in row] for row in rows]
 
 
 def quoted(text, delimiter=","):
@@ -137,139 +110,6 @@ def test_quotes_inside_unquoted_cells_are_text(tmp_path):
     write(tmp_path / "log", 'title\ty\n"Weird Al" live\t1\n12" single\t0\n"open\t1\n')
     titles = read(tmp_path / "log", ["title"])
     assert titles == [['"Weird Al" live'], ['12" single'], ['"open']]
-
-
-@both_parsers
-def test_json_numbers_stay_exact_and_keys_may_come_late(tmp_path):
-    write(tmp_path / "log", '{"id": 18446744073709551615}\n{"id": 1, "a": {"b": [1, "x"]}}\n')
-    rows = read(tmp_path / "log", ["id", "a.b"], trim=False)
-    assert rows == [["18446744073709551615", None], ["1", ["1", "x"]]]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("title", ["é", "ÀÉÎÕÜ", "€“—”", "é$$%%", "charset=latin-1 é"])
-@pytest.mark.parametrize("rows", [1, 500])
-def test_text_that_is_no_prose_keeps_its_characters(tmp_path, encoding, title, rows):
-    write(tmp_path / "log", ("y\n" + f"{title}\n" * rows).encode(encoding))
-    assert read(tmp_path / "log", ["y"]) == [[title]] * rows
-
-
-RUSSIAN = "Вчера вечером мы долго гуляли по старому городу и обсуждали новые книги"
-JAPANESE = "昨日の夜、私たちは古い町を長い間歩いて、新しい本について話しました"
-
-
-@pytest.mark.parametrize(("text", "encoding"), [(RUSSIAN, "cp1251"), (JAPANESE, "cp932")])
-def test_a_guessed_encoding_is_named(tmp_path, monkeypatch, text, encoding):
-    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 2**12)
-    rows = "".join(f"{text}{n % 7},{n % 2}\n" for n in range(200))
-    path = write(tmp_path / "log", f"title,y\n{rows}".encode(encoding))
-    data = prepared(path)
-    assert contents(data)["title"][8] == f"{text}1"
-    for words in (data.describe(), inspect_file(DataSettings(path), progress=False).text):
-        assert f"a header, decoded as {encoding}" in words
-        assert "set data.encoding" in words
-
-
-@pytest.mark.parametrize("title", ["é", "ÀÉÎÕÜ", "€“—”", "crème", "São Paulo"])
-def test_the_setting_overrules_the_guess(tmp_path, title):
-    path = write(tmp_path / "log", f"t,y\n{title},1\nb,0\n".encode("cp1252"))
-    data = prepared(path, encoding="cp1252")
-    assert contents(data)["t"] == [title, "b"]
-    assert "data.encoding" not in data.describe()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1251"])
-def test_the_first_accent_may_come_late(tmp_path, encoding):
-    text = "title,y\n" + ("x" * 1023 + ",0\n") * 16_353 + f"{RUSSIAN},1\n" * 200
-    source = Source.of_files(
-        Listing([Path(write(tmp_path / "log", text.encode(encoding)))]), Reading()
-    )
-    *_, last = source.chunks(["title"], Malformed())
-    assert last.column("title")[-1].as_py() == RUSSIAN
-    assert ["read as cp1251" in it for it in source.warnings] == [True] * (encoding == "cp1251")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("shift", range(4))
-def test_a_sample_may_end_inside_a_character(tmp_path, monkeypatch, encoding, shift):
-    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 8192)
-    titles = ["\ufffd" + "x" * shift, "😀" * 5000]
-    write(tmp_path / "log", "\n".join(["y", *titles]).encode(encoding))
-    assert read(tmp_path / "log", ["y"]) == [[title] for title in titles]
-
-
-def test_a_late_byte_in_another_encoding_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 64)
-    write(tmp_path / "log", (CLEAN + BODY * 9).encode() + b"1,\xe9,2,1\n")
-    with pytest.raises(UserError, match="line 32: byte 0xe9 is not UTF-8"):
-        read(tmp_path / "log")
-
-
-@pytest.mark.parametrize("saved", ["cp1251", "utf-8-sig", "utf-16"])
-def test_a_given_encoding_yields_only_to_a_mark(tmp_path, saved):
-    write(tmp_path / "log", "y\nщи\n".encode(saved))
-    assert read(tmp_path / "log", ["y"], encoding="cp1251") == [["щи"]]
-
-
-@pytest.mark.parametrize(
-    "number", ["1" * 40, "-0", "1.10", "1e5", "1.23457E+18", "9007199254740993.0", "NaN"]
-)
-@both_parsers
-def test_json_numbers_keep_their_spelling(tmp_path, number):
-    write(tmp_path / "log", f'{{"a": {number}, "b": [{number},{number} ]}}\n')
-    assert read(tmp_path / "log", ["a", "b"], trim=False) == [[number, [number, number]]]
-
-
-@both_parsers
-def test_json_lines_of_every_shape_keep_their_order(tmp_path):
-    rows = {
-        '{"a": {"b": 1}, "c": "x"}': ["1", ["x"], None, None],
-        '{"a.b": 2, "c": [null, 3]}': ["2", [None, "3"], None, None],
-        '{"a": {"b": "1.50, 2"}, "c": []}': ["1.50, 2", [], None, None],
-        '{"c": 4, "c": 5, "C/~": 6}': [None, ["5"], None, "6"],
-        '{"c": {"0": 7}}': [None, None, "7", None],
-        '{"c": [[8]], "a": {}}': [None, ["['8']"], None, None],
-        '{"C/~": 9, "c": null}': [None, None, None, "9"],
-    }
-    write(tmp_path / "log", "\n\n".join(rows) + "\n")
-    source = Source.of_files(Listing([tmp_path / "log"]), Reading())
-    assert source.names == ["a.b", "c", "C/~", "c.0"]
-    names = ["a.b", "c", "c.0", "C/~"]
-    assert read(tmp_path / "log", names, trim=False) == list(rows.values())
-    (chunk,) = source.chunks(names, Malformed())
-    assert [chunk.locate(i) for i in range(7)] == [
-        f"{tmp_path / 'log'}, line {line}" for line in range(1, 14, 2)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('{"y": 1,}', "column [89]: not valid JSON"),
-        ('{"y": nan}', "column 7: not valid JSON"),
-        ('{"y": 01.5}', "column 8: not valid JSON"),
-        ('{"y": 1} {"y": 2}', "column 10: not valid JSON"),
-        ("[1]", "column 1: each line must hold one JSON object"),
-        ('{"y":' * 100_000 + "1" + "}" * 100_000, "column 1: the JSON is nested too deeply"),
-    ],
-    ids=lambda value: value[:20],
-)
-@both_parsers
-def test_a_bad_json_line_is_placed_and_can_be_skipped(tmp_path, line, message):
-    write(tmp_path / "log", f'{{"y": 1}}\n\n{line}\n{{"y": 0}}\n')
-    with pytest.raises(UserError, match=f"line 3, {message}"):
-        read(tmp_path / "log", ["y"])
-    malformed = Malformed(skip=True)
-    assert read(tmp_path / "log", ["y"], malformed) == [["1"], ["0"]]
-    assert malformed.count == 1
-
-
-@pytest.mark.parametrize("width", [200, 201])
-@both_parsers
-def test_wide_json_lines(tmp_path, width):
-    row = {f"c{i}": i for i in range(width)}
-    write(tmp_path / "log", json.dumps(row) + "\n")
-    assert read(tmp_path / "log", list(row)) == [[str(i) for i in range(width)]]
 
 
 def test_libfm(tmp_path):
@@ -393,17 +233,3 @@ def test_the_total_of_a_long_file_is_found(tmp_path):
 def test_a_last_row_that_only_looks_like_totals_is_read(tmp_path, last):
     write(tmp_path / "log", f"{SALES}{last}\n")
     assert len(read(tmp_path / "log", ["shop"])) == 21
-
-
-def test_a_byte_order_mark_decides_whatever_follows(tmp_path):
-    write(tmp_path / "log", ("用" * 3000 + "\na\n").encode("utf-16"))
-    assert Source.of_files(Listing([tmp_path / "log"]), Reading(header=True)).names == ["用" * 3000]
-    write(tmp_path / "log", "y\na\n\ud800b\n".encode("utf-16", "surrogatepass"))
-    with pytest.raises(UserError, match="is not UTF-16"):
-        read(tmp_path / "log")
-
-
-@both_parsers
-def test_of_a_repeated_key_the_last_counts_however_it_is_spaced(tmp_path):
-    write(tmp_path / "log", '{"a":1,"a" :2}\n')
-    assert read(tmp_path / "log", ["a"]) == [["2"]]

@@ -1,9 +1,8 @@
-"""The columns that files and frames offer, what is said about them, and small files together."""
+"""The columns that files and frames offer, and what is said about them."""
 
 import json
 import math
 import os
-from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
@@ -13,43 +12,16 @@ from pyarrow import parquet
 from recsys.data import Join
 from recsys.data.cells import chunk as chunk_module
 from recsys.data.cells.chunk import Malformed
-from recsys.data.cells.times import DAY
-from recsys.data.encoder.parsing import Parser
 from recsys.data.encoder.request_fields import RequestParser
-from recsys.data.field import Field
 from recsys.data.frames import stored_frame
-from recsys.data.readers import jsonl as json_lines
 from recsys.data.readers import lines, reader, typed
-from recsys.data.readers import source as source_module
-from recsys.data.readers.files import find_files
 from recsys.data.readers.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
+from tests.data.readers.reading import columns, jsonl, opened
 from tests.support.logs import contents, encoded, prepared, write
 
 pytestmark = pytest.mark.quick
-
-
-@pytest.fixture
-def log(tmp_path):
-    (tmp_path / "log").mkdir()
-    return tmp_path / "log"
-
-
-def opened(path, known=(), **reading):
-    return Source.of_files(find_files(str(path), "path"), Reading(**reading), known)
-
-
-def columns(source, names=None, **options):
-    chunks = list(source.chunks(names or source.names, Malformed(), **options))
-    return {
-        name: [cell for chunk in chunks for cell in chunk.column(name).to_pylist()]
-        for name in names or source.names
-    }
-
-
-def jsonl(*rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 FRAME = pd.DataFrame({"user": ["u1", "u2", "u1"], "y": [1, 0, 1]}, index=[5, 2, 9])
@@ -134,112 +106,6 @@ def test_many_empty_rows_are_counted(log):
     assert source.warnings[-1].endswith("In all there are 40 empty rows.")
 
 
-NESTED = [
-    {"device": {"os": "a", "screen": {"dpi": 3}, "apps": ["x"]}, "y": 1},
-    {"device": None, "y": 0},
-    {"device": {"os": "b", "screen": None, "apps": []}, "y": 1},
-]
-
-
-@pytest.mark.parametrize("way", ["parquet", "table", "rows", "pandas", "pandas on arrow"])
-def test_the_fields_of_structs_are_columns(log, way):
-    table = pa.Table.from_pylist(NESTED)
-    parquet.write_table(table, log / "a")
-    frames = {
-        "table": table,
-        "rows": NESTED,
-        "pandas": pd.DataFrame(NESTED),
-        "pandas on arrow": table.to_pandas(types_mapper=pd.ArrowDtype),
-    }
-    source = opened(log) if way == "parquet" else Source.of_frame(frames[way], Reading())
-    assert columns(source) == {
-        "device.os": ["a", None, "b"],
-        "device.screen.dpi": [3, None, None],
-        "device.apps": [["x"], None, []],
-        "y": [1, 0, 1],
-    }
-    whole = columns(source, ["device.apps", "device"])["device"]
-    assert whole == [row["device"] for row in NESTED]
-
-
-@pytest.mark.parametrize("device", [None, {"maker": "m"}])
-def test_a_field_that_no_row_has_is_missing(device):
-    source = Source.of_frame({"device": [device], "y": ["text"]}, Reading())
-    assert columns(source, ["device.os"]) == {"device.os": [None]}
-    assert "no 'device.os'" in source.warnings[0]
-    with pytest.raises(UserError, match=r"no column 'y\.os'"):
-        columns(source, ["y.os"])
-
-
-def test_a_struct_can_be_ignored_as_a_whole(log):
-    rows = [{**row, "device.id": "p"} for row in NESTED] * 9
-    parquet.write_table(pa.Table.from_pylist(rows), log / "a")
-    assert contents(prepared(log))["device_os"][:3:2] == ["a", "b"]
-    data = prepared(log, ids=("device.id",), ignore=("device",))
-    assert list(contents(data)) == ["device_id", "y"]
-
-
-def nested(path, rows):
-    if path.suffix == ".jsonl":
-        return write(path, jsonl(*rows))
-    parquet.write_table(pa.Table.from_pylist(rows), path)
-    return str(path)
-
-
-DEVICES = [
-    {"u": f"u{i % 30}", "d": {"os": "ab"[i % 2], "v": {"m": f"m{i % 7}"}}, "y": i % 11 % 2}
-    for i in range(210)
-]
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-@pytest.mark.parametrize("more", [[], [{"u": "u1", "d": None, "y": 0}]])
-def test_objects_are_ignored_as_structs_are(log, name, more):
-    path = nested(log / name, DEVICES + more)
-    assert opened(path).names == ["u", "d.os", "d.v.m", "y"]
-    assert list(contents(prepared(path, ignore=("d",)))) == ["u", "y"]
-    assert list(contents(prepared(path, ignore=("d.v",)))) == ["d_os", "u", "y"]
-    assert list(contents(prepared(path, ignore=("d",), ids=("d.os",)))) == ["d_os", "u", "y"]
-    held = [contents(prepared(path, split="stable", ignore=it), "test") for it in ((), ("d",))]
-    assert held[0]["u"] == held[1]["u"]
-
-
-@pytest.mark.parametrize("fewest", [0, 2**30])
-@pytest.mark.parametrize(("cell", "system"), [(None, None), ({}, None), ({"os": "a"}, "a")])
-def test_an_object_may_lack_its_fields(log, monkeypatch, fewest, cell, system):
-    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", fewest)
-    source = opened(write(log / "a", jsonl({"u": "u1", "d": cell})))
-    assert columns(source, ["d.os", "d.v.m"]) == {"d.os": [system], "d.v.m": [None]}
-    assert "missing values" in source.warnings[0]
-    source = opened(write(log / "a", jsonl({"d": None}, {"d": "phone"})))
-    with pytest.raises(UserError, match=r"no column 'd\.os'"):
-        columns(source, ["d.os"])
-
-
-def test_columns_that_give_no_feature_are_named(log):
-    maps = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int64()))
-    cells = {"m": maps, "seen": [[{"item": 1}]], "a": [{"b": 1, "c": 2}], "a.b": [3]}
-    source = opened(write(log / "a.parquet", cells))
-    assert columns(source, ["a.c"]) == {"a.c": [2]}
-    assert source.warnings == []
-    assert columns(source)["a.b"] == [3]
-    said = ["'m' holds maps", "'seen' holds lists of structs", "field 'b' of 'a' is not read"]
-    assert all(it in line for it, line in zip(said, source.warnings, strict=True))
-    source = opened(write(log / "b", jsonl({"seen": [{"item": 1}]})))
-    columns(source)
-    assert "'seen' holds lists of objects" in source.warnings[0]
-
-
-@pytest.mark.parametrize("fewest", [0, 2**30])
-@pytest.mark.parametrize("row", [{"a.b": 1, "a": {"b": 2}}, {"a.b": 1, "a.b ": 2}])
-def test_keys_that_collide_are_refused_where_they_are_read(log, monkeypatch, fewest, row):
-    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", fewest)
-    source = opened(write(log / "a", jsonl({"a.b": 0, "y": 0}, {**row, "y": 1})))
-    assert columns(source, ["y"]) == {"y": ["0", "1"]}
-    with pytest.raises(UserError, match=r"line 2: two keys both give the column 'a\.b'"):
-        list(source.chunks(["a.b"], Malformed(skip=True)))
-
-
 def test_a_key_may_be_in_any_of_the_files(log, tmp_path):
     write(log / "a", jsonl({"y": 1, "early": "p"}))
     write(log / "b", jsonl({"y": 0, "late": "q"}))
@@ -307,61 +173,10 @@ def test_a_file_name_need_not_be_text(log):
     assert columns(opened(log), ["y"])["y"] == ["1", 1, 0, 1]
 
 
-def test_small_files_share_chunks_and_keep_their_lines(log, monkeypatch):
-    monkeypatch.setattr(source_module, "CHUNK_ROWS", 8)
-    for i in range(10):
-        write(log / f"part{i}", f"a,b\n{i},x\n\n{i},y\n" if i % 2 else f"b,a\nx,{i}\n\ny,{i}\n")
-    source = opened(log)
-    chunks = list(source.chunks(["a", "b"], Malformed()))
-    assert list(map(len, chunks)) == [8, 8, 4]
-    assert columns(source) == {"a": [str(i // 2) for i in range(20)], "b": list("xy") * 10}
-    places = [chunk.locate(i) for chunk in chunks for i in range(len(chunk))]
-    assert places == [f"{log}/part{i}, line {line}" for i in range(10) for line in (2, 4)]
-
-
-@pytest.mark.parametrize(
-    ("kind", "one", "other", "right"),
-    [
-        ("number", ["0.5", "1,250"], ["0,5", "1.250"], [0.5, 1250]),
-        ("time", ["13/01/1970", "02/01/1970"], ["01/13/1970", "01/02/1970"], [12 * DAY, DAY]),
-    ],
-)
-def test_small_files_keep_their_own_format(log, kind, one, other, right):
-    for i in range(20):
-        write(log / f"part{i}", "a;y\n" + "".join(f"{c};1\n" for c in (other if i == 9 else one)))
-    schema = prepared(write(log.parent / "ids.csv", "a,y\np,0\nq,1\n")).encoder.transforms.schema
-    field = Field(kind, "a")
-    found = Parser(replace(schema, formats={}), [field]).read(opened(log), Malformed())
-    parsed = [fields[field].to_pylist() for fields, _ in found]
-    assert [value for some in parsed for value in some] == right * 20
-    assert len(parsed) < 10
-
-
-def test_categories_of_many_files_are_joined(log):
-    names = [[f"c{i}_{j}" for j in range(100)] for i in range(3)]
-    for i, some in enumerate(names):
-        cells = pd.Categorical(some, ordered=True)
-        pd.DataFrame({"c": cells, "y": [0, 1] * 50}).to_parquet(log / f"part{i}")
-    expected = {"c": [name for some in names for name in some]}
-    assert columns(opened(log), ["c"]) == expected
-    table = pa.concat_tables(parquet.read_table(log / f"part{i}") for i in range(3))
-    assert columns(Source.of_frame(table, Reading()), ["c"]) == expected
-
-
 def test_json_lines_under_prose_are_named(log):
     source = opened(write(log / "a", "The rows:\n```json\n" + jsonl({"y": 1}) + "```\n"))
     with pytest.raises(UserError, match=r"line 1, .* JSON Lines, which allows no plain text"):
         columns(source)
-
-
-def test_small_files_are_prepared_and_scored_together(log, monkeypatch):
-    for n in range(30):
-        write(log / f"{n}.csv", f"a,y\np{n % 3},{n % 2}\n")
-    sizes, parse = [], Parser.parse
-    monkeypatch.setattr(Parser, "parse", lambda *its: sizes.append(len(its[1])) or parse(*its))
-    data = prepared(log)
-    assert contents(data)["a"] == encoded(data.encoder, log)["a"] == ["p0", "p1", "p2"] * 10
-    assert sizes == [30, 30]
 
 
 def test_a_key_that_training_sometimes_lacked_may_be_absent_later(tmp_path, capsys):
