@@ -18,10 +18,6 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 EVERYDAY := not simulated and not services and not pairs
-QUICK := config data embedding optim runs sharding released/test_plain.py \
-	inference/test_storage.py models/test_layers.py models/test_shapes.py test_links.py test_storage.py \
-	training/test_trainer.py life_cycle/test_own.py
-NOT_QUICK := leaks preparation remembering requests
 
 .PHONY: help install demo test test-quick test-pairs test-cuda test-services gpu-check lint lint-docker test-wheel \
 	test-serving test-versions offline-wheels bench soak notebook reference
@@ -47,10 +43,8 @@ demo: install ## Train on 2 ranks, with no download
 test: lint ## Lint, types and tests
 	$(PYTEST) -m "$(EVERYDAY)"
 
-# Unit tests, the loop, a few life cycles, and what users have stored.
 test-quick: install ## The tests that answer within two minutes
-	$(PYTEST) -m "$(EVERYDAY)" --exitfirst $(addprefix tests/,$(QUICK)) \
-		$(NOT_QUICK:%=--ignore=tests/data/test_%.py)
+	$(PYTEST) -m "quick and $(EVERYDAY)" --exitfirst
 
 test-pairs: install ## The life cycles that cover every pair of options
 	$(PYTEST) -m pairs
@@ -96,7 +90,7 @@ bench: install ## Compare speed and memory with FBGEMM and stock TorchRec
 	$(BIN)/python -m benchmarks
 
 soak: install ## Kill, stop and resize a run KILLS times, and compare it with a calm one
-	$(BIN)/python -m tests.soak --kills $(KILLS) $(SOAK)
+	$(BIN)/python -m tests.end_to_end.soak --kills $(KILLS) $(SOAK)
 
 notebook: install ## Open the tutorials
 	test -x $(BIN)/jupyter-lab || packaging/install.sh $(BIN)/python $(BUILD) --editable '.[notebook]'

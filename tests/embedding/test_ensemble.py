@@ -7,13 +7,15 @@ import torch
 from recsys.embedding import Constant
 from recsys.embedding.bags import Bags
 from recsys.optim import EnsembleRowwiseAdagrad
-from tests.embedding.lookups import (
+from tests.support.lookups import (
     ALL_BACKENDS,
     make_lookup,
     random_bags,
     train,
     weights_of,
 )
+
+pytestmark = pytest.mark.quick
 
 # Computed by FBGEMM: w starts at 1 and ema at 0; each step runs the ensemble, then adds 1 to w.
 TRACES = [

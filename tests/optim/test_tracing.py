@@ -6,8 +6,10 @@ import torch
 from recsys import optim
 from recsys.kernels.rules.program import Program
 from recsys.optim.tracing import recording, trace
-from tests.optim import own_rules
-from tests.oracle import RULES
+from tests.support import own_rules
+from tests.support.oracle import RULES
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -13,8 +13,8 @@ from recsys.checkpoint.store import best_checkpoint
 from recsys.training.display import Display
 from recsys.training.objectives.ranking import Ranking
 from recsys.training.pipeline import on_device
-from tests.ranks import run_ranks
-from tests.training.runs import (
+from tests.support.ranks import run_ranks
+from tests.support.runs import (
     assert_same_end,
     checkpoint_at,
     lines_of,
@@ -24,6 +24,7 @@ from tests.training.runs import (
     write_log,
 )
 
+pytestmark = pytest.mark.quick
 SCORES = [0.5, 0.9, 0.6, 0.7, 0.8, 0.1, 0.95, 0.2]
 
 
