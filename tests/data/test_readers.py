@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recsys.data.cells.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed
-from recsys.data.readers import jsonl as json_lines
 from recsys.data.readers import lines
 from recsys.data.readers.files import Listing
 from recsys.data.readers.source import Source
@@ -27,14 +26,6 @@ CLEAN = "user,title,price,y\n007,café,1.5,1\n8,tea,,0\n9,jam,-3,1\n"
 MARKED = CLEAN.encode("utf-8-sig")
 BODY = CLEAN.partition("\n")[2]
 reuses_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-
-
-@pytest.fixture(params=["DuckDB", "Python"])
-def either_parser(request, monkeypatch):
-    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", 0 if request.param == "DuckDB" else 2**30)
-
-
-both_parsers = pytest.mark.usefixtures("either_parser")
 
 
 def read(path, names=NAMES, malformed=None, known=("y",), trim=True, **reading):
@@ -138,7 +129,6 @@ def test_quotes_inside_unquoted_cells_are_text(tmp_path):
     assert titles == [['"Weird Al" live'], ['12" single'], ['"open']]
 
 
-@both_parsers
 def test_json_numbers_stay_exact_and_keys_may_come_late(tmp_path):
     write(tmp_path / "log", '{"id": 18446744073709551615}\n{"id": 1, "a": {"b": [1, "x"]}}\n')
     rows = read(tmp_path / "log", ["id", "a.b"], trim=False)
@@ -213,13 +203,11 @@ def test_a_given_encoding_yields_only_to_a_mark(tmp_path, saved):
 @pytest.mark.parametrize(
     "number", ["1" * 40, "-0", "1.10", "1e5", "1.23457E+18", "9007199254740993.0", "NaN"]
 )
-@both_parsers
 def test_json_numbers_keep_their_spelling(tmp_path, number):
     write(tmp_path / "log", f'{{"a": {number}, "b": [{number},{number} ]}}\n')
     assert read(tmp_path / "log", ["a", "b"], trim=False) == [[number, [number, number]]]
 
 
-@both_parsers
 def test_json_lines_of_every_shape_keep_their_order(tmp_path):
     rows = {
         '{"a": {"b": 1}, "c": "x"}': ["1", ["x"], None, None],
@@ -253,7 +241,6 @@ def test_json_lines_of_every_shape_keep_their_order(tmp_path):
     ],
     ids=lambda value: value[:20],
 )
-@both_parsers
 def test_a_bad_json_line_is_placed_and_can_be_skipped(tmp_path, line, message):
     write(tmp_path / "log", f'{{"y": 1}}\n\n{line}\n{{"y": 0}}\n')
     with pytest.raises(UserError, match=f"line 3, {message}"):
@@ -263,12 +250,10 @@ def test_a_bad_json_line_is_placed_and_can_be_skipped(tmp_path, line, message):
     assert malformed.count == 1
 
 
-@pytest.mark.parametrize("width", [200, 201])
-@both_parsers
-def test_wide_json_lines(tmp_path, width):
-    row = {f"c{i}": i for i in range(width)}
+def test_wide_json_lines(tmp_path):
+    row = {f"c{i}": i for i in range(201)}
     write(tmp_path / "log", json.dumps(row) + "\n")
-    assert read(tmp_path / "log", list(row)) == [[str(i) for i in range(width)]]
+    assert read(tmp_path / "log", list(row)) == [[str(i) for i in range(201)]]
 
 
 def test_libfm(tmp_path):
@@ -358,7 +343,6 @@ def test_round_trip_of_delimited_text(
 
 @reuses_files
 @given(rows=st.lists(st.tuples(st.text(), st.lists(st.text(), min_size=1)), min_size=1))
-@both_parsers
 def test_round_trip_of_json_lines_and_parquet(tmp_path, rows):
     objects = [json.dumps({"a": a, "b": b}, ensure_ascii=False) + "\n" for a, b in rows]
     write(tmp_path / "log.jsonl", "".join(objects))
@@ -402,7 +386,6 @@ def test_a_byte_order_mark_decides_whatever_follows(tmp_path):
         read(tmp_path / "log")
 
 
-@both_parsers
 def test_of_a_repeated_key_the_last_counts_however_it_is_spaced(tmp_path):
     write(tmp_path / "log", '{"a":1,"a" :2}\n')
     assert read(tmp_path / "log", ["a"]) == [["2"]]

@@ -18,7 +18,6 @@ from recsys.data.encoder.parsing import Parser
 from recsys.data.encoder.request_fields import RequestParser
 from recsys.data.field import Field
 from recsys.data.frames import stored_frame
-from recsys.data.readers import jsonl as json_lines
 from recsys.data.readers import lines, reader, typed
 from recsys.data.readers import source as source_module
 from recsys.data.readers.files import find_files
@@ -202,10 +201,8 @@ def test_objects_are_ignored_as_structs_are(log, name, more):
     assert held[0]["u"] == held[1]["u"]
 
 
-@pytest.mark.parametrize("fewest", [0, 2**30])
 @pytest.mark.parametrize(("cell", "system"), [(None, None), ({}, None), ({"os": "a"}, "a")])
-def test_an_object_may_lack_its_fields(log, monkeypatch, fewest, cell, system):
-    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", fewest)
+def test_an_object_may_lack_its_fields(log, cell, system):
     source = opened(write(log / "a", jsonl({"u": "u1", "d": cell})))
     assert columns(source, ["d.os", "d.v.m"]) == {"d.os": [system], "d.v.m": [None]}
     assert "missing values" in source.warnings[0]
@@ -228,10 +225,8 @@ def test_columns_that_give_no_feature_are_named(log):
     assert "'seen' holds lists of objects" in source.warnings[0]
 
 
-@pytest.mark.parametrize("fewest", [0, 2**30])
 @pytest.mark.parametrize("row", [{"a.b": 1, "a": {"b": 2}}, {"a.b": 1, "a.b ": 2}])
-def test_keys_that_collide_are_refused_where_they_are_read(log, monkeypatch, fewest, row):
-    monkeypatch.setattr(json_lines, "_FEWEST_BYTES", fewest)
+def test_keys_that_collide_are_refused_where_they_are_read(log, row):
     source = opened(write(log / "a", jsonl({"a.b": 0, "y": 0}, {**row, "y": 1})))
     assert columns(source, ["y"]) == {"y": ["0", "1"]}
     with pytest.raises(UserError, match=r"line 2: two keys both give the column 'a\.b'"):

@@ -3,11 +3,10 @@
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
@@ -22,41 +21,6 @@ from recsys.data.settings import Reading
 
 _STAND_IN = b"\x1f"
 _CACHED_BYTES = 2**20
-
-
-@dataclass
-class _EmptyRows:
-    """Tells of the rows that are passed over for holding nothing, since later rows move up."""
-
-    path: Path
-    remarks: Remarks
-    one_column: bool
-    """Only then can a blank line be a row."""
-    keep: bool
-    """They are rows instead."""
-    kept: list[int] = field(default_factory=list)
-    """The lines of those that no chunk has yet."""
-    blank: range = range(0)
-
-    def add(self, line: int, has_cells: bool) -> None:
-        if has_cells:
-            self.row_follows()
-            self._tell(line)
-        elif self.one_column:
-            self.blank = range(self.blank.start or line, line + 1)
-
-    def row_follows(self) -> None:
-        """So the blank lines before it don't just end the file."""
-        if self.blank:
-            for line in self.blank:
-                self._tell(line)
-            self.blank = range(0)
-
-    def _tell(self, line: int) -> None:
-        if self.keep:
-            return self.kept.append(line)
-        sentence = f"{self.path}, line {line} holds only empty cells and was passed over."
-        self.remarks.add("empty rows", sentence)
 
 
 class DelimitedReader(TextReader):
@@ -119,7 +83,8 @@ class DelimitedReader(TextReader):
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         if self.layout.doubt and not (self.file.stretch and self.file.stretch.start):
             remarks.add("files with a short header", self.layout.doubt)
-        empty = _EmptyRows(self.file.path, remarks, len(self.names) == 1, malformed.keeps_empty)
+        blank: list[int] = []
+        read_irregular = partial(self._read_irregular, names, malformed, remarks, blank)
         rest, rest_line, tail = b"", 0, b""
         for line, block in self.file.blocks():
             block, line = self._below_header(line, block), max(line, self.layout.first_line)
@@ -130,19 +95,16 @@ class DelimitedReader(TextReader):
             tail = (tail + block[-TAIL_BYTES:])[-TAIL_BYTES:]
             if 0 < (size := size_of_total(tail, self.layout)) <= len(block):
                 block = block[:-size]
-                malformed.report(partial(self._total_complaint, line + block.count(b"\n")))
-            table = self._read_regular(block, names) if block and not empty.blank else None
+                malformed.report(partial(self._total_error, line + block.count(b"\n")))
+            table = self._read_regular(block, names) if block and not blank else None
             if table is not None:
                 rest = b""
                 yield Chunk(table, partial(self._locate, block, line))
             else:
-                more = len(rest) <= MAX_LINE_BYTES
-                chunk, rest, rest_line = self._read_irregular(
-                    block, line, names, malformed, empty, more
-                )
+                chunk, rest, rest_line = read_irregular(block, line, len(rest) <= MAX_LINE_BYTES)
                 yield chunk
         if rest:
-            yield self._read_irregular(rest, rest_line, names, malformed, empty, more=False)[0]
+            yield read_irregular(rest, rest_line, more=False)[0]
 
     def _read_regular(self, block: bytes, names: list[str]) -> pa.Table | None:
         # Files joined end to end repeat their header.
@@ -176,46 +138,47 @@ class DelimitedReader(TextReader):
 
     def _read_irregular(
         self,
-        block: bytes,
-        line: int,
         names: list[str],
         malformed: Malformed,
-        empty: _EmptyRows,
+        remarks: Remarks,
+        blank: list[int],
+        block: bytes,
+        line: int,
         more: bool,
     ) -> tuple[Chunk, bytes, int]:
-        """The block's rows, and the text and line of a last record that runs on."""
+        """The block's rows, and the text and line of a last record that runs on.
+
+        In a file of one column, `blank` lines wait there: they are empty rows if a row follows.
+        """
         text = block.decode()
         rest, rest_line = b"", 0
-        rows: list[list[str]] = []
-        lines = []
+        rows: dict[int, list[str]] = {}
         for record in all_records(text, self.layout.delimiter, line, more):
-            if record.is_empty:
-                shown = text[record.start : text.index("\n", record.start)]
-                has_cells = '"' in shown or (len(record.cells) > 1 and bool(shown.strip(" ")))
-                empty.add(record.line, has_cells)
-            else:
-                empty.row_follows()
-            while empty.kept:
-                rows.append([])
-                lines.append(empty.kept.pop(0))
-            if record.is_empty:
+            is_empty = record.is_empty
+            if is_empty and _is_blank(record, text):
+                blank += [record.line] if len(self.names) == 1 else []
                 continue
+            for empty in [*blank, record.line] if is_empty else blank:
+                if malformed.keeps_empty:
+                    rows[empty] = []
+                else:
+                    problem = "holds only empty cells and was passed over."
+                    remarks.add("empty rows", f"{self.file.path}, line {empty} {problem}")
+            blank.clear()
             if record.unfinished:
                 rest, rest_line = text[record.start :].encode(), record.line
-            elif self._is_header(record):
+            elif is_empty or self._is_header(record):
                 continue
             elif self._fits(record):
-                rows.append(record.cells)
-                lines.append(record.line)
+                rows[record.line] = record.cells
             else:
-                malformed.report(partial(self._complaint, record))
+                malformed.report(partial(self._error, record))
         columns, places = {}, {name: i for i, name in enumerate(self.names)}
         for name in names:
             i = places[name]
-            cells = [(row[i] or None) if i < len(row) else None for row in rows]
+            cells = [(row[i] or None) if i < len(row) else None for row in rows.values()]
             columns[name] = pa.array(cells, pa.string())
-        chunk = Chunk(pa.table(columns), lambda row: f"{self.file.path}, line {lines[row]}")
-        return chunk, rest, rest_line
+        return Chunk(pa.table(columns), partial(self.locate, np.array(list(rows)))), rest, rest_line
 
     def _is_header(self, record: Record) -> bool:
         header = self.layout.header
@@ -234,7 +197,7 @@ class DelimitedReader(TextReader):
             return self.layout.has_header and self.names[-1] == f"column{len(self.names)}"
         return extra == 0
 
-    def _complaint(self, record: Record) -> str:
+    def _error(self, record: Record) -> str:
         count, width = len(record.cells), len(self.names)
         if count == 1 and record.cells[0].startswith(("```", "~~~")):
             return f"{self.file.path}, line {record.line}: a Markdown fence. Remove this line."
@@ -245,10 +208,16 @@ class DelimitedReader(TextReader):
         advice = f" Quote cells that hold {self.layout.delimiter!r}." if count > width else ""
         return f"{where}: the row has {count} cell{'s' * (count > 1)}, not {width}.{advice}"
 
-    def _total_complaint(self, line: int) -> str:
+    def _total_error(self, line: int) -> str:
         problem = "holds the totals of the rows above it. Remove it, and any subtotals."
         return f"{self.file.path}, line {line} {problem}"
 
     def _locate(self, block: bytes, line: int, row: int) -> str:
         found = records(block.decode(), self.layout.delimiter, line)
         return f"{self.file.path}, line {next(islice(found, row, None)).line}"
+
+
+def _is_blank(record: Record, text: str) -> bool:
+    """Whether an empty record shows no cell, by a quote or a delimiter."""
+    shown = text[record.start : text.index("\n", record.start)]
+    return '"' not in shown and (len(record.cells) == 1 or not shown.strip(" "))

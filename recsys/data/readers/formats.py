@@ -5,7 +5,7 @@ from pathlib import Path
 
 from recsys.data.readers.csv import DelimitedReader
 from recsys.data.readers.jsonl import JsonLinesReader, is_json_lines
-from recsys.data.readers.libfm import LibfmReader, is_libfm, kin_of_libfm
+from recsys.data.readers.libfm import LibfmReader, is_libfm, unsupported_format
 from recsys.data.readers.lines import TextFile
 from recsys.data.readers.reader import Reader
 from recsys.data.readers.sequences import SequencesReader, is_table
@@ -13,7 +13,7 @@ from recsys.data.readers.typed import ParquetReader
 from recsys.data.settings import Reading
 from recsys.errors import UserError
 
-_TELLING_LINES = 20
+_SNIFFED_LINES = 20
 
 
 def names_its_columns(path: Path, reading: Reading) -> bool:
@@ -54,11 +54,11 @@ def open_file(
             return JsonLinesReader(file)
         if start.startswith("[") and start[1:].lstrip().startswith("{"):
             raise UserError(f"{path} is a JSON array. Save it as JSON Lines: one object a line.")
-        lines = start.split("\n", _TELLING_LINES)[:_TELLING_LINES]
+        lines = start.split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES]
         lines = [line for line in lines if line and line[0] != "#"]
         if is_libfm(lines):
             return LibfmReader(file)
-        if not reading.columns and (name := kin_of_libfm(lines)):
+        if not reading.columns and (name := unsupported_format(lines)):
             raise UserError(
                 f"{path} is in the format of {name}, which is not read. Save it as libFM "
                 "(`label index:value ...`), or as a table with a column for each field. If it is "

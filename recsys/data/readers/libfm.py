@@ -1,7 +1,9 @@
-"""Lines of a label and sparse features: the reader of libFM, and the names of its kin."""
+"""Lines of a label and sparse features: the reader of libFM, and similar formats by name."""
 
 import re
 from typing import Any
+
+import pyarrow as pa
 
 from recsys.data.cells.chunk import shorten
 from recsys.data.readers.lines import TextFile
@@ -13,7 +15,7 @@ _LIBFM_LINE = re.compile(rf"\s*({_NUMBER})((?:[ \t]+\d+:{_NUMBER})*+)\s*(?:#.*)?
 _TRIPLE = rf"(?:0|[1-9]\d*+):(?:0|[1-9]\d*+):(?!0\d){_NUMBER}"
 _VW_LABEL = r"(?:[-+.\d][-+.:\deE]*+(?:,\d[-.:\d]*+)*+ ++|shared )"
 # The form of every line, and what some line must show so that a plain table isn't taken for it.
-_KIN = {
+_UNSUPPORTED = {
     "libFFM (`label field:index:value ...`)": (
         rf"(?:{_NUMBER}|{_TRIPLE})(?:[ \t]+{_TRIPLE})*+",
         rf"{_TRIPLE}[ \t]+{_TRIPLE}",
@@ -36,9 +38,9 @@ def is_libfm(lines: list[str]) -> bool:
     return len(found) >= len(lines) / 2 and any(match[2] for match in found)
 
 
-def kin_of_libfm(lines: list[str]) -> str | None:
+def unsupported_format(lines: list[str]) -> str | None:
     """The name of a format that isn't read, and would pass for text split by spaces or bars."""
-    for name, (form, sign) in _KIN.items():
+    for name, (form, sign) in _UNSUPPORTED.items():
         if all(re.fullmatch(form, line.strip()) for line in lines) and any(
             re.search(sign, line.strip()[:1000]) for line in lines
         ):
@@ -67,3 +69,8 @@ class LibfmReader(LineReader):
             )
         pairs = match[2].replace(":", " ").split()
         return {"label": match[1], "features": pairs[0::2], "values": pairs[1::2]}
+
+    def table(self, rows: list[Any], names: list[str]) -> pa.Table:
+        ids = pa.list_(pa.string())
+        schema = pa.schema({"label": pa.string(), "features": ids, "values": ids})
+        return pa.Table.from_pylist(rows, schema).select(names)

@@ -1,14 +1,12 @@
 """What every reader offers, and the base of those with one row on each line."""
 
 import copy
-import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cached_property, lru_cache, partial
-from types import MappingProxyType
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +24,6 @@ MOST_CELLS = 2**24
 # What pandas, Dask and readr call an index that has no name.
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|__null_dask_index__|\.\.\.1")
 _MOST_NAMED = 5
-_FRACTIONS, _WHOLE = (float, np.floating, Decimal), (int, np.integer)
 folded = lru_cache(2**15)(fold)
 
 
@@ -67,9 +64,9 @@ class Reader:
     description: str
     names: list[str]
     """The columns on offer."""
-    holders: Sequence[str] = ()
-    """Columns whose cells hold named fields, or are all null and so might."""
-    oddities: Mapping[str, str] = MappingProxyType({})
+    structs: Mapping[str, set[str]] = {}
+    """The columns that come of each struct or object. A column of nulls may be one too."""
+    column_warnings: Mapping[str, str] = {}
     """For a column that isn't read as the user may expect, a sentence that says so."""
     unreadable: Collection[str] = ()
     """The columns that it names, and would refuse to read."""
@@ -114,10 +111,6 @@ class Reader:
 
     def index_columns(self) -> list[str]:
         return list(filter(_INDEX_NAME.fullmatch, self.names))
-
-    def fields_of(self, holder: str) -> set[str]:
-        """The columns that a holder's cells give."""
-        return set()
 
     def find(self, name: str) -> str | None:
         """This reader's spelling of a column's name."""
@@ -164,8 +157,12 @@ class TextReader(Reader):
 class LineReader(TextReader):
     """A format with one row on each line."""
 
-    def parse(self, text: str) -> dict[str, Any] | None:
-        """A line's cells as text or lists of text. A `ValueError` says what is wrong."""
+    def parse(self, text: str) -> Any:
+        """A line's row, or None for a comment. A `ValueError` says what is wrong."""
+        raise NotImplementedError
+
+    def table(self, rows: list[Any], names: list[str]) -> pa.Table:
+        """Some columns of what `parse` gave."""
         raise NotImplementedError
 
     def stretches(self, size: int) -> list[Stretch]:
@@ -174,74 +171,43 @@ class LineReader(TextReader):
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         most = max(1, MOST_CELLS // len(names))
         for first, block in self.file.blocks(LINE_BLOCK_BYTES):
-            ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1
-            cuts = [0, *ends[most - 1 : -1 : most].tolist(), len(block)]
-            for i in range(len(cuts) - 1):
-                piece = block[cuts[i] : cuts[i + 1]]
-                table, lines = self._read(piece, first + i * most, names, malformed)
-                yield Chunk(table, partial(self.locate, lines))
+            rows, lines = self.rows(block.decode(), first, malformed)
+            for start in range(0, len(rows), most):
+                table = self.table(rows[start : start + most], names)
+                yield Chunk(table, partial(self.locate, lines[start : start + most]))
 
-    def _read(
-        self, block: bytes, first: int, names: list[str], malformed: Malformed
-    ) -> tuple[pa.Table, np.ndarray]:
+    def rows(self, block: str, first: int, malformed: Malformed) -> tuple[list[Any], np.ndarray]:
         """A block's rows, and the line of each."""
-        return self._parsed(enumerate(block.decode().split("\n"), first), names, malformed)
-
-    def _parsed(
-        self, numbered: Iterable[tuple[int, str]], names: list[str], malformed: Malformed
-    ) -> tuple[pa.Table, np.ndarray]:
-        """Python's share of the work follows the cells that are filled, not rows times columns."""
-        filled: dict[str, dict[int, Any]] = {name: {} for name in names}
-        lines: list[int] = []
-        for line, text in numbered:
+        rows, lines = [], []
+        for line, text in enumerate(block.split("\n"), first):
             try:
-                row = self.parse(text) if text.strip() else None
+                if text.strip() and (row := self.parse(text)) is not None:
+                    rows.append(row)
+                    lines.append(line)
             except ValueError as error:
                 malformed.report(partial("{}, line {}, {}.".format, self.file.path, line, error))
-                continue
-            if row is not None:
-                place = len(lines)
-                lines.append(line)
-                for name, value in row.items():
-                    if name in filled:
-                        filled[name][place] = value
-        blank = pa.nulls(len(lines), pa.string())
-        columns = [_spread(cells, len(lines)) if cells else blank for cells in filled.values()]
-        return pa.table(columns, names=names), np.array(lines, np.int64)
+        return rows, np.array(lines, np.int64)
 
 
-def _spread(cells: dict[int, Any], rows: int) -> pa.Array:
-    values = text_column(list(cells.values()))
-    if len(cells) == rows:
-        return values
-    places = np.full(rows, -1, np.int32)
-    places[list(cells)] = np.arange(len(cells))
-    return values.take(pa.array(places, mask=places < 0))
-
-
-def bare_numbers_in(values: Iterable[Any]) -> Bare | None:
-    """Whether these values hold typed fractions, typed whole numbers or neither."""
-    found: Bare | None = None
-    for value in values:
-        if isinstance(value, _FRACTIONS) and not math.isnan(value):
-            return "fractions"
-        if isinstance(value, _WHOLE) and not isinstance(value, bool):
-            found = "whole"
-    return found
-
-
-def as_text(value: Any) -> Any:
-    """A Python value as text, or as a list of texts."""
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
-        return [None if item is None else str(item) for item in value]
-    return str(value)
-
-
-def text_column(values: list[Any], as_lists: bool = False) -> pa.Array:
-    """An Arrow column of texts, or of lists of them if any value is a list."""
-    if not as_lists and not any(isinstance(value, list) for value in values):
+def text_column(values: Sequence[Any]) -> pa.Array:
+    """Python values as an Arrow column of text, or of lists of text if any value is a list."""
+    types = set(map(type, values)) - {type(None)}
+    if types <= {str}:
         return pa.array(values, pa.string())
-    lists = [[value] if isinstance(value, str) else value for value in values]
-    return pa.array(lists, pa.list_(pa.string()))
+    if types == {list} and set(map(type, chain.from_iterable(filter(None, values)))) <= {str}:
+        return pa.array(values, pa.list_(pa.string()))
+    cells = [list(map(_text, it)) if _is_list(it) else _text(it) for it in values]
+    if list not in set(map(type, cells)):
+        return pa.array(cells, pa.string())
+    return pa.array([[it] if isinstance(it, str) else it for it in cells], pa.list_(pa.string()))
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+
+
+def _text(value: Any) -> str | None:
+    """Booleans are spelt as in JSON and Arrow."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return None if value is None else str(value)

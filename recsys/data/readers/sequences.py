@@ -22,7 +22,7 @@ from recsys.errors import UserError
 FIRST_POSITIONS = {part: 1 + place * 10**9 for place, part in enumerate(PARTS)}
 """Of the file that gives a part: it continues the lines of the earlier parts."""
 
-_TELLING_LINES = 300
+_SNIFFED_LINES = 300
 _MOST_TITLE_ROWS = 20
 _MARKS = {"\t": "tabs", "::": "'::'", "|": "bars", ";": "semicolons", ",": "commas", " ": "spaces"}
 # A space ends the user where no other mark follows, or where it stands between two codes.
@@ -42,7 +42,7 @@ def is_table(head: str) -> bool:
 
 
 def _lines(head: str) -> list[str]:
-    lines = (line.strip(" ") for line in head.split("\n", _TELLING_LINES)[:_TELLING_LINES])
+    lines = (line.strip(" ") for line in head.split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES])
     return [line for line in lines if line.strip() and line[0] != "#"]
 
 
@@ -58,7 +58,7 @@ class SequencesReader(TextReader):
         self._missing = {"", *reading.missing}
         given = "\t" if reading.delimiter in ("\\t", "tab") else reading.delimiter
         self._delimiter = given or _delimiter_of(head)
-        rows = list(islice(self._records(head, 1), _TELLING_LINES))
+        rows = list(islice(self._records(head, 1), _SNIFFED_LINES))
         self._start, self._header = _start_of(rows, reading.header)
         self._index_width = 0
         if self._header is not None:

@@ -40,12 +40,12 @@ class Source:
     """The first file and the folder names give the columns; other files hold them in any order."""
 
     def __init__(
-        self, readers: dict[Path, Reader], reading: Reading, partitions: _Partitions | None = None
+        self, readers: dict[Path, Reader], reading: Reading, partitions: _Partitions
     ) -> None:
         self.readers = readers
         self._partitions = {
-            path: {folded(name): value for name, value in values.items()}
-            for path, values in (partitions or {}).items()
+            path: {folded(name): value for name, value in partitions.get(path, {}).items()}
+            for path in readers
         }
         self.reading = reading
         self.path, self.first = next(iter(readers.items()))
@@ -58,11 +58,10 @@ class Source:
         """The columns that the files mark as a mere numbering of their rows."""
         self.is_sparse = all(reader.is_sparse for reader in readers.values())
         stored = list(self._stored_names()) if self.is_sparse else self.first.names
-        in_folders = {folded(n): n for values in (partitions or {}).values() for n in values}
-        self._in_folders = set(in_folders)
-        unstored = self._in_folders - set(map(folded, stored))
-        self.partition_columns = [name for key, name in in_folders.items() if key in unstored]
-        self.names = check_names([*stored, *self.partition_columns], self.path)
+        in_folders = {folded(n): n for values in partitions.values() for n in values}
+        self._in_folders, taken = set(in_folders), set(map(folded, stored))
+        unstored = [name for key, name in in_folders.items() if key not in taken]
+        self.names = check_names([*stored, *unstored], self.path)
         self.sparse_columns = set(self.names)
         """Those that are missing, and no fault, in a sparse file that never names them."""
         self.warnings: list[str] = []
@@ -70,7 +69,6 @@ class Source:
         self.most_rows = sys.maxsize
         """A pass ends after so many."""
         self._is_stretch = False
-        self._oddities: dict[str, str] = {}
 
     @classmethod
     def of_files(
@@ -103,7 +101,7 @@ class Source:
 
     @classmethod
     def of_frame(cls, frame: Any, reading: Reading) -> "Source":
-        return cls({Path("The data frame"): FrameReader(frame)}, reading)
+        return cls({Path("The data frame"): FrameReader(frame)}, reading, {})
 
     def only(self, paths: Sequence[Path], stretch: Stretch | None = None) -> "Source":
         """Some of the files, or a stretch of one, for `read`."""
@@ -111,14 +109,14 @@ class Source:
         readers = {path: self.readers[path] for path in paths}
         some.readers = {path: it.within(stretch) if stretch else it for path, it in readers.items()}
         some.path, some.first = next(iter(some.readers.items()))
-        some._partitions = {path: self._partitions.get(path, {}) for path in paths}
-        some._is_stretch, some._oddities = stretch is not None, {}
+        some._partitions = {path: self._partitions[path] for path in paths}
+        some._is_stretch = stretch is not None
         return some
 
     def interpretation(self) -> list[Any]:
         """All that `read` depends on beside its arguments and the files' bytes, for JSON."""
         files = [
-            [str(path), reader.interpretation(), self._partitions.get(path)]
+            [str(path), reader.interpretation(), self._partitions[path]]
             for path, reader in self.readers.items()
         ]
         return [files, repr(self.reading)]
@@ -134,9 +132,9 @@ class Source:
     def fields_of(self, name: str) -> set[str] | None:
         """The columns that come of a struct or JSON object, or None where no file has one."""
         found = [
-            reader.fields_of(holder)
+            reader.structs[struct]
             for reader in self.readers.values()
-            if (holder := find_column(name, reader.holders))
+            if (struct := find_column(name, list(reader.structs)))
         ]
         return set(self.names) & set().union(*found) if found else None
 
@@ -147,15 +145,15 @@ class Source:
 
     def is_one_partition(self, name: str) -> bool:
         """Whether a column comes from folder names alone, and they all give it the same value."""
-        values = (self._partitions.get(path, {}).get(folded(name)) for path in self.readers)
+        values = {it.get(folded(name)) for it in self._partitions.values()}
         is_stored = any(reader.find(name) for reader in self.readers.values())
-        return name in self.partition_columns and not is_stored and len(set(values)) == 1
+        return len(values) == 1 and None not in values and not is_stored
 
     def chunks(
         self,
         names: Sequence[str],
         malformed: Malformed,
-        advance: Callable[[float], None] = lambda share: None,
+        advance: Callable[[float], None] | None = None,
         optional: Collection[str] = (),
         sparse: Collection[str] = (),
     ) -> Iterator[Chunk]:
@@ -172,9 +170,24 @@ class Source:
         self, names: Sequence[str], optional: Collection[str] = (), sparse: Collection[str] = ()
     ) -> Remarks:
         """The first step of `chunks`, which refuses files that lack a column."""
-        remarks = Remarks()
-        for path in self.readers:
-            self._check(names, optional, sparse, path, remarks)
+        remarks, warnings = Remarks(), dict[str, str]()
+        for path, reader in self.readers.items():
+            lacking = []
+            for name in names:
+                if stored := reader.find(name):
+                    if stored in reader.column_warnings:
+                        warnings.setdefault(name, reader.column_warnings[stored])
+                elif not (name in optional or self._needs_no_column(path, name)):
+                    if name not in sparse and not self._may_lack(reader, name):
+                        hint = suggest(name, reader.names)
+                        raise UserError(f"{path} has no column {name!r}. {hint}")
+                    lacking.append(name)
+            if lacking:
+                more = f" or {len(lacking) - 1:,} other columns" if lacking[1:] else ""
+                sentence = f"{path} has no {lacking[0]!r}{more}, so its rows get missing values."
+                remarks.add("files that lack a column", sentence)
+        for sentence in warnings.values():
+            remarks.add("columns like this", sentence)
         return remarks
 
     def read(
@@ -185,11 +198,8 @@ class Source:
         advance: Callable[[float], None] | None = None,
     ) -> Iterator[Chunk]:
         """The second step of `chunks`."""
-        chunks = merged(
-            self._read(list(names), malformed, advance or (lambda _: None), remarks), CHUNK_ROWS
-        )
         left = self.most_rows
-        for chunk in chunks:
+        for chunk in merged(self._read(list(names), malformed, remarks, advance), CHUNK_ROWS):
             for start in range(0, min(len(chunk), left), CHUNK_ROWS):
                 yield from chunk.slice(start, min(CHUNK_ROWS, left - start)).small_slices()
             if (left := left - len(chunk)) <= 0:
@@ -197,43 +207,25 @@ class Source:
 
     def end(self, remarks: Remarks) -> None:
         """The last step of `chunks`."""
-        for sentence in self._oddities.values():
-            remarks.add("columns like this", sentence)
         self.warnings = remarks.lines()
 
     def _read(
         self,
         names: list[str],
         malformed: Malformed,
-        advance: Callable[[float], None],
         remarks: Remarks,
+        advance: Callable[[float], None] | None,
     ) -> Iterator[Chunk]:
         counts: Counter[str] = Counter()
         for done, (path, reader) in enumerate(self.readers.items()):
             if isinstance(reader, SequencesReader):
                 reader.counts = counts
-            # The file's own name for each column, or None where it doesn't store it.
-            matched = list(map(reader.find, names))
-            bare = {
-                name: kind
-                for name, own in zip(names, matched, strict=True)
-                if own and (kind := reader.bare_numbers(own))
-            }
-            shown = zip(names, (reader.date_orders.get(own or "") for own in matched), strict=True)
-            orders = {name: order for name, order in shown if order}
-            # Some column has to be read, to count the rows.
-            stored = list(dict.fromkeys(filter(None, matched))) or reader.names[:1]
             rows, perhaps_all = 0, None
-            for chunk in filter(len, reader.chunks(stored, malformed, remarks)):
-                table = chunk.table
-                if stored != names:
-                    table = pa.table(list(self._columns(table, names, matched, path)), names=names)
-                chunk = Chunk(
-                    table, chunk.locate, self.reading, reader.decimal_hint, bare, (), orders
-                )
+            for chunk in self._chunks_of(path, names, malformed, remarks):
                 rows += len(chunk)
                 share = reader.share_read(rows)
-                advance((done + share) / len(self.readers))
+                if advance:
+                    advance((done + share) / len(self.readers))
                 if perhaps_all is not None:
                     yield perhaps_all
                 perhaps_all = chunk if share >= 1 and rows == len(chunk) else None
@@ -245,51 +237,35 @@ class Source:
             if perhaps_all is not None:
                 yield replace(perhaps_all, files=() if self._is_stretch else (0,))
 
-    def _columns(
-        self, table: pa.Table, names: list[str], matched: list[str | None], path: Path
-    ) -> Iterator[pa.Array]:
-        in_folders = self._partitions.get(path, {})
-        blank = pa.nulls(len(table), pa.string())
-        for name, stored in zip(names, matched, strict=True):
-            if stored:
-                yield table[stored]
-            elif value := in_folders.get(folded(name)):
-                yield pa.repeat(pa.scalar(value, pa.string()), len(table))
-            else:
-                yield blank
+    def _chunks_of(
+        self, path: Path, names: list[str], malformed: Malformed, remarks: Remarks
+    ) -> Iterator[Chunk]:
+        """One file's chunks under the given names. What it lacks is its partition's, or null."""
+        reader, partition = self.readers[path], self._partitions[path]
+        own = {name: stored for name in names if (stored := reader.find(name))}
+        bare = {name: kind for name, it in own.items() if (kind := reader.bare_numbers(it))}
+        orders = {name: order for name, it in own.items() if (order := reader.date_orders.get(it))}
+        constants = {name: partition.get(folded(name)) or None for name in names if name not in own}
+        # Some column has to be read, to count the rows.
+        read = list(dict.fromkeys(own.values())) or reader.names[:1]
+        for chunk in filter(len, reader.chunks(read, malformed, remarks)):
+            table = chunk.table
+            if read != names:
+                scalars = {it: pa.scalar(it, pa.string()) for it in set(constants.values())}
+                filled = {value: pa.repeat(it, len(table)) for value, it in scalars.items()}
+                columns = [table[own[it]] if it in own else filled[constants[it]] for it in names]
+                table = pa.table(columns, names=names)
+            yield Chunk(table, chunk.locate, self.reading, reader.decimal_hint, bare, (), orders)
 
-    def _check(
-        self,
-        names: Sequence[str],
-        optional: Collection[str],
-        sparse: Collection[str],
-        path: Path,
-        remarks: Remarks,
-    ) -> None:
-        reader = self.readers[path]
-        matched = list(map(reader.find, names))
-        lacking = []
-        for name, stored in zip(names, matched, strict=True):
-            if stored and stored in reader.oddities:
-                self._oddities.setdefault(name, reader.oddities[stored])
-            if stored or name in optional or name in self.index_columns:
-                continue
-            if folded(name) in self._partitions.get(path, {}):
-                continue
-            if name not in sparse and not self._may_lack(reader, name):
-                raise UserError(f"{path} has no column {name!r}. {suggest(name, reader.names)}")
-            lacking.append(name)
-        if lacking:
-            more = f" or {len(lacking) - 1:,} other columns" if lacking[1:] else ""
-            sentence = f"{path} has no {lacking[0]!r}{more}, so its rows get missing values."
-            remarks.add("files that lack a column", sentence)
+    def _needs_no_column(self, path: Path, name: str) -> bool:
+        return name in self.index_columns or folded(name) in self._partitions[path]
 
     def _may_lack(self, reader: Reader, name: str) -> bool:
         """Whether leaving a column out is how this format has it missing."""
         if (reader.is_sparse and name in self.sparse_columns) or folded(name) in self._in_folders:
             return True
         outer = (name[:i] for i, mark in enumerate(name) if mark == ".")
-        return any(find_column(it, reader.holders) for it in outer)
+        return any(find_column(it, list(reader.structs)) for it in outer)
 
     def _stored_names(self) -> dict[str, Path]:
         names: dict[str, Path] = {}

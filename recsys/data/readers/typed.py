@@ -1,27 +1,23 @@
 """The readers of typed columns: Parquet files and data frames. A struct's fields are columns."""
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import (
-    CHUNK_ROWS,
-    Bare,
-    Chunk,
-    Malformed,
-    check_names,
-    find_column,
-    shorten,
-)
+from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, find_column, shorten
 from recsys.data.cells.values import is_list
-from recsys.data.readers.reader import Reader, Remarks, as_text, bare_numbers_in, text_column
+from recsys.data.column_format import Bare
+from recsys.data.readers.reader import Reader, Remarks, text_column
 from recsys.data.readers.stretch import Stretch
 from recsys.errors import UserError
 from recsys.storage.moving import arrow_file
@@ -29,13 +25,14 @@ from recsys.storage.moving import arrow_file
 Keys = tuple[str, ...]
 _FRAME = "The data frame"
 _CELL_BYTES = 6
+_FRACTIONS, _WHOLE = (float, np.floating, Decimal), (int, np.integer)
 
 
 class _TypedReader(Reader):
     def __init__(self, columns: list[tuple[str, pa.DataType]], where: object) -> None:
-        self.holders: list[str] = []
+        self.structs: dict[str, set[str]] = {}
         self.text_columns: list[str] = []
-        self.oddities: dict[str, str] = {}
+        self.column_warnings: dict[str, str] = {}
         self._where = where
         names = check_names((stored for stored, _ in columns), where)
         self._keys: dict[str, Keys] = {
@@ -48,21 +45,17 @@ class _TypedReader(Reader):
     def find(self, name: str) -> str | None:
         """A struct can be read whole too, though it is not on offer."""
         whole = name if name in self._keys else None
-        return whole or super().find(name) or find_column(name, self.holders)
-
-    def fields_of(self, holder: str) -> set[str]:
-        outer = self._keys[holder]
-        return {name for name, keys in self._keys.items() if keys[: len(outer)] == outer}
+        return whole or super().find(name) or find_column(name, list(self.structs))
 
     def _offer(self, name: str, kind: pa.DataType) -> list[str]:
         """The columns that one of this type gives. Of two with one name, the outer one keeps it."""
         if pa.types.is_struct(kind) or pa.types.is_null(kind):
-            self.holders.append(name)
+            self.structs[name] = {name}
         if kind in (pa.string(), pa.large_string(), pa.string_view()):
             self.text_columns.append(name)
         if pa.types.is_map(kind) or (is_list(kind) and pa.types.is_nested(kind.value_type)):
             what = "maps" if pa.types.is_map(kind) else "lists of structs or of lists"
-            self.oddities[name] = (
+            self.column_warnings[name] = (
                 f"{self._where}, column {name!r} holds {what}, which give no feature. "
                 "Store what you need of it as plain columns, lists or structs."
             )
@@ -72,13 +65,14 @@ class _TypedReader(Reader):
         for field in kind:
             inner = f"{name}.{field.name}".strip()
             if inner in self._keys:
-                self.oddities[inner] = (
+                self.column_warnings[inner] = (
                     f"{self._where} has a column {inner!r}, so the field {field.name!r} of "
                     f"{name!r} is not read. Rename one of them."
                 )
             else:
                 self._keys[inner] = (*self._keys[name], field.name)
                 names += self._offer(inner, field.type)
+        self.structs[name].update(names)
         return names
 
 
@@ -90,11 +84,8 @@ class ParquetReader(_TypedReader):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._stretch: Stretch | None = None
-        try:
-            with _parquet_file(path) as file:
-                schema, self.rows = file.schema_arrow, file.metadata.num_rows
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
+        with _parquet_file(path) as file:
+            schema, self.rows = file.schema_arrow, file.metadata.num_rows
         self._ranges = _named_ranges(schema, self.rows)
         self.categories = list(_noted_as(schema, "pandas_type", "categorical"))
         self._periods = _noted_as(schema, "numpy_type", "period[")
@@ -106,21 +97,15 @@ class ParquetReader(_TypedReader):
         stored = list(dict.fromkeys(".".join(it) for it in keys if it[0] not in self._ranges))
         start = self._stretch.first if self._stretch else 0
         groups = self._stretch and range(self._stretch.start, self._stretch.stop)
-        try:
-            with _parquet_file(self.path) as file:
-                for batch in _batches(file, groups, stored):
-                    table = pa.table([self._column(batch, start, it) for it in keys], names=names)
-                    yield Chunk(table, partial(self._locate, start))
-                    start += len(batch)
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
+        with _parquet_file(self.path) as file:
+            for batch in _batches(file, groups, stored):
+                table = pa.table([self._column(batch, start, it) for it in keys], names=names)
+                yield Chunk(table, partial(self._locate, start))
+                start += len(batch)
 
     def stretches(self, size: int) -> list[Stretch]:
-        try:
-            with _parquet_file(self.path) as file:
-                rows = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
+        with _parquet_file(self.path) as file:
+            rows = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
         found, enough = [Stretch(0, 0, 0, 0)], size * self.rows / self.text_bytes()
         for group, more in enumerate(rows):
             if (last := found[-1]).rows >= enough:
@@ -149,9 +134,6 @@ class ParquetReader(_TypedReader):
     def _locate(self, start: int, row: int) -> str:
         return f"{self.path}, row {start + row + 1}"
 
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(f"{self.path} is not a whole Parquet file: {error}")
-
 
 class FrameReader(_TypedReader):
     """A pandas data frame, a dict of lists, or anything else that Arrow makes a table of."""
@@ -172,7 +154,11 @@ class FrameReader(_TypedReader):
             return None
         values = _field(self._columns[outer], tuple(inner))
         kinds = set(map(type, values))
-        return bare_numbers_in(values) if str in kinds and len(kinds) > 1 else None
+        if str not in kinds or len(kinds) == 1:
+            return None
+        if any(isinstance(it, _FRACTIONS) and not math.isnan(it) for it in values):
+            return "fractions"
+        return "whole" if any(issubclass(it, _WHOLE) for it in kinds - {bool}) else None
 
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
@@ -188,11 +174,11 @@ class FrameReader(_TypedReader):
 def _parquet_file(path: Path) -> Iterator[Any]:
     from pyarrow import parquet  # Its 14 MB are a tenth of a process that only answers requests.
 
-    with (
-        arrow_file(path) as stream,
-        parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file,
-    ):
-        yield file
+    try:
+        with arrow_file(path) as stream:
+            yield parquet.ParquetFile(stream, buffer_size=2**18, pre_buffer=False)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
 
 def _batches(file: Any, groups: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
@@ -326,4 +312,4 @@ def _to_arrow(values: Any) -> Any:
         return _to_arrow(array) if _is_of_pandas(array.type) else array
     except (pa.ArrowException, OverflowError):
         # Mixed types, or integers too large for Arrow to guess a type for.
-        return text_column([as_text(value) for value in values])
+        return text_column(list(values))

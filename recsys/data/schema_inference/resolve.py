@@ -243,10 +243,10 @@ def _infer(
 
 
 def _may_vary_later(sources: Sources, name: str, looked: Survey) -> bool:
-    """A side table is whole from the start, and an oddity or a struct never gives a feature."""
+    """A side table is whole from the start, and a map or a struct never gives a feature."""
     first = sources.log.first
     inner = (sources.log.fields_of(name) or set()) - {name}
-    is_plain = name not in sources.joined and name not in first.oddities
+    is_plain = name not in sources.joined and name not in first.column_warnings
     is_blank = name in looked.constant or looked.sample[name].null_count == len(looked.positions)
     return sources.settings.stream and is_plain and is_blank and not inner
 
