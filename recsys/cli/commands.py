@@ -149,7 +149,10 @@ def _offer_config(path: Path, text: str) -> str:
 
     with writing(path):
         if path.exists() and path.read_bytes() != text.encode():
-            return f"\n{path} exists and is left as it is. For a fresh config add --output NEW.yaml"
+            return (
+                f"\nWarning: no config was written. {path} exists already, and differs from what "
+                "is shown above. Delete it and run this again, or add --output NEW.yaml"
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8", newline="")
     return f"\nWrote {path}. Edit it, then: recsys train {shlex.quote(f'data={path}')}"

@@ -91,4 +91,4 @@ def test_from_inspecting_a_file_to_scoring_it():
     Path("my_clicks.yaml").write_text("edited: by the user")
     [[(status, out, _)]] = commands(1, inspect)
     assert (status, Path("my_clicks.yaml").read_text()) == (0, "edited: by the user")
-    assert "--output" in out
+    assert "no config was written. my_clicks.yaml exists already" in out and "--output" in out
