@@ -38,6 +38,8 @@ def columns():
         "c3": (pick([2**62 + i for i in range(50)]), ["id"]),
         "c4": (pick(["28808903"] * 30 + ["3580aa21", "12716184"]), ["id"]),
         "c5": (pick(5), ["id"]),
+        "InvoiceNo": ((536365 + random.geometric(0.002, ROWS)).tolist(), ["id"]),
+        "c6": (pick([*range(536365, 537000), *(f"C{n}" for n in range(30))]), ["id"]),
         "town": (pick(["New York", "Old Town Road", "Paris"]), ["id"]),
         "flag": (pick(["x", None]), ["id"]),
         "age": (pick(np.arange(18, 30)), ["number"]),

@@ -208,6 +208,17 @@ def test_json_numbers_keep_their_spelling(tmp_path, number):
     assert read(tmp_path / "log", ["a", "b"], trim=False) == [[number, [number, number]]]
 
 
+def test_json_booleans_keep_their_spelling(tmp_path):
+    write(tmp_path / "log", '{"a": true, "b": [false, 1]}\n')
+    assert read(tmp_path / "log", ["a", "b"], trim=False) == [["true", ["false", "1"]]]
+
+
+def test_json_lines_that_are_valid_only_together_are_malformed(tmp_path):
+    write(tmp_path / "log", '{"y": 1}\n{"y": [1\n2]}\n{"y": 2},null,{"y": 3}\n')
+    assert read(tmp_path / "log", ["y"], malformed := Malformed(skip=True)) == [["1"]]
+    assert malformed.count == 3
+
+
 def test_json_lines_of_every_shape_keep_their_order(tmp_path):
     rows = {
         '{"a": {"b": 1}, "c": "x"}': ["1", ["x"], None, None],

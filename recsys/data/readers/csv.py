@@ -45,7 +45,7 @@ class DelimitedReader(TextReader):
         titles = self.layout.title_rows
         self.description = (
             f"text split by {self.layout.delimiter!r}, "
-            f"{'a' if self.layout.has_header else 'no'} header"
+            f"{'a' if header else 'no'} header"
             + (f", {titles} title row{'s' * (titles > 1)} skipped" if titles else "")
         )
 
@@ -81,8 +81,8 @@ class DelimitedReader(TextReader):
         return b"".join(block.split(b"\n", above)[above:]) if above > 0 else block
 
     def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
-        if self.layout.doubt and not (self.file.stretch and self.file.stretch.start):
-            remarks.add("files with a short header", self.layout.doubt)
+        if self.layout.warning and not (self.file.stretch and self.file.stretch.start):
+            remarks.add("files with a short header", self.layout.warning)
         blank: list[int] = []
         read_irregular = partial(self._read_irregular, names, malformed, remarks, blank)
         rest, rest_line, tail = b"", 0, b""
@@ -194,7 +194,7 @@ class DelimitedReader(TextReader):
         if extra == 1:
             return not record.cells[-1].strip()
         if extra == -1:
-            return self.layout.has_header and self.names[-1] == f"column{len(self.names)}"
+            return bool(self.layout.header) and self.names[-1] == f"column{len(self.names)}"
         return extra == 0
 
     def _error(self, record: Record) -> str:

@@ -119,7 +119,9 @@ class TextFile:
                         f"{MAX_LINE_BYTES // 2**20} MiB for a line."
                     )
                 yield line, block
-                line = self._next_line = line + _count_lines(block)
+                # Several times as fast as `bytes.count`.
+                line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+                self._next_line = line
         except UnicodeError as error:
             what = "the text"
             if isinstance(error, UnicodeDecodeError):
@@ -218,13 +220,6 @@ def _compression_of(stored: BinaryIO) -> str | None:
     stored.seek(0)
     magic = stored.read(4)
     return next((kind for start, kind in _COMPRESSIONS.items() if magic.startswith(start)), None)
-
-
-def _count_lines(block: bytes) -> int:
-    """Several times as fast as `bytes.count`."""
-    content = np.frombuffer(block, np.uint8)
-    parts = (content[start : start + 2**18] for start in range(0, len(content), 2**18))
-    return sum(int(np.count_nonzero(part == ord("\n"))) for part in parts)
 
 
 def _is_plain(piece: bytes) -> bool:

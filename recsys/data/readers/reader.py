@@ -4,7 +4,6 @@ import copy
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any, Self
@@ -27,18 +26,16 @@ _MOST_NAMED = 5
 folded = lru_cache(2**15)(fold)
 
 
-@dataclass
 class Remarks:
     """What a pass has to tell the user: a few sentences of each kind, and a count of the rest."""
 
-    _said: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    _counts: Counter[str] = field(default_factory=Counter)
+    def __init__(self) -> None:
+        self._said: dict[str, list[str]] = defaultdict(list)
+        self._counts: Counter[str] = Counter()
 
     def add(self, kind: str, sentence: str) -> None:
         """`kind` is a plural, such as `empty rows`."""
-        self._counts[kind] += 1
-        if self._counts[kind] <= _MOST_NAMED:
-            self._said[kind].append(sentence)
+        self.extend([(kind, [sentence], 1)])
 
     def to_json(self) -> list[Any]:
         return [[kind, said, self._counts[kind]] for kind, said in self._said.items()]

@@ -38,12 +38,8 @@ class Layout:
     date_orders: dict[str, DateOrder]
     index_width: int
     """How many cells at the start of a row the header leaves without a name."""
-    doubt: str | None
+    warning: str | None
     """A sentence for the user, where the cells may belong to other names."""
-
-    @property
-    def has_header(self) -> bool:
-        return self.header is not None
 
 
 @dataclass(frozen=True)
@@ -94,15 +90,15 @@ def detect_layout(
         names = _given_names(path, reading.columns, optional, width, body)
     else:
         names = [""] * width
-    index_width, doubt = 0, None
+    index_width, warning = 0, None
     if has_header and _has_row_names(head, first, body):
         names, width = ["", *names], width + 1
         if [row.cells[0] for row in body[:3]] not in (list("012"), list("123")):
-            doubt = f"{path} has one name fewer in its header than cells in a row"
+            warning = f"{path} has one name fewer in its header than cells in a row"
             # R quotes them. Otherwise a name may have been lost, and every cell would move.
             if head[body[0].start] != '"':
-                raise UserError(f"{doubt}. Add the missing name: at the start, for row names.")
-            doubt += (
+                raise UserError(f"{warning}. Add the missing name: at the start, for row names.")
+            warning += (
                 ", so the first cell is taken for a row name. If it isn't one, complete the header."
             )
     if has_header and any(map(str.strip, names)):
@@ -120,7 +116,7 @@ def detect_layout(
         decimal_hint=decimal_hint(columns),
         date_orders={name: order for name, order in orders.items() if order},
         index_width=index_width,
-        doubt=doubt,
+        warning=warning,
     )
 
 
@@ -152,7 +148,7 @@ def _split(head: str, reading: Reading, expected: _Expected) -> tuple[str, list[
         found = islice(records(head, delimiter, more=True), 300)
         return [row for row in found if not row.unfinished]
 
-    def merit(delimiter: str) -> tuple[float, ...]:
+    def score(delimiter: str) -> tuple[float, ...]:
         """Expected names found, evenness, and then what breaks ties."""
         rows = splits[delimiter]
         width = _usual_width(rows)
@@ -172,9 +168,9 @@ def _split(head: str, reading: Reading, expected: _Expected) -> tuple[str, list[
     if len(candidates) == 1 and " " not in head:
         return ",", rows_with(",")
     splits = {mark: rows_with(mark) for mark in (*candidates, " ")}
-    merits = {mark: merit(mark) for mark in splits}
-    best = max(candidates, key=merits.__getitem__)
-    if merits[" "][0] > merits[best][0] + 1 or (merits[best] == (0, 0) and merits[" "][1] == 1):
+    scores = {mark: score(mark) for mark in splits}
+    best = max(candidates, key=scores.__getitem__)
+    if scores[" "][0] > scores[best][0] + 1 or (scores[best] == (0, 0) and scores[" "][1] == 1):
         best = " "
     return best, splits[best]
 

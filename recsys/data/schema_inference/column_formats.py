@@ -177,7 +177,7 @@ def time_form(name: str, distinct: pa.Array) -> str | None:
 
 
 def _of_times(name: str, survey: Survey) -> ColumnFormat:
-    distinct = pc.unique(survey.sample[name].drop_null())
+    distinct = survey.distinct(name)
     form = ColumnFormat(time=time_form(name, distinct), date_order=order_shown(distinct))
     return survey.chunk.format_of(name, form)
 
@@ -185,6 +185,5 @@ def _of_times(name: str, survey: Survey) -> ColumnFormat:
 def sampled_times(name: str, survey: Survey) -> np.ndarray:
     """Some of a column's times, or none if they can't be read."""
     with suppress(BadCells):
-        distinct = pc.unique(survey.sample[name].drop_null())
-        return times(distinct, _of_times(name, survey)).drop_null().to_numpy()
+        return times(survey.distinct(name), _of_times(name, survey)).drop_null().to_numpy()
     return np.zeros(0, np.int64)

@@ -123,6 +123,9 @@ def _is_numeric(cells: pa.Array) -> bool:
     # Many fractions are no ids, however often a word such as `#DIV/0!` stands among them.
     if mostly and matches(distinct, r"-?\d+[.,]\d+").sum() > max(FEW_VALUES, len(distinct) / 2):
         return True
+    # Many cells such as `C536379` are no slips, but codes with a prefix.
+    if matches(distinct, r"[A-Za-z]+\d+").sum() > FEW_VALUES:
+        return False
     return bool(mostly and flags(pc.is_in(cells, distinct.filter(numeric))).mean() >= 0.9)
 
 

@@ -1,18 +1,52 @@
 """The labels, features and tables that settings ask for, checked against the files' columns."""
 
-from dataclasses import replace
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from recsys.data.cells.chunk import find_column
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind
 from recsys.data.readers.libfm import LibfmReader
-from recsys.data.schema import TableSpec, id_feature_of, table_of
-from recsys.data.schema_inference.naming import Names
+from recsys.data.schema import TableSpec, id_feature_of, public_name, table_of
 from recsys.data.schema_inference.sources import Sources
 from recsys.data.settings import TABLE_KEYS, DataSettings, Feature, Label
 from recsys.errors import SettingError, UserError, require, require_one_of
 
 DEFAULT_HISTORY = 50
+_TYPE = re.compile(r"(?<=.):(token|float)(_seq)?(?=(_hour|_weekday|_bucket)?$)")
+
+
+@dataclass(frozen=True)
+class Names:
+    """Names features and tables after the names that a user or a file's header gives."""
+
+    kept: Mapping[str, str]
+    """See `Schema.names`."""
+
+    def of(self, given: str) -> str:
+        """The name without a header's type, which a guessed name may hold before its suffix."""
+        return self.kept.get(given) or public_name(_TYPE.sub("", given))
+
+    def add(self, features: dict[str, Feature], given: str, spec: Feature) -> None:
+        name = self.of(given)
+        if name in features:
+            name = public_name(given)
+        if other := features.get(name):
+            column = spec.column or given
+            raise UserError(
+                f"The features of {other.column or other.columns!r} and {column!r} "
+                f"would both be called {name!r}. Name one in full, as in "
+                f"data.features={{new_name: {{kind: {spec.kind}, column: {column}}}}}."
+            )
+        features[name] = spec
+
+    def linked(self, features: dict[str, Feature]) -> dict[str, Feature]:
+        """The features, with each `of` and `table` in its one spelling."""
+        return {
+            name: replace(it, of=it.of and self.of(it.of), table=it.table and self.of(it.table))
+            for name, it in features.items()
+        }
 
 
 def declared_labels(sources: Sources) -> dict[str, Label]:
@@ -101,9 +135,8 @@ def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> Tab
     options: dict[str, Any] = {}
     for key in TABLE_KEYS:
         for name, spec in specs.items():
-            if (value := getattr(spec, key)) is not None and options.setdefault(
-                key, value
-            ) != value:
+            value = getattr(spec, key)
+            if value is not None and options.setdefault(key, value) != value:
                 problem = f"another feature of table {table!r} has {key}={options[key]}"
                 raise SettingError(f"features.{name}.{key}", value, problem)
     bags = [spec for spec in specs.values() if isinstance(spec.how, BagKind)]

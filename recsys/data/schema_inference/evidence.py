@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from recsys.data.arrays import floats
 from recsys.data.cells.chunk import BadCells
-from recsys.data.cells.values import spell_ids
 from recsys.data.encoder.fields import convert
 from recsys.data.field import Field
 from recsys.data.schema_inference.survey import Survey
@@ -57,24 +55,12 @@ def sampled_labels(labels: Iterable[Label], survey: Survey) -> list[np.ndarray]:
     return found
 
 
-def rows_by_key(log: Survey, key: str, side: Survey, side_key: str) -> np.ndarray:
-    """For each sampled row of the log, the side table's sampled row with its key, or -1."""
-    try:
-        keys = spell_ids(side.sample[side_key], side.chunk.format_of(side_key))
-        owners = pc.index_in(spell_ids(log.sample[key], log.chunk.format_of(key)), keys)
-    except BadCells:
-        return np.full(len(log.positions), -1)
-    return owners.fill_null(-1).to_numpy()
+def labels_by_key(labels: list[np.ndarray], rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """For each of a side table's `size` sampled rows, the mean label of the examples that join it.
 
-
-def labels_by_key(
-    labels: list[np.ndarray], log: Survey, key: str, side: Survey, side_key: str
-) -> list[np.ndarray]:
-    """For a side table's sampled rows, the mean label of the log's rows with that key.
-
-    A key counts once, or its own effect would pass for an effect of each of its columns.
+    `rows` has each example's, or -1. A key counts once, or its own effect would pass for an effect
+    of each of its columns.
     """
-    rows, size = rows_by_key(log, key, side, side_key), len(side.positions)
     means = []
     for label in labels:
         known = (rows >= 0) & ~np.isnan(label)

@@ -1,6 +1,6 @@
 """Noticing a column that gives the label away."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,15 +47,10 @@ def refuse_guessed(leaks: Sequence[Leak], ignored: Sequence[str], is_warm: bool)
         )
 
 
-def copies_of_labels(
-    columns: Collection[str], labels: Collection[str], surveys: Mapping[str, Survey]
-) -> list[str]:
+def copies_of_labels(columns: Collection[str], labels: Collection[str], log: Survey) -> list[str]:
     """The columns whose sampled cells are those of a label, in a log that is no toy."""
-    log = surveys[min(labels)] if labels else None
-    if log is None or log.rows < _TOY_ROWS:
-        return []
-    own = (name for name in columns if surveys[name] is log)
-    return [it for it in own if any(log.sample[it].equals(log.sample[y]) for y in labels)]
+    copies = [it for it in columns if any(log.sample[it].equals(log.sample[y]) for y in labels)]
+    return copies if log.rows >= _TOY_ROWS else []
 
 
 def find_leaks(schema: Schema, sample: Chunk, rows: int, declared: Collection[str]) -> list[Leak]:

@@ -36,7 +36,7 @@ def items_of(cells: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
 
 def separator_of(name: str, survey: Survey, sure: bool = False) -> str | None:
     """What separates a column's items. Unless it is `sure` to hold lists, that must show."""
-    distinct = pc.unique(survey.sample[name].drop_null())[:_LOOKED_AT]
+    distinct = survey.distinct(name)[:_LOOKED_AT]
     if not len(distinct):
         return None
     if matches(distinct, r"(?s)\[.*\]").mean() > 0.9:
@@ -59,7 +59,7 @@ def holds_lists(name: str, survey: Survey) -> bool:
     """For a column of ids. A key such as `shop|7` is no list: each of its pieces has one place."""
     if (separator := separator_of(name, survey, sure=True)) is None:
         return False
-    items, lengths = items_of(pc.unique(survey.sample[name].drop_null()), separator)
+    items, lengths = items_of(survey.distinct(name), separator)
     if lengths.max() < 3 or (lengths > 1).mean() < 0.05:
         return False
     leading = np.isin(np.arange(len(items)), lengths.cumsum() - lengths)
@@ -81,7 +81,7 @@ def _has_items(distinct: pa.Array, separator: str) -> bool:
 
 def separator_of_whole_numbers(name: str, survey: Survey) -> str | None:
     """For lists that could pass for numbers, as `7`, `12,305` and `4 180` can."""
-    distinct = pc.unique(survey.sample[name].drop_null())
+    distinct = survey.distinct(name)
     separator = next((it for it in SEPARATORS if pc.match_substring(distinct, it).true_count), None)
     if separator is None or is_enclosed(distinct) or matches(distinct, r"\[.*\]").any():
         return None

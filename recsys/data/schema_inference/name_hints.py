@@ -7,12 +7,12 @@ from recsys.data.schema import split_type
 
 _CODE_WORDS = (
     "id ids uid uuid guid key code codes idx index row unnamed zip zipcode postcode postal hash "
-    "sku isbn upc ean ip type category cat class"
+    "sku isbn upc ean ip type category cat class no nr"
 )
 _ENTITY_WORDS = (
     "user item movie product customer member visitor session ad advertiser campaign creative "
     "publisher site app device channel store shop seller merchant brand author artist song track "
-    "video article book query page city country region genre occupation os slot segment"
+    "video article book query page city country region genre occupation os slot segment invoice"
 )
 _AMOUNT_WORDS = (
     "n num count cnt total sum avg mean min max age price amount cost score rate ratio size "

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import pyarrow.compute as pc
 
-from recsys.data.cells.chunk import find_column
+from recsys.data.cells.chunk import BadCells, find_column
+from recsys.data.cells.values import spell_ids
 from recsys.data.column_format import ColumnFormat
 from recsys.data.progress import Report
 from recsys.data.readers.files import find_files, natural_order
@@ -15,19 +17,19 @@ from recsys.data.schema import Decision, Schema
 from recsys.data.schema_inference.column_formats import settle_formats
 from recsys.data.schema_inference.column_types import as_times, guess, guess_for_later, is_time
 from recsys.data.schema_inference.declared import (
+    Names,
     checked_history,
     declared_features,
     declared_labels,
     tables_of,
 )
-from recsys.data.schema_inference.doubts import doubts
-from recsys.data.schema_inference.evidence import labels_by_key, rows_by_key, sampled_labels
+from recsys.data.schema_inference.evidence import labels_by_key, sampled_labels
 from recsys.data.schema_inference.leaks import Leak, copies_of_labels, find_leaks
 from recsys.data.schema_inference.lists import holds_lists, separator_of, usual_length
-from recsys.data.schema_inference.naming import Names
-from recsys.data.schema_inference.sources import ROLES, Sources
+from recsys.data.schema_inference.sources import ROLES, SideInput, Sources
 from recsys.data.schema_inference.survey import Survey, survey
-from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature, Label
+from recsys.data.schema_inference.warnings import cell_warnings
+from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature
 from recsys.errors import SettingError, UserError, require
 
 SurveyLog = Callable[[list[str]], Survey]
@@ -80,11 +82,19 @@ def resolve(
     whole = look_at_all or (earlier is None and (bool(unsettled) or timed))
     wanted = set(sources.names) if look_at_all else wanted
     surveys, sides = _surveys(sources, wanted, whole, report, survey_log)
+    log = surveys[min(targets)] if targets else None
+    joined = [(side, it, _joined_rows(log, side, it)) for side, it in sides] if log else []
     if earlier is None:
         _require_single_ids(sources, roles, surveys)
-        outcomes = _outcomes(sources, labels, surveys, sides)
+        sampled = sampled_labels(labels.values(), log) if log else []
+        outcomes = dict.fromkeys(sources.log.names, sampled)
+        for side, looked, rows in joined:
+            means = labels_by_key(sampled, rows, len(looked.positions))
+            outcomes |= dict.fromkeys(side.columns, means)
         inferred = _infer(sources, unsettled, surveys, roles, outcomes)
-        copies = copies_of_labels(inferred, targets, surveys)
+        copies = (
+            copies_of_labels(inferred.keys() - sources.joined.keys(), targets, log) if log else []
+        )
         inferred |= dict.fromkeys(copies, Decision({}, "a copy of the label"))
     else:
         inferred = _as_earlier(sources, unsettled, earlier)
@@ -124,7 +134,9 @@ def resolve(
         if name not in sources.log.names and settings.infer
     ]
     for name in inferred:
-        warnings += doubts(name, surveys[name], schema.formats.get(name, ColumnFormat()).time)
+        warnings += cell_warnings(
+            name, surveys[name], schema.formats.get(name, ColumnFormat()).time
+        )
     splits_by_hash = settings.chosen_split == "auto" and not settings.stream
     if splits_by_hash and "time" not in roles and (times := _time_columns(inferred, sources)):
         warnings.append(
@@ -132,45 +144,54 @@ def resolve(
             f"data.time={times[0]}, or the model trains on rows later than those it is tested on."
         )
     named = {*roles.values(), *(field.column for field in fields)}
-    leaks = _leaks(schema, sources, surveys[min(targets)], sides, named) if targets else []
+    leaks = _leaks(schema, log, joined, named) if log else []
     return Resolved(schema, surveys, warnings + [leak.warning() for leak in leaks], leaks)
 
 
 def _leaks(
-    schema: Schema, sources: Sources, log: Survey, sides: list[Survey | None], declared: set[str]
+    schema: Schema, log: Survey, joined: list[tuple[SideInput, Survey, np.ndarray]], named: set[str]
 ) -> list[Leak]:
     """In the log's sample, and in its rows that a side table's sample has a row for."""
-    found = find_leaks(schema, log.chunk, log.rows, declared)
-    labels = log.chunk.table.select(list({it.column for it in schema.label_fields()}))
-    for side, looked in zip(sources.sides, sides, strict=True):
-        if looked and (rows := rows_by_key(log, side.key, looked, side.side_key)).max() >= 0:
+    found = find_leaks(schema, log.chunk, log.rows, named)
+    for side, looked, rows in joined:
+        if rows.max() >= 0:
             table = looked.chunk.table.drop_columns(side.side_key).take(rows[rows >= 0])
-            for name in labels.column_names:
-                table = table.append_column(name, labels[name].filter(rows >= 0))
-            found += find_leaks(schema, replace(looked.chunk, table=table), log.rows, declared)
+            for name in {it.column for it in schema.label_fields()}:
+                table = table.append_column(name, log.sample[name].filter(rows >= 0))
+            found += find_leaks(schema, replace(looked.chunk, table=table), log.rows, named)
     return found
+
+
+def _joined_rows(log: Survey, side: SideInput, looked: Survey) -> np.ndarray:
+    """For each sampled row of the log, the side table's sampled row with its key, or -1."""
+    try:
+        keys = spell_ids(looked.sample[side.side_key], looked.chunk.format_of(side.side_key))
+        wanted = spell_ids(log.sample[side.key], log.chunk.format_of(side.key))
+    except BadCells:
+        return np.full(len(log.positions), -1)
+    return pc.index_in(wanted, keys).fill_null(-1).to_numpy()
 
 
 def _surveys(
     sources: Sources, wanted: set[str], whole: bool, report: Report, survey_log: SurveyLog | None
-) -> tuple[dict[str, Survey], list[Survey | None]]:
-    """By column, and by side table. Joins' keys are looked at too."""
+) -> tuple[dict[str, Survey], list[tuple[SideInput, Survey]]]:
+    """By column, and for each side table that has a wanted one. Joins' keys are looked at too."""
     advance = partial(report, "looking at the columns")
     surveys: dict[str, Survey] = {}
-    keys = {side.key for side in sources.sides if wanted.intersection(side.columns)}
-    if columns := [name for name in sources.log.names if name in wanted or name in keys]:
+    joined = [side for side in sources.sides if wanted.intersection(side.columns)]
+    own = wanted | {side.key for side in joined}
+    if columns := [name for name in sources.log.names if name in own]:
         if whole and survey_log:
             found = survey_log(columns)
         else:
             found = survey(sources.log, columns, sources.malformed(), whole, advance)
         surveys |= dict.fromkeys(columns, found)
-    sides: list[Survey | None] = []
-    for side in sources.sides:
-        sides.append(None)
-        if columns := [name for name in side.columns if name in wanted]:
-            looked_at = [side.side_key, *columns]
-            found = sides[-1] = survey(side.source, looked_at, sources.malformed(), whole, advance)
-            surveys |= dict.fromkeys(columns, found)
+    sides = []
+    for side in joined:
+        columns = [name for name in side.columns if name in wanted]
+        found = survey(side.source, [side.side_key, *columns], sources.malformed(), whole, advance)
+        surveys |= dict.fromkeys(columns, found)
+        sides.append((side, found))
     return surveys, sides
 
 
@@ -190,25 +211,6 @@ def _require_single_ids(
         if not (settings.format or find_column(column, [*settings.ids, *ids])):
             problem += f". If each cell is one id, set data.ids=[{column}]"
             require(not holds_lists(column, looked), role, column, problem)
-
-
-def _outcomes(
-    sources: Sources,
-    labels: dict[str, Label],
-    surveys: dict[str, Survey],
-    sides: list[Survey | None],
-) -> dict[str, list[np.ndarray]]:
-    """For each column, the labels that go with its sampled cells."""
-    if not labels:
-        return {}
-    log = surveys[str(next(iter(labels.values())).column)]
-    sampled = sampled_labels(labels.values(), log)
-    outcomes = dict.fromkeys(sources.log.names, sampled)
-    for side, looked in zip(sources.sides, sides, strict=True):
-        if looked:
-            means = labels_by_key(sampled, log, side.key, looked, side.side_key)
-            outcomes |= dict.fromkeys(side.columns, means)
-    return outcomes
 
 
 def _infer(

@@ -100,17 +100,12 @@ class Sources:
         if not (self.reading.format or any(it.has_delimited_text for it in self.parts.values())):
             problem = f"only delimited text has this, and the log is {self.log.description}"
             for key in ("header", "delimiter"):
-                require(
-                    getattr(self.settings, key) is None, key, getattr(self.settings, key), problem
-                )
+                value = getattr(self.settings, key)
+                require(value is None, key, value, problem)
+            problem = f"{self.log.description} names its own columns, and this is not one"
             for name in self.settings.columns:
-                problem = f"{self.log.description} names its own columns, and this is not one"
-                require(
-                    bool(find_column(name, self.log.names) or self.log.first.find(name)),
-                    "columns",
-                    name,
-                    problem,
-                )
+                found = find_column(name, self.log.names) or self.log.first.find(name)
+                require(bool(found), "columns", name, problem)
 
     def reading_of_later_files(self) -> Reading:
         """The log lends its code page, and its names if it has no header.
@@ -119,7 +114,7 @@ class Sources:
         """
         first = self.log.first
         reading = replace(self.reading, code_page=self.reading.code_page or self.log.code_page)
-        if isinstance(first, DelimitedReader) and not first.layout.has_header:
+        if isinstance(first, DelimitedReader) and not first.layout.header:
             return replace(reading, columns=tuple(first.names))
         return reading
 

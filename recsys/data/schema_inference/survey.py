@@ -49,8 +49,12 @@ class Survey:
     uncut: dict[str, pa.Array]
     """The first few sampled cells that aren't missing, however long."""
 
+    def distinct(self, name: str) -> pa.Array:
+        """A column's different sampled cells, but for missing ones."""
+        return pc.unique(self.sample[name].drop_null())
 
-class RowsDrawn:
+
+class Reservoir:
     """The rows with the lowest random draws, as many as fit."""
 
     def __init__(self, rows_before: int = 0) -> None:
@@ -110,7 +114,7 @@ class Seen:
 
     def __init__(self, columns: list[str], rows_before: int = 0) -> None:
         self._columns, self._rows_before = columns, rows_before
-        self.rows, self.sample = 0, RowsDrawn(rows_before)
+        self.rows, self.sample = 0, Reservoir(rows_before)
         self._values: dict[str, set[str | None]] = {name: set() for name in columns}
         self._stored: dict[str, Stored] = {}
         self._uncut: dict[str, list[str]] = {name: [] for name in columns}

@@ -3,7 +3,6 @@
 import unicodedata
 
 import numpy as np
-import pyarrow.compute as pc
 
 from recsys.data.cells.numbers import NUMBER
 from recsys.data.cells.times import (
@@ -21,9 +20,9 @@ from recsys.data.schema_inference.name_hints import named_as_time
 from recsys.data.schema_inference.survey import Survey
 
 
-def doubts(name: str, survey: Survey, time_form: str | None) -> list[str]:
+def cell_warnings(name: str, survey: Survey, time_form: str | None) -> list[str]:
     """Warnings about a guessed column. `time_form` is how its numbers are read as times."""
-    distinct = pc.unique(survey.sample[name].drop_null())
+    distinct = survey.distinct(name)
     if not len(distinct):
         return []
     unset = not survey.chunk.reading.time_format
