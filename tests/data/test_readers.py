@@ -159,6 +159,23 @@ def test_a_guessed_encoding_is_named(tmp_path, monkeypatch, text, encoding):
         assert "set data.encoding" in words
 
 
+@pytest.mark.parametrize("plain_rows", [0, 20_000])
+@pytest.mark.parametrize(
+    ("titles", "encoding"),
+    [
+        (["crème brûlée", "thé"], "cp1252"),
+        (["São Paulo", "España"], "cp1252"),
+        (["Kraków", "książka", "Wrocław"], "cp1250"),
+        (["Москва", "книга"], "cp1251"),
+        (["新しい本①", "ラーメン"], "cp932"),
+    ],
+)
+def test_a_few_words_tell_the_code_page(tmp_path, titles, encoding, plain_rows):
+    titles = titles + ["tea"] * plain_rows
+    write(tmp_path / "log", ("title,y\n" + "".join(f"{it},1\n" for it in titles)).encode(encoding))
+    assert read(tmp_path / "log", ["title"]) == [[it] for it in titles]
+
+
 @pytest.mark.parametrize("title", ["é", "ÀÉÎÕÜ", "€“—”", "crème", "São Paulo"])
 def test_the_setting_overrules_the_guess(tmp_path, title):
     path = write(tmp_path / "log", f"t,y\n{title},1\nb,0\n".encode("cp1252"))

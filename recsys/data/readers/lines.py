@@ -5,15 +5,15 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
+from chardetng_py import EncodingDetector
 
 from recsys.data.cells.chunk import MAX_LINE_BYTES
 from recsys.data.readers.stretch import Stretch
@@ -31,6 +31,8 @@ _MARKS = {codecs.BOM_UTF8: "utf_8", codecs.BOM_UTF32_LE: "utf_32"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf_16", codecs.BOM_UTF16_BE: "utf_16"}
 # Those in which a line can be decoded without the ones before it, by `codecs`' names.
 _STATELESS = re.compile(r"utf-8|ascii|cp125\d|iso8859-\d+")
+# As in browsers, these names stand for the larger sets that Windows writes.
+_SUPERSETS = {"Shift_JIS": "cp932", "EUC-KR": "cp949"}
 _SAMPLE_BYTES = 16 * 2**20
 
 
@@ -165,17 +167,15 @@ class TextFile:
         marked = (name for mark, name in _MARKS.items() if first.startswith(mark))
         if declared := next(marked, self._given):
             return declared
+        if b"\0" in first[:2]:
+            return "utf_16_le" if first[0] else "utf_16_be"
         # ASCII tells nothing, however much of it comes first.
         telling = dropwhile(_is_plain, chain([first], pieces))
         sample = b"".join(islice(telling, 2))
-        if _is_utf_8(sample):
+        with suppress(UnicodeDecodeError):
+            codecs.getincrementaldecoder("utf_8")().decode(sample)
             return "utf_8"
-        if self._code_page and b"\0" not in sample:
-            return self._code_page
-        if b"\0" not in sample and next(pieces, b""):  # It must not end inside a character.
-            sample = sample[: sample.rfind(b"\n") + 1]
-        match = charset_normalizer.from_bytes(sample).best()
-        return match.encoding if match else "utf_8"
+        return self._code_page or _guess_code_page(sample)
 
     @property
     def guessed_encoding(self) -> str | None:
@@ -227,12 +227,11 @@ def _is_plain(piece: bytes) -> bool:
     return piece.isascii() and b"\0" not in piece[:2]
 
 
-def _is_utf_8(sample: bytes) -> bool:
-    try:
-        codecs.getincrementaldecoder("utf_8")().decode(sample)
-    except UnicodeDecodeError:
-        return False
-    return b"\0" not in sample[:2]
+def _guess_code_page(sample: bytes) -> str:
+    detector = EncodingDetector()
+    detector.feed(sample, last=False)
+    name = detector.guess(tld=None, allow_utf8=False)
+    return codecs.lookup(_SUPERSETS.get(name, name)).name
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
