@@ -88,3 +88,20 @@ def test_a_byte_order_mark_decides_whatever_follows(tmp_path):
     write(tmp_path / "log", "y\na\n\ud800b\n".encode("utf-16", "surrogatepass"))
     with pytest.raises(UserError, match="is not UTF-16"):
         read(tmp_path / "log")
+
+
+@pytest.mark.parametrize("plain_rows", [0, 20_000])
+@pytest.mark.parametrize(
+    ("titles", "encoding"),
+    [
+        (["crème brûlée", "thé"], "cp1252"),
+        (["São Paulo", "España"], "cp1252"),
+        (["Kraków", "książka", "Wrocław"], "cp1250"),
+        (["Москва", "книга"], "cp1251"),
+        (["新しい本①", "ラーメン"], "cp932"),
+    ],
+)
+def test_a_few_words_tell_the_code_page(tmp_path, titles, encoding, plain_rows):
+    titles = titles + ["tea"] * plain_rows
+    write(tmp_path / "log", ("title,y\n" + "".join(f"{it},1\n" for it in titles)).encode(encoding))
+    assert read(tmp_path / "log", ["title"]) == [[it] for it in titles]

@@ -9,13 +9,12 @@ from recsys.data.readers.files import Listing
 from recsys.data.readers.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
-from tests.data.readers.reading import both_parsers, read
+from tests.data.readers.reading import read
 from tests.support.logs import write
 
 pytestmark = pytest.mark.quick
 
 
-@both_parsers
 def test_json_numbers_stay_exact_and_keys_may_come_late(tmp_path):
     write(tmp_path / "log", '{"id": 18446744073709551615}\n{"id": 1, "a": {"b": [1, "x"]}}\n')
     rows = read(tmp_path / "log", ["id", "a.b"], trim=False)
@@ -25,13 +24,11 @@ def test_json_numbers_stay_exact_and_keys_may_come_late(tmp_path):
 @pytest.mark.parametrize(
     "number", ["1" * 40, "-0", "1.10", "1e5", "1.23457E+18", "9007199254740993.0", "NaN"]
 )
-@both_parsers
 def test_json_numbers_keep_their_spelling(tmp_path, number):
     write(tmp_path / "log", f'{{"a": {number}, "b": [{number},{number} ]}}\n')
     assert read(tmp_path / "log", ["a", "b"], trim=False) == [[number, [number, number]]]
 
 
-@both_parsers
 def test_json_lines_of_every_shape_keep_their_order(tmp_path):
     rows = {
         '{"a": {"b": 1}, "c": "x"}': ["1", ["x"], None, None],
@@ -65,7 +62,6 @@ def test_json_lines_of_every_shape_keep_their_order(tmp_path):
     ],
     ids=lambda value: value[:20],
 )
-@both_parsers
 def test_a_bad_json_line_is_placed_and_can_be_skipped(tmp_path, line, message):
     write(tmp_path / "log", f'{{"y": 1}}\n\n{line}\n{{"y": 0}}\n')
     with pytest.raises(UserError, match=f"line 3, {message}"):
@@ -75,15 +71,23 @@ def test_a_bad_json_line_is_placed_and_can_be_skipped(tmp_path, line, message):
     assert malformed.count == 1
 
 
-@pytest.mark.parametrize("width", [200, 201])
-@both_parsers
-def test_wide_json_lines(tmp_path, width):
-    row = {f"c{i}": i for i in range(width)}
+def test_wide_json_lines(tmp_path):
+    row = {f"c{i}": i for i in range(201)}
     write(tmp_path / "log", json.dumps(row) + "\n")
-    assert read(tmp_path / "log", list(row)) == [[str(i) for i in range(width)]]
+    assert read(tmp_path / "log", list(row)) == [[str(i) for i in range(201)]]
 
 
-@both_parsers
 def test_of_a_repeated_key_the_last_counts_however_it_is_spaced(tmp_path):
     write(tmp_path / "log", '{"a":1,"a" :2}\n')
     assert read(tmp_path / "log", ["a"]) == [["2"]]
+
+
+def test_json_booleans_keep_their_spelling(tmp_path):
+    write(tmp_path / "log", '{"a": true, "b": [false, 1]}\n')
+    assert read(tmp_path / "log", ["a", "b"], trim=False) == [["true", ["false", "1"]]]
+
+
+def test_json_lines_that_are_valid_only_together_are_malformed(tmp_path):
+    write(tmp_path / "log", '{"y": 1}\n{"y": [1\n2]}\n{"y": 2},null,{"y": 3}\n')
+    assert read(tmp_path / "log", ["y"], malformed := Malformed(skip=True)) == [["1"]]
+    assert malformed.count == 3

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from recsys.data.cells.chunk import MAX_COLUMNS, MAX_LINE_BYTES, Malformed
 from recsys.data.readers import lines
 from recsys.errors import UserError
-from tests.data.readers.reading import BODY, CLEAN, MARKED, NAMES, ROWS, both_parsers, read
+from tests.data.readers.reading import BODY, CLEAN, MARKED, NAMES, ROWS, read
 from tests.support.logs import contents, prepared, write
 
 pytestmark = pytest.mark.quick
@@ -199,7 +199,6 @@ def test_round_trip_of_delimited_text(
 
 @reuses_files
 @given(rows=st.lists(st.tuples(st.text(), st.lists(st.text(), min_size=1)), min_size=1))
-@both_parsers
 def test_round_trip_of_json_lines_and_parquet(tmp_path, rows):
     objects = [json.dumps({"a": a, "b": b}, ensure_ascii=False) + "\n" for a, b in rows]
     write(tmp_path / "log.jsonl", "".join(objects))
