@@ -7,8 +7,8 @@ import numpy as np
 
 from recsys import distributed
 from recsys.analysis.held_out import HeldOut
-from recsys.analysis.intervals import Estimate, Measured
-from recsys.analysis.observing import Observed, observe
+from recsys.analysis.intervals import Estimate
+from recsys.analysis.observing import Observed
 from recsys.analysis.slices import newcomers, slicer_for
 from recsys.data.schema_inference.describe import aligned
 from recsys.errors import UserError
@@ -26,40 +26,33 @@ def evaluate(
     """Print and return the metrics, with their intervals and slices as the report takes them."""
     asked = [slicer_for(trained.encoder, name, rows.is_file) for name in dict.fromkeys(by)]
     slicers = [*newcomers(trained.encoder), *asked]
-    found = observe(trained, objective, rows, slicers)
-    result, observed = found.evaluation, found.observed
-    apart = _apart_from_training(trained, observed, rows.name + found.sampled)
+    observed = Observed(trained, objective, rows, slicers)
+    result, sampled = observed.evaluation, observed.sampled
+    apart = _apart_from_training(observed, rows.name + sampled)
     distributed.say(f"{rows.name}: {figures(result.metrics, digits=5)}")
-    whole = observed.measure().estimates()
-    if margins := [
-        f"{name} ±{it.margin:.4f}" for name, it in whole.items() if it.margin is not None
-    ]:
-        distributed.say(f"  95% intervals{found.sampled}: {'  '.join(margins)}")
-    shown = _headline(list(whole), result.watched)
-    slices: list[dict[str, Any]] = []
+    margins = {name: it.margin for name, it in observed.measure().estimates().items()}
+    if known := [f"{name} ±{it:.4f}" for name, it in margins.items() if it is not None]:
+        distributed.say(f"  95% intervals{sampled}: {'  '.join(known)}")
+    shown = _headline(list(margins), result.watched)
+    slices, lines = [], [["by", "slice", "rows", *shown]]
     for slicer in slicers:
         its = list(slicer.slices(observed.columns[slicer]))
         for name, chosen in its if len(its) > 1 or slicer in asked else ():
-            estimates = observed.measure(chosen).estimates()
-            cells = [estimates.get(metric) for metric in shown]
+            cells = list(map(observed.measure(chosen).estimates().get, shown))
             slices.append({"by": slicer.name, "name": name, "rows": len(chosen), "figures": cells})
+            texts = [it.text() if it else "-" for it in cells]
+            lines.append([slicer.name, name, f"{len(chosen):,}", *texts])
     if slices:
-        lines = [
-            [it["by"], it["name"], f"{it['rows']:,}", *map(_text, it["figures"])] for it in slices
-        ]
-        distributed.say("\n".join(aligned([["by", "slice", "rows", *shown], *lines])))
-    say_unseen(found.unseen)
+        distributed.say("\n".join(aligned(lines)))
+    say_unseen(observed.unseen)
     result.warn_if_collapsed(rows.words)
-    margins_of = {name: it.margin for name, it in whole.items()}
-    record = {"on": rows.words + found.sampled, "margins": margins_of, "metrics": shown}
-    return result.metrics | apart, record | {"slices": slices}
+    record = {"on": rows.words + sampled, "margins": margins, "metrics": shown, "slices": slices}
+    return result.metrics | apart, record
 
 
-def _apart_from_training(
-    trained: Trained, observed: Observed, name: str
-) -> dict[str, dict[str, float]]:
+def _apart_from_training(observed: Observed, name: str) -> dict[str, dict[str, float]]:
     """Where a file holds training rows: the metrics of those, and of the others."""
-    trained_on, hashes = trained.encoder.trained_on, observed.columns.get("hash")
+    trained_on, hashes = observed.trained.encoder.trained_on, observed.columns.get("hash")
     if trained_on is None or hashes is None or not (known := trained_on.holds(hashes)).any():
         return {}
     distributed.say(
@@ -68,32 +61,28 @@ def _apart_from_training(
     )
     found = {}
     for key, chosen in (("not_trained_on", ~known), ("trained_on", known)):
-        if chosen.any():
-            found[key] = observed.measure(np.flatnonzero(chosen)).values | {
-                "rows": int(chosen.sum())
-            }
+        if len(rows := np.flatnonzero(chosen)):
+            found[key] = observed.measure(rows).values | {"rows": len(rows)}
             distributed.say(f"  {key.replace('_', ' ')}: {figures(found[key], digits=5)}")
     return found
 
 
-class Compared:
+class Compared(Observed):
     """One model of a comparison, measured while it is open."""
 
     def __init__(
         self, trained: Trained, objective: Objective, rows: HeldOut, first: "Compared | None" = None
     ) -> None:
-        found = observe(trained, objective, rows)
-        self.source, self.words = trained.source, rows.words + found.sampled
-        self.directions = objective.directions()
-        self._observed: Observed = found.observed
+        super().__init__(trained, objective, rows)
+        self.source, self.words = trained.source, rows.words + self.sampled
         if first is not None:
             self._require_same_rows(first)
-            self._observed.columns["unit"] = first._observed.columns["unit"]
-        self.measured: Measured = self._observed.measure()
-        _apart_from_training(trained, self._observed, f"{self.words}, as {self.source} reads it")
+            self.columns["unit"] = first.columns["unit"]
+        self.measured = self.measure()
+        _apart_from_training(self, f"{self.words}, as {self.source} reads it")
 
     def _require_same_rows(self, first: "Compared") -> None:
-        mine, theirs = self._observed.columns, first._observed.columns
+        mine, theirs = self.columns, first.columns
         names = ["labels", "weight"] + ["group"] * (mine["group"].shape == theirs["group"].shape)
         if ("outputs" in mine) != ("outputs" in theirs):
             raise UserError("One model ranks all items, and the other predicts labels.")
@@ -110,17 +99,18 @@ def compare(first: Compared, second: Compared) -> dict[str, Estimate]:
     gains = second.measured.minus(first.measured).estimates()
     if not gains:
         raise UserError(f"{first.source} and {second.source} have no metric in common.")
+    directions = first.objective.directions()
     lines = [["", "first", "second", "difference", "the second is"]]
     for name, gain in gains.items():
         values = (f"{side.measured.values[name]:.4f}" for side in (first, second))
-        lines.append([name, *values, gain.text("+"), _verdict(gain, first.directions.get(name))])
+        lines.append([name, *values, gain.text("+"), _verdict(gain, directions.get(name))])
     distributed.say(f"On {first.words}, with 95% intervals:\n" + "\n".join(aligned(lines)))
     return gains
 
 
 def say_int8_cost(trained: Trained, small: Trained, objective: Objective, rows: HeldOut) -> None:
     """Compare a run with its int8 export."""
-    before, after = (observe(each, objective, rows).evaluation for each in (trained, small))
+    before, after = (Observed(each, objective, rows).evaluation for each in (trained, small))
     name = before.watched
     distributed.say(
         f"{rows.name} {name}: {before.metrics[name]:.5f} in fp32, {after.metrics[name]:.5f} in "
@@ -135,10 +125,6 @@ def _headline(names: list[str], watched: str) -> list[str]:
     if any("/" in name for name in names):
         return [watched, *(it for it in names if it.endswith(("/auc", "/rmse")))]
     return [name for name in names if name in _IN_SLICES]
-
-
-def _text(estimate: Estimate | None) -> str:
-    return "-" if estimate is None else estimate.text()
 
 
 def _verdict(gain: Estimate, direction: int | None) -> str:

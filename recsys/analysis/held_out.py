@@ -1,9 +1,11 @@
-"""The labelled rows that a model is measured on: a raw file, or the parts of its run."""
+"""The labelled rows that a model is measured on: a raw file, or the splits of its run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from recsys import distributed
@@ -11,18 +13,21 @@ from recsys.batch import Batch
 from recsys.data import Dataset
 from recsys.data.encoder.encoder import Encoded
 from recsys.data.encoder.rows import Rows
+from recsys.data.shuffle import random_bits
 from recsys.data.stream.stream import Stream
 from recsys.errors import UserError
 from recsys.growing.tables import with_rows
 from recsys.inference.load import BATCH_SIZE, Trained
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Labelled rows to measure on: a file, or a part of a run's data."""
+    """Labelled rows to measure on: a file, or a split of a run's data."""
 
     name: str
-    part: str
+    split: str
     """`valid` or `test`, which decides what counts as the past."""
     source: Rows | str | Path
 
@@ -32,9 +37,9 @@ class HeldOut:
 
     @property
     def words(self) -> str:
-        return f"the {self.name} part" if self.name == self.part else self.name
+        return f"the {self.name} split" if self.name == self.split else self.name
 
-    def pieces(self, trained: Trained, keep: Sequence[str] = ()) -> Iterator[Encoded]:
+    def chunks(self, trained: Trained, keep: Sequence[str] = ()) -> Iterator[Encoded]:
         """All of them, on every rank. Only a file has raw columns to `keep`."""
         if not isinstance(self.source, Rows):
             return trained.encoder.read(self.source, labels=True, keep=keep)
@@ -44,7 +49,7 @@ class HeldOut:
 def held_out(
     trained: Trained, file: str | Path | None, dataset_of: Callable[[Path], Dataset | Stream]
 ) -> list[HeldOut]:
-    """Return the file, or else the held-out parts of the run's data. All ranks must call."""
+    """Return the file, or else the held-out splits of the run's data. All ranks must call."""
     if file is not None:
         return [HeldOut(str(file), "test", file)]
     if trained.run is None:
@@ -54,7 +59,7 @@ def held_out(
     if isinstance(data := dataset_of(trained.run), Stream):
         found = [HeldOut("test", "test", path) for path in [data.settings.test_path] if path]
     else:
-        found = [HeldOut(part, part, it.data) for part, it in data.held_out(1, 0, 1).items()]
+        found = [HeldOut(split, split, it.data) for split, it in data.held_out(1, 0, 1).items()]
     if not found:
         raise UserError(f"{trained.run} has no validation or test rows. Name a file to evaluate.")
     return found
@@ -65,3 +70,41 @@ def batches_of(trained: Trained, rows: Rows) -> Iterator[Batch]:
     features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
     for batch in rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size()):
         yield with_rows(batch, features, rows_of)
+
+
+class Sample(Generic[T]):
+    """A sample of at most `most` rows: all of them, or else a half, a quarter, and so on.
+
+    Every rank draws the same.
+    """
+
+    def __init__(self, most: int, only: Callable[[T, np.ndarray], T], by_user: bool) -> None:
+        """`only(chunk, rows)` copies some rows. `by_user` keeps or drops a user's rows together."""
+        self._most, self._only, self._by_user = most, only, by_user
+        self._kept: list[tuple[np.ndarray, T]] = []
+        self._limit, self.offered, self.rows = 2**63, 0, 0
+
+    @property
+    def chunks(self) -> list[T]:
+        return [chunk for _, chunk in self._kept]
+
+    def add(self, rows: Rows, chunk: T) -> None:
+        """`chunk` has something for each of `rows`."""
+        names = self.offered + np.arange(len(rows))
+        if self._by_user:
+            users = rows.records["user_item"][:, 0]
+            names = np.where(users < 0, -1 - names, users)
+        self.offered += len(rows)
+        self._keep(random_bits(0, names) >> 1, chunk)
+        while self.rows > self._most:
+            kept, self._kept, self.rows, self._limit = self._kept, [], 0, self._limit // 2
+            for draws, its in kept:
+                self._keep(draws, its)
+
+    def note(self) -> str:
+        return f", on a sample of {self.rows:,} of its rows" * (self.rows < self.offered)
+
+    def _keep(self, draws: np.ndarray, chunk: T) -> None:
+        if len(chosen := np.flatnonzero(draws < self._limit)):
+            self._kept.append((draws[chosen], self._only(chunk, chosen)))
+            self.rows += len(chosen)

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from recsys import distributed
-from recsys.analysis.held_out import HeldOut, batches_of
+from recsys.analysis.held_out import HeldOut, Sample, batches_of
 from recsys.analysis.intervals import Measured
-from recsys.analysis.observing import Observed, columns_of
-from recsys.analysis.sampling import Sample
+from recsys.analysis.observing import columns_of, gathered, measure
 from recsys.data.cells.chunk import CHUNK_ROWS
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.rows import Rows
@@ -32,11 +31,12 @@ def explain(
     directions, features = objective.directions(), trained.encoder.features
     if metric is not None:
         require_one_of("--metric", metric, directions)
-    sample = Sample(most_rows, _copy_of, by_user=isinstance(objective, Retrieval))
-    for encoded in held.pieces(trained):
+    by_user = isinstance(objective, Retrieval)
+    sample = Sample[Rows](most_rows, lambda rows, some: Rows.joined([rows.only(some)]), by_user)
+    for encoded in held.chunks(trained):
         sample.add(encoded.rows, encoded.rows)
-    rows = Rows.joined(sample.pieces) if sample.rows else None
-    whole = rows and _measure(trained, objective, held.part, rows, None)
+    rows = Rows.joined(sample.chunks) if sample.rows else None
+    whole = rows and _measure(trained, objective, held.split, rows, None)
     metric = metric or next((it for it in directions if whole and it in whole.values), None)
     if not (rows and whole and metric in whole.values):
         problem = f"has too few rows{sample.note()} to measure {metric or 'anything'}"
@@ -45,46 +45,35 @@ def explain(
     unread, sizes = set(trained.model.unread_features()), trained.sizes
     found: list[dict[str, Any]] = []
     for name in (it for it in features.names if it not in unread and not _is_flag(features, it)):
-        shuffled = _measure(trained, objective, held.part, rows, name)
+        shuffled = _measure(trained, objective, held.split, rows, name)
         lost = whole.minus(shuffled) if directions[metric] > 0 else shuffled.minus(whole)
-        size, shared = sizes.get(name, (0, []))
-        found.append(
-            {"name": name, "worth": lost.estimates()[metric], "bytes": size, "shared": shared}
-        )
-    found.sort(key=lambda it: -it["worth"].value)
-    lines = [
-        ["feature", "worth", "table"],
-        *([it["name"], it["worth"].text(), _size(it)] for it in found),
-    ]
+        importance, (size, shared) = lost.estimates()[metric], sizes.get(name, (0, []))
+        found.append({"name": name, "importance": importance, "bytes": size, "shared": shared})
+    found.sort(key=lambda it: -it["importance"].value)
+    lines = [[it["name"], it["importance"].text(), _size(it)] for it in found]
     distributed.say(
-        f"{metric} is {whole.values[metric]:.4f} on {held.words}{sample.note()}. A feature's worth "
-        "is how much worse it gets when that one is shuffled, with a 95% interval:"
+        f"{metric} is {whole.values[metric]:.4f} on {held.words}{sample.note()}. A feature's "
+        "importance is how much worse it gets when that one is shuffled, with a 95% interval:"
     )
-    distributed.say("\n".join(aligned(lines)))
+    distributed.say("\n".join(aligned([["feature", "importance", "table"], *lines])))
     return {"on": held.words + sample.note(), "metric": metric, "features": found}
 
 
 def _measure(
-    trained: Trained, objective: Objective, part: str, rows: Rows, shuffled: str | None
+    trained: Trained, objective: Objective, split: str, rows: Rows, shuffled: str | None
 ) -> Measured:
     features, columns = trained.encoder.features, columns_of(rows)
     if isinstance(objective, Retrieval):
-        catalogs = objective.catalogs(part)
+        catalogs = objective.catalogs(split)
         if shuffled:
             catalogs = [_Shuffled(it.role, it.transforms, features, shuffled) for it in catalogs]
-        return Observed(trained, objective, part, columns).measure(catalogs=catalogs)
+        return measure(trained, objective, split, columns, catalogs)
     if shuffled:
         donors = rows.only(permute(0, np.arange(len(rows)), len(rows)))
         rows = _borrowing(rows, donors, features, [shuffled])
     with evaluating(trained.module) as device:
-        outputs = [
-            distributed.gather_rows(trained.module(batch.to(device)).float())[
-                : batch.total_rows
-            ].cpu()
-            for batch in batches_of(trained, rows)
-        ]
-    columns["outputs"] = torch.cat(outputs).numpy()
-    return Observed(trained, objective, part, columns).measure()
+        outputs = [gathered(trained.module(it.to(device)), it) for it in batches_of(trained, rows)]
+    return measure(trained, objective, split, columns | {"outputs": torch.cat(outputs).numpy()})
 
 
 @dataclass(frozen=True)
@@ -119,10 +108,6 @@ def _borrowing(rows: Rows, donors: Rows, features: Features, names: Sequence[str
     records["starts"][:, bags] += len(rows.values)
     values, weights = np.append(rows.values, donors.values), np.append(rows.weights, donors.weights)
     return replace(rows, records=records, values=values, weights=weights)
-
-
-def _copy_of(rows: Rows, chosen: np.ndarray) -> Rows:
-    return Rows.joined([rows.only(chosen)])
 
 
 def _is_flag(features: Features, name: str) -> bool:

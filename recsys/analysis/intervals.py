@@ -43,7 +43,6 @@ class Measured:
     """Of each of `units`; NaN where there are too few rows to tell."""
     units: np.ndarray
     """What is drawn independently, named alike for all models and each once."""
-    rows: int
 
     def estimates(self) -> dict[str, Estimate]:
         return {it: Estimate(self.values[it], _margin(self.influences[it])) for it in self.values}
@@ -57,14 +56,14 @@ class Measured:
             for name in names
         }
         values = {name: self.values[name] - other.values[name] for name in names}
-        return Measured(values, influences, units, self.rows)
+        return Measured(values, influences, units)
 
 
-def of_means(values: dict[str, np.ndarray], units: np.ndarray, rows: int) -> Measured:
+def of_means(values: dict[str, np.ndarray], units: np.ndarray) -> Measured:
     """Measure metrics that are the mean of one value for each unit."""
     means = {name: float(its.mean()) for name, its in values.items() if len(its)}
     influences = {name: (values[name] - mean) / len(units) for name, mean in means.items()}
-    return Measured(means, influences, units, rows)
+    return Measured(means, influences, units)
 
 
 def of_predictions(
@@ -97,7 +96,7 @@ def of_predictions(
         }
     influences = {name: its * (np.nan if scarce else 1) for name, its in influences.items()}
     values = {name: float(value.detach()) for name, value in metrics.items()}
-    return Measured(values, influences, names, len(weights))
+    return Measured(values, influences, names)
 
 
 def _margin(influences: np.ndarray) -> float | None:

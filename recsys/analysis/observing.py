@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,13 @@ import torch
 from torch import Tensor
 
 from recsys import distributed
-from recsys.analysis.held_out import HeldOut, batches_of
+from recsys.analysis.held_out import HeldOut, Sample, batches_of
 from recsys.analysis.intervals import Measured, of_means, of_predictions
-from recsys.analysis.sampling import Sample
 from recsys.analysis.slices import Slicer
 from recsys.batch import Batch
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.rows import Rows
 from recsys.data.engine import quick_hash
-from recsys.inference.evaluation import Evaluation
 from recsys.inference.load import Trained
 from recsys.metrics.tally import EXACT_ROWS
 from recsys.training.objectives import Objective, Retrieval
@@ -28,76 +25,67 @@ Columns = dict[Any, Any]
 """Arrays of one length: fields of the records and `outputs` by name, and each `Slicer`'s values."""
 
 
-@dataclass(frozen=True)
 class Observed:
-    """Rows with a model's outputs, of which any subset can be measured. All ranks must call."""
+    """A model's `evaluation` on held-out rows, and a sample of them. All ranks must call."""
 
-    trained: Trained
-    objective: Objective
-    part: str
-    columns: Columns
+    def __init__(
+        self, trained: Trained, objective: Objective, rows: HeldOut, slicers: Sequence[Slicer] = ()
+    ) -> None:
+        self.trained, self.objective, self._split = trained, objective, rows.split
+        self.unseen = Counter[str]()
+        retrieves = isinstance(objective, Retrieval)
+        sample = Sample(EXACT_ROWS, _only, by_user=retrieves)
+        outputs: list[Tensor] = []
 
-    def measure(
-        self, rows: np.ndarray | slice = slice(None), catalogs: Sequence[Catalog] = ()
-    ) -> Measured:
-        """`catalogs` replace a retrieval model's users and items."""
-        its = {name: values[rows] for name, values in self.columns.items() if isinstance(name, str)}
-        if not isinstance(self.objective, Retrieval):
-            tasks, groups = self.trained.encoder.features.tasks, its["group"].T
-            group = np.ascontiguousarray(groups[0]) if len(groups) else None
-            return of_predictions(
-                tasks, its["outputs"], its["labels"], its["weight"], group, its["unit"]
-            )
-        label, pairs = self.objective.label, its["user_item"]
-        wanted = torch.from_numpy(pairs if label is None else pairs[its["labels"][:, label] > 0])
-        users, values = self.objective.by_user(
-            self.trained.module, wanted.long(), self.part, catalogs
-        )
-        ids = self.trained.encoder.transforms.catalogs["user"].ids.take(users)
-        return of_means(values, quick_hash(ids), len(pairs))
+        def note(module: object, given: tuple[Batch], found: Any) -> None:
+            if not retrieves and isinstance(found, Tensor):
+                outputs.append(gathered(found, given[0]))
 
-
-@dataclass(frozen=True)
-class Pass:
-    """What one pass over held-out rows has found."""
-
-    evaluation: Evaluation
-    """Of all rows."""
-    observed: Observed
-    sampled: str
-    """Words to add, if `observed` is a sample."""
-    unseen: Counter[str]
-
-
-def observe(
-    trained: Trained, objective: Objective, rows: HeldOut, slicers: Sequence[Slicer] = ()
-) -> Pass:
-    """Evaluate a model on held-out rows, and keep a sample of them. All ranks must call."""
-    retrieves, unseen = isinstance(objective, Retrieval), Counter[str]()
-    sample = Sample(EXACT_ROWS, _only, by_user=retrieves)
-    outputs: list[Tensor] = []
-
-    def note(module: object, given: tuple[Batch], found: Any) -> None:
-        if not retrieves and isinstance(found, Tensor):
-            outputs.append(distributed.gather_rows(found.float())[: given[0].total_rows].cpu())
-
-    def batches() -> Iterator[Batch]:
-        for encoded in rows.pieces(trained, [it.name for it in slicers if it.raw]):
-            if len(encoded):
+        def batches() -> Iterator[Batch]:
+            for encoded in filter(len, rows.chunks(trained, [it.name for it in slicers if it.raw])):
                 columns = columns_of(encoded.rows, sample.offered)
                 columns |= {slicer: slicer.values(encoded) for slicer in slicers}
                 columns |= {} if encoded.hashes is None else {"hash": encoded.hashes}
                 yield from batches_of(trained, encoded.rows)
                 columns |= {"outputs": torch.cat(outputs).numpy()} if outputs else {}
                 sample.add(encoded.rows, columns)
-                unseen.update(trained.unknown_in(encoded))
+                self.unseen.update(trained.unknown_in(encoded))
                 outputs.clear()
 
-    with trained.module.register_forward_hook(note):
-        evaluation = objective.evaluate(trained.module, batches(), rows.part)
-    pieces = sample.pieces
-    columns = {name: _joined([piece[name] for piece in pieces]) for name in pieces[0]}
-    return Pass(evaluation, Observed(trained, objective, rows.part, columns), sample.note(), unseen)
+        with trained.module.register_forward_hook(note):
+            self.evaluation = objective.evaluate(trained.module, batches(), rows.split)
+        chunks, self.sampled = sample.chunks, sample.note()
+        self.columns = {name: _joined([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+    def measure(self, rows: np.ndarray | slice = slice(None)) -> Measured:
+        """Measure the sample, or some of its rows."""
+        its = {name: values[rows] for name, values in self.columns.items() if isinstance(name, str)}
+        return measure(self.trained, self.objective, self._split, its)
+
+
+def measure(
+    trained: Trained,
+    objective: Objective,
+    split: str,
+    its: Columns,
+    catalogs: Sequence[Catalog] = (),
+) -> Measured:
+    """Measure rows by their columns. `catalogs` replace a retrieval model's users and items."""
+    if not isinstance(objective, Retrieval):
+        tasks, groups = trained.encoder.features.tasks, its["group"].T
+        group = np.ascontiguousarray(groups[0]) if len(groups) else None
+        return of_predictions(
+            tasks, its["outputs"], its["labels"], its["weight"], group, its["unit"]
+        )
+    label, pairs = objective.label, its["user_item"]
+    wanted = torch.from_numpy(pairs if label is None else pairs[its["labels"][:, label] > 0])
+    users, values = objective.by_user(trained.module, wanted.long(), split, catalogs)
+    return of_means(values, quick_hash(trained.encoder.transforms.catalogs["user"].ids.take(users)))
+
+
+def gathered(outputs: Tensor, batch: Batch) -> Tensor:
+    """All ranks' outputs for a batch, on the CPU and without the padding."""
+    return distributed.gather_rows(outputs.float())[: batch.total_rows].cpu()
 
 
 def columns_of(rows: Rows, first: int = 0) -> Columns:
@@ -114,5 +102,5 @@ def _only(columns: Columns, rows: np.ndarray) -> Columns:
     }
 
 
-def _joined(pieces: list[Any]) -> Any:
-    return np.concatenate(pieces) if isinstance(pieces[0], np.ndarray) else pa.concat_arrays(pieces)
+def _joined(chunks: list[Any]) -> Any:
+    return np.concatenate(chunks) if isinstance(chunks[0], np.ndarray) else pa.concat_arrays(chunks)

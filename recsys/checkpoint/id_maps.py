@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from recsys.checkpoint.blocks import read_rows
-from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.load import Parts, load_tensors, read_box
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.key_index import KeyIndex
@@ -12,9 +11,9 @@ from recsys.growing.growth import WAYS
 from recsys.growing.id_maps import IdMaps
 
 
-def map_key(table: str, piece: str) -> str:
+def map_key(table: str, name: str) -> str:
     """The name, in a checkpoint, of one array of a growing table's map."""
-    return f"maps.{table}.{piece}"
+    return f"maps.{table}.{name}"
 
 
 def map_parts(maps: IdMaps) -> dict[str, Parts]:
@@ -27,8 +26,8 @@ def map_parts(maps: IdMaps) -> dict[str, Parts]:
     for table, number, held in maps.held():
         growth = maps.growths[table]
         starts = (growth.rows_of(number).start - 1, number * growth.buckets, number)
-        for (piece, array), start in zip(held._asdict().items(), starts, strict=True):
-            state[map_key(table, piece)].boxes[start, 0] = torch.from_numpy(array)
+        for (name, array), start in zip(held._asdict().items(), starts, strict=True):
+            state[map_key(table, name)].boxes[start, 0] = torch.from_numpy(array)
     return state
 
 
@@ -41,9 +40,7 @@ def restore_maps(checkpoint: Checkpoint, maps: IdMaps) -> None:
 
 def stored_entries(checkpoint: Checkpoint, table: str) -> np.ndarray:
     """Read the key and the use of each row of a growing table, after row 0."""
-    key = map_key(table, "entries")
-    chunks = sorted(checkpoint.tensors[key].chunks, key=lambda chunk: chunk.offsets)
-    return torch.cat([read_rows(checkpoint, key, chunk) for chunk in chunks]).numpy()
+    return read_box(checkpoint, map_key(table, "entries")).numpy()
 
 
 def trained_encoder(checkpoint: Checkpoint) -> Encoder:

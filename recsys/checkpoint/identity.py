@@ -24,8 +24,8 @@ def identity_of(given: Mapping[str, Any], tables: ShardedTables) -> dict[str, An
         tree[f"tables.{name}"] = {"rows": rows, "dim": dim, "frozen": options.frozen}
         tree |= _described(f"tables.{name}.optimizer", options.optimizer)
         tree |= _described(f"tables.{name}.init", options.init)
-    for (name, piece), (_, dtype) in tables.layout().items():
-        tree[f"tables.{name}.dtype.{piece}"] = str(dtype).removeprefix("torch.")
+    for (name, array), (_, dtype) in tables.layout().items():
+        tree[f"tables.{name}.dtype.{array}"] = str(dtype).removeprefix("torch.")
     return json.loads(json.dumps(dict(flatten(tree, ".")), default=str))
 
 

@@ -20,7 +20,7 @@ _DAMAGED = "damaged-manifest.json"
 
 
 class OnDisk:
-    """A draft is renamed, so a folder named `step-N` is complete at every moment."""
+    """A staging folder is renamed, so a folder named `step-N` is complete at every moment."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -30,10 +30,10 @@ class OnDisk:
 
     def begin(self, folder: Path) -> Path:
         """Where the files of `folder` are to be written."""
-        draft = AtomicWrite.of(folder).path
-        with writing(draft):
-            draft.mkdir()
-        return draft
+        staging = AtomicWrite.of(folder).path
+        with writing(staging):
+            staging.mkdir()
+        return staging
 
     def add_encoder(self, source: Path, names: Iterable[str], files: Path) -> None:
         """By hard links, so that each checkpoint stays whole when another is deleted."""

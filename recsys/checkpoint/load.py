@@ -4,8 +4,9 @@
 no checksums and copies whole shards.
 """
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -14,10 +15,9 @@ import torch
 from torch import Tensor
 
 from recsys import distributed
-from recsys.checkpoint.blocks import fill_rows, stored_dtype
-from recsys.checkpoint.manifest import Checkpoint
+from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError, StoredBox, data_file
 from recsys.errors import UserError
-from recsys.storage import Address
+from recsys.storage import Address, checksum
 from recsys.storage.moving import AT_ONCE, in_parallel
 
 _BLOCKS_A_TASK = 16
@@ -56,6 +56,30 @@ def load_whole(keys: Iterable[str], checkpoint: Checkpoint) -> dict[str, Tensor]
     }
     load_tensors({key: Parts.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
     return tensors
+
+
+def read_box(checkpoint: Checkpoint, key: str, box: Sequence[slice] = ()) -> Tensor:
+    """Read a tensor, or slices of its first dimensions, into a new one, on this rank alone."""
+    spans = [range(size) for size in checkpoint.tensors[key].shape]
+    spans[: len(box)] = [span[cut] for span, cut in zip(spans, box, strict=False)]
+    target = torch.empty([len(span) for span in spans], dtype=stored_dtype(checkpoint, key))
+    for read in _reads(checkpoint, key, tuple(span.start for span in spans), target):
+        read()
+    return target
+
+
+def stored_dtype(checkpoint: Checkpoint, key: str) -> torch.dtype:
+    """The dtype of a checkpoint's tensor."""
+    # Not getattr: it would import a module of torch that the manifest names.
+    if not isinstance(dtype := vars(torch).get(checkpoint.tensors[key].dtype), torch.dtype):
+        raise DamagedCheckpointError(checkpoint.folder, f"{key} has no known dtype")
+    return dtype
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous tensor on the CPU."""
+    # A single element is contiguous with any stride, and `view` insists on 1.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def check_shapes(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
@@ -108,4 +132,34 @@ def _reads(
         cuts = range(rows.start - rows.start % span + span, rows.stop, span)
         for first, last in pairwise([rows.start, *cuts, rows.stop]):
             place = overlap[first - rows.start : last - rows.start]
-            yield partial(fill_rows, place, checkpoint, key, box, first, columns)
+            yield partial(_fill_rows, place, checkpoint, key, box, first, columns)
+
+
+def _fill_rows(
+    target: Tensor,
+    checkpoint: Checkpoint,
+    key: str,
+    box: StoredBox,
+    start: int,
+    columns: list[slice],
+) -> None:
+    """Fill `target` with a stored box's rows from `start` on. A scalar counts as one row."""
+    dtype, (height, *width) = stored_dtype(checkpoint, key), box.sizes or [1]
+    name, stop = data_file(checkpoint.folder, box.rank).name, start + len(target)
+    # One open file for all blocks, since the system reads ahead for each open file.
+    with checkpoint.open_data(box.rank) as file:
+        for first in range(start - start % box.block_rows, stop, box.block_rows):
+            shape = (min(box.block_rows, height - first), *width)
+            low, high = max(start, first), min(stop, first + box.block_rows)
+            place = target[low - start : high - start]
+            direct = (place.shape, place.dtype) == (shape, dtype) and place.is_cpu
+            block = place if direct and place.is_contiguous() else torch.empty(shape, dtype=dtype)
+            file.seek(box.start + first * math.prod(width) * dtype.itemsize)
+            if file.readinto(data := bytes_of(block)) != len(data):
+                raise DamagedCheckpointError(checkpoint.folder, f"{name} is cut short")
+            if checksum(data) != box.checksums[first // box.block_rows]:
+                raise DamagedCheckpointError(
+                    checkpoint.folder, f"{key} in {name} fails its checksum"
+                )
+            if block is not place:
+                place.copy_(block[low - first : high - first, *columns])

@@ -1,6 +1,8 @@
 """A checkpoint's folder and the JSON manifest that describes it. Nothing in it is a pickle."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
@@ -9,7 +11,16 @@ from typing import Any
 from recsys.checkpoint.parts import open_parts
 from recsys.checkpoint.progress import Progress
 from recsys.errors import UserError
-from recsys.storage import Address, DamagedFileError, Format, checksum, checksums_of, migrations
+from recsys.storage import (
+    Address,
+    ChecksumManifest,
+    DamagedFileError,
+    Format,
+    checksum,
+    checksums_of,
+    migrations,
+    reading,
+)
 from recsys.storage.copies import local_files
 
 FORMAT = Format(3, migrations.checkpoint)
@@ -27,6 +38,17 @@ class DamagedCheckpointError(UserError):
         return f"The checkpoint {self.args[0]} is damaged: {self.args[1]}."
 
 
+@contextmanager
+def _reading(folder: Path, path: Path) -> Iterator[None]:
+    """Turn a failure to read one of a checkpoint's files into damage of the whole."""
+    try:
+        with reading(path):
+            yield
+    except DamagedFileError as error:
+        name = error.path.relative_to(path.parent)
+        raise DamagedCheckpointError(folder, f"{name}: {error.problem}") from None
+
+
 @dataclass(frozen=True)
 class StoredBox:
     """A box of a tensor, stored row by row, little-endian, at byte `start` of a rank's file."""
@@ -37,7 +59,7 @@ class StoredBox:
     start: int
     block_rows: int
     checksums: list[str]
-    """One for each block of `block_rows` rows, so that a part can be read and checked alone."""
+    """One for each block of `block_rows` rows, so that a block can be read and checked alone."""
 
 
 @dataclass(frozen=True)
@@ -86,29 +108,20 @@ class Checkpoint:
     @property
     def encoder_folder(self) -> Path:
         """The folder of the encoder, on this machine and checked against its checksums."""
-        if not isinstance(stored := self.files / ENCODER, Address):
-            return self._checked(stored)
-        files = [it for it in stored.iterdir() if it.name in self.encoder_checksums]
+        folder, wanted = self.files / ENCODER, self.encoder_checksums
+        if isinstance(folder, Address):
+            files = [it for it in folder.iterdir() if it.name in wanted]
+            folder = local_files(wanted, files, lambda copy: checksums_of(copy) == wanted)
+        with _reading(self.folder, folder):
+            ChecksumManifest(folder, {}, wanted).verify()
+        return folder
 
-        def is_whole(folder: Path) -> bool:
-            return checksums_of(folder) == self.encoder_checksums
-
-        return self._checked(local_files(self.encoder_checksums, files, is_whole))
-
-    def open_data(self, rank: int) -> BufferedReader:
-        path = data_file(self.files, rank)
-        return open_parts(path, self.part_bytes) if self.part_bytes else path.open("rb")
-
-    def _checked(self, encoder: Path) -> Path:
-        try:
-            found = checksums_of(encoder)
-        except OSError as error:
-            raise DamagedCheckpointError(self.folder, str(error)) from None
-        for name, expected in self.encoder_checksums.items():
-            if found.get(name) != expected:
-                problem = "fails its checksum" if name in found else "is missing"
-                raise DamagedCheckpointError(self.folder, f"{ENCODER}/{name} {problem}")
-        return encoder
+    @contextmanager
+    def open_data(self, rank: int) -> Iterator[BufferedReader]:
+        with _reading(self.folder, path := data_file(self.files, rank)):
+            file = open_parts(path, self.part_bytes) if self.part_bytes else path.open("rb")
+            with file:
+                yield file
 
     def write_manifest(self) -> None:
         """Write `manifest.json`, with its checksum."""
@@ -124,10 +137,8 @@ class Checkpoint:
             if stored.get("checksum") != _checksum_of(stored):
                 raise DamagedCheckpointError(folder, f"{MANIFEST} fails its checksum")
 
-        try:
+        with _reading(folder, folder / MANIFEST):
             content = FORMAT.read(folder / MANIFEST, verify)
-        except DamagedFileError as error:
-            raise DamagedCheckpointError(folder, f"{MANIFEST}: {error.problem}") from None
         try:
             del content["format"], content["checksum"]
             content["progress"] = Progress.from_json(content["progress"])

@@ -1,4 +1,4 @@
-"""Writing each rank's boxes, in two parts: only the first needs the tensors to stand still."""
+"""Writing each rank's boxes, in two stages: only the first needs the tensors to stand still."""
 
 import math
 from collections.abc import Mapping
@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from recsys import distributed
-from recsys.checkpoint.blocks import block_rows_of, write_blocks
-from recsys.checkpoint.load import Parts
+from recsys.checkpoint.load import Parts, bytes_of
 from recsys.checkpoint.manifest import StoredBox, StoredTensor, data_file
 from recsys.checkpoint.parts import PartWriter
 from recsys.embedding.allocation import huge_memory
 from recsys.sharding import Cluster
 from recsys.sharding.cluster import GIB
-from recsys.storage import Address, sync, writing
+from recsys.storage import Address, checksum, sync, writing
 
+BLOCK_BYTES = 4 << 20
+"""Small enough to stay in the processor's cache between the copy and the checksum."""
 _ALIGNMENT = 64
 
 
@@ -75,19 +76,13 @@ class Saving:
         with writing(self._path), self._opened("wb") as file:
             for key, offsets, tensor in mine:
                 rows = torch.atleast_1d(tensor.detach())
-                box = StoredBox(
-                    list(offsets),
-                    list(tensor.shape),
-                    distributed.rank(),
-                    start,
-                    block_rows_of(rows),
-                    [],
-                )
+                height = max(1, BLOCK_BYTES // max(1, rows[:1].nbytes))
+                box = StoredBox([*offsets], [*tensor.shape], distributed.rank(), start, height, [])
                 self._boxes.append((key, str(tensor.dtype).removeprefix("torch."), box))
                 # The file is written from front to back, so the buffer holds its end.
-                blocks = math.ceil(max(0, left - len(room)) / max(1, rows[: box.block_rows].nbytes))
-                now, later = rows[: blocks * box.block_rows], rows[blocks * box.block_rows :]
-                write_blocks(file, now, box)
+                blocks = math.ceil(max(0, left - len(room)) / max(1, rows[:height].nbytes))
+                now, later = rows[: blocks * height], rows[blocks * height :]
+                _write_blocks(file, now, box)
                 copy = room[: later.nbytes].view(later.dtype).view(later.shape).copy_(later)
                 self._copies.append((box, copy))
                 room, left = room[_aligned(later.nbytes) :], left - _aligned(rows.nbytes)
@@ -97,11 +92,19 @@ class Saving:
         with writing(self._path):
             with self._opened("ab") as file:
                 for box, copy in self._copies:
-                    write_blocks(file, copy, box)
+                    _write_blocks(file, copy, box)
             self._parts.close() if self._parts else sync(self._path)
 
     def _opened(self, mode: Literal["wb", "ab"]) -> AbstractContextManager[BinaryIO | PartWriter]:
         return nullcontext(self._parts) if self._parts else self._path.open(mode)
+
+
+def _write_blocks(file: BinaryIO | PartWriter, rows: Tensor, box: StoredBox) -> None:
+    """Append the next of a box's rows, which may be strided, on any device or backed by a file."""
+    for first in range(0, len(rows), box.block_rows):
+        data = bytes_of(rows[first : first + box.block_rows].cpu().contiguous())
+        box.checksums.append(checksum(data))
+        file.write(data)
 
 
 def _share_of(state: Mapping[str, Parts]) -> list[tuple[str, tuple[int, ...], Tensor]]:

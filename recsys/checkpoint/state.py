@@ -8,9 +8,9 @@ from recsys.errors import UserError
 from recsys.sharding import ShardedTables
 
 
-def table_key(table: str, piece: str) -> str:
+def table_key(table: str, array: str) -> str:
     """The name, in a checkpoint, of one of a table's arrays."""
-    return f"tables.{table}.{piece}"
+    return f"tables.{table}.{array}"
 
 
 def table_parts(tables: ShardedTables) -> dict[str, Parts]:

@@ -65,13 +65,13 @@ class CheckpointStore:
 
         If either fails, all stays as it was. All ranks must call both.
         """
-        draft = distributed.on_rank_zero(lambda: self._layout.begin(self.folder(progress.step)))
+        staging = distributed.on_rank_zero(lambda: self._layout.begin(self.folder(progress.step)))
         with self._undone_on_failure(progress.step):
-            saving = Saving(tensors, draft, buffer)
+            saving = Saving(tensors, staging, buffer)
 
         def finish() -> None:
             with self._undone_on_failure(progress.step):
-                checkpoint = Checkpoint(draft, progress, identity, values, saving.finish(), {})
+                checkpoint = Checkpoint(staging, progress, identity, values, saving.finish(), {})
                 distributed.on_rank_zero(lambda: self._publish(checkpoint, encoder))
 
         return finish
@@ -175,11 +175,8 @@ class CheckpointStore:
 
     def _newest_first(self) -> Iterator[Checkpoint]:
         for step in reversed(self.steps()):
-            try:
-                checkpoint = Checkpoint.open(self.folder(step))
-            except DamagedCheckpointError:
-                continue
-            yield checkpoint
+            with suppress(DamagedCheckpointError):
+                yield Checkpoint.open(self.folder(step))
 
     def _publish(self, written: Checkpoint, encoder: Saveable | None) -> None:
         """A run's encoder never changes, so only its first checkpoint saves it."""

@@ -1,13 +1,14 @@
 """A checkpoint's weights as evaluation saw them, for a model that doesn't have their rules."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from recsys import distributed
-from recsys.checkpoint.blocks import read_rows
-from recsys.checkpoint.load import check_shapes, load_tensors
-from recsys.checkpoint.manifest import Checkpoint, StoredBox
+from recsys.checkpoint.load import check_shapes, load_tensors, read_box
+from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.state import (
     backlog_key,
     check_nothing_left,
@@ -59,8 +60,7 @@ def backlog_of(source: Checkpoint, table: str) -> Tensor | None:
     if not _lags(source, table):
         return None
     if (key := backlog_key(table)) in source.tensors:
-        (whole,) = source.tensors[key].chunks
-        return read_rows(source, key, whole)
+        return read_box(source, key)
     # The matrices are optional in a checkpoint, and follow from the ensemble's settings.
     settings = {
         name: source.identity[f"tables.{table}.optimizer.{name}"] for name in EVENT_SETTINGS
@@ -84,34 +84,20 @@ def copy_rows(
 
     `catch_up` is from `backlog_of`. `new_rows` gives each stored row's place, or -1 for none.
     """
-    key, *lag = (table_key(piece.table, name) for name in (origin, SLOW, STAMP))
-    target = piece.tensor.detach() if piece.tensor.dim() == 2 else piece.tensor.detach()[:, None]
-    top, left = (*piece.offsets, 0)[:2]
-    for chunk in source.tensors[key].chunks:
-        old_top, old_left = (*chunk.offsets, 0)[:2]
-        low = max(left, old_left)
-        high = min(left + target.shape[1], old_left + (*chunk.sizes, 1)[1])
-        if low >= high:
+    key, slow, stamp = (table_key(piece.table, name) for name in (origin, SLOW, STAMP))
+    target, (top, *left) = piece.tensor.detach(), piece.offsets
+    columns = [slice(at, at + target.shape[1]) for at in left]
+    edges = {source.tensors[key].shape[0]}
+    for box in source.tensors[key].chunks:
+        edges.update(range(box.offsets[0], box.offsets[0] + box.sizes[0], box.block_rows))
+    for start, stop in pairwise(sorted(edges)):
+        rows = np.arange(start, stop) if new_rows is None else new_rows[start:stop]
+        (mine,) = np.nonzero((rows >= top) & (rows < top + len(target)))
+        if not len(mine):
             continue
-        for first in range(0, chunk.sizes[0], chunk.block_rows):
-            last = min(first + chunk.block_rows, chunk.sizes[0])
-            start, stop = old_top + first, old_top + last
-            rows = np.arange(start, stop) if new_rows is None else new_rows[start:stop]
-            (mine,) = np.nonzero((rows >= top) & (rows < top + len(target)))
-            if not len(mine):
-                continue
-            values = read_rows(source, key, chunk, first, last).reshape(last - first, -1)
-            if origin == "weight" and catch_up is not None:
-                ema, stamp = (
-                    read_rows(source, it, _beside(source, it, chunk), first, last) for it in lag
-                )
-                matrices = catch_up[stamp.long()]
-                values = matrices[:, :1] * values + matrices[:, 1:2] * ema
-            values = values[torch.from_numpy(mine), low - old_left : high - old_left]
-            places = torch.from_numpy(rows[mine] - top).to(target.device)
-            target[places, low - left : high - left] = values.to(target)
-
-
-def _beside(source: Checkpoint, key: str, box: StoredBox) -> StoredBox:
-    """The box of another array that belongs to the same shard."""
-    return next(it for it in source.tensors[key].chunks if it.offsets[0] == box.offsets[0])
+        values = read_box(source, key, block := [slice(start, stop), *columns])
+        if origin == "weight" and catch_up is not None:
+            matrices = catch_up[read_box(source, stamp, block[:1]).long()]
+            values = matrices[:, :1] * values + matrices[:, 1:2] * read_box(source, slow, block)
+        places = torch.from_numpy(rows[mine] - top).to(target.device)
+        target[places] = values[torch.from_numpy(mine)].to(target)

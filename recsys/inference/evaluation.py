@@ -39,9 +39,9 @@ class Evaluator(Protocol):
     """Whatever measures a model on batches."""
 
     def evaluate(
-        self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
+        self, module: nn.Module, batches: Iterable[Batch], split: str = "valid", /
     ) -> Evaluation:
-        """The same on all ranks, which must all call, each with its slices of `part`."""
+        """The same on all ranks, which must all call, each with its slices of `split`."""
         ...
 
 

@@ -12,8 +12,7 @@ from recsys.data.cells.values import offsets_of
 from recsys.data.encoder.blocks import InBlocks
 from recsys.models import Inputs, Model
 from recsys.serving.export import Export
-from recsys.serving.onnx_runner import Computed, FeatureIds, GraphRows
-from recsys.serving.runners import open_graph
+from recsys.serving.onnx_runner import Computed, FeatureIds, Graph, GraphRows
 
 
 class GraphModel(Model):
@@ -22,7 +21,7 @@ class GraphModel(Model):
     def __init__(self, export: Export, model_class: Any, device: torch.device) -> None:
         """`device` is the one on which the ranks exchange its results."""
         super().__init__(Inputs(export.encoder.features))
-        self.graph, self.device = open_graph(export, model_class), device
+        self.graph, self.device = Graph.of(export, model_class), device
         self._export, self._facts = export, export.manifest["graph"]
         if self._facts["retrieves"]:
             self.trained_on = "interactions"  # type: ignore[misc]

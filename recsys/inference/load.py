@@ -4,8 +4,7 @@ import importlib
 import math
 import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,21 +28,17 @@ from recsys.inference.graph_model import GraphModel
 from recsys.models import Model
 from recsys.models.spec import model_from_spec
 from recsys.runs.run_dir import final_checkpoint
-from recsys.serving.eager.model import model_of
+from recsys.serving.eager import lookups_of, model_of
 from recsys.serving.export import Export, reading_export
 from recsys.serving.requests import ROWS_AT_ONCE
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 from recsys.sharding.declared import declared_tables
-from recsys.sharding.noise import quietly
 from recsys.storage.local import on_a_disk
 
 BATCH_SIZE = 4096
 
 PlacementsOf = Callable[[Path, Iterable[str]], dict[str, Placement]]
 """Where a run kept the weights of each of these tables."""
-_Readers = Mapping[str, Collection[str]]
-"""The features that read each table."""
-_Shapes = Mapping[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -73,9 +68,9 @@ class Trained:
     def _scored(self, rows: Rows) -> Iterator[tuple[Batch, Tensor]]:
         model, place = self.model, (distributed.rank(), distributed.world_size())
         if isinstance(model, GraphModel):
-            # The pieces that `Scorer` takes, since rounding depends on their shapes.
-            for piece in rows.pieces(ROWS_AT_ONCE):
-                yield (batch := next(piece.in_order(len(piece), *place))), model.scores(batch)
+            # The chunks that `Scorer` takes, since rounding depends on their shapes.
+            for chunk in rows.pieces(ROWS_AT_ONCE):
+                yield (batch := next(chunk.in_order(len(chunk), *place))), model.scores(batch)
         else:
             for batch in rows.in_order(BATCH_SIZE, *place):
                 yield batch, model.scores_from_outputs(self.module(batch.to(self.device)))
@@ -104,41 +99,31 @@ def from_export(
 ) -> Trained:
     """Open an export with the graph that is served, unless it has none or `in_torch` is set."""
     with reading_export(folder) as export:
-        facts, int8 = export.manifest.get("graph"), export.manifest["int8"]
+        facts = export.manifest.get("graph")
         # The first graphs of retrieval models lack what evaluation needs to know of the class.
-        has_graph = facts and ("top_k" in facts or not facts["retrieves"])
-        opener = _on_the_graph if has_graph and not in_torch else _in_torch
-        model, readers, shapes = opener(export, cls, device)
+        if facts and ("top_k" in facts or not facts["retrieves"]) and not in_torch:
+            model: Model = GraphModel(export, cls, device)
+            feeds = [feed for feed in facts["feeds"] if feed["tables"]]
+            lookups = [it for f in feeds for it in zip(f["features"], f["tables"], strict=True)]
+        else:
+            model = _in_torch(export, cls).to(device)
+            lookups = lookups_of(model)
         export.encoder.files.verify_all()
     if export.encoder.refit_of:
         distributed.say("Weights: refitted on the run's held-out rows.")
     for note in export.notes:
         distributed.say(note)
-    sizes = _sizes(readers, shapes, lambda name: 1 if name in int8 else 4)
+    sizes = _sizes(lookups, export.weights.table_bytes)
     return Trained(folder, model, model, export.encoder, device, sizes=sizes)
 
 
-def _on_the_graph(
-    export: Export, cls: type[Model] | None, device: torch.device
-) -> tuple[Model, _Readers, _Shapes]:
-    model, readers = GraphModel(export, cls, device), defaultdict(set)
-    for feed in (feed for feed in model.graph.feeds if feed.tables):
-        for feature, table in zip(feed.features, feed.tables, strict=True):
-            readers[table].add(feature)
-    return model, readers, export.manifest["graph"]["tables"]
-
-
-def _in_torch(
-    export: Export, cls: type[Model] | None, device: torch.device
-) -> tuple[Model, _Readers, _Shapes]:
+def _in_torch(export: Export, cls: type[Model] | None) -> Model:
     model = model_of(export, cls)
     # Marks the device for a model that has no dense weight.
     model.register_buffer("_device_marker", torch.empty(0), persistent=False)
     for register in (model.register_forward_pre_hook, model.register_forward_hook):
         register(lambda *_: export.watch.require_unwritten())
-    with quietly():
-        sketch = model_from_spec(export.manifest["model"], export.encoder.features, cls)
-    return model.to(device), _readers(sketch), table_shapes(sketch)
+    return model
 
 
 @contextmanager
@@ -163,8 +148,11 @@ def from_run(
         )
         for name, place in placements_of(run, table_shapes(model)).items()
     }
-    in_bf16 = {name for name, it in options.items() if it.dtype.weights == "bf16"}
-    sizes = _sizes(_readers(model), table_shapes(model), lambda name: 2 if name in in_bf16 else 4)
+    shapes = table_shapes(model)
+    sizes = _sizes(
+        [(it, name) for name, table in declared_tables(model).items() for it in table.features],
+        lambda name: math.prod(shapes[name]) * (2 if options[name].dtype.weights == "bf16" else 4),
+    )
     lengths = {feature.name: feature.mean_length for feature in encoder.features.ids}
     # Tables on `disk` get files of their own: the run may be read-only, or still training.
     with _scratch_folder(run) as scratch:
@@ -180,21 +168,15 @@ def from_run(
             yield Trained(source, model, module, encoder, device, run, tables, step, sizes)
 
 
-def _readers(model: Model) -> _Readers:
-    """Of a model whose tables are still on `meta`."""
-    return {name: table.features for name, table in declared_tables(model).items()}
-
-
 def _sizes(
-    readers: _Readers, shapes: _Shapes, bytes_of: Callable[[str], int]
+    lookups: list[tuple[str, str]], bytes_of: Callable[[str], int]
 ) -> dict[str, tuple[int, list[str]]]:
-    """`bytes_of` is for one value of a table."""
-    found: dict[str, tuple[int, list[str]]] = {}
-    for name, features in readers.items():
-        for feature in features:
-            size, shared = found.get(feature, (0, []))
-            shared = sorted({*shared, *features} - {feature})
-            found[feature] = size + math.prod(shapes[name]) * bytes_of(name), shared
+    """`lookups` pairs each feature with a table that it reads."""
+    found = {}
+    for feature in dict(lookups):
+        tables = {table for it, table in lookups if it == feature}
+        shared = {it for it, table in lookups if table in tables} - {feature}
+        found[feature] = sum(map(bytes_of, tables)), sorted(shared)
     return found
 
 

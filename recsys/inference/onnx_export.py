@@ -1,78 +1,45 @@
-"""What an export gets once its weights are written: its graph, item vectors and their index.
-
-All of it is computed from the export's own files, so an int8 export agrees with itself.
-"""
+"""An export's ONNX graph, checked against its model in torch."""
 
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
 from recsys.data.arrays import offsets_of
 from recsys.data.encoder.encoder import Encoder
-from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.data.encoder.rows import PastEvents, Rows
 from recsys.errors import UserError
 from recsys.models import Model, RetrievalModel
-from recsys.serving.approximate import describe_index, write_index
-from recsys.serving.eager.model import EagerRunner, model_of
-from recsys.serving.export import ENCODER, FORMAT, GRAPH, MANIFEST, WEIGHTS, Export
-from recsys.serving.onnx_runner import Runner
-from recsys.serving.runners import graph_of
-from recsys.serving.served import Served
-from recsys.serving.weight_file import WeightFile
-
-if TYPE_CHECKING:
-    from recsys.inference.tracing import Traced
+from recsys.serving.eager import EagerRunner
+from recsys.serving.export import GRAPH, Export
+from recsys.serving.onnx_runner import Graph
 
 _TOLERANCE = 1e-5
 _TRIAL_SIZES = (1, 1, 2, 7, 64, 500)
-_USERS_FOR_THE_INDEX = 1000
 
 
 class OnnxExporter:
-    """Adds the graph and item vectors to exports of one model, traced once. One rank calls."""
+    """Makes the graphs for exports of one model, which it traces once. One rank calls."""
 
-    def __init__(
-        self, model_class: type[Model], shapes: dict[str, tuple[int, int]], faiss: bool = False
-    ) -> None:
-        self._class, self._shapes, self._faiss = model_class, shapes, faiss
-        self._traced: Traced | None = None
-        self._no_graph = ""
+    def __init__(self, shapes: dict[str, tuple[int, int]]) -> None:
+        self._shapes, self._no_graph = shapes, ""
+        self._traced: Any = None
 
-    def finish(self, folder: Path, manifest: dict[str, Any]) -> list[str]:
-        """Write the rest, the manifest last, and return what the user should hear."""
-        files = MappedFiles()
-        encoder, weights = (
-            Encoder.load(folder / ENCODER, files),
-            WeightFile(folder / WEIGHTS, files),
-        )
-        self._export = Export(folder, manifest, encoder, weights, "")
-        self._model, notes = model_of(self._export, self._class), []
+    def write(self, export: Export, model: Model) -> dict[str, Any]:
+        """Write an export's graph, and return `graph` or `no_graph` for its manifest."""
+        self._export, self._model = export, model
         try:
             if self._traced is not None or not self._no_graph:  # Only tracing fails for good.
                 self._no_graph = ""
-                (folder / GRAPH).write_bytes(self._graph())
-                manifest = manifest | {"graph": self._facts()}
+                (export.folder / GRAPH).write_bytes(self._graph())
+                return {"graph": self._facts()}
         except (OSError, MemoryError):
             raise
         except Exception as error:  # A user's model can fail in any way under the tracer.
             self._no_graph = f"ONNX can't express its model ({_cause(error)})"
-        if self._no_graph:
-            manifest = manifest | {"no_graph": self._no_graph}
-            notes.append(f"This export will score through torch, because {self._no_graph}.")
-        if self._model.trained_on == "interactions":
-            served = Served(replace(self._export, manifest=manifest), self._class)
-            served.item_vectors.save(folder)
-            manifest["item_vectors"] = True
-            if self._faiss:
-                manifest["faiss"] = write_index(folder, served.item_vectors, _some_users(served))
-                notes.append(describe_index(manifest["faiss"]))
-        FORMAT.write(folder / MANIFEST, manifest, indent=2)
-        return notes
+        return {"no_graph": self._no_graph}
 
     def graph_with(self, dense: dict[str, Tensor]) -> bytes | None:
         """The last export's with these dense weights: empty if it has none, None if it fails."""
@@ -84,19 +51,16 @@ class OnnxExporter:
         return None
 
     def _graph(self) -> bytes:
-        from recsys.inference import tracing  # It takes a second, which only exporting needs.
+        from recsys.inference.tracing import Traced  # It takes a second, which only this needs.
 
-        if self._traced is None:
-            self._traced = tracing.Traced(
-                self._model, {name: it[1] for name, it in self._shapes.items()}
-            )
+        widths = {name: width for name, (_, width) in self._shapes.items()}
+        self._traced = self._traced or Traced(self._model, widths)
         onnx = self._traced.graph(self._model.state_dict())
-        graph = graph_of(self._export, onnx, self._facts())
+        graph = Graph(self._export, onnx, self._facts())
         _require_equal(graph, EagerRunner(self._model), self._export.encoder)
         return onnx
 
     def _facts(self) -> dict[str, Any]:
-        assert self._traced is not None
         facts = {
             "score_columns": self._model.score_columns(),
             "retrieves": self._model.trained_on == "interactions",
@@ -110,7 +74,7 @@ class OnnxExporter:
         return facts
 
 
-def _require_equal(graph: Runner, eager: Runner, encoder: Encoder) -> None:
+def _require_equal(graph: Graph, eager: EagerRunner, encoder: Encoder) -> None:
     random = np.random.default_rng(0)
     for trial, size in enumerate(_TRIAL_SIZES):
         rows = _random_rows(encoder, size, random, empty_bags=trial == 0)
@@ -143,19 +107,12 @@ def _random_rows(
             next(singles)[:] = random.integers(table_rows[feature.table], size=size)
             continue
         starts, lengths = next(bags)
-        lengths[:] = (
-            0 if empty_bags else random.integers(min(feature.max_length, 50) + 1, size=size)
-        )
+        if not empty_bags:
+            lengths[:] = random.integers(min(feature.max_length, 50) + 1, size=size)
         starts[:] = len(values) + offsets_of(lengths)[:-1]
         drawn = random.integers(table_rows[feature.table], size=lengths.sum(), dtype=np.int32)
         values = np.append(values, drawn)
     return Rows(form, records, values, random.random(len(values) * form.weighted, np.float32))
-
-
-def _some_users(served: Served) -> np.ndarray:
-    count = len(served.encoder.transforms.catalogs["user"])
-    chosen = np.random.default_rng(0).choice(count, min(count, _USERS_FOR_THE_INDEX), replace=False)
-    return np.concatenate(list(served.catalog_vectors("user", chosen)))
 
 
 def _cause(error: BaseException) -> str:

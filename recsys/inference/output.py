@@ -1,7 +1,7 @@
 """Files that rank 0 writes, and that appear whole or not at all."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,13 +32,13 @@ def on_writer(path: Path, work: Callable[..., T], *args: Any) -> T:
 @contextmanager
 def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
     """A path for rank 0 to write to, which becomes `path` on success. All ranks must call."""
-    draft = distributed.on_rank_zero(lambda: AtomicWrite.of(path.resolve()))
+    staging = distributed.on_rank_zero(lambda: AtomicWrite.of(path.resolve()))
     try:
-        yield draft.path
-        distributed.on_rank_zero(lambda: draft.publish(replacing))
+        yield staging.path
+        distributed.on_rank_zero(lambda: staging.publish(replacing))
     finally:
         if distributed.rank() == 0:
-            draft.discard()
+            staging.discard()
 
 
 def check_table_path(path: Path, source: str | Path | None = None) -> None:
@@ -52,31 +52,27 @@ def check_table_path(path: Path, source: str | Path | None = None) -> None:
             raise UserError(f"--output {path}: {problem}")
 
 
-@contextmanager
-def table_writer(path: Path) -> Iterator[Callable[[Callable[[], pa.Table]], None]]:
-    """Yields `write(make)`, which appends rank 0's `make()` to a CSV or Parquet file.
-
-    All ranks must call both, and `write` at least once.
-    """
+def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
+    """Write one or more tables as a CSV or Parquet file. All ranks must call, with as many."""
     writer: Any = None
     schema: Any = None
 
-    def append(make: Callable[[], pa.Table]) -> None:
+    def append(table: pa.Table) -> None:
         nonlocal writer, schema
-        table = make()
         if writer is None:
-            writer, schema = _open(draft, path.suffix, table.schema), table.schema
+            writer, schema = _open(staging, path.suffix, table.schema), table.schema
             require_our_table(path, schema)
         try:
             writer.write_table(table.cast(schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise UserError(f"Could not write a kept column to {path}: {error}") from None
 
-    with staged(path) as draft:
+    with staged(path) as staging:
         try:
-            yield lambda make: on_writer(path, append, make)
+            for table in tables:
+                on_writer(path, append, table)
             on_writer(path, lambda: writer.close())
-            on_writer(path, sign, draft)
+            on_writer(path, sign, staging)
         finally:
             if writer is not None:
                 with suppress(OSError, pa.ArrowInvalid):

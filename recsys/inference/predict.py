@@ -4,20 +4,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
 from recsys import distributed
 from recsys.data.preparation.catalogs.extending import extended
+from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
 from recsys.inference.load import Trained
-from recsys.inference.output import table_writer
+from recsys.inference.output import write_tables
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import search
@@ -27,11 +26,11 @@ _HISTORIES = {
     (False, False): "from the stored log alone. --extend-histories adds the earlier rows of {}.",
     (False, True): "from the stored log, and from the earlier rows of {}.",
     (True, False): (
-        "from the stored log alone, up to its test part. With --extend-histories, the new users "
+        "from the stored log alone, up to its test split. With --extend-histories, the new users "
         "and items of {} are ranked too."
     ),
     (True, True): (
-        "from the stored log up to its test part, since each user is ranked once. The new users "
+        "from the stored log up to its test split, since each user is ranked once. The new users "
         "and items of {} are ranked too."
     ),
 }
@@ -58,17 +57,22 @@ def with_histories(
 
 def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str]) -> None:
     """Write the kept columns and the scores of each row of a file."""
-    rows, unseen = 0, Counter[str]()
-    names = trained.model.score_columns()
+    rows, unseen, names = 0, Counter[str](), trained.model.score_columns()
     for name in keep:
         require(name not in names, "--keep", name, "is the name of the scores' own column.")
-    with evaluating(trained.module), table_writer(output) as write:
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal rows
         for encoded in trained.encoder.read(file, keep=tuple(dict.fromkeys(keep))):
-            write(partial(_scored, encoded.kept, names, trained.scores(encoded.rows)))
             rows += len(encoded)
             unseen.update(trained.unknown_in(encoded))
+            kept, scores = encoded.kept, trained.scores(encoded.rows).T.contiguous().numpy()
+            yield pa.table([*kept.columns, *scores], [*kept.column_names, *names])
         if not rows:
             raise UserError(f"{file} has no rows to score.")
+
+    with evaluating(trained.module):
+        write_tables(output, tables())
     distributed.say(f"Wrote {rows:,} scored rows to {output}.")
     say_unseen(unseen)
 
@@ -80,17 +84,28 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
             f"{trained.source} holds a model that scores the rows it is given: use `recsys "
             "predict`. To recommend, train with model=two_tower or sasrec."
         )
-    if warning := cast(RetrievalModel, trained.model).ranking_warning(
-        bool(trained.encoder.transforms.latest)
-    ):
+    encoder, model = trained.encoder, cast(RetrievalModel, trained.model)
+    if warning := model.ranking_warning(bool(encoder.transforms.latest)):
         distributed.warn(warning)
-    encoder, parts = trained.encoder, ("train", "valid", "test")
-    users, items = encoder.catalog("user", parts), encoder.catalog("item", parts)
-    with evaluating(trained.module) as device, table_writer(output) as write:
-        for found in search(trained.module, users, np.arange(len(users)), items, top_k, device):
-            mine = (found.users, found.items, found.scores)
-            everyone = [torch.cat(distributed.gather_uneven(x)).cpu().numpy() for x in mine]
-            write(partial(_recommended, users.ids, items.ids, *everyone))
+    users, items = encoder.catalog("user", PARTS), encoder.catalog("item", PARTS)
+
+    def table_of(mine: Any) -> pa.Table:
+        who, best, scores = (
+            torch.cat(distributed.gather_uneven(it)).cpu().numpy()
+            for it in (mine.users, mine.items, mine.scores)
+        )
+        found = rows, places = np.nonzero(best >= 0)
+        columns = [
+            users.ids.take(who[rows]),
+            places + 1,
+            items.ids.take(best[found]),
+            scores[found],
+        ]
+        return pa.table(columns, ["user", "rank", "item", "score"])
+
+    with evaluating(trained.module) as device:
+        batches = search(trained.module, users, np.arange(len(users)), items, top_k, device)
+        write_tables(output, map(table_of, batches))
     top = min(top_k, len(items))
     distributed.say(
         f"Wrote the top {top} of {len(items):,} items for {len(users):,} users to {output}."
@@ -101,22 +116,3 @@ def say_unseen(unseen: Counter[str]) -> None:
     """Print how many ids of each feature were outside its vocabulary."""
     if counts := ", ".join(f"{name} {count:,}" for name, count in unseen.items() if count):
         distributed.say(f"Ids outside the vocabularies, scored as unknown: {counts}.")
-
-
-def _scored(kept: pa.Table, names: Sequence[str], scores: Tensor) -> pa.Table:
-    columns = [*kept.columns, *scores.T.contiguous().numpy()]
-    return pa.table(columns, [*kept.column_names, *names])
-
-
-def _recommended(
-    user_ids: pa.Array, item_ids: pa.Array, users: np.ndarray, items: np.ndarray, scores: np.ndarray
-) -> pa.Table:
-    rows, places = np.nonzero(items >= 0)
-    return pa.table(
-        {
-            "user": user_ids.take(users[rows]),
-            "rank": places + 1,
-            "item": item_ids.take(items[rows, places]),
-            "score": scores[rows, places],
-        }
-    )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from recsys import distributed
 from recsys.data.encoder.encoder import Encoder
@@ -11,11 +11,10 @@ from recsys.data.encoder.key_index import KeyIndex
 from recsys.errors import UserError, require
 from recsys.growing.id_maps import IdMaps
 from recsys.inference.changes import Changes
-from recsys.inference.export import run_mark, write_export
-from recsys.inference.onnx_export import OnnxExporter
+from recsys.inference.export import Exporter, bytes_of, run_mark
 from recsys.inference.output import on_writer, staged
 from recsys.models import Model
-from recsys.serving.deltas import Changed, Delta, DeltaIndex
+from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.export import identity_of, is_export, manifest_of, require_replaceable
 from recsys.sharding import ShardedTables
 from recsys.storage import discard_drafts_of
@@ -66,11 +65,8 @@ class Publisher:
         self.settings, self.folder = settings, settings.folder_for(run)
         self._run = distributed.on_rank_zero(lambda: run_mark(run, encoder))
         self._is_in_the_run = run.resolve() in self.folder.resolve().parents
-        self._model, self._tables, self._encoder = model, tables, encoder
-        self._changes, self._exporter = (
-            Changes(tables, maps),
-            OnnxExporter(type(model), tables.shapes),
-        )
+        self._tables, self._encoder = tables, encoder
+        self._changes, self._exporter = Changes(tables, maps), Exporter(model, tables)
         self._index: DeltaIndex | None = None
         self._bytes = 0
         self._notes: set[str] = set()
@@ -94,7 +90,6 @@ class Publisher:
     def publish(self, step: int) -> None:
         """If it fails, readers keep what they had, and the next call writes a full export."""
         index, self._index = self._index, None
-        dense = {name: it.detach().cpu() for name, it in self._tables.dense_state().items()}
         if not all(tensor.isfinite().all() for tensor in self._tables.dense_parameters().values()):
             raise UserError("The dense model has weights that are not finite.")
         changed = self._changes.rows()
@@ -107,10 +102,7 @@ class Publisher:
             and self._bytes <= self._most_bytes
             and distributed.on_rank_zero(lambda: index.is_all_in(current(self.folder)))
         ):
-            weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
-            self._index = on_writer(
-                self.folder, self._write_delta, index, step, dense, weights, keys
-            )
+            self._index = self._write_delta(index, step, changed)
         if self._index is None:
             self._index, self._bytes = self._write_full(step), 0
 
@@ -124,31 +116,27 @@ class Publisher:
             {name: KeyIndex.of(it.values) for name, it in keys.items()}
         )
         on_writer(self.folder, require_replaceable, self.folder, "export.path")
-        with staged(self.folder, replacing=True) as draft:
-            more = {"step": step, "deltas": True, "run": self._run}
-            notes = write_export(
-                draft, self._model, self._tables, encoder, self._exporter, more=more
-            )
-            index = DeltaIndex(on_writer(self.folder, identity_of, draft))
-            on_writer(self.folder, index.write, draft)
+        with staged(self.folder, replacing=True) as staging:
+            notes = self._exporter.write(staging, encoder, step=step, deltas=True, run=self._run)
+            index = DeltaIndex(on_writer(self.folder, identity_of, staging))
+            on_writer(self.folder, index.write, staging)
         for note in sorted(set(notes) - self._notes):
             distributed.say(note)
         self._notes.update(notes)
         return index
 
     def _write_delta(
-        self,
-        index: DeltaIndex,
-        step: int,
-        dense: dict[str, torch.Tensor],
-        weights: dict[str, Changed],
-        keys: dict[str, Changed],
+        self, index: DeltaIndex, step: int, changed: dict[str, np.ndarray]
     ) -> DeltaIndex | None:
-        if (graph := self._exporter.graph_with(dense)) is None:
-            return None
-        raw = {
-            f"dense.{name}": it.reshape(-1).view(torch.uint8).numpy() for name, it in dense.items()
-        }
-        keys = {name: changed for name, changed in keys.items() if len(changed.rows)}
-        delta = Delta(raw, graph, weights, keys)
-        return index.added(current(self.folder), step, delta.to_bytes())
+        """None if the graph can't take the new dense weights."""
+        weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
+
+        def write() -> DeltaIndex | None:
+            dense = {name: it.detach().cpu() for name, it in self._tables.dense_state().items()}
+            if (graph := self._exporter.onnx.graph_with(dense)) is None:
+                return None
+            raw = {f"dense.{name}": bytes_of(it) for name, it in dense.items()}
+            delta = Delta(raw, graph, weights, {t: it for t, it in keys.items() if len(it.rows)})
+            return index.added(current(self.folder), step, delta.to_bytes())
+
+        return on_writer(self.folder, write)

@@ -12,16 +12,16 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from onnxscript import ir
+from onnxscript import INT64, ir
+from onnxscript import opset18 as op
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedTensor
 
 from recsys.batch import Batch, SequenceBatch
 from recsys.data.encoder.blocks import InBlocks
 from recsys.features import BLOCK, Features
-from recsys.inference.translations import TRANSLATIONS
 from recsys.models import Model
-from recsys.serving.eager.lookup import PooledLookup, UnpooledLookup
+from recsys.serving.eager import PooledLookup, UnpooledLookup
 from recsys.serving.onnx_runner import OUTPUTS, Feed
 
 # Sizes that no layer is likely to have, so that none is taken for another.
@@ -49,7 +49,11 @@ class Traced:
                 program,
                 input_names=[feed.name for feed in dense.feeds],
                 output_names=OUTPUTS,
-                custom_translation_table=TRANSLATIONS,
+                # The usual forms of these are slow on the long lists of a request's histories.
+                custom_translation_table={
+                    torch.ops.aten.repeat_interleave.Tensor: _repeat_interleave,
+                    torch.ops.aten.prelu.default: _prelu,
+                },
                 verbose=False,
                 optimize=False,  # It folds weights into others, which could then not be replaced.
             )
@@ -72,6 +76,23 @@ class Traced:
         for node in self._converted.model.graph.all_nodes():
             node.metadata_props.clear()  # They hold the paths and lines of the model's source.
         return self._converted.model_proto.SerializeToString()
+
+
+def _repeat_interleave(repeats: Any, output_size: Any = None) -> Any:
+    """A running count of where rows end. The usual form compares every row with every entry."""
+    axis = op.Constant(value_int=0)
+    zero, one, last = (op.Constant(value_ints=[value]) for value in (0, 1, -1))
+    ends = op.CumSum(op.Cast(repeats, to=INT64.dtype), axis)
+    marks = op.Expand(zero, op.Add(op.Gather(ends, last), one))
+    marks = op.ScatterElements(marks, ends, op.Expand(one, op.Shape(ends)), reduction="add")
+    return op.Slice(op.CumSum(marks, axis), zero, last)
+
+
+def _prelu(x: Any, weight: Any) -> Any:
+    """ONNX Runtime's own kernel branches on every value, and takes four times as long."""
+    slopes = op.Reshape(weight, op.Constant(value_ints=[-1, *[1] * (len(x.shape) - 2)]))
+    positive = op.Relu(x)
+    return op.Add(positive, op.Mul(op.Sub(x, positive), slopes))
 
 
 def _counted(feed: Feed) -> tuple[str, int]:
@@ -125,7 +146,7 @@ class _DensePart(nn.Module):
             self.feeds.append(feed)
             return _GivenPooled(feed.name, lookup.keys, lookup.widths)
         given = {}
-        for key, (feature, table) in lookup.lookups.items():
+        for feature, table, key in lookup.lookups:
             self.feeds.append(Feed(f"vectors{len(self.feeds)}", "vectors", [feature], [table]))
             given[key] = (feature, self.feeds[-1].name)
         return _GivenVectors(given, lookup.need_indices)

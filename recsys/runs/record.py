@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from recsys.errors import UserError
-from recsys.storage import Format
+from recsys.storage import Format, migrations
 
 FORMAT = Format(1)
 METRICS_LOG = "metrics.jsonl"
-SLICES, IMPORTANCE, SWEEP = "slices.json", "worth.json", "sweep.json"
+SLICES, IMPORTANCE, SWEEP = "slices.json", "importance.json", "sweep.json"
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 
@@ -29,7 +29,7 @@ class RunRecord:
     plan: dict[str, Any]
     about: dict[str, Any]
     slices: dict[str, Any]
-    worth: dict[str, Any]
+    importance: dict[str, Any]
     """Both are empty unless they were computed, and for the best weights."""
 
     @classmethod
@@ -37,23 +37,15 @@ class RunRecord:
         if not (run / METRICS_LOG).is_file():
             problem = f"has no {METRICS_LOG}" if run.exists() else "does not exist"
             raise UserError(f"{run} {problem}. Give the folder of a run.")
-        config = run / "config.yaml"
-        summary = _read_json(run / "summary.json")
-        slices, worth = (
-            it if (it := _read_json(run / name)).get("step") == summary.get("best_step") else {}
-            for name in (SLICES, IMPORTANCE)
+        config, summary = run / "config.yaml", _read_json(run / "summary.json")
+        slices, importance = (
+            migrations.analysis(it) if it and it.get("step") == summary.get("best_step") else {}
+            for it in map(_read_json, (run / SLICES, migrations.importance_file(run / IMPORTANCE)))
         )
-        return cls(
-            run,
-            config.read_text("utf-8", errors="replace") if config.exists() else "",
-            read_metrics_log(run),
-            summary,
-            _read_json(run / "curves.json"),
-            _read_json(run / "plan.json"),
-            _read_json(run / "data.json").get("about", {}),
-            slices,
-            worth,
-        )
+        text = config.read_text("utf-8", errors="replace") if config.exists() else ""
+        curves, plan, data = (_read_json(run / f"{it}.json") for it in ("curves", "plan", "data"))
+        lines, about = read_metrics_log(run), data.get("about", {})
+        return cls(run, text, lines, summary, curves, plan, about, slices, importance)
 
     def series(self, *path: str) -> tuple[list[int], list[float]]:
         """The steps and the values of one number in the lines, such as ("valid", "auc")."""

@@ -26,15 +26,8 @@ from recsys.storage.paths import fences
 
 _OWN_FILES = (
     *(".owner", "config.yaml", "data.json", "plan.txt", "plan.json"),
-    *(
-        METRICS_LOG,
-        "curves.json",
-        "summary.json",
-        "report.html",
-        "tracking.json",
-        SLICES,
-        IMPORTANCE,
-    ),
+    *(METRICS_LOG, "curves.json", "summary.json", "report.html", "tracking.json"),
+    *(SLICES, IMPORTANCE),
 )
 _OWN_IN_FOLDERS = {
     "checkpoints": "step-*",

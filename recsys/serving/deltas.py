@@ -103,8 +103,8 @@ class DeltaIndex:
 
     def added(self, export: Path, step: int, content: bytes) -> "DeltaIndex":
         """Write one more delta, and then the index that lists it."""
-        with atomic_write(path := _file(export, len(self.deltas))) as draft, writing(path):
-            draft.write_bytes(content)
+        with atomic_write(path := _file(export, len(self.deltas))) as staging, writing(path):
+            staging.write_bytes(content)
         longer = DeltaIndex(
             self.base, (*self.deltas, Listed(step, len(content), checksum(content)))
         )

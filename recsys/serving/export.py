@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.errors import UserError
 from recsys.serving.deltas import FOLDER as DELTAS
 from recsys.serving.deltas import Delta, DeltaIndex
-from recsys.serving.weight_file import WeightFile
+from recsys.serving.weights import StoredTable, WeightFile
 from recsys.storage import (
     CHECKSUMS_FILE,
     Address,
@@ -42,8 +42,8 @@ WEIGHTS = "model.safetensors"
 GRAPH = "model.onnx"
 ENCODER = "encoder"
 VECTORS, NORMS, INDEX = "item-vectors.npy", "item-norms.npy", "items.faiss"
-_BESIDE_THE_SEALED = rf"{CHECKSUMS_FILE}|{ENCODER}|{DELTAS}(/(index\.json|\d+\.npz|\.partial-.*))?"
-_WITHOUT_A_SEAL = (
+_UNLISTED = rf"{CHECKSUMS_FILE}|{ENCODER}|{DELTAS}(/(index\.json|\d+\.npz|\.partial-.*))?"
+_USUAL_FILES = (
     rf"model\.(json|onnx|safetensors(\.blocks)?)|{VECTORS}|{NORMS}|{INDEX}"
     rf"|{ENCODER}/(encoder\.json|[\w.-]+\.(arrow|npy|blocks))"
 )
@@ -52,6 +52,9 @@ _MOST_READ_BYTES = 2**22
 _MOST_BYTES_AT_ONCE = 2**32
 _SMALL_FILE_BYTES = 2**24
 """A file of the encoder up to this size has one checksum, and is verified at once in any case."""
+
+Stamps = dict[Path, tuple[int, int, int, int]]
+"""Each file's size, inode and times of change."""
 
 
 class OverwrittenError(UserError):
@@ -105,12 +108,17 @@ class Export:
     encoder: Encoder
     weights: WeightFile
     identity: str
-    """A checksum of its checksums. Without a seal, of its weights' size and time."""
+    """A checksum of its checksums. Without those, of its weights' size and time."""
     notes: Sequence[str] = ()
     """Where not all of it has been verified, a sentence that says so."""
     index: DeltaIndex | None = None
     """The deltas that have been applied, where the export takes any."""
     watch: MappedWatch = field(default_factory=MappedWatch)
+
+    def tables(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, StoredTable]:
+        """The stored tables with these names, which must have these shapes."""
+        int8 = self.manifest["int8"]
+        return {name: self.weights.table(name, it, name in int8) for name, it in shapes.items()}
 
 
 def is_export(folder: Path) -> bool:
@@ -126,11 +134,11 @@ def manifest_of(folder: Path) -> dict[str, Any]:
 
 def require_replaceable(folder: Path, setting: str) -> None:
     """Refuse a folder unless it is absent, empty, or an export, even damaged, and nothing else."""
-    files, sealed = current(folder), dict[str, int]()
+    files, listed = current(folder), dict[str, int]()
     with suppress(UserError):
-        sealed = ChecksumManifest.of(files).sizes
-    own = [_BESIDE_THE_SEALED, *map(re.escape, sealed)] if WEIGHTS in sealed else []
-    own = own or [_BESIDE_THE_SEALED, _WITHOUT_A_SEAL] * bool(manifest_of(folder))
+        listed = ChecksumManifest.of(files).sizes
+    own = [_UNLISTED, *map(re.escape, listed)] if WEIGHTS in listed else []
+    own = own or [_UNLISTED, _USUAL_FILES] * bool(manifest_of(folder))
     pattern = re.compile("|".join(own))
 
     def is_ours(path: Path) -> bool:
@@ -167,16 +175,39 @@ def reading_export(folder: Path, verify_all: bool = False) -> Iterator[Export]:
             f"{folder} is not an export: it has no {MANIFEST}. "
             "Make one with `recsys export RUN FOLDER`."
         )
-    with _on_this_machine(folder) as folder, _unchanged(folder), _one_message(folder):
-        manifest = FORMAT.read(folder / MANIFEST)
-        sealed = manifest["sealed"]
-        export = _sealed(folder, manifest, verify_all) if sealed else _unsealed(folder, manifest)
-        for name in (VECTORS, NORMS, INDEX):  # NumPy and FAISS map these.
-            if (folder / name).exists():
-                export.watch.add(folder / name)
-        if manifest.get("deltas"):
-            export = with_deltas(replace(export, index=DeltaIndex(export.identity)), folder)
-        yield export
+    with _on_this_machine(folder) as folder, _one_message(folder):
+        before = file_stamps(folder)
+        try:
+            yield with_deltas(_open(folder, verify_all), folder)
+        finally:
+            if file_stamps(folder) != before:
+                raise UserError(f"{folder} was replaced while it was being opened. Try again.")
+
+
+def _open(folder: Path, verify_all: bool) -> Export:
+    manifest, watch, notes = FORMAT.read(folder / MANIFEST), MappedWatch(), []
+    if manifest["sealed"]:
+        (listed := ChecksumManifest.of(folder)).verify()
+        blocks, identity = listed.blocks(), _short_checksum(listed.checksums)
+        tables = _Files(watch, {folder / WEIGHTS: blocks.pop(folder / WEIGHTS)})
+        ids = _Files(watch, blocks)
+        if verify_all or sum(listed.sizes.values()) <= _MOST_BYTES_AT_ONCE:
+            tables.verify_all()
+            ids.verify_all()
+        else:
+            notes = [f"{folder} is large, so each block of it is verified when it is first needed."]
+    else:
+        tables, ids, identity = _Files(watch), None, _short_checksum(_stamp(folder / WEIGHTS))
+        notes = [f"{folder} has no checksums to verify. Export the run again."]
+        # Its encoder maps every file, and there may be more of them than descriptors.
+        for file in sorted((folder / ENCODER).glob("*"), key=os.path.getsize)[-64:]:
+            watch.add(file)
+    for name in (VECTORS, NORMS, INDEX):  # NumPy and FAISS map these.
+        if (folder / name).exists():
+            watch.add(folder / name)
+    encoder, weights = Encoder.load(folder / ENCODER, ids), WeightFile(folder / WEIGHTS, tables)
+    index = DeltaIndex(identity) if manifest.get("deltas") else None
+    return Export(folder, manifest, encoder, weights, identity, notes, index, watch)
 
 
 @contextmanager
@@ -228,7 +259,7 @@ def with_deltas(export: Export, folder: Path) -> Export:
 
 
 def identity_of(folder: Path) -> str:
-    """Return the checksum that names a sealed export, without its deltas."""
+    """Return the checksum that names an export, without its deltas."""
     return _short_checksum(ChecksumManifest.of(folder).checksums)
 
 
@@ -239,31 +270,17 @@ def write_checksums(folder: Path) -> None:
     ChecksumManifest.put_on(folder, [WEIGHTS, *(f"{ENCODER}/{file.name}" for file in large)])
 
 
-def _sealed(folder: Path, manifest: dict[str, Any], verify_all: bool) -> Export:
-    seal = ChecksumManifest.of(folder)
-    seal.verify()
-    blocks, watch = seal.blocks(), MappedWatch()
-    tables = _Files(watch, {folder / WEIGHTS: blocks.pop(folder / WEIGHTS)})
-    ids, notes = _Files(watch, blocks), []
-    if verify_all or sum(seal.sizes.values()) <= _MOST_BYTES_AT_ONCE:
-        tables.verify_all()
-        ids.verify_all()
-    else:
-        notes.append(f"{folder} is large, so each block of it is verified when it is first needed.")
-    encoder, weights = Encoder.load(folder / ENCODER, ids), WeightFile(folder / WEIGHTS, tables)
-    identity = _short_checksum(seal.checksums)
-    return Export(folder, manifest, encoder, weights, identity, notes, watch=watch)
-
-
-def _unsealed(folder: Path, manifest: dict[str, Any]) -> Export:
-    watch = MappedWatch()
-    # Its encoder maps every file, and there may be more of them than descriptors.
-    for file in sorted((folder / ENCODER).glob("*"), key=os.path.getsize)[-64:]:
-        watch.add(file)
-    encoder, weights = Encoder.load(folder / ENCODER), WeightFile(folder / WEIGHTS, _Files(watch))
-    identity = _short_checksum(_stamp(folder / WEIGHTS)[1:])
-    note = f"{folder} has no checksums to verify. Export the run again."
-    return Export(folder, manifest, encoder, weights, identity, [note], watch=watch)
+def file_stamps(folder: Path, of_deltas: bool = False) -> Stamps:
+    """Look at an export's files, or at its deltas. Empty for a folder that is vanishing."""
+    with suppress(OSError):
+        if is_export(files := current(folder)):  # Any other folder may be a huge tree.
+            paths: Iterable[Path] = (it for it in files.rglob("*") if it.parent != files / DELTAS)
+            paths = (files / DELTAS).glob("[!.]*") if of_deltas else paths
+            found = {path: path.stat() for path in paths if path.is_file()}
+            return {
+                p: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in found.items()
+            }
+    return {}
 
 
 def _short_checksum(content: object) -> str:
@@ -283,23 +300,9 @@ def _one_message(folder: Path) -> Iterator[None]:
         raise UserError(f"{folder} is damaged ({problem}). Export the run again.") from None
 
 
-@contextmanager
-def _unchanged(folder: Path) -> Iterator[None]:
-    def stamps() -> list[tuple[int, ...]]:
-        files = sorted([*folder.glob("*"), *folder.glob(f"{ENCODER}/*")])
-        return [_stamp(it) for it in files if it.name != DELTAS]
-
-    before = stamps()
-    try:
-        yield
-    finally:
-        if stamps() != before:
-            raise UserError(f"{folder} was replaced while it was being opened. Try again.")
-
-
 def _stamp(file: Path | int) -> tuple[int, ...]:
     try:
         status = os.fstat(file) if isinstance(file, int) else file.stat()
     except OSError:
         return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns

@@ -1,7 +1,7 @@
 """Running an export's dense part as ONNX, fed with rows of its mapped tables."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +9,9 @@ import numpy as np
 
 from recsys.data.arrays import offsets_of, ranges
 from recsys.data.encoder.rows import Rows
-from recsys.serving.tables import StoredTable
+from recsys.errors import UserError
+from recsys.serving.export import GRAPH, Export
+from recsys.serving.weights import StoredTable
 
 OUTPUTS = ["outputs", "scores"]
 
@@ -21,9 +23,6 @@ class Computed(NamedTuple):
     """What the model's `forward` returned."""
     scores: np.ndarray
     """float64 [rows, score columns]."""
-
-
-Runner = Callable[[Rows], Computed]
 
 
 @dataclass(frozen=True)
@@ -61,11 +60,21 @@ class GraphRows(NamedTuple):
 class Graph:
     """An ONNX graph with its tables. A call takes one thread, and calls may run side by side."""
 
-    def __init__(
-        self, onnx: bytes, feeds: Sequence[Feed], tables: Mapping[str, StoredTable]
-    ) -> None:
+    def __init__(self, export: Export, onnx: bytes, facts: dict[str, Any]) -> None:
+        """`facts` describe the graph, as `graph` does in an export's manifest."""
         self.session = _session(onnx)
-        self.feeds, self._tables = feeds, tables
+        self.score_columns, self.retrieves = facts["score_columns"], facts["retrieves"]
+        self.feeds = [Feed(**feed) for feed in facts["feeds"]]
+        self._tables = export.tables(facts["tables"])
+
+    @classmethod
+    def of(cls, export: Export, model_class: type | None) -> "Graph":
+        """Load an export's newest graph. A class isn't needed, but must be right if given."""
+        stored = export.manifest["model"]["model._target_"]
+        if model_class is not None and (given := model_class.__name__) != stored.rpartition(".")[2]:
+            raise UserError(f"The model's class is {stored!r}, but {given!r} was given.")
+        onnx = export.weights.newer.graph or (export.folder / GRAPH).read_bytes()
+        return cls(export, onnx, export.manifest["graph"])
 
     def __call__(self, rows: Rows) -> Computed:
         return self.run(self.inputs(rows))

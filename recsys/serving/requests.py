@@ -64,12 +64,12 @@ def _sliceable(column: Any) -> Any:
     )
 
 
-def pieces_of(request: Request, long: Collection[str] = ()) -> Iterator[Request]:
-    """Cut a request into pieces, bounded by rows and by the lengths in the `long` columns."""
+def chunks_of(request: Request, long: Collection[str] = ()) -> Iterator[Request]:
+    """Cut a request into chunks, bounded by rows and by the lengths in the `long` columns."""
     starts = set(range(0, request.count, ROWS_AT_ONCE))
     if long and request.count > 1:
         lengths = np.sum([[*map(_length, request.rows[name])] for name in long], axis=0)
-        # Each piece reads the context again.
+        # Each chunk reads the context again.
         most = max(_LENGTH_AT_ONCE, _length(request.context))
         starts.update((np.flatnonzero(np.diff(np.cumsum(lengths) // most)) + 1).tolist())
     if len(starts) == 1:

@@ -104,15 +104,15 @@ class Scorer:
         schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})
         require_our_table(path, schema)
         self._served.export.watch.require_unwritten()
-        with atomic_write(path) as draft, writing(path):
-            with parquet.ParquetWriter(draft, schema) as writer:
+        with atomic_write(path) as staging, writing(path):
+            with parquet.ParquetWriter(staging, schema) as writer:
                 for vectors in self._served.catalog_vectors(role):
                     lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
                     columns = [ids.slice(written, len(lists)), lists]
                     writer.write_table(pa.table(columns, schema=schema))
                     written += len(lists)
             self._served.export.watch.require_unwritten()
-            sign(draft)
+            sign(staging)
         return written
 
     def _table(self, ranked: Ranked) -> pa.Table:

@@ -4,22 +4,21 @@ Scores are summed in float64 and compared as float32, and of equal ones the earl
 first. That is the rule of recall and of `recsys recommend`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from recsys.errors import UserError
-from recsys.serving.export import NORMS, VECTORS
+from recsys.serving.export import INDEX, NORMS, VECTORS
 
+_RECALL_AT, _WANTED_RECALL = 10, 0.95
 _RESCORED_AT_ONCE = 2**16
 _MOST_SPARE = 4096
 """A shortlist's room for items that are left out. Where that is too little, all are searched."""
-
-Shortlist = Callable[[np.ndarray, int], np.ndarray]
-"""From a vector and a count to the positions of about the best so many items."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class ItemVectors:
     vectors: np.ndarray
     """float32 [items, width], in the catalog's order."""
     norms: np.ndarray
-    shortlist: Shortlist | None = None
+    index: Any = None
+    """FAISS's inverted lists, which shortlist items for the exact ranking."""
 
     @classmethod
     def of(cls, vectors: np.ndarray) -> "ItemVectors":
@@ -38,13 +38,45 @@ class ItemVectors:
         return cls(vectors, norms)
 
     @classmethod
-    def load(cls, folder: Path, shortlist: Shortlist | None) -> "ItemVectors":
+    def load(cls, folder: Path, indexed: bool) -> "ItemVectors":
         vectors, norms = (np.load(folder / name, mmap_mode="r") for name in (VECTORS, NORMS))
-        return cls(np.asarray(vectors), np.asarray(norms), shortlist)
+        index = None
+        if indexed:
+            faiss = require_faiss()
+            index = faiss.read_index(
+                str(folder / INDEX), faiss.IO_FLAG_MMAP | faiss.IO_FLAG_READ_ONLY
+            )
+        return cls(np.asarray(vectors), np.asarray(norms), index)
 
     def save(self, folder: Path) -> None:
         np.save(folder / VECTORS, self.vectors)
         np.save(folder / NORMS, self.norms)
+
+    def save_index(self, folder: Path, users: np.ndarray) -> dict[str, Any]:
+        """Write an index, and return its facts.
+
+        Half of the `users` choose how many lists a search reads, and the others measure that.
+        """
+        faiss = require_faiss()
+        count, width = self.vectors.shape
+        lists = max(1, min(round(math.sqrt(count)), count // 40))
+        index = faiss.index_factory(width, f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
+        index.cp.min_points_per_centroid, index.cp.max_points_per_centroid = 1, 64
+        index.train(self.vectors)
+        index.add(self.vectors)
+        nothing, indexed = np.zeros(0, np.int64), replace(self, index=index)
+        exact = [(user, self.best(user, _RECALL_AT, nothing)[1][-1]) for user in users]
+
+        def recall(some: list[tuple[np.ndarray, float]]) -> float:
+            """By score, so that an item counts as found if one that ties with it is."""
+            hits = [indexed.best(user, _RECALL_AT, nothing)[1] >= least for user, least in some]
+            return float(np.concatenate(hits).mean())
+
+        while index.nprobe < lists and recall(exact[::2]) < _WANTED_RECALL:
+            index.nprobe = min(lists, math.ceil(1.4 * index.nprobe))
+        faiss.write_index(index, str(folder / INDEX))
+        rest = exact[1::2] or exact
+        return {"lists": lists, "probes": index.nprobe, "users": len(rest), "recall": recall(rest)}
 
     def best(
         self, query: np.ndarray, k: int, left_out: np.ndarray, cosine: bool = False
@@ -54,9 +86,10 @@ class ItemVectors:
             query = query.astype(np.float64) / (np.linalg.norm(query.astype(np.float64)) or 1)
         chosen = np.zeros(0, np.int64)
         least, most = self._norm_range
-        if self.shortlist and not (cosine and least < 0.999 * most):
-            found = self.shortlist(query.astype(np.float32), k + min(len(left_out), _MOST_SPARE))
-            chosen = np.setdiff1d(found, left_out)
+        if self.index is not None and not (cosine and least < 0.999 * most):
+            count = min(k + min(len(left_out), _MOST_SPARE), len(self.vectors))
+            found = self.index.search(query.astype(np.float32)[None], count)[1][0]
+            chosen = np.setdiff1d(found[found >= 0], left_out)
         if len(chosen) < k:
             chosen = self._contenders(query.astype(np.float32), k, left_out, cosine)
         scores = np.empty(len(chosen), np.float32)
@@ -89,6 +122,23 @@ class ItemVectors:
     @cached_property
     def _norm_range(self) -> tuple[float, float]:
         return float(self.norms.min(initial=np.inf)), float(self.norms.max(initial=0))
+
+
+def require_faiss() -> Any:
+    """Import FAISS, or say how to install it."""
+    try:
+        import faiss
+    except ImportError:
+        raise UserError("An approximate index needs FAISS. Run: pip install faiss-cpu") from None
+    return faiss
+
+
+def describe_index(facts: dict[str, Any]) -> str:
+    """Say in a sentence how much an index reads and finds."""
+    return (
+        f"FAISS reads {facts['probes']:,} of {facts['lists']:,} lists of items, and finds "
+        f"{facts['recall']:.1%} of the exact top {_RECALL_AT}, over {facts['users']:,} users."
+    )
 
 
 def require_finite(values: np.ndarray, role: str) -> None:

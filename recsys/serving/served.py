@@ -15,11 +15,10 @@ from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.encoder.rows import Rows
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
-from recsys.serving.approximate import describe_index, read_index
 from recsys.serving.export import Export, reading_export, with_deltas
-from recsys.serving.requests import ROWS_AT_ONCE, pieces_of, request_of
-from recsys.serving.runners import open_runner
-from recsys.serving.search import ItemVectors, require_finite
+from recsys.serving.onnx_runner import Graph
+from recsys.serving.requests import ROWS_AT_ONCE, chunks_of, request_of
+from recsys.serving.search import ItemVectors, describe_index, require_finite
 from recsys.storage import Address, resolve_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -63,9 +62,8 @@ class Served:
         self._folder, self.encoder, self.identity = export.folder, export.encoder, export.identity
         self.export, self._model_class = export, model_class
         self._fitted, self._schema = export.encoder.transforms, export.encoder.transforms.schema
-        self.runner, self.score_columns, self.retrieves, self.notes = open_runner(
-            export, model_class
-        )
+        self.runner, self.notes = _open_runner(export, model_class)
+        self.score_columns, self.retrieves = self.runner.score_columns, self.runner.retrieves
         self.notes += export.notes
         self.item_columns = _item_columns(export)
         """The item's own, and those that describe it."""
@@ -77,7 +75,7 @@ class Served:
         if export.manifest.get("item_vectors"):
             index = None if exact else export.manifest.get("faiss")
             self.notes += [describe_index(index)] if index else []
-            self.item_vectors = ItemVectors.load(export.folder, index and read_index(export.folder))
+            self.item_vectors = ItemVectors.load(export.folder, indexed=bool(index))
         elif self.retrieves and export.index:
             _ = self.item_vectors  # Now, so that no request has to wait for them.
 
@@ -119,8 +117,8 @@ class Served:
         short = {names[it] for it in names if self.inputs[it].kind not in ("list", "text")}
         long = {name for name in request.rows.keys() - short if strict and self._parser.reads(name)}
         return self._scored(
-            self._rows.encode(self._parser.complete(self._parser.parse(piece), piece), piece.count)
-            for piece in pieces_of(request, long)
+            self._rows.encode(self._parser.complete(self._parser.parse(chunk), chunk), chunk.count)
+            for chunk in chunks_of(request, long)
         )
 
     @_unmixed
@@ -132,16 +130,16 @@ class Served:
         request = self._request({self._schema.roles["item"]: items}, context)
         self._refuse_item_columns(request)
 
-        def encoded(piece: Request) -> tuple[Rows, dict[str, int]]:
-            values = self._parser.parse(piece)
+        def encoded(chunk: Request) -> tuple[Rows, dict[str, int]]:
+            values = self._parser.parse(chunk)
             if "user" in self._schema.roles:
                 values.setdefault(self._schema.role("user"), [""])
             for role in self._fitted.catalogs:
                 its = [f for f in self._parser.fields if self._fitted.follows.get(f.column) == role]
                 self._rows.add_latest(values, role, its)
-            return self._rows.encode(self._parser.complete(values, piece), piece.count)
+            return self._rows.encode(self._parser.complete(values, chunk), chunk.count)
 
-        return self._scored(map(encoded, pieces_of(request)))
+        return self._scored(map(encoded, chunks_of(request)))
 
     @_unmixed
     def recommend(self, context: Any, top_k: int, *, exclude_seen: bool = True) -> Ranked:
@@ -180,20 +178,20 @@ class Served:
     def user_vectors(self, rows: Any) -> tuple[np.ndarray, dict[str, int]]:
         found = [self.item_vectors.vectors[:0]]
         unknown: Counter[str] = Counter()
-        for piece in pieces_of(self._request(rows, None)):
-            if not (values := self._parser.parse(piece)):
-                raise self._parser.lacking([self._schema.roles["user"]], piece)
-            vectors, strangers = self._user_vectors(values, piece.count)
+        for chunk in chunks_of(self._request(rows, None)):
+            if not (values := self._parser.parse(chunk)):
+                raise self._parser.lacking([self._schema.roles["user"]], chunk)
+            vectors, strangers = self._user_vectors(values, chunk.count)
             found.append(vectors)
             unknown.update(strangers)
         return np.concatenate(found), dict(unknown)
 
     def catalog_vectors(self, role: str, only: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """Of all users or items in the catalog's order, or of `only` these, piece by piece."""
+        """Of all users or items in the catalog's order, or of `only` these, in chunks."""
         self._require_retrieval()
         for rows in self.encoder.catalog(role, PARTS).chunks(only):
-            for piece in rows.pieces(ROWS_AT_ONCE):
-                yield self.runner(piece).outputs[:, int(role == "item")]
+            for chunk in rows.pieces(ROWS_AT_ONCE):
+                yield self.runner(chunk).outputs[:, int(role == "item")]
 
     @cached_property
     def item_vectors(self) -> ItemVectors:
@@ -259,7 +257,7 @@ class Served:
     def _scored(self, encoded: Iterator[tuple[Rows, Mapping[str, int]]]) -> Scored:
         scores, unknown = [], dict[str, int]()
         for rows, strangers in encoded:
-            scores += [self.runner(piece).scores for piece in rows.pieces(ROWS_AT_ONCE)]
+            scores += [self.runner(chunk).scores for chunk in rows.pieces(ROWS_AT_ONCE)]
             unknown |= {name: unknown.get(name, 0) + n for name, n in strangers.items() if n}
         scores = scores or [np.zeros((0, len(self.score_columns)))]
         return Scored(scores[0] if len(scores) == 1 else np.concatenate(scores), unknown)
@@ -296,6 +294,19 @@ class Served:
     def _ranked(self, items: np.ndarray, scores: np.ndarray, unknown: dict[str, int]) -> Ranked:
         ids = self._fitted.catalogs["item"].index.ids_at(items.tolist())
         return Ranked(ids, scores, unknown)
+
+
+def _open_runner(export: Export, model_class: type | None) -> tuple[Any, list[str]]:
+    """The export's graph; or else its model in torch, with a note that says why."""
+    if export.manifest.get("graph"):
+        return Graph.of(export, model_class), []
+    why = export.manifest["no_graph"]
+    note = f"{export.folder} scores through torch, which is slower and heavier, because {why}."
+    try:
+        from recsys.serving.eager import EagerRunner, model_of
+    except ImportError as error:
+        raise UserError(f"{note} That needs the full install of recsys ({error}).") from None
+    return EagerRunner(model_of(export, model_class)), [note]
 
 
 def _without_tables(export: Export) -> set[str]:

@@ -23,7 +23,7 @@ from recsys.storage.moving import upload
 from recsys.storage.paths import Address
 from recsys.storage.versions import publish_version
 
-_DRAFT = ".partial-"
+_STAGING = ".partial-"
 
 
 @contextmanager
@@ -45,7 +45,7 @@ class AtomicWrite:
     @classmethod
     def of(cls, target: Path) -> "AtomicWrite":
         """Nothing is at `path` yet. It is unique: a killed job may still write to an older one."""
-        folder, name = _drafted_as(target)
+        folder, name = _staged_as(target)
         with writing(target):
             folder.mkdir(parents=True, exist_ok=True)
         return cls(target, folder / f"{_prefix(name)}{uuid.uuid4().hex[:16]}")
@@ -53,7 +53,7 @@ class AtomicWrite:
     def publish(self, replacing: bool = False) -> None:
         """Take the place of a file, of an empty folder or of nothing.
 
-        If `replacing`, also that of a full folder, which is left under the draft's name.
+        If `replacing`, also that of a full folder, which is left under the staging name.
         """
         with writing(self.target):
             if isinstance(self.target, Address):
@@ -73,28 +73,28 @@ class AtomicWrite:
 @contextmanager
 def atomic_write(target: Path) -> Iterator[Path]:
     """A path to write a file or a folder to, which becomes `target` if the block succeeds."""
-    draft = AtomicWrite.of(target)
+    staging = AtomicWrite.of(target)
     try:
-        yield draft.path
-        draft.publish()
+        yield staging.path
+        staging.publish()
     finally:
-        draft.discard()
+        staging.discard()
 
 
 def write_whole(path: Path, text: str) -> None:
     """Write a text file atomically."""
     if isinstance(path, Address):
         return path.write_text(text)
-    with atomic_write(path) as draft, writing(path):
-        draft.write_text(text, encoding="utf-8")
+    with atomic_write(path) as staging, writing(path):
+        staging.write_text(text, encoding="utf-8")
 
 
 def remove_whole(path: Path) -> None:
     """Delete a folder so that no part of it is ever seen under its name."""
-    draft = AtomicWrite.of(path)
+    staging = AtomicWrite.of(path)
     with writing(path):
-        path.rename(draft.path)
-    draft.discard()
+        path.rename(staging.path)
+    staging.discard()
 
 
 def discard_drafts(folder: Path) -> None:
@@ -105,19 +105,19 @@ def discard_drafts(folder: Path) -> None:
 
 def discard_drafts_of(target: Path) -> None:
     """Delete what interrupted writes of `target` have left."""
-    folder, name = _drafted_as(target)
+    folder, name = _staged_as(target)
     for path in folder.glob(f"{glob.escape(_prefix(name))}*"):
         _delete(path)
 
 
 def drafts_in(folder: Path) -> list[Path]:
     """The unfinished atomic writes in a folder."""
-    return list(folder.glob(f"{_DRAFT}*"))
+    return list(folder.glob(f"{_STAGING}*"))
 
 
-def target_of(draft: Path) -> str:
+def target_of(staging: Path) -> str:
     """The first 50 characters of its name."""
-    return draft.name.removeprefix(_DRAFT).rpartition("-")[0]
+    return staging.name.removeprefix(_STAGING).rpartition("-")[0]
 
 
 def sync(path: Path) -> None:
@@ -142,7 +142,7 @@ def _exchange(one: Path, other: Path) -> None:
         aside.rename(one)
 
 
-def _drafted_as(target: Path) -> tuple[Path, str]:
+def _staged_as(target: Path) -> tuple[Path, str]:
     if isinstance(target, Address):
         return local_dir(), xxhash.xxh3_64_hexdigest(str(target).encode())
     return target.parent, target.name
@@ -150,7 +150,7 @@ def _drafted_as(target: Path) -> tuple[Path, str]:
 
 def _prefix(name: str) -> str:
     # At four bytes a character, this stays within a file name's 255.
-    return f"{_DRAFT}{name[:50]}-"
+    return f"{_STAGING}{name[:50]}-"
 
 
 def _delete(path: Path) -> None:

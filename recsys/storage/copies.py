@@ -45,9 +45,9 @@ def local_copy(
             if not (folder.is_dir() and is_whole(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
                 _make_room(folder.parent, size)
-                with atomic_write(folder) as draft:
-                    draft.mkdir()
-                    fill(draft)
+                with atomic_write(folder) as staging:
+                    staging.mkdir()
+                    fill(staging)
             os.utime(folder)
             _hold(folder)
     return folder

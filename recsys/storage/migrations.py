@@ -181,6 +181,18 @@ def config(stored: Json, folder: Path) -> Json:
     return stored | changed | {"trainer": {"refit": False} | (stored.get("trainer") or {})}
 
 
+def importance_file(path: Path) -> Path:
+    """A run's `importance.json`, or else the file that held it before."""
+    return path if path.exists() else path.with_name("worth.json")
+
+
+def analysis(stored: Json) -> Json:
+    """What `evaluate` or `explain` stored, which said "part" for split, "worth" for importance."""
+    features = [{"importance": it.get("worth")} | it for it in stored.get("features", ())]
+    rows = re.sub(r"^the (valid|test) part\b", r"the \1 split", stored.get("on", ""))
+    return stored | {"on": rows, "features": features}
+
+
 def stream_position(rows: list[list[int]], begun: int | None) -> Iterator[tuple[int, ...]]:
     """The files of a stream's position of format 1, of which `begun` was not finished.
 

@@ -1,3 +1,4 @@
+import calendar
 import json
 from pathlib import Path
 
@@ -94,6 +95,18 @@ def test_times_are_sliced_as_dates(spelt, tmp_path):
     ]
 
 
+def test_weekdays_are_listed_in_their_order(tmp_path):
+    """The log begins on a Friday, and its later days have more rows."""
+    days = np.repeat(np.arange(7), 20 * np.arange(1, 8))
+    log = shop(len(days), 20, 0).assign(time=1709251200 + 86400 * days)
+    log.to_csv(tmp_path / "log.csv", index=False)
+    settings = ["data=file", f"data.path={tmp_path}/log.csv", "data.label=click", "data.time=time"]
+    run([*settings, "model=fm", "device=cpu", "data.split=random"], tmp_path / "run")
+    for file in (None, tmp_path / "log.csv"):
+        scoring.evaluate(tmp_path / "run", file, by=["time_weekday"], **CPU)
+        assert [name for _, name in slices_of(tmp_path / "run")] == list(calendar.day_name)
+
+
 def test_the_runs_own_parts_are_sliced_by_features_alone(folder, monkeypatch, capsys):
     metrics = scoring.evaluate(folder / "good", by=["town"], **CPU)
     found = slices_of(folder / "good")
@@ -126,15 +139,17 @@ def _explain(run, *file):
     return scoring.explain(run, *file, **CPU)
 
 
-def test_only_features_that_tell_are_worth_something(folder):
+def test_only_features_that_tell_are_important(folder):
     found = _explain(folder / "good", folder / "next.csv")["features"]
     assert [it["name"] for it in found[:2]] == ["item", "price"] and len(found) == 5
-    assert all(it["worth"].value > 2 * it["worth"].margin for it in found[:2])
-    assert all(abs(it["worth"].value) < 0.02 for it in found[2:])
+    assert all(it["importance"].value > 2 * it["importance"].margin for it in found[:2])
+    assert all(abs(it["importance"].value) < 0.02 for it in found[2:])
     assert [it["bytes"] for it in found[:2]] == [31 * (4 + 1) * 4, 0]
     again = run_ranks(2, _explain, folder / "good", folder / "next.csv")[0]["features"]
-    np.testing.assert_allclose(*([it["worth"] for it in its] for its in (found, again)), atol=1e-5)
-    assert "What each feature is worth" in Page(folder / "good/report.html").texts
+    np.testing.assert_allclose(
+        *([it["importance"] for it in its] for its in (found, again)), atol=1e-5
+    )
+    assert "Feature importance" in Page(folder / "good/report.html").texts
 
 
 @pytest.mark.parametrize("model", ["two_tower", "sasrec"])
@@ -156,6 +171,6 @@ def test_a_retrieval_model_is_measured_user_by_user(model, tmp_path):
     recall = np.average([it["figures"][0][0] for it in found], weights=[it["rows"] for it in found])
     assert recall == pytest.approx(summary["test"]["recall@8"])
     assert scoring.compare(folder, folder, **CPU)["test"]["ndcg@8"] == (0, 0)
-    worth = {it["name"]: it["worth"] for it in _explain(folder)["features"]}
-    assert all(worth[name].value > worth[name].margin for name in ("item", "before"))
+    importance = {it["name"]: it["importance"] for it in _explain(folder)["features"]}
+    assert all(importance[name].value > importance[name].margin for name in ("item", "before"))
     assert "for the most popular items" in Path(folder / "report.html").read_text()

@@ -65,8 +65,8 @@ def test_too_few_rows_give_a_value_and_no_interval():
 
 def test_users_are_paired_by_name():
     values, names = np.random.default_rng(3).random(50), np.arange(50)
-    first = of_means({"recall": values}, names, 50)
-    second = of_means({"recall": values[::-1] + 0.01}, names[::-1], 50)
+    first = of_means({"recall": values}, names)
+    second = of_means({"recall": values[::-1] + 0.01}, names[::-1])
     assert second.minus(first).estimates()["recall"] == pytest.approx((0.01, 0))
 
 

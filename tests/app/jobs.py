@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 from recsys import app, cli
-from recsys.checkpoint.blocks import stored_dtype
-from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.load import Parts, load_tensors, stored_dtype
 from recsys.checkpoint.manifest import Checkpoint
 from tests.ranks import run_ranks
 

@@ -59,7 +59,7 @@ def test_a_sweep_with_no_validation_ends_with_its_table_and_report(tmp_path):
     assert "test auc   test logloss" in results[0][1]
     assert "What int8 costs was not measured" in results[1][1]
     page = (tmp_path / "sweep/report.html").read_text()
-    assert "the last weights of a run with no validation part" in page
+    assert "the last weights of a run with no validation split" in page
     assert "A star marks" not in page
     assert "no winner, since no run had a validation part" in results[0][1]
 

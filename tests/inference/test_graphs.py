@@ -130,16 +130,16 @@ def _use_without_the_class(own, file, name):
     predict(own / "export", file, own / "served.parquet")
     sources = {"run": {"model_class": name}, "export": {}}
     metrics = [evaluate(own / it, file, **how) for it, how in sources.items()]
-    worths = [explain(own / it, file, **how)["features"] for it, how in sources.items()]
+    importances = [explain(own / it, file, **how)["features"] for it, how in sources.items()]
     gains = compare(own / "export", own / "run", file, other_class=name)[str(file)]
-    return metrics, worths, gains
+    return metrics, importances, gains
 
 
 def assert_measures_as_the_run(own, file, name, ranks):
-    metrics, worths, gains = run_ranks(ranks, _use_without_the_class, own, file, name)[0]
+    metrics, importances, gains = run_ranks(ranks, _use_without_the_class, own, file, name)[0]
     assert metrics[0].keys() >= metrics[1].keys() and len(metrics[1]) > 3
     assert metrics[1] == pytest.approx({it: metrics[0][it] for it in metrics[1]}, abs=1e-5)
-    of_run, of_export = ({it["name"]: (it["bytes"], it["shared"]) for it in w} for w in worths)
+    of_run, of_export = ({it["name"]: (it["bytes"], it["shared"]) for it in w} for w in importances)
     assert of_run == of_export and any(size for size, _ in of_run.values())
     assert gains and all(abs(gain.value) < 1e-5 for gain in gains.values())
     found, wanted = pd.read_parquet(own / "served.parquet").score, Scorer.load(own / "export")

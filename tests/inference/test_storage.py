@@ -7,11 +7,9 @@ from safetensors.torch import load_file
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 
 from recsys.errors import UserError
-from recsys.inference.output import table_writer
-from recsys.inference.tensor_file import TensorFile
-from recsys.serving.eager.lookup import use_stored_tables
-from recsys.serving.eager.model import STORED_TYPES
-from recsys.serving.tables import StoredTable
+from recsys.inference.output import write_tables
+from recsys.serving.eager import STORED_TYPES, use_stored_tables
+from recsys.serving.weights import StoredTable, WeightWriter
 
 
 def test_a_file_written_in_pieces_opens_with_safetensors(tmp_path):
@@ -21,7 +19,7 @@ def test_a_file_written_in_pieces_opens_with_safetensors(tmp_path):
         "half": torch.randn(3).bfloat16(),
         "none": torch.zeros(0, 2),
     }
-    file = TensorFile(
+    file = WeightWriter(
         tmp_path / "t", {name: (t.shape, STORED_TYPES[t.dtype]) for name, t in tensors.items()}
     )
     for rows in (slice(2), slice(2, None)):
@@ -60,6 +58,6 @@ def test_stored_tables_pool_as_torchrec_does(pooling, weighted):
 def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     path = tmp_path / "out.csv"
     path.write_text("earlier")
-    with pytest.raises(UserError, match=r"'tags'. Write \.parquet"), table_writer(path) as write:
-        write(lambda: pa.table({"tags": [["a"]]}))
+    with pytest.raises(UserError, match=r"'tags'. Write \.parquet"):
+        write_tables(path, [pa.table({"tags": [["a"]]})])
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("out.csv", "earlier")]

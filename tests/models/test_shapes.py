@@ -17,7 +17,7 @@ from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs
 from recsys.models.base import build_model
 from recsys.models.spec import model_from_spec, model_spec
-from recsys.serving.eager.lookup import use_stored_tables
+from recsys.serving.eager import use_stored_tables
 from recsys.sharding import table_shapes
 
 MODELS = [name for name in options("model") if name != "custom"]

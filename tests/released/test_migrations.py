@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from recsys.data.column_format import ColumnFormat
+from recsys.runs.report import write_report
 from recsys.storage import migrations
 
 HERE = Path(__file__).parent
@@ -42,3 +43,15 @@ def test_a_models_ascii_names_become_those_of_its_features(tmp_path):
     stored = {"format": 2, "model": {f"model.{key}": it for key, it in model.items()}}
     found = migrations.export(stored, folder.parent)["model"]
     assert found == {f"model.{key}": it for key, it in now.items()}
+
+
+def test_the_report_shows_a_stored_worth_as_importance(tmp_path):
+    feature = {"name": "price", "worth": [0.1234, 0.01], "bytes": 0, "shared": []}
+    stored = {"format": 1, "on": "the valid part", "metric": "auc", "features": [feature]}
+    (tmp_path / "worth.json").write_text(json.dumps(stored))
+    (tmp_path / "metrics.jsonl").touch()
+    page = write_report([tmp_path], tmp_path / "report.html").read_text()
+    assert "0.1234" in page and "on the valid split" in page
+    feature = {"name": "price", "importance": [0.4321, 0.01], "bytes": 0, "shared": []}
+    (tmp_path / "importance.json").write_text(json.dumps(stored | {"features": [feature]}))
+    assert "0.4321" in write_report([tmp_path], tmp_path / "report.html").read_text()

@@ -53,7 +53,7 @@ def test_one_self_contained_page_in_which_names_stay_text(tmp_path):
     assert not {"img", "script", "b", "link"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
     charts = ["Training loss", "Validation auc", f"Validation {HOSTILE}/auc", "Rows a second"]
-    charts += [f"ROC of {HOSTILE}, test part", f"Calibration of {HOSTILE}, test part"]
+    charts += [f"ROC of {HOSTILE}, test split", f"Calibration of {HOSTILE}, test split"]
     charts += ["Update size (L2 norm)", "Rows touched in a step"]
     assert page.tags.count("svg") == len(charts)
     assert {*charts, HOSTILE, "<b>", "adam", "0.8000", "0.2500", "Rank 1", "disk"} <= set(

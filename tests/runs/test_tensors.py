@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recsys import distributed
-from recsys.checkpoint import blocks
 from recsys.checkpoint import load as tensors
 from recsys.checkpoint.load import Parts, load_tensors
 from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
@@ -47,7 +46,7 @@ def cut(tensor, cuts):
 def test_any_cut_loads_from_any_other(tmp_path_factory, shape, dtype, cuts, block_bytes):
     values = (torch.arange(math.prod(shape)) * 7 % 251).reshape(shape).to(dtype)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "BLOCK_BYTES", block_bytes)
+        patch.setattr("recsys.checkpoint.save.BLOCK_BYTES", block_bytes)
         checkpoint = save({"t": cut(values, cuts[0])}, tmp_path_factory.mktemp("c"))
     loaded = torch.zeros_like(values)
     with pytest.MonkeyPatch.context() as patch:
@@ -146,7 +145,7 @@ def test_loading_reads_no_pickle_and_follows_no_name(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("room", [0, 1, 100, 700, 870, 1070, 1500, 10**6])
 def test_a_save_holds_the_values_of_its_beginning_in_any_room(room, tmp_path, monkeypatch):
-    monkeypatch.setattr("recsys.checkpoint.blocks.BLOCK_BYTES", 100)
+    monkeypatch.setattr("recsys.checkpoint.save.BLOCK_BYTES", 100)
     live = {"a": torch.rand(50, 3), "b": torch.tensor(7), "c": torch.rand(5, 37).bfloat16().T}
     live |= {"none": torch.zeros(0, 2), "d": torch.arange(90)}
     then, buffer = {key: it.clone() for key, it in live.items()}, SaveBuffer(room / 2**30)

@@ -17,8 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from recsys.cli.arguments import parse
 from recsys.cli.server_flags import server_options
-from recsys.serving.server.address import listen, url_of
-from recsys.serving.server.running import lone_server
+from recsys.serving.server.running import listen, lone_server, url_of
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 120

@@ -21,7 +21,7 @@ from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.errors import UserError
 from recsys.serving.served import Served
 from recsys.serving.server import answers, protocol
-from recsys.serving.server.errors import RefusalError
+from recsys.serving.server.bodies import RefusalError
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.service import LoadedModels
 from tests.serving.servers import options_of
@@ -206,7 +206,7 @@ def test_torch_gets_a_shared_list_a_few_rows_at_a_time(monkeypatch):
     rows = {"item": [f"i{n}" for n in range(30)]}
     context = CONTEXT | {"price": 1, "tags": ["a", "b"] * 50}
     wanted = served.score(rows, context).scores
-    monkeypatch.setattr("recsys.serving.eager.model._IDS_AT_ONCE", 1000)
+    monkeypatch.setattr("recsys.serving.eager._IDS_AT_ONCE", 1000)
     served.runner._model.register_forward_hook(lambda *call: sizes.append(len(call[2])))
     assert served.score(rows, context).scores == pytest.approx(wanted, abs=1e-6)
     assert sum(sizes) == 30 and max(sizes) <= 10

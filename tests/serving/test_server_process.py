@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from recsys.cli import main
-from recsys.serving.server.address import permitted_address
+from recsys.serving.server.running import permitted_address
 from tests.serving.servers import Client, options_of, serving, serving_in_thread, until
 from tests.serving.shop import BODY, copy_of, exported, flip_a_bit, scores_of
 

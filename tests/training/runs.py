@@ -10,8 +10,7 @@ import torch
 
 from recsys import distributed
 from recsys.app.training import open_trainer
-from recsys.checkpoint.blocks import stored_dtype
-from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.load import Parts, load_tensors, stored_dtype
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.store import CheckpointStore
 from recsys.config import compose

@@ -29,16 +29,16 @@ def what_was_trained(record: RunRecord) -> str:
 
 
 def against_a_baseline(record: RunRecord) -> list[str]:
-    """One sentence for each task, on the last part that was measured."""
-    part = next((it for it in ("test", "valid", "progressive") if record.summary.get(it)), None)
-    if part is None:
+    """One sentence for each task, on the last split that was measured."""
+    split = next((it for it in ("test", "valid", "progressive") if record.summary.get(it)), None)
+    if split is None:
         return []
-    where = "Over the stream" if part == "progressive" else f"On the {part} part"
+    where = "Over the stream" if split == "progressive" else f"On the {split} split"
     margins = (
-        record.slices.get("margins", {}) if record.slices.get("on") == f"the {part} part" else {}
+        record.slices.get("margins", {}) if record.slices.get("on") == f"the {split} split" else {}
     )
     tasks = record.about.get("tasks", ())
-    return [f"{where}, {it}." for it in _comparisons(record.summary[part], margins, tasks)]
+    return [f"{where}, {it}." for it in _comparisons(record.summary[split], margins, tasks)]
 
 
 def _comparisons(

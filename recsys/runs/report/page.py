@@ -18,7 +18,7 @@ from recsys.storage import write_whole
 from recsys.storage.formats import flatten
 from recsys.storage.ownership import holds, require_ours
 
-_PARTS = ("progressive", "valid", "test")
+_SPLITS = ("progressive", "valid", "test")
 _COUNTS = ("rows", "users", "rows_of_unknown_users")
 _PLACES = dict(zip(("device", "host", "disk", "managed", "managed_cached"), COLORS, strict=False))
 
@@ -35,7 +35,7 @@ class _Run:
 
     @property
     def metrics(self) -> list[str]:
-        return [name for part in _PARTS for name in self.record.summary.get(part, ())]
+        return [name for split in _SPLITS for name in self.record.summary.get(split, ())]
 
     @property
     def validated(self) -> bool:
@@ -109,7 +109,7 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
         speed=_with_data(_speed_charts(named)),
         updates=_with_data(_update_charts(named[0].record)) if len(named) == 1 else [],
         growth=_with_data(_growth_charts(named[0].record)) if len(named) == 1 else [],
-        parts=_PARTS,
+        splits=_SPLITS,
         plans=[_plan(run.record) for run in named],
         places=_PLACES,
     )
@@ -171,14 +171,14 @@ def _score_charts(runs: Sequence[_Run]) -> Iterator[Chart]:
     for run in runs:
         for task, curves in run.record.curves.get("tasks", {}).items():
             by_task[task, run.record.curves["part"]].append((run, curves))
-    for (task, part), entries in by_task.items():
+    for (task, split), entries in by_task.items():
         for title, kind, x, y, x_label, y_label in kinds:
             lines = [
                 Line(run.name * (len(runs) > 1), run.color, curves[kind][x], curves[kind][y])
                 for run, curves in entries
                 if curves.get(kind, {}).get(x)
             ]
-            yield Chart(f"{title} of {task}, {part} part", lines, x_label, y_label, diagonal=True)
+            yield Chart(f"{title} of {task}, {split} split", lines, x_label, y_label, diagonal=True)
 
 
 def _speed_charts(runs: Sequence[_Run]) -> Iterator[Chart]:

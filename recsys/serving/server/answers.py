@@ -10,8 +10,14 @@ from starlette.responses import Response
 from recsys.data.cells.chunk import shorten
 from recsys.errors import UserError, suggest
 from recsys.serving.served import Served
-from recsys.serving.server.bodies import StrictBody, checked, read_json
-from recsys.serving.server.errors import RefusalError, limit_context, limit_rows
+from recsys.serving.server.bodies import (
+    RefusalError,
+    StrictBody,
+    checked,
+    limit_context,
+    limit_rows,
+    read_json,
+)
 from recsys.serving.server.service import LoadedModels, presentable
 
 _CANDIDATES = 200

@@ -1,6 +1,9 @@
-"""The routes, and which status each kind of error gets."""
+"""The routes, and what every request passes through: the token, errors, the count and the clock."""
 
+import hmac
 import logging
+import time
+import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
@@ -8,16 +11,25 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic_core import to_json
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from recsys.errors import UserError
 from recsys.serving.export import OverwrittenError
 from recsys.serving.server import answers, protocol
-from recsys.serving.server.errors import RefusalError, error_response
-from recsys.serving.server.middleware import AuthMiddleware
+from recsys.serving.server.bodies import RefusalError
+from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.openapi import describe_api
 from recsys.serving.server.service import Service
 from recsys.storage import DamagedFileError
+
+_OPEN_ROUTES = ("/health", "/v2/health/live", "/v2/health/ready")
+"""An orchestrator's probes carry no token."""
+_CLIENT_LEFT = 499
+_MOST_CHARACTERS = 2000
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +46,14 @@ def make_app(service: Service, background: AbstractContextManager[None]) -> Fast
         title="recsys",
         version=service.options.version,
         lifespan=lifespan,
+        exception_handlers={HTTPException: partial(_answer_error, service.metrics)},
         redoc_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.add_middleware(AuthMiddleware, service.options.token, service.metrics)
+    app.add_middleware(AuthMiddleware, service)
     _add_own_routes(app, service)
     _add_protocol_routes(app, service)
-    _add_errors(app, service)
     # Made anew each time, since a replacement may have other columns.
     app.openapi = lambda: describe_api(app, service.loaded())  # type: ignore[method-assign]
     return app
@@ -108,27 +120,72 @@ def _add_protocol_routes(app: FastAPI, service: Service) -> None:
         return {"ready": bool(service.loaded())}
 
 
-def _add_errors(app: FastAPI, service: Service) -> None:
-    @app.exception_handler(UserError)
-    async def bad_request(_: Request, error: UserError) -> Response:
-        return error_response(400, str(error))
+class AuthMiddleware:
+    """Middleware that checks the token, answers errors, and counts and times each request."""
 
-    @app.exception_handler(HTTPException)
-    async def other_status(_: Request, error: HTTPException) -> Response:
-        return error_response(error.status_code, error.detail, error.headers)
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._token, self._metrics = app, service.options.token, service.metrics
 
-    @app.exception_handler(RefusalError)
-    async def refused(_: Request, error: RefusalError) -> Response:
-        service.metrics.refusals.labels(error.reason).inc()
-        headers = {503: {"Retry-After": "1"}, 408: {"Connection": "close"}}.get(error.status)
-        return error_response(error.status, str(error), headers)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, status = time.perf_counter(), _CLIENT_LEFT
 
-    @app.exception_handler(OverwrittenError)
-    async def overwritten(request: Request, _: OverwrittenError) -> Response:
-        problem = "The export's files were written to while in use, and are not yet whole."
-        return await refused(request, RefusalError(503, "overwritten", problem))
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
 
-    @app.exception_handler(DamagedFileError)
-    async def damaged(_: Request, error: DamagedFileError) -> Response:
-        log.error("%a", str(error))
-        return error_response(500, "The export is damaged, and the server's log says where.")
+        try:
+            self._require_token(scope)
+            await self._app(scope, receive, noting_status)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = await _answer_error(self._metrics, Request(scope), error)
+            await response(scope, receive, noting_status)
+        finally:
+            self._metrics.requests.labels(_route(scope), status).inc()
+            self._metrics.seconds.labels(_route(scope)).observe(time.perf_counter() - start)
+
+    def _require_token(self, scope: Scope) -> None:
+        if not self._token or scope["path"] in _OPEN_ROUTES:
+            return
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        given = token.encode("latin-1").strip()
+        if not (hmac.compare_digest(given, self._token) and scheme.lower() == "bearer"):
+            way = "send `Bearer TOKEN`, with the token that the server was given"
+            raise RefusalError(401, "token", f"Authorization: {way}.")
+
+
+async def _answer_error(metrics: ServerMetrics, request: Request, error: Exception) -> Response:
+    """As the Open Inference Protocol has it. It may quote a request, so it is cut and escaped."""
+    failure = _as_http_error(error, request.scope)
+    if isinstance(failure, RefusalError):
+        metrics.refusals.labels(failure.reason).inc()
+    if len(message := failure.detail) > _MOST_CHARACTERS:
+        message = f"{message[: _MOST_CHARACTERS // 2]} ... {message[-_MOST_CHARACTERS // 2 :]}"
+    body = to_json({"error": message.encode(errors="backslashreplace").decode()})
+    return Response(body, failure.status_code, failure.headers, "application/json")
+
+
+def _as_http_error(error: Exception, scope: Scope) -> HTTPException:
+    """What is logged is escaped, since an exception may quote the request."""
+    match error:
+        case HTTPException():
+            return error
+        case OverwrittenError():
+            problem = "The export's files were written to while in use, and are not yet whole."
+            return RefusalError(503, "overwritten", problem)
+        case DamagedFileError():
+            log.error("%a", str(error))
+            return HTTPException(500, "The export is damaged, and the server's log says where.")
+        case UserError():
+            return HTTPException(400, str(error))
+    log.error("%s failed: %a", _route(scope), traceback.format_exc())
+    return HTTPException(500, "The server failed, and its log says why.")
+
+
+def _route(scope: Scope) -> str:
+    """The pattern that matched, and never the path, which is the client's text."""
+    return getattr(scope.get("route"), "path", "other")

@@ -1,25 +1,36 @@
-"""From a request's bytes to checked fields."""
+"""From a request's bytes to checked fields, within the server's limits."""
 
-import asyncio
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import PydanticCustomError, from_json
+from pydantic_core import PydanticCustomError, from_json, to_json
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
 from recsys.data.cells.chunk import shorten
 from recsys.errors import UserError, suggest
-from recsys.serving.server.errors import RefusalError
 from recsys.serving.server.options import ServerOptions
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _DEEPEST = 6
 _MOST_BYTES_SEARCHED = 100_000
+_CONTEXT_BODIES = 16
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    503: {"Retry-After": "1"},
+}
+
+
+class RefusalError(HTTPException):
+    """A request that is not served, though it may be well formed. `reason` labels a metric."""
+
+    def __init__(self, status: int, reason: str, message: str) -> None:
+        super().__init__(status, message, _HEADERS.get(status))
+        self.reason = reason
 
 
 class StrictBody(BaseModel):
@@ -45,27 +56,6 @@ class StrictBody(BaseModel):
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
-async def read_body(
-    request: Request, options: ServerOptions, on_piece: Callable[[int], None]
-) -> bytes:
-    """Read a request's body.
-
-    Stops at the limit, whatever length the request declares. `on_piece` hears each size.
-    """
-    _limit(int(request.headers.get("content-length", 0)), options)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(options.patience_seconds):
-            async for piece in request.stream():
-                on_piece(len(piece))
-                body += piece
-                _limit(len(body), options)
-    except TimeoutError:
-        late = f"body: it did not arrive in {options.patience_seconds} s (--patience-seconds)."
-        raise RefusalError(408, "slow", late) from None
-    return bytes(body)
-
-
 def inflate(body: bytes, encoding: str, options: ServerOptions) -> bytes:
     """Decompress a body, up to the limit on its size."""
     if encoding == "identity":
@@ -79,7 +69,7 @@ def inflate(body: bytes, encoding: str, options: ServerOptions) -> bytes:
         raise UserError(
             f"body: it is not {encoding}, as Content-Encoding says ({error})."
         ) from None
-    _limit(len(body), options)
+    limit_bytes(len(body), options)
     if not inflater.eof or inflater.unused_data:
         raise UserError(f"body: it is not one whole {encoding} stream.")
     return body
@@ -105,10 +95,38 @@ def checked(form: type[_Body], given: Any) -> _Body:
     raise UserError(f"{_field(error['loc'])}: {error['msg'].removesuffix('.')}.")
 
 
-def _limit(size: int, options: ServerOptions) -> None:
+def limit_bytes(size: int, options: ServerOptions) -> None:
+    """Refuse a body that is too large."""
     if size > options.max_body_bytes:
         most = f"{options.max_body_bytes:,} bytes (--max-body-mb)"
         raise RefusalError(413, "body", f"body: it is over the limit of {most}.")
+
+
+def limit_rows(field: str, rows: int, columns: int, options: ServerOptions) -> None:
+    """Refuse a request with too many rows or cells.
+
+    A cell that is left out takes no room in a body, and does once the rows are columns.
+    """
+    if rows > options.max_rows:
+        limit = f"the limit is {options.max_rows:,} (--max-rows)"
+        raise RefusalError(413, "rows", f"{field}: there are {rows:,} rows, and {limit}.")
+    if rows * columns > options.max_body_bytes:
+        table = f"{rows:,} rows of {columns:,} columns"
+        raise RefusalError(413, "rows", f"{field}: {table} are more cells than a body has bytes.")
+
+
+def limit_context(
+    field: str, context: Mapping[str, Any], rows: int, options: ServerOptions
+) -> None:
+    """Refuse a context that is too large once it is repeated for every row."""
+    size, most = len(to_json(context)), _CONTEXT_BODIES * options.max_body_bytes
+    if size * rows > most:
+        raise RefusalError(
+            413,
+            "body",
+            f"{field}: {size:,} bytes are shared by {rows:,} rows, and the limit of that product "
+            f"is {most:,} ({_CONTEXT_BODIES} times --max-body-mb).",
+        )
 
 
 def _field(path: Sequence[str | int]) -> str:

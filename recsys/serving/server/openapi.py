@@ -14,23 +14,17 @@ from recsys.serving.server.protocol import FORMS, MODEL, VERSION, InferBody
 from recsys.serving.server.service import LoadedModels
 
 _ID = {"type": ["string", "integer"]}
-_SCHEMAS: dict[str, dict[str, Any]] = {
-    "id": {"type": ["string", "integer", "null"]},
-    "list": {"type": ["array", "string", "null"], "items": _ID},
-    "text": {"type": ["string", "null"]},
-    "weights": {"type": ["array", "string", "null"], "items": {"type": "number"}},
-    "number": {"type": ["number", "string", "null"]},
-    "vector": {"type": ["array", "string", "null"], "items": {"type": "number"}},
-    "time": {"type": ["string", "number", "null"]},
+_NUMBERS = {"type": ["array", "string", "null"], "items": {"type": "number"}}
+_KINDS: dict[str, tuple[dict[str, Any], Any]] = {
+    "id": ({"type": ["string", "integer", "null"]}, "1"),
+    "list": ({"type": ["array", "string", "null"], "items": _ID}, ["1"]),
+    "text": ({"type": ["string", "null"]}, "a b"),
+    "weights": (_NUMBERS, [1]),
+    "number": ({"type": ["number", "string", "null"]}, 1),
+    "vector": (_NUMBERS, []),
+    "time": ({"type": ["string", "number", "null"]}, "2025-01-31 12:00:00"),
 }
-_EXAMPLES = {
-    "id": "1",
-    "list": ["1"],
-    "text": "a b",
-    "weights": [1],
-    "number": 1,
-    "time": "2025-01-31 12:00:00",
-}
+"""The JSON schema of each kind of column, and an example."""
 _ERROR = {
     "description": "What is wrong, and with which field.",
     "content": {"application/json": {"schema": {"properties": {"error": {"type": "string"}}}}},
@@ -84,7 +78,7 @@ def describe_api(app: FastAPI, loaded: LoadedModels) -> dict[str, Any]:
 
 def _columns(inputs: Mapping[str, Input]) -> dict[str, Any]:
     properties = {
-        name: _SCHEMAS[it.kind] | {"description": it.kind + ", optional" * (not it.required)}
+        name: _KINDS[it.kind][0] | {"description": it.kind + ", optional" * (not it.required)}
         for name, it in inputs.items()
     }
     return {"type": "object", "properties": properties}
@@ -92,7 +86,7 @@ def _columns(inputs: Mapping[str, Input]) -> dict[str, Any]:
 
 def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
     return {
-        name: [0] * it.width or _EXAMPLES[it.kind] for name, it in inputs.items() if it.required
+        name: [0] * it.width or _KINDS[it.kind][1] for name, it in inputs.items() if it.required
     }
 
 

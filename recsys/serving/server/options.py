@@ -52,6 +52,11 @@ class ServerOptions:
         )
 
     @property
+    def folders(self) -> dict[str, Path]:
+        """Of the roles `model` and, if there is one, `ranker`."""
+        return {"model": self.export} | ({"ranker": self.ranker} if self.ranker else {})
+
+    @property
     def max_body_bytes(self) -> int:
         return round(self.max_body_mb * 1e6)
 

@@ -6,59 +6,47 @@ nothing once one of its mapped files has been written to.
 """
 
 import logging
-import math
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from recsys.errors import UserError
-from recsys.serving.export import DELTAS, copy_export, is_export
+from recsys.serving.export import Stamps, copy_export, file_stamps
 from recsys.serving.served import Served
 from recsys.serving.server.metrics import ServerMetrics
+from recsys.serving.server.options import ServerOptions
 from recsys.storage import Address
 from recsys.storage.stores import StoreError
 from recsys.storage.versions import current
 
 _RETRY_SECONDS = 60
 """A rejected folder is tried again though it is unchanged, since a full disk may have been why."""
-_JOIN_SECONDS = 10
 _FIRST_TRIES = 60
 _SETTLING_SECONDS = 1.0
 """A folder that can't be opened, and stays the same for so long, is not being published."""
 
 log = logging.getLogger(__name__)
 
-Listing = dict[Path, tuple[int, int, int, int]]
-"""Each file's size, inode and times of change."""
-
 
 class Watched:
-    """Follows an export's folder: `served` is the newest whole model that it has held.
+    """Follows the folder of `model` or `ranker`: `served` is the newest whole export it has held.
 
-    `open_served(folder, verify_all)` raises to reject one. With `link`, that symbolic link always
-    leads to the files of `served`, for other processes to watch.
+    With `link`, that symbolic link always leads to the files of `served`, for workers to watch.
     """
 
     def __init__(
         self,
         role: str,
         folder: Path,
-        open_served: Callable[[Path, bool], Served],
-        most_copied_bytes: float,
+        options: ServerOptions,
         metrics: ServerMetrics,
         link: Path | None = None,
     ) -> None:
         self.role, self.folder = role, folder
         self.served: Served
-        self._open_served, self._most_copied_bytes = open_served, most_copied_bytes
-        if isinstance(folder, Address):
-            self._most_copied_bytes = math.inf
-        self._metrics, self._link = metrics, link
+        self._options, self._metrics, self._link = options, metrics, link
         self._kept = ExitStack()
-        self._is_in_place = False
         self._problem, self._retry_at = "", 0.0
         self._load_first()
 
@@ -104,8 +92,8 @@ class Watched:
                 if self._look() == before or attempt == _FIRST_TRIES:
                     raise
 
-    def _look(self) -> tuple[Listing, Listing]:
-        return _listing(self.folder), _listing_of_deltas(self.folder)
+    def _look(self) -> tuple[Stamps, Stamps]:
+        return file_stamps(self.folder), file_stamps(self.folder, of_deltas=True)
 
     def _log_problem(self) -> None:
         state = "Cannot use the overwritten" if self.served.export.watch.written() else "Kept"
@@ -113,23 +101,23 @@ class Watched:
 
     def _rejects_anew(self) -> bool:
         """Take up what the folder holds, if that has changed and is whole."""
-        listing, deltas = self._look()
-        changed = (listing, deltas) != (self._seen, self._seen_deltas)
+        stamps, deltas = self._look()
+        changed = (stamps, deltas) != (self._seen, self._seen_deltas)
         if not changed and not (self._problem and time.monotonic() > self._retry_at):
             return False
         problem = ""
         try:
-            if listing == self._loaded and self.served.export.index:
+            if stamps == self._loaded and self.served.export.index:
                 self._take_deltas()
             else:
-                self._load(listing, verify_all=True)
+                self._load(stamps, verify_all=True)
         except Exception as error:  # Whatever is wrong with the new model, the old one goes on.
-            if _listing(self.folder) != listing:
+            if file_stamps(self.folder) != stamps:
                 return False  # It is being written, and the next look will find it changed.
             problem = str(error) if isinstance(error, UserError) else repr(error)
             self._retry_at = time.monotonic() + _RETRY_SECONDS
-        is_news = listing != self._seen or problem != self._problem
-        self._seen, self._seen_deltas, self._problem = listing, deltas, problem
+        is_news = stamps != self._seen or problem != self._problem
+        self._seen, self._seen_deltas, self._problem = stamps, deltas, problem
         return bool(problem) and is_news
 
     def _take_deltas(self) -> None:
@@ -138,84 +126,57 @@ class Watched:
             index.copy(files, self._link)
         self.served = served
 
-    def _load(self, listing: Listing, verify_all: bool) -> None:
+    def _load(self, stamps: Stamps, verify_all: bool) -> None:
+        fits = sum(size for size, *_ in stamps.values()) <= self._options.max_copy_mb * 1e6
+        in_place = not (stamps and (fits or isinstance(self.folder, Address)))
         with ExitStack() as stack:
-            if listing and sum(size for size, *_ in listing.values()) <= self._most_copied_bytes:
-                source = stack.enter_context(self._private_copy())
-                self._require_unchanged(listing)
-            else:
-                source = self.folder
+            source = self.folder
+            if not in_place:
+                source = self._private_copy(stack)
+                self._require_unchanged(stamps)
             try:
-                served = self._open_served(source, verify_all)
+                served = self._open(source, verify_all)
             except UserError as error:
                 raise UserError(str(error).replace(str(source), str(self.folder))) from None
             served.notes = [note.replace(str(source), str(self.folder)) for note in served.notes]
-            if source is self.folder:
-                self._require_unchanged(listing)
+            if in_place:
+                self._require_unchanged(stamps)
             if self._link:
-                draft = self._link.with_suffix(".new")
-                draft.symlink_to(source.absolute())
-                draft.replace(self._link)
+                staging = self._link.with_suffix(".new")
+                staging.symlink_to(source.absolute())
+                staging.replace(self._link)
             # A mapped file needs no name, and one that has none is not left behind by a kill.
             kept = stack.pop_all() if self._link else ExitStack()
         self._metrics.expect(self.role, served.counted)
-        self.served, self._is_in_place, self._loaded = served, source is self.folder, listing
+        self.served, self._is_in_place, self._loaded = served, in_place, stamps
         self._kept.close()
         self._kept = kept
 
-    @contextmanager
-    def _private_copy(self) -> Iterator[Path]:
-        with ExitStack() as stack:
-            try:
-                parent = self._link.parent if self._link else None
-                copy = Path(stack.enter_context(tempfile.TemporaryDirectory("", "recsys-", parent)))
-                copy_export(self.folder, copy)
-            except OSError as error:
-                raise UserError(
-                    f"Could not make a private copy of {self.folder}: {error.strerror}. If the "
-                    "temporary folder is at fault, set TMPDIR, or pass --max-copy-mb 0."
-                ) from None
-            yield copy
+    def _open(self, folder: Path, verify_all: bool) -> Served:
+        """Open the export or its copy, and refuse one that doesn't suit its role."""
+        options, ranks = self._options, self.role == "ranker"
+        cls = options.ranker_class if ranks else options.model_class
+        served = Served.open(folder, cls, verify_all=verify_all)
+        if options.ranker and not ranks and not served.retrieves:
+            raise UserError(f"--ranker needs candidates, and {folder} is not a retrieval model.")
+        if ranks and served.retrieves:
+            raise UserError(f"--ranker {folder}: it is a retrieval model, and not a ranking one.")
+        if ranks and "item" not in served.encoder.transforms.schema.roles:
+            raise UserError(f"--ranker {folder}: it has no items. Train it with data.item set.")
+        return served
 
-    def _require_unchanged(self, listing: Listing) -> None:
-        if _listing(self.folder) != listing:
+    def _private_copy(self, stack: ExitStack) -> Path:
+        parent = self._link.parent if self._link else None
+        try:
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory("", "recsys-", parent)))
+            copy_export(self.folder, copy)
+        except OSError as error:
+            raise UserError(
+                f"Could not make a private copy of {self.folder}: {error.strerror}. If the "
+                "temporary folder is at fault, set TMPDIR, or pass --max-copy-mb 0."
+            ) from None
+        return copy
+
+    def _require_unchanged(self, stamps: Stamps) -> None:
+        if file_stamps(self.folder) != stamps:
             raise UserError(f"{self.folder} changed while it was read.")
-
-
-@contextmanager
-def polling(polls: Sequence[Callable[[], object]], seconds: float) -> Iterator[None]:
-    """Call each of `polls` every so often, in a thread."""
-    stop = threading.Event()
-
-    def repeat() -> None:
-        while not stop.wait(seconds):
-            for poll in polls:
-                poll()
-
-    thread = threading.Thread(target=repeat, name="watcher", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        # Long enough to remove a copy that is under way. Verifying a huge export is not awaited.
-        thread.join(_JOIN_SECONDS)
-
-
-def _listing(folder: Path) -> Listing:
-    """Without deltas. Empty for what is vanishing, or is no export and may be a huge tree."""
-    with suppress(OSError):
-        if is_export(files := current(folder)):
-            return _stamps(path for path in files.rglob("*") if path.parent != files / DELTAS)
-    return {}
-
-
-def _listing_of_deltas(folder: Path) -> Listing:
-    with suppress(OSError):
-        return _stamps((current(folder) / DELTAS).glob("[!.]*"))
-    return {}
-
-
-def _stamps(paths: Iterable[Path]) -> Listing:
-    files = {path: path.stat() for path in paths if path.is_file()}
-    return {p: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in files.items()}

@@ -5,14 +5,18 @@ temporary folder. The workers watch those links. So there is one private copy, w
 share, and a worker that is started again finds the last good model.
 """
 
+import errno
+import ipaddress
 import logging
 import os
 import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,13 +26,12 @@ from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
 from recsys.errors import UserError
-from recsys.serving.server.address import listen, url_of
 from recsys.serving.server.app import make_app
 from recsys.serving.server.metrics import ServerMetrics, share_metrics_in
-from recsys.serving.server.options import ServerOptions
-from recsys.serving.server.reloading import Watched, polling
-from recsys.serving.server.roles import folders_of, open_as
+from recsys.serving.server.options import TOKEN_VARIABLE, ServerOptions
+from recsys.serving.server.reloading import Watched
 from recsys.serving.server.service import Service
+from recsys.storage import resolve_path
 
 _LOGGING = {
     "version": 1,
@@ -42,6 +45,7 @@ _LOGGING = {
 }
 _WORKER_SILENCE_SECONDS = 120
 """A worker that imports torch on a busy machine is slow to answer its parent, and is not hung."""
+_JOIN_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +63,50 @@ def serve(options: ServerOptions) -> None:
             stack.enter_context(lone_server(options, listener)).run([listener])
 
 
+def permitted_address(options: ServerOptions) -> tuple[socket.AddressFamily, Any]:
+    """Resolve the host, and refuse one that others could reach without a token.
+
+    A name is resolved once, so that the address that is judged is the one that is bound.
+    """
+    try:
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"--host {options.host!r} is not an address: {error}.") from None
+    # `localhost` may name ::1 first, where clients expect 127.0.0.1.
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if ipaddress.ip_address(address[0]).is_loopback or options.token or options.allow_anonymous:
+        return family, address
+    raise UserError(
+        f"--host {options.host} lets other machines connect. Set {TOKEN_VARIABLE} to a secret that "
+        "clients send as `Authorization: Bearer SECRET`, or pass --allow-anonymous."
+    )
+
+
+def listen(options: ServerOptions) -> socket.socket:
+    """Open the server's socket."""
+    family, address = permitted_address(options)
+    try:
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        hint = " Choose another --port, or 0 for a free one." * (error.errno == errno.EADDRINUSE)
+        raise UserError(
+            f"Could not listen on port {options.port} of {options.host}: "
+            f"{os.strerror(error.errno or 0)}.{hint}"
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    """Return the URL at which a socket listens."""
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 @contextmanager
 def lone_server(options: ServerOptions, listener: socket.socket) -> Iterator[uvicorn.Server]:
     """A server with no workers, whose `run` any thread may call."""
     metrics = ServerMetrics(shared=False)
     with _watching(options, listener, metrics, None) as watched:
-        background = polling([it.poll for it in watched.values()], options.watch_seconds)
+        background = _polling([it.poll for it in watched], options.watch_seconds)
         app = make_app(Service(watched, options, metrics), background)
         yield uvicorn.Server(_config(options, app))
 
@@ -79,7 +121,7 @@ def _supervise(options: ServerOptions, listener: socket.socket) -> None:
         metrics = ServerMetrics(shared=True)
         watched = stack.enter_context(_watching(options, listener, metrics, links))
         config = _config(options, partial(_worker_app, options, links, os.getpid()), factory=True)
-        with polling([it.poll for it in watched.values()], options.watch_seconds):
+        with _polling([it.poll for it in watched], options.watch_seconds):
             _Supervisor(config, [listener]).run()
 
 
@@ -94,10 +136,8 @@ class _Supervisor(Multiprocess):
 def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
     metrics = ServerMetrics(shared=True)
     try:
-        watched = {
-            role: Watched(role, links / role, partial(open_as, role, options), 0, metrics)
-            for role in folders_of(options)
-        }
+        in_place = replace(options, max_copy_mb=0)
+        watched = [Watched(role, links / role, in_place, metrics) for role in options.folders]
     except UserError as error:
         log.error("A worker could not start, and will try again: %a", str(error))
         sys.exit(1)
@@ -106,26 +146,45 @@ def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
         if os.getppid() != parent:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    polls: list[Callable[[], object]] = [leave_with_parent, *(it.follow for it in watched.values())]
-    return make_app(Service(watched, options, metrics), polling(polls, options.watch_seconds))
+    polls: list[Callable[[], object]] = [leave_with_parent, *(it.follow for it in watched)]
+    return make_app(Service(watched, options, metrics), _polling(polls, options.watch_seconds))
 
 
 @contextmanager
 def _watching(
     options: ServerOptions, listener: socket.socket, metrics: ServerMetrics, links: Path | None
-) -> Iterator[dict[str, Watched]]:
+) -> Iterator[list[Watched]]:
     """Open the user's exports, and say what is served where."""
     with ExitStack() as stack:
-        watched = {}
-        for role, folder in folders_of(options).items():
-            link, open_served = links and links / role, partial(open_as, role, options)
-            it = Watched(role, folder, open_served, options.max_copy_mb * 1e6, metrics, link)
-            watched[role] = stack.enter_context(closing(it))
+        watched = []
+        for role, folder in options.folders.items():
+            it = Watched(role, resolve_path(folder), options, metrics, links and links / role)
+            watched.append(stack.enter_context(closing(it)))
             metrics.stale.labels(role).set(0)
-        for role, it in watched.items():
-            print(f"The {role} is {it.folder} ({it.served.identity}).", *it.notes(), sep="\n")
+        for it in watched:
+            print(f"The {it.role} is {it.folder} ({it.served.identity}).", *it.notes(), sep="\n")
         print(f"Serving at {url_of(listener)}", flush=True)
         yield watched
+
+
+@contextmanager
+def _polling(polls: Sequence[Callable[[], object]], seconds: float) -> Iterator[None]:
+    """Call each of `polls` every so often, in a thread."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            for poll in polls:
+                poll()
+
+    thread = threading.Thread(target=repeat, name="watcher", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        # Long enough to remove a copy that is under way. Verifying a huge export is not awaited.
+        thread.join(_JOIN_SECONDS)
 
 
 def _config(options: ServerOptions, app: Any, factory: bool = False) -> uvicorn.Config:

@@ -13,8 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from recsys.serving.served import Served
-from recsys.serving.server.bodies import inflate, read_body
-from recsys.serving.server.errors import RefusalError
+from recsys.serving.server.bodies import RefusalError, inflate, limit_bytes
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.options import ServerOptions
 from recsys.serving.server.reloading import Watched
@@ -65,7 +64,7 @@ class Service:
     """Admits requests up to the limits, and runs each on the event loop or in a thread."""
 
     def __init__(
-        self, watched: Mapping[str, Watched], options: ServerOptions, metrics: ServerMetrics
+        self, watched: list[Watched], options: ServerOptions, metrics: ServerMetrics
     ) -> None:
         self.watched, self.options, self.metrics = watched, options, metrics
         self.threads = ThreadPoolExecutor(_THREADS, "scoring")
@@ -73,7 +72,7 @@ class Service:
         self._arriving_bytes = 0
 
     def loaded(self) -> LoadedModels:
-        served = {role: watched.served for role, watched in self.watched.items()}
+        served = {it.role: it.served for it in self.watched}
         for model in served.values():
             model.export.watch.require_unwritten()
         return LoadedModels(served["model"], served.get("ranker"), self.options, self.metrics)
@@ -102,21 +101,28 @@ class Service:
             raise RefusalError(503, "waiting", limit)
 
     async def _body_of(self, request: Request) -> bytes:
-        """Until it is whole, a request counts by the bytes that it has sent, and has no place."""
-        mine, most = 0, self.options.max_waiting * self.options.max_body_bytes
+        """Read a body up to the limit, whatever length it declares.
 
-        def count(size: int) -> None:
-            nonlocal mine
-            mine += size
-            self._arriving_bytes += size
-            if self._arriving_bytes > most and self._arriving_bytes > mine:
-                limit = f"Unfinished bodies hold {most:,} bytes (--max-waiting x --max-body-mb)."
-                raise RefusalError(503, "waiting", limit)
-
+        Until it is whole, a request counts by the bytes that it has sent, and has no place.
+        """
+        options, body = self.options, bytearray()
+        limit_bytes(int(request.headers.get("content-length", 0)), options)
+        most = options.max_waiting * options.max_body_bytes
         try:
-            return await read_body(request, self.options, count)
+            async with asyncio.timeout(options.patience_seconds):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._arriving_bytes += len(chunk)
+                    if self._arriving_bytes > max(most, len(body)):
+                        limit = f"{most:,} bytes (--max-waiting x --max-body-mb)"
+                        raise RefusalError(503, "waiting", f"Unfinished bodies hold {limit}.")
+                    limit_bytes(len(body), options)
+            return bytes(body)
+        except TimeoutError:
+            late = f"body: it did not arrive in {options.patience_seconds} s (--patience-seconds)."
+            raise RefusalError(408, "slow", late) from None
         finally:
-            self._arriving_bytes -= mine
+            self._arriving_bytes -= len(body)
 
     async def _in_thread(self, request: Request, job: Callable[[], Response]) -> Response:
         """If the client leaves before its turn, the job is never begun."""

@@ -1,1 +1,0 @@
-"""An export as a torch model. Nothing else in `serving` imports torch."""
