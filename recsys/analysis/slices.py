@@ -22,6 +22,7 @@ from recsys.errors import SettingError, require, suggest
 
 _MOST_VALUES, _RANGES = 20, 5
 _MISSING, _RARE = "(missing)", "(rare or new)"
+_SEVERAL = "a row has several values of it."
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,9 @@ def slicer_for(encoder: Encoder, name: str, in_file: bool) -> Slicer:
     if spec is None:
         problem = f"the run's own rows hold only its features. {suggest(name, schema.features)}"
         raise SettingError("--by", name, f"{problem} For any other column, name a file.")
-    require(
-        name in schema.looked_up.keys() - schema.bags,
-        "--by",
-        name,
-        "a row has several values of it.",
-    )
-    vocabulary = fitted.vocabularies.get(schema.table_of(name))
-    require(vocabulary is not None, "--by", name, "its table keeps no raw ids. Name a file.")
-    assert vocabulary is not None
+    require(name in schema.looked_up.keys() - schema.bags, "--by", name, _SEVERAL)
+    if (vocabulary := fitted.vocabularies.get(schema.table_of(name))) is None:
+        raise SettingError("--by", name, "its table keeps no raw ids. Name a file.")
     ids = pa.concat_arrays([pa.array([_RARE]), vocabulary.ids.cast(pa.string())])
     ids = pc.replace_substring(pc.if_else(pc.equal(ids, ""), _MISSING, ids), BETWEEN, ", ")
     return Slicer(name, lambda it: ids.take(_rows(encoder, name, it)))
@@ -102,19 +97,16 @@ def newcomers(encoder: Encoder) -> list[Slicer]:
 
     def by_catalog(place: int, counts: np.ndarray, encoded: Encoded) -> pa.Array:
         at = encoded.rows.records["user_item"][:, place]
-        return pa.array(["known", "new"]).take(((at < 0) | (counts[at.clip(0)] == 0)).astype(int))
+        return pc.if_else((at < 0) | (counts[at.clip(0)] == 0), "new", "known")
 
     def by_table(name: str, encoded: Encoded) -> pa.Array:
-        return pa.array(["known", "rare or new"]).take(
-            (_rows(encoder, name, encoded) == 0).astype(int)
-        )
+        return pc.if_else(_rows(encoder, name, encoded) == 0, "rare or new", "known")
 
     for place, role in enumerate(CATALOGS):
+        name = getattr(encoder.features, role)
         if role in fitted.catalogs:
             values = partial(by_catalog, place, fitted.catalogs[role].counts)
-        elif (name := getattr(encoder.features, role)) and fitted.may_lack_ids(
-            fitted.schema.table_of(name)
-        ):
+        elif name and fitted.may_lack_ids(fitted.schema.table_of(name)):
             values = partial(by_table, name)
         else:
             continue
@@ -134,7 +126,7 @@ def _rows(encoder: Encoder, name: str, encoded: Encoded) -> np.ndarray:
 
 def _raw(name: str, encoded: Encoded) -> pa.Array:
     column = encoded.kept[name].combine_chunks()
-    require(not pa.types.is_nested(column.type), "--by", name, "a row has several values of it.")
+    require(not pa.types.is_nested(column.type), "--by", name, _SEVERAL)
     text = pc.utf8_trim_whitespace(column.cast(pa.string()))
     return pc.if_else(pc.equal(text, ""), None, text)
 

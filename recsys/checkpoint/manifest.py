@@ -45,7 +45,7 @@ def _reading(folder: Path, path: Path) -> Iterator[None]:
         with reading(path):
             yield
     except DamagedFileError as error:
-        name = error.path.relative_to(path.parent)
+        name = path.name if error.path == path else f"{ENCODER}/{error.path.name}"
         raise DamagedCheckpointError(folder, f"{name}: {error.problem}") from None
 
 

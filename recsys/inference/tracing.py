@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
@@ -140,16 +140,24 @@ class _DensePart(nn.Module):
             self.feeds += [Feed(name, "past") for name in InBlocks._fields]
 
     def _stand_in(self, lookup: PooledLookup | UnpooledLookup) -> nn.Module:
+        """Add the feeds that hold a lookup's results, and return a module that reads them."""
         if isinstance(lookup, PooledLookup):
             names, tables, means = zip(*lookup.lookups, strict=True)
-            feed = Feed(f"pooled{len(self.feeds)}", "pooled", names, tables, means, lookup.weighted)
-            self.feeds.append(feed)
-            return _GivenPooled(feed.name, lookup.keys, lookup.widths)
-        given = {}
-        for feature, table, key in lookup.lookups:
-            self.feeds.append(Feed(f"vectors{len(self.feeds)}", "vectors", [feature], [table]))
-            given[key] = (feature, self.feeds[-1].name)
-        return _GivenVectors(given, lookup.need_indices)
+            name = f"pooled{len(self.feeds)}"
+            self.feeds.append(Feed(name, "pooled", names, tables, means, lookup.weighted))
+            return _Function(lambda ids: KeyedTensor(lookup.keys, lookup.widths, ids.given[name]))
+        feeds = {
+            key: Feed(f"vectors{place}", "vectors", [feature], [table])
+            for place, (feature, table, key) in enumerate(lookup.lookups, len(self.feeds))
+        }
+        self.feeds += feeds.values()
+
+        def vectors(features: _GivenIds, feed: Feed) -> JaggedTensor:
+            ids = features[feed.features[0]]
+            indices = ids.values() if lookup.need_indices else None
+            return JaggedTensor(features.given[feed.name], indices, ids.lengths(), ids.offsets())
+
+        return _Function(lambda ids: {key: vectors(ids, feed) for key, feed in feeds.items()})
 
     def drop_unread(self, tensors: Sequence[Tensor]) -> None:
         """Most models ask for no feature's ids, and every input slows the tracer."""
@@ -210,27 +218,13 @@ class _GivenIds:
         return self.given["mask"].shape[0]
 
 
-class _GivenPooled(nn.Module):
-    def __init__(self, name: str, keys: Sequence[str], widths: Sequence[int]) -> None:
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[_GivenIds], Any]) -> None:
         super().__init__()
-        self.name, self.keys, self.widths = name, keys, widths
+        self._function = function
 
-    def forward(self, features: _GivenIds) -> KeyedTensor:
-        return KeyedTensor(self.keys, self.widths, features.given[self.name])
-
-
-class _GivenVectors(nn.Module):
-    def __init__(self, lookups: dict[str, tuple[str, str]], need_indices: bool) -> None:
-        super().__init__()
-        self.lookups, self.need_indices = lookups, need_indices
-
-    def forward(self, features: _GivenIds) -> dict[str, JaggedTensor]:
-        found = {}
-        for key, (feature, name) in self.lookups.items():
-            ids = features[feature]
-            indices = ids.values() if self.need_indices else None
-            found[key] = JaggedTensor(features.given[name], indices, ids.lengths(), ids.offsets())
-        return found
+    def forward(self, features: _GivenIds) -> Any:
+        return self._function(features)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ after each one is whole, so a file that it doesn't list counts for nothing.
 """
 
 import io
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -63,17 +64,16 @@ class Delta:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Delta":
+        arrays: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         with np.load(io.BytesIO(content), allow_pickle=False) as file:
-            arrays = {tuple(key.split(":", 1)): file[key] for key in file}
-
-        def of(kind: str) -> dict[str, np.ndarray]:
-            return {key[1]: array for key, array in arrays.items() if key[0] == kind}
-
+            for key, array in file.items():
+                kind, _, name = key.partition(":")
+                arrays[kind][name] = array
         tables, keys = (
-            {name: Changed(arrays[f"{kind}_rows", name], it) for name, it in of(kind).items()}
+            {name: Changed(arrays[f"{kind}_rows"][name], it) for name, it in arrays[kind].items()}
             for kind in ("tables", "keys")
         )
-        return cls(of("dense"), arrays["graph",].tobytes(), tables, keys)
+        return cls(arrays["dense"], arrays["graph"][""].tobytes(), tables, keys)
 
 
 class Listed(NamedTuple):

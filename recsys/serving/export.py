@@ -252,10 +252,8 @@ def with_deltas(export: Export, folder: Path) -> Export:
         grown | {t: grown[t].changed(*it) for t, it in new.keys.items()}
     )
     manifest = export.manifest | {"item_vectors": False, "step": index.deltas[-1].step}
-    identity = _short_checksum(index)
-    return Export(
-        export.folder, manifest, encoder, weights, identity, export.notes, index, export.watch
-    )
+    changed = replace(export, manifest=manifest, encoder=encoder, weights=weights)
+    return replace(changed, identity=_short_checksum(index), index=index)
 
 
 def identity_of(folder: Path) -> str:

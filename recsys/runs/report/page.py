@@ -4,6 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +73,9 @@ def is_report(path: Path) -> bool:
 
 def write_report(runs: Sequence[Path], output: Path) -> Path:
     """Write the page for one run, or a comparison of several or of a sweep's. Returns `output`."""
-    winner = None
-    if sweep := _sweep_of(runs):
+    winner, sweep = None, {}
+    if len(runs) == 1 and (runs[0] / SWEEP).is_file():
+        sweep = FORMAT.read(runs[0] / SWEEP)
         winner = sweep["winner"] and runs[0] / sweep["winner"]
         runs = [runs[0] / it["folder"] for it in sweep["runs"] if not it["diverged"]]
     if not runs:
@@ -98,17 +100,20 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
         lstrip_blocks=True,
     )
     environment.filters.update(number=_number)
+    charts = {
+        "learning": _learning_charts(named),
+        "scores": _score_charts(named),
+        "speed": _speed_charts(named),
+        "updates": _update_charts(records[0]) if len(runs) == 1 else (),
+        "growth": _growth_charts(records[0]) if len(runs) == 1 else (),
+    }
     page = environment.get_template("page.html.j2").render(
         runs=named,
         sweep=sweep,
         winner=next((it for it in named if it.record.path == winner), None),
         metrics=list(dict.fromkeys(name for run in named for name in run.metrics)),
         settings=_differing_settings(named) if len(named) > 1 else {},
-        learning=_with_data(_learning_charts(named)),
-        scores=_with_data(_score_charts(named)),
-        speed=_with_data(_speed_charts(named)),
-        updates=_with_data(_update_charts(named[0].record)) if len(named) == 1 else [],
-        growth=_with_data(_growth_charts(named[0].record)) if len(named) == 1 else [],
+        **{name: [it for it in its if it.lines] for name, its in charts.items()},
         splits=_SPLITS,
         plans=[_plan(run.record) for run in named],
         places=_PLACES,
@@ -117,21 +122,12 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
     return output
 
 
-def _sweep_of(runs: Sequence[Path]) -> dict[str, Any]:
-    """If `runs` is one sweep's folder."""
-    return FORMAT.read(runs[0] / SWEEP) if len(runs) == 1 and (runs[0] / SWEEP).is_file() else {}
-
-
 def _number(value: Any) -> str:
     if isinstance(value, float):
         if abs(value) >= 1000:
             return f"{value:,.0f}"
         return f"{value:.4f}" if abs(value) >= 0.001 or not value else f"{value:.2e}"
     return f"{value:,}" if isinstance(value, int) else "\N{EN DASH}"
-
-
-def _with_data(charts: Iterator[Chart]) -> list[Chart]:
-    return [chart for chart in charts if chart.lines]
 
 
 def _lines(runs: Sequence[_Run], *path: str, starred: bool = False) -> list[Line]:
@@ -191,10 +187,9 @@ def _speed_charts(runs: Sequence[_Run]) -> Iterator[Chart]:
 def _update_charts(record: RunRecord) -> Iterator[Chart]:
     tables = dict.fromkeys(name for line in record.lines for name in line.get("tables", ()))
     ranked = sorted(tables, key=lambda name: -(_mean(record, name, "update_norm") or 0))
-    titles = {"update_norm": "Update size (L2 norm)", "touched_rows": "Rows touched in a step"}
-    for key, title in titles.items():
-        lines = _table_lines(record, "tables", ranked, key)
-        yield Chart(title, lines, logarithmic=True, counts=key == "touched_rows")
+    lines = partial(_table_lines, record, "tables", ranked)
+    yield Chart("Update size (L2 norm)", lines("update_norm"), logarithmic=True)
+    yield Chart("Rows touched in a step", lines("touched_rows"), logarithmic=True, counts=True)
 
 
 def _growth_charts(record: RunRecord) -> Iterator[Chart]:
@@ -202,15 +197,11 @@ def _growth_charts(record: RunRecord) -> Iterator[Chart]:
         (line["growing"] for line in reversed(record.lines) if "growing" in line), {}
     )
     ranked = sorted(latest, key=lambda name: -latest[name]["ids"])
-    titles = {
-        "occupancy": "Share of the rows that hold an id",
-        "admissions": "Admissions between two points",
-        "evictions": "Evictions between two points",
-        "row_0_share": "Share of lookups on row 0",
-    }
-    for key, title in titles.items():
-        lines = _table_lines(record, "growing", ranked, key)
-        yield Chart(title, lines, counts=key in ("admissions", "evictions"))
+    lines = partial(_table_lines, record, "growing", ranked)
+    yield Chart("Share of the rows that hold an id", lines("occupancy"))
+    yield Chart("Admissions between two points", lines("admissions"), counts=True)
+    yield Chart("Evictions between two points", lines("evictions"), counts=True)
+    yield Chart("Share of lookups on row 0", lines("row_0_share"))
 
 
 def _table_lines(record: RunRecord, group: str, ranked: Sequence[str], key: str) -> list[Line]:
