@@ -5,23 +5,23 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from onnxscript import ir
+from onnxscript import INT64, ir
+from onnxscript import opset18 as op
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedTensor
 
 from recsys.batch import Batch, SequenceBatch
 from recsys.data.encoder.blocks import InBlocks
 from recsys.features import BLOCK, Features
-from recsys.inference.translations import TRANSLATIONS
 from recsys.models import Model
-from recsys.serving.eager.lookup import PooledLookup, UnpooledLookup
+from recsys.serving.eager import PooledLookup, UnpooledLookup
 from recsys.serving.onnx_runner import OUTPUTS, Feed
 
 # Sizes that no layer is likely to have, so that none is taken for another.
@@ -49,7 +49,11 @@ class Traced:
                 program,
                 input_names=[feed.name for feed in dense.feeds],
                 output_names=OUTPUTS,
-                custom_translation_table=TRANSLATIONS,
+                # The usual forms of these are slow on the long lists of a request's histories.
+                custom_translation_table={
+                    torch.ops.aten.repeat_interleave.Tensor: _repeat_interleave,
+                    torch.ops.aten.prelu.default: _prelu,
+                },
                 verbose=False,
                 optimize=False,  # It folds weights into others, which could then not be replaced.
             )
@@ -72,6 +76,23 @@ class Traced:
         for node in self._converted.model.graph.all_nodes():
             node.metadata_props.clear()  # They hold the paths and lines of the model's source.
         return self._converted.model_proto.SerializeToString()
+
+
+def _repeat_interleave(repeats: Any, output_size: Any = None) -> Any:
+    """A running count of where rows end. The usual form compares every row with every entry."""
+    axis = op.Constant(value_int=0)
+    zero, one, last = (op.Constant(value_ints=[value]) for value in (0, 1, -1))
+    ends = op.CumSum(op.Cast(repeats, to=INT64.dtype), axis)
+    marks = op.Expand(zero, op.Add(op.Gather(ends, last), one))
+    marks = op.ScatterElements(marks, ends, op.Expand(one, op.Shape(ends)), reduction="add")
+    return op.Slice(op.CumSum(marks, axis), zero, last)
+
+
+def _prelu(x: Any, weight: Any) -> Any:
+    """ONNX Runtime's own kernel branches on every value, and takes four times as long."""
+    slopes = op.Reshape(weight, op.Constant(value_ints=[-1, *[1] * (len(x.shape) - 2)]))
+    positive = op.Relu(x)
+    return op.Add(positive, op.Mul(op.Sub(x, positive), slopes))
 
 
 def _counted(feed: Feed) -> tuple[str, int]:
@@ -119,16 +140,24 @@ class _DensePart(nn.Module):
             self.feeds += [Feed(name, "past") for name in InBlocks._fields]
 
     def _stand_in(self, lookup: PooledLookup | UnpooledLookup) -> nn.Module:
+        """Add the feeds that hold a lookup's results, and return a module that reads them."""
         if isinstance(lookup, PooledLookup):
             names, tables, means = zip(*lookup.lookups, strict=True)
-            feed = Feed(f"pooled{len(self.feeds)}", "pooled", names, tables, means, lookup.weighted)
-            self.feeds.append(feed)
-            return _GivenPooled(feed.name, lookup.keys, lookup.widths)
-        given = {}
-        for key, (feature, table) in lookup.lookups.items():
-            self.feeds.append(Feed(f"vectors{len(self.feeds)}", "vectors", [feature], [table]))
-            given[key] = (feature, self.feeds[-1].name)
-        return _GivenVectors(given, lookup.need_indices)
+            name = f"pooled{len(self.feeds)}"
+            self.feeds.append(Feed(name, "pooled", names, tables, means, lookup.weighted))
+            return _Function(lambda ids: KeyedTensor(lookup.keys, lookup.widths, ids.given[name]))
+        feeds = {
+            key: Feed(f"vectors{place}", "vectors", [feature], [table])
+            for place, (feature, table, key) in enumerate(lookup.lookups, len(self.feeds))
+        }
+        self.feeds += feeds.values()
+
+        def vectors(features: _GivenIds, feed: Feed) -> JaggedTensor:
+            ids = features[feed.features[0]]
+            indices = ids.values() if lookup.need_indices else None
+            return JaggedTensor(features.given[feed.name], indices, ids.lengths(), ids.offsets())
+
+        return _Function(lambda ids: {key: vectors(ids, feed) for key, feed in feeds.items()})
 
     def drop_unread(self, tensors: Sequence[Tensor]) -> None:
         """Most models ask for no feature's ids, and every input slows the tracer."""
@@ -189,27 +218,13 @@ class _GivenIds:
         return self.given["mask"].shape[0]
 
 
-class _GivenPooled(nn.Module):
-    def __init__(self, name: str, keys: Sequence[str], widths: Sequence[int]) -> None:
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[_GivenIds], Any]) -> None:
         super().__init__()
-        self.name, self.keys, self.widths = name, keys, widths
+        self._function = function
 
-    def forward(self, features: _GivenIds) -> KeyedTensor:
-        return KeyedTensor(self.keys, self.widths, features.given[self.name])
-
-
-class _GivenVectors(nn.Module):
-    def __init__(self, lookups: dict[str, tuple[str, str]], need_indices: bool) -> None:
-        super().__init__()
-        self.lookups, self.need_indices = lookups, need_indices
-
-    def forward(self, features: _GivenIds) -> dict[str, JaggedTensor]:
-        found = {}
-        for key, (feature, name) in self.lookups.items():
-            ids = features[feature]
-            indices = ids.values() if self.need_indices else None
-            found[key] = JaggedTensor(features.given[name], indices, ids.lengths(), ids.offsets())
-        return found
+    def forward(self, features: _GivenIds) -> Any:
+        return self._function(features)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from recsys.data import DataSettings
 from recsys.cli.cache import describe_cache, prune_cache
 from recsys.data import Dataset, Feature, Join, PrepareSettings
 from recsys.data.cache import holding
