@@ -29,8 +29,8 @@ from recsys.distributed import say
 from recsys.embedding import TableOptions
 from recsys.sharding import ShardedTables
 from recsys.sharding.parallel import shard
+from recsys.training.checkpoint_manager import snapshot
 from recsys.training.dense import DenseOptimizer
-from recsys.training.snapshots import snapshot
 
 TABLES, WIDTH = 8, 128
 

@@ -17,7 +17,7 @@ from recsys import optim
 from recsys.embedding import TableOptions
 from recsys.embedding.bags import Bags
 from recsys.embedding.options import BackendName
-from recsys.training.allocator import keep_freed_memory
+from recsys.training.device import keep_freed_memory
 
 TABLES = 26
 RULES = {"rowwise_adagrad": optim.RowwiseAdagrad(lr=0.01), "adam": optim.Adam(lr=0.01, eps=1e-12)}

@@ -15,7 +15,7 @@ from benchmarks import harness
 from benchmarks.lookups import check_same, make_batches, make_grad, make_lookup, stepping
 from recsys import optim
 from recsys.embedding import TableOptions
-from recsys.training.allocator import keep_freed_memory
+from recsys.training.device import keep_freed_memory
 
 TABLES = 26
 

@@ -118,7 +118,7 @@ class Batch(_Tensors):
         """On `device`, by a copy that doesn't make the host wait for a GPU."""
         if device.type == "cuda" and self.mask.is_cpu:
             return self.pin_memory().to(device, non_blocking=True)
-        return self.to(device)
+        return self if self.mask.device == device else self.to(device)
 
     def totals_of(self, task: int) -> tuple[int, float]:
         """`total_rows` and `total_weight`, of the rows that have this task's label."""

@@ -52,11 +52,11 @@ class Task:
     kind: Literal["binary", "regression"] = "binary"
     weight: float = 1.0
     label_mean: float = 0.5
-    """Over the training part."""
+    """Over the training split."""
     label_std: float = 0.5
-    """Over the training part."""
+    """Over the training split."""
     negatives_kept: float = 1.0
-    """The share of all negative rows that the training part has."""
+    """The share of all negative rows that the training split has."""
 
     @property
     def base_rate(self) -> float:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from recsys import distributed
-from recsys.app.stored_config import StoredConfig
+from recsys.app.stored import StoredConfig
 from recsys.config.signatures import locate
 from recsys.config.tree import TARGET, Tree
 from recsys.errors import UserError, require
-from recsys.training.objectives.custom_loss import OwnLoss
+from recsys.training.objectives.ranking import OwnLoss
 
 if TYPE_CHECKING:
     from torchmetrics import Metric

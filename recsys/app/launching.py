@@ -55,7 +55,7 @@ def _with_frame(overrides: Sequence[str], library: Library, frame: Any) -> list[
     arguments = parse(overrides)
     if any(it.key == "data.path" for it in arguments):
         raise UserError("data.path is set, and data= is given too. Leave one of them out.")
-    tree = Composed.of(CommandLine(arguments, library, multirun=False), arguments).tree
+    tree = Composed.single(arguments, library).tree
     if _ranks() > 1:
         distributed.start(tree.get("device", "auto"))
     path = distributed.on_rank_zero(lambda: stored_frame(frame))
@@ -77,31 +77,35 @@ def launch(
     line = CommandLine(parse(overrides), library, multirun is not False)
     first = Composed.of(line, next(line.grid()))
     if not (multirun or (multirun is None and first.hydra["mode"] == "MULTIRUN")):
-        swept, line = line.swept, CommandLine(line.arguments, library, multirun=False)
-        first = Composed.of(line, line.arguments) if swept else first
+        first = Composed.single(line.arguments, library) if line.swept else first
+        line = CommandLine(line.arguments, library, multirun=False)
         if not first.asks_for_hydra:
             return [train_config(first.checked())]
     return _run(line, first)
 
 
-def show(overrides: Sequence[str], library: Library, flags: Sequence[str]) -> None:
-    """Answer `--cfg`, `--info` or `--hydra-help`."""
-    line = CommandLine(parse(overrides), library, multirun=False)
-    run = Composed.of(line, line.arguments)
+def ask_hydra(overrides: Sequence[str], library: Library, flag: str) -> None:
+    """Have Hydra answer `--info` or `--hydra-help`."""
+    run = Composed.single(parse(overrides), library)
+    run.checked()
+    _main(print, run.line, [flag])
+
+
+def settings_as_yaml(
+    overrides: Sequence[str], library: Library, cfg: str, resolve: bool, package: str | None
+) -> str:
+    """Answer `--cfg`, with all defaults spelt out."""
+    run = Composed.single(parse(overrides), library)
     settings = run.spelt_out(run.checked())
-    asked = dict(flag.partition("=")[::2] for flag in flags)
-    if "--cfg" not in asked:
-        return _main(print, line, flags)
     own = {key: value for key, value in run.hydra.items() if key not in ("help", "hydra_help")}
     whole = {"hydra": own, **settings}
-    names = {"job": list(settings), "hydra": ["hydra"], "all": list(whole)}[asked["--cfg"]]
-    shown: Any = {name: whole[name] for name in names}
-    if "--resolve" in asked:
+    shown: Any = {"job": settings, "hydra": {"hydra": own}, "all": whole}[cfg]
+    if resolve:
         with resolving(whole, None):
             shown = escape(interpolate(shown, whole))
-    if (package := asked.get("--package")) and (shown := find(shown, package.split("."))) is ...:
+    if package and (shown := find(shown, package.split("."))) is ...:
         raise UserError(f"--package {package}: there is no such key.")
-    print(OmegaConf.to_yaml(shown).rstrip() if isinstance(shown, dict | list) else shown)
+    return OmegaConf.to_yaml(shown).rstrip() if isinstance(shown, dict | list) else str(shown)
 
 
 def _run(line: CommandLine, first: Composed) -> list[dict[str, Any]]:

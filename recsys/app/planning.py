@@ -9,15 +9,15 @@ import torch
 
 from recsys import distributed
 from recsys.app.run_data import open_data
-from recsys.app.sizing import checked_sketch
+from recsys.app.sizing import Sizing
 from recsys.config import Config, ConfigFiles, DescribedData, compose
-from recsys.config.instantiate import Factory, blame
+from recsys.config.instantiate import Factory
 from recsys.data import Dataset
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.stream.stream import Stream
 from recsys.distributed import warn
 from recsys.embedding import Pretrained, TableOptions
-from recsys.errors import SettingError, UserError, require
+from recsys.errors import SettingError, UserError, blame, require
 from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
@@ -34,25 +34,17 @@ def plan(overrides: Sequence[str] = (), *, config_dir: ConfigFiles = None) -> Pl
     config = compose(overrides, config_dir)
     distributed.start("cpu")
     cluster = _described_cluster(config)
-    data: Dataset | Stream | Features
-    if isinstance(config.data, DescribedData):
-        data, dataset = _described_features(config.data), None
-    else:
-        data = dataset = open_data(config)[0]
-    sketch = checked_sketch(config, data, distributed.on_rank_zero(lambda: cluster))
-    model = _built(config, data) if sketch is None else sketch
-    return plan_tables(config, _reviewed(config, model), dataset, cluster)
-
-
-def make_model(config: Config, data: Dataset | Stream | Features) -> Model:
-    """The model with its tables on `meta`, unless its sizes can't fit. All ranks must call."""
-    cluster = this_cluster(config.cluster, distributed.start(config.device), Path.cwd())
-    checked_sketch(config, data, distributed.on_rank_zero(lambda: cluster))
-    return _reviewed(config, _built(config, data))
-
-
-def _built(config: Config, data: Dataset | Stream | Features) -> Model:
+    settings = config.data
+    data = _described(settings) if isinstance(settings, DescribedData) else open_data(config)[0]
+    sizing = Sizing(config, data, cluster)
+    sizing.require_room()
     features = data if isinstance(data, Features) else data.features
+    model = make_model(config, features) if sizing.sketch is None else sizing.sketch
+    return plan_tables(config, model, data, cluster)
+
+
+def make_model(config: Config, features: Features) -> Model:
+    """Build the config's model, with its tables on `meta`."""
     inputs = Inputs(features, config.embedding_dim, config.dim_of)
     # The config knows only that it is a module; build_model checks the rest.
     model = build_model(cast("Factory[Model]", config.model), inputs, config.seed)
@@ -61,31 +53,24 @@ def _built(config: Config, data: Dataset | Stream | Features) -> Model:
     return model
 
 
-def _reviewed(config: Config, model: Model) -> Model:
-    """Refuse or warn of the settings that `model` did not take up."""
+def plan_tables(
+    config: Config, model: Model, data: Dataset | Stream | Features, cluster: Cluster
+) -> Plan:
+    """Plan the tables, and report the settings that `model` didn't take. All ranks must call."""
     widths = {name: width for name, (_, width) in table_shapes(model).items()}
     config.tables.require_widths(widths)
     if config.embedding_dim not in (Config.embedding_dim, *widths.values()):
         warn(f"embedding_dim={config.embedding_dim} is the width of no table of this model.")
     for warning in model.warnings():
         warn(warning)
-    return model
-
-
-def plan_tables(
-    config: Config, model: Model, dataset: Dataset | Stream | None, cluster: Cluster
-) -> Plan:
-    """All ranks must call."""
     growing = [table.name for table in model.inputs.features.tables if table.grows]
     options = config.table_options(table_shapes(model), growing)
-    if dataset is not None:
-        options = {name: _with_vocabulary(name, options[name], dataset.encoder) for name in options}
-        if config.decay_rows is not None and isinstance(dataset, Dataset):
-            options = _with_scaled_decay(options, config.decay_rows, dataset.rows("train") or 1)
+    if not isinstance(data, Features):
+        options = {name: _with_vocabulary(name, options[name], data.encoder) for name in options}
+        if config.decay_rows is not None and isinstance(data, Dataset):
+            options = _with_scaled_decay(options, config.decay_rows, data.rows("train") or 1)
     ids_per_bag = {feature.name: feature.mean_length for feature in model.inputs.features.ids}
     batch_size = config.trainer.batch_size
-    # Free memory differs from one look to the next, so all ranks plan with what rank 0 saw.
-    cluster = distributed.on_rank_zero(lambda: cluster)
     return distributed.together(
         lambda: make_plan(
             model, options, cluster=cluster, batch_size=batch_size, ids_per_bag=ids_per_bag
@@ -94,7 +79,7 @@ def plan_tables(
 
 
 def this_cluster(settings: ClusterSettings, device: torch.device, directory: Path) -> Cluster:
-    """This job's ranks, with any budgets of `settings` in place of the measured ones."""
+    """This job's ranks, with any budgets of `settings` for measured ones. All ranks must call."""
     measured = Cluster.current(device, directory)
     for key in ("world_size", "ranks_per_node"):
         asked, found = getattr(settings, key), getattr(measured, key)
@@ -127,10 +112,11 @@ def _with_budgets(cluster: Cluster, settings: ClusterSettings, **changes: object
         problem = "is for a GPU, and the device is the CPU. Leave it out; RAM is cluster.host_gb."
         raise SettingError("cluster.device_gb", settings.device_gb, problem)
     budgets = {key: gb for key, gb in vars(settings).items() if key.endswith("_gb") and gb}
-    return replace(cluster, **changes, **budgets)  # type: ignore[arg-type]
+    # Free space differs from one look to the next, so all ranks plan with what rank 0 saw.
+    return distributed.broadcast(replace(cluster, **changes, **budgets), 0)  # type: ignore[arg-type]
 
 
-def _described_features(data: DescribedData) -> Features:
+def _described(data: DescribedData) -> Features:
     return Features(
         tables=tuple(Table(name, table.rows) for name, table in data.tables.items()),
         ids=tuple(IdFeature(name, name, table.ids_per_bag) for name, table in data.tables.items()),

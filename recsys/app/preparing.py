@@ -11,7 +11,6 @@ from recsys.checkpoint.identity import require_same
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.store import best_checkpoint
 from recsys.config import Config, ConfigFiles, DescribedData, compose
-from recsys.config.instantiate import blame
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.pinning import IdColumn
@@ -25,7 +24,7 @@ from recsys.data.preparation.pipeline import (
 from recsys.distributed import say
 from recsys.embedding import Pretrained
 from recsys.embedding.init.vector_files import VectorFile
-from recsys.errors import SettingError, UserError
+from recsys.errors import SettingError, UserError, blame
 from recsys.models.layers.tables import LINEAR_SUFFIX
 from recsys.runs.run_dir import final_checkpoint
 

@@ -1,18 +1,20 @@
-"""`trainer.refit`: which rows a measured model goes on over, and with which settings."""
+"""`trainer.refit`: a measured model goes on over the examples that were held out."""
 
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from recsys import distributed
 from recsys.config import Config
-from recsys.config.instantiate import blame
 from recsys.data import Dataset, DataSettings
 from recsys.data.loading.dataset import TOO_SHORT
 from recsys.data.preparation.pipeline import prepare_refit
 from recsys.data.stream.stream import Stream
-from recsys.errors import require
+from recsys.distributed import say
+from recsys.errors import blame, require
 from recsys.optim import Schedule
+from recsys.training.trainer import Trainer
 
 
 def refit_data(config: Config, data: Dataset | Stream) -> Path | None:
@@ -39,7 +41,7 @@ def refit_data(config: Config, data: Dataset | Stream) -> Path | None:
 
 
 def refit_config(config: Config, epochs: float, share: float) -> Config:
-    """For rows that are a `share` of the training part, on which the best weights had `epochs`.
+    """For rows that are a `share` of the training split, on which the best weights had `epochs`.
 
     Nothing is left to validate on, and as many epochs again would overfit these few rows. So they
     get the square root of that, while the learning rates fall to 0.
@@ -49,3 +51,30 @@ def refit_config(config: Config, epochs: float, share: float) -> Config:
     schedule = Schedule("polynomial", power=1.0)
     decay_rows = config.decay_rows and max(1, round(config.decay_rows * share))
     return replace(config, trainer=trainer, schedule=schedule, decay_rows=decay_rows)
+
+
+class RefitTrainer(Trainer):
+    """The refit's loop, in a folder inside its run's. It keeps its last weights, unvalidated."""
+
+    @property
+    def run_dir(self) -> Path:
+        return self.folder.path.parent
+
+    def resume(self) -> bool:
+        """A refit of other weights, or with other settings, begins again."""
+        self._checkpoints.remove_if_changed()
+        return super().resume()
+
+    def _prepare(self) -> None:
+        if self._progress.step < self._total:
+            say(f"Refitting on the held-out rows, for {self._total:,} steps.")
+
+    def _is_time_to_publish(self, step: int) -> bool:
+        return False
+
+    def _finish(self) -> dict[str, Any]:
+        self._save()
+        if self._publisher and self._may_publish(self._publisher):
+            self._publisher.publish(self.identity["refit.after"] + self._total)
+            say(f"Published the refitted weights to {self._publisher.folder}.")
+        return {"steps": self._total}

@@ -11,7 +11,6 @@ from recsys.app.preparing import encoder_of, parent_now, prepared_folder, starti
 from recsys.app.stored import stored_data
 from recsys.checkpoint.identity import require_same
 from recsys.config import Config
-from recsys.config.instantiate import blame
 from recsys.data import Dataset, DataSettings
 from recsys.data.cache import digest_of
 from recsys.data.encoder.encoder import Encoder
@@ -21,7 +20,7 @@ from recsys.data.preparation.pipeline import parentage
 from recsys.data.settings import changed_fields
 from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.data.stream.stream import Stream
-from recsys.errors import SettingError, require
+from recsys.errors import SettingError, blame, require
 from recsys.growing.growth import Growth
 from recsys.storage import writing
 
@@ -44,13 +43,9 @@ def sized_for_growth(config: Config, data: Dataset | Stream) -> dict[str, Growth
     """Give the growing tables of `data` their capacities, and return how each grows."""
     fitted, growths = data.encoder.transforms, {}
     for name, capacity in fitted.capacities.items():
-        usual: dict[str, Any] = {
-            "capacity": capacity,
-            "admit_after": fitted.schema.tables[name].min_count,
-        }
-        given = config.tables.growth_of(name)
+        admit_after, given = fitted.schema.tables[name].min_count, config.tables.growth_of(name)
         with blame(f"tables.{name}"):
-            growths[name] = Growth(**usual | given)
+            growths[name] = Growth(**{"capacity": capacity, "admit_after": admit_after, **given})
     data.resize({name: growth.capacity for name, growth in growths.items()})
     return growths
 
@@ -63,12 +58,8 @@ def _require_streamable(config: Config, data: DataSettings) -> None:
     require(trainer.epochs in (None, 1), "trainer.epochs", trainer.epochs, problem)
     problem = "nobody knows how long a stream is. Set schedule.decay_steps or trainer.max_steps."
     known = schedule.decay_steps or trainer.max_steps
-    require(
-        bool(known) or schedule.kind not in ("cosine", "polynomial"),
-        "schedule",
-        schedule.kind,
-        problem,
-    )
+    decays = schedule.kind in ("cosine", "polynomial")
+    require(bool(known) or not decays, "schedule", schedule.kind, problem)
     problem = "needs the number of training rows, which a stream doesn't know."
     require(config.decay_rows is None, "decay_rows", config.decay_rows, problem)
     problem = "a stream holds none of its rows out. Leave it out."

@@ -1,13 +1,13 @@
 """What can be done with a trained model. Under torchrun, all ranks must call.
 
 `source` is a run's folder, a checkpoint's, or an export's. A run stands for its refitted weights
-if it has any, except on its own parts, and otherwise for those of its best validation.
+if it has any, except on its own splits, and otherwise for those of its best validation.
 `model_class` is the dotted name of a user's own model, which is never taken from a stored file.
 An export runs its ONNX graph, which needs no class, unless it has none or `device` is `cuda`.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,11 +20,14 @@ from recsys.analysis.intervals import Estimate
 from recsys.app.custom_objectives import allowed_metrics
 from recsys.app.stored import dataset_of, placements_of
 from recsys.errors import UserError, require
-from recsys.inference import export as exporting
 from recsys.inference import load
-from recsys.inference import predict as predicting
-from recsys.inference.load import Trained, from_export
+from recsys.inference.export import export as export_model
+from recsys.inference.export import write_alone
+from recsys.inference.load import Trained
 from recsys.inference.output import check_table_path
+from recsys.inference.predict import predict as write_scores
+from recsys.inference.predict import recommend as write_recommendations
+from recsys.inference.predict import with_histories
 from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, SLICES, RunRecord, json_safe
 from recsys.runs.report import write_report
 from recsys.serving.export import is_export
@@ -43,15 +46,15 @@ def evaluate(
     model_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """The metrics on a raw file; with none, those of the run's parts, under `valid` and `test`.
+    """The metrics on a raw file; with none, those of the run's splits, under `valid` and `test`.
 
     `by` names columns to slice by. `metric_classes` are the dotted names of
     `torchmetrics.Metric`s to measure too.
     """
-    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, splits):
         metrics = allowed_metrics(trained.run, metric_classes)
         objective, found = make_objective(trained.model, trained.encoder, metrics=metrics), {}
-        for rows in parts:
+        for rows in splits:
             found[rows.name], record = evaluating.evaluate(trained, objective, rows, by)
         if file is None or by:
             _add_to_report(trained, SLICES, record)
@@ -68,16 +71,16 @@ def compare(
     other_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, dict[str, Estimate]]:
-    """For the file, or each part that both have: the metrics of `other` less those of `source`."""
-    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+    """For the file, or each split that both have: the metrics of `other` less those of `source`."""
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, splits):
         objective = make_objective(trained.model, trained.encoder)
-        firsts = {rows.name: evaluating.Compared(trained, objective, rows) for rows in parts}
-    with _measuring(other, file, extend_histories, other_class, device) as (trained, parts):
+        firsts = {rows.name: evaluating.Compared(trained, objective, rows) for rows in splits}
+    with _measuring(other, file, extend_histories, other_class, device) as (trained, splits):
         objective = make_objective(trained.model, trained.encoder)
-        if not (parts := [rows for rows in parts if rows.name in firsts]):
-            raise UserError(f"{source} and {other} have no held-out part in common. Name a file.")
+        if not (splits := [rows for rows in splits if rows.name in firsts]):
+            raise UserError(f"{source} and {other} have no held-out split in common. Name a file.")
         seconds = {
-            it.name: evaluating.Compared(trained, objective, it, firsts[it.name]) for it in parts
+            it.name: evaluating.Compared(trained, objective, it, firsts[it.name]) for it in splits
         }
     distributed.say(f"first:  {resolve_path(source)}\nsecond: {resolve_path(other)}")
     gains = {name: evaluating.compare(firsts[name], second) for name, second in seconds.items()}
@@ -95,11 +98,11 @@ def explain(
     model_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Feature importance, on at most `rows` of a file or else of the validation part."""
+    """Feature importance, on at most `rows` of a file or else of the validation split."""
     require(rows >= 1, "--rows", rows, "must be 1 or more.")
-    with _measuring(source, file, extend_histories, model_class, device) as (trained, parts):
+    with _measuring(source, file, extend_histories, model_class, device) as (trained, splits):
         objective = make_objective(trained.model, trained.encoder)
-        record = importance.explain(trained, objective, parts[0], metric, rows)
+        record = importance.explain(trained, objective, splits[0], metric, rows)
         _add_to_report(trained, IMPORTANCE, record)
     return record
 
@@ -118,9 +121,9 @@ def predict(
     check_table_path(resolve_path(output), file)
     with (
         _opened(source, model_class, device) as stored,
-        predicting.with_histories(stored, file, extend_histories) as trained,
+        with_histories(stored, file, extend_histories) as trained,
     ):
-        predicting.predict(trained, file, resolve_path(output), keep)
+        write_scores(trained, file, resolve_path(output), keep)
 
 
 def recommend(
@@ -135,7 +138,7 @@ def recommend(
     check_table_path(resolve_path(output))
     require(top_k >= 1, "--top-k", top_k, "must be 1 or more.")
     with _opened(source, model_class, device) as trained:
-        predicting.recommend(trained, resolve_path(output), top_k)
+        write_recommendations(trained, resolve_path(output), top_k)
 
 
 def export(
@@ -149,18 +152,17 @@ def export(
     device: str = "auto",
 ) -> None:
     """Write a self-contained model. With `int8`, print what that costs on the run's own data."""
+    target = resolve_path(folder)
     with _opened(run, model_class, device) as trained:
-        exporting.export(trained, resolve_path(folder), int8, replace, faiss)
+        export_model(trained, target, int8, replace, faiss)
         if int8 and not trained.encoder.refit_of:
-            _say_int8_cost(trained, resolve_path(folder), resolve_path(folder), device)
+            _say_int8_cost(trained, target, target, device)
     if int8 and trained.encoder.refit_of:  # Only the weights from before have held-out rows.
+        scratch = partial(TemporaryDirectory, prefix=".int8-", dir=on_a_disk(target.parent))
         with _opened(run, model_class, device, measured=True) as trained, ExitStack() as stack:
-            made = partial(
-                TemporaryDirectory, prefix=".int8-", dir=on_a_disk(resolve_path(folder).parent)
-            )
-            small = Path(distributed.on_rank_zero(lambda: stack.enter_context(made())), "export")
-            exporting.write_alone(trained, small, int8=True)
-            _say_int8_cost(trained, small, resolve_path(folder), device)
+            small = Path(distributed.on_rank_zero(lambda: stack.enter_context(scratch())), "export")
+            write_alone(trained, small, int8=True)
+            _say_int8_cost(trained, small, target, device)
 
 
 def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str) -> None:
@@ -170,8 +172,8 @@ def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str)
         way_on = f"Use `recsys evaluate {asked_for} FILE`."
         distributed.say(f"What int8 costs was not measured: {error} {way_on}")
         return
-    cls = type(trained.model)
-    small = distributed.together(lambda: from_export(folder, cls, trained.device, device == "cuda"))
+    cls, in_torch = type(trained.model), device == "cuda"
+    small = distributed.together(lambda: load.from_export(folder, cls, trained.device, in_torch))
     evaluating.say_int8_cost(trained, small, make_objective(trained.model, trained.encoder), rows)
 
 
@@ -179,16 +181,16 @@ def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str)
 def _measuring(
     source: str | Path, file: str | Path | None, extend: bool, model_class: str | None, device: str
 ) -> Iterator[tuple[Trained, list[HeldOut]]]:
-    problem = "needs a file. The histories of a run's own parts hold all earlier rows already."
+    problem = "needs a file. The histories of a run's own splits hold all earlier rows already."
     require(file is not None or not extend, "--extend-histories", True, problem)
-    with ExitStack() as stack:
-        trained = stack.enter_context(_opened(source, model_class, device, measured=file is None))
-        if file is not None:
-            ranks_items = trained.model.trained_on == "interactions"
-            trained = stack.enter_context(
-                predicting.with_histories(trained, file, extend, ranks_items)
-            )
-        yield trained, held_out(trained, file, dataset_of)
+    with _opened(source, model_class, device, measured=file is None) as stored:
+        ranks_items = stored.model.trained_on == "interactions"
+        with (
+            nullcontext(stored)
+            if file is None
+            else with_histories(stored, file, extend, ranks_items)
+        ) as trained:
+            yield trained, held_out(trained, file, dataset_of)
 
 
 def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
@@ -196,9 +198,8 @@ def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:
 
     def write(run: Path) -> None:
         try:
-            if (run / METRICS_LOG).is_file() and RunRecord.read(run).summary.get(
-                "best_step"
-            ) == trained.step:
+            summary = RunRecord.read(run).summary if (run / METRICS_LOG).is_file() else {}
+            if summary.get("best_step", -1) == trained.step:
                 FORMAT.write(run / name, json_safe({"step": trained.step, **record}), indent=1)
                 distributed.say(f"Report: {write_report([run], run / 'report.html')}")
         except UserError as error:
@@ -216,9 +217,8 @@ def _opened(
     with distributed.watch_ranks():
         cls = None if model_class is None else load.import_model_class(model_class)
         if is_export(folder):
-            yield distributed.together(
-                partial(from_export, folder, cls, device, device_type == "cuda")
-            )
+            in_torch = device_type == "cuda"
+            yield distributed.together(lambda: load.from_export(folder, cls, device, in_torch))
         else:
             checkpoint = distributed.on_rank_zero(lambda: load.chosen_checkpoint(folder, measured))
             with load.from_run(folder, checkpoint, cls, device, placements_of) as trained:

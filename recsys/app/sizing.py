@@ -1,36 +1,53 @@
-"""The keys of a config that decide its memory, and its model at other values of them."""
+"""The least memory that training takes on a rank, and refusing sizes that cannot fit.
+
+Every figure is a lower bound, so that nothing is refused that would have run.
+"""
 
 import inspect
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from recsys.config import Config, DescribedData
 from recsys.config.instantiate import Factory
 from recsys.data import Dataset
 from recsys.data.stream.stream import Stream
+from recsys.errors import SettingError
 from recsys.features import Features, IdFeature
-from recsys.models import Inputs, Model
-from recsys.models.sketch import sketch_model
-from recsys.sharding import Cluster
-from recsys.sharding.declared import declared_tables
+from recsys.models import Inputs, Model, RetrievalModel
+from recsys.models.sketch import TooLarge, TooManyWeights, sketch_model, trace_step
+from recsys.sharding.cluster import Cluster, format_bytes
+from recsys.sharding.declared import declared_tables, dense_weights
 from recsys.sharding.noise import quietly
-from recsys.training.footprint import Footprint, Sizes, footprint_of, require_room
+from recsys.sharding.planner.search import DENSE_COPIES, USABLE
+from recsys.training.objectives.retrieval import Retrieval
+from recsys.training.objectives.softmax import LOGITS_AT_ONCE
 from recsys.training.settings import TrainerSettings
 
 _BATCH, _WIDTH = "trainer.batch_size", "embedding_dim"
+_MOST_WEIGHTS = 1000
+_FEW, _MANY = 8, 2**20
+"""Where a count of layers, and a width, can still be measured."""
+
+Sizes = dict[str, tuple[int, ...]]
+"""The whole numbers under each config key that has a say in memory."""
 
 
-def checked_sketch(
-    config: Config, data: Dataset | Stream | Features, cluster: Cluster
-) -> Model | None:
-    """Refuse sizes that can't fit. Returns the model on `meta`, if it could be made there."""
-    sizing = _Sizing(config, data, cluster)
-    with quietly():
-        require_room(sizing.measure, sizing.sizes, sizing.usual, sizing.shown, cluster)
-    return sizing.sketch
+class Footprint(NamedTuple):
+    """Bytes on one rank."""
+
+    dense: int
+    tables: int
+    """The weights that lie where the rank computes, if they are spread evenly."""
+    step: int
+    """A batch, and what its forward and backward passes hold at once."""
+    catalog: int
+    """The item vectors of a retrieval model, while it is evaluated."""
 
 
-class _Sizing:
+class Sizing:
+    """The keys of a config that decide its memory, and that memory at any values of them."""
+
     def __init__(self, config: Config, data: Dataset | Stream | Features, cluster: Cluster) -> None:
         self._config, self._cluster = config, cluster
         self._dataset = data if isinstance(data, Dataset) else None
@@ -56,8 +73,58 @@ class _Sizing:
         self.shown = {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
         self.sizes, self.usual = _whole_numbers(values), _whole_numbers(defaults)
         self.sketch: Model | None = None
+        """The model on `meta`, if `require_room` could make it there."""
 
-    def measure(self, sizes: Sizes, most_weights: int | None) -> Footprint | None:
+    @quietly()
+    def require_room(self) -> None:
+        """Refuse sizes that can't fit, naming the key that saves most when it is lowered."""
+        sizes = self.sizes
+        found = self.estimate(sizes)
+        shortage = found and _shortage(found, self._cluster)
+        if not found or not shortage:
+            return
+        part, problem = shortage
+
+        def when_lowered(key: str) -> tuple[int, int]:
+            default = max(self.usual.get(key, ()), default=0)
+            most = default if 0 < default < max(sizes[key]) else 1
+            lowered = self.estimate({**sizes, key: tuple(min(n, most) for n in sizes[key])})
+            left = getattr(lowered or found, part)
+            raised = max(sizes[key]) > default and 2 * left <= getattr(found, part)
+            return not raised, left
+
+        key = min(sizes, key=when_lowered)
+        raise SettingError(key, self.shown[key], problem)
+
+    def estimate(self, sizes: Sizes) -> Footprint | None:
+        """Measure a sketch. One that is too large even for `meta` is extended from two others."""
+        try:
+            return self._measure(sizes, _MOST_WEIGHTS)
+        except TooManyWeights:
+            counts = [key for key in sizes if key.startswith("model.") and len(sizes[key]) == 1]
+            key = max(counts, key=sizes.__getitem__, default="")
+            if key and sizes[key][0] > 2 * _FEW:
+                return self._extended(sizes, key, _FEW)
+            with suppress(TooLarge):
+                return self._measure(sizes, None)
+        except TooLarge:
+            pass
+        key = max(sizes, key=lambda key: max(sizes[key]))
+        return self._extended(sizes, key, _MANY) if max(sizes[key]) > 2 * _MANY else None
+
+    def _extended(self, sizes: Sizes, key: str, small: int) -> Footprint | None:
+        values = sizes[key]
+        place = values.index(max(values))
+        one, two = (
+            self.estimate({**sizes, key: (*values[:place], size, *values[place + 1 :])})
+            for size in (small, 2 * small)
+        )
+        if one is None or two is None:
+            return None
+        further = values[place] - small
+        return Footprint(*(a + (b - a) * further // small for a, b in zip(one, two, strict=True)))
+
+    def _measure(self, sizes: Sizes, most_weights: int | None) -> Footprint | None:
         config, dataset = self._config, self._dataset
         changed = {key: size for key, size in sizes.items() if size != self.sizes[key]}
         sketch = sketch_model(self._factory(changed), self._inputs(changed), most_weights)
@@ -69,18 +136,19 @@ class _Sizing:
             table.shard(config.tables[name], self._cluster.device).arrays()["weight"]
             for name, table in declared_tables(sketch).items()
         ]
-        catalogs = dataset.encoder.transforms.catalogs if dataset else {}
-        evaluated = dataset and dataset.rows("valid") + dataset.rows("test")
-        return footprint_of(
-            sketch,
-            ranks=self._cluster.world_size,
-            batch_size=sizes[_BATCH][0],
-            training_rows=dataset.rows("train") if dataset else None,
-            ranked_items=len(catalogs.get("item", ())) if evaluated else 0,
-            tables=sum(weight.bytes for weight in weights if weight.place == "device"),
-            bf16=config.trainer.precision == "bf16",
-            passes=config.trainer.micro_batches,
-        )
+        tables = sum(weight.bytes for weight in weights if weight.place == "device")
+        ranks, trainer = self._cluster.world_size, config.trainer
+        rows = -(-sizes[_BATCH][0] // ranks)
+        real_rows = min(rows, (dataset and dataset.rows("train")) or rows)
+        batch, kept, output = trace_step(sketch, rows, real_rows)
+        step = batch + kept // (2 if trainer.precision == "bf16" else 1) // trainer.micro_batches
+        catalog = 0
+        if sketch.trained_on == "interactions":
+            step += _bytes_of_logits(cast(RetrievalModel, sketch), rows, ranks)
+            if output and dataset and dataset.rows("valid") + dataset.rows("test"):
+                catalog = 4 * len(dataset.encoder.transforms.catalogs.get("item", ())) * output[-1]
+        dense = sum(weight.nbytes for weight in dense_weights(sketch))
+        return Footprint(dense, tables // ranks, step, catalog)
 
     def _factory(self, changed: Sizes) -> Factory[Model]:
         arguments = dict(self._config.model.arguments)
@@ -104,6 +172,44 @@ class _Sizing:
         if isinstance(self._config.data, DescribedData):
             return f"data.tables.{feature.name}.ids_per_bag"
         return f"data.features.{feature.name}.max_length"
+
+
+def _shortage(found: Footprint, cluster: Cluster) -> tuple[str, str] | None:
+    """The part that does not fit, and what to say of it."""
+    memory = cluster.rank_bytes
+    kind = "GPU memory" if cluster.device == "cuda" else "RAM"
+
+    def words(what: str, needed: int, room: float, advice: str = "") -> str:
+        return (
+            f"{what} at least {format_bytes(needed)} of {kind} on each rank, which has "
+            f"{format_bytes(max(room, 0))} for that. Choose a smaller value{advice}."
+        )
+
+    # Beside tables the planner's rule holds. With none, only a weight and its gradient are sure.
+    copies, share = (DENSE_COPIES, USABLE) if found.tables else (2, 1)
+    if copies * found.dense > share * memory:
+        what = "the dense weights, with their gradients and optimizer state, need"
+        return "dense", words(what, copies * found.dense, share * memory)
+    # Tables that are too large by themselves are the planner's to explain.
+    room = memory - found.dense - (found.tables if found.tables <= USABLE * memory else 0)
+    if found.step > room:
+        more = "GPUs" if cluster.device == "cuda" else "machines"
+        advice = f", raise trainer.micro_batches, or use more {more}"
+        return "step", words("a training step needs", found.step, room, advice)
+    if found.catalog > room:
+        return "catalog", words("the vectors of all items need", found.catalog, room)
+    return None
+
+
+def _bytes_of_logits(model: RetrievalModel, rows: int, ranks: int) -> int:
+    if not model.draws_candidates:
+        return Retrieval.BYTES_PER_LOGIT * rows * rows * ranks
+    features = model.inputs.features
+    table = next(feature.table for feature in features.ids if feature.name == features.item)
+    items = next(it.rows for it in features.tables if it.name == table)
+    # Over half of the draws are distinct, or else they hold over half of the items.
+    candidates = min(items, items if model.negatives == "all" else model.negatives) // 2
+    return 4 * min(rows * candidates, LOGITS_AT_ONCE["cpu"])
 
 
 def _whole_numbers(values: dict[str, Any]) -> Sizes:

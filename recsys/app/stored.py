@@ -5,23 +5,76 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from recsys import distributed
-from recsys.app.stored_config import StoredConfig
 from recsys.checkpoint.identity import of_data
 from recsys.checkpoint.store import CheckpointStore, best_checkpoint
 from recsys.config import Config
-from recsys.config.instantiate import blame
+from recsys.config.instantiate import Builder
+from recsys.config.library import Library
+from recsys.config.schema import Settings
+from recsys.config.signatures import NO_DEFAULT, keys_of
+from recsys.config.stored import FORMAT
+from recsys.config.tree import escape, find, unescape
 from recsys.data import Dataset, DataSettings
 from recsys.data.cache import cache_dir, is_whole, note_use
 from recsys.data.encoder.encoder import Encoder
+from recsys.data.frames import kept_frame
 from recsys.data.preparation.origin import Origin
 from recsys.data.preparation.pipeline import one_message, prepare_again
 from recsys.data.stream.stream import Stream
 from recsys.embedding import Placement
-from recsys.errors import UserError
+from recsys.errors import UserError, blame
 from recsys.runs.data_note import DataNote
 from recsys.storage import Address, resolve_path
+
+
+class StoredConfig:
+    """A run's `config.yaml`, which may come from anywhere.
+
+    It imports nothing from outside the package and fills in no `${...}`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._builder = Builder(Library(), trust_code=False)
+        try:
+            self._tree = yaml.safe_load(path.read_text(encoding="utf-8"))
+            if not isinstance(self._tree, dict) or "format" not in self._tree:
+                raise UserError("it is not the config of a run.")
+            self._tree = FORMAT.current(self._tree, path)
+            if not isinstance(self._tree.get("tables"), dict):
+                raise UserError("it has no `tables`.")
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise UserError(f"{path} cannot be read: {error}") from None
+        data = find(self._tree, ("data", "path"))
+        if isinstance(data, str) and (own := kept_frame(data, path.parent)):
+            self._tree["data"]["path"] = escape(str(own))
+
+    def setting(self, key: str) -> Any:
+        spec = keys_of(Settings)[key]
+        if key not in self._tree and spec.default is not NO_DEFAULT:
+            return spec.default
+        return self._build(spec.hint, self._tree.get(key), key)
+
+    def refit(self) -> bool | None:
+        refit = (self._tree.get("trainer") or {}).get("refit")
+        return self._build(bool | None, refit, "trainer.refit")
+
+    def placement(self, table: str) -> Placement:
+        """Where a table's weights lay, without what concerned its optimizer's state."""
+        values = self._tree | self._tree["tables"].get(table, {})
+        kept = {**(values.get("placement") or {}), "states": {}}
+        return self._build(Placement, kept, f"tables.{table}.placement").of_weights_alone()
+
+    def _build(self, hint: Any, value: Any, key: str) -> Any:
+        try:
+            return self._builder.build(hint, unescape(value), key).value
+        except UserError as error:
+            raise UserError(f"{self._path}: {error}") from None
 
 
 def dataset_of(run: Path) -> Dataset | Stream:
@@ -56,10 +109,8 @@ def as_begun(config: Config) -> Config:
     trainer = config.trainer
     if trainer.refit is None and (run / "config.yaml").exists():
         refit = distributed.on_rank_zero(lambda: StoredConfig(run / "config.yaml").refit())
-        trainer, stored["trainer"] = (
-            replace(trainer, refit=refit),
-            stored["trainer"] | {"refit": refit},
-        )
+        trainer = replace(trainer, refit=refit)
+        stored["trainer"] = stored["trainer"] | {"refit": refit}
     return replace(config, data=data, trainer=trainer, stored=stored)
 
 
@@ -117,6 +168,6 @@ def _find_dataset(run: Path) -> Path:
         except UserError as error:
             problems.append(f"can't be read ({error})")
     raise UserError(
-        f"The data that {run} trained on {problems[0]}, so its parts cannot be told apart any "
+        f"The data that {run} trained on {problems[0]}, so its splits cannot be told apart any "
         "more. Name a file to work on instead."
     )

@@ -12,7 +12,6 @@ from rich.table import Table
 
 from recsys.app.trials import HydraTask, Trial, assignments, is_grid
 from recsys.config import Config
-from recsys.config.command import CommandLine
 from recsys.config.composing import Composed
 from recsys.config.overrides import spelled
 from recsys.config.tree import escape
@@ -40,9 +39,8 @@ def steering(sweeper: Any, first: Composed, config: Config, task: HydraTask) -> 
     if typed or first.files_set("sweeper.direction"):
         direction = sweeper.direction
         problem = "must be minimize or maximize: a run has one watched metric."
-        require(
-            direction in ("minimize", "maximize"), "hydra.sweeper.direction", direction, problem
-        )
+        known = direction in ("minimize", "maximize")
+        require(known, "hydra.sweeper.direction", direction, problem)
     else:
         direction = "minimize" if _seems_to_watch_a_loss(config) else "maximize"
         more.append(f"hydra.sweeper.direction={direction}")
@@ -103,7 +101,7 @@ def _winner(finished: Sequence[Trial]) -> tuple[Trial | None, str]:
     scored = [(trial, it) for trial in finished if (it := trial.summary) and "score" in it]
     watched = sorted({summary["watched"] for _, summary in scored})
     if not scored:
-        return None, "There is no winner, since no run had a validation part."
+        return None, "There is no winner, since no run had a validation split."
     if len(watched) > 1:
         return None, f"There is no winner, since the runs watch {' and '.join(watched)}."
     best, summary = max(scored, key=lambda pair: pair[1]["score"])
@@ -115,18 +113,18 @@ def _command(task: HydraTask, trial: Trial) -> str:
     """It trains the same model in a new folder."""
     arguments = task.line.run_with(trial.values)
     arguments = [it for it in arguments if not it.is_hydras and it.key != "run_dir"]
-    run = Composed.of(CommandLine(arguments, task.line.library, multirun=False), arguments)
+    run = Composed.single(arguments, task.line.library)
     if run.asks_for_hydra or run.tree.get("run_dir") or "${run_dir" in str(run.tree):
         recipe = spelled(escape(str(task.folder / trial.subdir / "config.yaml")))
         words = [f"experiment={recipe}", "run_dir=null"]
     else:
         words = [it.typed if it.deletes else f"{it.key}={it.text}" for it in arguments]
-        words = [*run.library.flags, *words]
+        words = [*run.line.library.flags, *words]
     return shlex.join(["recsys", "train", *words])
 
 
 def _headline(summary: dict[str, Any]) -> list[str]:
-    """The watched metric; with no validation part, the first of the test part's."""
+    """The watched metric; with no validation split, the first of the test split's."""
     return [summary["watched"]] if "watched" in summary else list(summary.get("test", ()))[:1]
 
 
@@ -136,17 +134,17 @@ def compare(trials: Sequence[Trial]) -> str:
     shown = [name for summary in summaries for name in _headline(summary)]
     shown += [*(BASELINE + name for name in shown), "logloss"]
     metrics = [
-        (part, name)
-        for part in ("valid", "test")
+        (split, name)
+        for split in ("valid", "test")
         for name in dict.fromkeys(shown)
-        if any(name in (summary.get(part) or {}) for summary in summaries)
+        if any(name in (summary.get(split) or {}) for summary in summaries)
     ]
     keys = dict.fromkeys(key for trial in trials for key in trial.values)
     table = Table("run", *keys, box=box.SIMPLE_HEAD, pad_edge=False)
-    for header in ["steps", *(f"{part} {name}" for part, name in metrics)]:
+    for header in ["steps", *(f"{split} {name}" for split, name in metrics)]:
         table.add_column(header, justify="right")
     for trial, summary in zip(trials, summaries, strict=True):
-        figures = [(summary.get(part) or {}).get(name) for part, name in metrics]
+        figures = [(summary.get(split) or {}).get(name) for split, name in metrics]
         cells = ["" if figure is None else f"{figure:.4f}" for figure in figures]
         values = [trial.values.get(key, "") for key in keys]
         table.add_row(str(trial.number), *values, str(summary.get("steps", "diverged")), *cells)

@@ -1,23 +1,23 @@
 """One training run: its objects, built in order and handed to the trainer."""
 
 import gc
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
+from numba.core import event
 
 from recsys import distributed
 from recsys.app.advice import advice, advice_on_speed
 from recsys.app.custom_objectives import own_losses, own_metrics
 from recsys.app.planning import make_model, plan_tables, this_cluster
 from recsys.app.preparing import starting_point
-from recsys.app.refit import refit_config, refit_data
+from recsys.app.refit import RefitTrainer, refit_config, refit_data
 from recsys.app.run_data import open_data, sized_for_growth
+from recsys.app.sizing import Sizing
 from recsys.app.stored import as_begun
 from recsys.checkpoint.progress import REFIT
 from recsys.checkpoint.store import best_checkpoint
@@ -27,44 +27,46 @@ from recsys.data.cache import note_use
 from recsys.data.frames import FRAME_FILE, keep_frame
 from recsys.data.loading.dataset import TOO_SHORT
 from recsys.data.loading.loader import Loader
-from recsys.data.stream.files import FileSource
 from recsys.data.stream.stream import Stream
 from recsys.distributed import say
-from recsys.errors import require
+from recsys.errors import SettingError, require, suggest
 from recsys.growing.growth import Growth
 from recsys.growing.tables import GrowingTables, maps_of
-from recsys.inference.publishing import Publisher
 from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.runs.data_note import DataNote
 from recsys.runs.report import write_report
 from recsys.runs.run_dir import RunFolder, new_run_dir
-from recsys.sharding import ShardedTables, apply_plan
+from recsys.sharding import Plan, ShardedTables, apply_plan
 from recsys.storage.local import on_a_disk
-from recsys.training.compiling import announcing_compilation
 from recsys.training.dense import DenseOptimizer
+from recsys.training.device import require_precision
+from recsys.training.display import Compilations
 from recsys.training.micro_batches import require_splittable
 from recsys.training.objectives import Objective, make_objective
-from recsys.training.precision import Precision
-from recsys.training.refitting import RefitTrainer
 from recsys.training.step import TrainingStep
+from recsys.training.streaming import StreamTrainer
 from recsys.training.tracking import Tracker
 from recsys.training.trainer import Trainer
-from recsys.training.watched_metric import WatchedMetric
 
 RUNS = Path("runs")
+_FIXED_TRAINER_KEYS = ("batch_size", "watch", "min_gain")
 
 
 def train_config(config: Config) -> dict[str, Any]:
     """Train, measure, refit and write the report. Returns the summary. All ranks must call."""
     with ExitStack() as tracking:
-        with _open_run(config) as (config, data, trainer):
+        with _open_run(config) as (config, trainer):
+            data, run = trainer.data, trainer.folder.path
             tracking.enter_context(_tracked(config, trainer))
             held_out_rows = refit_data(config, data)
             trainer.publishes_last = held_out_rows is None
-            summary, run = trainer.fit(), trainer.folder.path
-            features, loader = data.features, trainer.step.loader
-            hint = advice(config, features, loader.rows) if loader and "valid" in summary else None
+            summary, loader = trainer.fit(), trainer.step.loader
+            hint = (
+                advice(config, data.features, loader.rows)
+                if loader and "valid" in summary
+                else None
+            )
         if held_out_rows is not None:
             assert isinstance(data, Dataset)
             del trainer, loader
@@ -78,40 +80,39 @@ def train_config(config: Config) -> dict[str, Any]:
 @contextmanager
 def open_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer that holds its run folder and is ready to `fit`: continued, warm or fresh."""
-    with _open_run(config) as (_, _, trainer):
+    with _open_run(config) as (_, trainer):
         yield trainer
 
 
 @contextmanager
-def _open_run(config: Config) -> Iterator[tuple[Config, Dataset | Stream, Trainer]]:
+def _open_run(config: Config) -> Iterator[tuple[Config, Trainer]]:
     device = distributed.start(config.device)
-    with distributed.watch_ranks(config.hang_seconds), announcing_compilation():
+    announcing = event.install_listener("numba:compile", Compilations())
+    with distributed.watch_ranks(config.hang_seconds), announcing:
         # Whatever can be refused without a run folder comes first, so that none is left behind.
         config = as_begun(config)
         this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         own_losses(config.loss), own_metrics(config.metrics)  # The same.
-        Precision(config.trainer.precision, device)
+        require_precision(config.trainer.precision, device)
         if config.tracking:
             distributed.on_rank_zero(config.tracking.address)
         data, growths = open_data(config)
         say(data.describe())
-        built = _Assembly(config, data, growths, device)
-        with (
-            RunFolder(config.run_dir or new_run_dir(RUNS, label_of(config))) as folder,
-            built.trainer(_trainer_for(config, data), folder, folder.path) as trainer,
-        ):
-            _fill_tables(trainer, config, data)
-            stored, shapes = _with_own_frame(config, folder.path), trainer.step.tables.shapes
-            folder.describe(stored.to_yaml(shapes, folder.path, growths), built.plan)
-            about = _about(config, data, built.model)
+        kind = Trainer if isinstance(data, Dataset) else StreamTrainer
+        with _assembled(kind, config, data, growths, config.run_dir) as (trainer, plan):
+            _fill_tables(trainer, config)
+            run, model = trainer.folder.path, trainer.step.model.module
+            stored = _with_own_frame(config, run).to_yaml(trainer.step.tables.shapes, run, growths)
+            trainer.folder.describe(stored, plan)
+            about = _about(config, data, model)
             note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd(), about)
-            distributed.on_rank_zero(lambda: note.write(folder.path))
-            distributed.on_rank_zero(lambda: note_use(folder.path))
-            say(f"\n{built.plan.render().rstrip()}\n\nTraining in {folder.path}")
-            if hint := advice_on_speed(config, built.model, device):
+            distributed.on_rank_zero(lambda: note.write(run))
+            distributed.on_rank_zero(lambda: note_use(run))
+            say(f"\n{plan.render().rstrip()}\n\nTraining in {run}")
+            if hint := advice_on_speed(config, model, device):
                 say(hint)
-            yield config, data, trainer
+            yield config, trainer
 
 
 def _refit(
@@ -121,14 +122,11 @@ def _refit(
     epochs = summary["epochs"] * summary["best_step"] / summary["steps"]
     config = refit_config(config, epochs, data.rows("train") / measured.rows("train"))
     with distributed.watch_ranks(config.hang_seconds), RunFolder(run) as folder:
-        built = _Assembly(
-            config, data, sized_for_growth(config, data), distributed.start(config.device)
-        )
-        built.identity |= {"refit.of": summary["best_step"], "refit.after": summary["steps"]}
-        with RunFolder(run / REFIT) as own, built.trainer(RefitTrainer, own, run) as trainer:
+        growths = sized_for_growth(config, data)
+        origin = {"refit.of": summary["best_step"], "refit.after": summary["steps"]}
+        with _assembled(RefitTrainer, config, data, growths, run / REFIT, **origin) as (trainer, _):
             if not trainer.resume():
-                best = distributed.on_rank_zero(lambda: best_checkpoint(run))
-                trainer.warm_start(best, data.carried, data.encoder)
+                trainer.warm_start(distributed.on_rank_zero(lambda: best_checkpoint(run)))
             refit = trainer.fit() | {"rows": data.rows("train")}
         say(
             f"Refitted on {refit['rows']:,} held-out rows. Exports, `recsys predict` and warm "
@@ -137,84 +135,53 @@ def _refit(
         return folder.write_json("summary.json", summary | {REFIT: refit}, indent=2)
 
 
-class _Assembly:
-    """A model with its objective, loaders and plan. No table is allocated until `trainer`."""
-
-    def __init__(
-        self,
-        config: Config,
-        data: Dataset | Stream,
-        growths: dict[str, Growth],
-        device: torch.device,
-    ) -> None:
-        self._config, self._data, self._growths, self._device = config, data, growths, device
-        self.model = model = make_model(config, data)
-        require_splittable(model, config.trainer.micro_batches)
-        self._map_of = maps_of(model, data.features)
-        losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
-        self._objective = make_objective(model, data.encoder, losses, metrics)
-        rows_at_once = -(-config.trainer.batch_size // config.trainer.micro_batches)
-        self._held_out = data.held_out(rows_at_once, distributed.rank(), distributed.world_size())
-        if TOO_SHORT not in data.facts:
-            _require_watchable(config, self._held_out, self._objective)
-        self._loader = _training_loader(config, data, self._objective)
-        cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
-        self.plan = plan_tables(config, model, data, cluster)
-        self.identity = _identity(config, data, growths) | model_spec(model)
-
-    @contextmanager
-    def trainer(
-        self, make: Callable[..., Trainer], folder: RunFolder, run: Path
-    ) -> Iterator[Trainer]:
-        """With blank tables. It saves in `folder`, and publishes as the run in `run`."""
-        config, data, growths, settings = (
-            self._config,
-            self._data,
-            self._growths,
-            self._config.trainer,
-        )
-        if TOO_SHORT in data.facts and not (settings.epochs or settings.max_steps):
-            settings = replace(settings, epochs=1)  # Nothing would stop it from overfitting.
+@contextmanager
+def _assembled(
+    kind: type[Trainer],
+    config: Config,
+    data: Dataset | Stream,
+    growths: dict[str, Growth],
+    path: Path | None,
+    **more_identity: int,
+) -> Iterator[tuple[Trainer, Plan]]:
+    """A trainer with blank tables that holds the folder `path`, or a new one, and its plan."""
+    device, settings = distributed.start(config.device), config.trainer
+    cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
+    Sizing(config, data, cluster).require_room()
+    model = make_model(config, data.features)
+    require_splittable(model, settings.micro_batches)
+    map_of = maps_of(model, data.features)
+    losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
+    objective = make_objective(model, data.encoder, losses, metrics)
+    _require_watchable(config, data, objective)
+    loader = _training_loader(config, data, objective)
+    plan = plan_tables(config, model, data, cluster)
+    identity = _identity(config, data, growths) | model_spec(model) | more_identity
+    identity |= {f"trainer.{key}": getattr(settings, key) for key in _FIXED_TRAINER_KEYS}
+    if TOO_SHORT in data.facts and not (settings.epochs or settings.max_steps):
+        settings = replace(settings, epochs=1)  # Nothing would stop it from overfitting.
+    with ExitStack() as stack:
+        folder = stack.enter_context(RunFolder(path or new_run_dir(RUNS, label_of(config))))
         sharded = apply_plan(
-            self.model,
-            self.plan,
-            device=self._device,
+            model,
+            plan,
+            device=device,
             seed=config.seed,
             directory=on_a_disk(folder.path),
             comm_dtype=config.comm_dtype,
             blank=True,
         )
-        with closing(ShardedTables(sharded)):
-            growing = (
-                GrowingTables(sharded, data.features, growths, self._map_of) if growths else None
-            )
-            step = TrainingStep(
-                model=sharded,
-                objective=self._objective,
-                loader=self._loader,
-                make_optimizer=config.dense_optimizer,
-                schedule=config.schedule,
-                settings=settings,
-                growing=growing,
-            )
-            publisher = None
-            if config.export.every is not None or config.export.path is not None:
-                folder.fence(config.export.folder_for(run))
-                model = step.model.module
-                publisher = Publisher(
-                    config.export, run, model, step.tables, step.maps, data.encoder
-                )
-            yield make(
-                step=step,
-                held_out=self._held_out,
-                settings=settings,
-                checkpoint=config.checkpoint,
-                folder=folder,
-                identity=self.identity,
-                encoder=data.encoder,
-                about=data.facts,
-                publisher=publisher,
-            )
+        stack.callback(ShardedTables(sharded).close)
+        step = TrainingStep(
+            model=sharded,
+            objective=objective,
+            loader=loader,
+            make_optimizer=config.dense_optimizer,
+            schedule=config.schedule,
+            settings=settings,
+            growing=GrowingTables(sharded, data.features, growths, map_of) if growths else None,
+        )
+        yield kind(step, data, folder, config.checkpoint, config.export, identity), plan
 
 
 def _with_own_frame(config: Config, run: Path) -> Config:
@@ -240,14 +207,19 @@ def _tracked(config: Config, trainer: Trainer) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def _require_watchable(config: Config, held_out: Collection[str], objective: Objective) -> None:
-    watch = WatchedMetric(config.trainer.watch, objective.directions())
-    if "valid" not in held_out:
-        problem = "needs a validation part. Set data.valid_fraction or data.valid_path."
-        if getattr(config.data, "stream", False):
-            problem = "needs a validation part, which a stream doesn't have."
-        require(watch.name is None, "trainer.watch", watch.name, problem)
-        require(config.schedule.kind != "plateau", "schedule", "plateau", problem)
+def _require_watchable(config: Config, data: Dataset | Stream, objective: Objective) -> None:
+    watch, known = config.trainer.watch, objective.directions()
+    if watch is not None and watch not in known:
+        problem = f"this run has no such metric that is better one way. {suggest(watch, known, 40)}"
+        raise SettingError("trainer.watch", watch, problem)
+    if isinstance(data, Stream):
+        problem = "needs a validation split, which a stream doesn't have."
+    elif data.rows("valid") or TOO_SHORT in data.facts:
+        return
+    else:
+        problem = "needs a validation split. Set data.valid_fraction or data.valid_path."
+    require(watch is None, "trainer.watch", watch, problem)
+    require(config.schedule.kind != "plateau", "schedule", "plateau", problem)
 
 
 def _training_loader(
@@ -255,31 +227,21 @@ def _training_loader(
 ) -> Loader | None:
     if not isinstance(dataset, Dataset):
         return None
-    size, place = (
-        config.trainer.batch_size,
-        {"rank": distributed.rank(), "world_size": distributed.world_size()},
+    place = {"rank": distributed.rank(), "world_size": distributed.world_size()}
+    plain = dataset.loader(
+        "train", config.trainer.batch_size, seed=config.seed, shuffle=True, **place
     )
-    plain = dataset.loader("train", size, seed=config.seed, shuffle=True, **place)
     return objective.training_loader(dataset, plain) if plain.rows else plain
 
 
-def _trainer_for(config: Config, data: Dataset | Stream) -> Callable[..., Trainer]:
-    if isinstance(data, Dataset):
-        return Trainer
-    from recsys.training.streaming import StreamTrainer  # It loads torchmetrics.
-
-    source = FileSource(data.settings, data.encoder)
-    return partial(StreamTrainer, stream=data, source=source, seed=config.seed)
-
-
-def _fill_tables(trainer: Trainer, config: Config, data: Dataset | Stream) -> None:
+def _fill_tables(trainer: Trainer, config: Config) -> None:
     if trainer.resume():
         return
     if config.init_from is None:
         trainer.step.tables.initialise()
     else:
-        start = starting_point(config, data.identity)
-        say(trainer.warm_start(start, data.carried, data.encoder))
+        start = starting_point(config, trainer.data.identity)
+        say(trainer.warm_start(start))
         if start.folder != starting_point(config, {}).folder:
             say(
                 "  These are the weights from before the refit, which trained on rows now held out."
@@ -287,7 +249,7 @@ def _fill_tables(trainer: Trainer, config: Config, data: Dataset | Stream) -> No
 
 
 def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]) -> dict[str, Any]:
-    """What may not change when a run continues, beside what the trainer knows of itself."""
+    """What may not change when a run continues, of its data and its training."""
     keys = ("seed", "dense_init", "dense_optimizer", "schedule", "loss")
     watched = (config.trainer.watch or "").rpartition("/")[2]
     metrics = {

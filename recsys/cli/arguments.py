@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from recsys.cli import commands, installation
 from recsys.config_files import config_folders, options_in
@@ -40,9 +40,54 @@ examples:
 The server follows EXPORT: replace it, as with `recsys export RUN EXPORT --replace`."""
 
 
-class _ArgumentParser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
+    """Raises its errors, and declares each argument as its help shows it."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def flag(self, usage: str, help: str, **options: Any) -> None:
+        """Add `-o --output OUT`, or a switch such as `--int8`. A default gives the type."""
+        *names, last = usage.split()
+        if last.startswith("-"):
+            self.add_argument(*names, last, action="store_true", help=help)
+            return
+        if default := options.get("default"):
+            help += f" (default: {default})"
+            options.setdefault("type", type(default))
+        self.add_argument(*names, metavar=last, help=help, **options)
+
+    def folder(self, name: str, metavar: str, help: str, **options: Any) -> None:
+        self.add_argument(name, metavar=metavar, type=Path, help=help, **options)
+
+    def output(self, help: str, required: bool = True) -> None:
+        self.flag("-o --output OUT", help, type=Path, required=required)
+
+    def settings(self, primary: bool = True) -> None:
+        help = "settings, in any order"
+        self.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=help)
+        help = "your own options and recipes, as in FOLDER/experiment/NAME.yaml"
+        self.flag("-cd --config-dir FOLDER", help, type=Path)
+        if primary:
+            self.flag("-cp --config-path FOLDER", "the folder of your own primary config")
+            self.flag("-cn --config-name NAME", "that config's name", default="config")
+
+    def model(self, of_a_run: bool = False) -> Self:
+        if of_a_run:
+            self.folder("run", "RUN", "a run's folder")
+        else:
+            self.folder("source", "RUN_OR_EXPORT", "the folder of a run or of an export")
+        help = "a model of your own, which a run needs, and an export's graph doesn't"
+        self.flag("--model-class MODULE.CLASS", help)
+        help = "cuda runs an export in torch, and not as its graph"
+        self.flag("--device {auto,cpu,cuda}", help, choices=("auto", "cpu", "cuda"), default="auto")
+        return self
+
+    def file(self, help: str = "labelled rows (default: the run's own)", nargs: Any = "?") -> Self:
+        self.add_argument("file", metavar="FILE", nargs=nargs, help=help)
+        help = "add FILE's own earlier rows to each row's built history, as a run's test split does"
+        self.flag("--extend-histories", help)
+        return self
 
 
 def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
@@ -72,8 +117,8 @@ def _help_with_groups(parser: argparse.ArgumentParser, **flags: Any) -> None:
             print(textwrap.fill(line, 96, initial_indent="  ", subsequent_indent="      "))
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
-    parser = _ArgumentParser(
+def _parsers() -> tuple[_Parser, dict[str, Any]]:
+    parser = _Parser(
         prog="recsys",
         description="Train recommendation models with sharded embedding tables.",
         epilog="For several ranks: torchrun --nproc-per-node 2 -m recsys COMMAND ...",
@@ -81,7 +126,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     parser.add_argument("--version", action="version", version=installation.version())
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    def add(name: str, epilog: str | None = None) -> argparse.ArgumentParser:
+    def add(name: str, epilog: str | None = None) -> _Parser:
         summary = getattr(commands, name).__doc__
         return subparsers.add_parser(
             name,
@@ -93,191 +138,94 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
-    _with_hydra_flags(_with_primary(_with_settings(add("train", _TRAIN_HELP))))
+    _add_train_flags(add("train", _TRAIN_HELP))
 
     inspect = add("inspect", "example: recsys inspect clicks.csv data.label=clicked")
     inspect.add_argument("file", metavar="FILE", help="a file, a folder or a glob")
-    _with_settings(inspect)
-    _with_output(inspect, "the data config to write (default: FILE's name, with .yaml)", False)
+    inspect.settings(primary=False)
+    inspect.output("the data config to write (default: FILE's name, with .yaml)", required=False)
 
-    _with_primary(_with_settings(add("prepare")))
-    plan = add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80")
-    _with_primary(_with_settings(plan))
+    add("prepare").settings()
+    add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80").settings()
 
-    evaluate = _with_labelled_rows(_with_model(add("evaluate")))
-    evaluate.add_argument(
-        "--by",
-        action="append",
-        default=[],
-        metavar="COLUMN",
-        help="give the metrics for each value or range of a feature, or of any column of FILE",
-    )
-    evaluate.add_argument(
-        "--metric-class",
-        dest="metric_classes",
-        action="append",
-        default=[],
-        metavar="MODULE.CLASS",
-        help="a torchmetrics.Metric to add, with the arguments that the run gave it; may repeat",
-    )
+    repeated = partial(add("evaluate").model().file().flag, action="append", default=[])
+    help = "give the metrics for each value or range of a feature, or of any column of FILE"
+    repeated("--by COLUMN", help)
+    help = "a torchmetrics.Metric to add, with the arguments that the run gave it; may repeat"
+    repeated("--metric-class MODULE.CLASS", help, dest="metric_classes")
 
-    compare = _with_model(add("compare"))
-    compare.add_argument("other", metavar="OTHER", type=Path, help="a second run or export")
-    compare.add_argument("--other-class", metavar="MODULE.CLASS", help="--model-class for OTHER")
-    _with_labelled_rows(compare)
+    compare = add("compare").model()
+    compare.folder("other", "OTHER", "a second run or export")
+    compare.flag("--other-class MODULE.CLASS", "--model-class for OTHER")
+    compare.file()
 
-    explain = _with_labelled_rows(_with_model(add("explain")))
-    explain.add_argument("--metric", help="what to measure (default: auc, rmse or recall)")
-    explain.add_argument(
-        "--rows", type=int, default=200_000, metavar="N", help="the most to use (default: 200000)"
-    )
+    explain = add("explain").model().file()
+    explain.flag("--metric METRIC", "what to measure (default: auc, rmse or recall)")
+    explain.flag("--rows N", "the most to use", default=200_000)
 
-    predict = _with_histories(_with_model(add("predict")))
-    predict.add_argument("file", metavar="FILE", help="rows to score; no label is needed")
-    _with_output(predict, "a .csv or .parquet file; the scores are in column `score`")
-    predict.add_argument(
-        "--keep",
-        action="extend",
-        type=lambda names: names.split(","),
-        default=[],
-        metavar="COLUMN",
-        help="carry a column of FILE along; repeat it, or separate names with commas",
-    )
+    predict = add("predict").model().file("rows to score; no label is needed", nargs=None)
+    predict.output("a .csv or .parquet file; the scores are in column `score`")
+    help = "carry a column of FILE along; repeat it, or separate names with commas"
+    predict.flag("--keep COLUMN", help, action="extend", type=lambda it: it.split(","), default=[])
 
-    recommend = _with_model(add("recommend"))
-    _with_output(recommend, "a .csv or .parquet file")
-    recommend.add_argument(
-        "--top-k", type=int, default=10, metavar="K", help="items for each user (default: 10)"
-    )
+    recommend = add("recommend").model()
+    recommend.output("a .csv or .parquet file")
+    recommend.flag("--top-k K", "items for each user", default=10)
 
-    export = _with_model(add("export"), of_a_run=True)
-    export.add_argument("folder", metavar="FOLDER", type=Path, help="the folder to write")
-    export.add_argument("--int8", action="store_true", help="store the tables in 8 bits")
-    export.add_argument(
-        "--replace", action="store_true", help="take the place of an export in FOLDER, at once"
-    )
-    export.add_argument(
-        "--faiss", action="store_true", help="add an approximate index, for millions of items"
-    )
+    export = add("export").model(of_a_run=True)
+    export.folder("folder", "FOLDER", "the folder to write")
+    export.flag("--int8", "store the tables in 8 bits")
+    export.flag("--replace", "take the place of an export in FOLDER, at once")
+    export.flag("--faiss", "add an approximate index, for millions of items")
 
     vectors = add("vectors", "example: recsys vectors exported item --output items.parquet")
-    vectors.add_argument("folder", metavar="EXPORT", type=Path, help="a retrieval model's export")
+    vectors.folder("folder", "EXPORT", "a retrieval model's export")
     vectors.add_argument("role", choices=("item", "user"), help="whose vectors")
-    _with_output(vectors, "a .parquet file, with the columns `id` and `vector`")
+    vectors.output("a .parquet file, with the columns `id` and `vector`")
 
-    _with_server_flags(add("serve", _SERVE_HELP))
+    _add_serve_flags(add("serve", _SERVE_HELP))
 
     report = add("report")
-    report.add_argument(
-        "runs", metavar="RUN", type=Path, nargs="+", help="runs' folders, or a sweep's"
-    )
-    _with_output(report, "the page to write (default: RUN/report.html, or comparison.html)", False)
+    report.folder("runs", "RUN", "runs' folders, or a sweep's", nargs="+")
+    report.output("the page to write (default: RUN/report.html, or comparison.html)", False)
 
-    add("cache", "RECSYS_CACHE_DIR chooses the folder.").add_argument(
-        "--prune", action="store_true", help="remove the entries that no existing run uses"
-    )
+    cache = add("cache", "RECSYS_CACHE_DIR chooses the folder.")
+    cache.flag("--prune", "remove the entries that no existing run uses")
 
     add("doctor")
     return parser, dict(subparsers.choices)
 
 
-def _with_server_flags(parser: argparse.ArgumentParser) -> None:
-    def flag(name: str, kind: type, default: object, help: str, metavar: str = "N") -> None:
-        help += "" if default is None else f" (default: {default})"
-        parser.add_argument(name, type=kind, default=default, metavar=metavar, help=help)
-
-    parser.add_argument("export", metavar="EXPORT", type=Path, help="an export's folder")
-    flag("--host", str, "127.0.0.1", "any but loopback needs RECSYS_SERVE_TOKEN", "ADDRESS")
-    flag("--port", int, 8000, "0 takes a free one")
-    parser.add_argument(
-        "--allow-anonymous", action="store_true", help="listen on any address without a token"
-    )
-    flag("--workers", int, 1, "processes that answer; one for each core")
-    flag("--ranker", Path, None, "orders what EXPORT retrieves, and answers /score", "EXPORT")
-    flag("--candidates", int, None, "items retrieved for the ranker (default: 200)")
-    flag("--max-body-mb", float, 8, "a request's size, after decompression", "MB")
-    flag("--max-rows", int, 10_000, "rows in a request")
-    flag("--max-top-k", int, 1000, "items in a recommendation")
-    flag("--max-waiting", int, 128, "unanswered requests in each worker")
-    flag("--patience-seconds", int, 25, "for a body to arrive, and for requests at SIGTERM", "S")
-    flag("--watch-seconds", float, 1, "between looks for a replaced export", "S")
-    flag("--max-copy-mb", float, 2000, "a larger export is used in place, and not copied", "MB")
-    flag("--model-class", str, None, "your own model, if its export has no ONNX", "MODULE.CLASS")
-    flag("--ranker-class", str, None, "the same for the ranker", "MODULE.CLASS")
+def _add_serve_flags(parser: _Parser) -> None:
+    flag, real = parser.flag, partial(parser.flag, type=float)
+    parser.folder("export", "EXPORT", "an export's folder")
+    flag("--host ADDRESS", "any but loopback needs RECSYS_SERVE_TOKEN", default="127.0.0.1")
+    flag("--port N", "0 takes a free one", default=8000)
+    flag("--allow-anonymous", "listen on any address without a token")
+    flag("--workers N", "processes that answer; one for each core", default=1)
+    flag("--ranker EXPORT", "orders what EXPORT retrieves, and answers /score", type=Path)
+    flag("--candidates N", "items retrieved for the ranker (default: 200)", type=int)
+    real("--max-body-mb MB", "a request's size, after decompression", default=8)
+    flag("--max-rows N", "rows in a request", default=10_000)
+    flag("--max-top-k N", "items in a recommendation", default=1000)
+    flag("--max-waiting N", "unanswered requests in each worker", default=128)
+    flag("--patience-seconds S", "for a body to arrive, and for requests at SIGTERM", default=25)
+    real("--watch-seconds S", "between looks for a replaced export", default=1)
+    real("--max-copy-mb MB", "a larger export is used in place, and not copied", default=2000)
+    flag("--model-class MODULE.CLASS", "your own model, if its export has no ONNX")
+    flag("--ranker-class MODULE.CLASS", "the same for the ranker")
 
 
-def _with_settings(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings, in any order"
-    )
-    parser.add_argument(
-        "-cd",
-        "--config-dir",
-        type=Path,
-        metavar="FOLDER",
-        help="your own options and recipes, as in FOLDER/experiment/NAME.yaml",
-    )
-    return parser
-
-
-def _with_primary(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    flag = parser.add_argument
-    flag("-cp", "--config-path", metavar="FOLDER", help="the folder of your own primary config")
-    flag("-cn", "--config-name", metavar="NAME", default="config", help="that config's name")
-    return parser
-
-
-def _with_hydra_flags(parser: argparse.ArgumentParser) -> None:
-    flag, action = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+def _add_train_flags(parser: _Parser) -> None:
+    parser.settings()
+    flag, action = parser.flag, parser.add_mutually_exclusive_group().add_argument
     action("-m", "--multirun", action="store_true", help="train once for each value in key=a,b,c")
-    action(
-        "-r", "--run", dest="once", action="store_true", help="train once, whatever hydra.mode says"
-    )
+    action("-r", "--run", action="store_true", help="train once, whatever hydra.mode says")
     action("-c", "--cfg", choices=("job", "hydra", "all"), help="show the settings, and stop")
-    flag("--resolve", action="store_true", help="with --cfg: fill in each ${...}")
-    flag("-p", "--package", metavar="KEY", help="with --cfg: show this part alone")
+    flag("--resolve", "with --cfg: fill in each ${...}")
+    flag("-p --package KEY", "with --cfg: show this part alone")
     topics = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
     help = f"what Hydra knows of {', '.join(topics)}"
     action("-i", "--info", nargs="?", const="all", choices=topics, metavar="TOPIC", help=help)
     action("--hydra-help", action="store_true", help="show Hydra's own groups")
-    flag("-h", "--help", action="store_true", help="show this help message and exit")
-
-
-def _with_model(parser: argparse.ArgumentParser, of_a_run: bool = False) -> argparse.ArgumentParser:
-    if of_a_run:
-        parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder")
-    else:
-        help = "the folder of a run or of an export"
-        parser.add_argument("source", metavar="RUN_OR_EXPORT", type=Path, help=help)
-    parser.add_argument(
-        "--model-class",
-        metavar="MODULE.CLASS",
-        help="a model of your own, which a run needs, and an export's graph doesn't",
-    )
-    parser.add_argument(
-        "--device",
-        choices=("auto", "cpu", "cuda"),
-        default="auto",
-        help="cuda runs an export in torch, and not as its graph (default: auto)",
-    )
-    return parser
-
-
-def _with_labelled_rows(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument(
-        "file", metavar="FILE", nargs="?", help="labelled rows (default: the run's own)"
-    )
-    return _with_histories(parser)
-
-
-def _with_histories(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument(
-        "--extend-histories",
-        action="store_true",
-        help="add FILE's own earlier rows to each row's built history, as a run's test part does",
-    )
-    return parser
-
-
-def _with_output(parser: argparse.ArgumentParser, help: str, required: bool = True) -> None:
-    parser.add_argument("-o", "--output", type=Path, required=required, metavar="OUT", help=help)
+    flag("-h --help", "show this help message and exit")

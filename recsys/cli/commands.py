@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from recsys.cli.installation import require_torchrec
-from recsys.errors import UserError
+from recsys.cli.installation import require_install_for, require_torchrec, version
+from recsys.errors import UserError, blame
 
 
 def train(
     overrides: list[str],
     multirun: bool,
-    once: bool,
+    run: bool,
     cfg: str | None,
     resolve: bool,
     package: str | None,
@@ -29,19 +29,18 @@ def train(
     from recsys.app import launching
     from recsys.config.library import Library
 
-    asked = {"cfg": cfg, "package": package, "info": info}
-    flags = [f"--{flag}={value}" for flag, value in asked.items() if value]
-    flags += ["--resolve"] * resolve + ["--hydra-help"] * hydra_help
-    if not flags:
-        launching.launch(overrides, Library(**files), multirun or (False if once else None))
+    library = Library(**files)
+    if not (cfg or info or hydra_help):
+        launching.launch(overrides, library, multirun or (False if run else None))
+    elif _is_first_rank() and cfg:
+        print(launching.settings_as_yaml(overrides, library, cfg, resolve, package))
     elif _is_first_rank():
-        launching.show(overrides, Library(**files), flags)
+        launching.ask_hydra(overrides, library, f"--info={info}" if info else "--hydra-help")
 
 
 def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Path | None) -> None:
     """Show what is detected in a file, and write a data config to edit."""
     from recsys.config.composing import compose_data
-    from recsys.config.instantiate import blame
     from recsys.data.schema_inference.inspection import inspect_file
 
     settings = compose_data(file, overrides, config_dir)
@@ -109,10 +108,23 @@ def vectors(folder: Path, role: str, output: Path) -> None:
 
 def serve(**flags: Any) -> None:
     """Answer requests for scores and recommendations over HTTP."""
-    from recsys.cli.server_flags import server_options
     from recsys.serving.server import running
 
     running.serve(server_options(**flags))
+
+
+def server_options(**flags: Any) -> Any:
+    """Check the flags of `serve`, and import the classes that they name."""
+    from recsys.serving.server.options import ServerOptions
+
+    for name in ("model_class", "ranker_class"):
+        if flags[name] is not None:
+            require_install_for(f"serve --{name.replace('_', '-')}")
+            require_torchrec()
+            from recsys.inference.load import import_model_class
+
+            flags[name] = import_model_class(flags[name])
+    return ServerOptions(**flags, version=version())
 
 
 def report(runs: list[Path], output: Path | None) -> None:

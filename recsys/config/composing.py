@@ -78,8 +78,7 @@ class Config(Settings):
 def compose(arguments: Sequence[str] = (), config_dir: ConfigFiles = None) -> Config:
     """The defaults, then the recipe that `experiment` names, then the `key=value` arguments."""
     library = config_dir if isinstance(config_dir, Library) else Library(config_dir)
-    line = CommandLine(overrides.parse(arguments), library, multirun=False)
-    return Composed.of(line, line.arguments).checked()
+    return Composed.single(overrides.parse(arguments), library).checked()
 
 
 class Composed:
@@ -90,7 +89,7 @@ class Composed:
     """
 
     def __init__(self, config: Tree, line: CommandLine, arguments: Sequence[Argument]) -> None:
-        self.library, self.arguments = line.library, arguments
+        self.line, self.arguments = line, arguments
         self.hydra: Tree = config["hydra"]
         self.tree = {k: v for k, v in config.items() if k not in ("hydra", BY_FILE, AS_TEXT)}
         files = config.get(BY_FILE, {}).values()
@@ -108,7 +107,7 @@ class Composed:
             self._delete(argument)
         rest = [it for it in ours if not it.deletes]
         typed = to_tree(it for it in rest if it.path[0] != "tables")
-        self.tree = self.library.overlay(self.tree, typed)
+        self.tree = self.line.library.overlay(self.tree, typed)
         for layer in _table_layers([it for it in rest if it.path[0] == "tables"]):
             self._add_tables(layer["tables"])
 
@@ -116,6 +115,11 @@ class Composed:
     def of(cls, line: CommandLine, arguments: Sequence[Argument]) -> "Composed":
         """Let Hydra compose one run of `line`, outside any job."""
         return cls(merge(line.compose(arguments), {"hydra": _UNTIL_A_JOB_RUNS}), line, arguments)
+
+    @classmethod
+    def single(cls, arguments: Sequence[Argument], library: Library) -> "Composed":
+        """Compose a run that is no part of a sweep."""
+        return cls.of(CommandLine(arguments, library, multirun=False), arguments)
 
     def files_set(self, key: str) -> bool:
         """Whether a file of the user's sets this key under `hydra`."""
@@ -154,7 +158,7 @@ class Composed:
         if not tree.get("run_dir") and str(path).startswith(f"{IN_THE_RUN}/"):
             later = escape(IN_THE_RUN) + path.removeprefix(IN_THE_RUN)
             tree = merge(tree, nest(("export", "path"), later))
-        tree, builder = interpolate(tree, tree), Builder(self.library)
+        tree, builder = interpolate(tree, tree), Builder(self.line.library)
         settings, stored = builder.build(Settings, {k: tree[k] for k in tree if k in keys}, "")
         more: Tree = {}
         data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)

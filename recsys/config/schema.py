@@ -1,5 +1,6 @@
 """The top-level keys. Each group's own keys are the arguments of its options' classes."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -44,7 +45,7 @@ class Settings:
     decay_rows: int | None = None
     """Scale the tables' `weight_decay` by `decay_rows` / the number of training examples."""
     init: Init | None = None
-    """The tables' first values; null leaves the choice to the model."""
+    """The tables' initial weights; null leaves the choice to the model."""
     placement: Placement = field(default_factory=Placement)
     """Where the tables' weights and optimizer state live."""
     dtype: Dtypes = field(default_factory=Dtypes)
@@ -99,13 +100,10 @@ class Settings:
             require(cuts, "schedule.patience", self.schedule.patience, problem)
         if (rows := self.decay_rows) is not None:
             require(rows >= 1, "decay_rows", rows, "must be at least 1, or null.")
-        patience = self.hang_seconds
-        require(
-            patience is None or 10 <= patience < float("inf"),
-            "hang_seconds",
-            patience,
-            "must be 10 or more, or null.",
-        )
+        if (seconds := self.hang_seconds) is not None:
+            require(
+                10 <= seconds < math.inf, "hang_seconds", seconds, "must be 10 or more, or null."
+            )
         require(0 <= self.seed < 2**63, "seed", self.seed, "must be from 0 to 2**63 - 1.")
         if (runs := self.drop_ids_after) is not None:
             require(runs >= 1, "drop_ids_after", runs, "must be at least 1.")

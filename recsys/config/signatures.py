@@ -6,17 +6,15 @@ import inspect
 import pkgutil
 import sys
 import typing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recsys.errors import SettingError
 
 NO_DEFAULT = inspect.Parameter.empty
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(NamedTuple):
     """The type hint and the default of one setting."""
 
     hint: Any
@@ -28,7 +26,7 @@ def keys_of(cls: type, skip: int = 0) -> dict[str, Key]:
     """The arguments that `cls` takes by name, after the first `skip`."""
     fields = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
     keys = {}
-    for parameter in list(inspect.signature(cls).parameters.values())[skip:]:
+    for parameter in _parameters(cls)[skip:]:
         name, default = parameter.name, parameter.default
         if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL) or name[0] == "_":
             continue
@@ -40,7 +38,13 @@ def keys_of(cls: type, skip: int = 0) -> dict[str, Key]:
 
 def takes_any_key(cls: type) -> bool:
     """Whether the constructor has `**kwargs`."""
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
+    return any(p.kind is p.VAR_KEYWORD for p in _parameters(cls))
+
+
+def _parameters(cls: Any) -> list[inspect.Parameter]:
+    # Before Python 3.11.4, a class's own signature is that of `__new__` if it inherits both.
+    has_own = inspect.isfunction(cls.__init__)
+    return list(inspect.signature(cls.__init__).parameters.values())[1:] if has_own else []
 
 
 def _resolve(cls: type, parameter: inspect.Parameter) -> Any:

@@ -52,9 +52,9 @@ def gather_uneven(
         lengths = sizes.tolist()
     padded = tensor.new_zeros(max(1, *lengths), *tensor.shape[1:])
     padded[: len(tensor)] = tensor
-    pieces = [torch.empty_like(padded) for _ in range(ranks)]
-    dist.all_gather(pieces, padded, group=group)
-    return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)]
+    tensors = [torch.empty_like(padded) for _ in range(ranks)]
+    dist.all_gather(tensors, padded, group=group)
+    return [its[:length] for its, length in zip(tensors, lengths, strict=True)]
 
 
 def exchange(outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -137,9 +137,9 @@ class _SumOverRanks(torch.autograd.Function):
 class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        pieces = tensor.new_empty(world_size(), *tensor.shape)
-        dist.all_gather(list(pieces), tensor.contiguous())
-        return pieces.flatten(0, 1)
+        tensors = tensor.new_empty(world_size(), *tensor.shape)
+        dist.all_gather(list(tensors), tensor.contiguous())
+        return tensors.flatten(0, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

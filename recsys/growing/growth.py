@@ -37,11 +37,8 @@ class Growth:
     def __post_init__(self) -> None:
         problem = f"must be from 2 to {MAX_TABLE_ROWS}: row 0 is for ids that have no row."
         require(2 <= self.capacity <= MAX_TABLE_ROWS, "capacity", self.capacity, problem)
-        usable, problem = (
-            1 <= self.admit_after <= _MOST_COUNT,
-            f"must be from 1 to {_MOST_COUNT}.",
-        )
-        require(usable, "admit_after", self.admit_after, problem)
+        problem = f"must be from 1 to {_MOST_COUNT}."
+        require(1 <= self.admit_after <= _MOST_COUNT, "admit_after", self.admit_after, problem)
 
     @property
     def partitions(self) -> int:

@@ -40,7 +40,7 @@ class Partitions:
         counters = fields[:, : 2 * len(COUNTERS)]
         self.states: list[PartitionState] = []
         self._derived: list[np.ndarray] = []
-        everything = _in_one_piece([_layout(growth, number) for growth, number in held])
+        everything = _in_one_buffer([_layout(growth, number) for growth, number in held])
         for place, ((growth, number), arrays) in enumerate(zip(held, everything, strict=True)):
             rows, leaves = growth.rows_of(number), len(arrays["held_back"])
             stored = {name: arrays.pop(name) for name in ("entries", "waiting")}
@@ -110,7 +110,7 @@ def _layout(growth: Growth, number: int) -> dict[str, np.dtype]:
     }
 
 
-def _in_one_piece(layouts: Sequence[dict[str, np.dtype]]) -> Iterator[dict[str, np.ndarray]]:
+def _in_one_buffer(layouts: Sequence[dict[str, np.dtype]]) -> Iterator[dict[str, np.ndarray]]:
     """Zeros, each starting on a cache line, that together fill huge pages."""
     sizes = [-(-it.itemsize // 64) * 64 for layout in layouts for it in layout.values()]
     memory, starts = huge_memory(64 + sum(sizes)), accumulate(sizes, initial=0)

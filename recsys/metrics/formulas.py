@@ -4,6 +4,8 @@ Sums add up over batches and ranks. All results are differentiable in the exampl
 Checkpoints of streams store the sums, so their order is fixed.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -13,20 +15,18 @@ from recsys.metrics import tally
 from recsys.models.outputs import to_scores
 
 
-def binary_sums(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """Sum the weight, the log loss, the predicted positives and the true ones, as float64 [4]."""
-    z, y, w = logits.double(), labels.double(), weights.double()
-    losses = binary_cross_entropy_with_logits(z, y, reduction="none")
-    return torch.stack([w.sum(), w @ losses, w @ z.sigmoid(), w @ y])
-
-
 def task_sums(task: Task, outputs: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """Return `binary_sums`, or a regression's weight, squared and absolute errors, and labels."""
+    """Sum the weight, two terms and the labels, as float64 [4].
+
+    The terms are the log loss and the predicted positives, or the squared and absolute errors.
+    """
+    z, y, w = outputs.double(), labels.double(), weights.double()
     if task.kind == "binary":
-        return binary_sums(outputs, labels, weights)
-    y, w = labels.double(), weights.double()
-    errors = to_scores(outputs[:, None], [task])[:, 0].double() - y
-    return torch.stack([w.sum(), w @ errors.square(), w @ errors.abs(), w @ y])
+        first, second = binary_cross_entropy_with_logits(z, y, reduction="none"), z.sigmoid()
+    else:
+        errors = to_scores(z[:, None], [task])[:, 0] - y
+        first, second = errors.square(), errors.abs()
+    return torch.stack([w.sum(), w @ first, w @ second, w @ y])
 
 
 def binary_metrics(sums: Tensor, levels: Tensor) -> dict[str, Tensor]:
@@ -56,3 +56,17 @@ def task_metrics(task: Task, outputs: Tensor, labels: Tensor, weights: Tensor) -
     if task.kind == "binary":
         return binary_metrics(sums, tally.tally(tally.as_rows(outputs, labels, weights)))
     return regression_metrics(sums)
+
+
+def retrieval_metrics(hits: Tensor, wanted: Tensor, top_k: Sequence[int]) -> Tensor:
+    """Compute each user's recall and NDCG, as [users, k, 2].
+
+    `hits` is [users, k] bool, best first. `wanted` counts each one's held-out items, at least 1.
+    """
+    most = max([hits.shape[1], *wanted.tolist()])  # Any larger k gives the same figures.
+    gains = 1 / torch.log2(torch.arange(most, dtype=torch.float64, device=hits.device) + 2)
+    figures = []
+    for k in (min(k, most) for k in top_k):
+        top, ideal = hits[:, :k].double(), gains.cumsum(0)[wanted.clamp(max=k) - 1]
+        figures.append(torch.stack([top.sum(1) / wanted, top @ gains[: top.shape[1]] / ideal], 1))
+    return torch.stack(figures, dim=1)

@@ -1,7 +1,6 @@
 """AUC within each group, such as a user, averaged over groups."""
 
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ class GroupedAUC:
 
     A group with one class is left out.
     Past `exact_rows`, rows wait in temporary files (20 bytes each), split by group so that one
-    part at a time is in memory, and logits are rounded so that one huge group stays small too.
+    partition at a time is in memory, and logits are rounded so that one huge group stays small too.
     All ranks must call `update` equally often, and then `compute` once.
     """
 
@@ -51,7 +50,10 @@ class GroupedAUC:
         self._spill()
         try:
             distributed.together(self._raise_failure)
-            sums = [_sums(*_merge_over_ranks(*self._read(part))) for part in range(_PARTITIONS)]
+            sums = [
+                _sums(*_merge_over_ranks(*self._read(partition)))
+                for partition in range(_PARTITIONS)
+            ]
         finally:
             if self._folder is not None:
                 self._folder.cleanup()
@@ -63,9 +65,9 @@ class GroupedAUC:
         self._kept = [(groups.new_zeros(0), rows.new_zeros(0, 3))]
         return groups, rows
 
-    def _path(self, part: int) -> Path:
+    def _path(self, partition: int) -> Path:
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="recsys-gauc-")
-        return Path(self._folder.name, str(part))
+        return Path(self._folder.name, str(partition))
 
     def _spill(self) -> None:
         groups, rows = (column.cpu() for column in self._take())
@@ -75,9 +77,9 @@ class GroupedAUC:
         parts = (random_bits(0, groups) % _PARTITIONS).to(torch.uint8).numpy()
         self._spills += 1
         try:
-            for part in range(_PARTITIONS):
-                with self._path(part).open("ab") as file:
-                    file.write(records[parts == part].tobytes())
+            for partition in range(_PARTITIONS):
+                with self._path(partition).open("ab") as file:
+                    file.write(records[parts == partition].tobytes())
         except OSError as error:
             # Raised later on all ranks at once: the others are on their way into a collective.
             self._failure = error
@@ -89,19 +91,14 @@ class GroupedAUC:
                 f"of temporary files: {self._failure}. Point TMPDIR at a disk with room."
             )
 
-    def _read(self, part: int) -> tuple[Tensor, Tensor]:
+    def _read(self, partition: int) -> tuple[Tensor, Tensor]:
         groups, rows = self._take()
-        for records in self._chunks(part):
-            more_groups, more_rows = (
-                torch.from_numpy(records[name].copy()).to(rows.device) for name in ("group", "row")
-            )
-            groups, rows = _merge(torch.cat([groups, more_groups]), torch.cat([rows, more_rows]))
+        with self._path(partition).open("rb") as file:
+            while len(records := np.frombuffer(file.read(2**21 * _RECORD.itemsize), _RECORD)):
+                more = [torch.from_numpy(records[name].copy()) for name in ("group", "row")]
+                groups = torch.cat([groups, more[0].to(rows.device)])
+                groups, rows = _merge(groups, torch.cat([rows, more[1].to(rows.device)]))
         return groups, rows
-
-    def _chunks(self, part: int) -> Iterator[np.ndarray]:
-        with self._path(part).open("rb") as file:
-            while chunk := file.read(2**21 * _RECORD.itemsize):
-                yield np.frombuffer(chunk, _RECORD)
 
 
 def grouped_auc(groups: Tensor, rows: Tensor) -> dict[str, Tensor]:
@@ -124,11 +121,8 @@ def _merge(groups: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _merge_over_ranks(groups: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    every_group, every_row = (
-        distributed.gather_uneven(groups),
-        distributed.gather_uneven(rows.double()),
-    )
-    return _merge(torch.cat(every_group), torch.cat(every_row))
+    every_group = torch.cat(distributed.gather_uneven(groups))
+    return _merge(every_group, torch.cat(distributed.gather_uneven(rows.double())))
 
 
 def _sums(groups: Tensor, levels: Tensor) -> Tensor:

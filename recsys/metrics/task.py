@@ -8,8 +8,7 @@ from torch import Tensor
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.features import Task
-from recsys.metrics.binary import BinaryMetrics
-from recsys.metrics.formulas import regression_metrics, task_sums
+from recsys.metrics import formulas, tally
 from recsys.metrics.grouped import GroupedAUC
 from recsys.models.outputs import label_scale
 
@@ -18,17 +17,25 @@ _ROWS_AT_ONCE = 2**20
 
 
 class TaskMetrics:
-    """Accumulates one task's metrics over batches, with the grouped AUC if it has groups."""
+    """Accumulates one task's weighted metrics over batches, with the grouped AUC if it has groups.
 
-    def __init__(self, task: Task, device: torch.device) -> None:
-        self.task = task
-        self._binary, self._grouped = BinaryMetrics().to(device), GroupedAUC()
-        self._regression_sums = torch.zeros(4, dtype=torch.float64, device=device)
+    torchmetrics' own AUROC takes no weights, sums in float32 and keeps every row.
+    """
+
+    def __init__(
+        self, task: Task, device: torch.device, exact_rows: int = tally.EXACT_ROWS
+    ) -> None:
+        self.task, self._exact_rows = task, exact_rows
         self.rows, self.weight = 0, 0.0
         """Of the rows that have the task's label, on all ranks."""
+        self._sums = torch.zeros(4, dtype=torch.float64, device=device)
         self._extremes = torch.full((2,), -torch.inf, device=device)
         self._held: list[list[Tensor]] = []
         self._held_rows = self._rows_added = 0
+        self._exact: list[Tensor] = []
+        self._grid: Tensor | None = None
+        """Takes the place of `_exact` past `exact_rows`."""
+        self._grouped = GroupedAUC(exact_rows)
 
     def update(self, outputs: Tensor, batch: Batch, place: int) -> None:
         """`place` is the task's column of the batch's labels. All ranks must call."""
@@ -41,7 +48,7 @@ class TaskMetrics:
         # Copies, since a model may reuse its output's memory, and a view would keep all of it.
         self._held.append([counted, outputs.clone(), labels.clone(), batch.weights, *groups])
         self._held_rows += batch.total_rows
-        if self._held_rows >= _ROWS_AT_ONCE:
+        if self._held_rows >= min(_ROWS_AT_ONCE, self._exact_rows):
             self._add_held()
 
     def _add_held(self) -> None:
@@ -51,10 +58,16 @@ class TaskMetrics:
         chosen, rows = counted.nonzero()[:, 0], self.rows - self._rows_added
         outputs, labels, weights, *groups = (column[chosen] for column in columns)
         self._held, self._held_rows, self._rows_added = [], 0, self.rows
+        self._sums += formulas.task_sums(self.task, outputs, labels, weights)
         if self.task.kind == "regression":
-            self._regression_sums += task_sums(self.task, outputs, labels, weights)
             return
-        self._binary.update(outputs, labels, weights, rows)
+        self._exact.append(tally.as_rows(outputs, labels, weights))
+        if self.rows > self._exact_rows:
+            if self._grid is None:
+                self._grid = self._sums.new_zeros(tally.GRID_LEVELS, 2)
+            for some in self._exact:
+                self._grid.index_add_(0, tally.grid_index(some[:, 0]), some[:, 1:].double())
+            self._exact = []
         if groups:
             self._grouped.update(outputs, labels, weights, groups[0], rows)
 
@@ -63,18 +76,31 @@ class TaskMetrics:
         highest, negated_lowest = distributed.gather_rows(self._extremes[None]).amax(0).tolist()
         return self.rows > 1 and highest + negated_lowest <= 1e-6 * max(1.0, abs(highest))
 
-    def compute(self) -> dict[str, Any]:
-        """Return `metrics` and `curves`, over all ranks. All ranks must call."""
+    def compute(self) -> tuple[dict[str, float], dict[str, Any]]:
+        """Return the metrics and the curves, over all ranks. All ranks must call.
+
+        With one class or an infinite loss, a binary task has no curves and no AUC.
+        """
         self._add_held()
+        sums = distributed.gather_rows(self._sums[None]).sum(0)
         if self.task.kind == "regression":
-            metrics = regression_metrics(
-                distributed.gather_rows(self._regression_sums[None]).sum(0)
-            )
-            return {"metrics": {name: float(it) for name, it in metrics.items()}, "curves": {}}
-        result = self._binary.compute()
-        if self._grouped.rows:
-            result["metrics"] |= self._grouped.compute()
-        return result
+            return {name: float(it) for name, it in formulas.regression_metrics(sums).items()}, {}
+        levels, grouped = self._levels(), self._grouped.compute() if self._grouped.rows else {}
+        metrics = {name: float(it) for name, it in formulas.binary_metrics(sums, levels).items()}
+        if "auc" not in metrics or not sums.isfinite().all():
+            return {"logloss": metrics["logloss"]} | grouped, {}
+        if self._grid is not None:
+            metrics["auc_error_bound"] = float(tally.auc(levels)[1])
+            metrics["pr_auc_error_bound"] = float(tally.average_precision(levels)[1])
+        calibration = tally.calibration_curve(levels, self.rows)
+        return metrics | grouped, {"roc": tally.roc_curve(levels), "calibration": calibration}
+
+    def _levels(self) -> Tensor:
+        if self._grid is None:
+            return tally.tally(torch.cat(distributed.gather_uneven(torch.cat(self._exact))))
+        grid = distributed.sum_over_ranks(self._grid)
+        index = grid.sum(1).nonzero().flatten()
+        return torch.cat([tally.grid_logit(index).unsqueeze(1), grid[index]], dim=1)
 
 
 def by_task(figures: dict[Task, dict[str, Any]], tasks: int) -> dict[str, Any]:

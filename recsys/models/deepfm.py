@@ -6,9 +6,9 @@ from torch import Tensor
 
 from recsys.batch import Batch
 from recsys.models.base import Inputs, Model
+from recsys.models.fm import SecondOrder
 from recsys.models.layers.head import Head, only_task
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
-from recsys.models.layers.second_order import SecondOrder
 from recsys.models.layers.tables import Embeddings, FirstOrder, join
 
 

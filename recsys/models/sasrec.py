@@ -1,12 +1,9 @@
 """SASRec."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from recsys.batch import Batch
-from recsys.models.base import Inputs, Negatives
 from recsys.models.layers.attention import Band, RelativeBias
 from recsys.models.layers.dropout import Dropout
 from recsys.models.layers.linear import Linear
@@ -30,29 +27,10 @@ class SASRec(SequenceModel):
         top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
     """
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        layers: int = 2,
-        heads: int = 1,
-        dropout: float = 0.2,
-        temperature: float | None = 0.1,
-        negatives: Negatives = 1024,
-        times: bool = True,
-        item_side: Sequence[str] = (),
-        top_k: Sequence[int] = (10,),
-    ) -> None:
-        super().__init__(
-            inputs,
-            dropout=dropout,
-            temperature=temperature,
-            negatives=negatives,
-            times=times,
-            item_side=item_side,
-            top_k=top_k,
-        )
-        self._add_layers(layers, heads, lambda: _TransformerLayer(self, heads, dropout))
-        self.last_norm = nn.LayerNorm(self.width)
+    ends_in_a_norm = True
+
+    def new_layer(self, heads: int, dropout: float) -> nn.Module:
+        return _TransformerLayer(self, heads, dropout)
 
 
 class _TransformerLayer(nn.Module):

@@ -1,6 +1,6 @@
 """What the next-item models share: items' vectors in, a user's vector after each event out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,21 +25,23 @@ _BLOCKS_AT_ONCE = 128
 class SequenceModel(RetrievalModel):
     """An item has one vector, as an event and as a candidate: its id's, plus its other features'.
 
-    A subclass adds `layers`, each of which takes [events, width], a `Band` and the batch.
+    A subclass makes the layers, and its docstring describes the settings.
     """
 
     reads_sequence = True
+    ends_in_a_norm = False
 
     def __init__(
         self,
         inputs: Inputs,
-        *,
-        dropout: float,
-        temperature: float | None,
-        negatives: Negatives,
-        times: bool,
-        item_side: Sequence[str],
-        top_k: Sequence[int],
+        layers: int = 2,
+        heads: int = 1,
+        dropout: float = 0.2,
+        temperature: float | None = 0.1,
+        negatives: Negatives = 1024,
+        times: bool = True,
+        item_side: Sequence[str] = (),
+        top_k: Sequence[int] = (10,),
     ) -> None:
         super().__init__(inputs, top_k, negatives)
         features = inputs.features
@@ -54,15 +56,16 @@ class SequenceModel(RetrievalModel):
         self.positions = nn.Parameter(0.02 * torch.randn(self.max_length, width))
         self.pauses = nn.Parameter(torch.zeros(GAP_BUCKETS, width)) if self.timed else None
         self.dropout = Dropout(dropout)
-        self.layers = nn.ModuleList()
-        self.last_norm: nn.Module = nn.Identity()
         self.newcomer = nn.Parameter(torch.randn(1, width) * width**-0.5)
-
-    def _add_layers(self, layers: int, heads: int, make: Callable[[], nn.Module]) -> None:
         require(layers >= 1, "layers", layers, "must be 1 or more")
-        problem = f"must divide the width of the item's table, which is {self.width}"
-        require(heads >= 1 and self.width % heads == 0, "heads", heads, problem)
-        self.layers.extend(make() for _ in range(layers))
+        problem = f"must divide the width of the item's table, which is {width}"
+        require(heads >= 1 and width % heads == 0, "heads", heads, problem)
+        self.layers = nn.ModuleList(self.new_layer(heads, dropout) for _ in range(layers))
+        self.last_norm = nn.LayerNorm(width) if self.ends_in_a_norm else nn.Identity()
+
+    def new_layer(self, heads: int, dropout: float) -> nn.Module:
+        """Make a layer, which takes [events, width], a `Band` and the batch."""
+        raise NotImplementedError
 
     def forward(self, batch: Batch) -> Any:
         """[B, 2, width]; for a batch with `choices`, what `choosing` returns."""
@@ -117,8 +120,7 @@ class SequenceModel(RetrievalModel):
 
     def unread_features(self) -> list[str]:
         features, read = self.inputs.features, self.read_by_towers()
-        names = features.names
-        return [name for name in names if name not in read and name != features.user]
+        return [name for name in features.names if name not in read and name != features.user]
 
     def warnings(self) -> list[str]:
         unused = ", ".join(self.unread_features())
@@ -134,13 +136,12 @@ class _ItemTower(nn.Module):
     def __init__(self, inputs: Inputs, item_side: Sequence[str]) -> None:
         super().__init__()
         features = inputs.features
-        known = features.names
         of_users = [f.name for f in features.ids if f.describes == "user" or f.history_of]
         of_users += [features.numbers[column] for column in features.user_numbers]
         names = [f.name for f in features.ids if f.describes == "item"]
         names += [features.numbers[column] for column in features.item_numbers]
         for name in item_side:
-            require_one_of("item_side", name, known)
+            require_one_of("item_side", name, features.names)
             require(name not in of_users, "item_side", name, "describes the user")
             names.append(name)
         self.names = list(dict.fromkeys(names))

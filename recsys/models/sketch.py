@@ -25,8 +25,8 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from recsys.batch import Batch, SequenceBatch
 from recsys.features import BLOCK, Features
 from recsys.models.base import Inputs, Model, build_model
+from recsys.models.dlrm import DotInteraction
 from recsys.models.final_net import ProductLayer
-from recsys.models.layers.dot_interaction import DotInteraction
 from recsys.models.layers.tables import META
 
 

@@ -81,9 +81,7 @@ class TwoTower(RetrievalModel):
         return dict(self.sides)
 
     def unread_features(self) -> list[str]:
-        features = self.inputs.features
-        names = features.names
-        return [name for name in names if name not in self.sides]
+        return [name for name in self.inputs.features.names if name not in self.sides]
 
     def warnings(self) -> list[str]:
         unused = ", ".join(self.unread_features())
@@ -97,10 +95,9 @@ def _sides(inputs: Inputs, user_side: Sequence[str], item_side: Sequence[str]) -
     sides: dict[str, str] = {f.name: f.describes for f in features.ids if f.describes}
     sides |= {f.name: "user" for f in features.ids if f.history_of}
     sides |= {features.user: "user", features.item: "item"}
-    known = features.names
     for side, names in (("user", user_side), ("item", item_side)):
         for name in names:
-            require_one_of(f"{side}_side", name, known)
+            require_one_of(f"{side}_side", name, features.names)
             held = sides.setdefault(name, side)
             require(held == side, f"{side}_side", name, f"is in the {held}'s tower")
     if features.side_numbers:

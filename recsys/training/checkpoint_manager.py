@@ -2,54 +2,60 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from recsys import distributed
 from recsys.checkpoint.id_maps import map_parts, restore_maps
-from recsys.checkpoint.identity import changed_rates, identity_of, require_same
+from recsys.checkpoint.identity import changed_rates, require_same
 from recsys.checkpoint.load import Parts
 from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.checkpoint.progress import Progress, Validation
 from recsys.checkpoint.save import SaveBuffer
-from recsys.checkpoint.state import restore
+from recsys.checkpoint.state import backlog_parts, dense_parts, restore, table_parts
 from recsys.checkpoint.store import Saveable
+from recsys.growing.id_maps import IdMaps
 from recsys.runs.run_dir import RunFolder
+from recsys.sharding import ShardedTables
 from recsys.training.settings import CheckpointSettings
-from recsys.training.snapshots import restore_optimizer, snapshot
-from recsys.training.step import TrainingStep
 
 _MOST_SECONDS_UNSAVED = 15 * 60
 
 
-class Kept(Protocol):
-    """More that a run must remember, beside its model."""
+class Stateful(Protocol):
+    """What a run must remember beside its model, such as the dense optimizer."""
 
     def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]: ...
 
     def restore(self, checkpoint: Checkpoint) -> None: ...
 
 
+def snapshot(tables: ShardedTables, *others: Stateful) -> tuple[dict[str, Parts], dict[str, Any]]:
+    """Collect a checkpoint's live tensors, not copies, and its other values."""
+    tensors = table_parts(tables) | backlog_parts(tables) | dense_parts(tables)
+    values = {"table_step": tables.step}
+    for its_tensors, its_values in (it.snapshot() for it in others):
+        tensors, values = tensors | its_tensors, values | its_values
+    return tensors, values
+
+
+@dataclass
 class CheckpointManager:
     """Saves a run's checkpoints, and restores it from the newest or the best."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        settings: CheckpointSettings,
-        step: TrainingStep,
-        identity: Mapping[str, Any],
-        encoder: Saveable,
-        more: Sequence[Kept] = (),
-    ) -> None:
-        self.identity = identity_of(identity, step.tables)
-        self.rates_may_change = False
+    folder: RunFolder
+    settings: CheckpointSettings
+    identity: dict[str, Any]
+    encoder: Saveable
+    tables: ShardedTables
+    maps: IdMaps
+    others: list[Stateful]
+
+    def __post_init__(self) -> None:
         self.changed: dict[str, list[Any]] = {}
         """The rates that differ from those of the checkpoint that was resumed: then and now."""
-        self._run, self._store = folder.path, folder.checkpoints
-        self._settings, self._encoder, self._more = settings, encoder, more
-        self._tables, self._optimizer, self._maps = step.tables, step.optimizer, step.maps
-        self._folder, self._buffer = folder, SaveBuffer(settings.buffer_gb)
+        self._store, self._buffer = self.folder.checkpoints, SaveBuffer(self.settings.buffer_gb)
         self._background = distributed.Background()
         self._saved: Progress | None = None
         self._saved_at = time.monotonic()
@@ -59,7 +65,7 @@ class CheckpointManager:
         return time.monotonic() > self._saved_at + _MOST_SECONDS_UNSAVED
 
     def is_due(self, step: int, at_validation: bool, overdue: bool) -> bool:
-        every = self._settings.every
+        every = self.settings.every
         return step % every == 0 if every else at_validation or overdue
 
     def save(self, progress: Progress, wait: bool = True) -> None:
@@ -76,7 +82,7 @@ class CheckpointManager:
 
             def write() -> None:
                 finish()
-                distributed.on_rank_zero(lambda: self._store.prune(self._settings.keep))
+                distributed.on_rank_zero(lambda: self._store.prune(self.settings.keep))
 
             self._background.start(write)
         if wait:
@@ -89,22 +95,20 @@ class CheckpointManager:
 
     def is_in_trouble(self) -> bool:
         """As far as this rank knows. If so on any, all should call `raise_trouble`."""
-        return self._background.has_failed or self._folder.is_lost
+        return self._background.has_failed or self.folder.is_lost
 
     def raise_trouble(self) -> None:
         self.wait()
-        distributed.on_rank_zero(self._folder.require_owner)
+        distributed.on_rank_zero(self.folder.require_owner)
 
     def _begin(self, progress: Progress) -> Callable[[], None]:
         if self._saved is not None and self._saved.step == progress.step:
             return lambda: distributed.on_rank_zero(lambda: self._store.update(progress))
-        tensors, values = snapshot(self._tables, self._optimizer)
-        tensors |= map_parts(self._maps)
-        for its_tensors, its_values in (kept.snapshot() for kept in self._more):
-            tensors, values = tensors | its_tensors, values | its_values
+        tensors, values = snapshot(self.tables, *self.others)
+        tensors |= map_parts(self.maps)
         with distributed.activity("saving"):
             return self._store.begin(
-                tensors, values, progress, self.identity, self._encoder, self._buffer
+                tensors, values, progress, self.identity, self.encoder, self._buffer
             )
 
     def remove_if_changed(self) -> None:
@@ -116,9 +120,19 @@ class CheckpointManager:
 
         distributed.on_rank_zero(remove)
 
-    def resume(self) -> Progress | None:
-        distributed.on_rank_zero(lambda: self._store.mend_encoders(self._encoder))
-        checkpoint = self._store.load_newest(self._load)
+    def resume(self, rates_may_change: bool) -> Progress | None:
+        """Load the newest good checkpoint, if there is one, and return its progress."""
+
+        def load(checkpoint: Checkpoint) -> None:
+            self.changed = changed_rates(checkpoint.identity, self.identity)
+            allowed = self.changed if rates_may_change else ()
+            require_same(self.folder.path, checkpoint.identity, self.identity, allowed)
+            self._restore(checkpoint)
+            for other in self.others:
+                other.restore(checkpoint)
+
+        distributed.on_rank_zero(lambda: self._store.mend_encoders(self.encoder))
+        checkpoint = self._store.load_newest(load)
         self._saved = checkpoint.progress if checkpoint else None
         return copy.deepcopy(self._saved)
 
@@ -141,15 +155,6 @@ class CheckpointManager:
             self._restore(self._store.open(progress.step))
         return best
 
-    def _load(self, checkpoint: Checkpoint) -> None:
-        self.changed = changed_rates(checkpoint.identity, self.identity)
-        allowed = self.changed if self.rates_may_change else ()
-        require_same(self._run, checkpoint.identity, self.identity, allowed)
-        self._restore(checkpoint)
-        restore_optimizer(checkpoint, self._optimizer)
-        for kept in self._more:
-            kept.restore(checkpoint)
-
     def _restore(self, checkpoint: Checkpoint) -> None:
-        restore(checkpoint, self._tables)
-        restore_maps(checkpoint, self._maps)
+        restore(checkpoint, self.tables)
+        restore_maps(checkpoint, self.maps)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from recsys.checkpoint.load import Parts, load_whole
+from recsys.checkpoint.manifest import Checkpoint
 from recsys.errors import UserError
 
 MakeOptimizer = Callable[[list[Parameter]], Optimizer]
@@ -53,15 +55,41 @@ class DenseOptimizer:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def state(self) -> dict[str, dict[str, Any]]:
-        """Each parameter's live state, by name. Most optimizers have none before a step."""
-        state = self._optimizer.state
-        return {name: dict(state[p]) for name, p in self._parameters.items() if p in state}
+    def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]:
+        """Its live tensors, and for each parameter and state a tensor's key or a plain value."""
+        tensors: dict[str, Parts] = {}
 
-    def load_state(self, state: Mapping[str, dict[str, Tensor | Any]]) -> None:
-        described = self._optimizer.state_dict()
-        live = [p for group in self._optimizer.param_groups for p in group["params"]]
-        numbers = [number for group in described["param_groups"] for number in group["params"]]
-        number_of = dict(zip(live, numbers, strict=True))
-        described["state"] = {number_of[self._parameters[name]]: s for name, s in state.items()}
-        self._optimizer.load_state_dict(described)
+        def entry(parameter: str, name: str, value: object) -> dict[str, Any]:
+            if isinstance(value, Tensor):
+                tensors[key := f"dense_optimizer.{parameter}.{name}"] = Parts.whole(value)
+                return {"tensor": key}
+            if value is None or isinstance(value, int | float | str):
+                return {"value": value}
+            raise UserError(
+                f"dense_optimizer keeps a {type(value).__name__} as its state {name!r}. "
+                "A checkpoint can hold only tensors, numbers and strings."
+            )
+
+        described = {
+            parameter: {name: entry(parameter, name, value) for name, value in state.items()}
+            for parameter, weight in self._parameters.items()
+            if (state := self._optimizer.state.get(weight)) is not None
+        }
+        return tensors, {"dense_optimizer": described}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Load what the manifest lists, as a fresh optimizer has no state. All ranks must call."""
+        described = checkpoint.values["dense_optimizer"]
+        entries = [entry for state in described.values() for entry in state.values()]
+        tensors = load_whole([it["tensor"] for it in entries if "tensor" in it], checkpoint)
+        # torch numbers the parameters in the order of its groups.
+        live = [weight for group in self._optimizer.param_groups for weight in group["params"]]
+        number_of = {weight: number for number, weight in enumerate(live)}
+        states = {
+            number_of[self._parameters[parameter]]: {
+                name: tensors[entry["tensor"]] if "tensor" in entry else entry["value"]
+                for name, entry in state.items()
+            }
+            for parameter, state in described.items()
+        }
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})

@@ -5,17 +5,34 @@ import sys
 import time
 from datetime import timedelta
 
+from numba.core import event
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from recsys import distributed
 from recsys.checkpoint.progress import StepTotals
-from recsys.training.compiling import Compilations
 from recsys.training.settings import ENDLESS
 
 _PLAIN_SECONDS = 10.0
 _BAR_SECONDS = 0.2
 _STEPS_TO_JUDGE_BY = 3
+
+
+class Compilations(event.Listener):
+    """Says that a wait is the compiler's. Numba reports a kernel only if its cache lacks it."""
+
+    count = 0
+    """In this process."""
+
+    def on_start(self, _: event.Event) -> None:
+        if not Compilations.count:
+            distributed.say(
+                "Compiling kernels for this machine. Later runs like this one reuse them."
+            )
+        Compilations.count += 1
+
+    def on_end(self, _: event.Event) -> None:
+        pass
 
 
 class Forecast:

@@ -20,7 +20,7 @@ class TrainerSettings:
     micro_batches: int = field(default=1, kw_only=True)
     """Run the dense model on this many parts of a batch in turn, with the same result."""
     epochs: int | None = None
-    """The most passes over the training part. Unset: 10, or no limit if `max_steps` is set."""
+    """The most passes over the training split. Unset: 10, or no limit if `max_steps` is set."""
     max_steps: int | None = None
     """The most steps."""
     eval_every: int | None = None
@@ -48,10 +48,8 @@ class TrainerSettings:
     """Trace a few steps with the torch profiler and print where their time goes."""
 
     def __post_init__(self) -> None:
-        _require_counts(
-            self, "batch_size", "epochs", "max_steps", "eval_every", "patience", "log_every"
-        )
-        _require_counts(self, "progressive_rows", "micro_batches")
+        _require_counts(self, "batch_size", "micro_batches", "epochs", "max_steps", "eval_every")
+        _require_counts(self, "patience", "log_every", "progressive_rows")
         parts = self.micro_batches
         require(parts <= self.batch_size, "micro_batches", parts, "must not exceed batch_size")
         require(0 <= self.min_gain < math.inf, "min_gain", self.min_gain, "must be 0 or more")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,12 +19,10 @@ from recsys.optim import Schedule
 from recsys.optim.schedule import Scores
 from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
-from recsys.training.allocator import keep_freed_memory
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
+from recsys.training.device import keep_freed_memory, on_device, tf32, with_next
 from recsys.training.micro_batches import MicroBatches
 from recsys.training.objectives import Objective
-from recsys.training.pipeline import on_device, with_next
-from recsys.training.precision import Precision
 from recsys.training.settings import TrainerSettings
 from recsys.training.stopping import Stopping, Vote
 
@@ -31,34 +30,32 @@ Phase = Callable[[str], AbstractContextManager[Any]]
 """Marks a part of the step by name, for a profiler."""
 
 
+@dataclass(kw_only=True)
 class TrainingStep:
     """Changes the model, and writes nothing. All ranks must call every method."""
 
-    def __init__(
-        self,
-        *,
-        model: DistributedModelParallel,
-        objective: Objective,
-        loader: Loader | None,
-        make_optimizer: MakeOptimizer,
-        schedule: Schedule,
-        settings: TrainerSettings,
-        growing: GrowingTables | None = None,
-    ) -> None:
-        self.growing, self.maps = growing, growing.maps if growing else IdMaps({})
-        self.model, self.objective, self.loader = model, objective, loader
-        self.device = torch.device(model.device)
+    model: DistributedModelParallel
+    objective: Objective
+    loader: Loader | None
+    """None for a stream."""
+    make_optimizer: MakeOptimizer
+    schedule: Schedule
+    settings: TrainerSettings
+    growing: GrowingTables | None = None
+
+    def __post_init__(self) -> None:
+        self.maps = self.growing.maps if self.growing else IdMaps({})
+        self.device = torch.device(self.model.device)
         if self.device.type == "cpu":
             keep_freed_memory()
-        self.tables = ShardedTables(model)
+        self.tables, settings = ShardedTables(self.model), self.settings
         parameters = self.tables.dense_parameters()
-        self.optimizer = DenseOptimizer(parameters, make_optimizer, settings.clip_grad_norm)
-        self.stopping = Stopping(self.device)
+        self.optimizer = DenseOptimizer(parameters, self.make_optimizer, settings.clip_grad_norm)
         self._scores: Scores = ()
-        self._passes = settings.micro_batches
-        self.steps_per_epoch = None if loader is None else loader.steps_per_epoch
+        self.stopping = Stopping(self.device)
+        self.steps_per_epoch = None if self.loader is None else self.loader.steps_per_epoch
         self.total = settings.total_steps(self.steps_per_epoch)
-        self._schedule, self._precision = schedule, Precision(settings.precision, self.device)
+        self._tf32 = tf32 if settings.precision == "tf32" else nullcontext
 
     def batches(
         self, done: int, last: int, phase: Phase = nullcontext
@@ -73,13 +70,7 @@ class TrainingStep:
             yield number, batch, upcoming
 
     def take(
-        self,
-        number: int,
-        batch: Batch,
-        upcoming: Batch | None = None,
-        *,
-        save_overdue: bool = False,
-        phase: Phase = nullcontext,
+        self, number: int, batch: Batch, upcoming: Batch | None = None, phase: Phase = nullcontext
     ) -> Vote:
         """Train on `batch` as step `number`, counted from 1. `upcoming` is the next one's."""
         if self.growing is not None:
@@ -90,7 +81,7 @@ class TrainingStep:
         self.tables.scale_lr(factor)
         self.optimizer.scale_lr(factor)
         loss, backward = self._forward(batch, phase)
-        count = self.stopping.start_vote(loss, save_overdue)
+        count = self.stopping.start_vote(loss)
         if upcoming is not None:
             with phase("announcing the next ids"):
                 self.tables.announce(upcoming.ids)
@@ -101,7 +92,7 @@ class TrainingStep:
         if upcoming is not None:
             with phase("starting the next id exchange"):
                 self.tables.prefetch(upcoming.ids)
-        with phase("backward, with the tables' update"), self._precision.backward():
+        with phase("backward, with the tables' update"), self._tf32():
             backward()
         with phase("dense update"):
             self.optimizer.step()
@@ -112,24 +103,27 @@ class TrainingStep:
         self._scores = scores
 
     def lr_factor(self, number: int) -> float:
-        return self._schedule.factor(number, self.total, self._scores)
+        return self.schedule.factor(number, self.total, self._scores)
 
     def _forward(self, batch: Batch, phase: Phase) -> tuple[Tensor, Callable[[], None]]:
         """The loss, and the rest of the backward pass, which updates the tables."""
-        if self._passes == 1:
+        if self.settings.micro_batches == 1:
             loss = self._loss(batch, phase)
             return loss, loss.backward
-        passes, losses = MicroBatches(self.model, batch, self._passes), []
+        passes, losses = MicroBatches(self.model, batch, self.settings.micro_batches), []
         for part in passes:
             loss = self._loss(part, phase)
-            with phase("backward of a micro-batch"), self._precision.backward():
+            with phase("backward of a micro-batch"), self._tf32():
                 loss.backward()
             losses.append(loss.detach())
         return torch.stack(losses).sum(), passes.update_tables
 
     def _loss(self, batch: Batch, phase: Phase) -> Tensor:
         self._seed_torch(batch)
-        with phase("forward"), self._precision.forward():
+        autocast = torch.autocast(
+            self.device.type, torch.bfloat16, self.settings.precision == "bf16"
+        )
+        with phase("forward"), self._tf32(), autocast:
             return self.objective.loss(self.model, batch)
 
     def _seed_torch(self, batch: Batch) -> None:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.embedding.transfer import upload
+from recsys.training.checkpoint_manager import CheckpointManager
 
 # Launchers and shells often deliver one keypress twice.
 _ECHO_SECONDS = 1.0
@@ -33,22 +34,13 @@ class Stopped(Exception):
     """All ranks have agreed to obey a signal, whose number is the argument."""
 
 
-class Troubled(Protocol):
-    """Something whose failure one rank learns of, at any time."""
-
-    def is_in_trouble(self) -> bool: ...
-
-    def raise_trouble(self) -> None:
-        """All ranks call."""
-        ...
-
-
 class Stopping:
     """While entered, a signal only enters the next vote. A second Ctrl-C interrupts at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.watched: Troubled | None = None
+        self.checkpoints: CheckpointManager | None = None
+        """Whose clock and failures, which one rank sees at any time, enter the vote too."""
         self._number = 0
         self._first = 0.0
         self._previous: dict[signal.Signals, Any] = {}
@@ -71,9 +63,10 @@ class Stopping:
         if number == signal.SIGUSR2 and callable(handler := self._previous.get(signal.SIGUSR2)):
             handler(number, None)
 
-    def start_vote(self, loss: Tensor | None = None, overdue: bool = False) -> Callable[[], Vote]:
+    def start_vote(self, loss: Tensor | None = None) -> Callable[[], Vote]:
         """The loop's one collective. Signals and clocks differ between ranks; this does not."""
-        mine = [0.0, overdue, self.watched is not None and self.watched.is_in_trouble()]
+        manager = self.checkpoints
+        mine = [0.0, manager.is_overdue(), manager.is_in_trouble()] if manager else [0.0, 0.0, 0.0]
         mine += [self._number == number for number in _SIGNALS]
         votes = upload(torch.tensor(mine, dtype=torch.float64), self._device)
         if loss is not None:
@@ -82,8 +75,8 @@ class Stopping:
 
         def count() -> Vote:
             total, overdue, trouble, *counts = summed().tolist()
-            if trouble and self.watched is not None:
-                self.watched.raise_trouble()
+            if trouble and manager:
+                manager.raise_trouble()
             number = next((it for it, count in zip(_SIGNALS, counts, strict=True) if count), 0)
             return Vote(total / distributed.world_size(), number, overdue > 0)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from recsys.batch import Batch
 from recsys.checkpoint.load import Parts, load_whole
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.data.progress import printable
-from recsys.data.stream.source import RowSource
+from recsys.data.stream.files import FileSource
 from recsys.data.stream.stream import Stream
 from recsys.distributed import say, warn
 from recsys.errors import UserError
@@ -20,7 +20,7 @@ from recsys.metrics.progressive import Progressive
 from recsys.models.outputs import evaluating
 from recsys.training.objectives.ranking import checked_outputs
 from recsys.training.settings import TrainerSettings
-from recsys.training.step import Phase, TrainingStep
+from recsys.training.step import Phase
 from recsys.training.stopping import Stopped
 from recsys.training.trainer import Trainer
 
@@ -30,41 +30,40 @@ _LOOKS_BETWEEN_TRIES = 50
 _POSITION = "stream.position"
 
 
-class StreamState:
-    """What a checkpoint holds of a stream."""
+@dataclass
+class StreamTrainer(Trainer):
+    """The training loop of a stream, with progressive validation."""
 
-    def __init__(self, source: RowSource, progressive: Progressive) -> None:
-        self.source, self.progressive = source, progressive
+    data: Stream
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settings = self._settings
+        if settings.min_gain or settings.patience not in (None, TrainerSettings.patience):
+            warn("A stream never stops early, so trainer.patience and min_gain do nothing.")
+        self._progressive = Progressive(self.data.features.tasks, settings.progressive_rows)
+        self._source = FileSource(self.data.settings, self.data.encoder)
+        self._said_at = time.monotonic()
+        self._checkpoints.others.append(self)
 
     def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]:
-        matrix, values = self.source.position()
-        tensors = {f"progressive.{name}": it for name, it in self.progressive.state().items()}
+        """What a checkpoint holds of the stream: its position and its metrics."""
+        matrix, values = self._source.position()
+        tensors = {f"progressive.{name}": it for name, it in self._progressive.state().items()}
         tensors[_POSITION] = torch.from_numpy(matrix)
         return {key: Parts.whole(tensor) for key, tensor in tensors.items()}, {"stream": values}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        keys = {name: f"progressive.{name}" for name in self.progressive.state()}
+        keys = {name: f"progressive.{name}" for name in self._progressive.state()}
         stored = load_whole([*keys.values(), _POSITION], checkpoint)
-        self.progressive.load({name: stored[key] for name, key in keys.items()})
-        self.source.seek(stored[_POSITION].numpy(), checkpoint.values["stream"])
-
-
-class StreamTrainer(Trainer):
-    """The training loop of a stream, with progressive validation."""
-
-    def __init__(
-        self, *, stream: Stream, source: RowSource, seed: int, step: TrainingStep, **others: Any
-    ) -> None:
-        settings = others["settings"]
-        self._progressive = Progressive(stream.features.tasks, settings.progressive_rows)
-        super().__init__(step=step, more=[StreamState(source, self._progressive)], **others)
-        if settings.min_gain or settings.patience not in (None, TrainerSettings.patience):
-            warn("A stream never stops early, so trainer.patience and min_gain do nothing.")
-        self._source, self._said_at = source, time.monotonic()
-        self._batches_after = partial(stream.batches, source, settings.batch_size, seed)
+        self._progressive.load({name: stored[key] for name, key in keys.items()})
+        self._source.seek(stored[_POSITION].numpy(), checkpoint.values["stream"])
 
     def _batches(self, phase: Phase) -> Iterator[tuple[int, Batch, Batch | None]]:
-        step, coming, looks = self.step, self._batches_after(self._progress.step), 0
+        step, seed, looks = self.step, self.identity["seed"], 0
+        coming = self.data.batches(
+            self._source, step.settings.batch_size, seed, self._progress.step
+        )
         step.model.train()
         while self._progress.step < self._total:
             try:
@@ -83,7 +82,7 @@ class StreamTrainer(Trainer):
             if pair is None:
                 self._wait(looks)
             else:
-                scored, trained = (_on(batch, step.device) for batch in pair)
+                scored, trained = (batch.uploaded(step.device) for batch in pair)
                 with phase("scoring the batch"), evaluating(step.model):
                     outputs = checked_outputs(step.model(scored), scored, scored.labels.shape[1])
                     self._progressive.add(outputs, scored)
@@ -96,7 +95,7 @@ class StreamTrainer(Trainer):
             self._publish()
         if self._progress.step and not looks:
             self._say_latest(" Waiting for rows.")
-        vote = self.step.stopping.start_vote(overdue=self._checkpoints.is_overdue())()
+        vote = self.step.stopping.start_vote()()
         if vote.signal:
             raise Stopped(vote.signal)
         if vote.save_overdue:
@@ -125,7 +124,3 @@ class StreamTrainer(Trainer):
         if self._progress.recent.rows:
             self._log_training(tables={})
         return super()._finish()
-
-
-def _on(batch: Batch, device: torch.device) -> Batch:
-    return batch.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else batch

@@ -94,7 +94,7 @@ class Tracking:
 
 
 class Tracker:
-    """For rank 0. `lines` are those that the run's journal holds already."""
+    """For rank 0. `lines` are those that the run's metrics log holds already."""
 
     def __init__(
         self, settings: Tracking, run: Path, config: Mapping[str, Any], lines: Sequence[Any]

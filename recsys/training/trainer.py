@@ -3,73 +3,75 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from recsys import distributed
 from recsys.batch import Batch
-from recsys.checkpoint.identity import described
+from recsys.checkpoint.identity import described, identity_of
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.progress import Progress, StepTotals, Validation
-from recsys.checkpoint.store import Saveable
-from recsys.data.encoder.encoder import Encoder
-from recsys.data.encoder.vocabulary import Carried
+from recsys.data import Dataset
+from recsys.data.schema_inference.describe import aligned
+from recsys.data.stream.stream import Stream
 from recsys.distributed import say, warn
-from recsys.errors import UserError
+from recsys.errors import UserError, require
 from recsys.inference.evaluation import Evaluation, figures
-from recsys.inference.publishing import Publisher
+from recsys.inference.publishing import ExportSettings, Publisher
 from recsys.runs.metrics_log import MetricsLog
 from recsys.runs.record import read_metrics_log
 from recsys.runs.run_dir import RunFolder
-from recsys.training import summary
-from recsys.training.checkpoint_manager import CheckpointManager, Kept
+from recsys.training.checkpoint_manager import CheckpointManager
+from recsys.training.device import on_device
 from recsys.training.display import Display
-from recsys.training.pipeline import on_device
-from recsys.training.profiling import StepProfiler
-from recsys.training.settings import ENDLESS, CheckpointSettings, TrainerSettings
+from recsys.training.profiling import profiling
+from recsys.training.settings import ENDLESS, CheckpointSettings
 from recsys.training.step import DivergedError, Phase, TrainingStep
 from recsys.training.stopping import Stopped
-from recsys.training.warm_start import carry_ids, warm_start
-from recsys.training.watched_metric import WatchedMetric
+from recsys.training.warm_start import warm_start
 
 
+@dataclass
 class Trainer:
-    """Trains a sharded model in a run folder. All ranks must call every method.
+    """Trains a sharded model in a run folder. All ranks must call every method."""
 
-    `identity` holds the settings that may not change when the run continues. `encoder` is saved
-    with each checkpoint, and `about` goes into the summary.
-    """
+    step: TrainingStep
+    data: Dataset | Stream
+    folder: RunFolder
+    checkpoint: CheckpointSettings
+    export: ExportSettings
+    identity: Mapping[str, Any]
+    """The settings that may not change when the run continues, beside those of its tables."""
+    publishes_last: bool = True
+    """False where a refit follows, which then does."""
+    mirror: Callable[[dict[str, Any]], None] | None = None
+    """Is told of each new line of the metrics log."""
 
-    def __init__(
-        self,
-        *,
-        step: TrainingStep,
-        held_out: Mapping[str, Iterable[Batch]],
-        settings: TrainerSettings,
-        checkpoint: CheckpointSettings,
-        folder: RunFolder,
-        identity: Mapping[str, Any],
-        encoder: Saveable,
-        about: Mapping[str, Any],
-        publisher: Publisher | None = None,
-        more: Sequence[Kept] = (),
-    ) -> None:
-        self._publisher, self._published, self._resumed_at = publisher, -1, 0
-        self.step, self.folder = step, folder
-        self.publishes_last = True
-        """False where a refit follows, which then does."""
-        self._parts, self._settings, self._about = held_out, settings, about
-        self._watch = WatchedMetric(settings.watch, step.objective.directions())
-        identity = {**identity, "trainer.batch_size": settings.batch_size}
-        identity |= {"trainer.watch": settings.watch, "trainer.min_gain": settings.min_gain}
-        self._checkpoints = CheckpointManager(folder, checkpoint, step, identity, encoder, more)
-        self._checkpoints.rates_may_change = settings.allow_lr_change
-        self.mirror: Callable[[dict[str, Any]], None] | None = None
-        """Is told of each new line of the journal."""
-        step.stopping.watched = self._checkpoints
+    def __post_init__(self) -> None:
+        step, encoder = self.step, self.data.encoder
+        self._settings = settings = step.settings
         self._total, self._epoch = step.total, step.steps_per_epoch
         self._eval_every = settings.eval_every or self._epoch or ENDLESS
+        rows = -(-settings.batch_size // settings.micro_batches)
+        self._held_out = self.data.held_out(rows, distributed.rank(), distributed.world_size())
+        self._publisher, self._published, self._resumed_at = None, -1, 0
+        if self.export.every is not None or self.export.path is not None:
+            self.folder.fence(self.export.folder_for(self.run_dir))
+            self._publisher = Publisher(
+                self.export, self.run_dir, step.model.module, step.tables, step.maps, encoder
+            )
+        identity = identity_of(self.identity, step.tables)
+        self._checkpoints = step.stopping.checkpoints = CheckpointManager(
+            self.folder,
+            self.checkpoint,
+            identity,
+            encoder,
+            step.tables,
+            step.maps,
+            [step.optimizer],
+        )
         self._progress = Progress()
         self._collapsed: list[str] = []
 
@@ -80,7 +82,7 @@ class Trainer:
 
     def resume(self) -> bool:
         """Load the run's newest good checkpoint. False if it has none."""
-        progress = self._checkpoints.resume()
+        progress = self._checkpoints.resume(self._settings.allow_lr_change)
         self._progress = progress or Progress()
         self._resumed_at = self._progress.step
         if self._checkpoints.changed and self._is_over():
@@ -92,21 +94,12 @@ class Trainer:
         return progress is not None
 
     def lines_so_far(self) -> list[dict[str, Any]]:
-        """The journal's, up to the checkpoint that `resume` loaded. Any one rank may call."""
+        """Read the metrics log up to the checkpoint that `resume` loaded. Any one rank may call."""
         return read_metrics_log(self.folder.path)[: self._progress.metrics_log_lines]
 
-    def warm_start(
-        self, source: Checkpoint, carried: Mapping[str, Carried], encoder: Encoder
-    ) -> str:
-        """Begin with another run's weights and state, and return an account of that.
-
-        `carried` maps its vocabularies to ours.
-        """
-        step = self.step
-        carried = {**carried, **carry_ids(source, encoder, step.maps)}
-        map_of = step.growing.map_of if step.growing else {}
-        carried |= {name: carried[table] for name, table in map_of.items() if table in carried}
-        return warm_start(source, carried, step.tables, step.optimizer, self._checkpoints.identity)
+    def warm_start(self, source: Checkpoint) -> str:
+        """Begin with another run's weights and state, and return an account of that."""
+        return warm_start(source, self.data, self.step, self._checkpoints.identity)
 
     def fit(self) -> dict[str, Any]:
         """After `resume`, train to the end, leave the best weights in place and summarise.
@@ -128,9 +121,8 @@ class Trainer:
                 try:
                     self.step.stopping.hand_on(stopped.args[0])
                 finally:
-                    distributed.gather_objects(
-                        None
-                    )  # A launcher may end rank 0 once another has left.
+                    # A launcher may end rank 0 once another has left.
+                    distributed.gather_objects(None)
                 raise SystemExit(128 + stopped.args[0]) from None
             except UserError:
                 self._checkpoints.wait()  # A run that diverges keeps the checkpoint before.
@@ -147,21 +139,18 @@ class Trainer:
             say(f"From step {progress.step + 1:,} on, where the schedule's factor is {factor:.3g}:")
             say("\n".join(described(self._checkpoints.changed)))
         profiled = (self._total - progress.step) * self._settings.profile
-        profiler = StepProfiler(self.folder.path, self.step.device, profiled)
-        may_stop = self._settings.patience is not None and "valid" in self._parts
-        with Display(progress.step, self._total, self._eval_every, may_stop) as display, profiler:
-            self._clock, phase, first = time.perf_counter(), profiler.phase, progress.step
+        may_stop = self._settings.patience is not None and "valid" in self._held_out
+        display = Display(progress.step, self._total, self._eval_every, may_stop)
+        with display, profiling(self.folder.path, self.step.device, profiled) as (phase, end_step):
+            self._clock, first = time.perf_counter(), progress.step
             for number, batch, upcoming in self._batches(phase):
                 pause = number % self._eval_every == 0 or number == self._total
                 logged = pause or number % self._settings.log_every == 0
                 if logged:
                     self.step.tables.measure_next_step()
-                overdue = self._checkpoints.is_overdue()
                 # The first may compile kernels.
                 with distributed.activity(f"in step {number:,}", timed=number > first + 1):
-                    vote = self.step.take(
-                        number, batch, upcoming, save_overdue=overdue, phase=phase
-                    )
+                    vote = self.step.take(number, batch, upcoming, phase=phase)
 
                 # Only now, since a checkpoint of the step before keeps the settings that it had.
                 if number == first + 1 and self._checkpoints.changed:
@@ -170,7 +159,7 @@ class Trainer:
                 progress.recent.add(vote.loss, batch.examples, seconds)
                 progress.overall.add(vote.loss, batch.examples, seconds)
                 display.advance(number, vote.loss, batch.examples, seconds, pause)
-                profiler.step()
+                end_step()
                 if logged:
                     self._log_training()
                 if vote.signal:
@@ -189,7 +178,7 @@ class Trainer:
     def _is_time_to_publish(self, step: int) -> bool:
         if self._publisher is None:
             return False
-        if "valid" not in self._parts:
+        if "valid" not in self._held_out:
             return self._publisher.is_due(step, since=step - 1)
         best = self._progress.best()
         is_best = best is not None and best.step == step
@@ -236,8 +225,8 @@ class Trainer:
         rules = [table.optimizer for table in options if not table.frozen]
         for text in dict.fromkeys(text for rule in rules for text in rule.warnings(self._total)):
             warn(text)
-        if "valid" not in self._parts and self._epoch:
-            warn("The data has no validation part, so the run keeps its last weights.")
+        if "valid" not in self._held_out and self._epoch:
+            warn("The data has no validation split, so the run keeps its last weights.")
 
     def _log_training(self, **more: Any) -> None:
         progress = self._progress
@@ -264,9 +253,9 @@ class Trainer:
         progress, step = self._progress, self._progress.step
         scheduled = step % self._eval_every == 0
         due = scheduled or step >= self._total
-        if not due or step == progress.validated_step or "valid" not in self._parts:
+        if not due or step == progress.validated_step or "valid" not in self._held_out:
             return False
-        result = self._watch.scored(self._evaluate("valid"))
+        result = self._validate()
         validation = Validation(step, result.metrics, result.watched, result.score, scheduled)
         progress.validations.append(validation)
         progress.validated_step = step
@@ -278,15 +267,25 @@ class Trainer:
             self._save(wait=False)
         return True
 
-    def _evaluate(self, part: str) -> Evaluation:
+    def _validate(self) -> Evaluation:
+        """Measure the validation split, and score it by `trainer.watch` if that is set."""
+        result, name = self._evaluate("valid"), self._settings.watch
+        if name is None:
+            return result
+        problem = "is undefined on the validation split, as AUC is where all labels are alike."
+        require(name in result.metrics, "trainer.watch", name, problem)
+        score = self.step.objective.directions()[name] * result.metrics[name]
+        return replace(result, watched=name, score=score)
+
+    def _evaluate(self, split: str) -> Evaluation:
         step = self.step
-        batches = step.stopping.until_stopped(on_device(self._parts[part], step.device))
+        batches = step.stopping.until_stopped(on_device(self._held_out[split], step.device))
         with distributed.activity("evaluating"):
-            result = step.objective.evaluate(step.model, batches, part)
+            result = step.objective.evaluate(step.model, batches, split)
         if not math.isfinite(result.score):
-            raise DivergedError(f"The model's outputs on the {part} part are not finite")
+            raise DivergedError(f"The model's outputs on the {split} split are not finite")
         if result.collapsed != self._collapsed:
-            result.warn_if_collapsed(f"the {part} part")
+            result.warn_if_collapsed(f"the {split} split")
         self._collapsed = result.collapsed
         return result
 
@@ -295,18 +294,51 @@ class Trainer:
         self._checkpoints.save(self._progress, wait)
 
     def _results(self) -> dict[str, Any]:
-        """With the best weights put in place."""
-        assert self._epoch is not None
-        best = self._checkpoints.load_best(self._progress)
-        return summary.of_training(self._progress, best, self._total, self._epoch, self._settings)
+        """Put the best weights in place, and tell how far training went."""
+        progress, settings = self._progress, self._settings
+        best = self._checkpoints.load_best(progress)
+        results: dict[str, Any] = {
+            "steps": progress.step,
+            "epochs": progress.step / (self._epoch or 1),
+            "stopped_early": progress.step < self._total,
+            "best_step": best.step if best else progress.step,
+        }
+        if results["stopped_early"]:
+            missed = f"gain above {settings.min_gain:g}" if settings.min_gain else "new best"
+            say(f"Stopped early: no {missed} in {settings.patience} validations.")
+        say(f"{'Best' if best else 'Last'} weights: step {results['best_step']:,}.")
+        if best:
+            results |= {"watched": best.watched, "score": best.score, "valid": best.metrics}
+            say(f"valid  {figures(best.metrics)}")
+        return results
 
     def _finish(self) -> dict[str, Any]:
+        """Test the best weights, write `curves.json` and `summary.json`, and publish."""
         self._save()
-        results = self._results() | summary.of_growth(self.step.maps)
-        results |= summary.of_held_out(self.folder, self._parts, self._evaluate)
-        written = summary.write(self.folder, self._progress, results, self._about)
+        results, overall = self._results(), self._progress.overall
+        if self.step.growing is not None:
+            results["growing"] = self.step.maps.statistics()
+            say(_growth_table(results["growing"]))
+        if self._held_out:
+            split = "test" if "test" in self._held_out else "valid"
+            measured = self._evaluate(split)
+            self.folder.write_json("curves.json", {"part": split, "tasks": measured.curves})
+            if split == "test":
+                results["test"] = measured.metrics
+                say(f"test   {figures(measured.metrics)}")
+        timing = {"rows_per_second": overall.rows_per_second, "seconds": overall.seconds}
+        results |= distributed.broadcast(timing, 0)
+        results |= {"world_size": distributed.world_size(), "run_dir": str(self.folder.path)}
+        written = self.folder.write_json("summary.json", results | self.data.facts, indent=2)
         if self.publishes_last and self._publisher and self._may_publish(self._publisher):
             if self._published != results["best_step"]:
                 self._publisher.publish(results["best_step"])
             say(f"Published step {results['best_step']:,} to {self._publisher.folder}.")
         return written
+
+
+def _growth_table(tables: Mapping[str, Mapping[str, float]]) -> str:
+    header = ["growing table", "ids", "full", "admitted", "evicted", "lookups on row 0"]
+    cells = "{ids:,} {occupancy:.0%} {admissions:,} {evictions:,} {row_0_share:.1%}"
+    rows = [[name, *cells.format(**its).split()] for name, its in tables.items()]
+    return "\n".join(aligned([header, *rows]))

@@ -12,21 +12,18 @@ from recsys import distributed
 from recsys.checkpoint.id_maps import map_key, map_parts, stored_entries
 from recsys.checkpoint.load import load_tensors
 from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
-from recsys.checkpoint.state import (
-    check_nothing_left,
-    dense_parts,
-    table_key,
-)
+from recsys.checkpoint.state import check_nothing_left, dense_parts, table_key
 from recsys.checkpoint.weights import backlog_of, copy_rows
+from recsys.data import Dataset
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.vocabulary import Carried
+from recsys.data.stream.stream import Stream
 from recsys.embedding.shard import Shard
 from recsys.errors import UserError
 from recsys.growing.carrying import entries_of, into_fixed, into_growing
 from recsys.growing.id_maps import IdMaps
 from recsys.sharding import ShardedTables
-from recsys.training.dense import DenseOptimizer
-from recsys.training.snapshots import restore_optimizer
+from recsys.training.step import TrainingStep
 
 
 @dataclass(frozen=True)
@@ -53,16 +50,15 @@ class _Transfer:
 
 
 def warm_start(
-    source: Checkpoint,
-    carried: Mapping[str, Carried],
-    tables: ShardedTables,
-    optimizer: DenseOptimizer,
-    identity: Mapping[str, Any],
+    source: Checkpoint, data: Dataset | Stream, step: TrainingStep, identity: Mapping[str, Any]
 ) -> str:
     """Copy what the freshly built model shares with `source`, and return an account of it.
 
-    `tables` may be blank: rows that `source` lacks get initial weights. All ranks must call.
+    Its tables may be blank: rows that `source` lacks get initial weights. All ranks must call.
     """
+    tables, carried = step.tables, data.carried | _carry_ids(source, data.encoder, step.maps)
+    map_of = step.growing.map_of if step.growing else {}
+    carried |= {name: carried[table] for name, table in map_of.items() if table in carried}
     names = (key.removeprefix("tables.").removesuffix(".weight") for key in source.tensors)
     old_tables = [name for name in names if table_key(name, "weight") in source.tensors]
     shared = [name for name in tables.shapes if name in old_tables]
@@ -85,7 +81,7 @@ def warm_start(
         raise UserError(f"init_from needs the same dense model as the old run. {error}") from None
     # Other arguments, such as `amsgrad` or `momentum`, decide which state there is.
     if _changed(source.identity, identity, "dense_optimizer.") <= {"lr", "weight_decay"}:
-        restore_optimizer(source, optimizer)
+        step.optimizer.restore(source)
     else:
         lines.append("  The dense optimizer has changed, so it starts afresh.")
 
@@ -108,7 +104,7 @@ def warm_start(
     return "\n".join(lines)
 
 
-def carry_ids(source: Checkpoint, encoder: Encoder, maps: IdMaps) -> dict[str, Carried]:
+def _carry_ids(source: Checkpoint, encoder: Encoder, maps: IdMaps) -> dict[str, Carried]:
     """Fill `maps` with the old run's ids. Returns the tables that grow in either run.
 
     All ranks must call.

@@ -1,7 +1,6 @@
 """Sizes that cannot fit are refused by key, with the bytes, and those that fit are not."""
 
 import re
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +14,13 @@ import recsys
 from recsys import app
 from recsys.app.planning import make_model
 from recsys.app.preparing import prepared_folder
+from recsys.app.sizing import Sizing
 from recsys.app.training import open_trainer
 from recsys.config import compose
 from recsys.data import Dataset
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
-from recsys.models.sketch import sketch_model
-from recsys.training.footprint import footprint_of
 from tests.app.jobs import commands
 from tests.ranks import run_ranks
 
@@ -127,15 +125,12 @@ def _estimates_and_peaks(data, models):
     for model in models:
         config = compose([*data, *model.split(), f"run_dir={len(found)}"])
         dataset = Dataset(prepared_folder(config))
-        inputs = partial(Inputs, dataset.features, config.embedding_dim)
-        ours, plain = make_model(config, dataset), build_model(config.model, inputs(), config.seed)
+        sizing = Sizing(config, dataset, recsys.Cluster())
+        estimate, ours = sizing.estimate(sizing.sizes), make_model(config, dataset.features)
+        inputs = Inputs(dataset.features, config.embedding_dim)
+        plain = build_model(config.model, inputs, config.seed)
         for one, other in zip(ours.parameters(), plain.parameters(), strict=True):
             assert one.is_meta or torch.equal(one, other)
-        sizes = {"batch_size": 1024, "training_rows": None, "ranked_items": 0, "tables": 0}
-        bf16 = config.trainer.precision == "bf16"
-        estimate = footprint_of(
-            sketch_model(config.model, inputs(), None), ranks=1, bf16=bf16, **sizes
-        )
         with open_trainer(config) as trainer:
             batch = trainer.step.loader.batch(0)
             with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:

@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 
 import recsys
+from recsys.app.refit import RefitTrainer
 from recsys.app.scoring import evaluate, export, predict
 from recsys.checkpoint.store import best_checkpoint
 from recsys.errors import UserError
-from recsys.training.refitting import RefitTrainer
 from tests.ranks import run_ranks
 from tests.training.runs import SignalledStep, assert_same_end
 

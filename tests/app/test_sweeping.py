@@ -61,7 +61,7 @@ def test_a_sweep_with_no_validation_ends_with_its_table_and_report(tmp_path):
     page = (tmp_path / "sweep/report.html").read_text()
     assert "the last weights of a run with no validation part" in page
     assert "A star marks" not in page
-    assert "no winner, since no run had a validation part" in results[0][1]
+    assert "no winner, since no run had a validation split" in results[0][1]
 
 
 def test_a_sweep_is_the_product_of_its_choices_as_they_were_typed():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recsys.app.stored_config import StoredConfig
+from recsys.app.stored import StoredConfig
 from recsys.config import compose
 from recsys.config.tree import escape
 from recsys.data import DataSettings, Feature, Join, Label

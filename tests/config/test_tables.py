@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from recsys.app.stored_config import StoredConfig
+from recsys.app.stored import StoredConfig
 from recsys.config import build_option, compose, options
 from recsys.embedding import Placement
 from recsys.errors import UserError

@@ -120,7 +120,7 @@ def each(stage, lives):
 
 def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
-    encoder, sharded, scores = trainer._checkpoints._encoder, trainer.step.model, []
+    encoder, sharded, scores = trainer.data.encoder, trainer.step.model, []
     with evaluating(sharded) as device:
         for encoded in encoder.read(life.rows):
             for batch in encoded.batches(
@@ -148,7 +148,7 @@ def _train_and_stop(life):
             trainer.step.take(number, *batches)
             trainer._progress.step = number
             if number == 4 and "schedule=plateau" in life.settings:
-                score = trainer._watch.scored(trainer._evaluate("valid")).score
+                score = trainer._validate().score
                 trainer.step.follow([*trainer._progress.scores(), (number, score)])
         unbroken = _scores_in_training(trainer, life)
     # The run must go on with what it has stored itself.

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from recsys.models.layers.dot_interaction import DotInteraction
+from recsys.models.dlrm import DotInteraction
 
 
 @pytest.mark.parametrize(

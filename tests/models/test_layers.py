@@ -8,9 +8,9 @@ from torch import nn
 from recsys import distributed
 from recsys.features import Features, IdFeature, Table
 from recsys.models import Inputs
+from recsys.models.dlrm import DotInteraction
+from recsys.models.fm import SecondOrder
 from recsys.models.layers import BatchNorm, Dropout, Embeddings, Fields
-from recsys.models.layers.dot_interaction import DotInteraction
-from recsys.models.layers.second_order import SecondOrder
 from tests.ranks import run_ranks
 
 

@@ -16,7 +16,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from recsys.cli.arguments import parse
-from recsys.cli.server_flags import server_options
+from recsys.cli.commands import server_options
 from recsys.serving.server.address import listen, url_of
 from recsys.serving.server.running import lone_server
 

@@ -9,7 +9,6 @@ from recsys.checkpoint.progress import Progress
 from recsys.checkpoint.save import SaveBuffer, Saving
 from recsys.errors import UserError
 from recsys.training.dense import DenseOptimizer
-from recsys.training.snapshots import optimizer_snapshot, restore_optimizer
 
 UNUSABLE = [torch.optim.LBFGS, torch.optim.SparseAdam]
 USABLE = [
@@ -32,14 +31,13 @@ def test_every_torch_optimizer_continues_bit_for_bit(make, tmp_path):
     layer = torch.nn.Linear(3, 2, bias=False)
     optimizer = DenseOptimizer(dict(layer.named_parameters()), make, 1.0)
     take_steps(layer, optimizer, range(3))
-    tensors, described = optimizer_snapshot(optimizer)
-    values = {"dense_optimizer": described}
+    tensors, values = optimizer.snapshot()
     index = Saving(tensors, tmp_path, SaveBuffer(0)).finish()
     Checkpoint(tmp_path, Progress(), {}, values, index, {}).write_manifest()
 
     twin = copy.deepcopy(layer)
     fresh = DenseOptimizer(dict(twin.named_parameters()), make, 1.0)
-    restore_optimizer(Checkpoint.open(tmp_path), fresh)
+    fresh.restore(Checkpoint.open(tmp_path))
     before = layer.weight.clone()
     take_steps(layer, optimizer, range(3, 6))
     take_steps(twin, fresh, range(3, 6))
@@ -64,4 +62,4 @@ def test_an_optimizer_that_cannot_work_is_refused_before_training(make):
 def test_a_model_may_have_no_dense_weights():
     optimizer = DenseOptimizer({}, torch.optim.Adam, 1.0)
     optimizer.step()
-    assert optimizer.state() == {}
+    assert optimizer.snapshot() == ({}, {"dense_optimizer": {}})

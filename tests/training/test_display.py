@@ -1,14 +1,14 @@
 import numba
 import pytest
+from numba.core import event
 
-from recsys.training.compiling import Compilations, announcing_compilation
-from recsys.training.display import Display, Forecast
+from recsys.training.display import Compilations, Display, Forecast
 
 
 def test_compiling_is_announced_once(capsys, monkeypatch):
     monkeypatch.setattr(Compilations, "count", 0)
     kernel = numba.njit(lambda x: x + 1)
-    with announcing_compilation():
+    with event.install_listener("numba:compile", Compilations()):
         assert not capsys.readouterr().out
         kernel(1), kernel(1.0)
     assert capsys.readouterr().out.count("Compiling kernels") == 1

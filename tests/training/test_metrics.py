@@ -9,8 +9,9 @@ from recsys import distributed
 from recsys.batch import Batch
 from recsys.errors import UserError
 from recsys.features import Task
-from recsys.metrics import BinaryMetrics, GroupedAUC, RetrievalMetrics
+from recsys.metrics.formulas import retrieval_metrics
 from recsys.metrics.progressive import Progressive
+from recsys.metrics.task import TaskMetrics
 from recsys.training.objectives.ranking import Ranking
 from tests.ranks import run_ranks
 
@@ -96,13 +97,11 @@ def evaluate_and_loss(columns):
 
 
 def past_the_exact_size(columns):
-    overall, grouped = BinaryMetrics(exact_rows=200), GroupedAUC(exact_rows=200)
+    meter = TaskMetrics(TASKS[0], torch.device("cpu"), exact_rows=200)
     for batch in batches(*columns):
-        real = [x[batch.mask] for x in (batch.numbers[:, 0], batch.labels[:, 0], batch.weights)]
-        overall.update(*real, batch.total_rows)
-        grouped.update(*real, batch.groups[batch.mask], batch.total_rows)
-    assert sum(map(len, overall.kept)) == 0
-    return overall.compute()["metrics"] | grouped.compute()
+        meter.update(batch.numbers[:, 0], batch, 0)
+    assert not meter._exact
+    return meter.compute()[0]
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -197,13 +196,10 @@ def test_recall_and_ndcg_equal_scikit_learn():
     random = np.random.default_rng(0)
     scores, truth = random.random((40, 30)), random.random((40, 30)) < 0.1
     hits = np.take_along_axis(truth, np.argsort(-scores, axis=1), axis=1)
-    metric = RetrievalMetrics([3, 10])
-    metric.update(torch.tensor(hits[:, :10]), torch.tensor(truth.sum(1)))
-    found, users = metric.compute(), truth.any(1)
-    assert found["users"] == users.sum() < 40
-    for k in (3, 10):
-        assert found[f"ndcg@{k}"] == pytest.approx(
-            sklearn().ndcg_score(truth[users], scores[users], k=k)
-        )
-        recalls = hits[users, :k].sum(1) / truth[users].sum(1)
-        assert found[f"recall@{k}"] == pytest.approx(recalls.mean())
+    users = truth.any(1)
+    found = retrieval_metrics(
+        torch.tensor(hits[users, :10]), torch.tensor(truth[users].sum(1)), [3, 10]
+    )
+    for k, (recall, ndcg) in zip((3, 10), found.mean(0).tolist(), strict=True):
+        assert ndcg == pytest.approx(sklearn().ndcg_score(truth[users], scores[users], k=k))
+        assert recall == pytest.approx((hits[users, :k].sum(1) / truth[users].sum(1)).mean())

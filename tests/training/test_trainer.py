@@ -10,9 +10,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from recsys.checkpoint.store import best_checkpoint
+from recsys.training.device import on_device
 from recsys.training.display import Display
 from recsys.training.objectives.ranking import Ranking
-from recsys.training.pipeline import on_device
 from tests.ranks import run_ranks
 from tests.training.runs import (
     assert_same_end,

@@ -50,8 +50,8 @@ REFUSED = {
     "trainer.watch=loglos": "Did you mean 'logloss'",
     "trainer.watch=calibration": "better one way",
     "trainer.watch=gauc": "no such metric",
-    "trainer.watch=auc data.valid_fraction=0": "needs a validation part",
-    "schedule=plateau data.valid_fraction=0": "needs a validation part",
+    "trainer.watch=auc data.valid_fraction=0": "needs a validation split",
+    "schedule=plateau data.valid_fraction=0": "needs a validation split",
 }
 
 

@@ -125,7 +125,7 @@ class FirstOrder(nn.Module):
                     f"The first-order table of {name!r} would be called {name + LINEAR_SUFFIX!r}, "
                     "as another table is. Rename that column, or leave it out with data.ignore."
                 )
-        # A linear term has no symmetry to break, so random first values would be mere noise.
+        # A linear term has no symmetry to break, so random initial weights would be mere noise.
         configs = _bag_configs(features, features.ids, lambda _: 1, LINEAR_SUFFIX, init_bound=0.0)
         self.bags = _collection(configs, features)
         count = len(features.numbers)

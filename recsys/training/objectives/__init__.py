@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
+from recsys.data.encoder.encoder import Encoder
 from recsys.errors import UserError
 from recsys.models import Model, RetrievalModel
 from recsys.models.layers.head import require_tasks
-from recsys.training.objectives.base import Objective
-from recsys.training.objectives.custom_loss import OwnLoss
-from recsys.training.objectives.ranking import Ranking
+from recsys.training.objectives.ranking import OwnLoss, Ranking
 from recsys.training.objectives.retrieval import Retrieval
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from recsys.data.encoder.encoder import Encoder
-
-__all__ = ["Objective", "Retrieval", "make_objective"]
+Objective = Ranking | Retrieval
+"""A kind of training: its batches, its loss and its metrics."""
 
 
 def make_objective(

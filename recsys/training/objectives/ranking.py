@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ from recsys.data.loading.loader import Loader
 from recsys.errors import UserError, require, require_one_of
 from recsys.features import Task
 from recsys.inference.evaluation import Evaluation
+from recsys.metrics.task import TaskMetrics, by_task
 from recsys.models.outputs import evaluating, label_scale
-from recsys.training.objectives.custom_loss import OwnLoss
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -61,6 +61,7 @@ class Ranking:
         return plain
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        """A scalar whose mean over ranks is the global batch's loss. All ranks must call."""
         found = module(batch)
         is_pair = isinstance(found, tuple) and len(found) == 2
         outputs = checked_outputs(found[0] if is_pair else found, batch, len(self.tasks))
@@ -89,10 +90,9 @@ class Ranking:
         return sum(terms[1:], terms[0]) * (distributed.world_size() / (batch.total_weight or 1.0))
 
     def evaluate(
-        self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
+        self, module: nn.Module, batches: Iterable[Batch], split: str = "valid"
     ) -> Evaluation:
-        from recsys.metrics.task import TaskMetrics, by_task
-
+        """Measure a split, of which each rank gives its slices. All ranks must call."""
         rows, weight = 0, 0.0
         with evaluating(module) as device:
             meters = [TaskMetrics(task, device) for task in self.tasks]
@@ -108,9 +108,9 @@ class Ranking:
                     own.update(outputs[:, place], batch, place)
                 rows, weight = rows + batch.total_rows, weight + batch.total_weight
         if not weight > 0:
-            raise UserError(f"The {part} data has no row with a weight above 0 to evaluate.")
+            raise UserError(f"The {split} data has no row with a weight above 0 to evaluate.")
         results = {meter.task: meter.compute() for meter in meters if meter.weight > 0}
-        figures = {task: result["metrics"] for task, result in results.items()}
+        figures = {task: its for task, (its, _) in results.items()}
         for own in self._own:
             if own.task in figures:
                 figures[own.task] |= own.compute()
@@ -121,11 +121,12 @@ class Ranking:
             {**metrics, "rows": rows},
             watched,
             score=metrics[watched] if watched == "auc" else -metrics[watched],
-            curves={task.name: r["curves"] for task, r in results.items() if r["curves"]},
+            curves={task.name: its for task, (_, its) in results.items() if its},
             collapsed=[meter.task.name for meter in meters if meter.has_one_score()],
         )
 
     def directions(self) -> dict[str, int]:
+        """The metrics that can be watched: 1 where higher is better, and -1 where lower is."""
         alone, found = len(self.tasks) == 1, {}
         if not alone:
             found = {"auc": 1} if all(task.kind == "binary" for task in self.tasks) else {}
@@ -136,6 +137,40 @@ class Ranking:
                 if name != "gauc" or self._has_groups:
                     found[name if alone else f"{task.name}/{name}"] = sign
         return found
+
+
+class OwnLoss:
+    """A user's module in place of a task's loss: ([B] outputs, [B] labels) -> [B] losses.
+
+    A mean would hide the rows from their weights, and depend on how ranks share a batch.
+    """
+
+    def __init__(self, module: nn.Module, key: str) -> None:
+        if any(weight.requires_grad for weight in module.parameters()):
+            raise UserError(
+                f"{key}: a loss's own weights would be neither trained nor saved. Move them into "
+                "a model of your own, whose forward may return a loss beside its outputs."
+            )
+        if hasattr(module, "reduction"):
+            like_torchs: Any = module
+            like_torchs.reduction = "none"
+        self._module, self._key = module, key
+
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        name = f"{self._key}: {type(self._module).__name__}"
+        try:
+            losses = self._module.to(outputs.device)(outputs, labels)
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
+            raise UserError(f"{name} fails on outputs and labels of [rows]: {error}") from error
+        found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+        if found != [len(outputs)]:
+            raise UserError(
+                f"{name} must return one loss for each row, here [{len(outputs)}], not {found}. "
+                "Take no mean or sum."
+            )
+        if outputs.requires_grad and not losses.requires_grad:
+            raise UserError(f"{name} returns losses that have no gradient, so nothing would train.")
+        return losses
 
 
 def checked_outputs(outputs: Tensor, batch: Batch, tasks: int) -> Tensor:
@@ -152,7 +187,7 @@ def checked_outputs(outputs: Tensor, batch: Batch, tasks: int) -> Tensor:
 def _own_metrics(
     metrics: Mapping[str, Metric], tasks: tuple[Task, ...], has_groups: bool
 ) -> list[OwnMetric]:
-    from recsys.metrics.custom import OwnMetric
+    from recsys.metrics.custom import OwnMetric  # torchmetrics takes half a second to load.
 
     found = {}
     for key, metric in metrics.items():

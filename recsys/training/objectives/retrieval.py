@@ -1,10 +1,7 @@
 """Picking each user's item out of all items."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,20 +11,19 @@ from torch.nn.functional import cross_entropy
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.data.encoder.catalog import Catalog
+from recsys.data.encoder.encoder import Encoder
 from recsys.data.loading.candidates import Candidates, LoaderWithCandidates
 from recsys.data.loading.dataset import Dataset
 from recsys.data.loading.loader import Loader
 from recsys.data.loading.windows import WindowLoader, Windows
 from recsys.errors import UserError, require
 from recsys.inference.evaluation import Evaluation
+from recsys.metrics.formulas import retrieval_metrics
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import most_popular, search
 from recsys.runs.record import BASELINE
 from recsys.training.objectives.softmax import softmax_loss
-
-if TYPE_CHECKING:
-    from recsys.data.encoder.encoder import Encoder
 
 
 class Retrieval:
@@ -41,7 +37,7 @@ class Retrieval:
 
     def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
         self.model, self.encoder = model, encoder
-        self.top_k = model.top_k
+        self.top_k = list(dict.fromkeys(model.top_k))
         if warning := model.ranking_warning(bool(encoder.transforms.latest)):
             distributed.warn(warning)
         drawn = encoder.transforms.schema.negatives
@@ -57,6 +53,7 @@ class Retrieval:
         self.log_q = torch.tensor(np.log(counts), dtype=torch.float32)
 
     def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:
+        """The batches that `loss` takes, given the loader of the training examples."""
         model = self.model
         if not model.draws_candidates:
             return plain
@@ -98,49 +95,53 @@ class Retrieval:
         return (losses * weights).sum() * distributed.world_size() / total
 
     def evaluate(
-        self, module: nn.Module, batches: Iterable[Batch], part: str = "valid"
+        self, module: nn.Module, batches: Iterable[Batch], split: str = "valid"
     ) -> Evaluation:
-        from recsys.metrics import RetrievalMetrics
-
         with evaluating(module) as device:
             pairs, counts = self._held_out(batches, device)
-            metric, baseline = (RetrievalMetrics(self.top_k).to(device) for _ in range(2))
-            for _, hits, popular_hits, wanted in self._hits(module, pairs, self.catalogs(part)):
-                metric.update(hits, wanted)
-                baseline.update(popular_hits, wanted)
-        metrics, watched = metric.compute(), f"recall@{self.top_k[0]}"
-        metrics |= {BASELINE + name: it for name, it in baseline.compute().items() if "@" in name}
-        if not metrics["users"]:
+        users, values = self._measure(module, pairs, self.catalogs(split))
+        if not len(users):
             raise UserError(
-                f"In the {part} data, no user whom the run knows meets an item that is new to them."
+                f"In the {split} data, no user whom the run knows has an item that is new to them."
             )
-        return Evaluation(metrics | counts, watched, metrics[watched])
+        ours, popular = values.mean(0).tolist()
+        metrics = dict(zip(self.directions(), ours, strict=True)) | {"users": len(users)}
+        metrics |= {
+            BASELINE + name: it for name, it in zip(self.directions(), popular, strict=True)
+        }
+        return Evaluation(metrics | counts, f"recall@{self.top_k[0]}", ours[0])
 
     def by_user(
-        self, module: nn.Module, pairs: Tensor, part: str, catalogs: Sequence[Catalog] = ()
+        self, module: nn.Module, pairs: Tensor, split: str, catalogs: Sequence[Catalog] = ()
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The users of these [rows, 2] who count, and each one's metrics. All ranks must call."""
-        from recsys.metrics.means import of_each_user
+        users, values = self._measure(module, pairs, catalogs or self.catalogs(split))
+        return users.numpy(), dict(zip(self.directions(), values[:, 0].T.numpy(), strict=True))
 
-        with evaluating(module) as device:
-            users = [torch.zeros(0, dtype=torch.int64, device=device)]
-            figures = [torch.zeros(0, len(self.top_k), 2, dtype=torch.float64, device=device)]
-            found = self._hits(module, pairs.to(device), catalogs or self.catalogs(part))
-            for its, hits, _, wanted in found:
-                users.append(its[wanted > 0])
-                figures.append(of_each_user(hits[wanted > 0], wanted[wanted > 0], self.top_k))
-        user, values = (
-            torch.cat(distributed.gather_uneven(torch.cat(it))).cpu() for it in (users, figures)
-        )
-        return user.numpy(), dict(zip(self.directions(), values.flatten(1).T.numpy(), strict=True))
-
-    def catalogs(self, part: str) -> list[Catalog]:
-        """The users and the items, as they are before `part`."""
-        past = ("train",) if part == "valid" else ("train", "valid")
+    def catalogs(self, split: str) -> list[Catalog]:
+        """The users and the items, as they are before `split`."""
+        past = ("train",) if split == "valid" else ("train", "valid")
         return [self.encoder.catalog(role, past) for role in ("user", "item")]
 
     def directions(self) -> dict[str, int]:
         return {f"{name}@{k}": 1 for k in self.top_k for name in ("recall", "ndcg")}
+
+    def _measure(
+        self, module: nn.Module, pairs: Tensor, catalogs: Sequence[Catalog]
+    ) -> tuple[Tensor, Tensor]:
+        """All ranks' users who count, and [users, 2, metrics] for the model and for popularity."""
+        with evaluating(module) as device:
+            users = [torch.zeros(0, dtype=torch.int64, device=device)]
+            values = [torch.zeros(0, 2, 2 * len(self.top_k), dtype=torch.float64, device=device)]
+            for its, *hits, wanted in self._hits(module, pairs.to(device), catalogs):
+                counts = wanted > 0
+                both = [retrieval_metrics(it[counts], wanted[counts], self.top_k) for it in hits]
+                users.append(its[counts])
+                values.append(torch.stack(both, dim=1).flatten(2))
+        user, value = (
+            torch.cat(distributed.gather_uneven(torch.cat(it))) for it in (users, values)
+        )
+        return user.cpu(), value.cpu()
 
     def _positives(self, batch: Batch) -> Tensor:
         return batch.mask if self.label is None else batch.mask & (batch.labels[:, self.label] > 0)
@@ -149,13 +150,13 @@ class Retrieval:
         self, batches: Iterable[Batch], device: torch.device
     ) -> tuple[Tensor, dict[str, float]]:
         """The user and the item of all ranks' positive rows, and counts of rows."""
-        rows, pieces = 0, [torch.zeros(0, 2, dtype=torch.int64)]
+        rows, found = 0, [torch.zeros(0, 2, dtype=torch.int64)]
         for batch in batches:
             assert batch.users is not None and batch.items is not None
             both = torch.stack([batch.users, batch.items], dim=1)
-            pieces.append(both[self._positives(batch)].cpu())
+            found.append(both[self._positives(batch)].cpu())
             rows += batch.total_rows
-        pairs = torch.cat(distributed.gather_uneven(torch.cat(pieces).to(device)))
+        pairs = torch.cat(distributed.gather_uneven(torch.cat(found).to(device)))
         counts: dict[str, float] = {"rows": rows}
         if strangers := int((pairs[:, 0] < 0).sum()):
             counts["rows_of_unknown_users"] = strangers
