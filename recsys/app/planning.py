@@ -22,6 +22,7 @@ from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
 from recsys.models.dense_init import start_xavier_normal
+from recsys.models.layers.tables import LINEAR_SUFFIX
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
 from recsys.sharding.cluster import ClusterSettings
 
@@ -128,7 +129,7 @@ def _described(data: DescribedData) -> Features:
 def _with_vocabulary(name: str, options: TableOptions, encoder: Encoder) -> TableOptions:
     """Let pretrained vectors that are keyed by raw id find their rows."""
     own = any(table.name == name for table in encoder.features.tables)
-    table = name if own else name.removesuffix("_linear")
+    table = name if own else name.removesuffix(LINEAR_SUFFIX)
     if isinstance(options.init, Pretrained) and table in encoder.transforms.schema.growing:
         with blame(f"tables.{name}"):
             return replace(options, init=options.init.with_keys(encoder.transforms.keys_of_raw))

@@ -61,15 +61,12 @@ def train_config(config: Config) -> dict[str, Any]:
             tracking.enter_context(_tracked(config, trainer))
             held_out_rows = refit_data(config, data)
             trainer.publishes_last = held_out_rows is None
-            summary, loader = trainer.fit(), trainer.step.loader
-            hint = (
-                advice(config, data.features, loader.rows)
-                if loader and "valid" in summary
-                else None
-            )
+            summary, hint = trainer.fit(), None
+            if isinstance(data, Dataset) and "valid" in summary:
+                hint = advice(config, data.features, data.rows("train"))
         if held_out_rows is not None:
             assert isinstance(data, Dataset)
-            del trainer, loader
+            del trainer
             gc.collect()  # Two models' tables may not fit at once.
             summary = _refit(config, data, Dataset(held_out_rows), run, summary)
         distributed.on_rank_zero(lambda: write_report([run], run / "report.html"))

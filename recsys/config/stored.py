@@ -60,9 +60,8 @@ def for_this_run(layer: Tree, folder: Path, run_dir: Any, typed: Collection[str]
             distributed.warn(
                 f"{path} is the export of {home}. To publish there, add export.path={path}"
             )
-    if isinstance(data := find(stored, ("data", "path")), str) and (
-        own := kept_frame(data, folder)
-    ):
+    data = find(stored, ("data", "path"))
+    if isinstance(data, str) and (own := kept_frame(data, folder)):
         changes["data", "path"] = escape(str(own))
     uri = find(stored, ("tracking", "uri"))
     if isinstance(uri, str) and without_secrets(uri) != uri:

@@ -5,7 +5,6 @@ Their gradients are gathered, and go back to the tables in one backward pass.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -66,21 +65,17 @@ class MicroBatches:
             spans = [slice(*it[index : index + 2]) for it in starts]
             mine, ids = slice(first, stop), dict(zip(batch.ids.keys(), spans, strict=True))
             part = _rows_of(batch, mine, ids)
-            with self._answering(partial(self._vectors, part.ids, mine, ids)):
+            for collection in self._collections:
+                answer = partial(self._vectors, part.ids, mine, ids, collection)
+                collection.forward = answer  # type: ignore[method-assign]
+            try:
                 yield part
+            finally:
+                for collection in self._collections:
+                    del collection.forward
 
     def update_tables(self) -> None:
         torch.autograd.backward(list(self._gradients), list(self._gradients.values()))
-
-    @contextmanager
-    def _answering(self, answer: Any) -> Iterator[None]:
-        for collection in self._collections:
-            collection.forward = partial(answer, collection)  # type: ignore[method-assign]
-        try:
-            yield
-        finally:
-            for collection in self._collections:
-                del collection.forward
 
     def _vectors(
         self,

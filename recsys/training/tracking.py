@@ -100,6 +100,7 @@ class Tracker:
         self, settings: Tracking, run: Path, config: Mapping[str, Any], lines: Sequence[Any]
     ) -> None:
         self._settings, self._uri, self._run = settings, settings.address(), run
+        self._shown = without_secrets(self._uri)
         self._params = {_name(key): _text(value) for key, value in flatten(config, ".")}
         self._lines, self._sent = [(line, time.time()) for line in lines], 0
         if not lines or not (run / _NOTE).exists():  # A run that starts over is a new one there.
@@ -143,10 +144,6 @@ class Tracker:
             if is_last:
                 return
             self._ended.wait(_SECONDS_BETWEEN_SENDS)
-
-    @property
-    def _shown(self) -> str:
-        return without_secrets(self._uri)
 
     def _send(self, is_last: bool) -> None:
         from mlflow.entities import Metric

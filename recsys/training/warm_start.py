@@ -22,6 +22,7 @@ from recsys.embedding.shard import Shard
 from recsys.errors import UserError
 from recsys.growing.carrying import entries_of, into_fixed, into_growing
 from recsys.growing.id_maps import IdMaps
+from recsys.models.layers.tables import LINEAR_SUFFIX
 from recsys.sharding import ShardedTables
 from recsys.training.step import TrainingStep
 
@@ -153,7 +154,7 @@ def _plan_transfer(
     tables: ShardedTables,
     identity: Mapping[str, Any],
 ) -> _Transfer:
-    carried = maps.get(name) or maps.get(name.removesuffix("_linear"))
+    carried = maps.get(name) or maps.get(name.removesuffix(LINEAR_SUFFIX))
     old_rows, old_dim = source.tensors[table_key(name, "weight")].shape
     rows, dim = tables.shapes[name]
     if old_dim != dim or old_rows != (len(carried.new_rows) if carried else rows):
