@@ -123,7 +123,7 @@ def each(stage, lives):
 
 def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
-    encoder, sharded, scores = trainer._checkpoints._encoder, trainer.step.model, []
+    encoder, sharded, scores = trainer.data.encoder, trainer.step.model, []
     with evaluating(sharded) as device:
         for encoded in encoder.read(life.rows):
             for batch in encoded.batches(

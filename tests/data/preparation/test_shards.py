@@ -13,9 +13,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from recsys.data import DataSettings
 from recsys.cli.cache import describe_cache, prune_cache
-from recsys.data import Dataset, Feature, Join, PrepareSettings
+from recsys.data import Dataset, DataSettings, Feature, Join, PrepareSettings
 from recsys.data.cache import holding
 from recsys.data.preparation import counting, parse, parsed_log, shards
 from recsys.data.preparation.executor import LocalExecutor
