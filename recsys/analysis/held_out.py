@@ -11,8 +11,9 @@ import pyarrow as pa
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.data import Dataset
-from recsys.data.encoder.encoder import Encoded
+from recsys.data.encoder.encoder import Encoded, Encoder
 from recsys.data.encoder.rows import Rows
+from recsys.data.settings import FROZEN
 from recsys.data.shuffle import random_bits
 from recsys.data.stream.stream import Stream
 from recsys.errors import UserError
@@ -30,6 +31,10 @@ class HeldOut:
     split: str
     """`valid` or `test`, which decides what counts as the past."""
     source: Rows | str | Path
+    frozen: "HeldOut | None" = None
+    """Where counters follow these rows: the same rows, with counters that don't."""
+    encoder: Encoder | None = None
+    """What reads the file, if not the model's own."""
 
     @property
     def is_file(self) -> bool:
@@ -42,7 +47,7 @@ class HeldOut:
     def chunks(self, trained: Trained, keep: Sequence[str] = ()) -> Iterator[Encoded]:
         """All of them, on every rank. Only a file has raw columns to `keep`."""
         if not isinstance(self.source, Rows):
-            return trained.encoder.read(self.source, labels=True, keep=keep)
+            return (self.encoder or trained.encoder).read(self.source, labels=True, keep=keep)
         return (Encoded(it, pa.table({}), {}) for it in self.source.pieces(16 * BATCH_SIZE))
 
 
@@ -59,7 +64,11 @@ def held_out(
     if isinstance(data := dataset_of(trained.run), Stream):
         found = [HeldOut("test", "test", path) for path in [data.settings.test_path] if path]
     else:
-        found = [HeldOut(split, split, it.data) for split, it in data.held_out(1, 0, 1).items()]
+        rows = {name: it.data for name, it in data.held_out(1, 0, 1).items()}
+        frozen = {it: HeldOut(name, it, rows[name]) for it, name in FROZEN.items() if name in rows}
+        counts = bool(trained.encoder.transforms.schema.counters)
+        splits = (it for it in FROZEN if it in rows)
+        found = [HeldOut(it, it, rows[it], frozen.get(it) if counts else None) for it in splits]
     if not found:
         raise UserError(f"{trained.run} has no validation or test rows. Name a file to evaluate.")
     return found

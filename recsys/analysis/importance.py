@@ -18,6 +18,7 @@ from recsys.data.schema_inference.describe import aligned
 from recsys.data.shuffle import permute
 from recsys.errors import UserError, require_one_of
 from recsys.features import Features
+from recsys.inference.evaluation import grouped
 from recsys.inference.load import Trained
 from recsys.models.outputs import evaluating
 from recsys.sharding.cluster import format_bytes
@@ -31,6 +32,7 @@ def explain(
     directions, features = objective.directions(), trained.encoder.features
     if metric is not None:
         require_one_of("--metric", metric, directions)
+    held = held.frozen if held.frozen and grouped({metric or "": None}) else held
     by_user = isinstance(objective, Retrieval)
     sample = Sample[Rows](most_rows, lambda rows, some: Rows.joined([rows.only(some)]), by_user)
     for encoded in held.chunks(trained):

@@ -17,6 +17,7 @@ from recsys.batch import Batch
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.rows import Rows
 from recsys.data.engine import quick_hash
+from recsys.inference.evaluation import grouped
 from recsys.inference.load import Trained
 from recsys.metrics.tally import EXACT_ROWS
 from recsys.training.objectives import Objective, Retrieval
@@ -56,11 +57,21 @@ class Observed:
             self.evaluation = objective.evaluate(trained.module, batches(), rows.split)
         chunks, self.sampled = sample.chunks, sample.note()
         self.columns = {name: _joined([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        self._frozen = None
+        if rows.frozen and grouped(self.evaluation.metrics):
+            self._frozen = Observed(trained, objective, rows.frozen)
+            self.evaluation = self.evaluation.with_groups_of(self._frozen.evaluation)
 
     def measure(self, rows: np.ndarray | slice = slice(None)) -> Measured:
         """Measure the sample, or some of its rows."""
         its = {name: values[rows] for name, values in self.columns.items() if isinstance(name, str)}
-        return measure(self.trained, self.objective, self._split, its)
+        live = measure(self.trained, self.objective, self._split, its)
+        if self._frozen is None:
+            return live
+        outputs = {"outputs": self._frozen.columns["outputs"][rows]}
+        frozen = measure(self.trained, self.objective, self._split, its | outputs)
+        values, influences = grouped(frozen.values), grouped(frozen.influences)
+        return Measured(live.values | values, live.influences | influences, live.units)
 
 
 def measure(
@@ -80,7 +91,9 @@ def measure(
     label, pairs = objective.label, its["user_item"]
     wanted = torch.from_numpy(pairs if label is None else pairs[its["labels"][:, label] > 0])
     users, values = objective.by_user(trained.module, wanted.long(), split, catalogs)
-    return of_means(values, quick_hash(trained.encoder.transforms.catalogs["user"].ids.take(users)))
+    return of_means(
+        values, quick_hash(trained.encoder.transforms.state.catalogs["user"].ids.take(users))
+    )
 
 
 def gathered(outputs: Tensor, batch: Batch) -> Tensor:

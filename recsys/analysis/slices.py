@@ -104,8 +104,8 @@ def newcomers(encoder: Encoder) -> list[Slicer]:
 
     for place, role in enumerate(CATALOGS):
         name = getattr(encoder.features, role)
-        if role in fitted.catalogs:
-            values = partial(by_catalog, place, fitted.catalogs[role].counts)
+        if role in fitted.state.catalogs:
+            values = partial(by_catalog, place, fitted.state.catalogs[role].counts)
         elif name and fitted.may_lack_ids(fitted.schema.table_of(name)):
             values = partial(by_table, name)
         else:

@@ -48,6 +48,9 @@ def refit_config(config: Config, epochs: float, share: float) -> Config:
     """
     trainer = replace(config.trainer, epochs=math.ceil(math.sqrt(epochs)), max_steps=None)
     trainer = replace(trainer, eval_every=None, watch=None, profile=False)
+    is_by_time = isinstance(config.data, DataSettings) and config.data.chosen_split == "time"
+    is_by_time &= trainer.order == "auto" and not getattr(config.data, "sequence", None)
+    trainer = replace(trainer, order="time" if is_by_time else trainer.order, restart_tables=False)
     schedule = Schedule("polynomial", power=1.0)
     decay_rows = config.decay_rows and max(1, round(config.decay_rows * share))
     return replace(config, trainer=trainer, schedule=schedule, decay_rows=decay_rows)

@@ -7,7 +7,8 @@ An export runs its ONNX graph, which needs no class, unless it has none or `devi
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -119,10 +120,8 @@ def predict(
 ) -> None:
     """Write the `keep` columns and `score` for each row of a raw file, in order."""
     check_table_path(resolve_path(output), file)
-    with (
-        _opened(source, model_class, device) as stored,
-        with_histories(stored, file, extend_histories) as trained,
-    ):
+    with _opened(source, model_class, device) as stored:
+        trained = with_histories(stored, file, extend_histories)
         write_scores(trained, file, resolve_path(output), keep)
 
 
@@ -185,12 +184,11 @@ def _measuring(
     require(file is not None or not extend, "--extend-histories", True, problem)
     with _opened(source, model_class, device, measured=file is None) as stored:
         ranks_items = stored.model.trained_on == "interactions"
-        with (
-            nullcontext(stored)
-            if file is None
-            else with_histories(stored, file, extend, ranks_items)
-        ) as trained:
-            yield trained, held_out(trained, file, dataset_of)
+        trained = stored if file is None else with_histories(stored, file, extend, ranks_items)
+        splits = held_out(trained, file, dataset_of)
+        if extend and stored.encoder.transforms.schema.counters:
+            splits = [replace(it, frozen=replace(it, encoder=stored.encoder)) for it in splits]
+        yield trained, splits
 
 
 def _add_to_report(trained: Trained, name: str, record: dict[str, Any]) -> None:

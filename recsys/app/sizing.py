@@ -146,7 +146,9 @@ class Sizing:
         if sketch.trained_on == "interactions":
             step += _bytes_of_logits(cast(RetrievalModel, sketch), rows, ranks)
             if output and dataset and dataset.rows("valid") + dataset.rows("test"):
-                catalog = 4 * len(dataset.encoder.transforms.catalogs.get("item", ())) * output[-1]
+                catalog = (
+                    4 * len(dataset.encoder.transforms.state.catalogs.get("item", ())) * output[-1]
+                )
         dense = sum(weight.nbytes for weight in dense_weights(sketch))
         return Footprint(dense, tables // ranks, step, catalog)
 

@@ -93,7 +93,7 @@ def placements_of(run: Path, tables: Iterable[str]) -> dict[str, Placement]:
 
 
 def as_begun(config: Config) -> Config:
-    """With the split and the refit of a run that has begun, where `config` leaves them open.
+    """With the choices of a run that has begun, where `config` leaves them to a default.
 
     All ranks must call.
     """
@@ -106,7 +106,11 @@ def as_begun(config: Config) -> Config:
         split = json.loads(newest.identity["data.split"])
         if data.split == "auto" and data.chosen_split != split:
             data, stored["data"] = replace(data, split=split), stored["data"] | {"split": split}
+    if data.adds_counters and "data.counters" not in newest.identity:
+        data, stored["data"] = replace(data, counters="none"), stored["data"] | {"counters": "none"}
     trainer = config.trainer
+    if trainer.restart_tables is None:
+        trainer = replace(trainer, restart_tables="trainer.restart_tables" in newest.identity)
     if trainer.refit is None and (run / "config.yaml").exists():
         refit = distributed.on_rank_zero(lambda: StoredConfig(run / "config.yaml").refit())
         trainer = replace(trainer, refit=refit)

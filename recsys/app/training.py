@@ -13,6 +13,7 @@ from numba.core import event
 from recsys import distributed
 from recsys.app.advice import advice, advice_on_speed
 from recsys.app.custom_objectives import own_losses, own_metrics
+from recsys.app.epochs import identity_of_epochs, settled_epochs
 from recsys.app.planning import make_model, plan_tables, this_cluster
 from recsys.app.preparing import starting_point
 from recsys.app.refit import RefitTrainer, refit_config, refit_data
@@ -142,7 +143,7 @@ def _assembled(
     **more_identity: int,
 ) -> Iterator[tuple[Trainer, Plan]]:
     """A trainer with blank tables that holds the folder `path`, or a new one, and its plan."""
-    device, settings = distributed.start(config.device), config.trainer
+    device, settings = distributed.start(config.device), settled_epochs(config, data)
     cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
     Sizing(config, data, cluster).require_room()
     model = make_model(config, data.features)
@@ -151,10 +152,11 @@ def _assembled(
     losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
     objective = make_objective(model, data.encoder, losses, metrics)
     _require_watchable(config, data, objective)
-    loader = _training_loader(config, data, objective)
+    loader = _training_loader(config, data, objective, settings.order == "time")
     plan = plan_tables(config, model, data, cluster)
     identity = _identity(config, data, growths) | model_spec(model) | more_identity
     identity |= {f"trainer.{key}": getattr(settings, key) for key in _FIXED_TRAINER_KEYS}
+    identity |= identity_of_epochs(settings)
     if TOO_SHORT in data.facts and not (settings.epochs or settings.max_steps):
         settings = replace(settings, epochs=1)  # Nothing would stop it from overfitting.
     with ExitStack() as stack:
@@ -220,7 +222,7 @@ def _require_watchable(config: Config, data: Dataset | Stream, objective: Object
 
 
 def _training_loader(
-    config: Config, dataset: Dataset | Stream, objective: Objective
+    config: Config, dataset: Dataset | Stream, objective: Objective, oldest_first: bool
 ) -> Loader | None:
     if not isinstance(dataset, Dataset):
         return None
@@ -228,6 +230,8 @@ def _training_loader(
     plain = dataset.loader(
         "train", config.trainer.batch_size, seed=config.seed, shuffle=True, **place
     )
+    if oldest_first and plain.rows:
+        plain = replace(plain, oldest_first=True, time_order=dataset.time_order())
     return objective.training_loader(dataset, plain) if plain.rows else plain
 
 

@@ -164,6 +164,9 @@ class Composed:
         data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)
         if sequential and isinstance(data, DataSettings) and data.sequence is None:
             more = {"data": {"sequence": data.default_sequence()}}
+        retrieves = getattr(settings.model.target, "trained_on", "") == "interactions"
+        if retrieves and isinstance(data, DataSettings) and data.adds_counters:
+            more = merge(more, {"data": {"counters": "none"}})  # No tower could read them.
         for it in self._at_default:
             if (default := find(stored, it.path)) is ...:
                 raise UserError(f"{it.typed}: there is no such key to delete.")

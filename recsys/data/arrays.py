@@ -38,3 +38,11 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def whole(column: pa.ChunkedArray) -> pa.Array:
     """As one array, with no copy of a column that is one already."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def runs_backwards(times: np.ndarray, users: np.ndarray | None = None) -> bool:
+    """Whether these rows are the newest first: each user's, or else all."""
+    steps = np.sign(np.diff(times))
+    if users is not None and (own := steps[users[1:] == users[:-1]]).any():
+        steps = own
+    return bool((steps < 0).sum() >= max(2, 20 * (steps > 0).sum()))

@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from recsys.data.column_format import ColumnFormat
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, DenseKind, IdKind
+from recsys.data.kinds.counter import CounterKind
 from recsys.data.settings import Feature, Label, Reading, changed_fields
 
 CATALOGS = ("user", "item")
@@ -69,6 +71,8 @@ class Schema:
     """Whether held-out events are kept out of the training rows' histories."""
     allows_guests: bool = True
     """Whether a row of a log with no label may lack its user."""
+    label_delay: int = 0
+    """In microseconds. An event is known to the rows that are more than this after it."""
 
     @property
     def has_catalogs(self) -> bool:
@@ -102,6 +106,15 @@ class Schema:
     def built_histories(self) -> dict[str, Feature]:
         return {name: spec for name, spec in self.features.items() if spec.how.is_built}
 
+    @cached_property
+    def counters(self) -> dict[str, Feature]:
+        return {name: it for name, it in self.features.items() if isinstance(it.how, CounterKind)}
+
+    @property
+    def reads_the_past(self) -> bool:
+        """Whether a row's inputs depend on the events before it."""
+        return bool(self.counters or self.built_histories)
+
     @property
     def sparse_columns(self) -> list[str]:
         """The keys that some rows of the training log went without, as JSON Lines allows."""
@@ -131,7 +144,7 @@ class Schema:
             fields += [*self.label_fields(), *map(self.role, self.roles)]
         elif self.has_catalogs:
             fields += [self.role("user"), self.role("item")]
-        if self.built_histories:
+        if self.reads_the_past:
             fields.append(self.role("time"))
         return list(dict.fromkeys(fields))
 
@@ -158,6 +171,8 @@ class Schema:
     def describes(self, spec: Feature) -> Literal["user", "item"] | None:
         if spec.how.is_built:
             return "user"
+        if isinstance(spec.how, CounterKind):
+            return None  # It changes with the time.
         keys = {self.joined.get(field.column, field.column) for field in spec.how.fields}
         if keys == {self.roles.get("user")}:
             return "user"

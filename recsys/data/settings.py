@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
+from recsys.data.durations import seconds_of
 from recsys.errors import SettingError, require, require_one_of
 
 if TYPE_CHECKING:
     from recsys.data.kinds.base import FeatureKind
 
 PARTS = ("train", "valid", "test")
+FROZEN = {"valid": "valid_frozen", "test": "test_frozen"}
+"""The names of the held-out splits, as a server that gets no events would describe their rows."""
 MAX_TABLE_ROWS = 2**31 - 1
 MAX_WIDTH = 2**14
 MISSING = (
@@ -47,7 +50,7 @@ class Feature:
     """One input of the model."""
 
     kind: str = "id"
-    """id, list, text, history, cross, number, vector, buckets, hour or weekday."""
+    """id, list, text, history, counter, cross, number, vector, buckets, hour or weekday."""
     column: str | None = None
     """The column to read, by default the feature's name. A history with none is built."""
     columns: tuple[str, ...] = ()
@@ -78,6 +81,10 @@ class Feature:
     """The most quantile buckets to make."""
     width: int | None = None
     """How many numbers a vector has; detected by default."""
+    by: tuple[str, ...] = ()
+    """For a counter: the columns whose ids an earlier row must share to be counted."""
+    half_life: float | str | None = None
+    """For a counter: when a row counts half, such as `6h` or `inf`. Unset: two, by the log."""
 
     def __post_init__(self) -> None:
         require_one_of("transform", self.transform, get_args(Transform))
@@ -182,6 +189,10 @@ class DataSettings:
     """The column that names the item."""
     time: str | None = None
     """The column that orders rows, for time splits and built histories."""
+    counters: Literal["auto", "none"] = field(default="auto", kw_only=True)
+    """`auto` gives a ranker counters for the user and the item, where `time` is known."""
+    label_delay: float | str = field(default=0, kw_only=True)
+    """How long after its row a label is known, such as `30m`. Till then no feature sees it."""
     group: str | None = None
     """The column for grouped metrics, by default `user`."""
     weight: str | None = None
@@ -247,6 +258,11 @@ class DataSettings:
         require(0 <= self.unknown_rate < 1, "unknown_rate", self.unknown_rate, "must be in [0, 1)")
         self._check_labels()
         self._check_negatives()
+        require_one_of("counters", self.counters, ("auto", "none"))
+        if seconds_of("label_delay", self.label_delay):
+            usable = bool(self.tasks()) and self.time is not None and not self.sequence
+            problem = "needs a label and data.time, and a model that reads no sequence"
+            require(usable, "label_delay", self.label_delay, problem)
         self._check_split()
         self._check_text()
 
@@ -278,6 +294,14 @@ class DataSettings:
         if self.user and (self.format or self.sequence):
             return "user_time" if self.valid_fraction or self.test_fraction else "leave_one_out"
         return "time" if self.time else "auto"
+
+    @property
+    def adds_counters(self) -> bool:
+        """Whether `counters=auto` stands for any. Counts of a sampled log aren't a server's."""
+        is_timed = self.time is not None or self.split in TIME_SPLITS
+        has_labels = bool(self.tasks() or self.negatives) and self.negatives_kept == 1
+        usable = is_timed and has_labels and not (self.format or self.sequence or self.stream)
+        return self.counters == "auto" and usable and bool(self.user or self.item)
 
     def default_sequence(self) -> str:
         built = (n for n, it in self.features.items() if it.how.is_built)

@@ -89,6 +89,14 @@ class Shard:
         self._start_from_weights(rows)
         self.invalidate()
 
+    def start_over(self) -> None:
+        """Between steps, go back to the initial weights, with no optimizer state."""
+        self.flush()
+        for array in self.arrays.values():
+            array.zero_()
+        self.initialise()
+        self.start_at(self.step)
+
     def first_weights(self, keys: np.ndarray) -> Tensor:
         return (self.spec.options.init or Uniform()).of_keys(keys, self.spec.region, self.seed)
 

@@ -1,14 +1,16 @@
 """A model's metrics on some rows."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
 from torch import nn
 
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.runs.record import BASELINE
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,14 @@ class Evaluation:
     collapsed: list[str] = field(default_factory=list)
     """The tasks for which all rows got one score."""
 
+    def with_groups_of(self, frozen: "Evaluation") -> "Evaluation":
+        """With the grouped AUC of the same rows under counters that don't follow them.
+
+        It compares one user's rows of different moments. A running rate is highest just after the
+        user's positives, so it would score under 0.5 even where it tells nothing.
+        """
+        return replace(self, metrics=self.metrics | grouped(frozen.metrics))
+
     def warn_if_collapsed(self, rows: object) -> None:
         if self.collapsed:
             distributed.warn(
@@ -33,6 +43,11 @@ class Evaluation:
                 f"{', '.join(self.collapsed)}. Look for a learning rate that is 0 or far too high, "
                 "a constant init, or ids that are all unknown."
             )
+
+
+def grouped(by_name: Mapping[str, T]) -> dict[str, T]:
+    """The entries of the grouped AUC, of one task or of each."""
+    return {name: it for name, it in by_name.items() if name.rpartition("/")[2] == "gauc"}
 
 
 class Evaluator(Protocol):

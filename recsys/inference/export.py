@@ -107,7 +107,10 @@ class Exporter:
         for name, shape in self._tables.shapes.items():
             layout |= table_layout(name, shape, name in self._int8)
         folder.mkdir()
-        replace(encoder, trained_on=None).save(folder / stored.ENCODER, indexed=True)
+        fitted = encoder.transforms
+        fitted = replace(fitted, state=fitted.state.compacted(fitted.schema))
+        exported = replace(encoder, transforms=fitted, trained_on=None)
+        exported.save(folder / stored.ENCODER, indexed=True)
         self._file = WeightWriter(folder / stored.WEIGHTS, layout)
         for name, tensor in dense.items():
             self._file.append(name, bytes_of(tensor))
@@ -144,7 +147,7 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
 
 
 def _some_users(served: Served) -> np.ndarray:
-    count = len(served.encoder.transforms.catalogs["user"])
+    count = len(served.encoder.transforms.state.catalogs["user"])
     chosen = np.random.default_rng(0).choice(count, min(count, _USERS_FOR_THE_INDEX), replace=False)
     return np.concatenate(list(served.catalog_vectors("user", chosen)))
 

@@ -69,7 +69,7 @@ class OnnxExporter:
         }
         if facts["retrieves"]:
             model = cast(RetrievalModel, self._model)
-            warning = model.ranking_warning(bool(self._export.encoder.transforms.latest))
+            warning = model.ranking_warning(bool(self._export.encoder.transforms.state.latest))
             facts |= {"top_k": model.top_k, "ranking_warning": warning}
         return facts
 

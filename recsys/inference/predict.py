@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from recsys import distributed
-from recsys.data.preparation.catalogs.extending import extended
+from recsys.data.encoder.extending import extended
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
 from recsys.inference.load import Trained
@@ -36,23 +35,19 @@ _HISTORIES = {
 }
 
 
-@contextmanager
 def with_histories(
     trained: Trained, file: str | Path, extend: bool, ranks_items: bool = False
-) -> Iterator[Trained]:
-    """Yield the model as it should read `file`, and say what its built histories then hold."""
-    histories = ", ".join(trained.encoder.transforms.schema.built_histories)
-    with ExitStack() as stack:
-        if extend:
-            extension = extended(trained.encoder, file, ranks_items)
-            trained = replace(
-                trained, encoder=distributed.together(lambda: stack.enter_context(extension))
-            )
-        if histories:
-            distributed.say(
-                f"Histories ({histories}): {_HISTORIES[ranks_items, extend].format(file)}"
-            )
-        yield trained
+) -> Trained:
+    """The model as it should read `file`. It says what its histories and counters then hold."""
+    schema = trained.encoder.transforms.schema
+    if extend:
+        encoder = distributed.together(lambda: extended(trained.encoder, file, ranks_items))
+        trained = replace(trained, encoder=encoder)
+    for kind, names in (("Histories", schema.built_histories), ("Counters", schema.counters)):
+        if names:
+            whence = _HISTORIES[ranks_items, extend].format(file)
+            distributed.say(f"{kind} ({', '.join(names)}): {whence}")
+    return trained
 
 
 def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str]) -> None:
@@ -85,7 +80,7 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
             "predict`. To recommend, train with model=two_tower or sasrec."
         )
     encoder, model = trained.encoder, cast(RetrievalModel, trained.model)
-    if warning := model.ranking_warning(bool(encoder.transforms.latest)):
+    if warning := model.ranking_warning(bool(encoder.transforms.state.latest)):
         distributed.warn(warning)
     users, items = encoder.catalog("user", PARTS), encoder.catalog("item", PARTS)
 

@@ -100,7 +100,7 @@ class Scorer:
         path = resolve_path(path)
         require(path.suffix == ".parquet", "output", str(path), "must end in .parquet")
         width = self._served.item_vectors.vectors.shape[1]
-        ids, written = self._served.encoder.transforms.catalogs[role].ids, 0
+        ids, written = self._served.encoder.transforms.state.catalogs[role].ids, 0
         schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})
         require_our_table(path, schema)
         self._served.export.watch.require_unwritten()

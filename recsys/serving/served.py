@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from recsys.data.encoder.request_fields import CONTEXT, Request, RequestParser, Values
+from recsys.data.encoder.fields import Values
+from recsys.data.encoder.request_fields import CONTEXT, Request, RequestParser
 from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.encoder.rows import Rows
 from recsys.data.settings import PARTS
@@ -134,7 +135,7 @@ class Served:
             values = self._parser.parse(chunk)
             if "user" in self._schema.roles:
                 values.setdefault(self._schema.role("user"), [""])
-            for role in self._fitted.catalogs:
+            for role in self._fitted.state.catalogs:
                 its = [f for f in self._parser.fields if self._fitted.follows.get(f.column) == role]
                 self._rows.add_latest(values, role, its)
             return self._rows.encode(self._parser.complete(values, chunk), chunk.count)
@@ -211,7 +212,7 @@ class Served:
         feature = self._schema.feature_of("item")
         if feature is None or feature not in self.counted:
             return items[:0]
-        ids = self._fitted.catalogs["item"].index.ids_at(items.tolist())
+        ids = self._fitted.state.catalogs["item"].index.ids_at(items.tolist())
         return items[np.equal(self._fitted.rows_of_few(self._schema.table_of(feature), ids), 0)]
 
     def _require_retrieval(self) -> None:
@@ -279,8 +280,8 @@ class Served:
         }
 
     def _seen(self, values: Values) -> np.ndarray:
-        """The user's stored items, and those of the histories that were given."""
-        schema, items = self._schema, self._fitted.catalogs["item"].index
+        """The user's items up to the request's time, and those of the histories that were given."""
+        schema, items = self._schema, self._fitted.state.catalogs["item"].index
         (user,) = self._rows.positions("user", values)
         histories = {
             name if spec.how.is_built else spec.column
@@ -289,10 +290,11 @@ class Served:
         }
         lists = [values[f][0] or () for f in values if f.kind == "list" and f.column in histories]
         given = np.array(items.positions(chain.from_iterable(lists)), np.int64)
-        return np.union1d(self._rows.events_of(user)["item"], given[given >= 0])
+        (time,) = values.get(schema.role("time"), [None]) if "time" in schema.roles else [None]
+        return np.union1d(self._rows.events_of(user, time)["item"], given[given >= 0])
 
     def _ranked(self, items: np.ndarray, scores: np.ndarray, unknown: dict[str, int]) -> Ranked:
-        ids = self._fitted.catalogs["item"].index.ids_at(items.tolist())
+        ids = self._fitted.state.catalogs["item"].index.ids_at(items.tolist())
         return Ranked(ids, scores, unknown)
 
 

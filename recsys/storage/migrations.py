@@ -39,6 +39,7 @@ def encoder(stored: Json, folder: Path) -> Json:
     added = {
         **{key: [] for key in ("grown", "latest", "latest_before")},
         "refit_of": None,
+        "horizons": [-(2**63)] * 2,
         **dict.fromkeys(("item_rows", "draws_met_items", "newest_first"), False),
         "follows": follows,
         "item_columns": [column for column, role in follows.items() if role == "item"],
@@ -173,11 +174,13 @@ def _renaming(folder: Path) -> Callable[[Any], Any]:
 
 
 def config(stored: Json, folder: Path) -> Json:
-    """A run's `config.yaml` of format 1. Keys that it lacks have their defaults, but for one."""
+    """A run's `config.yaml` of format 1. Keys that it lacks have their defaults, but for two."""
     rename, model = _renaming(folder / "checkpoints"), stored.get("model")
     changed = (
         {"model": {key: rename(it) for key, it in model.items()}} if isinstance(model, dict) else {}
     )
+    if isinstance(data := stored.get("data"), dict) and "time" in data:
+        changed["data"] = {"counters": "none"} | data
     return stored | changed | {"trainer": {"refit": False} | (stored.get("trainer") or {})}
 
 

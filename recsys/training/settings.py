@@ -33,6 +33,10 @@ class TrainerSettings:
     """For `patience` and `schedule=plateau`, a new best must lead the last by more than this."""
     refit: bool | None = field(default=None, kw_only=True)
     """After measuring, train on the held-out rows too. Unset: if a `time` split took them all."""
+    order: Literal["auto", "shuffled", "time"] = field(default="auto", kw_only=True)
+    """Of each epoch's examples. `auto`: by time with counters, unless a table has weight decay."""
+    restart_tables: bool | None = field(default=None, kw_only=True)
+    """Begin each epoch with fresh tables. Unset: where `order=auto` goes by time, if it can."""
     allow_lr_change: bool = field(default=False, kw_only=True)
     """Let a run continue with other learning rates or another schedule."""
     clip_grad_norm: float | None = None
@@ -55,6 +59,7 @@ class TrainerSettings:
         require(0 <= self.min_gain < math.inf, "min_gain", self.min_gain, "must be 0 or more")
         norm = self.clip_grad_norm
         require(norm is None or 0 < norm < math.inf, "clip_grad_norm", norm, "must be above 0")
+        require_one_of("order", self.order, ("auto", "shuffled", "time"))
         require_one_of("precision", self.precision, ("fp32", "tf32", "bf16"))
 
     def total_steps(self, steps_per_epoch: int | None) -> int:

@@ -77,6 +77,9 @@ class TrainingStep:
             # The next batch has no rows yet, and a map that ran ahead would spoil a checkpoint.
             with phase("admitting ids"):
                 batch, upcoming = self.growing.admit(batch), None
+        epochs, within = divmod(number - 1, self.steps_per_epoch or number)
+        if self.settings.restart_tables and epochs and not within:
+            self.tables.start_over()
         factor = self.lr_factor(number)
         self.tables.scale_lr(factor)
         self.optimizer.scale_lr(factor)

@@ -15,6 +15,7 @@ from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.progress import Progress, StepTotals, Validation
 from recsys.data import Dataset
 from recsys.data.schema_inference.describe import aligned
+from recsys.data.settings import FROZEN
 from recsys.data.stream.stream import Stream
 from recsys.distributed import say, warn
 from recsys.errors import UserError, require
@@ -269,7 +270,7 @@ class Trainer:
 
     def _validate(self) -> Evaluation:
         """Measure the validation split, and score it by `trainer.watch` if that is set."""
-        result, name = self._evaluate("valid"), self._settings.watch
+        result, name = self._evaluate("valid")[0], self._settings.watch
         if name is None:
             return result
         problem = "is undefined on the validation split, as AUC is where all labels are alike."
@@ -277,9 +278,18 @@ class Trainer:
         score = self.step.objective.directions()[name] * result.metrics[name]
         return replace(result, watched=name, score=score)
 
-    def _evaluate(self, split: str) -> Evaluation:
+    def _evaluate(self, split: str) -> tuple[Evaluation, Evaluation | None]:
+        """With events arriving as they happened; and with none, where that is another thing."""
+        live = self._measure(split, split)
+        if FROZEN[split] not in self._held_out:
+            return live, None
+        frozen = self._measure(split, FROZEN[split])
+        counts = bool(self.data.encoder.transforms.schema.counters)
+        return live.with_groups_of(frozen) if counts else live, frozen
+
+    def _measure(self, split: str, rows: str) -> Evaluation:
         step = self.step
-        batches = step.stopping.until_stopped(on_device(self._held_out[split], step.device))
+        batches = step.stopping.until_stopped(on_device(self._held_out[rows], step.device))
         with distributed.activity("evaluating"):
             result = step.objective.evaluate(step.model, batches, split)
         if not math.isfinite(result.score):
@@ -321,11 +331,14 @@ class Trainer:
             say(_growth_table(results["growing"]))
         if self._held_out:
             split = "test" if "test" in self._held_out else "valid"
-            measured = self._evaluate(split)
+            measured, frozen = self._evaluate(split)
             self.folder.write_json("curves.json", {"part": split, "tasks": measured.curves})
             if split == "test":
                 results["test"] = measured.metrics
                 say(f"test   {figures(measured.metrics)}")
+            if split == "test" and frozen is not None:
+                results[FROZEN["test"]] = frozen.metrics
+                say(f"frozen {figures(frozen.metrics)}  (the test split, if no events arrive)")
         timing = {"rows_per_second": overall.rows_per_second, "seconds": overall.seconds}
         results |= distributed.broadcast(timing, 0)
         results |= {"world_size": distributed.world_size(), "run_dir": str(self.folder.path)}

@@ -26,21 +26,21 @@ class Catalog:
     transforms: Transforms
 
     def __len__(self) -> int:
-        return len(self.transforms.catalogs[self.role])
+        return len(self.transforms.state.catalogs[self.role])
 
     @property
     def ids(self) -> pa.Array:
         """Raw, as strings."""
-        return self.transforms.catalogs[self.role].ids
+        return self.transforms.state.catalogs[self.role].ids
 
     @property
     def counts(self) -> np.ndarray:
         """How many training rows each has, with those of earlier runs."""
-        return self.transforms.catalogs[self.role].counts
+        return self.transforms.state.catalogs[self.role].counts
 
     def index_of(self, raw: pa.Array) -> np.ndarray:
         """Positions in the catalog, -1 where unknown."""
-        return np.maximum(self.transforms.catalogs[self.role].rows_of(raw) - 1, -1)
+        return np.maximum(self.transforms.state.catalogs[self.role].rows_of(raw) - 1, -1)
 
     def chunks(self, only: np.ndarray | None = None, size: int = CHUNK_ROWS) -> Iterator[Rows]:
         """A row for each, in order, or for `only` these positions.
@@ -50,7 +50,8 @@ class Catalog:
         positions = np.arange(len(self)) if only is None else np.asarray(only, np.int64)
         for start in range(0, len(positions), size):
             some = positions[start : start + size]
-            rows = described(self.transforms, self.role, self.ids.take(some), some)
+            ids = self.transforms.state.catalogs[self.role].index.take(some)
+            rows = described(self.transforms, self.role, ids, some)
             yield with_past(self.transforms, rows, {})
 
     def batches(
@@ -62,5 +63,5 @@ class Catalog:
 
     def items_of_users(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By position: `users[i]` had `items[offsets[i] : offsets[i + 1]]`, each listed once."""
-        assert self.transforms.events is not None
-        return self.transforms.events.items_of_users(users)
+        assert self.transforms.state.events is not None
+        return self.transforms.state.events.items_of_users(users)

@@ -8,8 +8,9 @@ import pyarrow as pa
 from recsys.data.arrays import flags, offsets_of, ranges
 from recsys.data.cells.times import SECOND
 from recsys.data.encoder.fields import Parsed
-from recsys.data.encoder.parsing import join_sides, stored_values
+from recsys.data.encoder.parsing import join_sides
 from recsys.data.encoder.rows import PastEvents, Rows
+from recsys.data.encoder.stored_values import stored_values
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.kinds.bags import History
 
@@ -19,9 +20,11 @@ def described(
 ) -> Rows:
     """A row for each raw id, with its latest known values. The other role's are left empty."""
     schema, parsed = fitted.schema, {}
-    if fitted.latest:
-        positions = fitted.catalogs[role].index.find(ids) if positions is None else positions
-        parsed = stored_values(fitted.latest[role], positions, schema.log_fields())
+    if fitted.state.latest:
+        positions = fitted.state.catalogs[role].index.find(ids) if positions is None else positions
+        parsed = stored_values(
+            fitted.state.latest[role], positions, schema.log_fields(), fitted.state.newer[role]
+        )
     parsed[schema.role(role)] = ids.cast(pa.string()).dictionary_encode()
     join_sides(parsed, fitted.sides, schema.fields(labels=False))
     return fitted.encode(parsed, only=role)[0]
@@ -32,8 +35,9 @@ def with_past(fitted: Transforms, rows: Rows, parsed: Parsed) -> Rows:
     if (name := fitted.schema.sequence) is None:
         return rows
     spec = fitted.schema.features[name]
-    lengths, items, moments = fitted.stored_history(spec, parsed, rows.records)
-    ids, times = fitted.catalogs["item"].ids.take(items).cast(pa.string()), moments / SECOND
+    lengths, events = fitted.stored_history(spec, parsed, rows.records)
+    ids = fitted.state.catalogs["item"].index.take(events["item"]).cast(pa.string())
+    times = events["time"] / SECOND
     starts = offsets_of(lengths)[:-1]
     if (given := parsed.get(fitted.schema.given_history(name))) is not None:
         brought, chosen = History(spec).ids([given]), flags(given.is_valid())

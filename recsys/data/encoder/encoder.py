@@ -16,9 +16,10 @@ from recsys.data.array_files import read_table, write_table
 from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.describing import with_past
+from recsys.data.encoder.events.files import load_state, save_state
+from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
-from recsys.data.encoder.interactions import Events
 from recsys.data.encoder.item_rows import ItemRows
 from recsys.data.encoder.key_index import KeyIndex
 from recsys.data.encoder.mapped_files import MappedFiles
@@ -98,15 +99,15 @@ class Encoder:
                 tell(note)
             needed = Parser(schema, schema.fields(labels), self.transforms.sides).columns
             opened = self.open(files, list(dict.fromkeys([*needed, *keep])))
-            for time in schema.optional_time() if schema.built_histories else ():
+            for time in schema.optional_time() if schema.reads_the_past else ():
                 if not find_column(time.column, opened.names):
                     tell(
                         f"{opened.path} has no column {time.column!r}, so its rows' histories "
-                        "hold all that is stored, however late."
+                        "and counters hold all that is stored, however late."
                     )
         else:
             opened = Source.of_frame(source, schema.reading)
-        anonymous = [schema.role(role) for role in self.transforms.catalogs if not labels]
+        anonymous = [schema.role(role) for role in self.transforms.state.catalogs if not labels]
         sides, own = self.transforms.sides, set(self.log_columns)
         may_be_empty = [*schema.optional_time(), *anonymous]
         parser = parser_for(opened, schema, sides, labels, own, may_be_empty=may_be_empty)
@@ -180,19 +181,20 @@ class Encoder:
         require_one_of("role", role, CATALOGS)
         fitted, events = self.transforms, self._events()
         unknown = next((part for part in PARTS[1:] if part not in parts), "")
-        latest = fitted.latest_before.get(unknown, fitted.latest)
+        latest = fitted.state.latest_before.get(unknown, fitted.state.latest)
         events = events.of_parts(parts) if role == "user" else events
-        return Catalog(role, replace(fitted, events=events, latest=latest))
+        state = replace(fitted.state, events=events, latest=latest)
+        return Catalog(role, replace(fitted, state=state))
 
     def interactions(self, parts: Sequence[str] = ("train",)) -> tuple[np.ndarray, np.ndarray]:
         """By catalog position: user `u` had `items[offsets[u] : offsets[u + 1]]` in `parts`."""
         return self._events().of_parts(parts).distinct_items()
 
-    def _events(self) -> Events:
+    def _events(self) -> Timeline:
         self.files.verify_all()
-        if self.transforms.events is None:
+        if self.transforms.state.events is None:
             raise UserError("This needs data that was prepared with data.user and data.item.")
-        return self.transforms.events
+        return self.transforms.state.events
 
     def save(self, folder: Path, indexed: bool = False) -> None:
         """Write JSON, Arrow and NumPy files, none of which can hold code.
@@ -213,16 +215,6 @@ class Encoder:
             grown.save(folder / f"grown-{place}")
         for place, side in enumerate(fitted.sides):
             store(f"side-{place}", side.table, side.keys)
-        for role, catalog in fitted.catalogs.items():
-            store(f"{role}s", catalog.table, catalog.index)
-        if fitted.events is not None:
-            np.save(folder / "event-offsets.npy", fitted.events.offsets)
-            np.save(folder / "events.npy", fitted.events.events)
-        for role, table in fitted.latest.items():
-            write_table(table, folder / f"latest-{role}s.arrow")
-        for part, tables in fitted.latest_before.items():
-            for role, table in tables.items():
-                write_table(table, folder / f"latest-{role}s-before-{part}.arrow")
         if fitted.item_rows is not None:
             fitted.item_rows.save(folder)
         manifest = {
@@ -234,8 +226,7 @@ class Encoder:
             "sides": [side.key for side in fitted.sides],
             "scalers": {name: asdict(cast(Any, scaler)) for name, scaler in fitted.scalers.items()},
             "edges": fitted.edges,
-            "latest": list(fitted.latest),
-            "latest_before": list(fitted.latest_before),
+            **save_state(fitted.state, folder, store),
             "follows": fitted.follows,
             "item_columns": fitted.item_columns,
             "item_rows": fitted.item_rows is not None,
@@ -296,21 +287,17 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
     )
     for place, name in enumerate(stored["grown"]):
         fitted.grown[name] = KeyIndex.load(folder / f"grown-{place}", files or MappedFiles())
+    fitted.state = load_state(fitted, stored, files or MappedFiles(), folder, table, vocabulary)
     if schema.has_catalogs:
-        fitted.catalogs = {role: vocabulary(f"{role}s") for role in CATALOGS}
-        fitted.events = Events(array("event-offsets"), array("events"))
-        fitted.latest = {role: table(f"latest-{role}s") for role in stored["latest"]}
-        fitted.latest_before = {
-            part: {role: table(f"latest-{role}s-before-{part}") for role in CATALOGS}
-            for part in stored["latest_before"]
-        }
         fitted.follows = stored["follows"]
         fitted.item_columns, fitted.draws_met_items = (
             stored["item_columns"],
             stored["draws_met_items"],
         )
     if stored["item_rows"]:
-        by_item = Events(array("item-row-offsets"), array("item-rows"))
-        fitted.item_rows = ItemRows(fitted.catalogs["item"], by_item, table("item-row-values"))
+        by_item = Timeline(array("item-row-offsets"), array("item-rows"))
+        fitted.item_rows = ItemRows(
+            fitted.state.catalogs["item"], by_item, table("item-row-values")
+        )
     fitted.newest_first = stored["newest_first"]
     return fitted

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,21 @@ from recsys.data.kinds.vector import as_matrix
 
 Parsed = dict[Field, pa.Array]
 """Ids are dictionary-encoded strings, lists are lists of strings, and the rest is numeric."""
+Values = dict[Field, list[Any]]
+"""Ids as strings, numbers as floats, times as microseconds or None, and lists or None.
+
+A list of one value stands for all rows.
+"""
+
+
+def is_missing(value: Any) -> bool:
+    """For one of `Values`. An empty list is a value."""
+    return value is None or value == "" or value != value
+
+
+def values_of(parsed: Parsed) -> Values:
+    """The same fields as Python values."""
+    return {field: plain(cells).to_pylist() for field, cells in parsed.items()}
 
 
 def dense(field: Field, values: pa.Array) -> np.ndarray:

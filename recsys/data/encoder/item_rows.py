@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.array_files import write_table
-from recsys.data.encoder.interactions import Events
+from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.vocabulary import Vocabulary
 
 ITEM_ROW = np.dtype([("time", "<i8"), ("row", "<i8"), ("part", "i1")])
@@ -18,7 +18,7 @@ class ItemRows:
     """Finds a real row of an item near a given time."""
 
     items: Vocabulary
-    by_item: Events
+    by_item: Timeline
     """An `ITEM_ROW` for each row of `values`, by the item's position in `items` and by time."""
     values: pa.Table
 

@@ -52,6 +52,10 @@ class MappedFiles:
         if found := self._file_at(address):
             found[0].verify(found[1], length)
 
+    def verify_arrays(self, *arrays: np.ndarray) -> None:
+        for array in arrays:
+            self.verify(array.ctypes.data, array.nbytes)
+
     def verify_rows(self, array: np.ndarray, rows: np.ndarray) -> None:
         if found := self._file_at(array.ctypes.data):
             width = array.strides[0]

@@ -16,7 +16,8 @@ import pyarrow as pa
 from recsys.data.arrays import floats
 from recsys.data.cells.chunk import CHUNK_ROWS
 from recsys.data.encoder.fields import Parsed, length_of, plain, take_from_both
-from recsys.data.encoder.parsing import join_sides, stored_values
+from recsys.data.encoder.parsing import join_sides
+from recsys.data.encoder.stored_values import stored_values
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.engine import stable_hash
 from recsys.data.shuffle import random_bits
@@ -26,12 +27,16 @@ class DrawnNegatives:
     """For the rows of one part. Those of the training part know of no held-out event."""
 
     def __init__(self, fitted: Transforms, part: str) -> None:
-        assert fitted.events is not None
+        assert fitted.state.events is not None
         self._fitted, self._schema = fitted, fitted.schema
-        self._events = fitted.events.of_parts(["train"]) if part == "train" else fitted.events
+        self._events = (
+            fitted.state.events.of_parts(["train"]) if part == "train" else fitted.state.events
+        )
         unknown = ["test"] if part == "test" else ["valid", "test"]
-        known = (fitted.latest_before[it] for it in unknown if it in fitted.latest_before)
-        self._latest = next(known, fitted.latest)["item"]
+        known = (
+            fitted.state.latest_before[it] for it in unknown if it in fitted.state.latest_before
+        )
+        self._latest = next(known, fitted.state.latest)["item"]
         rows = fitted.item_rows
         self._rows = rows.of_training() if rows and part == "train" else rows
 
@@ -70,7 +75,7 @@ class DrawnNegatives:
         """The columns that change with the item, for these items in these rows of `parsed`."""
         fitted, schema = self._fitted, self._schema
         fields = [field for field in schema.log_fields() if field.column in fitted.item_columns]
-        ids = fitted.catalogs["item"].ids.take(items).cast(pa.string())
+        ids = fitted.state.catalogs["item"].ids.take(items).cast(pa.string())
         found = stored_values(self._latest, items, fields)
         if self._rows is not None:
             bits = random_bits(1, self._hashes(parsed)[sources] + stable_hash(ids))
@@ -89,7 +94,7 @@ class DrawnNegatives:
         """
         count, pool = self._schema.negatives, self._pool
         users, items = (
-            self._fitted.catalogs[role].index.find(parsed[self._schema.role(role)])
+            self._fitted.state.catalogs[role].index.find(parsed[self._schema.role(role)])
             for role in ("user", "item")
         )
         distinct, owners = np.unique(users, return_inverse=True)

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from recsys.data.arrays import flags, floats, list_lengths, whole
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import is_list
-from recsys.data.encoder.fields import Parsed, convert, has_value, is_given, plain, take_from_both
+from recsys.data.encoder.fields import Parsed, convert, has_value, is_given, take_from_both
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
+from recsys.data.encoder.stored_values import Newer, stored_values
 from recsys.data.field import Field
 from recsys.data.readers.source import Source
 from recsys.data.schema import Schema
@@ -28,47 +29,17 @@ class Side:
         self.table = table
         """`key`, a column for each field that it supplies, and after a warm start `idle`."""
         self.keys = IdIndex(whole(table["key"]), index)
-
-
-def stored_table(parsed: Parsed, rows: np.ndarray, fields: Sequence[Field]) -> pa.Table:
-    """Some examples' fields as a table, with a column for each."""
-    return pa.table({stored_name(field): plain(parsed[field].take(rows)) for field in fields})
-
-
-def stored_values(table: pa.Table, rows: np.ndarray, fields: Sequence[Field]) -> Parsed:
-    """Those of `fields` that the table has."""
-    parsed = {}
-    for field in fields:
-        if (name := stored_name(field)) in table.column_names:
-            values = take_stored(field, table[name], rows)
-            parsed[field] = values.dictionary_encode() if field.kind == "id" else values
-    return parsed
-
-
-def take_stored(field: Field, column: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
-    """Row -1 holds what an empty cell is parsed as."""
-    values = whole(column).take(pa.array(rows, mask=rows < 0))
-    missing = {"id": "", "number": np.nan, "time": None}.get(field.kind, [])
-    return values.fill_null(pa.scalar(missing, values.type)) if values.null_count else values
-
-
-def column_for(field: Field, table: pa.Table) -> pa.ChunkedArray | None:
-    """In a table of another run, whose files may spell the column's name another way."""
-    name = find_column(stored_name(field), table.column_names)
-    return None if name is None else table[name]
+        self.newer: Newer = {}
+        """The rows that were added or changed since."""
 
 
 def join_sides(parsed: Parsed, sides: Sequence[Side], fields: Sequence[Field]) -> None:
     """Fill in `fields` from each side table whose key is in `parsed`."""
     for side in sides:
         if (keys := parsed.get(Field("id", side.key))) is not None:
-            for field, stored in stored_values(side.table, side.keys.find(keys), fields).items():
+            rows = side.keys.find(keys)
+            for field, stored in stored_values(side.table, rows, fields, side.newer).items():
                 parsed[field] = _filled(field, parsed.get(field), stored)
-
-
-def stored_name(field: Field) -> str:
-    """The name of a field's column in a stored table."""
-    return f"{field.kind}{field.width or ''}:{field.separator}:{field.column}"
 
 
 class Parser:

@@ -16,15 +16,13 @@ from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, fol
 from recsys.data.cells.plain import PlainCells
 from recsys.data.column_format import ColumnFormat
 from recsys.data.encoder.encoder import Encoder
-from recsys.data.encoder.fields import convert, is_given
+from recsys.data.encoder.fields import Values, convert, is_given
 from recsys.data.encoder.separators import require_separators
 from recsys.data.field import LIST_FIELDS, Field, FieldKind
 from recsys.data.readers.source import Source
 from recsys.data.schema import CATALOGS
 from recsys.errors import UserError, suggest
 
-Values = dict[Field, list[Any]]
-"""Ids as strings, numbers as floats, times as microseconds or None, and lists or None."""
 MISSING = {"id": "", "number": math.nan, "time": None, **dict.fromkeys(LIST_FIELDS)}
 CONTEXT = "The context"
 _LONGEST_NAME = 1000

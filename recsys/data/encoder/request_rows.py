@@ -15,9 +15,11 @@ import pyarrow as pa
 from recsys.data.arrays import whole
 from recsys.data.cells.times import SECOND
 from recsys.data.encoder.encoder import Encoded, Encoder
-from recsys.data.encoder.parsing import stored_name
-from recsys.data.encoder.request_fields import MISSING, Values, beside
+from recsys.data.encoder.events.timeline import FOR_EVER
+from recsys.data.encoder.fields import Values, is_missing
+from recsys.data.encoder.request_fields import MISSING, beside
 from recsys.data.encoder.rows import PastEvents, Rows
+from recsys.data.encoder.stored_values import stored_name
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
 from recsys.data.settings import Feature
@@ -45,8 +47,9 @@ class RequestEncoder:
         kinds = {name: spec.how for name, spec in schema.features.items()}
         self._bag_kinds = {name: it for name, it in kinds.items() if isinstance(it, BagKind)}
         self._dense_kinds = {name: it for name, it in kinds.items() if isinstance(it, DenseKind)}
+        self._counters, self._has_taken = set(schema.counters), False
         user = schema.feature_of("user")
-        self._by_catalog = user if user in unread and "user" in fitted.catalogs else None
+        self._by_catalog = user if user in unread and "user" in fitted.state.catalogs else None
         self.counted = [
             name
             for name, table in self._tables.items()
@@ -63,7 +66,7 @@ class RequestEncoder:
     def positions(self, role: str, values: Values) -> list[int]:
         """In the catalog; -1 for a stranger."""
         ids = values.get(self._schema.role(role), [""])
-        return self._fitted.catalogs[role].index.positions(ids)
+        return self._fitted.state.catalogs[role].index.positions(ids)
 
     def unknown_in(self, encoded: Encoded) -> dict[str, int]:
         """For rows that were read as a file's are."""
@@ -74,11 +77,12 @@ class RequestEncoder:
 
     def add_latest(self, values: Values, role: str, fields: Iterable[Field]) -> None:
         """Fill in what is absent or missing with what was last known of each row's user or item."""
-        if (latest := self._fitted.latest.get(role)) is not None:
+        if (latest := self._fitted.state.latest.get(role)) is not None:
             positions, names = self.positions(role, values), set(latest.column_names)
             for field in fields:
                 if (name := stored_name(field)) in names:
-                    self._fill(values, field, latest[name], positions)
+                    newer = self._fitted.state.newer[role].get(field)
+                    self._fill(values, field, latest[name], positions, newer)
 
     def encode(
         self, values: Values, count: int, timed_by: Values | None = None
@@ -109,6 +113,13 @@ class RequestEncoder:
         records = np.zeros(count, self._dtype)
         records["weight"], records["user_item"] = 1, -1
         self._add_numbers(values, records["numbers"])
+        if counters := self._fitted.state.counters:
+            when = [FOR_EVER if it is None else it for it in self._times(timed_by)]
+            keys, times = (
+                counters.keys.of_values(values, count),
+                np.array(when * (count // len(when))),
+            )
+            records["numbers"][:, self._fitted.counter_columns] = counters.describe(keys, times)
         singles = iter(records["ids"].T)
         places = zip(records["starts"].T, records["lengths"].T, strict=True)
         ids: list[int] = []
@@ -146,14 +157,14 @@ class RequestEncoder:
                 continue
             positions = side.keys.positions(keys)
             for field, column in columns:
-                self._fill(values, field, column, positions)
+                self._fill(values, field, column, positions, side.newer.get(field))
         return values
 
     def _add_numbers(self, values: Values, numbers: np.ndarray) -> None:
         place = 0
         for name, scaler in self._fitted.scalers.items():
-            (field,), stop = self._fields[name], place + scaler.width + scaler.flags_missing
-            if (cells := values.get(field)) is not None:
+            field, stop = self._fields[name][0], place + scaler.width + scaler.flags_missing
+            if (cells := values.get(field)) is not None and name not in self._counters:
                 columns = scaler.apply(self._dense_kinds[name].few_values(cells))
                 numbers[:, place:stop] = np.transpose(columns)
             place = stop
@@ -171,10 +182,9 @@ class RequestEncoder:
         given = values.get(self._schema.given_history(name), [None])
         if len(given) == 1 and given[0] is not None:
             return [self._listed(name, given[0])]
-        times = timed_by.get(self._schema.role("time"), [None])
         stored: dict[tuple[int, int | None], _Bag] = {}
         bags = []
-        for ids, user, time in beside(given, self.positions("user", values), times):
+        for ids, user, time in beside(given, self.positions("user", values), self._times(timed_by)):
             if ids is None and (user, time) not in stored:
                 stored[user, time] = self._history(name, spec, user, time)
             bags.append(stored[user, time] if ids is None else self._listed(name, ids))
@@ -188,29 +198,54 @@ class RequestEncoder:
         return _Bag(rows, weights and [weights[place] for place in kept], rows.count(0), ids)
 
     def _history(self, name: str, spec: Feature, user: int, time: int | None) -> _Bag:
-        events = self.events_of(user)
-        if time is not None:
-            events = events[: bisect_left(events["time"], time)]
+        events = self.events_of(user, time)
         assert spec.max_length is not None
         events = (events[events["positive"]] if spec.positives_only else events)[-spec.max_length :]
-        ids = self._fitted.catalogs["item"].index.ids_at(events["item"].tolist())
+        ids = self._fitted.state.catalogs["item"].index.ids_at(events["item"].tolist())
         return _Bag(self._look_up(self._tables[name], ids), ids=ids, times=events["time"] / SECOND)
 
-    def events_of(self, user: int) -> np.ndarray:
-        log = self._fitted.events
+    def _times(self, values: Values) -> list[int | None]:
+        return values.get(self._schema.role("time"), [None])
+
+    def events_of(self, user: int, time: int | None = None) -> np.ndarray:
+        """The `EVENT`s of the user at this position that were known at a time, or all."""
+        log = self._fitted.state.events
         assert log is not None
-        start, stop = self._files.view(log.offsets)[user : user + 2] if user >= 0 else (0, 0)
-        return self._files.view(log.events)[start:stop]
+        is_stored = 0 <= user < len(log.offsets) - 1
+        start, stop = self._files.view(log.offsets)[user : user + 2] if is_stored else (0, 0)
+        events = self._fitted.state.with_recent(user, self._files.view(log.events)[start:stop])
+        if time is None:
+            return events
+        return events[: bisect_left(events["time"], time - self._schema.label_delay)]
+
+    def take(self, values: Values, count: int) -> int:
+        """Give these events to the event state, and return how many were new to it."""
+        state = self._fitted.state
+        if state.events is not None and not self._has_taken:
+            self._files.verify_arrays(state.events.offsets, state.events.events)
+        self._has_taken, new = True, state.take(self._schema, self._joined(values), count)
+        state.trim(self._schema)
+        return new
 
     def _fill(
-        self, values: Values, field: Field, column: pa.ChunkedArray, positions: list[int]
+        self,
+        values: Values,
+        field: Field,
+        column: pa.ChunkedArray,
+        positions: list[int],
+        newer: dict[int, Any] | None,
     ) -> None:
         """What a row gives beats what is stored, row by row."""
-        if len(values.get(field, ())) == 1 and not _is_missing(values[field][0]):
+        if len(values.get(field, ())) == 1 and not is_missing(values[field][0]):
             return
-        stored = self._taken(column, positions, MISSING[field.kind])
+        rows = len(column)
+        stored = self._taken(
+            column, [it if it < rows else -1 for it in positions], MISSING[field.kind]
+        )
+        if newer:
+            stored = list(map(newer.get, positions, stored))
         if field in values:
-            stored = [it if _is_missing(own) else own for own, it in beside(values[field], stored)]
+            stored = [it if is_missing(own) else own for own, it in beside(values[field], stored)]
         values[field] = stored
 
     def _taken(self, column: pa.ChunkedArray, positions: list[int], missing: Any) -> list[Any]:
@@ -226,7 +261,3 @@ class RequestEncoder:
             values = cells.take(pa.Array.from_buffers(pa.int64(), len(known), buffers)).to_pylist()
         found = iter(values)
         return [missing if at < 0 or (it := next(found)) is None else it for at in positions]
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or value == "" or value != value

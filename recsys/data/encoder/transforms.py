@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import flags, floats, offsets_of, ranges
+from recsys.data.encoder.events.state import EventState
+from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.encoder.fields import Parsed, length_of
-from recsys.data.encoder.interactions import Events
 from recsys.data.encoder.item_rows import ItemRows
 from recsys.data.encoder.key_index import KeyIndex, keys_of
 from recsys.data.encoder.parsing import Side
@@ -18,6 +19,7 @@ from recsys.data.encoder.rows import RowFormat, Rows
 from recsys.data.encoder.vocabulary import Vocabulary, spelled
 from recsys.data.engine import stable_hash, stable_hash_of
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind, Scaler
+from recsys.data.kinds.counter import CounterScaler
 from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import Feature
 
@@ -49,13 +51,7 @@ class Transforms:
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     scalers: dict[str, Scaler] = field(default_factory=dict)
     edges: dict[str, list[float]] = field(default_factory=dict)
-    catalogs: dict[str, Vocabulary] = field(default_factory=dict)
-    """Every `user` and `item` of any part."""
-    events: Events | None = None
-    latest: dict[str, pa.Table] = field(default_factory=dict)
-    """By role and catalog position, the latest known values of the schema's `log_fields`."""
-    latest_before: dict[str, dict[str, pa.Table]] = field(default_factory=dict)
-    """By held-out part: `latest` without that part's rows and later parts', where there are any."""
+    state: EventState = field(default_factory=EventState)
     follows: dict[str, str] = field(default_factory=dict)
     """For each column of the log that is a property of the `user` or of the `item`, that role."""
     item_columns: list[str] = field(default_factory=list)
@@ -105,6 +101,15 @@ class Transforms:
             columns += [(column, self.schema.features[name]) for column in names]
         return columns
 
+    @property
+    def counter_scalers(self) -> dict[str, CounterScaler]:
+        return {name: it for name, it in self.scalers.items() if isinstance(it, CounterScaler)}
+
+    @cached_property
+    def counter_columns(self) -> np.ndarray:
+        """The positions of the counters' inputs among a row's numbers."""
+        return np.flatnonzero([name in self.schema.counters for name, _ in self.number_columns])
+
     @cached_property
     def row_format(self) -> RowFormat:
         specs = self.schema.id_features
@@ -122,11 +127,10 @@ class Transforms:
 
     def build_lookups(self) -> None:
         """Now, so that the processes that get a pickle of this needn't each build them."""
-        histories = self.schema.built_histories.values()
-        if histories:
+        for spec in self.schema.built_histories.values():
+            nobody = np.zeros(0, np.int64)
+            self.state.histories(nobody, nobody, 1, spec.positives_only, training=True)
             _ = self._item_rows
-        for spec in histories:
-            _ = self._events_for(spec).training
 
     def encode(
         self, parsed: Parsed, only: str | None = None, training: np.ndarray | None = None
@@ -134,11 +138,14 @@ class Transforms:
         """The rows, and each feature's count of ids outside its vocabulary.
 
         With `only`, the rows stand for users or for items, as they are after all events. The
-        histories of the rows that are marked as `training` hold no held-out event.
+        histories and counters of the rows that are marked as `training` hold no held-out event.
         """
         records = np.zeros(length_of(parsed), self.row_format.dtype)
         self._encode_roles(parsed, records, only)
         self._encode_numbers(parsed, records, only)
+        if (counters := self.state.counters) and only is None:
+            keys, times = counters.keys.of_parsed(parsed), self._times(parsed, len(records))
+            records["numbers"][:, self.counter_columns] = counters.describe(keys, times, training)
         unseen: dict[str, int] = {}
         specs = self.schema.id_features
         absent = [name for name in specs if self._is_left_out(specs[name], only)]
@@ -168,7 +175,11 @@ class Transforms:
     def _is_left_out(self, spec: Feature, only: str | None) -> bool:
         """The other role's features are, and the log's columns where no values of them are kept."""
         described = self.schema.describes(spec)
-        return only is not None and described != only and (described is not None or not self.latest)
+        return (
+            only is not None
+            and described != only
+            and (described is not None or not self.state.latest)
+        )
 
     def _find(self, name: str, inputs: list[pa.Array]) -> _Found:
         if isinstance(how := self.schema.features[name].how, BinnedKind):
@@ -203,10 +214,10 @@ class Transforms:
         if "group" in given:
             hashes = stable_hash(given["group"].dictionary).view(np.int64)
             records["group"][:, 0] = hashes[given["group"].indices.to_numpy()]
-        for place, role in enumerate(CATALOGS if self.catalogs else ()):
-            known = self.catalogs[role].index.find(given[role]) if role in given else -1
+        for place, role in enumerate(CATALOGS if self.state.catalogs else ()):
+            known = self.state.catalogs[role].index.find(given[role]) if role in given else -1
             records["user_item"][:, place] = known
-        if self.catalogs and "item" in given:
+        if self.state.catalogs and "item" in given:
             # Recall counts a user's distinct items, so strangers must be told apart.
             strangers = np.flatnonzero(records["user_item"][:, 1] < 0)
             if len(strangers):
@@ -218,7 +229,7 @@ class Transforms:
         for name, scaler in self.scalers.items():
             spec = self.schema.features[name]
             assert isinstance(spec.how, DenseKind)
-            if self._is_left_out(spec, only):
+            if self._is_left_out(spec, only) or isinstance(scaler, CounterScaler):
                 blocks.append(np.zeros((scaler.width + scaler.flags_missing, len(records))))
             else:
                 blocks.append(scaler.apply(spec.how.values(parsed[spec.how.fields[0]])))
@@ -248,32 +259,40 @@ class Transforms:
     def _history(
         self, spec: Feature, parsed: Parsed, records: np.ndarray, training: np.ndarray | None
     ) -> _Found:
-        def among(events: Events) -> _Found:
-            lengths, items, _ = self.stored_history(spec, parsed, records, events)
-            return _Found(self._item_rows[items], lengths)
+        def among(is_training: bool) -> _Found:
+            lengths, events = self.stored_history(spec, parsed, records, is_training)
+            return _Found(self._rows_of_items(events["item"]), lengths)
 
-        events = self._events_for(spec)
-        if training is None or events.training is events:
-            return among(events)
-        return _either(training, among(events.training), among(events))
-
-    def _events_for(self, spec: Feature) -> Events:
-        assert self.events is not None
-        return self.events.positives if spec.positives_only else self.events
+        if training is None or not training.any():
+            return among(False)
+        return among(True) if training.all() else _either(training, among(True), among(False))
 
     def stored_history(
-        self, spec: Feature, parsed: Parsed, records: np.ndarray, events: Events | None = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's number of events, and their items' positions in the catalog and times."""
+        self, spec: Feature, parsed: Parsed, records: np.ndarray, training: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's number of events, and those `EVENT`s."""
         assert spec.max_length is not None
-        events = events or self._events_for(spec)
+        users = records["user_item"][:, 0].astype(np.int64)
+        cutoffs = self._times(parsed, len(records)) - self.schema.label_delay
+        return self.state.histories(users, cutoffs, spec.max_length, spec.positives_only, training)
+
+    def _times(self, parsed: Parsed, rows: int) -> np.ndarray:
+        """A row with no time comes after all events."""
         when = parsed.get(self.schema.role("time"))
-        when = pa.nulls(len(records), pa.int64()) if when is None else when
-        times = when.fill_null(np.iinfo(np.int64).max).to_numpy()
-        lengths, found = events.before(records["user_item"][:, 0], times, spec.max_length)
-        return lengths, events.events["item"][found], events.events["time"][found]
+        return np.full(rows, FOR_EVER) if when is None else when.fill_null(FOR_EVER).to_numpy()
+
+    def _rows_of_items(self, positions: np.ndarray) -> np.ndarray:
+        """In the item's table."""
+        index = self.state.catalogs["item"].index
+        if not index.added and len(index) == len(self._item_rows):
+            return self._item_rows[positions]
+        distinct, places = np.unique(positions, return_inverse=True)
+        return self._look_up(self._item_table, index.take(distinct))[places]
+
+    @property
+    def _item_table(self) -> str:
+        return self.schema.table_of(str(self.schema.feature_of("item")))
 
     @cached_property
     def _item_rows(self) -> np.ndarray:
-        table = self.schema.table_of(str(self.schema.feature_of("item")))
-        return self._look_up(table, self.catalogs["item"].ids)
+        return self._look_up(self._item_table, self.state.catalogs["item"].index.ids)

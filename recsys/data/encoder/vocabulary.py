@@ -1,5 +1,6 @@
 """From raw ids to the rows of a table."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,21 +27,37 @@ class Vocabulary:
         self.index = IdIndex(whole(table["id"]), index)
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.index)
 
     @property
     def ids(self) -> pa.Array:
-        return self.index.ids
+        return self.index.all_ids()
 
     @property
     def counts(self) -> np.ndarray:
         """In the training parts of this run and of those that it was warm-started from."""
-        return self.table["count"].to_numpy().astype(np.int64)
+        return np.pad(self.table["count"].to_numpy().astype(np.int64), (0, self.index.added))
 
     @property
     def own_counts(self) -> np.ndarray:
         """In this run's training part alone."""
-        return self.table["own"].to_numpy() if "own" in self.table.column_names else self.counts
+        if "own" not in self.table.column_names:
+            return self.counts
+        return np.pad(self.table["own"].to_numpy(), (0, self.index.added))
+
+    def fork(self) -> "Vocabulary":
+        """An equal one, whose new ids this one doesn't get."""
+        other = copy.copy(self)
+        other.index = self.index.fork()
+        return other
+
+    def compacted(self) -> "Vocabulary":
+        """With the ids that were added to its index in its table, where their counts are 0."""
+        if not (added := self.index.added):
+            return self
+        counts = self.table.drop_columns("id")
+        padded = {it: np.pad(counts[it].to_numpy(), (0, added)) for it in counts.column_names}
+        return Vocabulary(pa.table({"id": self.ids, **padded}), self._reading)
 
     def rows_of(self, raw: pa.Array) -> np.ndarray:
         """The int64 row of each raw id of any type, -1 where it is unknown."""

@@ -14,7 +14,7 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.vocabulary import Carried
 from recsys.data.loading.fetched import Fetched, PagedRows
 from recsys.data.loading.loader import Loader
-from recsys.data.settings import PARTS
+from recsys.data.settings import FROZEN, PARTS
 from recsys.errors import UserError, require_one_of
 from recsys.storage import Address, Format, migrations, resolve_path
 
@@ -73,13 +73,19 @@ class Dataset:
         }
 
     def training_times(self) -> np.ndarray:
-        """Of each training row, where the data has a sequence."""
+        """Of each training row, where the data has a time."""
         times = self._array("train-times.bin", np.dtype("<i8"))
         return times[np.arange(len(times))]
 
+    def time_order(self) -> np.ndarray | None:
+        """The training rows, oldest first. None if they lie in that order."""
+        times = self.training_times()
+        return np.argsort(times, kind="stable") if (times[1:] < times[:-1]).any() else None
+
     def held_out(self, batch_size: int, rank: int, world_size: int) -> dict[str, Loader]:
-        """`valid` and `test`, where they have rows."""
+        """`valid` and `test`, where they have rows, and the `FROZEN` forms that there are."""
         parts = [part for part in PARTS[1:] if self.rows(part)]
+        parts += [FROZEN[it] for it in parts if (self.folder / f"{FROZEN[it]}.bin").exists()]
         return {it: self.loader(it, batch_size, rank=rank, world_size=world_size) for it in parts}
 
     def loader(
@@ -93,7 +99,7 @@ class Dataset:
         shuffle: bool | None = None,
     ) -> Loader:
         """`batch_size` is global. By default only the training part is shuffled."""
-        require_one_of("part", part, PARTS)
+        require_one_of("part", part, (*PARTS, *FROZEN.values()))
         form = self.encoder.transforms.row_format
         rows = (PagedRows if self._fetched and self._fetched.paged else Rows)(
             form,

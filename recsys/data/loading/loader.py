@@ -32,6 +32,10 @@ class Loader:
     unknown_keys: Sequence[int] = ()
     """The keys, by position, whose out-of-vocabulary row needs `unknown_rate` to be trained."""
     unknown_rate: float = 0.0
+    oldest_first: bool = False
+    """Whether a loader that would `shuffle` takes the rows in order of time instead."""
+    time_order: np.ndarray | None = None
+    """That order, unless the rows lie in it."""
 
     def __post_init__(self) -> None:
         check_slice(self.batch_size, self.rank, self.world_size)
@@ -68,7 +72,9 @@ class Loader:
         epoch, index = divmod(step, self.steps_per_epoch)
         start = index * self.batch_size
         stop = min(start + self.batch_size, self.rows)
-        if self.shuffle:
+        if self.oldest_first and self.time_order is not None:
+            return self.time_order[start:stop]
+        if self.shuffle and not self.oldest_first:
             return shuffled_rows(derive_key(self.seed, "order", epoch), start, stop, self.rows)
         return np.arange(start, stop)
 

@@ -10,7 +10,7 @@ import numpy as np
 from recsys.data.arrays import offsets_of, ranges
 from recsys.data.cells.times import SECOND
 from recsys.data.encoder.blocks import InBlocks
-from recsys.data.encoder.interactions import Events
+from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.loading.candidates import Candidates, target_weights
 from recsys.data.loading.dataset import Dataset
 from recsys.data.loading.loader import Loader
@@ -42,9 +42,9 @@ class Windows:
     @classmethod
     def of(cls, dataset: Dataset, records: np.ndarray, label: int | None) -> Windows:
         fitted = dataset.encoder.transforms
-        assert fitted.events is not None and fitted.schema.sequence is not None
+        assert fitted.state.events is not None and fitted.schema.sequence is not None
         spec = fitted.schema.features[fitted.schema.sequence]
-        log, most = fitted.events.of_parts(["train"]), spec.max_length or 1
+        log, most = fitted.state.events.of_parts(["train"]), spec.max_length or 1
         weights = _event_weights(log, records, dataset.training_times(), label)
         if spec.positives_only:
             log, weights = log.positives, weights[log.events["positive"]]
@@ -66,7 +66,7 @@ class Windows:
 
 
 def _event_weights(
-    log: Events, records: np.ndarray, times: np.ndarray, label: int | None
+    log: Timeline, records: np.ndarray, times: np.ndarray, label: int | None
 ) -> np.ndarray:
     """0 for the events that a warm start only remembers. They stand first among those of a time."""
     rows = np.flatnonzero((records["user_item"] >= 0).all(axis=1))

@@ -13,9 +13,10 @@ from recsys.data.encoder.trained_on import TrainedOn
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.encoder.vocabulary import Carried
 from recsys.data.field import Field
-from recsys.data.kinds.base import BinnedKind, DenseKind
+from recsys.data.kinds.base import BinnedKind, DenseKind, Scaler
 from recsys.data.preparation.catalogs.building import describe_catalogs
 from recsys.data.preparation.catalogs.remembering import Remembered, same_catalogs
+from recsys.data.preparation.counters import fit_counters
 from recsys.data.preparation.counting import (
     UNWANTED,
     carried_from,
@@ -67,7 +68,7 @@ def fit(
     tally = LogStatistics(fitted, log, previous, found.rows, pinned)
     for table, wanted, others in counted(tally.tables, tally.files, drop_after, log.resources):
         if table in CATALOG_TABLES:
-            fitted.catalogs[CATALOG_TABLES[table]] = vocabulary_on_disk(wanted, scratch)
+            fitted.state.catalogs[CATALOG_TABLES[table]] = vocabulary_on_disk(wanted, scratch)
             continue
         rows = choose_rows(wanted, schema.tables[table].max_ids)
         chosen, left = wanted.take(rows), np.delete(np.arange(len(wanted)), rows)
@@ -79,7 +80,9 @@ def fit(
     if schema.has_catalogs:
         same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
         found.remembered = describe_catalogs(fitted, log, same, scratch)
-    _fit_numbers(fitted, tally.numbers | tally.vectors, earlier)
+    known = found.remembered.known if found.remembered else None
+    counters = fit_counters(fitted, log, earlier, known) if schema.counters else {}
+    _fit_numbers(fitted, tally.numbers | tally.vectors, earlier, counters)
     fitted.capacities = _default_capacities(
         fitted, tally.distinct.counts(), log.rows["train"], previous
     )
@@ -88,12 +91,17 @@ def fit(
 
 
 def _fit_numbers(
-    fitted: Transforms, summaries: Mapping[Field, object], earlier: Transforms | None
+    fitted: Transforms,
+    summaries: Mapping[Field, object],
+    earlier: Transforms | None,
+    counters: Mapping[str, Scaler],
 ) -> None:
     for name, spec in fitted.schema.features.items():
         then, how = earlier.schema.features.get(name) if earlier else None, spec.how
         same = then and all(getattr(then, key) == getattr(spec, key) for key in _FITTED_BY)
-        if isinstance(how, DenseKind):
+        if name in counters:
+            fitted.scalers[name] = counters[name]
+        elif isinstance(how, DenseKind):
             fitted.scalers[name] = (
                 earlier.scalers[name] if earlier and same else how.fit(summaries[how.fields[0]])
             )
@@ -118,7 +126,9 @@ def _default_capacities(
     if schema.has_catalogs and (item := schema.feature_of("item")):
         # Negatives are drawn from all items, also those that only a side table has.
         table = schema.table_of(item)
-        distinct = distinct | {table: max(distinct.get(table, 0), len(fitted.catalogs["item"]))}
+        distinct = distinct | {
+            table: max(distinct.get(table, 0), len(fitted.state.catalogs["item"]))
+        }
     for table in schema.growing:
         wanted, most = 2 + 2 * distinct[table], schema.tables[table].max_ids
         if schema.streamed:

@@ -26,10 +26,12 @@ class HiddenEvents:
 
     @classmethod
     def of(cls, fitted: Transforms, split: Split | None) -> "HiddenEvents | None":
-        schema, log = fitted.schema, fitted.events
+        schema, log = fitted.schema, fitted.state.events
         histories = (it for it in schema.features.values() if it.of == schema.feature_of("item"))
         fields = [field for spec in histories if spec.of for field in spec.how.fields]
-        if not (fields and log and schema.hides_held_out and split in ("random", "stable")):
+        if not (
+            fields and log is not None and schema.hides_held_out and split in ("random", "stable")
+        ):
             return None
         users = np.repeat(np.arange(len(log.offsets) - 1), np.diff(log.offsets))
         order = np.argsort(log.events["part"], kind="stable")
@@ -38,7 +40,7 @@ class HiddenEvents:
 
     def removed_from(self, parsed: Parsed, parts: np.ndarray) -> Parsed:
         """With the items that a row's user meets only in a later part made empty."""
-        catalogs, parsed = self.fitted.catalogs, dict(parsed)
+        catalogs, parsed = self.fitted.state.catalogs, dict(parsed)
         users = catalogs["user"].index.find(parsed[self.fitted.schema.role("user")])
         for field in filter(parsed.__contains__, self.fields):
             items, lengths = parsed[field].flatten(), list_lengths(parsed[field])

@@ -9,9 +9,9 @@ from recsys.data.settings import PARTS
 
 def notes_on_held_out(fitted: Transforms) -> list[str]:
     """Notes that count the held-out items that are new or repeated."""
-    if (log := fitted.events) is None:
+    if (log := fitted.state.events) is None:
         return []
-    trained = fitted.catalogs["item"].counts > 0
+    trained = fitted.state.catalogs["item"].counts > 0
     unseen, repeats = np.zeros((2, len(PARTS)), np.int64)
     for users in pieces(len(log.offsets) - 1):
         offsets = log.offsets[users.start : users.stop + 1]

@@ -39,6 +39,7 @@ class Origin:
             _share_out_digests(list(stamps), executor)
         values, defaults = asdict(located), asdict(DataSettings()) | {"split": None}
         values["split"] = located.chosen_split
+        values["counters"], defaults["counters"] = "auto" if located.adds_counters else None, None
         values |= {"path": None, "follow": False} if located.stream else {}
         values["vocabulary"] = (
             "growing" if located.vocabulary == "growing" and not located.stream else None

@@ -317,6 +317,17 @@ def check_trainable(resolved: Resolved, sources: Sources, is_warm: bool) -> None
         )
     kept = schema.negatives_kept
     require(kept == 1 or bool(schema.labels), "negatives_kept", kept, "needs data.label")
+    for name in schema.counters:
+        problem = "a sampled log's counts differ from a server's. Use the whole log"
+        require(kept == 1, f"features.{name}.kind", "counter", problem)
+    require(len(schema.counters) < 256, "features", "...", "the limit is 255 counters")
+    problem = "no counter or built history reads earlier rows, so it would change nothing"
+    require(
+        schema.reads_the_past or not schema.label_delay,
+        "label_delay",
+        sources.settings.label_delay,
+        problem,
+    )
     if not any(field.kind == "time" for field in schema.fields(labels=True)):
         pattern = schema.reading.time_format
         require(pattern is None, "time_format", pattern, "no column holds times that fit it")

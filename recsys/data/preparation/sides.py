@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import Chunk, Malformed, fold
 from recsys.data.encoder.fields import plain
-from recsys.data.encoder.parsing import Parser, Side, column_for, stored_name, take_stored
+from recsys.data.encoder.parsing import Parser, Side
+from recsys.data.encoder.stored_values import column_for, stored_name, take_stored
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.field import Field
 from recsys.data.readers.source import Source

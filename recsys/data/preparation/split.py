@@ -8,7 +8,7 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import floats
+from recsys.data.arrays import floats, runs_backwards
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.trained_on import TrainedOn
 from recsys.data.engine import SpilledTable
@@ -31,14 +31,6 @@ def is_newest_first(log: ParsedLog) -> bool:
     parsed, _ = next(log.chunks("splitting", ()))
     users = parsed[schema.role("user")].indices.to_numpy() if "user" in schema.roles else None
     return runs_backwards(parsed[schema.role("time")].to_numpy(), users)
-
-
-def runs_backwards(times: np.ndarray, users: np.ndarray | None = None) -> bool:
-    """Whether these rows are the newest first: each user's, or else all."""
-    steps = np.sign(np.diff(times))
-    if users is not None and (own := steps[users[1:] == users[:-1]]).any():
-        steps = own
-    return bool((steps < 0).sum() >= max(2, 20 * (steps > 0).sum()))
 
 
 def split_log(log: ParsedLog) -> None:

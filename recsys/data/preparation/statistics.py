@@ -103,7 +103,7 @@ class _Earlier:
             self.counted |= {(table, f) for f in features if earlier.schema.table_of(f) == table}
         if same_catalogs(schema, earlier.schema):
             for table, role in _catalogs(schema).items():
-                self.counts.append((table, earlier.catalogs[role].table, False))
+                self.counts.append((table, earlier.state.catalogs[role].table, False))
                 self.counted.add((table, role))
 
 

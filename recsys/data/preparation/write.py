@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from uuid import uuid4
@@ -10,12 +11,14 @@ import numpy as np
 
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.negatives import DrawnNegatives
+from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.executor import Executor
 from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.row_summary import RowCounts, RowSummary
-from recsys.data.settings import PARTS
+from recsys.data.schema import Schema
+from recsys.data.settings import FROZEN, PARTS
 from recsys.storage import Address
 
 
@@ -28,7 +31,8 @@ def write_rows(
     copy those into place.
     """
     shared, form = log.resources.cache.folder, fitted.row_format
-    names = [*PARTS, "values", "weights", *["train-times"] * bool(fitted.schema.sequence)]
+    names = [*PARTS, "values", "weights", *["train-times"] * ("time" in fitted.schema.roles)]
+    names += [FROZEN[it] for it in _frozen_splits(fitted.schema, log)]
     encoder = _ShardEncoder(fitted, log, names)
     masks = None if chosen is None else (np.array(chosen[it.place]) for it in log.shards)
     summary, sizes, jobs = RowSummary(fitted), dict.fromkeys(names, 0), []
@@ -46,12 +50,20 @@ def write_rows(
     return summary
 
 
+def _frozen_splits(schema: Schema, log: ParsedLog) -> list[str]:
+    """Those that are also encoded as if no event had arrived since they began."""
+    if not (schema.reads_the_past and schema.tasks) or schema.sequence:
+        return []
+    splits = ["valid"] * bool(schema.counters and "group" in schema.roles) + ["test"]
+    return [it for it in splits if log.rows[it]]
+
+
 def _place(folder: Path, record: np.dtype, id_bytes: int, job: tuple[Path, dict[str, int]]) -> None:
     stem, offsets = job
     for name, offset in offsets.items():
         source = stem.with_name(f"{stem.name}.{name}")
         content: bytes | memoryview = source.read_bytes()
-        if name in PARTS and offsets["values"]:
+        if name in (*PARTS, *FROZEN.values()) and offsets["values"]:
             records = np.frombuffer(bytearray(content), record)
             records["starts"] += offsets["values"] // id_bytes
             content = records.view(np.uint8).data
@@ -66,6 +78,8 @@ class _ShardEncoder:
         self._hidden, self._folder = HiddenEvents.of(fitted, log.split), log.resources.cache.folder
         self._drawers = [DrawnNegatives(fitted, it) for it in PARTS if fitted.schema.negatives]
         fitted.build_lookups()
+        frozen = (it for it in FROZEN if FROZEN[it] in names)
+        self._frozen = {it: replace(fitted, state=fitted.state.before(it)) for it in frozen}
 
     def encode(
         self, shard: ShardRows, chosen: np.ndarray | None
@@ -89,21 +103,32 @@ class _ShardEncoder:
     def _arrays(
         self, shard: ShardRows, chosen: np.ndarray | None
     ) -> Iterator[tuple[str, np.ndarray]]:
-        fitted, schema, written = self._fitted, self._fitted.schema, 0
+        schema, written = self._fitted.schema, 0
         is_sampled = schema.negatives_kept < 1 and shard.shard.place.start < self._rows_of_path
         for parsed, parts in self._with_negatives(self._visible(shard, chosen)):
-            rows = fitted.encode(parsed, training=parts == 0 if schema.hides_held_out else None)[0]
-            if schema.sequence:
+            if "time" in schema.roles:
                 yield "train-times", parsed[schema.role("time")].to_numpy()[parts == 0]
-            if is_sampled:
-                # Metrics are those of the whole log. Training shifts its logits instead.
-                negatives = (parts > 0) & (rows.records["labels"][:, 0] == 0)
-                rows.records["weight"][negatives] /= schema.negatives_kept
-            rows.records["starts"] += written
-            written += len(rows.values)
-            yield from (("values", rows.values), ("weights", rows.weights))
-            for place, part in enumerate(PARTS):
-                yield part, rows.take(np.flatnonzero(parts == place))
+            for rows, splits, names in self._encoded(parsed, parts):
+                if is_sampled:
+                    # Metrics are those of the whole log. Training shifts its logits instead.
+                    negatives = (splits > 0) & (rows.records["labels"][:, 0] == 0)
+                    rows.records["weight"][negatives] /= schema.negatives_kept
+                rows.records["starts"] += written
+                written += len(rows.values)
+                yield from (("values", rows.values), ("weights", rows.weights))
+                for place, name in names.items():
+                    yield name, rows.take(np.flatnonzero(splits == place))
+
+    def _encoded(
+        self, parsed: Parsed, parts: np.ndarray
+    ) -> Iterator[tuple[Rows, np.ndarray, dict[int, str]]]:
+        """Rows, their splits, and the file of each split: as they happened, and then frozen."""
+        training = parts == 0 if self._fitted.schema.hides_held_out else None
+        yield self._fitted.encode(parsed, training=training)[0], parts, dict(enumerate(PARTS))
+        for split, frozen in self._frozen.items():
+            if len(own := np.flatnonzero(parts == (place := PARTS.index(split)))):
+                rows = frozen.encode({field: it.take(own) for field, it in parsed.items()})[0]
+                yield rows, parts[own], {place: FROZEN[split]}
 
     def _visible(
         self, shard: ShardRows, chosen: np.ndarray | None

@@ -86,6 +86,8 @@ def declared_features(
         if spec.columns:
             columns = tuple(sources.column(f"{key}.columns", column) for column in spec.columns)
             spec = replace(spec, columns=columns)
+        elif spec.by:
+            spec = replace(spec, by=tuple(sources.column(f"{key}.by", it) for it in spec.by))
         elif not built:
             spec = replace(spec, column=sources.column(f"{key}.column", spec.column or name))
         if spec.weights is not None:

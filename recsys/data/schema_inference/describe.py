@@ -31,7 +31,7 @@ def uses(schema: Schema, column: str, fitted: Transforms | None = None) -> str:
             found.append(f"weights of {name}")
         elif spec.column == column:
             found.append(_feature(name, spec, fitted))
-        elif any(field.column == column for field in spec.how.fields):
+        elif column in spec.columns:
             found.append(f"in cross {name}")
     if column in schema.formats and (padding := schema.formats[column].padding) is not None:
         found.append(f"without its padding {padding!r}")
@@ -73,12 +73,12 @@ def describe_columns(columns: Sequence[str], fitted: Transforms) -> list[str]:
     declared += [
         (name, _feature(name, spec, fitted))
         for name, spec in schema.features.items()
-        if spec.how.is_built or spec.columns
+        if spec.how.is_built or spec.columns or spec.by
     ]
     declared = [(name, use) for name, use in declared if use != "left out"]
     rows = [(name, use, "") for name, use in declared]
     lines = []
-    if len(declared) > 12:
+    if len(declared) > 12 + len(schema.counters):
         labels = [f"{name}: {use}" for name, use in declared if use.startswith("label")]
         counts = f"{len(schema.id_features)} id features, {len(fitted.scalers)} numbers"
         rows, lines = [], ["  " + printable("; ".join([*labels, counts]))]

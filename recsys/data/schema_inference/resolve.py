@@ -8,14 +8,17 @@ import numpy as np
 import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, find_column
+from recsys.data.cells.times import SECOND
 from recsys.data.cells.values import spell_ids
 from recsys.data.column_format import ColumnFormat
+from recsys.data.durations import seconds_of
 from recsys.data.progress import Report
 from recsys.data.readers.files import find_files, natural_order
 from recsys.data.readers.libfm import LibfmReader
 from recsys.data.schema import Decision, Schema
 from recsys.data.schema_inference.column_formats import settle_formats
 from recsys.data.schema_inference.column_types import as_times, guess, guess_for_later, is_time
+from recsys.data.schema_inference.counters import default_counters
 from recsys.data.schema_inference.declared import (
     Names,
     checked_history,
@@ -70,7 +73,7 @@ def resolve(
     targets = {str(label.column) for label in labels.values()}
     declared = declared_features(sources, roles, ignored, targets, names)
     fields = [field for spec in declared.values() for field in spec.how.fields]
-    settled = {f.column for s in declared.values() if not s.columns for f in s.how.fields}
+    settled = {f.column for s in declared.values() if s.column for f in s.how.fields}
     settled |= {*ignored, *targets, roles.get("weight", "")}
     settled |= {roles["time"]} if settings.format else set()
     settled |= in_ignored - {it.column for it in (earlier.fields(False) if earlier else ())}
@@ -99,6 +102,7 @@ def resolve(
     else:
         inferred = _as_earlier(sources, unsettled, earlier)
     builds = any(it.how.is_built for it in declared.values()) and {"user", "item"} <= set(roles)
+    builds |= any(it.by for it in declared.values())
     if "time" not in roles and (settings.chosen_split in TIME_SPLITS or builds):
         roles["time"] = _only_time(settings, inferred, sources)
     if "user" in roles:
@@ -110,6 +114,12 @@ def resolve(
         for name, spec in decision.features.items():
             names.add(features, name, spec)
     features = names.linked(features)
+    if settings.adds_counters and earlier is None:
+        features |= default_counters(features, roles, log, sampled)
+    elif settings.adds_counters and earlier is not None:
+        for name, spec in earlier.counters.items():
+            by = tuple(sources.column("counters", it) for it in spec.by)
+            features.setdefault(name, replace(spec, by=by))
     for name, spec in features.items():
         if spec.how.is_history:
             features[name] = checked_history(name, spec, features, roles, labels)
@@ -126,6 +136,7 @@ def resolve(
         sequence=settings.sequence and names.of(settings.sequence),
         negatives=settings.negatives,
         negatives_kept=settings.negatives_kept,
+        label_delay=round(seconds_of("label_delay", settings.label_delay) * SECOND),
     )
     schema = replace(schema, formats=settle_formats(schema, surveys, earlier, settings.padding))
     warnings = [
@@ -272,7 +283,9 @@ def _time_columns(inferred: dict[str, Decision], sources: Sources) -> list[str]:
 
 def _only_time(settings: DataSettings, inferred: dict[str, Decision], sources: Sources) -> str:
     times = _time_columns(inferred, sources)
-    need = f"data.split={settings.split}" if settings.split in TIME_SPLITS else "a built history"
+    need = (
+        f"data.split={settings.split}" if settings.split in TIME_SPLITS else "a history or counter"
+    )
     problem = f"{need} needs the column that orders the rows, from: "
     require(len(times) == 1, "time", None, problem + ", ".join(times or sources.log.names[:50]))
     return times[0]

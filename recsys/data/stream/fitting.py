@@ -170,6 +170,8 @@ def _check_streamable(schema: Schema) -> None:
             "of the files, or leave data.stream out"
         )
         raise SettingError(f"features.{name}.kind", "history", problem)
+    for name in schema.counters:
+        raise SettingError(f"features.{name}.kind", "counter", "a stream keeps no counters")
     problem = "name the column to predict. A stream can't train on interactions alone"
     require(
         bool(schema.labels) or not {"user", "item"} <= set(schema.roles), "label", None, problem

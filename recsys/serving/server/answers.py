@@ -99,7 +99,9 @@ def _for_retrieval(context: dict[str, Any], model: Served, ranker: Served) -> di
         if not (model.knows(name) or ranker.knows(name)):
             choices = suggest(name[:100], model.inputs | ranker.inputs)
             raise UserError(f"context: neither model has a column {shorten(name)}. {choices}")
-    withheld = model.item_columns & ranker.inputs.keys() if ranker.encoder.transforms.latest else ()
+    withheld = (
+        model.item_columns & ranker.inputs.keys() if ranker.encoder.transforms.state.latest else ()
+    )
     return {name: it for name, it in context.items() if model.knows(name) and name not in withheld}
 
 

@@ -16,7 +16,7 @@ from recsys.data.loading.candidates import Candidates, LoaderWithCandidates
 from recsys.data.loading.dataset import Dataset
 from recsys.data.loading.loader import Loader
 from recsys.data.loading.windows import WindowLoader, Windows
-from recsys.errors import UserError, require
+from recsys.errors import SettingError, UserError, require
 from recsys.inference.evaluation import Evaluation
 from recsys.metrics.formulas import retrieval_metrics
 from recsys.models import RetrievalModel
@@ -38,7 +38,7 @@ class Retrieval:
     def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
         self.model, self.encoder = model, encoder
         self.top_k = list(dict.fromkeys(model.top_k))
-        if warning := model.ranking_warning(bool(encoder.transforms.latest)):
+        if warning := model.ranking_warning(bool(encoder.transforms.state.latest)):
             distributed.warn(warning)
         drawn = encoder.transforms.schema.negatives
         problem = "is for models that predict labels. This one draws its own: use model.negatives"
@@ -46,10 +46,13 @@ class Retrieval:
         kept = encoder.transforms.schema.negatives_kept
         problem = "corrects probabilities, and this model ranks all items instead. Leave it out"
         require(kept == 1, "data.negatives_kept", kept, problem)
+        for name in encoder.transforms.schema.counters:
+            problem = "changes with each event, and this model's vectors can't. Leave it out"
+            raise SettingError(f"data.features.{name}.kind", "counter", problem)
         kinds = [task.kind for task in model.inputs.features.tasks]
         self.label = kinds.index("binary") if "binary" in kinds else None
         # An item enters a batch in proportion to its count; the constant factor cancels.
-        counts = np.maximum(encoder.transforms.catalogs["item"].own_counts, 1)
+        counts = np.maximum(encoder.transforms.state.catalogs["item"].own_counts, 1)
         self.log_q = torch.tensor(np.log(counts), dtype=torch.float32)
 
     def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:

@@ -106,7 +106,8 @@ def test_a_log_that_is_newest_first_is_read_as_its_reverse(order, tmp_path):
     )
     assert all(contents(forward, part) == contents(backward, part) for part in PARTS)
     assert (
-        forward.encoder.transforms.events.events == backward.encoder.transforms.events.events
+        forward.encoder.transforms.state.events.events
+        == backward.encoder.transforms.state.events.events
     ).all()
 
 

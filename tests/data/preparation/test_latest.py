@@ -51,7 +51,7 @@ def prepared_parts(folder, parts, **settings):
 def stored(encoder, role, parts=PARTS):
     """The catalog's latest values as a frame like the log."""
     catalog = encoder.catalog(role, parts)
-    frame = catalog.transforms.latest[role].to_pandas().set_axis(catalog.ids.to_pylist())
+    frame = catalog.transforms.state.latest[role].to_pandas().set_axis(catalog.ids.to_pylist())
     frame = frame[list(COLUMNS.values())].set_axis(list(COLUMNS), axis=1)
     frame["seen"] = frame.seen.map("|".join)
     return frame.mask(frame == "").sort_index()
@@ -76,7 +76,9 @@ def test_they_come_from_the_parts_that_are_asked_for(tmp_path, monkeypatch, time
         assert_same(stored(encoder, "user", PARTS[: last + 1]), known.groupby("user").last())
         items = known.groupby("item").last().combine_first(log.groupby("item").first())
         assert_same(stored(encoder, "item", PARTS[: last + 1]), items)
-    assert {column.num_chunks for t in encoder.transforms.latest.values() for column in t} == {1}
+    assert {
+        column.num_chunks for t in encoder.transforms.state.latest.values() for column in t
+    } == {1}
 
 
 def test_a_column_too_large_for_32_bit_offsets_is_kept(tmp_path, monkeypatch):

@@ -51,9 +51,11 @@ def run(folder, log, previous=None, items=None, **settings):
 def events(data, parts=PARTS):
     """(user, time, item), each user's in the stored order."""
     fitted = data.encoder.catalog("user", parts).transforms
-    users, items = (np.array(fitted.catalogs[role].ids.to_pylist()) for role in ("user", "item"))
-    log = fitted.events.events
-    owners = users.repeat(np.diff(fitted.events.offsets))
+    users, items = (
+        np.array(fitted.state.catalogs[role].ids.to_pylist()) for role in ("user", "item")
+    )
+    log = fitted.state.events.events
+    owners = users.repeat(np.diff(fitted.state.events.offsets))
     found = zip(owners.tolist(), log["time"].tolist(), items[log["item"]].tolist(), strict=True)
     return sorted(found, key=lambda event: event[0])
 
@@ -99,13 +101,14 @@ def test_ten_daily_warm_starts_know_what_one_run_knows(tmp_path, monkeypatch, da
         ours, theirs = (data.encoder.catalog(role, PARTS) for data in (daily, whole))
         assert ours.ids == theirs.ids and ours.counts.tolist() == theirs.counts.tolist()
         assert (
-            ours.transforms.latest[role]["id::zone"] == theirs.transforms.latest[role]["id::zone"]
+            ours.transforms.state.latest[role]["id::zone"]
+            == theirs.transforms.state.latest[role]["id::zone"]
         )
     assert contents(daily)["past"][-64:] == contents(whole)["past"][-64:]
     monkeypatch.setattr(source, "CHUNK_ROWS", len(log))
     assert encoded(daily.encoder, log)["past"] == contents(whole)["past"]
     own = pd.concat(days[-days_in_a_log:]).item.value_counts()
-    items = daily.encoder.transforms.catalogs["item"]
+    items = daily.encoder.transforms.state.catalogs["item"]
     assert items.own_counts.tolist() == [own.get(item, 0) for item in items.ids.to_pylist()]
 
 

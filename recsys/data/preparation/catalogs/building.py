@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from recsys.data.arrays import offsets_of
 from recsys.data.cells.chunk import find_column
+from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.fields import Parsed
-from recsys.data.encoder.interactions import Events
 from recsys.data.encoder.item_rows import ITEM_ROW, ItemRows
-from recsys.data.encoder.parsing import stored_table
+from recsys.data.encoder.stored_values import stored_table
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.catalogs.column_owners import ColumnDependence
 from recsys.data.preparation.catalogs.interactions import (
@@ -42,13 +42,14 @@ def describe_catalogs(
     if earlier:
         counts_anew = any(it.schema.reading.format for it in (earlier, fitted))
         remembered = Remembered(earlier, fitted, interactions, scratch, counts_anew)
-    fitted.events = sort_events(
-        _all(interactions, remembered), len(fitted.catalogs["user"]), scratch
+        fitted.state.horizon = earlier.state.horizon
+    fitted.state.events = sort_events(
+        _all(interactions, remembered), len(fitted.state.catalogs["user"]), scratch
     )
     chunks = partial(log.chunks, "finding the latest values", fitted.schema.log_fields())
-    before = remembered.before(earlier.latest) if earlier and remembered else {}
+    before = remembered.before(earlier.state.latest) if earlier and remembered else {}
     last = max(place for place, part in enumerate(PARTS) if log.rows[part])
-    *held, fitted.latest = latest_values(
+    *held, fitted.state.latest = latest_values(
         fitted, chunks, interactions, before, range(last + 1), scratch
     )
     if hidden := HiddenEvents.of(fitted, log.split):
@@ -57,7 +58,7 @@ def describe_catalogs(
             return ((hidden.removed_from(it, log.parts[at]), at) for it, at in chunks())
 
         held = latest_values(fitted, visible, interactions, before, range(last), scratch)
-    fitted.latest_before = dict(zip(PARTS[1:], held, strict=False))
+    fitted.state.latest_before = dict(zip(PARTS[1:], held, strict=False))
     # A short log may not show again what an earlier one did.
     columns = list({field.column for field in fitted.schema.log_fields()})
     for name, role in (earlier.follows if earlier else {}).items():
@@ -70,7 +71,7 @@ def describe_catalogs(
     fitted.follows |= dependence.followed_roles()
     if fitted.schema.negatives:
         known = [find_column(it, columns) for it in (earlier.item_columns if earlier else ())]
-        events = fitted.events
+        events = fitted.state.events
         fitted.item_columns = dependence.item_columns(
             [*filter(None, known)], fitted.follows, settings
         )
@@ -92,9 +93,9 @@ def _item_rows(
     found = np.rec.fromarrays(
         [interactions["time"][rows], rows, interactions["part"][rows]], ITEM_ROW
     )
-    items = fitted.catalogs["item"]
+    items = fitted.state.catalogs["item"]
     offsets = offsets_of(np.bincount(interactions["item"][rows], minlength=len(items)))
-    return ItemRows(items, Events(offsets, np.asarray(found).view(ITEM_ROW)), values)
+    return ItemRows(items, Timeline(offsets, np.asarray(found).view(ITEM_ROW)), values)
 
 
 def _meet(fitted: Transforms, rows: ShardRows, _: None) -> np.ndarray:

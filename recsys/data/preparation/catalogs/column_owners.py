@@ -14,7 +14,7 @@ from recsys.data.arrays import floats, list_lengths, whole
 from recsys.data.cells.values import is_list, is_number
 from recsys.data.encoder.fields import has_value
 from recsys.data.encoder.hashing import hash_values
-from recsys.data.encoder.parsing import stored_name, stored_table
+from recsys.data.encoder.stored_values import stored_name, stored_table
 from recsys.data.field import Field
 from recsys.data.preparation.catalogs.latest import Log
 from recsys.data.schema import CATALOGS, Schema

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import floats, offsets_of
+from recsys.data.encoder.events.timeline import EVENT, Timeline
 from recsys.data.encoder.fields import Parsed
-from recsys.data.encoder.interactions import EVENT, Events
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.engine import SpilledTable
 from recsys.data.preparation.scratch import array_on_disk, pieces
@@ -22,7 +22,7 @@ def interactions_of(fitted: Transforms, parsed: Parsed, parts: np.ndarray) -> np
     """Each example's user, item, time and split, as one record."""
     schema, found = fitted.schema, np.zeros(len(parts), INTERACTION)
     for role in CATALOGS:
-        found[role] = fitted.catalogs[role].index.find(parsed[schema.role(role)])
+        found[role] = fitted.state.catalogs[role].index.find(parsed[schema.role(role)])
     label = parsed.get(schema.label_fields()[0]) if schema.labels else None
     found["part"], found["positive"] = parts, True if label is None else floats(label) > 0
     if "time" in schema.roles:
@@ -36,7 +36,7 @@ def in_pieces(interactions: np.ndarray, without: np.ndarray | None = None) -> It
         yield interactions[piece] if without is None else interactions[piece][~without[piece]]
 
 
-def sort_events(interactions: Iterable[np.ndarray], users: int, scratch: Path) -> Events:
+def sort_events(interactions: Iterable[np.ndarray], users: int, scratch: Path) -> Timeline:
     """In a memory-mapped file. Events of one moment keep their order."""
     names = list(INTERACTION.names or ())
     types = {name: pa.from_numpy_dtype(INTERACTION[name]) for name in names}
@@ -57,4 +57,4 @@ def sort_events(interactions: Iterable[np.ndarray], users: int, scratch: Path) -
         return events
 
     ordered = spilled.query('SELECT * FROM spilled ORDER BY "user", "time", place')
-    return Events(offsets_of(counts), array_on_disk(map(events_of, ordered), EVENT, scratch))
+    return Timeline(offsets_of(counts), array_on_disk(map(events_of, ordered), EVENT, scratch))

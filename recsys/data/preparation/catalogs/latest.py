@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import whole
+from recsys.data.encoder.events.timeline import NEVER
 from recsys.data.encoder.fields import Parsed, has_value
-from recsys.data.encoder.parsing import stored_name, stored_table, take_stored
+from recsys.data.encoder.stored_values import stored_name, stored_table, take_stored
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.field import Field
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces, table_on_disk
 from recsys.data.schema import CATALOGS
 from recsys.data.settings import PARTS
 
-NEVER = np.iinfo(np.int64).min
 _MOST_TEXT_BYTES = 2**31 - 1
 
 Log = Callable[[], Iterator[tuple[Parsed, slice]]]
@@ -59,7 +59,7 @@ def latest_values(
     needed = flags_on_disk(len(interactions), scratch)
     chosen = {}
     for role in CATALOGS:
-        size = len(fitted.catalogs[role])
+        size = len(fitted.state.catalogs[role])
         for gappy in dict.fromkeys(map(filled.like, fields)):
             rows = _choose(interactions, role, size, filled, gappy)
             needed[rows[rows >= 0]] = True

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.cells.chunk import fold
-from recsys.data.encoder.interactions import EVENT
-from recsys.data.encoder.parsing import column_for
+from recsys.data.encoder.events.timeline import EVENT, NEVER
+from recsys.data.encoder.stored_values import column_for
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.catalogs.interactions import INTERACTION, in_pieces
-from recsys.data.preparation.catalogs.latest import NEVER, Before
+from recsys.data.preparation.catalogs.latest import Before
 from recsys.data.preparation.repeats import in_both
 from recsys.data.preparation.scratch import array_on_disk, pieces
 from recsys.data.schema import CATALOGS, Schema
@@ -43,10 +43,13 @@ class Remembered:
         self._counts_anew = counts_anew
         self._timed = not counts_anew and all("time" in it.schema.roles for it in (earlier, fitted))
         self.positions = {
-            role: fitted.catalogs[role].index.find(earlier.catalogs[role].ids) for role in CATALOGS
+            role: fitted.state.catalogs[role].index.find(earlier.state.catalogs[role].ids)
+            for role in CATALOGS
         }
         """In the new catalogs, of each old user and item; -1 where it was dropped."""
-        self._times = {role: np.full(len(fitted.catalogs[role]) + 1, NEVER) for role in CATALOGS}
+        self._times = {
+            role: np.full(len(fitted.state.catalogs[role]) + 1, NEVER) for role in CATALOGS
+        }
         self.interactions = array_on_disk(self._moved(), INTERACTION, scratch)
         """The earlier events whose user and item are both still known."""
         old, new = (map(self._keys, in_pieces(it)) for it in (self.interactions, interactions))
@@ -57,7 +60,7 @@ class Remembered:
         """One of the earlier encoder's sets of latest values."""
         found = {}
         for role, table in latest.items():
-            size, positions = len(self._fitted.catalogs[role]), self.positions[role]
+            size, positions = len(self._fitted.state.catalogs[role]), self.positions[role]
             rows = np.full(size, -1)
             rows[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
             # A value that may come from a row which is now held out must not describe its owner.
@@ -72,7 +75,7 @@ class Remembered:
         return found
 
     def _moved(self) -> Iterator[np.ndarray]:
-        log = self._earlier.events
+        log = self._earlier.state.events
         assert log is not None
         for piece in pieces(len(log.events)):
             moved = np.empty(piece.stop - piece.start, INTERACTION)
