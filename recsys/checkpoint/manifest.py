@@ -13,7 +13,6 @@ from recsys.checkpoint.progress import Progress
 from recsys.errors import UserError
 from recsys.storage import (
     Address,
-    ChecksumManifest,
     DamagedFileError,
     Format,
     checksum,
@@ -45,8 +44,7 @@ def _reading(folder: Path, path: Path) -> Iterator[None]:
         with reading(path):
             yield
     except DamagedFileError as error:
-        name = path.name if error.path == path else f"{ENCODER}/{error.path.name}"
-        raise DamagedCheckpointError(folder, f"{name}: {error.problem}") from None
+        raise DamagedCheckpointError(folder, f"{path.name}: {error.problem}") from None
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,11 @@ class Checkpoint:
             files = [it for it in folder.iterdir() if it.name in wanted]
             folder = local_files(wanted, files, lambda copy: checksums_of(copy) == wanted)
         with _reading(self.folder, folder):
-            ChecksumManifest(folder, {}, wanted).verify()
+            found = checksums_of(folder)
+        for name, expected in wanted.items():
+            if found.get(name) != expected:
+                problem = "fails its checksum" if name in found else "is missing"
+                raise DamagedCheckpointError(self.folder, f"{ENCODER}/{name} {problem}")
         return folder
 
     @contextmanager
