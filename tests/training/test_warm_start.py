@@ -41,7 +41,8 @@ def _state_before_training(settings, folder, *more):
             box = tuple(slice(at, at + n) for at, n in zip(offsets, tensor.shape, strict=True))
             whole[box] = tensor.float()
         found.update({f"dense.{k}": v.clone() for k, v in tables.dense_state().items()})
-        found.update(step=tables.step, optimizer=step.optimizer.state())
+        state = {key: it.boxes for key, it in step.optimizer.snapshot()[0].items()}
+        found.update(step=tables.step, optimizer=state)
 
     with contextlib.redirect_stdout(io.StringIO()) as out:
         try:
