@@ -17,7 +17,7 @@ from recsys.checkpoint.load import Parts, load_whole
 from recsys.checkpoint.manifest import MANIFEST, Checkpoint
 from recsys.checkpoint.progress import Progress
 from recsys.checkpoint.save import SaveBuffer
-from recsys.checkpoint.state import restore
+from recsys.checkpoint.state import backlog_parts, dense_parts, restore, table_parts
 from recsys.checkpoint.store import CheckpointStore
 from recsys.errors import UserError
 from recsys.sharding import ShardedTables
@@ -25,7 +25,6 @@ from recsys.sharding.state import TableOptimizer
 from recsys.sharding.torchrec_compat import inner_optimizer, warmup_key
 from recsys.storage import resolve_path
 from recsys.storage.ownership import require_ours
-from recsys.training.checkpoint_manager import snapshot
 
 _PACKED: dict[str, Any] = {
     "list": list,
@@ -44,10 +43,11 @@ def save(
     yours, such as the step. A kill at any moment leaves the old save or the new one.
     """
     store, tables = CheckpointStore(place := resolve_path(folder)), ShardedTables(model)
-    tensors, stored = snapshot(tables)
+    tensors: dict[str, Parts] = {}
     states = [(_kind(it), _state_of(it, tables)) for it in _leaves(others)]
     own = {"others": states, "groups": tables.hyperparameters(), "values": dict(values or {})}
-    stored["own_loop"] = _packed(own, tensors)
+    stored = {"table_step": tables.step, "own_loop": _packed(own, tensors)}
+    tensors |= table_parts(tables) | backlog_parts(tables) | dense_parts(tables)
 
     def next_number() -> int:
         if (place / ".owner").exists():
