@@ -12,7 +12,7 @@ from recsys.storage import Format, migrations
 
 FORMAT = Format(1)
 METRICS_LOG = "metrics.jsonl"
-SLICES, IMPORTANCE, SWEEP = "slices.json", "importance.json", "sweep.json"
+SLICES, IMPORTANCE, SWEEP = "slices.json", "worth.json", "sweep.json"
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 
@@ -40,7 +40,7 @@ class RunRecord:
         config, summary = run / "config.yaml", _read_json(run / "summary.json")
         slices, importance = (
             migrations.analysis(it) if it and it.get("step") == summary.get("best_step") else {}
-            for it in map(_read_json, (run / SLICES, migrations.importance_file(run / IMPORTANCE)))
+            for it in map(_read_json, (run / SLICES, run / IMPORTANCE))
         )
         text = config.read_text("utf-8", errors="replace") if config.exists() else ""
         curves, plan, data = (_read_json(run / f"{it}.json") for it in ("curves", "plan", "data"))

@@ -181,11 +181,6 @@ def config(stored: Json, folder: Path) -> Json:
     return stored | changed | {"trainer": {"refit": False} | (stored.get("trainer") or {})}
 
 
-def importance_file(path: Path) -> Path:
-    """A run's `importance.json`, or else the file that held it before."""
-    return path if path.exists() else path.with_name("worth.json")
-
-
 def analysis(stored: Json) -> Json:
     """What `evaluate` or `explain` stored, which said "part" for split, "worth" for importance."""
     features = [{"importance": it.get("worth")} | it for it in stored.get("features", ())]

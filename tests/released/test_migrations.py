@@ -53,5 +53,5 @@ def test_the_report_shows_a_stored_worth_as_importance(tmp_path):
     page = write_report([tmp_path], tmp_path / "report.html").read_text()
     assert "0.1234" in page and "on the valid split" in page
     feature = {"name": "price", "importance": [0.4321, 0.01], "bytes": 0, "shared": []}
-    (tmp_path / "importance.json").write_text(json.dumps(stored | {"features": [feature]}))
+    (tmp_path / "worth.json").write_text(json.dumps(stored | {"features": [feature]}))
     assert "0.4321" in write_report([tmp_path], tmp_path / "report.html").read_text()
