@@ -1,13 +1,9 @@
 """A model's metrics on some rows."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-from torch import nn
+from typing import Any
 
 from recsys import distributed
-from recsys.batch import Batch
 from recsys.runs.record import BASELINE
 
 
@@ -33,16 +29,6 @@ class Evaluation:
                 f"{', '.join(self.collapsed)}. Look for a learning rate that is 0 or far too high, "
                 "a constant init, or ids that are all unknown."
             )
-
-
-class Evaluator(Protocol):
-    """Whatever measures a model on batches."""
-
-    def evaluate(
-        self, module: nn.Module, batches: Iterable[Batch], split: str = "valid", /
-    ) -> Evaluation:
-        """The same on all ranks, which must all call, each with its slices of `split`."""
-        ...
 
 
 def figures(metrics: dict[str, float], digits: int = 4) -> str:
