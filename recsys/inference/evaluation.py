@@ -1,13 +1,10 @@
 """A model's metrics on some rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
-
-from torch import nn
+from typing import Any, TypeVar
 
 from recsys import distributed
-from recsys.batch import Batch
 from recsys.runs.record import BASELINE
 
 T = TypeVar("T")
@@ -48,16 +45,6 @@ class Evaluation:
 def grouped(by_name: Mapping[str, T]) -> dict[str, T]:
     """The entries of the grouped AUC, of one task or of each."""
     return {name: it for name, it in by_name.items() if name.rpartition("/")[2] == "gauc"}
-
-
-class Evaluator(Protocol):
-    """Whatever measures a model on batches."""
-
-    def evaluate(
-        self, module: nn.Module, batches: Iterable[Batch], split: str = "valid", /
-    ) -> Evaluation:
-        """The same on all ranks, which must all call, each with its slices of `split`."""
-        ...
 
 
 def figures(metrics: dict[str, float], digits: int = 4) -> str:
