@@ -18,6 +18,7 @@ PARTS = ("train", "valid", "test")
 FROZEN = {"valid": "valid_frozen", "test": "test_frozen"}
 """The names of the held-out splits, as a server that gets no events would describe their rows."""
 MAX_TABLE_ROWS = 2**31 - 1
+MIN_COUNT = 2
 MAX_WIDTH = 2**14
 MISSING = (
     "NA",
@@ -206,8 +207,8 @@ class DataSettings:
     """The share of `path` to test on: by default 0.1, unless either other path is given."""
     split_seed: int = 0
     """Seeds the random or stable split, which the run's `seed` leaves alone."""
-    min_count: int = 2
-    """Ids seen fewer times in the training part share the out-of-vocabulary row."""
+    min_count: int | None = None
+    """Ids seen fewer times in the training split share row 0. Unset: 2, or 1 for counted ids."""
     max_ids: int | None = None
     """The most ids that a vocabulary keeps, commonest first."""
     unknown_rate: float = 0.002

@@ -9,7 +9,7 @@ from recsys.data.cache import content_digest, digest_of, has_digest
 from recsys.data.preparation.executor import Executor
 from recsys.data.readers.files import Listing
 from recsys.data.schema_inference.sources import input_files, other_files, require_path
-from recsys.data.settings import DataSettings, changed_fields
+from recsys.data.settings import MIN_COUNT, DataSettings, changed_fields
 from recsys.errors import UserError
 from recsys.storage.moving import in_parallel
 
@@ -40,6 +40,10 @@ class Origin:
         values, defaults = asdict(located), asdict(DataSettings()) | {"split": None}
         values["split"] = located.chosen_split
         values["counters"], defaults["counters"] = "auto" if located.adds_counters else None, None
+        counts = located.adds_counters or any(it.by for it in located.features.values())
+        values["min_count"] = (
+            None if located.min_count == MIN_COUNT and not counts else located.min_count
+        )
         values |= {"path": None, "follow": False} if located.stream else {}
         values["vocabulary"] = (
             "growing" if located.vocabulary == "growing" and not located.stream else None

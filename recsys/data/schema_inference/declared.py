@@ -10,7 +10,7 @@ from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind
 from recsys.data.readers.libfm import LibfmReader
 from recsys.data.schema import TableSpec, id_feature_of, public_name, table_of
 from recsys.data.schema_inference.sources import Sources
-from recsys.data.settings import TABLE_KEYS, DataSettings, Feature, Label
+from recsys.data.settings import MIN_COUNT, TABLE_KEYS, DataSettings, Feature, Label
 from recsys.errors import SettingError, UserError, require, require_one_of
 
 DEFAULT_HISTORY = 50
@@ -125,10 +125,13 @@ def tables_of(features: dict[str, Feature], settings: DataSettings) -> dict[str,
     for name, spec in features.items():
         if not isinstance(spec.how, DenseKind):
             sharing.setdefault(table_of(name, features), {})[name] = spec
-    return {table: _table(table, specs, settings) for table, specs in sharing.items()}
+    counted = {spec.by[0] for spec in features.values() if len(spec.by) == 1}
+    return {table: _table(table, specs, settings, counted) for table, specs in sharing.items()}
 
 
-def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> TableSpec:
+def _table(
+    table: str, specs: dict[str, Feature], settings: DataSettings, counted: set[str]
+) -> TableSpec:
     for spec in specs.values():
         if isinstance(spec.how, BinnedKind):
             if len(specs) > 1:
@@ -144,9 +147,11 @@ def _table(table: str, specs: dict[str, Feature], settings: DataSettings) -> Tab
     bags = [spec for spec in specs.values() if isinstance(spec.how, BagKind)]
     options.setdefault("pooling", "mean" if bags and not any(b.weights for b in bags) else "sum")
     if "hash_rows" not in options:
-        defaults = {"min_count": settings.min_count, "max_ids": settings.max_ids}
-        options = defaults | options
         grows = settings.stream or settings.vocabulary == "growing"
+        # Beside a count of 0, a row of its own would tell that an id is going to come again.
+        keeps_all = not grows and any(spec.column in counted for spec in specs.values())
+        fewest = settings.min_count or (1 if keeps_all else MIN_COUNT)
+        options = {"min_count": fewest, "max_ids": settings.max_ids} | options
         return TableSpec("growing" if grows else "vocabulary", **options)
     if {"min_count", "max_ids"} & set(options):
         raise UserError(f"Table {table!r} is hashed, so it has no min_count or max_ids.")
