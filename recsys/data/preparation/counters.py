@@ -5,16 +5,19 @@ from functools import partial
 
 import numpy as np
 
-from recsys.data.arrays import floats
+from recsys.data.arrays import floats, ranges
 from recsys.data.cells.times import SECOND
 from recsys.data.durations import rounded
 from recsys.data.encoder.events.counters import CounterKeys, Counters
+from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.kinds.counter import CounterKind, CounterScaler
+from recsys.data.preparation.catalogs.remembering import Remembered
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk, pieces
 from recsys.data.schema import Schema
 from recsys.data.settings import PARTS
+from recsys.data.shuffle import random_bits
 
 _SAMPLE_ROWS = 2**13
 _SPANS = (4, 1 / 32)
@@ -26,11 +29,11 @@ _LEAST_SPREADS = {"count": 0.5, "rate": 0.25, "lift": 0.1, "wait": 1.0}
 
 
 def fit_counters(
-    fitted: Transforms, log: ParsedLog, earlier: Transforms | None, known: np.ndarray | None
+    fitted: Transforms, log: ParsedLog, earlier: Transforms | None, remembered: Remembered | None
 ) -> dict[str, CounterScaler]:
     """Fill in the state's counters, and return their scalers.
 
-    An `earlier` run's counters go on. `known` marks the log's rows that it has, if that is settled.
+    An `earlier` run's counters go on, and the rows that they have counted aren't counted again.
     """
     schema, store = fitted.schema, partial(array_on_disk, scratch=log.resources.scratch)
     found = log.each("counting events", partial(_events, schema, CounterKeys(schema)))
@@ -39,20 +42,18 @@ def fit_counters(
     then = earlier.state.counters if earlier and _same_counters(schema, earlier.schema) else None
     if earlier and then:
         scalers = earlier.counter_scalers
-        # Of the refit's own run, the timelines are in place already.
-        then = then.compacted() if known is None or not known.all() else then
+        # A refit brings no new row, and needn't wait for a merge.
+        then = then if remembered and remembered.known.all() else then.compacted()
         runs = (it._replace(split=0) for it in then.runs)
         counters = Counters(schema, scalers, tuple(runs), then.horizon)
     else:
         scalers = _scalers(schema, training)
         counters = Counters(schema, scalers)
 
+    known = store((_known(events, it, then, remembered) for it in pieces(len(events))), bool)
+
     def new_rows(rows: slice, split: int) -> np.ndarray:
-        some, is_new = events[rows], log.parts[rows] == split
-        if then:
-            is_new &= some["time"] >= then.horizon
-            is_new &= then.held(some["keys"], some["time"]) == 0 if known is None else ~known[rows]
-        return some.compress(is_new)
+        return events[rows].compress((log.parts[rows] == split) & ~known[rows])
 
     for split in range(len(PARTS)):
         new = store((new_rows(it, split) for it in pieces(len(events))), events.dtype)
@@ -62,6 +63,28 @@ def fit_counters(
         scalers = _standardising(scalers, counters, training[:: len(training) // _SAMPLE_ROWS + 1])
     fitted.state.counters = Counters(schema, scalers, counters.stored, counters.horizon)
     return scalers
+
+
+def _known(
+    events: np.ndarray, rows: slice, then: Counters | None, remembered: Remembered | None
+) -> np.ndarray:
+    """Which rows were counted `then`: by user, item and time, or else by their keys and time."""
+    some, known = events[rows], np.zeros(rows.stop - rows.start, bool)
+    if then is None:
+        return known
+    unsure = np.arange(len(some))
+    if remembered:
+        known, met = remembered.known[rows].copy(), remembered.new[rows]
+        unsure = np.flatnonzero((met["user"] < 0) | (met["item"] < 0))
+    keys, times = some["keys"][unsure], some["time"][unsure]
+    alike = Timeline.of(
+        keys.sum(axis=1) + random_bits(0, times),
+        np.rec.fromarrays([times, unsure], names="time,row"),
+    )
+    repeats = np.zeros(len(some), np.int64)
+    repeats[alike.events["row"]] = ranges(np.zeros_like(alike.offsets[1:]), np.diff(alike.offsets))
+    known[unsure] = repeats[unsure] < then.held(keys, times)
+    return known | (some["time"] < then.horizon)
 
 
 def _same_counters(schema: Schema, earlier: Schema) -> bool:

@@ -80,8 +80,7 @@ def fit(
     if schema.has_catalogs:
         same = earlier if earlier and same_catalogs(schema, earlier.schema) else None
         found.remembered = describe_catalogs(fitted, log, same, scratch)
-    known = found.remembered.known if found.remembered else None
-    counters = fit_counters(fitted, log, earlier, known) if schema.counters else {}
+    counters = fit_counters(fitted, log, earlier, found.remembered) if schema.counters else {}
     _fit_numbers(fitted, tally.numbers | tally.vectors, earlier, counters)
     fitted.capacities = _default_capacities(
         fitted, tally.distinct.counts(), log.rows["train"], previous

@@ -261,8 +261,10 @@ class Counters:
         records = np.empty(len(keys), self.record)
         records["time"] = times[order]
         timeline = Timeline.of_sorted(keys := keys.take(order), records)
-        amounts = np.broadcast_to(amounts.take(order, axis=0), records["sums"].shape)
-        records["sums"] = _running_sums(self._carried(timeline, keys), amounts)
+        # With the records along the last axis, NumPy's inner loops are long.
+        amounts = np.ascontiguousarray(amounts.take(order, axis=0).transpose(1, 2, 0))
+        carried = self._carried(timeline, keys).transpose(1, 2, 0)
+        records["sums"] = _running_sums(carried, amounts).transpose(2, 0, 1)
         return timeline
 
     def _carried(self, timeline: Timeline, keys: np.ndarray) -> np.ndarray:
@@ -272,7 +274,7 @@ class Counters:
         gaps[1:] = times[1:] - times[:-1]
         gaps[timeline.offsets[:-1]] = np.inf
         counters = (keys >> np.uint64(_KEY_BITS)).astype(np.intp)
-        return np.exp2(gaps[:, None] * self._decay.take(counters, axis=0))[..., None]
+        return np.exp2(gaps * self._decay.T.take(counters, axis=1)).T[..., None]
 
     def _merged(self, runs: Sequence[CounterRun]) -> CounterRun:
         keys, amounts = [it.timeline.owners() for it in runs], []
@@ -342,13 +344,13 @@ def _stacked(blocks: Iterable[Timeline], record: np.dtype, store: Store) -> Coun
 
 
 def _running_sums(carried: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    """`s[n] = carried[n] * s[n - 1] + amounts[n]`, by Blelloch's scan over pairs."""
-    if len(amounts) < 2 or not carried.any():
+    """`s[n] = carried[n] * s[n - 1] + amounts[n]` along the last axis, by Blelloch's scan."""
+    if (count := amounts.shape[-1]) < 2 or not carried.any():
         return amounts
-    pairs = len(amounts) // 2 * 2
-    odd = carried[1::2]
-    seconds = _running_sums(odd * carried[:pairs:2], odd * amounts[:pairs:2] + amounts[1::2])
-    sums = np.empty(amounts.shape)
-    sums[0], sums[1::2] = amounts[0], seconds
-    sums[2::2] = carried[2::2] * seconds[: (len(amounts) - 1) // 2] + amounts[2::2]
+    odd, even = np.s_[..., 1::2], np.s_[..., : count - 1 : 2]
+    pairs = carried[odd] * amounts[even] + amounts[odd]
+    seconds = _running_sums(carried[odd] * carried[even], pairs)
+    sums = np.empty((*seconds.shape[:-1], count))
+    sums[..., 0], sums[odd] = amounts[..., 0], seconds
+    sums[..., 2::2] = carried[..., 2::2] * seconds[..., : (count - 1) // 2] + amounts[..., 2::2]
     return sums

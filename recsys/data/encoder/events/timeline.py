@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from recsys.data.arrays import offsets_of, ranges
 from recsys.data.settings import PARTS
@@ -15,7 +16,7 @@ from recsys.errors import require_one_of
 EVENT = np.dtype([("time", "<i8"), ("item", "<i4"), ("part", "i1"), ("positive", "?")])
 """One of a user's interactions."""
 NEVER, FOR_EVER = -(2**63), 2**63 - 1
-_FEW_SEARCHES = 32
+_FEW_SEARCHES, _MANY = 32, 2**14
 _MERGE_RATIO = 4
 
 Run = TypeVar("Run")
@@ -122,7 +123,7 @@ class Timeline:
             is_here = (owners >= 0) & (owners < len(self.offsets) - 1)
             places = np.where(is_here, owners, 0).astype(np.int64)
         else:
-            places = self.keys.searchsorted(owners)
+            places = _places(self.keys, owners)
             is_here = self.keys.take(places, mode="clip") == owners
         return self.offsets.take(places), self.offsets.take(places + is_here)
 
@@ -137,13 +138,14 @@ class Timeline:
             for at in searching.tolist():
                 ends[at] = bisect_left(moments, times[at], int(starts[at]), int(ends[at]) - 1)
             return starts, ends
-        low, high, times = starts[searching], ends[searching] - 1, times[searching]
-        while len(searching):
-            middle = (low + high) >> 1
-            is_earlier = moments[middle] < times
-            low, high = np.where(is_earlier, middle + 1, low), np.where(is_earlier, high, middle)
-            ends[searching], going_on = high, (low < high).nonzero()[0]
-            searching, low, high, times = (it[going_on] for it in (searching, low, high, times))
+        # Those with the most events come first, so that each round's searches are a slice.
+        rounds = np.frexp(ends[searching] - 1 - starts[searching])[1].astype(np.int8)
+        searching = searching.take(np.argsort(-rounds, kind="stable"))
+        low, last, times = starts.take(searching), ends.take(searching) - 1, times.take(searching)
+        for bit, count in reversed(list(enumerate(np.bincount(rounds)[:0:-1].cumsum()[::-1]))):
+            probes = np.minimum(low[:count] + ((1 << bit) - 1), last[:count])
+            low[:count] += (moments[probes] < times[:count]) * (1 << bit)
+        ends[searching] = low
         return starts, ends
 
     def end_before(self, owners: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -158,9 +160,29 @@ class Timeline:
         return lengths, self.events.take(ranges(ends - lengths, lengths))
 
 
+def _places(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """`searchsorted`, which is several times as fast for distinct values in order."""
+    if len(wanted) < _MANY:
+        return keys.searchsorted(wanted)
+    distinct, ranks = _ranked(wanted)
+    return keys.searchsorted(distinct).take(ranks)
+
+
+def _ranked(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse, by a hash table."""
+    coded = pa.array(values).dictionary_encode()
+    distinct = coded.dictionary.to_numpy()
+    order, ranks = np.argsort(distinct), np.empty(len(distinct), np.int64)
+    ranks[order] = np.arange(len(order))
+    return distinct.take(order), ranks.take(coded.indices.to_numpy())
+
+
 def order_of(owners: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The stable order by owner and then by time. Most logs need no sorting by time."""
-    order = np.argsort(owners, kind="stable")
+    if len(owners) >= _MANY and np.count_nonzero(owners[1:] < owners[:-1]) > _FEW_SEARCHES:
+        order = np.sort(_ranked(owners)[1] << 32 | np.arange(len(owners))) & (2**32 - 1)
+    else:  # It merges ascending runs in one pass.
+        order = np.argsort(owners, kind="stable")
     ordered, moments = owners.take(order), times[order]
     if ((moments[1:] < moments[:-1]) & (ordered[1:] == ordered[:-1])).any():
         return np.lexsort((times, owners))

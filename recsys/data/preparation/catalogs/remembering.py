@@ -39,7 +39,7 @@ class Remembered:
 
         A log that `counts_anew` has positions for times, and follows all earlier events.
         """
-        self._earlier, self._fitted, self._new = earlier, fitted, interactions
+        self._earlier, self._fitted, self.new = earlier, fitted, interactions
         self._counts_anew = counts_anew
         self._timed = not counts_anew and all("time" in it.schema.roles for it in (earlier, fitted))
         self.positions = {
@@ -65,8 +65,8 @@ class Remembered:
             rows[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
             # A value that may come from a row which is now held out must not describe its owner.
             parts = np.zeros(size, np.int8)
-            for piece in pieces(len(self._new)):
-                known = self._new[piece][self.known[piece]]
+            for piece in pieces(len(self.new)):
+                known = self.new[piece][self.known[piece]]
                 np.maximum.at(parts, known[role], known["part"])
             columns = ((it, column_for(it, table)) for it in self._fitted.schema.log_fields())
             shared = {field: column for field, column in columns if column is not None}
