@@ -15,7 +15,7 @@ from recsys.data.settings import PARTS
 _PUBLIC = {
     "adult": ["data=adult"],
     "census_income": ["data=census_income", "data.labels.never_married=null"],
-    "movietweetings": ["data=movietweetings"],
+    "movietweetings": ["data=movietweetings", "data.counters=none"],
 }
 LOGS = [*_PUBLIC, "movielens_sampled"]
 

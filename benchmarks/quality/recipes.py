@@ -17,7 +17,7 @@ from benchmarks.harness import print_json
 from recsys.app import train
 
 _CENSUS_LINEAR = "data=census_income model=logistic_regression dense_optimizer.lr=0.01"
-_PLAIN = "data=movietweetings trainer.eval_every=40"
+_PLAIN = "data=movietweetings data.counters=none trainer.eval_every=40"
 _ENSEMBLE = f"{_PLAIN} optimizer=ensemble_rowwise_adagrad"
 
 # Each table's rows, as the arguments of `recsys train`.
@@ -45,7 +45,7 @@ TABLES: dict[str, list[str]] = {
         f"{_CENSUS_LINEAR} data.labels.income=null",
     ],
     "precision": [
-        f"data={data} model.hidden=[512,256] trainer.precision={precision}"
+        f"data={data} data.counters=none model.hidden=[512,256] trainer.precision={precision}"
         for data in ("adult", "movietweetings", "movielens")
         for precision in ("fp32", "bf16")
     ],

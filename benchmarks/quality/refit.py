@@ -26,7 +26,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for name, its in (("past.csv", rows[:90_000]), ("future.csv", rows[90_000:])):
             Path(name).write_text("\n".join(["user,movie,rating,time", *map(",".join, its), ""]))
-        settings = ["data=file", "data.path=past.csv", *(f"data.{it}" for it in NAMED)]
+        settings = ["data=file", "data.path=past.csv", "data.counters=none"]
+        settings += [f"data.{it}" for it in NAMED]
         for choice in ("data.split=random", "trainer.refit=false", "trainer.refit=null"):
             reported, future = [], []
             for seed in seeds:

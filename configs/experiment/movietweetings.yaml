@@ -6,6 +6,7 @@ defaults:
   - _self_
 
 data:
+  counters: none
   min_count: 1
   features:
     # Histories share the item's table. With one constant row in it, their sums are counts.

@@ -5,5 +5,5 @@ defaults:
   - override /model: logistic_regression
   - _self_
 
-data: {min_count: 1}
+data: {min_count: 1, counters: none}
 optimizer: {lr: 0.5, eps: 0.001}

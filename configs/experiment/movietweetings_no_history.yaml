@@ -6,6 +6,7 @@ defaults:
   - _self_
 
 data:
+  counters: none
   features:
     # Titles end in "(2013)". Cut at the bracket, the pieces that recur are mostly years.
     title: {kind: list, separator: "(", pooling: sum, min_count: 200}

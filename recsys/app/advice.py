@@ -19,6 +19,8 @@ def advice(config: Config, features: Features, train_rows: int) -> str | None:
     clicks = any(task.kind == "binary" for task in features.tasks)
     if not (clicks and train_rows in _SMALL_LOG_ROWS) or config.init_from:
         return None
+    if getattr(config.data, "adds_counters", False):
+        return None  # With counters, the defaults do as well.
     defaults = compose().stored
     if any(config.stored[key] != defaults[key] for key in _SET_BY_SMALL_LOG):
         return None

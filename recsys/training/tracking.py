@@ -154,6 +154,7 @@ class Tracker:
         if is_last and status == "FINISHED":
             summary = FORMAT.read(self._run / "summary.json")
             last = {"best": summary.get("valid", {}), "test": summary.get("test", {})}
+            last["test_frozen"] = summary.get("test_frozen", {})
             points += [(*it, time.time()) for it in _points({"step": summary["best_step"], **last})]
         fresh = [
             Metric(key, value, int(1000 * moment), step)

@@ -66,6 +66,8 @@ _FBGEMM_ON_A_CPU = ("sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagr
 
 REFUSED = [
     ("label", ["drawn"], "model", [m for m in MODELS if MODELS[m].trained_on != "labels"]),
+    ("feature", ["counter"], "model", [m for m in MODELS if MODELS[m].trained_on != "labels"]),
+    ("feature", ["counter"], "label", ["none"]),
     ("label", ["none"], "model", [m for m in MODELS if MODELS[m].trained_on == "labels"]),
     (
         "label",
@@ -87,6 +89,7 @@ _FEATURES = {
     "list": "{kind:list,column:tags,weights:tag_weights}",
     "buckets": "{kind:buckets,column:price,buckets:4}",
     "cross": "{kind:cross,columns:[city,item]}",
+    "counter": "{kind:counter,by:[city,item],half_life:2d}",
     "history": "{kind:history,max_length:4}",
 }
 # Any other kind is given a column of the type that it reads.

@@ -7,6 +7,7 @@ from tests.life_cycle.stages import Life, live
 
 SHORT = ["device=cpu", "trainer.batch_size=10", "embedding_dim=8", "data=file"]
 STREAMED = PLAIN | {"vocabulary": "lru", "label": "some missing", "feature": "list"}
+LATE_LABELS = ["data.label_delay=1d", "trainer.order=time", "trainer.restart_tables=true"]
 STREAM = ["data.stream=true", "data.shuffle_rows=25", "export.every=2"]
 
 
@@ -30,7 +31,7 @@ def test_a_row_has_one_score_all_through_a_models_life(files, tmp_path):
         of_sequences(tmp_path, "sasrec", "model=sasrec", "dense_optimizer.eps=1e-3"),
         life_of(PLAIN, files, tmp_path / "sampled", "data.negatives_kept=0.25"),
         life_of(PLAIN | {"label": "drawn"}, files, tmp_path / "context", "data.context=[price]"),
-        life_of(PLAIN, files, tmp_path / "in passes", "trainer.micro_batches=3"),
+        life_of(PLAIN, files, tmp_path / "in passes", "trainer.micro_batches=3", *LATE_LABELS),
         life_of(STREAMED, files, tmp_path / "streamed", *STREAM),
     ]
     live(lives, ranks=2)

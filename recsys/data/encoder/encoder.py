@@ -101,9 +101,10 @@ class Encoder:
             opened = self.open(files, list(dict.fromkeys([*needed, *keep])))
             for time in schema.optional_time() if schema.reads_the_past else ():
                 if not find_column(time.column, opened.names):
+                    past = "histories" if schema.built_histories else "counters"
                     tell(
-                        f"{opened.path} has no column {time.column!r}, so its rows' histories "
-                        "and counters hold all that is stored, however late."
+                        f"{opened.path} has no column {time.column!r}, so its rows' {past} "
+                        "hold all that is stored, however late."
                     )
         else:
             opened = Source.of_frame(source, schema.reading)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from recsys.data.arrays import floats, ranges
+from recsys.data.cells.chunk import fold
 from recsys.data.cells.times import SECOND
 from recsys.data.durations import rounded
 from recsys.data.encoder.events.counters import CounterKeys, Counters
@@ -88,9 +89,11 @@ def _known(
 
 
 def _same_counters(schema: Schema, earlier: Schema) -> bool:
-    ours, theirs = ([*it.counters, *it.labels] for it in (schema, earlier))
-    halves = ([spec.half_life for spec in it.counters.values()] for it in (schema, earlier))
-    return ours == theirs and next(halves) == next(halves)
+    def counted(its: Schema) -> list[object]:
+        specs = its.counters.items()
+        return [*its.labels, *((name, [*map(fold, it.by)], it.half_life) for name, it in specs)]
+
+    return counted(schema) == counted(earlier)
 
 
 def _record(schema: Schema) -> np.dtype:

@@ -1,10 +1,13 @@
 """The counters that a log gets by default."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.schema import Schema
+from recsys.data.schema_inference.sources import Sources
 from recsys.data.schema_inference.survey import Survey
 from recsys.data.settings import Feature
 
@@ -42,6 +45,17 @@ def default_counters(
         name: Feature("counter", by=by)
         for name, by in counters.items()
         if frozenset(by) not in declared and name not in features
+    }
+
+
+def earlier_counters(
+    earlier: Schema, sources: Sources, roles: Mapping[str, str]
+) -> dict[str, Feature]:
+    """Those of the run that a warm start goes on from, by this log's columns."""
+    now = {earlier.roles.get(it): roles[it] for it in ("user", "item") if it in roles}
+    return {
+        name: replace(spec, by=tuple(now.get(it) or sources.column("counters", it) for it in spec.by))
+        for name, spec in earlier.counters.items()
     }
 
 

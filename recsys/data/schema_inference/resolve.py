@@ -18,7 +18,7 @@ from recsys.data.readers.libfm import LibfmReader
 from recsys.data.schema import Decision, Schema
 from recsys.data.schema_inference.column_formats import settle_formats
 from recsys.data.schema_inference.column_types import as_times, guess, guess_for_later, is_time
-from recsys.data.schema_inference.counters import default_counters
+from recsys.data.schema_inference.counters import default_counters, earlier_counters
 from recsys.data.schema_inference.declared import (
     Names,
     checked_history,
@@ -79,6 +79,8 @@ def resolve(
     settled |= in_ignored - {it.column for it in (earlier.fields(False) if earlier else ())}
     unsettled = [name for name in sources.names if name not in settled and settings.infer]
 
+    kept = earlier_counters(earlier, sources, roles) if earlier and settings.adds_counters else {}
+    fields += [field for spec in kept.values() for field in spec.how.fields]
     wanted = {*unsettled, *(field.column for field in fields), *targets, *roles.values()}
     # The first rows of a log in time order don't show how its times are written.
     timed = "time" in roles or any(field.kind == "time" for field in fields)
@@ -116,10 +118,7 @@ def resolve(
     features = names.linked(features)
     if settings.adds_counters and earlier is None:
         features |= default_counters(features, roles, log, sampled)
-    elif settings.adds_counters and earlier is not None:
-        for name, spec in earlier.counters.items():
-            by = tuple(sources.column("counters", it) for it in spec.by)
-            features.setdefault(name, replace(spec, by=by))
+    features |= {name: it for name, it in kept.items() if name not in features}
     for name, spec in features.items():
         if spec.how.is_history:
             features[name] = checked_history(name, spec, features, roles, labels)

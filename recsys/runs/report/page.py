@@ -19,7 +19,7 @@ from recsys.storage import write_whole
 from recsys.storage.formats import flatten
 from recsys.storage.ownership import holds, require_ours
 
-_SPLITS = ("progressive", "valid", "test")
+_SPLITS = ("progressive", "valid", "test", "test_frozen")
 _COUNTS = ("rows", "users", "rows_of_unknown_users")
 _PLACES = dict(zip(("device", "host", "disk", "managed", "managed_cached"), COLORS, strict=False))
 

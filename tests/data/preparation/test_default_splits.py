@@ -174,7 +174,7 @@ def test_a_column_of_both_the_user_and_the_item_is_refused_with_two_ways_out(tmp
     log["offer"] = (log.item.str[1:].astype(int) + log.user.str[1:].astype(int)) * 1.01
     with pytest.raises(UserError, match=r"data\.ignore=\[offer\].*data\.context=\[offer\]"):
         _drawn(log, tmp_path)
-    assert not _drawn(log, tmp_path, ignore=("offer",)).features.numbers
+    assert "offer" not in _drawn(log, tmp_path, ignore=("offer",)).features.numbers
     rows = _rows(_drawn(log, tmp_path, context=("offer",)), "train")
     assert rows["offer"].tolist() == rows["offer"][::4].repeat(4).tolist()
 
