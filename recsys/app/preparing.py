@@ -1,12 +1,15 @@
 """From the `data` settings to a prepared data set."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from recsys import data, distributed
 from recsys.app.stored import as_begun, cached_dataset, stored_data
+from recsys.checkpoint.events import EVENTS, with_events
 from recsys.checkpoint.identity import require_same
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.store import best_checkpoint
@@ -85,8 +88,10 @@ def parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
     if config.init_from is None:
         return {"init_from": before} if before else {}
     try:
-        start = starting_point(config, then)
-        return {"init_from": parentage(encoder_of(start), config.drop_ids_after)}
+        now = parentage(encoder_of(starting_point(config, then)), config.drop_ids_after)
+        # A parent that is a stream may have gone on since.
+        is_same = re.sub(r"@\d+", "", now) == re.sub(r"@\d+", "", before or "")
+        return {"init_from": before if before and is_same else now}
     except UserError:
         same = before and before.endswith(f"drop_after={config.drop_ids_after}")
         given = f"{config.init_from}, drop_after={config.drop_ids_after}"
@@ -94,8 +99,10 @@ def parent_now(config: Config, then: Mapping[str, str]) -> dict[str, str]:
 
 
 def encoder_of(start: Checkpoint) -> Encoder:
-    """The encoder that is stored with a checkpoint."""
-    return Encoder.load(start.encoder_folder)
+    """The encoder that is stored with a checkpoint, with a stream's events up to that step."""
+    encoder = with_events(Encoder.load(start.encoder_folder), start)
+    step = f"@{start.step}" * (EVENTS in start.values)  # Each step's events give other data.
+    return replace(encoder, fingerprint=encoder.fingerprint + step)
 
 
 def _vectors_by_id(config: Config, table: str) -> list[IdColumn]:

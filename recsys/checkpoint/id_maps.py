@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from recsys.checkpoint.events import with_events
 from recsys.checkpoint.load import Parts, load_tensors, read_box
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.data.encoder.encoder import Encoder
@@ -45,7 +46,7 @@ def stored_entries(checkpoint: Checkpoint, table: str) -> np.ndarray:
 
 def trained_encoder(checkpoint: Checkpoint) -> Encoder:
     """It gives the rows that ids had at this step, where the stored one gives keys."""
-    encoder = Encoder.load(checkpoint.encoder_folder)
+    encoder = with_events(Encoder.load(checkpoint.encoder_folder), checkpoint)
     growing = encoder.transforms.schema.growing
     grown = {table: KeyIndex.of(stored_entries(checkpoint, table)[:, 0]) for table in growing}
     return encoder.with_grown(grown)

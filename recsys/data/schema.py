@@ -65,6 +65,8 @@ class Schema:
     negatives: int = 0
     negatives_kept: float = 1.0
     streamed: bool = False
+    cataloged: bool = True
+    """Whether its users and items are listed, if it names both. A stream needs a time for that."""
     shuffle_rows: int = 1
     """What a stream takes for `data.shuffle_rows`, where that is unset."""
     hides_held_out: bool = True
@@ -76,7 +78,11 @@ class Schema:
 
     @property
     def has_catalogs(self) -> bool:
-        return "user" in self.roles and "item" in self.roles and not self.streamed
+        return "user" in self.roles and "item" in self.roles and self.cataloged
+
+    @property
+    def keeps_events(self) -> bool:
+        return self.has_catalogs or bool(self.counters)
 
     @property
     def tasks(self) -> dict[str, Label]:

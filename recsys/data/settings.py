@@ -300,7 +300,7 @@ class DataSettings:
         """Whether `counters=auto` stands for any. Counts of a sampled log aren't a server's."""
         is_timed = self.time is not None or self.split in TIME_SPLITS
         has_labels = bool(self.tasks() or self.negatives) and self.negatives_kept == 1
-        usable = is_timed and has_labels and not (self.format or self.sequence or self.stream)
+        usable = is_timed and has_labels and not (self.format or self.sequence)
         return self.counters == "auto" and usable and bool(self.user or self.item)
 
     def default_sequence(self) -> str:

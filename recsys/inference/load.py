@@ -114,7 +114,9 @@ def from_export(
     for note in export.notes:
         distributed.say(note)
     sizes = _sizes(lookups, export.weights.table_bytes)
-    return Trained(folder, model, model, export.encoder, device, sizes=sizes)
+    encoder, fitted = export.encoder, export.encoder.transforms
+    encoder = encoder.with_state(fitted.state.compacted(fitted.schema, bounded=False))
+    return Trained(folder, model, model, encoder, device, sizes=sizes)
 
 
 def _in_torch(export: Export, cls: type[Model] | None) -> Model:

@@ -8,6 +8,7 @@ import numpy as np
 from recsys import distributed
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.key_index import KeyIndex
+from recsys.data.stream.events import StreamEvents
 from recsys.errors import UserError, require
 from recsys.growing.id_maps import IdMaps
 from recsys.inference.changes import Changes
@@ -66,6 +67,8 @@ class Publisher:
         self._run = distributed.on_rank_zero(lambda: run_mark(run, encoder))
         self._is_in_the_run = run.resolve() in self.folder.resolve().parents
         self._tables, self._encoder = tables, encoder
+        self.events: StreamEvents | None = None
+        """A stream's, which take the place of the encoder's own."""
         self._changes, self._exporter = Changes(tables, maps), Exporter(model, tables)
         self._index: DeltaIndex | None = None
         self._bytes = 0
@@ -100,6 +103,7 @@ class Publisher:
             index is not None
             and len(index.deltas) + 1 < self.settings.full_every
             and self._bytes <= self._most_bytes
+            and (self.events is None or self.events.fit_in_a_delta)
             and distributed.on_rank_zero(lambda: index.is_all_in(current(self.folder)))
         ):
             self._index = self._write_delta(index, step, changed)
@@ -112,7 +116,7 @@ class Publisher:
 
     def _write_full(self, step: int) -> DeltaIndex:
         keys = self._changes.keys(of_all=True)
-        encoder = self._encoder.with_grown(
+        encoder = (self.events.exported() if self.events else self._encoder).with_grown(
             {name: KeyIndex.of(it.values) for name, it in keys.items()}
         )
         on_writer(self.folder, require_replaceable, self.folder, "export.path")
@@ -130,13 +134,15 @@ class Publisher:
     ) -> DeltaIndex | None:
         """None if the graph can't take the new dense weights."""
         weights, keys = self._changes.weights(changed), self._changes.keys(of_all=False)
+        events = self.events.for_a_delta() if self.events else []
 
         def write() -> DeltaIndex | None:
             dense = {name: it.detach().cpu() for name, it in self._tables.dense_state().items()}
             if (graph := self._exporter.onnx.graph_with(dense)) is None:
                 return None
             raw = {f"dense.{name}": bytes_of(it) for name, it in dense.items()}
-            delta = Delta(raw, graph, weights, {t: it for t, it in keys.items() if len(it.rows)})
+            given = {table: it for table, it in keys.items() if len(it.rows)}
+            delta = Delta(raw, graph, weights, given, events)
             return index.added(current(self.folder), step, delta.to_bytes())
 
         return on_writer(self.folder, write)

@@ -43,6 +43,8 @@ class Delta:
     """float32 weights."""
     keys: dict[str, Changed] = field(default_factory=dict)
     """Of the rows of growing tables that were given to other ids."""
+    events: list[bytes] = field(default_factory=list)
+    """Those that a stream has trained on, as Arrow tables."""
 
     def then(self, later: "Delta") -> "Delta":
         def merged(old: dict[str, Changed], new: dict[str, Changed]) -> dict[str, Changed]:
@@ -51,11 +53,12 @@ class Delta:
             }
 
         tables, keys = merged(self.tables, later.tables), merged(self.keys, later.keys)
-        return Delta(later.dense, later.graph, tables, keys)
+        return Delta(later.dense, later.graph, tables, keys, self.events + later.events)
 
     def to_bytes(self) -> bytes:
         arrays = {"graph": np.frombuffer(self.graph, np.uint8)}
         arrays |= {f"dense:{name}": array for name, array in self.dense.items()}
+        arrays |= {f"events:{n}": np.frombuffer(it, np.uint8) for n, it in enumerate(self.events)}
         for kind, changes in (("tables", self.tables), ("keys", self.keys)):
             for name, (rows, values) in changes.items():
                 arrays |= {f"{kind}:{name}": values, f"{kind}_rows:{name}": rows}
@@ -73,7 +76,8 @@ class Delta:
             {name: Changed(arrays[f"{kind}_rows"][name], it) for name, it in arrays[kind].items()}
             for kind in ("tables", "keys")
         )
-        return cls(arrays["dense"], arrays["graph"][""].tobytes(), tables, keys)
+        events = [it.tobytes() for it in arrays["events"].values()]
+        return cls(arrays["dense"], arrays["graph"][""].tobytes(), tables, keys, events)
 
 
 class Listed(NamedTuple):

@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.events.journal import with_stored
 from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.errors import UserError
 from recsys.serving.deltas import FOLDER as DELTAS
@@ -247,10 +248,13 @@ def with_deltas(export: Export, folder: Path) -> Export:
         numbers = range(len(applied), len(index.deltas))
         new = reduce(Delta.then, (Delta.from_bytes(index.content(folder, it)) for it in numbers))
     weights, grown = copy(export.weights), export.encoder.transforms.grown
-    weights.newer = weights.newer.then(replace(new, keys={}))
+    weights.newer = weights.newer.then(replace(new, keys={}, events=[]))
     encoder = export.encoder.with_grown(
         grown | {t: grown[t].changed(*it) for t, it in new.keys.items()}
     )
+    if new.events:
+        fitted = encoder.transforms
+        encoder = encoder.with_state(with_stored(fitted.state, fitted.schema, new.events))
     manifest = export.manifest | {"item_vectors": False, "step": index.deltas[-1].step}
     changed = replace(export, manifest=manifest, encoder=encoder, weights=weights)
     return replace(changed, identity=_short_checksum(index), index=index)

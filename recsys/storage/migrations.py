@@ -29,6 +29,7 @@ def encoder(stored: Json, folder: Path) -> Json:
     schema["formats"] = _column_formats(schema.pop("notation", {}), stored["spellings"])
     schema["reading"] = schema["reading"] | {"by_value": not is_first, "code_page": "cp1252"}
     schema |= {"hides_held_out": False, "allows_guests": False, "side_numbers": not is_first}
+    schema["cataloged"] = not schema.get("streamed")
     features["side_numbers"] = not is_first
     if is_first:
         schema |= _with_ascii_names(schema)

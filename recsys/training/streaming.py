@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from recsys.batch import Batch
-from recsys.checkpoint.load import Parts, load_whole
+from recsys.checkpoint.events import EVENTS, event_parts, with_events
+from recsys.checkpoint.load import Parts, load_whole, read_together
 from recsys.checkpoint.manifest import Checkpoint
+from recsys.data.encoder.encoder import Encoder
 from recsys.data.progress import printable
 from recsys.data.stream.files import FileSource
 from recsys.data.stream.stream import Stream
@@ -45,17 +47,25 @@ class StreamTrainer(Trainer):
         self._source = FileSource(self.data.settings, self.data.encoder)
         self._said_at = time.monotonic()
         self._checkpoints.others.append(self)
+        if self._publisher:
+            self._publisher.events = self.data.events
 
     def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]:
-        """What a checkpoint holds of the stream: its position and its metrics."""
+        """What a checkpoint holds of the stream: its position, its metrics and its events."""
         matrix, values = self._source.position()
         tensors = {f"progressive.{name}": it for name, it in self._progressive.state().items()}
         tensors[_POSITION] = torch.from_numpy(matrix)
-        return {key: Parts.whole(tensor) for key, tensor in tensors.items()}, {"stream": values}
+        parts, more = event_parts(self.data.events) if self.data.events else ({}, {})
+        parts |= {key: Parts.whole(tensor) for key, tensor in tensors.items()}
+        return parts, {"stream": values} | more
 
     def restore(self, checkpoint: Checkpoint) -> None:
         keys = {name: f"progressive.{name}" for name in self._progressive.state()}
         stored = load_whole([*keys.values(), _POSITION], checkpoint)
+        if events := self.data.events:
+            found: list[Encoder] = []
+            read_together(lambda: found.append(with_events(events.encoder, checkpoint)))
+            events.restore(found[0].transforms.state, checkpoint.values[EVENTS]["cells"])
         self._progressive.load({name: stored[key] for name, key in keys.items()})
         self._source.seek(stored[_POSITION].numpy(), checkpoint.values["stream"])
 

@@ -17,6 +17,7 @@ from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.describing import with_past
 from recsys.data.encoder.events.files import load_state, save_state
+from recsys.data.encoder.events.state import EventState
 from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
@@ -175,6 +176,9 @@ class Encoder:
 
     def with_grown(self, grown: Mapping[str, KeyIndex]) -> Encoder:
         return replace(self, transforms=replace(self.transforms, grown=dict(grown)))
+
+    def with_state(self, state: EventState) -> Encoder:
+        return replace(self, transforms=replace(self.transforms, state=state))
 
     def catalog(self, role: str, parts: Sequence[str] = ("train",)) -> Catalog:
         """All users or all items, as `parts` show them: by their events and latest values there."""

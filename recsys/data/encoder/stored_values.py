@@ -48,9 +48,12 @@ def with_newer(table: pa.Table, newer: Newer, rows: int) -> pa.Table:
     """The table with so many rows, and with its newer values in place."""
     changes, columns = {stored_name(field): its for field, its in newer.items()}, {}
     for name in table.column_names:
-        values = _taken(name.partition(":")[0], table[name], np.arange(rows))
+        values = _taken(name.partition(":")[0], table[name], places := np.arange(rows))
         if changed := changes.get(name):
-            values = _replaced(values, list(map(changed.get, range(rows))))
+            places[list(changed)] = rows + np.arange(len(changed))
+            values = pa.concat_arrays([values, pa.array(changed.values(), values.type)]).take(
+                places
+            )
         columns[name] = values
     return pa.table(columns)
 

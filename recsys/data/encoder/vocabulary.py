@@ -23,7 +23,7 @@ class Vocabulary:
     ) -> None:
         self.table = table
         """`id`; `count`; `idle`, the runs since it was last seen; perhaps `own`."""
-        self._reading = reading or Reading()
+        self.reading = reading or Reading()
         self.index = IdIndex(whole(table["id"]), index)
 
     def __len__(self) -> int:
@@ -57,11 +57,11 @@ class Vocabulary:
             return self
         counts = self.table.drop_columns("id")
         padded = {it: np.pad(counts[it].to_numpy(), (0, added)) for it in counts.column_names}
-        return Vocabulary(pa.table({"id": self.ids, **padded}), self._reading)
+        return Vocabulary(pa.table({"id": self.ids, **padded}), self.reading)
 
     def rows_of(self, raw: pa.Array) -> np.ndarray:
         """The int64 row of each raw id of any type, -1 where it is unknown."""
-        found = self.index.find(spelled(raw, self._reading))
+        found = self.index.find(spelled(raw, self.reading))
         return np.where(found < 0, -1, found + 1)
 
 

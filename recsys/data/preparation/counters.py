@@ -36,7 +36,7 @@ def fit_counters(
     found = log.each("counting events", partial(_events, schema, CounterKeys(schema)))
     events = store(found, _record(schema))
     training = store((events[it][log.parts[it] == 0] for it in pieces(len(events))), events.dtype)
-    then = earlier.state.counters if earlier and _same_counters(schema, earlier.schema) else None
+    then = earlier.state.counters if earlier and same_counters(schema, earlier.schema) else None
     if earlier and then:
         scalers = earlier.counter_scalers
         # Of the refit's own run, the timelines are in place already.
@@ -64,7 +64,7 @@ def fit_counters(
     return scalers
 
 
-def _same_counters(schema: Schema, earlier: Schema) -> bool:
+def same_counters(schema: Schema, earlier: Schema) -> bool:
     ours, theirs = ([*it.counters, *it.labels] for it in (schema, earlier))
     halves = ([spec.half_life for spec in it.counters.values()] for it in (schema, earlier))
     return ours == theirs and next(halves) == next(halves)

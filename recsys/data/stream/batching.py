@@ -1,11 +1,13 @@
 """From a segment's pieces to global batches, whose rows follow from the segment alone."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 import numpy as np
+import pyarrow as pa
 
+from recsys.data.encoder.fields import Parsed, plain
 from recsys.data.encoder.rows import Rows
 from recsys.data.shuffle import permute, random_bits
 from recsys.seeding import derive_key
@@ -13,7 +15,34 @@ from recsys.seeding import derive_key
 _LABEL_CHANGES = 32
 
 
+@dataclass(frozen=True)
+class ParsedRows(Rows):
+    """Rows as they are with no events, and the cells from which to encode them with some."""
+
+    cells: Parsed = field(default_factory=dict)
+    """With plain strings for ids, so that a few rows don't carry a chunk's dictionary."""
+
+    @classmethod
+    def of(cls, rows: Rows, parsed: Parsed) -> "ParsedRows":
+        return cls(**vars(rows), cells={key: plain(it) for key, it in parsed.items()})
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        cells = [it.cells for it in parts if isinstance(it, ParsedRows)]
+        whole = {key: pa.concat_arrays([it[key] for it in cells]) for key in cells[0]}
+        return cls.of(Rows.joined(parts), whole)
+
+    def only(self, rows: np.ndarray) -> Rows:
+        cells = {key: it.take(rows) for key, it in self.cells.items()}
+        return replace(self, records=self.take(rows), cells=cells)
+
+    def parsed(self) -> Parsed:
+        return {f: it.dictionary_encode() if f.kind == "id" else it for f, it in self.cells.items()}
+
+
 def _part(rows: Rows, start: int, stop: int | None = None) -> Rows:
+    if isinstance(rows, ParsedRows):
+        rows = replace(rows, cells={key: it[start:stop] for key, it in rows.cells.items()})
     return replace(rows, records=rows.records[start:stop])
 
 
@@ -65,19 +94,19 @@ def _windows(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
     for piece in pieces:
         held.append(piece)
         if sum(map(len, held)) >= size:
-            rows = Rows.joined(held)
+            rows = piece.joined(held)
             whole = len(rows) - len(rows) % size
-            yield from _part(rows, 0, whole).pieces(size)
+            yield from (_part(rows, start, start + size) for start in range(0, whole, size))
             held = [_part(rows, whole)] * (whole < len(rows))
     if sum(map(len, held)):
-        yield Rows.joined(held)
+        yield held[0].joined(held)
 
 
 def in_batches(pieces: Iterable[Rows], size: int) -> Iterator[tuple[Rows, bool]]:
     """Each with whether it is the last. The last two are evened out, so that none is tiny."""
     held: list[Rows] = []
     for piece in filter(len, pieces):
-        rows = Rows.joined([*held, piece]) if held else piece
+        rows = piece.joined([*held, piece]) if held else piece
         while len(rows) >= 2 * size:
             yield _part(rows, 0, size), False
             rows = _part(rows, size)

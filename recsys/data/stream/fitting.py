@@ -28,6 +28,7 @@ from recsys.data.schema_inference.sources import Sources, other_files
 from recsys.data.settings import DataSettings
 from recsys.data.stream.arrivals import POLL_SECONDS, Arrival
 from recsys.data.stream.contents import Contents
+from recsys.data.stream.events import first_state
 from recsys.data.stream.files import arrivals_of
 from recsys.errors import SettingError, UserError, require
 from recsys.features import Features, Task
@@ -77,7 +78,8 @@ def _fitted(
     earlier = previous.transforms if previous else None
     with reporting(False) as report, tempfile.TemporaryDirectory(prefix="recsys-") as folder:
         resolved = resolve(sources, report, earlier.schema if earlier else None)
-        schema, malformed = replace(resolved.schema, streamed=True), sources.malformed()
+        schema = replace(resolved.schema, streamed=True, cataloged="time" in resolved.schema.roles)
+        malformed = sources.malformed()
         _check_streamable(schema)
         check_trainable(replace(resolved, schema=schema), sources, earlier is not None)
         sides = read_sides(sources, schema, malformed, earlier)[0]
@@ -107,6 +109,7 @@ def _fitted(
     features = summary.features()
     features = replace(features, tasks=tuple(map(_without_outliers, features.tasks, labels.T)))
     fitted.schema = replace(schema, shuffle_rows=_window(resolved, features))
+    fitted = replace(fitted, state=first_state(fitted, earlier), item_rows=None)
     encoder = Encoder(fitted, features, fingerprint, sources.log.names)
     return encoder, carried, "\n".join(lines)
 
@@ -164,14 +167,6 @@ def _opened(found: Arrival, settings: DataSettings, earlier: Schema | None) -> S
 
 
 def _check_streamable(schema: Schema) -> None:
-    for name in schema.built_histories:
-        problem = (
-            "a history is built from the whole log, which a stream never has. Put it in a column "
-            "of the files, or leave data.stream out"
-        )
-        raise SettingError(f"features.{name}.kind", "history", problem)
-    for name in schema.counters:
-        raise SettingError(f"features.{name}.kind", "counter", "a stream keeps no counters")
     problem = "name the column to predict. A stream can't train on interactions alone"
     require(
         bool(schema.labels) or not {"user", "item"} <= set(schema.roles), "label", None, problem

@@ -1,6 +1,7 @@
 """One rank's share of one file of a stream, as rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from recsys.data.readers.files import Listing
 from recsys.data.readers.source import EmptyFileError
 from recsys.data.schema_inference.sources import malformed_rows
 from recsys.data.settings import DataSettings
+from recsys.data.stream.batching import ParsedRows
+from recsys.data.stream.events import without_events
 
 ABSURD = 10_000
 """A label so many standard deviations from the first rows' mean would wreck the weights."""
@@ -48,9 +51,13 @@ def pieces_of(
     unreadable = malformed_rows(settings)
     sparse = fitted.schema.sparse_columns
     chunks = source.chunks(parser.columns, unreadable, optional=parser.optional, sparse=sparse)
+    # Files are known by checksums of these rows, which mustn't depend on what has been trained on.
+    blank = replace(fitted, state=without_events(fitted.state))
     for chunk in islice(chunks, turn, None, turns):
         ((parsed, kept),) = parser.parse(chunk, bad := malformed_rows(settings))
-        yield EncodedChunk(_without_absurd(fitted.encode(parsed)[0], kept, encoder, bad), bad, {})
+        rows = blank.encode(parsed)[0]
+        rows = ParsedRows.of(rows, parsed) if fitted.schema.keeps_events else rows
+        yield EncodedChunk(_without_absurd(rows, kept, encoder, bad), bad, {})
     warnings = {text.replace(str(source.path), ""): text for text in source.warnings}
     known += [*parser.columns, *settings.ignore, *source.index_columns]
     for name in source.names if settings.infer else ():

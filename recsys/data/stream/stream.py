@@ -14,7 +14,8 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.vocabulary import Carried
 from recsys.data.loading.loader import forgotten
 from recsys.data.settings import DataSettings
-from recsys.data.stream.batching import in_batches, shuffled
+from recsys.data.stream.batching import ParsedRows, in_batches, shuffled
+from recsys.data.stream.events import StreamEvents
 from recsys.data.stream.source import RowSource
 from recsys.features import Features
 from recsys.seeding import derive_key
@@ -23,12 +24,14 @@ from recsys.storage import resolve_path
 
 @dataclass(frozen=True)
 class _FileBatches:
-    encoder: Encoder
+    stream: "Stream"
     path: str
     slicing: tuple[int, int, int]
 
     def __iter__(self) -> Iterator[Batch]:
-        for encoded in self.encoder.read(self.path, labels=True):
+        events = self.stream.events
+        encoder = events.stored() if events else self.stream.encoder
+        for encoded in encoder.read(self.path, labels=True):
             yield from encoded.batches(*self.slicing)
 
 
@@ -38,10 +41,15 @@ class Stream:
 
     settings: DataSettings
     encoder: Encoder
+    """With the events from before the stream's first row."""
     identity: dict[str, str]
     description: str = ""
     carried: dict[str, Carried] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        keeps_events = self.encoder.transforms.schema.keeps_events
+        self.events = StreamEvents(self.encoder) if keeps_events else None
 
     @property
     def features(self) -> Features:
@@ -60,10 +68,11 @@ class Stream:
 
     def resize(self, capacities: Mapping[str, int]) -> None:
         self.encoder = self.encoder.sized(capacities)
+        self.__post_init__()
 
     def held_out(self, batch_size: int, rank: int, world_size: int) -> dict[str, Iterable[Batch]]:
         path, slicing = self.settings.test_path, (batch_size, rank, world_size)
-        return {} if path is None else {"test": _FileBatches(self.encoder, path, slicing)}
+        return {} if path is None else {"test": _FileBatches(self, path, slicing)}
 
     def batches(
         self, source: RowSource, batch_size: int, seed: int, done: int
@@ -93,10 +102,13 @@ class Stream:
                 yield None
                 continue
             for rows, last in in_batches(pieces, batch_size):
+                source.advance(rows, last)
+                if self.events and isinstance(rows, ParsedRows):
+                    self.events.take(parsed := rows.parsed())
+                    rows = self.events.encoder.transforms.encode(parsed)[0]
                 key, every = derive_key(seed, "step", done), np.arange(len(rows))
                 batch = rows.batch(every, batch_size, *place, key)
                 forget = forgotten(keys, self.settings.unknown_rate, seed, done, len(rows))
-                source.advance(rows, last)
                 yield (
                     batch,
                     batch if forget is None else rows.batch(every, batch_size, *place, key, forget),

@@ -222,7 +222,6 @@ def test_a_stream_and_a_prepared_log_start_from_each_other(settings, folder, tmp
         ),
         *("data.valid_path=v.csv", "data.test_path=none.csv", "data.path=none", "trainer.epochs=2"),
         *("schedule=cosine", "schedule=plateau", "decay_rows=5", "trainer.watch=auc"),
-        "data.features.before.kind=history",
     ],
 )
 def test_what_a_stream_cannot_do_is_refused(setting, settings, tmp_path):

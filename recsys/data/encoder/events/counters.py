@@ -143,6 +143,13 @@ class Counters:
         changed.stored, changed.recent = tuple(stored), tuple(recent)
         return changed
 
+    def as_stored(self) -> "Counters":
+        """With its recent runs among the stored ones."""
+        stored = self.stored
+        for run in self.recent:
+            stored = appended(stored, run, lambda it: len(it.timeline), self._merged)
+        return self.with_runs(stored)
+
     def describe(
         self, keys: np.ndarray, times: np.ndarray, training: np.ndarray | None = None
     ) -> np.ndarray:

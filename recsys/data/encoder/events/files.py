@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.array_files import write_table
+from recsys.data.array_files import read_table, write_table
 from recsys.data.encoder.events.counters import CounterRun, Counters
 from recsys.data.encoder.events.state import EventState
 from recsys.data.encoder.events.timeline import Timeline
@@ -45,6 +45,23 @@ def save_state(
         "counter_runs": [run[1:] for run in runs],
         "horizons": [state.horizon, (state.counters or state).horizon],
     }
+
+
+def write_state(state: EventState, folder: Path) -> dict[str, Any]:
+    """`save_state`, for a folder that holds nothing else."""
+    return save_state(state, folder, lambda name, it, _: write_table(it, folder / f"{name}.arrow"))
+
+
+def read_state(fitted: Transforms, stored: dict[str, Any], folder: Path) -> EventState:
+    """Map what `write_state` wrote."""
+
+    def table(name: str) -> pa.Table:
+        return read_table(folder / f"{name}.arrow")
+
+    def vocabulary(name: str) -> Vocabulary:
+        return Vocabulary(table(name), fitted.schema.reading)
+
+    return load_state(fitted, stored, MappedFiles(), folder, table, vocabulary)
 
 
 def load_state(

@@ -63,14 +63,25 @@ class EventState:
         default_factory=lambda: {role: {} for role in CATALOGS}
     )
     _met_again: Counter[Any] = dataclasses.field(default_factory=Counter)
+    later: tuple[Timeline, ...] = ()
+    """The interactions that an export's deltas have added. They count as stored."""
 
     def fork(self) -> "EventState":
         """An equal state, whose events this one doesn't get."""
-        own = copy.deepcopy([self.newer, self._described_at, self._met_again])
+        newer = {role: {f: dict(it) for f, it in its.items()} for role, its in self.newer.items()}
+        own = copy.deepcopy([self._described_at, self._met_again])
         catalogs = {role: catalog.fork() for role, catalog in self.catalogs.items()}
         return replace(
-            self, catalogs=catalogs, newer=own[0], _described_at=own[1], _met_again=own[2]
+            self, catalogs=catalogs, newer=newer, _described_at=own[0], _met_again=own[1]
         )
+
+    def as_stored(self) -> "EventState":
+        """An equal state, for which the events that this one has taken count as stored."""
+        later = self.later
+        for timeline in self.recent:
+            later = appended(later, timeline, len, Timeline.merged)
+        counters = self.counters and self.counters.as_stored()
+        return replace(self, later=later, recent=(), counters=counters)
 
     def before(self, split: str) -> "EventState":
         """As it stood before the rows of a held-out split."""
@@ -86,7 +97,7 @@ class EventState:
 
     @property
     def timelines(self) -> tuple[Timeline, ...]:
-        return self.recent if self.events is None else (self.events, *self.recent)
+        return self.recent if self.events is None else (self.events, *self.later, *self.recent)
 
     def histories(
         self,
@@ -111,7 +122,7 @@ class EventState:
 
     def with_recent(self, user: int, stored: np.ndarray) -> np.ndarray:
         """One user's `stored` events and those that were taken since, oldest first."""
-        spans = ((it, *it.spans(np.array([user]))) for it in self.recent)
+        spans = ((it, *it.spans(np.array([user]))) for it in self.later + self.recent)
         if not (
             more := [it.events[start[0] : stop[0]] for it, start, stop in spans if stop > start]
         ):
@@ -179,6 +190,18 @@ class EventState:
                     it for it in given if not is_missing(it[1]) and it[1] != []
                 )
 
+    def forget_times_of_values(self) -> None:
+        """From now on any row's values replace the latest, as they do in a state that is loaded."""
+        self._described_at = {role: {} for role in CATALOGS}
+
+    def holds(self, schema: Schema, values: Values, count: int) -> np.ndarray:
+        """Which of these events are stored. It changes nothing, and ignores earlier calls."""
+        ids = {role: values[schema.role(role)] for role in self.catalogs}
+        owners = {it: np.array(self.catalogs[it].index.positions(ids[it])) for it in ids}
+        keys = self.counters.keys.of_values(values, count) if self.counters else None
+        (other := copy.copy(self))._met_again = Counter()
+        return other._holds(owners, keys, np.array(values[schema.role("time")], np.int64))
+
     def _positions(self, ids: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
         for role, its in ids.items():
             if self.catalogs[role].index.added + len(its) > MOST_NEW_IDS:
@@ -193,7 +216,7 @@ class EventState:
     ) -> np.ndarray:
         """By user, item and time; or where a row lacks one of those, by its counters' keys."""
         counts = np.zeros(len(times), np.int64)
-        if not (times <= self._stored_until).any():
+        if not (times <= self.stored_until).any():
             return counts > 0
         names, held = [times], times < self.horizon
         if self.counters and keys is not None:
@@ -201,11 +224,12 @@ class EventState:
             names += list(keys.T)
         if self.events is not None:
             users, items = owners["user"], owners["item"]
-            starts, stops = (self.events.end_before(users, it) for it in (times, times + 1))
-            rows = np.arange(len(times)).repeat(stops - starts)
-            same = self.events.events["item"][ranges(starts, stops - starts)] == items[rows]
-            named = (users >= 0) & (items >= 0)
-            counts = np.where(named, np.bincount(rows[same], minlength=len(times)), counts)
+            counts[named := (users >= 0) & (items >= 0)] = 0
+            for log in (self.events, *self.later):
+                starts, stops = (log.end_before(users, it) for it in (times, times + 1))
+                rows = np.arange(len(times)).repeat(stops - starts)
+                same = log.events["item"][ranges(starts, stops - starts)] == items[rows]
+                counts += np.bincount(rows[same], minlength=len(times))
             names, held = [*names, users, items], np.where(named, times < self.horizon, held)
         for row in counts.nonzero()[0].tolist():
             self._met_again[name := hash(tuple(int(it[row]) for it in names))] += 1
@@ -213,10 +237,11 @@ class EventState:
         return held
 
     @cached_property
-    def _stored_until(self) -> int:
+    def stored_until(self) -> int:
         runs = self.counters.stored if self.counters else ()
-        times = np.zeros(0, np.int64) if self.events is None else self.events.events["time"]
-        return max([int(times.max(initial=NEVER)), *(it.latest for it in runs)])
+        logs = () if self.events is None else (self.events, *self.later)
+        times = (int(it.events["time"].max(initial=NEVER)) for it in logs)
+        return max([NEVER, *times, *(it.latest for it in runs)])
 
     def trim(self, schema: Schema) -> None:
         """Keep the events that were taken within twice the limits. That is seldom any work."""
@@ -240,7 +265,7 @@ class EventState:
             state.latest, state.latest_before = {}, {}
             for role, table in self.latest.items():
                 state.latest[role] = with_newer(table, self.newer[role], len(catalogs[role]))
-        if self.catalogs and (self.recent or self.catalogs["user"].index.added):
+        if self.catalogs and (self.later or self.recent or self.catalogs["user"].index.added):
             state.events = Timeline.merged(self.timelines).numbered(len(catalogs["user"]))
         if bounded and state.events is not None and len(state.events) > MOST_EVENTS:
             state.events, horizon = _trimmed(state.events, schema)
