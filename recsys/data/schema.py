@@ -73,6 +73,10 @@ class Schema:
     """Whether a row of a log with no label may lack its user."""
     label_delay: int = 0
     """In microseconds. An event is known to the rows that are more than this after it."""
+    replays: bool = False
+    """Whether retrieval is measured event by event. Each encoded row then keeps its time."""
+    repeats: bool = False
+    """Whether an item that a user has had is offered again."""
 
     @property
     def has_catalogs(self) -> bool:

@@ -6,6 +6,7 @@ Checkpoints of streams store the sums, so their order is fixed.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -56,6 +57,12 @@ def task_metrics(task: Task, outputs: Tensor, labels: Tensor, weights: Tensor) -
     if task.kind == "binary":
         return binary_metrics(sums, tally.tally(tally.as_rows(outputs, labels, weights)))
     return regression_metrics(sums)
+
+
+def event_metrics(places: np.ndarray, top_k: Sequence[int]) -> dict[str, np.ndarray]:
+    """Compute each event's recall and NDCG, from the place of its one item, counted from 0."""
+    gains = {"recall": 1.0, "ndcg": 1 / np.log2(places + 2)}
+    return {f"{name}@{k}": (places < k) * it for k in top_k for name, it in gains.items()}
 
 
 def retrieval_metrics(hits: Tensor, wanted: Tensor, top_k: Sequence[int]) -> Tensor:

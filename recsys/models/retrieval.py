@@ -59,11 +59,11 @@ def search(
     Every rank holds all item vectors. A large `k` takes fewer users at a time, not more memory.
     All ranks must call, inside `evaluating`, and iterate to the end.
     """
-    catalog = _item_vectors(module, items, device)
+    catalog = item_vectors(module, items, device)
     k, ranks = min(k, len(items)), distributed.world_size()
     size = min(_ROWS_ON_A_RANK, max(1, SCORES_AT_ONCE // max(k, 1)))
     for index, batch in enumerate(users.batches(size * ranks, distributed.rank(), ranks, chosen)):
-        vectors = _vectors(module, batch, "user", device)[batch.mask.to(device)]
+        vectors = vectors_of(module, batch, "user", device)[batch.mask.to(device)]
         mine = chosen[index * size * ranks + batch.offset :][: len(vectors)]
         offsets, met = users.items_of_users(mine)
         rows = np.repeat(np.arange(len(mine)), np.diff(offsets))
@@ -83,19 +83,21 @@ def most_popular(found: BestItems, items: int) -> Tensor:
     return popular.masked_fill(popular >= items, -1)
 
 
-def _item_vectors(module: nn.Module, items: Items, device: torch.device) -> Tensor:
+def item_vectors(module: nn.Module, items: Items, device: torch.device) -> Tensor:
+    """All items' vectors, on every rank. All ranks must call."""
     catalog, ranks = torch.empty(0, device=device), distributed.world_size()
     # Batches of one shape on any number of ranks, so that they meet the same kernels.
     size = _ROWS_ON_A_RANK * ranks
     for index, batch in enumerate(items.batches(size, distributed.rank(), ranks)):
-        vectors = distributed.gather_rows(_vectors(module, batch, "item", device))
+        vectors = distributed.gather_rows(vectors_of(module, batch, "item", device))
         if index == 0:
             catalog = vectors.new_empty(len(items), vectors.shape[1])
         catalog[index * size :][:size] = vectors[: batch.total_rows]
     return catalog
 
 
-def _vectors(module: nn.Module, batch: Batch, role: str, device: torch.device) -> Tensor:
+def vectors_of(module: nn.Module, batch: Batch, role: str, device: torch.device) -> Tensor:
+    """The `user` or `item` vectors of a batch, if they are finite. All ranks must call."""
     batch = batch.to(device)
     vectors = module(batch)[:, int(role == "item")]
     if distributed.sum_over_ranks((~vectors[batch.mask].isfinite()).sum()):

@@ -30,6 +30,17 @@ def described(
     return fitted.encode(parsed, only=role)[0]
 
 
+def as_asked(fitted: Transforms, rows: Rows, times: np.ndarray) -> Rows:
+    """Rows as requests at these times: with the state's histories then, and without their items."""
+    schema, timed = fitted.schema, {fitted.schema.role("time"): pa.array(times)}
+    rows, specs = fitted.with_histories(rows, timed), schema.id_features.values()
+    rows.records["numbers"][
+        :, [schema.describes(it) == "item" for _, it in fitted.number_columns]
+    ] = 0
+    absent = tuple(place for place, it in enumerate(specs) if schema.describes(it) == "item")
+    return with_past(fitted, replace(rows, absent=absent), timed)
+
+
 def with_past(fitted: Transforms, rows: Rows, parsed: Parsed) -> Rows:
     """`rows`, as they were encoded from `parsed`, with what a sequence model reads."""
     if (name := fitted.schema.sequence) is None:

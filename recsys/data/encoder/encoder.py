@@ -232,6 +232,7 @@ class Encoder:
             "item_rows": fitted.item_rows is not None,
             "draws_met_items": fitted.draws_met_items,
             "newest_first": fitted.newest_first,
+            "popularity_window": fitted.popularity_window,
             "refit_of": self.refit_of,
             "log_columns": list(self.log_columns),
             "trained_on": self.trained_on and self.trained_on.save(folder),
@@ -300,4 +301,5 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
             fitted.state.catalogs["item"], by_item, table("item-row-values")
         )
     fitted.newest_first = stored["newest_first"]
+    fitted.popularity_window = stored["popularity_window"]
     return fitted

@@ -33,6 +33,7 @@ class RowFormat:
     cataloged: bool
     keyed: bool = False
     """Whether the ids of growing tables are keys, which take 64 bits."""
+    timed: bool = False
 
     @property
     def id_type(self) -> np.dtype:
@@ -45,6 +46,7 @@ class RowFormat:
             [
                 ("starts", "<i8", (bags,)),
                 ("group", "<i8", (int(self.grouped),)),
+                ("time", "<i8", (int(self.timed),)),
                 ("lengths", "<i4", (bags,)),
                 ("ids", self.id_type, (len(self.keys) - bags,)),
                 ("user_item", "<i4", (2 * self.cataloged,)),

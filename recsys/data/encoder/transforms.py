@@ -1,7 +1,7 @@
 """Everything fitted to a data set, and the one path by which parsed fields become rows."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -66,6 +66,21 @@ class Transforms:
     """Of the growing tables."""
     grown: dict[str, KeyIndex] = field(default_factory=dict)
     """The rows that training has given to their ids. Without these, an id is encoded as its key."""
+    popularity_window: int | None = None
+    """The seconds over which a replay's baseline counts, as a run chose them on validation."""
+
+    @cached_property
+    def late_items(self) -> tuple[np.ndarray, np.ndarray]:
+        """The items that only held-out events make known, and the time of each one's first."""
+        items, log = self.state.catalogs["item"], self.state.events
+        late = np.flatnonzero(items.counts == 0)
+        for side in (it for it in self.sides if it.key == self.schema.roles["item"]):
+            late = late[side.keys.find(items.index.take(late)) < 0]
+        firsts = np.full(len(items), FOR_EVER)
+        if log is not None and len(late) and self.schema.replays:
+            np.minimum.at(firsts, log.events["item"], log.events["time"])
+        late = late[firsts[late] < FOR_EVER]
+        return late, firsts[late]
 
     def may_lack_ids(self, table: str) -> bool:
         """Whether an id that is encoded as 0 is one that the table doesn't know."""
@@ -123,6 +138,7 @@ class Transforms:
             grouped="group" in self.schema.roles,
             cataloged=self.schema.has_catalogs,
             keyed=bool(self.schema.growing) and not self.grown,
+            timed=self.schema.replays,
         )
 
     def build_lookups(self) -> None:
@@ -142,6 +158,8 @@ class Transforms:
         """
         records = np.zeros(length_of(parsed), self.row_format.dtype)
         self._encode_roles(parsed, records, only)
+        if self.schema.replays:
+            records["time"][:, 0] = self._times(parsed, len(records))
         self._encode_numbers(parsed, records, only)
         if (counters := self.state.counters) and only is None:
             keys, times = counters.keys.of_parsed(parsed), self._times(parsed, len(records))
@@ -266,6 +284,20 @@ class Transforms:
         if training is None or not training.any():
             return among(False)
         return among(True) if training.all() else _either(training, among(True), among(False))
+
+    def with_histories(self, rows: Rows, timed: Parsed) -> Rows:
+        """A copy of `rows`, whose built histories are this state's at the times in `timed`."""
+        rows = Rows.joined([rows])
+        for name, spec in self.schema.built_histories.items():
+            found, (starts, lengths) = (
+                self._history(spec, timed, rows.records, None),
+                rows.bag(name),
+            )
+            assert found.lengths is not None
+            starts[:], lengths[:] = len(rows.values) + offsets_of(found.lengths)[:-1], found.lengths
+            weights = np.append(rows.weights, np.ones(len(found.rows), np.float32))
+            rows = replace(rows, values=np.append(rows.values, found.rows), weights=weights)
+        return rows
 
     def stored_history(
         self, spec: Feature, parsed: Parsed, records: np.ndarray, training: bool = False
