@@ -73,6 +73,8 @@ class Schema:
     """Whether a row of a log with no label may lack its user."""
     label_delay: int = 0
     """In microseconds. An event is known to the rows that are more than this after it."""
+    draws_live: bool = False
+    """Whether negatives may be drawn from the items that were live at a row's time."""
 
     @property
     def has_catalogs(self) -> bool:

@@ -39,6 +39,7 @@ def encoder(stored: Json, folder: Path) -> Json:
     added = {
         **{key: [] for key in ("grown", "latest", "latest_before")},
         "refit_of": None,
+        "live_period": 0,
         "horizons": [-(2**63)] * 2,
         **dict.fromkeys(("item_rows", "draws_met_items", "newest_first"), False),
         "follows": follows,

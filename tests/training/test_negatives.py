@@ -71,6 +71,8 @@ def drawn(tmp_path, monkeypatch):
         label=None,
         infer=False,
         negatives=4,
+        split="leave_one_out",  # It draws from all items.
+        valid_fraction=0,
     )
 
 

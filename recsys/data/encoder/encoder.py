@@ -128,6 +128,8 @@ class Encoder:
                 for both, sources in negatives.added_to(parsed):
                     its = None if hashes is None else hashes[sources]
                     yield self._encoded(both, chunk.table.select(kept).take(sources), its)
+        if negatives and negatives.unmatched:
+            tell(f"{negatives.unmatched:,} rows don't count, as their items are new or long idle.")
         for warning in opened.warnings:
             warn(warning)
 
@@ -231,6 +233,7 @@ class Encoder:
             "item_columns": fitted.item_columns,
             "item_rows": fitted.item_rows is not None,
             "draws_met_items": fitted.draws_met_items,
+            "live_period": fitted.live_period,
             "newest_first": fitted.newest_first,
             "refit_of": self.refit_of,
             "log_columns": list(self.log_columns),
@@ -299,5 +302,5 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
         fitted.item_rows = ItemRows(
             fitted.state.catalogs["item"], by_item, table("item-row-values")
         )
-    fitted.newest_first = stored["newest_first"]
+    fitted.newest_first, fitted.live_period = stored["newest_first"], stored["live_period"]
     return fitted

@@ -18,10 +18,14 @@ from recsys.data.encoder.parsing import Side
 from recsys.data.encoder.rows import RowFormat, Rows
 from recsys.data.encoder.vocabulary import Vocabulary, spelled
 from recsys.data.engine import stable_hash, stable_hash_of
+from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind, Scaler
 from recsys.data.kinds.counter import CounterScaler
 from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import Feature
+
+COMPARED = Field("number", "")
+"""Among drawn negatives: 0 for a row whose item wasn't live, which then has no weight."""
 
 
 class _Found(NamedTuple):
@@ -60,6 +64,8 @@ class Transforms:
     """Where it takes them from. An item with no row there has its latest values."""
     draws_met_items: bool = False
     """Whether a drawn negative may be an item that its user has in another row."""
+    live_period: int = 0
+    """That of the live items, from which negatives are drawn. With 0, they are from all items."""
     newest_first: bool = False
     """Whether the training log was read from its last row to its first."""
     capacities: dict[str, int] = field(default_factory=dict)
@@ -119,7 +125,9 @@ class Transforms:
             numbers=len(self.number_columns),
             tasks=len(self.schema.tasks),
             weighted=any(spec.weights for spec in specs.values()),
-            sample_weighted="weight" in self.schema.roles or self.schema.negatives_kept < 1,
+            sample_weighted="weight" in self.schema.roles
+            or self.schema.negatives_kept < 1
+            or self.live_period > 0,
             grouped="group" in self.schema.roles,
             cataloged=self.schema.has_catalogs,
             keyed=bool(self.schema.growing) and not self.grown,
@@ -208,6 +216,8 @@ class Transforms:
         fields = {role: schema.role(role) for role in ([only] if only else schema.roles)}
         given = {role: parsed[field] for role, field in fields.items() if field in parsed}
         records["weight"] = floats(given["weight"]) if "weight" in given else 1
+        if COMPARED in parsed:
+            records["weight"] *= floats(parsed[COMPARED])
         for task, label in enumerate(schema.task_fields()):
             if label in parsed:
                 records["labels"][:, task] = floats(parsed[label])

@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from recsys.data.cells.times import SECOND
+from recsys.data.durations import spelled
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.moments import Moments
 from recsys.data.settings import PARTS
@@ -60,6 +62,12 @@ class RowSummary:
         return self.counts.ids[self._bags[feature]] if feature in self._bags else self.rows["train"]
 
     def check(self) -> None:
+        for part, rows in self.rows.items():
+            if rows and not self.counts.weighted[part]:
+                way = "Check data.weight."
+                if self._fitted.live_period:
+                    way = "None has an item that was live at its time. Hold out more rows."
+                raise UserError(f"Every row of the {part} part has weight 0. {way}")
         for (part, task), moments in self._labels.items():
             label = self._fitted.schema.tasks[task]
             if part == "train" and not moments.count:
@@ -85,19 +93,24 @@ class RowSummary:
                 )
             if part == "train":
                 raise UserError(f"{start} the label {moments.mean:g} in column {label.column!r}.")
-        for part, rows in self.rows.items():
-            if rows and not self.counts.weighted[part]:
-                raise UserError(f"Every row of the {part} part has weight 0. Check data.weight.")
 
     def notes_on_labels(self) -> list[str]:
         total, kept = self.rows["train"], self._fitted.schema.negatives_kept
         if count := self._fitted.schema.negatives:
             sizes = ", ".join(f"{self.rows[part]:,} {part}" for part in PARTS if self.rows[part])
             columns = ", ".join(self._fitted.item_columns) or "no other column"
-            return [
+            notes = [
                 f"With {count} drawn for each positive, there are {sizes} rows.",
                 f"A drawn item brings what is joined on it, and of the log: {columns}.",
             ]
+            if period := self._fitted.live_period:
+                unweighted = self.counts.rows.total() - self.counts.weighted.total()
+                notes.append(
+                    f"Items are drawn while live: for one to two periods of "
+                    f"{spelled(period / SECOND)} after an event. {unweighted:,} rows have no "
+                    "weight, as those of new and idle items can't be compared with any."
+                )
+            return notes
         if kept < 1:
             (task,) = self.features().tasks
             return [

@@ -137,6 +137,8 @@ def resolve(
         negatives=settings.negatives,
         negatives_kept=settings.negatives_kept,
         label_delay=round(seconds_of("label_delay", settings.label_delay) * SECOND),
+        draws_live="time" in roles
+        and not (settings.format or settings.chosen_split == "leave_one_out"),
     )
     schema = replace(schema, formats=settle_formats(schema, surveys, earlier, settings.padding))
     warnings = [

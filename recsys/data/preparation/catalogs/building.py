@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from recsys.data.arrays import offsets_of
 from recsys.data.cells.chunk import find_column
+from recsys.data.encoder.events.live import live_period
 from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.item_rows import ITEM_ROW, ItemRows
@@ -77,6 +78,8 @@ def describe_catalogs(
         )
         fitted.draws_met_items = len(events.distinct_items()[1]) < _MOSTLY_NEW * len(events.events)
         fitted.item_rows = _item_rows(fitted, chunks, interactions, scratch)
+        if fitted.schema.draws_live:
+            fitted.live_period = live_period(events.of_parts(["train"]).events)
     return remembered
 
 
