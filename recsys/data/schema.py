@@ -79,6 +79,8 @@ class Schema:
     """Whether retrieval is measured event by event. Each encoded row then keeps its time."""
     repeats: bool = False
     """Whether an item that a user has had is offered again."""
+    draws_live: bool = False
+    """Whether negatives may be drawn from the items that were live at a row's time."""
 
     @property
     def has_catalogs(self) -> bool:

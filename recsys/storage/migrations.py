@@ -41,6 +41,7 @@ def encoder(stored: Json, folder: Path) -> Json:
         **{key: [] for key in ("grown", "latest", "latest_before")},
         "refit_of": None,
         "popularity_window": None,
+        "live_period": 0,
         "horizons": [-(2**63)] * 2,
         **dict.fromkeys(("item_rows", "draws_met_items", "newest_first"), False),
         "follows": follows,
