@@ -86,6 +86,12 @@ class Compared(Observed):
         names = ["labels", "weight"] + ["group"] * (mine["group"].shape == theirs["group"].shape)
         if ("outputs" in mine) != ("outputs" in theirs):
             raise UserError("One model ranks all items, and the other predicts labels.")
+        schemas = (it.trained.encoder.transforms.schema for it in (first, self))
+        if "outputs" not in mine and len({(it.replays, it.repeats) for it in schemas}) > 1:
+            raise UserError(
+                f"{first.source} and {self.source} are measured in different ways. Both or neither "
+                "must be split by time, and they need the same data.repeats."
+            )
         if not all(np.array_equal(mine[it], theirs[it], equal_nan=True) for it in names):
             raise UserError(
                 f"{first.source} and {self.source} don't have the same rows and labels in "

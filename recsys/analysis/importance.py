@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from recsys import distributed
-from recsys.analysis.held_out import HeldOut, Sample, batches_of
+from recsys.analysis.held_out import HeldOut, batches_of
 from recsys.analysis.intervals import Measured
 from recsys.analysis.observing import columns_of, gathered, measure
 from recsys.data.cells.chunk import CHUNK_ROWS
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.rows import Rows
+from recsys.data.loading.sample import Sample
 from recsys.data.schema_inference.describe import aligned
 from recsys.data.shuffle import permute
 from recsys.errors import UserError, require_one_of
@@ -23,6 +24,7 @@ from recsys.inference.load import Trained
 from recsys.models.outputs import evaluating
 from recsys.sharding.cluster import format_bytes
 from recsys.training.objectives import Objective, Retrieval
+from recsys.training.objectives.replay import MOST_EVENTS
 
 
 def explain(
@@ -33,11 +35,14 @@ def explain(
     if metric is not None:
         require_one_of("--metric", metric, directions)
     held = held.frozen if held.frozen and grouped({metric or "": None}) else held
-    by_user = isinstance(objective, Retrieval)
-    sample = Sample[Rows](most_rows, lambda rows, some: Rows.joined([rows.only(some)]), by_user)
-    for encoded in held.chunks(trained):
-        sample.add(encoded.rows, encoded.rows)
+    replay = objective.replay if isinstance(objective, Retrieval) else None
+    most_rows = min(most_rows, MOST_EVENTS[held.split]) if replay else most_rows
+    sample = Sample[Rows](most_rows, Rows.copy_of, isinstance(objective, Retrieval) and not replay)
+    for its in (encoded.rows for encoded in held.chunks(trained)):
+        its = its.only(replay.positives(its)) if replay else its
+        sample.add(its, its)
     rows = Rows.joined(sample.chunks) if sample.rows else None
+    rows = rows.only(replay.asked_for(rows, held.split)) if rows and replay else rows
     whole = rows and _measure(trained, objective, held.split, rows, None)
     metric = metric or next((it for it in directions if whole and it in whole.values), None)
     if not (rows and whole and metric in whole.values):
@@ -66,9 +71,18 @@ def _measure(
 ) -> Measured:
     features, columns = trained.encoder.features, columns_of(rows)
     if isinstance(objective, Retrieval):
-        catalogs = objective.catalogs(split)
+        catalogs = objective.per_user.catalogs(split)
         if shuffled:
             catalogs = [_Shuffled(it.role, it.transforms, features, shuffled) for it in catalogs]
+        if replay := objective.replay:
+            ask, others = replay.requests(rows, split), permute(0, np.arange(len(rows)), len(rows))
+
+            def inputs(some: np.ndarray) -> Rows:
+                return _mixed(ask(some), ask(others[some]), features, str(shuffled))
+
+            columns["places"] = replay.places(
+                trained.module, rows, split, items=catalogs[1], inputs=inputs if shuffled else None
+            )
         return measure(trained, objective, split, columns, catalogs)
     if shuffled:
         donors = rows.only(permute(0, np.arange(len(rows)), len(rows)))
@@ -91,11 +105,13 @@ class _Shuffled(Catalog):
         for rows, donors in zip(
             super().chunks(own, size), super().chunks(theirs, size), strict=True
         ):
-            if self.name == self.features.sequence:  # Its events lie beside the records.
-                others = [it for it in self.features.names if it != self.name]
-                yield _borrowing(donors, rows, self.features, others)
-            else:
-                yield _borrowing(rows, donors, self.features, [self.name])
+            yield _mixed(rows, donors, self.features, self.name)
+
+
+def _mixed(rows: Rows, donors: Rows, features: Features, name: str) -> Rows:
+    if name == features.sequence:  # Its events lie beside the records.
+        return _borrowing(donors, rows, features, [it for it in features.names if it != name])
+    return _borrowing(rows, donors, features, [name])
 
 
 def _borrowing(rows: Rows, donors: Rows, features: Features, names: Sequence[str]) -> Rows:

@@ -66,6 +66,13 @@ def of_means(values: dict[str, np.ndarray], units: np.ndarray) -> Measured:
     return Measured(means, influences, units)
 
 
+def of_events(values: dict[str, np.ndarray], units: np.ndarray) -> Measured:
+    """Measure metrics that are the mean of one value for each event, given each one's unit."""
+    each, (names, places) = of_means(values, units), np.unique(units, return_inverse=True)
+    influences = {name: np.bincount(places, its) for name, its in each.influences.items()}
+    return Measured(each.values, influences, names)
+
+
 def of_predictions(
     tasks: Sequence[Task],
     outputs: np.ndarray,

@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 
 from recsys import distributed
-from recsys.analysis.held_out import HeldOut, Sample, batches_of
-from recsys.analysis.intervals import Measured, of_means, of_predictions
+from recsys.analysis.held_out import HeldOut, batches_of
+from recsys.analysis.intervals import Measured, of_events, of_means, of_predictions
 from recsys.analysis.slices import Slicer
 from recsys.batch import Batch
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.rows import Rows
 from recsys.data.engine import quick_hash
+from recsys.data.loading.sample import Sample
 from recsys.inference.evaluation import grouped
 from recsys.inference.load import Trained
+from recsys.metrics.formulas import event_metrics
 from recsys.metrics.tally import EXACT_ROWS
 from recsys.training.objectives import Objective, Retrieval
+from recsys.training.objectives.replay import MOST_EVENTS, Replay
 
 Columns = dict[Any, Any]
 """Arrays of one length: fields of the records and `outputs` by name, and each `Slicer`'s values."""
@@ -34,6 +37,10 @@ class Observed:
     ) -> None:
         self.trained, self.objective, self._split = trained, objective, rows.split
         self.unseen = Counter[str]()
+        self._frozen: Observed | None = None
+        if isinstance(objective, Retrieval) and objective.replay:
+            self._replay(objective.replay, rows, slicers)
+            return
         retrieves = isinstance(objective, Retrieval)
         sample = Sample(EXACT_ROWS, _only, by_user=retrieves)
         outputs: list[Tensor] = []
@@ -43,24 +50,43 @@ class Observed:
                 outputs.append(gathered(found, given[0]))
 
         def batches() -> Iterator[Batch]:
-            for encoded in filter(len, rows.chunks(trained, [it.name for it in slicers if it.raw])):
-                columns = columns_of(encoded.rows, sample.offered)
-                columns |= {slicer: slicer.values(encoded) for slicer in slicers}
-                columns |= {} if encoded.hashes is None else {"hash": encoded.hashes}
-                yield from batches_of(trained, encoded.rows)
+            for its, columns in self._chunks(rows, slicers):
+                yield from batches_of(trained, its)
                 columns |= {"outputs": torch.cat(outputs).numpy()} if outputs else {}
-                sample.add(encoded.rows, columns)
-                self.unseen.update(trained.unknown_in(encoded))
+                sample.add(its, columns)
                 outputs.clear()
 
         with trained.module.register_forward_hook(note):
             self.evaluation = objective.evaluate(trained.module, batches(), rows.split)
         chunks, self.sampled = sample.chunks, sample.note()
         self.columns = {name: _joined([chunk[name] for chunk in chunks]) for name in chunks[0]}
-        self._frozen = None
         if rows.frozen and grouped(self.evaluation.metrics):
             self._frozen = Observed(trained, objective, rows.frozen)
             self.evaluation = self.evaluation.with_groups_of(self._frozen.evaluation)
+
+    def _chunks(self, rows: HeldOut, slicers: Sequence[Slicer]) -> Iterator[tuple[Rows, Columns]]:
+        self._rows = 0
+        for it in filter(len, rows.chunks(self.trained, [it.name for it in slicers if it.raw])):
+            columns = columns_of(it.rows, self._rows)
+            columns |= {slicer: slicer.values(it) for slicer in slicers}
+            yield it.rows, columns | ({} if it.hashes is None else {"hash": it.hashes})
+            self.unseen.update(self.trained.unknown_in(it))
+            self._rows += len(it)
+
+    def _replay(self, replay: Replay, rows: HeldOut, slicers: Sequence[Slicer]) -> None:
+        """The columns are those of the events that were ranked, with their `places`."""
+        sample = Sample(MOST_EVENTS[rows.split], _only)
+        for its, columns in self._chunks(rows, slicers):
+            if len(own := replay.positives(its)):
+                sample.add(its.only(own), _only(columns | {"rows": its}, own))
+        chunks, self.sampled = sample.chunks, sample.note()
+        events = replay.joined([chunk.pop("rows") for chunk in chunks], rows.split)
+        events = events.only(asked := replay.asked_for(events, rows.split))
+        self.columns = _only(
+            {it: _joined([each[it] for each in chunks]) for it in chunks[0]}, asked
+        )
+        self.columns["places"] = places = replay.places(self.trained.module, events, rows.split)
+        self.evaluation = replay.evaluation(places, events, replay.counts(self._rows, sample))
 
     def measure(self, rows: np.ndarray | slice = slice(None)) -> Measured:
         """Measure the sample, or some of its rows."""
@@ -88,9 +114,13 @@ def measure(
         return of_predictions(
             tasks, its["outputs"], its["labels"], its["weight"], group, its["unit"]
         )
+    if "places" in its:
+        # Guests share an empty id, but not their luck.
+        units = np.where(its["user_item"][:, 0] < 0, np.arange(len(its["unit"])), its["unit"])
+        return of_events(event_metrics(its["places"], objective.top_k), units)
     label, pairs = objective.label, its["user_item"]
     wanted = torch.from_numpy(pairs if label is None else pairs[its["labels"][:, label] > 0])
-    users, values = objective.by_user(trained.module, wanted.long(), split, catalogs)
+    users, values = objective.per_user.by_user(trained.module, wanted.long(), split, catalogs)
     return of_means(
         values, quick_hash(trained.encoder.transforms.state.catalogs["user"].ids.take(users))
     )
@@ -109,10 +139,12 @@ def columns_of(rows: Rows, first: int = 0) -> Columns:
 
 
 def _only(columns: Columns, rows: np.ndarray) -> Columns:
-    return {
-        name: its[rows] if isinstance(its, np.ndarray) else its.take(rows)
-        for name, its in columns.items()
-    }
+    def only(its: Any) -> Any:
+        if isinstance(its, Rows):
+            return its.copy_of(rows)
+        return its[rows] if isinstance(its, np.ndarray) else its.take(rows)
+
+    return {name: only(its) for name, its in columns.items()}
 
 
 def _joined(chunks: list[Any]) -> Any:

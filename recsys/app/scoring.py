@@ -133,7 +133,7 @@ def recommend(
     model_class: str | None = None,
     device: str = "auto",
 ) -> None:
-    """Write each user's `top_k` best items as raw ids, leaving out all that the user has seen."""
+    """Write each user's `top_k` best items as raw ids: unseen ones, but for `data.repeats`."""
     check_table_path(resolve_path(output))
     require(top_k >= 1, "--top-k", top_k, "must be 1 or more.")
     with _opened(source, model_class, device) as trained:

@@ -18,7 +18,7 @@ from recsys.config.tree import escape
 from recsys.data import DataSettings
 from recsys.distributed import say
 from recsys.errors import UserError, require
-from recsys.runs.record import BASELINE, FORMAT, SWEEP
+from recsys.runs.record import FORMAT, SWEEP, baseline_of
 from recsys.runs.report import write_report
 from recsys.runs.report.page import is_report
 from recsys.storage.ownership import require_ours, stored_json
@@ -132,7 +132,8 @@ def compare(trials: Sequence[Trial]) -> str:
     """A row for each run. The test figures are shown, but choose by the validation ones."""
     summaries = [trial.summary or {} for trial in trials]
     shown = [name for summary in summaries for name in _headline(summary)]
-    shown += [*(BASELINE + name for name in shown), "logloss"]
+    prefixes = [baseline_of(it.get("valid") or it.get("test") or ())[0] for it in summaries]
+    shown += [*(prefix + name for name in shown for prefix in prefixes), "logloss"]
     metrics = [
         (split, name)
         for split in ("valid", "test")

@@ -44,7 +44,7 @@ from recsys.training.dense import DenseOptimizer
 from recsys.training.device import require_precision
 from recsys.training.display import Compilations
 from recsys.training.micro_batches import require_splittable
-from recsys.training.objectives import Objective, make_objective
+from recsys.training.objectives import Objective, Retrieval, make_objective
 from recsys.training.step import TrainingStep
 from recsys.training.streaming import StreamTrainer
 from recsys.training.tracking import Tracker
@@ -121,6 +121,7 @@ def _refit(
     config = refit_config(config, epochs, data.rows("train") / measured.rows("train"))
     with distributed.watch_ranks(config.hang_seconds), RunFolder(run) as folder:
         growths = sized_for_growth(config, data)
+        data.encoder.transforms.popularity_window = measured.encoder.transforms.popularity_window
         origin = {"refit.of": summary["best_step"], "refit.after": summary["steps"]}
         with _assembled(RefitTrainer, config, data, growths, run / REFIT, **origin) as (trainer, _):
             if not trainer.resume():
@@ -152,6 +153,8 @@ def _assembled(
     losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
     objective = make_objective(model, data.encoder, losses, metrics)
     _require_watchable(config, data, objective)
+    if isinstance(objective, Retrieval) and kind is Trainer:
+        objective.look_at_validation(isinstance(data, Dataset) and data.rows("valid") > 0)
     loader = _training_loader(config, data, objective, settings.order == "time")
     plan = plan_tables(config, model, data, cluster)
     identity = _identity(config, data, growths) | model_spec(model) | more_identity

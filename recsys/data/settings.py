@@ -185,6 +185,10 @@ class DataSettings:
     """Side tables."""
     user: str | None = None
     """The column that names the user."""
+    session: str | None = field(default=None, kw_only=True)
+    """The column that names the session. Histories and seen items are then the session's."""
+    repeats: bool = field(default=False, kw_only=True)
+    """Whether retrieval measures and recommends the items that a user has already had."""
     item: str | None = None
     """The column that names the item."""
     time: str | None = None
@@ -198,8 +202,8 @@ class DataSettings:
     weight: str | None = None
     """A column of sample weights."""
     split: Split = "auto"
-    """Which rows are held out. `auto`: `leave_one_out` for sequences, `time` where `data.time` is
-    set, and otherwise `stable`."""
+    """Which rows are held out. `auto`: `leave_one_out` for users' sequences, `time` for sessions or
+    where `data.time` is set, and otherwise `stable`."""
     valid_fraction: float | None = None
     """The share of `path` to validate on: by default 0.1, unless `valid_path` is given."""
     test_fraction: float | None = None
@@ -291,17 +295,30 @@ class DataSettings:
             return self.split
         if not any(self.fractions()):
             return "random"  # Nothing is split off, and this split asks nothing of the log.
+        if self.session:
+            return "time"
         if self.user and (self.format or self.sequence):
             return "user_time" if self.valid_fraction or self.test_fraction else "leave_one_out"
         return "time" if self.time else "auto"
 
     @property
+    def owner(self) -> str | None:
+        """The column that has the role of the user in catalogs and histories."""
+        return self.session or self.user
+
+    @property
+    def replays(self) -> bool:
+        """Whether retrieval is measured event by event, given times: all is held out by time."""
+        by_files = self.chosen_split == "random" and not any(self.fractions())
+        return (self.chosen_split == "time" or by_files) and not (self.format or self.stream)
+
+    @property
     def adds_counters(self) -> bool:
         """Whether `counters=auto` stands for any. Counts of a sampled log aren't a server's."""
-        is_timed = self.time is not None or self.split in TIME_SPLITS
+        is_timed = self.time is not None or self.chosen_split in TIME_SPLITS
         has_labels = bool(self.tasks() or self.negatives) and self.negatives_kept == 1
         usable = is_timed and has_labels and not (self.format or self.sequence or self.stream)
-        return self.counters == "auto" and usable and bool(self.user or self.item)
+        return self.counters == "auto" and usable and bool(self.owner or self.item)
 
     def default_sequence(self) -> str:
         built = (n for n, it in self.features.items() if it.how.is_built)
@@ -322,6 +339,7 @@ class DataSettings:
         require(self.format == "sequences", "format", self.format, problem)
         problem = "under data.format=sequences the columns are user, item and position"
         require(not self.columns, "columns", self.columns, problem)
+        require(not self.session, "session", self.session, f"{problem}. Leave it out")
         for role, column in SEQUENCE_COLUMNS.items():
             given = getattr(self, role)
             require(given in (None, column), role, given, f"{problem}. Leave it out")
@@ -360,15 +378,16 @@ class DataSettings:
         require(1e-9 <= kept <= 1, "negatives_kept", kept, "must be above 0 and at most 1")
         problem = "needs one binary label. Otherwise, undo the sampling with data.weight"
         require(kept == 1 or kinds in ([], ["binary"]), "negatives_kept", kept, problem)
-        usable = not self.context or None not in (self.user, self.item)
-        require(usable, "context", self.context, "needs data.user and data.item")
+        for key in ("context", "repeats"):
+            usable = not getattr(self, key) or None not in (self.owner, self.item)
+            require(usable, key, getattr(self, key), "needs data.user and data.item")
         if count := self.negatives:
             require(0 < count <= 1000, "negatives", count, "must be from 0 to 1,000")
             require(
                 kinds in ([], ["binary"]), "negatives", count, "needs no label, or a binary one"
             )
             require(
-                None not in (self.user, self.item),
+                None not in (self.owner, self.item),
                 "negatives",
                 count,
                 "needs data.user and data.item",
@@ -394,7 +413,7 @@ class DataSettings:
         seeded = self.split not in TIME_SPLITS or self.split_seed == 0
         require(seeded, "split_seed", self.split_seed, "a split by time has no seed")
         if self.split in ("user_time", "leave_one_out"):
-            require(self.user is not None, "split", self.split, "needs data.user")
+            require(self.owner is not None, "split", self.split, "needs data.user")
 
     def _check_text(self) -> None:
         marks = (None, "point", "comma")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from recsys import distributed
-from recsys.runs.record import BASELINE
+from recsys.data.durations import spelled
+from recsys.runs.record import BASELINE, WINDOW, baseline_of
 
 T = TypeVar("T")
 
@@ -50,10 +51,13 @@ def grouped(by_name: Mapping[str, T]) -> dict[str, T]:
 def figures(metrics: dict[str, float], digits: int = 4) -> str:
     """Metrics on one line, each with its baseline."""
     shown: dict[str, str] = {}
+    prefix, words = baseline_of(metrics)
     for name, value in metrics.items():
         text = f"{value:,}" if isinstance(value, int) else f"{value:.{digits}f}"
-        if (of := name.removeprefix(BASELINE)) in shown:
-            shown[of] += f" (popularity {text})"
-        else:
+        if (of := name.removeprefix(prefix)) in shown:
+            shown[of] += f" ({words} {text})"
+        elif name == WINDOW:
+            shown[name] = f"window {spelled(value)}"
+        elif name.removeprefix(BASELINE) not in shown:
             shown[name] = f"{name} {text}"
     return "  ".join(shown.values())

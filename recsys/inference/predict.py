@@ -40,12 +40,13 @@ def with_histories(
 ) -> Trained:
     """The model as it should read `file`. It says what its histories and counters then hold."""
     schema = trained.encoder.transforms.schema
-    if extend:
+    replays = ranks_items and schema.replays
+    if extend := extend or replays:
         encoder = distributed.together(lambda: extended(trained.encoder, file, ranks_items))
         trained = replace(trained, encoder=encoder)
     for kind, names in (("Histories", schema.built_histories), ("Counters", schema.counters)):
         if names:
-            whence = _HISTORIES[ranks_items, extend].format(file)
+            whence = _HISTORIES[ranks_items and not replays, extend].format(file)
             distributed.say(f"{kind} ({', '.join(names)}): {whence}")
     return trained
 
@@ -73,7 +74,7 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
 
 
 def recommend(trained: Trained, output: Path, top_k: int) -> None:
-    """Write each user's best unseen items."""
+    """Write each user's best items."""
     if trained.model.trained_on != "interactions":
         raise UserError(
             f"{trained.source} holds a model that scores the rows it is given: use `recsys "

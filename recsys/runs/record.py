@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ METRICS_LOG = "metrics.jsonl"
 SLICES, IMPORTANCE, SWEEP = "slices.json", "worth.json", "sweep.json"
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
+RECENT_BASELINE, WINDOW = "recent_popularity_", "recent_popularity_seconds"
+"""In a replay: the same for ranking by the events of the last so many seconds, and that number."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class RunRecord:
                 steps.append(line["step"])
                 values.append(value)
         return steps, values
+
+
+def baseline_of(names: Container[str]) -> tuple[str, str]:
+    """The prefix of the baseline that is shown beside these metrics, and its name."""
+    return (RECENT_BASELINE, "recent popularity") if WINDOW in names else (BASELINE, "popularity")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

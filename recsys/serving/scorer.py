@@ -70,9 +70,12 @@ class Scorer:
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def recommend(
-        self, context: Mapping[str, Any], top_k: int = 10, *, exclude_seen: bool = True
+        self, context: Mapping[str, Any], top_k: int = 10, *, exclude_seen: bool | None = None
     ) -> pa.Table:
-        """`rank`, `item` and `score` for one user, who is named or described by a history."""
+        """`rank`, `item` and `score` for one user, who is named or described by a history.
+
+        By default, seen items are left out unless the model was trained with `data.repeats`.
+        """
         return self._table(self._served.recommend(context, top_k, exclude_seen=exclude_seen))
 
     def similar_items(self, item: Any, top_k: int = 10) -> pa.Table:

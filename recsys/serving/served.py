@@ -143,14 +143,16 @@ class Served:
         return self._scored(map(encoded, chunks_of(request)))
 
     @_unmixed
-    def recommend(self, context: Any, top_k: int, *, exclude_seen: bool = True) -> Ranked:
+    def recommend(self, context: Any, top_k: int, *, exclude_seen: bool | None = None) -> Ranked:
         _require_top_k(top_k)
         items = self.item_vectors
         self._refuse_item_columns(request := self._request([{}], context))
         if not (values := self._parser.parse(request)):
             user = self._schema.roles["user"]
             raise UserError(f"{CONTEXT} needs {user!r}, or a history. For a stranger, give null.")
+        exclude_seen = not self._schema.repeats if exclude_seen is None else exclude_seen
         seen = self._seen(values) if exclude_seen else np.zeros(0, np.int64)
+        seen = np.append(seen, self._rows.items_to_come(values))
         vectors, unknown = self._user_vectors(values, 1)
         return self._ranked(*items.best(vectors[0], top_k, seen), unknown)
 

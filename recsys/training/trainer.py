@@ -14,6 +14,7 @@ from recsys.checkpoint.identity import described, identity_of
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.progress import Progress, StepTotals, Validation
 from recsys.data import Dataset
+from recsys.data.loading.loader import Loader
 from recsys.data.schema_inference.describe import aligned
 from recsys.data.settings import FROZEN
 from recsys.data.stream.stream import Stream
@@ -27,6 +28,8 @@ from recsys.runs.run_dir import RunFolder
 from recsys.training.checkpoint_manager import CheckpointManager
 from recsys.training.device import on_device
 from recsys.training.display import Display
+from recsys.training.objectives import Retrieval
+from recsys.training.objectives.replay import Replay
 from recsys.training.profiling import profiling
 from recsys.training.settings import ENDLESS, CheckpointSettings
 from recsys.training.step import DivergedError, Phase, TrainingStep
@@ -280,12 +283,26 @@ class Trainer:
 
     def _evaluate(self, split: str) -> tuple[Evaluation, Evaluation | None]:
         """With events arriving as they happened; and with none, where that is another thing."""
+        if isinstance(objective := self.step.objective, Retrieval) and objective.replay:
+            return self._replayed(objective.replay, split)
         live = self._measure(split, split)
         if FROZEN[split] not in self._held_out:
             return live, None
         frozen = self._measure(split, FROZEN[split])
         counts = bool(self.data.encoder.transforms.schema.counters)
         return live.with_groups_of(frozen) if counts else live, frozen
+
+    def _replayed(self, replay: Replay, split: str) -> tuple[Evaluation, Evaluation | None]:
+        def measure(frozen: bool) -> Evaluation:
+            paced = self.step.stopping.until_stopped
+            places = replay.places(self.step.model, rows, split, frozen, paced=paced)
+            return replay.evaluation(places, rows, counts, frozen)
+
+        loader = self._held_out[split]
+        assert isinstance(loader, Loader)
+        with distributed.activity("evaluating"):
+            rows, counts = replay.sample(loader.data, split)
+            return measure(False), measure(True) if split == "test" else None
 
     def _measure(self, split: str, rows: str) -> Evaluation:
         step = self.step

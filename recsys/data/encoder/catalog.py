@@ -62,6 +62,7 @@ class Catalog:
             yield from rows.in_order(batch_size, rank, world_size)
 
     def items_of_users(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """By position: `users[i]` had `items[offsets[i] : offsets[i + 1]]`, each listed once."""
+        """By position: `users[i]` isn't offered `items[offsets[i] : offsets[i + 1]]` again."""
         assert self.transforms.state.events is not None
+        users = np.full_like(users, -1) if self.transforms.schema.repeats else users
         return self.transforms.state.events.items_of_users(users)

@@ -25,14 +25,14 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
     """
     encoder.files.verify_all()
     schema, state = encoder.transforms.schema, encoder.transforms.state.fork()
-    if not schema.reads_the_past:
+    if not (schema.reads_the_past or (ranks_items and schema.replays)):
         raise UserError(
             "--extend-histories: this model has no counter and no history that is built from the "
             "log, so there is nothing to extend. Leave the option out."
         )
     latest, state.latest = state.latest_before.get("test", state.latest), {}
     describes = (ranks_items or schema.negatives > 0) and bool(latest)
-    for parsed in _oldest_first(encoder, file, describes):
+    for parsed in _oldest_first(encoder, file, describes, ranks_items and schema.replays):
         values, count = values_of(parsed), length_of(parsed)
         state.take(schema, values, count, split=PARTS.index("test"))
         if describes:
@@ -44,7 +44,9 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
     return replace(encoder, transforms=fitted)
 
 
-def _oldest_first(encoder: Encoder, file: str | Path, describes: bool) -> Iterable[Parsed]:
+def _oldest_first(
+    encoder: Encoder, file: str | Path, describes: bool, replays: bool
+) -> Iterable[Parsed]:
     fitted, schema = encoder.transforms, encoder.transforms.schema
     roles = (*fitted.state.catalogs, "time")
     needed = {schema.role(role): f"to know each row's {role}" for role in roles}
@@ -54,6 +56,7 @@ def _oldest_first(encoder: Encoder, file: str | Path, describes: bool) -> Iterab
     for name, spec in schema.built_histories.items():
         if spec.positives_only:
             needed[schema.label_fields()[0]] = f"since {name!r} holds only positive rows"
+    needed |= dict.fromkeys(schema.label_fields()[:1] if replays else (), "to count positive rows")
     more = schema.fields(labels=False) if describes or schema.counters else []
     # Rows that are yet to be scored have no label, and are not positive.
     fields = list(dict.fromkeys([*needed, *more]))
@@ -61,9 +64,8 @@ def _oldest_first(encoder: Encoder, file: str | Path, describes: bool) -> Iterab
     source = encoder.open(find_files(str(file), "file"), parser.columns)
     for field, reason in needed.items():
         if not find_column(field.column, list(source.all_names())):
-            raise UserError(
-                f"--extend-histories needs a column {field.column!r} in {file}, {reason}."
-            )
+            asker = "A replay" if replays else "--extend-histories"
+            raise UserError(f"{asker} needs a column {field.column!r} in {file}, {reason}.")
     chunks = (parsed for parsed, chunk in parser.read(source, Malformed()) if len(chunk))
     if (first := next(chunks, None)) is None:
         raise UserError(f"{file} has no rows.")

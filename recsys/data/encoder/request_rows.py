@@ -218,6 +218,13 @@ class RequestEncoder:
             return events
         return events[: bisect_left(events["time"], time - self._schema.label_delay)]
 
+    def items_to_come(self, values: Values) -> np.ndarray:
+        """The positions of the items that became known only after one request's time."""
+        if not self._schema.replays or (time := self._times(values)[0]) is None:
+            return np.zeros(0, np.int64)
+        late, arrivals = self._fitted.late_items
+        return late[arrivals >= time - self._schema.label_delay]
+
     def take(self, values: Values, count: int) -> int:
         """Give these events to the event state, and return how many were new to it."""
         state = self._fitted.state

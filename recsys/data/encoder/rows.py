@@ -111,6 +111,10 @@ class Rows:
     def only(self, rows: np.ndarray) -> Rows:
         return replace(self, records=self.take(rows))
 
+    def copy_of(self, rows: np.ndarray) -> Rows:
+        """`only` these, holding on to nothing else."""
+        return Rows.joined([self.only(rows)])
+
     def bag(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         """Where each row's ids start in `values`, and how many they are."""
         place = sum(self.format.is_bag[: self.format.keys.index(key)])

@@ -15,16 +15,16 @@ _CONVINCING = 5.0
 
 def default_counters(
     features: Mapping[str, Feature],
-    roles: Mapping[str, str],
+    columns: Sequence[str | None],
     log: Survey | None,
     labels: Sequence[np.ndarray],
 ) -> dict[str, Feature]:
-    """One for the user and one for the item, and one for each of them with a telling context.
+    """One for each of the user's, session's and item's `columns`, alone and with a telling context.
 
     `labels` are those of the sample of the `log`.
     """
     names = {it.column: name for name, it in reversed(features.items()) if it.kind == "id"}
-    owners = [column for role in ("user", "item") if (column := roles.get(role, "")) in names]
+    owners = [it for it in dict.fromkeys(columns) if it and it in names]
     groups: list[tuple[str, ...]] = [(column,) for column in owners]
     if log and labels:
         codes = {it: _codes(log.sample[it]) for it in names if it and it in log.sample}

@@ -96,7 +96,7 @@ def declared_features(
             require(together, f"{key}.weights", spec.weights, "must be in the same file as its ids")
         declare(key, name, spec)
     of_roles: dict[str, Feature] = {}
-    for role in ("user", "item"):
+    for role in ("user", "session", "item"):
         column = roles.get(role)
         if column and column not in ignored and not id_feature_of(column, features | of_roles):
             require(column not in targets, role, column, "is the label's column")
@@ -111,7 +111,8 @@ def _with_sequence(sources: Sources, roles: dict[str, str]) -> dict[str, Feature
     if name is None:
         return features
     problem = "a sequence is built from the log, which needs data.user, data.item and data.time"
-    require({"user", "item"} <= roles.keys(), "sequence", name, problem)
+    problem += ". data.session can take the user's place"
+    require("item" in roles and bool(sources.settings.owner), "sequence", name, problem)
     spec = features.get(name, Feature("history"))
     is_free = spec.how.is_built and not find_column(name, sources.names)
     problem = "is a column or another feature, but a sequence is built from the log. Name it anew"

@@ -15,7 +15,7 @@ from recsys.data.durations import seconds_of
 from recsys.data.progress import Report
 from recsys.data.readers.files import find_files, natural_order
 from recsys.data.readers.libfm import LibfmReader
-from recsys.data.schema import Decision, Schema
+from recsys.data.schema import CATALOGS, Decision, Schema
 from recsys.data.schema_inference.column_formats import settle_formats
 from recsys.data.schema_inference.column_types import as_times, guess, guess_for_later, is_time
 from recsys.data.schema_inference.counters import default_counters
@@ -72,6 +72,9 @@ def resolve(
     ignored, in_ignored = sources.ignored()
     targets = {str(label.column) for label in labels.values()}
     declared = declared_features(sources, roles, ignored, targets, names)
+    person = roles.get("user")
+    if "session" in roles:
+        roles["user"] = roles.pop("session")
     fields = [field for spec in declared.values() for field in spec.how.fields]
     settled = {f.column for s in declared.values() if s.column for f in s.how.fields}
     settled |= {*ignored, *targets, roles.get("weight", "")}
@@ -106,7 +109,7 @@ def resolve(
     if "time" not in roles and (settings.chosen_split in TIME_SPLITS or builds):
         roles["time"] = _only_time(settings, inferred, sources)
     if "user" in roles:
-        roles.setdefault("group", roles["user"])
+        roles.setdefault("group", person or roles["user"])
 
     then = earlier.features if earlier else {}
     features = {name: _fitting(name, it, surveys, then.get(name)) for name, it in declared.items()}
@@ -115,7 +118,7 @@ def resolve(
             names.add(features, name, spec)
     features = names.linked(features)
     if settings.adds_counters and earlier is None:
-        features |= default_counters(features, roles, log, sampled)
+        features |= default_counters(features, [person, *map(roles.get, CATALOGS)], log, sampled)
     elif settings.adds_counters and earlier is not None:
         for name, spec in earlier.counters.items():
             by = tuple(sources.column("counters", it) for it in spec.by)
@@ -137,6 +140,8 @@ def resolve(
         negatives=settings.negatives,
         negatives_kept=settings.negatives_kept,
         label_delay=round(seconds_of("label_delay", settings.label_delay) * SECOND),
+        replays=settings.replays and {"time", *CATALOGS} <= roles.keys(),
+        repeats=settings.repeats,
     )
     schema = replace(schema, formats=settle_formats(schema, surveys, earlier, settings.padding))
     warnings = [
@@ -283,9 +288,8 @@ def _time_columns(inferred: dict[str, Decision], sources: Sources) -> list[str]:
 
 def _only_time(settings: DataSettings, inferred: dict[str, Decision], sources: Sources) -> str:
     times = _time_columns(inferred, sources)
-    need = (
-        f"data.split={settings.split}" if settings.split in TIME_SPLITS else "a history or counter"
-    )
+    need = "data.session" if settings.session else "a history or counter"
+    need = f"data.split={settings.split}" if settings.split in TIME_SPLITS else need
     problem = f"{need} needs the column that orders the rows, from: "
     require(len(times) == 1, "time", None, problem + ", ".join(times or sources.log.names[:50]))
     return times[0]

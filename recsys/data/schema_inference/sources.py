@@ -11,7 +11,7 @@ from recsys.data.schema import Schema
 from recsys.data.settings import PARTS, DataSettings, Join, Reading
 from recsys.errors import SettingError, require, suggest
 
-ROLES = ("user", "item", "time", "group", "weight")
+ROLES = ("user", "session", "item", "time", "group", "weight")
 PATH_KEYS = dict(zip(PARTS, ("path", "valid_path", "test_path"), strict=True))
 
 

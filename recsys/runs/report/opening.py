@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recsys.checkpoint.progress import REFIT
-from recsys.runs.record import BASELINE, RunRecord
+from recsys.data.durations import spelled
+from recsys.runs.record import WINDOW, RunRecord, baseline_of
 
 
 def what_was_trained(record: RunRecord) -> str:
@@ -49,9 +50,11 @@ def _comparisons(
         return f"{name} is {metrics[name]:.4f}{margin}"
 
     known = {name for name, value in metrics.items() if value is not None}
-    for name in [it for it in metrics if BASELINE + it in known][:1]:
-        theirs = metrics[BASELINE + name]
-        yield f"{shown(name)}, against {theirs:.4f} for the most popular items"
+    prefix, baseline = baseline_of(metrics)[0], "the most popular items"
+    if WINDOW in known:
+        baseline = f"recent popularity (window: {spelled(metrics[WINDOW])}), event by event"
+    for name in [it for it in metrics if prefix + it in known][:1]:
+        yield f"{shown(name)}, against {metrics[prefix + name]:.4f} for {baseline}"
     for name in metrics:
         task, slash, metric = name.rpartition("/")
         if metric == "ne" and {name, auc := f"{task}{slash}auc"} <= known:

@@ -12,15 +12,23 @@ import jinja2
 import yaml
 
 from recsys.errors import UserError
-from recsys.runs.record import BASELINE, FORMAT, SWEEP, RunRecord
+from recsys.runs.record import (
+    BASELINE,
+    FORMAT,
+    RECENT_BASELINE,
+    SWEEP,
+    WINDOW,
+    RunRecord,
+    baseline_of,
+)
 from recsys.runs.report.charts import COLORS, GREY, Chart, Line
 from recsys.runs.report.opening import against_a_baseline, what_was_trained
 from recsys.storage import write_whole
 from recsys.storage.formats import flatten
 from recsys.storage.ownership import holds, require_ours
 
-_SPLITS = ("progressive", "valid", "test")
-_COUNTS = ("rows", "users", "rows_of_unknown_users")
+_SPLITS = ("progressive", "valid", "test", "test_frozen")
+_COUNTS = ("rows", "users", "rows_of_unknown_users", "events", "sampled_rows", WINDOW)
 _PLACES = dict(zip(("device", "host", "disk", "managed", "managed_cached"), COLORS, strict=False))
 
 
@@ -149,12 +157,15 @@ def _learning_charts(runs: Sequence[_Run]) -> Iterator[Chart]:
             yield Chart(f"Progressive {name}, latest rows", _lines(runs, "progressive", name))
     watched = [run.record.summary.get("watched") for run in runs]
     seen = [name for run in runs for line in run.record.lines for name in line.get("valid", ())]
-    baselines = {BASELINE + name for name in seen}
+    baselines = {prefix + name for name in seen for prefix in (BASELINE, RECENT_BASELINE)}
+    prefix, words = baseline_of(
+        {it for line in runs[0].record.lines for it in line.get("valid", ())}
+    )
     for name in dict.fromkeys(watched + seen):
         if name and name.rpartition("/")[2] not in _COUNTS and name not in baselines:
             lines = _lines(runs, "valid", name, starred=True)
-            steps, values = runs[0].record.series("valid", BASELINE + name)
-            lines += [Line("popularity", GREY, steps, values)] if steps else []
+            steps, values = runs[0].record.series("valid", prefix + name)
+            lines += [Line(words, GREY, steps, values)] if steps else []
             yield Chart(f"Validation {name}", lines)
 
 

@@ -35,7 +35,9 @@ class RecommendBody(StrictBody):
 
     context: dict[str, Any] | None = Field(None, description="The user, or only a history.")
     top_k: int = Field(10, ge=1, description="How many items to return.")
-    exclude_seen: bool = Field(True, description="Leave out the items that the user has had.")
+    exclude_seen: bool | None = Field(
+        None, description="Leave out seen items. By default true, unless trained with data.repeats."
+    )
 
 
 class ScoreAnswer(StrictBody):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
 from recsys.data.encoder.encoder import Encoder
-from recsys.errors import UserError
+from recsys.errors import UserError, require
 from recsys.models import Model, RetrievalModel
 from recsys.models.layers.head import require_tasks
 from recsys.training.objectives.ranking import OwnLoss, Ranking
@@ -35,5 +35,7 @@ def make_objective(
                 "that predicts labels."
             )
         return Retrieval(cast(RetrievalModel, model), encoder)
+    problem = "is for models that rank all items, and this one scores its rows. Leave it out"
+    require(not (encoder and encoder.transforms.schema.repeats), "data.repeats", True, problem)
     features = model.inputs.features
     return Ranking(require_tasks(features), features.group is not None, losses, metrics)
