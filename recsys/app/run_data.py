@@ -70,9 +70,9 @@ def _require_streamable(config: Config, data: DataSettings) -> None:
     require(
         not config.metrics or data.test_path is not None, "metrics", list(config.metrics), problem
     )
-    problem = "a stream has no catalog of items to rank. Choose a model that predicts labels."
-    ranks_items = getattr(config.model.target, "trained_on", "labels") != "labels"
-    require(not ranks_items, "model", config.model.target.__name__, problem)
+    if getattr(config.model.target, "trained_on", "labels") != "labels":
+        problem = "in a stream, a model that ranks all items needs each row's time."
+        require(data.time is not None, "data.time", data.time, problem)
 
 
 def _stream(config: Config, settings: DataSettings) -> Stream:

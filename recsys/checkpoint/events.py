@@ -28,7 +28,8 @@ def event_parts(events: StreamEvents) -> tuple[dict[str, Parts], dict[str, Any]]
         parts = {
             f"{EVENTS}.{name}": Parts.whole(torch.from_numpy(it)) for name, it in files.items()
         }
-        return parts, {EVENTS: stored | {"cells": events.cells}}
+        window = events.encoder.transforms.popularity_window
+        return parts, {EVENTS: stored | {"cells": events.cells, "popularity_window": window}}
 
     return distributed.together(lambda: ({}, {}) if distributed.rank() else of_rank_zero())
 
@@ -43,4 +44,6 @@ def with_events(encoder: Encoder, checkpoint: Checkpoint) -> Encoder:
             with writing(path := Path(name, Path(key.removeprefix(f"{EVENTS}.")).name)):
                 content.tofile(path)
         state = read_state(encoder.transforms, checkpoint.values[EVENTS], Path(name))
-    return encoder.with_state(state)
+    encoder = encoder.with_state(state)
+    encoder.transforms.popularity_window = checkpoint.values[EVENTS]["popularity_window"]
+    return encoder

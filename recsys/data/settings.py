@@ -311,7 +311,7 @@ class DataSettings:
     def replays(self) -> bool:
         """Whether retrieval is measured event by event, given times: all is held out by time."""
         by_files = self.chosen_split == "random" and not any(self.fractions())
-        return (self.chosen_split == "time" or by_files) and not (self.format or self.stream)
+        return (self.chosen_split == "time" or by_files) and not self.format
 
     @property
     def adds_counters(self) -> bool:
@@ -358,9 +358,8 @@ class DataSettings:
         require(self.split in ("auto", "random"), "split", self.split, f"{problem}. Set it to auto")
         for key in ("valid_path", "valid_fraction", "test_fraction", "split_seed"):
             require(not getattr(self, key), key, getattr(self, key), f"{problem}. Leave it out")
-        problem = "needs all of the log's users and items, which a stream never has"
-        for key in ("format", "sequence", "negatives"):
-            require(not getattr(self, key), key, getattr(self, key), problem)
+        problem = "has no times, by which a stream could join a user's lines. Leave data.stream out"
+        require(not self.format, "format", self.format, problem)
 
     def _check_labels(self) -> None:
         both = self.label is not None and bool(self.labels)

@@ -1,7 +1,9 @@
 """Metrics of the scores that a stream's rows got before they were trained on."""
 
 from collections import deque
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,10 +12,13 @@ from recsys.batch import Batch
 from recsys.features import Task
 from recsys.metrics import formulas, tally
 from recsys.metrics.task import by_task
+from recsys.runs.record import RECENT_BASELINE, WINDOW
 
 _COARSER = 16
 """Than `tally`'s grid, since every checkpoint holds this one. Its step is a logit of 0.001."""
 _REPORTED = ("auc", "logloss", "calibration", "rmse", "mae")
+WINDOWS = (600, 3600, 86400, 365 * 86400)
+"""The seconds over which a stream's baselines count each item's events."""
 
 
 class Progressive:
@@ -88,3 +93,55 @@ class Progressive:
             for task, its in figures.items()
         }
         return (by_task(shown, len(self._tasks)) if shown else {}) | {"rows": rows}
+
+
+class ProgressiveRecall:
+    """Recall and NDCG of a stream's events, beside those of popularity over its best window."""
+
+    def __init__(self, top_k: Sequence[int], window: int) -> None:
+        self._top_k, self._window, self.rows = top_k, window, 0
+        self._counts = np.zeros((1 + len(WINDOWS), max(top_k) + 1), np.int64)
+        """For the model and then each baseline: the events at each place, and those beyond."""
+        self._latest = np.zeros((0, 2 + len(WINDOWS)), np.int64)
+        """Each event's places, after the number of rows up to its batch."""
+
+    def add(self, places: np.ndarray, rows: int) -> None:
+        """Add the [events, 1 + windows] places of those that were ranked among a batch's rows."""
+        self.rows += rows
+        if len(places := places.clip(max=max(self._top_k))):
+            self._counts += self._counted(places)
+            kept = self._latest[
+                self._latest[:, 0].searchsorted(self.rows - self._window, "right") :
+            ]
+            self._latest = np.vstack([kept, np.insert(places, 0, self.rows, axis=1)])
+
+    def best(self) -> int:
+        """The window of the best baseline so far."""
+        return int(self.of_all().get(WINDOW, WINDOWS[-1]))
+
+    def of_all(self) -> dict[str, float]:
+        return self._report(self._counts, self.rows)
+
+    def of_latest(self) -> dict[str, float]:
+        return self._report(self._counted(self._latest[:, 1:]), min(self.rows, self._window))
+
+    def state(self) -> dict[str, Tensor]:
+        arrays = {"counts": self._counts, "latest": self._latest, "rows": self.rows}
+        return {name: torch.tensor(it) for name, it in arrays.items()}
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        self._counts, self._latest = state["counts"].numpy(), state["latest"].numpy()
+        self.rows = int(state["rows"])
+
+    def _counted(self, places: np.ndarray) -> np.ndarray:
+        return np.array([np.bincount(it, minlength=self._counts.shape[1]) for it in places.T])
+
+    def _report(self, counts: np.ndarray, rows: int) -> dict[str, float]:
+        if not (events := int(counts[0].sum())):
+            return {"rows": rows}
+        gains = formulas.event_metrics(np.arange(counts.shape[1]), self._top_k)
+        means = {name: counts @ it / events for name, it in gains.items()}
+        best = int(next(iter(means.values()))[1:].argmax())
+        found = {name: float(it[0]) for name, it in means.items()}
+        found |= {RECENT_BASELINE + name: float(it[1 + best]) for name, it in means.items()}
+        return found | {WINDOW: WINDOWS[best], "events": events, "rows": rows}

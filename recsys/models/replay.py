@@ -67,11 +67,18 @@ def places_by_model(
 
 
 def places_by_popularity(
-    fitted: Transforms, events: Events, windows: Iterable[int], until: int = FOR_EVER
+    fitted: Transforms,
+    events: Events,
+    windows: Iterable[int],
+    until: int = FOR_EVER,
+    log: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """For each window of microseconds: the places by the positive events in it, up to `until`."""
+    """For each window of microseconds: the places by the positive events in it, up to `until`.
+
+    A `log` of events stands for the state's positive ones.
+    """
     assert fitted.state.events is not None
-    log, found = fitted.state.events.positives.events, []
+    log, found = fitted.state.events.positives.events if log is None else log, []
     log, order = log.take(np.argsort(log["time"])), np.argsort(events.cutoffs)
     times, items, events = np.ascontiguousarray(log["time"]), log["item"], events.only(order)
     for window in windows:

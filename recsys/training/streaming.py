@@ -2,25 +2,29 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.checkpoint.events import EVENTS, event_parts, with_events
 from recsys.checkpoint.load import Parts, load_whole, read_together
 from recsys.checkpoint.manifest import Checkpoint
-from recsys.data.encoder.encoder import Encoder
+from recsys.data.loading.loader import Loader
 from recsys.data.progress import printable
+from recsys.data.stream.events import Described
 from recsys.data.stream.files import FileSource
 from recsys.data.stream.stream import Stream
 from recsys.distributed import say, warn
 from recsys.errors import UserError
-from recsys.inference.evaluation import figures
-from recsys.metrics.progressive import Progressive
+from recsys.inference.evaluation import Evaluation, figures
+from recsys.metrics.progressive import Progressive, ProgressiveRecall
 from recsys.models.outputs import evaluating
 from recsys.training.objectives.ranking import checked_outputs
+from recsys.training.objectives.retrieval import Retrieval
+from recsys.training.objectives.stream_retrieval import StreamRetrieval
 from recsys.training.settings import TrainerSettings
 from recsys.training.step import Phase
 from recsys.training.stopping import Stopped
@@ -43,7 +47,14 @@ class StreamTrainer(Trainer):
         settings = self._settings
         if settings.min_gain or settings.patience not in (None, TrainerSettings.patience):
             warn("A stream never stops early, so trainer.patience and min_gain do nothing.")
-        self._progressive = Progressive(self.data.features.tasks, settings.progressive_rows)
+        objective, window = self.step.objective, settings.progressive_rows
+        self._progressive: Progressive | ProgressiveRecall
+        self._retrieval = None
+        if isinstance(objective, Retrieval) and self.data.events:
+            self._retrieval = StreamRetrieval(objective, self.data.events)
+            self._progressive = ProgressiveRecall(objective.top_k, window)
+        else:
+            self._progressive = Progressive(self.data.features.tasks, window)
         self._source = FileSource(self.data.settings, self.data.encoder)
         self._said_at = time.monotonic()
         self._checkpoints.others.append(self)
@@ -63,22 +74,19 @@ class StreamTrainer(Trainer):
         keys = {name: f"progressive.{name}" for name in self._progressive.state()}
         stored = load_whole([*keys.values(), _POSITION], checkpoint)
         if events := self.data.events:
-            found: list[Encoder] = []
-            read_together(lambda: found.append(with_events(events.encoder, checkpoint)))
-            events.restore(found[0].transforms.state, checkpoint.values[EVENTS]["cells"])
+            cells = checkpoint.values[EVENTS]["cells"]
+            read_together(lambda: events.restore(with_events(events.encoder, checkpoint), cells))
         self._progressive.load({name: stored[key] for name, key in keys.items()})
         self._source.seek(stored[_POSITION].numpy(), checkpoint.values["stream"])
 
     def _batches(self, phase: Phase) -> Iterator[tuple[int, Batch, Batch | None]]:
         step, seed, looks = self.step, self.identity["seed"], 0
-        coming = self.data.batches(
-            self._source, step.settings.batch_size, seed, self._progress.step
-        )
+        coming = self.data.batches(self._source, step.settings.batch_size, seed)
         step.model.train()
         while self._progress.step < self._total:
             try:
                 with phase("waiting for data"):
-                    pair = next(coming)
+                    found = next(coming)
             except StopIteration:
                 return
             except UserError as error:
@@ -89,15 +97,37 @@ class StreamTrainer(Trainer):
                     f"Once that is mended, run_dir={self.folder.path} goes on with the next row."
                 )
                 raise UserError(f"{error} {way_on}") from None
-            if pair is None:
+            if found is None:
                 self._wait(looks)
             else:
-                scored, trained = (batch.uploaded(step.device) for batch in pair)
+                done = self._progress.step
+                loader = self.data.loader(found.rows, step.settings.batch_size, seed)
                 with phase("scoring the batch"), evaluating(step.model):
-                    outputs = checked_outputs(step.model(scored), scored, scored.labels.shape[1])
-                    self._progressive.add(outputs, scored)
-                yield self._progress.step + 1, trained, None
-            looks = looks + 1 if pair is None else 0
+                    self._score(found, loader, done)
+                if self._retrieval:
+                    loader = self._retrieval.training_loader(found, loader)
+                yield done + 1, loader.batch(done).uploaded(step.device), None
+            looks = looks + 1 if found is None else 0
+
+    def _score(self, found: Described, loader: Loader, done: int) -> None:
+        model = self.step.model
+        if isinstance(self._progressive, Progressive):
+            batch = replace(loader, unknown_rate=0).batch(done).uploaded(self.step.device)
+            self._progressive.add(
+                checked_outputs(model(batch), batch, batch.labels.shape[1]), batch
+            )
+        elif self._retrieval:
+            places = self._retrieval.places(model, found, done, self.step.device)
+            self._progressive.add(places, len(found.rows))
+            self._retrieval.events.encoder.transforms.popularity_window = self._progressive.best()
+
+    def _evaluate(self, split: str) -> tuple[Evaluation, Evaluation | None]:
+        if self._retrieval is None:
+            return super()._evaluate(split)
+        with distributed.activity("evaluating"):
+            return self._retrieval.evaluate(
+                self.step.model, str(self.data.settings.test_path)
+            ), None
 
     def _wait(self, looks: int) -> None:
         """All ranks vote on, so no collective waits for longer than a look at the folder."""

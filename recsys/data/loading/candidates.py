@@ -11,6 +11,7 @@ import pyarrow as pa
 from recsys.data.encoder.describing import described
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.rows import Rows
+from recsys.data.encoder.transforms import Transforms
 from recsys.data.loading.loader import Loader
 from recsys.data.shuffle import fractions
 from recsys.errors import UserError
@@ -28,6 +29,15 @@ def target_weights(records: np.ndarray, label: int | None) -> np.ndarray:
     return records["weight"] * wanted
 
 
+def unknown_item(fitted: Transforms) -> Rows:
+    stranger, item = described(fitted, "item", pa.array([""])), fitted.schema.feature_of("item")
+    if (form := stranger.format).keyed:
+        # As a key, the empty id would be admitted, and row 0 would learn nothing.
+        singles = [key for key, bag in zip(form.keys, form.is_bag, strict=True) if not bag]
+        stranger.records["ids"][:, [key == item for key in singles]] = 0
+    return stranger
+
+
 class Candidates:
     """Mixed negatives (Yang et al., 2020), each item once.
 
@@ -40,11 +50,7 @@ class Candidates:
     ) -> None:
         catalog = encoder.catalog("item")
         self.count, self.label, self._negatives = len(catalog), label, negatives
-        stranger = described(catalog.transforms, "item", pa.array([""]))
-        if (form := stranger.format).keyed:
-            # As a key, the empty id would be admitted, and row 0 would learn nothing.
-            singles = [key for key, bag in zip(form.keys, form.is_bag, strict=True) if not bag]
-            stranger.records["ids"][:, [key == encoder.features.item for key in singles]] = 0
+        stranger = unknown_item(catalog.transforms)
         self.items = Rows.joined([*catalog.chunks(), stranger])
         """By position in the catalog, and then one for an unknown item."""
         counts = np.zeros(self.count)
@@ -54,6 +60,9 @@ class Candidates:
         if not counts.any():
             raise UserError("No training row has an item, a positive label and a weight above 0.")
         self._shares = counts / counts.sum()
+
+    def rows_of(self, items: np.ndarray) -> Rows:
+        return self.items.only(items)
 
     def draw(
         self, key: int, items: np.ndarray, weights: np.ndarray, mine: slice
@@ -91,7 +100,7 @@ class LoaderWithCandidates(Loader):
         mine = slice(min(self.rank * size, len(own)), (self.rank + 1) * size)
         weights = target_weights(own.records, self.candidates.label)
         chosen, choices = self.candidates.draw(key, own.records["user_item"][:, 1], weights, mine)
-        both = Rows.joined([self.candidates.items.only(chosen), own])
+        both = Rows.joined([self.candidates.rows_of(chosen), own])
         if (forget := self._forgotten(step, len(own))) is not None:
             forget = np.pad(forget, (len(chosen), 0), constant_values=-1)
         batch = both.batch(np.arange(len(both)), len(both), self.rank, self.world_size, key, forget)

@@ -131,5 +131,6 @@ class WindowLoader(Loader):
             np.where(np.repeat(untimed, lengths), np.nan, read["time"] / SECOND)[my_events],
             np.where(seen > 0, offsets[owners] - offsets[first] + seen - 1, -1)[mine],
         )
-        batch = self.candidates.items.batch(rows, len(rows), self.rank, self.world_size, key)
+        every, place = np.arange(len(rows)), (self.rank, self.world_size)
+        batch = self.candidates.rows_of(rows).batch(every, len(rows), *place, key)
         return replace(batch, past=blocks.as_tensors(offset=int(offsets[first])), choices=choices)

@@ -55,13 +55,14 @@ def checksum(rows: Rows, before: int = 0) -> int:
     return (before + int(mixed.sum())) % 2**63
 
 
-def opening(first: list[Rows]) -> int:
+def opening(first: list[Rows], labelled: bool) -> int:
     """A checksum of the first rows, by which a copy is known in any format. 0 for too few rows.
 
     It spans many changes of label, since daily files may list the same ids with mostly zeros.
+    In a log with no label, changes of ids stand for those.
     """
     for rows in first:
-        labels = rows.records["labels"].view(np.int32)
+        labels = rows.records["labels"].view(np.int32) if labelled else rows.records["ids"]
         for end in np.flatnonzero((labels[1:] != labels[:-1]).any(axis=1))[_LABEL_CHANGES:]:
             return checksum(_part(rows, 0, end))
     return 0

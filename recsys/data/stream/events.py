@@ -1,6 +1,7 @@
 """A stream's event state, which holds the rows that have been trained on."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,8 @@ from recsys.data.encoder.events.counters import Counters
 from recsys.data.encoder.events.state import MOST_USERS, EventState
 from recsys.data.encoder.events.timeline import EVENT, NEVER, Timeline
 from recsys.data.encoder.fields import Parsed, values_of
+from recsys.data.encoder.negatives import DrawnNegatives
+from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.stored_values import column_for, stored_name
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.encoder.vocabulary import Vocabulary
@@ -26,31 +29,53 @@ _COST_OF_A_TABLE = 256
 """In events."""
 
 
+class Described(NamedTuple):
+    """A global batch of a stream."""
+
+    rows: Rows
+    times: np.ndarray = np.zeros(0, np.int64)
+    """Of the log's rows among them, where the stream keeps events."""
+    known_items: int = 0
+    """The size of the catalog before these rows."""
+
+
 class StreamEvents:
     """Every rank holds the same. Its sums depend only on the batches, and so continue exactly."""
 
     def __init__(self, encoder: Encoder) -> None:
         """The state of `encoder` is empty, or a warm start's."""
-        self.encoder, self._start = encoder, encoder.transforms.state
+        self._start = encoder.transforms.state
         self._schema = encoder.transforms.schema
         self._fields = journal.event_fields(self._schema)
         self._unpublished: list[list[pa.Table]] = []
         self._in_deltas, self._latest = MOST_IN_DELTAS, NEVER
-        self.restore(self._start.fork(), 0)
+        self.restore(encoder.with_state(self._start.fork()), 0)
 
     @property
     def state(self) -> EventState:
         return self.encoder.transforms.state
 
-    def restore(self, state: EventState, cells: int) -> None:
+    def restore(self, encoder: Encoder, cells: int) -> None:
         """Go on from a state that has taken so many `cells` since it was last bounded."""
+        self.encoder, self.cells, state = encoder, cells, encoder.transforms.state
         state.counters = state.counters and state.counters.with_runs((), state.counters.runs)
-        self.encoder, self.cells = self.encoder.with_state(state), cells
+        self._drawn = DrawnNegatives(self.encoder.transforms, "test")
 
-    def take(self, parsed: Parsed) -> None:
-        """Take a batch's rows, but for those that a warm start has brought already."""
+    def describe(self, parsed: Parsed) -> Described:
+        """Take a batch's rows, and encode each as of its time, with any drawn negatives."""
         if self.cells >= CELLS_BETWEEN_COMPACTIONS:
-            self.restore(_with_bounded_catalogs(self.state.compacted(self._schema)), 0)
+            state = _with_bounded_catalogs(self.state.compacted(self._schema))
+            self.restore(self.encoder.with_state(state), 0)
+        known = len(self.state.catalogs.get("item", ()))
+        self._take(parsed)
+        pieces = (
+            (it for it, _ in self._drawn.added_to(parsed)) if self._schema.negatives else [parsed]
+        )
+        rows = Rows.joined([self.encoder.transforms.encode(it)[0] for it in pieces])
+        return Described(rows, parsed[self._schema.role("time")].to_numpy(), known)
+
+    def _take(self, parsed: Parsed) -> None:
+        """But for the rows that a warm start has brought already."""
         table, times = journal.table_of(self._fields, parsed), parsed[self._schema.role("time")]
         first, last = times.to_numpy().min(), times.to_numpy().max()
         if first <= self._start.stored_until:

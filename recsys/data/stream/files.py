@@ -209,7 +209,8 @@ class FileSource:
             self._enter(stamp, then, earlier)
             return None
         rows, first = peeking(self._rows_of(reading))
-        start, is_derived = opening(first), False
+        labelled = bool(self._encoder.transforms.schema.labels)
+        start, is_derived = opening(first, labelled), False
         if not then.rows and (original := self._by_opening.get((stamp.partition, start))):
             earlier, then, is_derived = original, self._entries[original], True
             extends = is_copy = was_cut = False
@@ -232,7 +233,7 @@ class FileSource:
                 then = then._replace(before=before - 1, rows=before - 1)
         while then.before == then.rows > 0 and total == then.checksum:  # It may merge several.
             rows, first = peeking(rows)
-            if not (original := self._by_opening.get((stamp.partition, opening(first)))):
+            if not (original := self._by_opening.get((stamp.partition, opening(first, labelled)))):
                 break
             part, is_derived = self._entries[original], True
             rows, total = skipping(rows, part.rows, total)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from recsys.data.cells.times import SECOND
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.encoder.vocabulary import Carried
@@ -37,6 +38,7 @@ FIRST_ROWS = 2**17
 _FEW_ROWS = 1000
 _MOST_TRIED = 10
 _WINDOW_ROWS, _WINDOW_BYTES = 2**20, 2**26
+_HOUR, _DAY = 3600, 86400
 
 
 class _LabelsAlikeError(UserError):
@@ -86,6 +88,10 @@ def _fitted(
         log = ParsedLog(sources, schema, sides, malformed, Resources.within(Path(folder)))
         fitted = Transforms(schema, sides)
         carried = fit(fitted, log, previous, None, {}).carried
+        if schema.negatives:
+            # The first rows may span too short a time to show how long items stay.
+            period = max(fitted.live_period or _DAY * SECOND, _HOUR * SECOND)
+            fitted = replace(fitted, live_period=period)
         for name, scaler in fitted.scalers.items():
             is_new = not earlier or scaler is not earlier.scalers.get(name)
             if is_new and isinstance(scaler, NumberScaler) and scaler.transform != "none":
@@ -110,6 +116,7 @@ def _fitted(
     features = replace(features, tasks=tuple(map(_without_outliers, features.tasks, labels.T)))
     fitted.schema = replace(schema, shuffle_rows=_window(resolved, features))
     fitted = replace(fitted, state=first_state(fitted, earlier), item_rows=None)
+    fitted.popularity_window = _DAY if schema.replays else None  # Until training has chosen one.
     encoder = Encoder(fitted, features, fingerprint, sources.log.names)
     return encoder, carried, "\n".join(lines)
 
@@ -167,7 +174,8 @@ def _opened(found: Arrival, settings: DataSettings, earlier: Schema | None) -> S
 
 
 def _check_streamable(schema: Schema) -> None:
-    problem = "name the column to predict. A stream can't train on interactions alone"
-    require(
-        bool(schema.labels) or not {"user", "item"} <= set(schema.roles), "label", None, problem
-    )
+    problem = "in a stream, this needs each row's time. Set data.time"
+    require(schema.cataloged or not schema.negatives, "negatives", schema.negatives, problem)
+    problem = "a stream of interactions with no label needs each row's time"
+    is_plain = bool(schema.labels) or not {"user", "item"} <= set(schema.roles)
+    require(schema.cataloged or is_plain, "time", None, problem)

@@ -5,17 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.vocabulary import Carried
-from recsys.data.loading.loader import forgotten
+from recsys.data.loading.loader import Loader
 from recsys.data.settings import DataSettings
 from recsys.data.stream.batching import ParsedRows, in_batches, shuffled
-from recsys.data.stream.events import StreamEvents
+from recsys.data.stream.events import Described, StreamEvents
 from recsys.data.stream.source import RowSource
 from recsys.features import Features
 from recsys.seeding import derive_key
@@ -74,23 +72,12 @@ class Stream:
         path, slicing = self.settings.test_path, (batch_size, rank, world_size)
         return {} if path is None else {"test": _FileBatches(self, path, slicing)}
 
-    def batches(
-        self, source: RowSource, batch_size: int, seed: int, done: int
-    ) -> Iterator[tuple[Batch, Batch] | None]:
-        """For each step after `done`, this rank's batch as it is scored and as it is trained on.
+    def batches(self, source: RowSource, batch_size: int, seed: int) -> Iterator[Described | None]:
+        """The rows of each step, with any drawn negatives, or None while there are none yet.
 
-        None says that there are no rows yet. `source` stands after the latest batch. All ranks
-        must take each.
+        `source` and `events` stand after the latest batch. All ranks must take each.
         """
-        schema, place = (
-            self.encoder.transforms.schema,
-            (distributed.rank(), distributed.world_size()),
-        )
-        keys = [
-            key
-            for key, name in enumerate(schema.id_features)
-            if schema.table_of(name) in schema.growing
-        ]
+        schema = self.encoder.transforms.schema
         window = self.settings.shuffle_rows or schema.shuffle_rows
 
         def order(pieces: Iterator[Rows], name: str) -> Iterator[Rows]:
@@ -101,17 +88,19 @@ class Stream:
             if pieces is None:
                 yield None
                 continue
-            for rows, last in in_batches(pieces, batch_size):
+            for rows, last in in_batches(pieces, max(1, batch_size // (1 + schema.negatives))):
                 source.advance(rows, last)
                 if self.events and isinstance(rows, ParsedRows):
-                    self.events.take(parsed := rows.parsed())
-                    rows = self.events.encoder.transforms.encode(parsed)[0]
-                key, every = derive_key(seed, "step", done), np.arange(len(rows))
-                batch = rows.batch(every, batch_size, *place, key)
-                forget = forgotten(keys, self.settings.unknown_rate, seed, done, len(rows))
-                yield (
-                    batch,
-                    batch if forget is None else rows.batch(every, batch_size, *place, key, forget),
-                )
-                done += 1
+                    yield self.events.describe(rows.parsed())
+                else:
+                    yield Described(rows)
             source.advance(None, finished=True)
+
+    def loader(self, rows: Rows, batch_size: int, seed: int) -> Loader:
+        """At any step, it gives this rank's slice of `rows` as they are trained on."""
+        schema, size = self.encoder.transforms.schema, max(batch_size, len(rows))
+        tables = enumerate(map(schema.table_of, schema.id_features))
+        keys = [key for key, table in tables if table in schema.growing]
+        place = distributed.rank(), distributed.world_size()
+        unknown = keys, self.settings.unknown_rate
+        return Loader(rows, size, seed, *place, True, *unknown, oldest_first=True)

@@ -1,12 +1,16 @@
 """A stream's event state: it holds the rows that were trained on, wherever it goes."""
 
+import shutil
+from collections import Counter
+
 import numpy as np
 import pyarrow.csv
+import pyarrow.parquet
 import pytest
 import torch
 
 import recsys
-from recsys.app.scoring import predict
+from recsys.app.scoring import evaluate, predict
 from recsys.app.training import open_trainer
 from recsys.checkpoint.id_maps import trained_encoder
 from recsys.data.cells.chunk import Malformed
@@ -14,9 +18,11 @@ from recsys.data.encoder.fields import values_of
 from recsys.data.encoder.parsing import Parser
 from recsys.data.readers.files import find_files
 from recsys.data.stream import events
+from recsys.errors import UserError
+from recsys.metrics.progressive import WINDOWS
 from recsys.serving.served import Served
 from tests.support.ranks import run_ranks
-from tests.support.runs import assert_same_end, checkpoint_at, config_of, tensors_of
+from tests.support.runs import assert_same_end, checkpoint_at, config_of, run, tensors_of
 from tests.support.stream_logs import stream
 
 START, ROWS = 1_700_000_000, 96
@@ -59,8 +65,8 @@ def interactions(state):
     )
 
 
-def state_at(run, step=None):
-    return trained_encoder(checkpoint_at(run, step)).transforms.state
+def state_at(folder, step=None):
+    return trained_encoder(checkpoint_at(folder, step)).transforms.state
 
 
 def scores(source, file):
@@ -177,7 +183,110 @@ def test_warm_starts_go_on_from_the_state_and_count_no_row_twice(calm, tmp_path)
     recsys.train([*prepared, *whole, f"init_from={tmp_path}/1", f"run_dir={tmp_path}/2"])
     stream(settings_for(calm / "log"), tmp_path / "3", f"init_from={tmp_path}/2")
     each = len(state_at(calm / "run").counters.keys._marks)
-    for run, rows in (("1", 72), ("2", ROWS), ("3", ROWS)):
-        state = state_at(tmp_path / run)
+    for name, rows in (("1", 72), ("2", ROWS), ("3", ROWS)):
+        state = state_at(tmp_path / name)
         assert interactions(state) == sorted(row[1:] for row in LOG[:rows])
         assert sum(len(it.timeline) for it in state.counters.runs) == rows * each
+
+
+@pytest.fixture(scope="module")
+def clicks(tmp_path_factory):
+    """Each session goes through some items in the order of their numbers."""
+    root, rng = tmp_path_factory.mktemp("clicks"), np.random.default_rng(0)
+    firsts = rng.integers(12, size=160)
+    rows = [(f"s{n}", f"i{(it + k) % 12}") for n, it in enumerate(firsts) for k in range(4)]
+    lines = [f"{user},{item},{START + 70 * n}\n" for n, (user, item) in enumerate(rows)]
+    (root / "log").mkdir()
+    for name, some in (("log/0", lines[:300]), ("log/1", lines[300:600]), ("test", lines[600:])):
+        (root / f"{name}.csv").write_text("user,item,when\n" + "".join(some))
+    return root, rows[:600]
+
+
+def click_settings(root, *more):
+    settings = [it for it in settings_for(root / "log", more) if "batch_size" not in it]
+    return [*settings, "trainer.batch_size=30", "tables.item.capacity=64"]
+
+
+def test_clicks_train_a_ranker_and_a_copy_of_them_does_not(clicks, tmp_path):
+    root, rows = clicks
+    settings = click_settings(root, "data.negatives=2", "model.hidden=[8]", "trainer.log_every=1")
+    summary, steps = stream(settings, tmp_path / "calm", f"data.test_path={root}/test.csv")
+    assert max(map(len, steps)) == 30 and summary["test"]["rows"] == 3 * 40
+    assert 2.8 * len(rows) < summary["progressive"]["rows"] < 3 * len(rows)
+    assert [it[:2] for it in interactions(state_at(tmp_path / "calm"))] == sorted(rows)
+
+    shutil.copytree(root / "log", tmp_path / "log")
+    copy = pyarrow.csv.read_csv(root / "log/0.csv")
+    pyarrow.parquet.write_table(copy, tmp_path / "log/2.parquet")
+    for step in (17, None):
+        stream(settings, tmp_path / "run", f"data.path={tmp_path}/log", signal_at=step)
+    ours, theirs = (tensors_of(checkpoint_at(tmp_path / it)) for it in ("run", "calm"))
+    assert all(ours[key].equal(theirs[key]) for key in theirs if key != "stream.position")
+
+
+def popular_recall(rows, k):
+    """Of the most clicked in the last so many rows, for each of the baselines' windows."""
+    items, found = list(dict.fromkeys(item for _, item in rows)), []
+    for window in WINDOWS:
+        hits = 0
+        for n, (user, item) in enumerate(rows):
+            counts = Counter(it for _, it in rows[max(0, n - window // 70) : n])
+            offered = {it for _, it in rows[:n]} - {it for who, it in rows[:n] if who == user}
+            hits += item in sorted(offered, key=lambda it: (-counts[it], items.index(it)))[:k]
+        found.append(hits / len(rows))
+    return max(found)
+
+
+def test_a_sequence_model_learns_from_clicks_and_is_served(clicks, tmp_path):
+    root, rows = clicks
+    more = ["model=sasrec", "model.top_k=[2]", "model.layers=1", "dense_optimizer.lr=0.02"]
+    more += ["export.every=8", f"data.test_path={root}/test.csv", "data.user=null"]
+    settings = [it for it in click_settings(root, *more) if it != "data.user=user"]
+    summary = run([*settings, "data.session=user"], tmp_path)
+    whole, test = summary["progressive"], summary["test"]
+    assert whole["events"] == whole["rows"] == 600
+    assert whole["recent_popularity_recall@2"] == pytest.approx(popular_recall(rows, 2))
+    assert test["recall@2"] > 0.6 > test["recent_popularity_recall@2"]
+    assert evaluate(tmp_path, root / "test.csv", device="cpu")[f"{root}/test.csv"] == pytest.approx(
+        test
+    )
+    served = Served.open(tmp_path / "export")
+    user, last = rows[-1]
+    assert served.export.index.deltas
+    assert f"i{(int(last[1:]) + 1) % 12}" in served.recommend({"user": user}, 2).items
+
+
+def _trained_until(step, *arguments):
+    return run(*arguments, signal_at=step)
+
+
+def test_retrieval_continues_exactly_and_on_any_ranks(clicks, tmp_path):
+    models = {"in-batch": ["model=two_tower"], "drawn": ["model=two_tower", "model.negatives=4"]}
+    models["sequence"] = ["model=hstu", "model.layers=1"]
+    jobs = []
+    for name, more in models.items():
+        settings = click_settings(clicks[0], *more, "trainer.max_steps=5")
+        _trained_until(None, settings, tmp_path / name / "calm")
+        _trained_until(2, settings, tmp_path / name / "run")
+        shutil.copytree(tmp_path / name / "run", tmp_path / name / "ranks")
+        _trained_until(None, settings, tmp_path / name / "run")
+        assert_same_end(tmp_path / name / "run", tmp_path / name / "calm")
+        jobs.append((settings, tmp_path / name / "ranks"))
+    run_ranks(2, _each_to_its_end, jobs)
+    for name in models:
+        ours, theirs = (tensors_of(checkpoint_at(tmp_path / name / it)) for it in ("ranks", "calm"))
+        torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=2e-3)
+
+
+def _each_to_its_end(jobs):
+    for job in jobs:
+        _trained_until(None, *job)
+
+
+@pytest.mark.parametrize(
+    "more", [["data.negatives=2", "data.label=y"], ["model=two_tower", "data.label=y"], []]
+)
+def test_interactions_need_a_time(more, calm, tmp_path):
+    settings = [it for it in settings_for(calm / "log", more) if it != "data.time=when"]
+    error, _ = stream(settings, tmp_path / "run")
+    assert isinstance(error, UserError) and "data.time" in str(error)

@@ -218,7 +218,6 @@ def test_a_stream_and_a_prepared_log_start_from_each_other(settings, folder, tmp
             "data.vocabulary=fixed",
             "data.split=time",
             "data.valid_fraction=0.1",
-            "data.negatives=2",
         ),
         *("data.valid_path=v.csv", "data.test_path=none.csv", "data.path=none", "trainer.epochs=2"),
         *("schedule=cosine", "schedule=plateau", "decay_rows=5", "trainer.watch=auc"),
