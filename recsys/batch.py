@@ -43,6 +43,8 @@ class SequenceBatch(_Tensors):
     """float64 seconds; NaN in a sequence whose times are not known."""
     last: Tensor
     """For each user vector that is wanted, its latest event, counted flat; -1 if it has none."""
+    waits: Tensor
+    """float64 seconds from each event to the next, or to the request; NaN if that has no time."""
     longest: int
     """No sequence has more events."""
     items: "Batch | None" = None

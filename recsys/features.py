@@ -95,6 +95,8 @@ class Features:
     """The history behind `Batch.past`, where there is one."""
     timed: bool = False
     """Whether the events of `sequence` have times, and not just an order."""
+    context: tuple[str, ...] | None = None
+    """The features of `data.context`. With None, a sequence model reads no request's time."""
 
     @property
     def names(self) -> list[str]:
@@ -114,4 +116,6 @@ class Features:
             "item_numbers": tuple(stored["item_numbers"]),
             "tasks": tuple(Task(**task) for task in stored["tasks"]),
         }
+        if stored.get("context") is not None:
+            nested["context"] = tuple(stored["context"])
         return cls(**stored | nested)

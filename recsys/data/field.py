@@ -4,8 +4,8 @@ from typing import Literal, NamedTuple
 
 from recsys.data.settings import Label
 
-FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "label"]
-LIST_FIELDS = ("list", "text", "weights", "vector")
+FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "times", "label"]
+LIST_FIELDS = ("list", "text", "weights", "vector", "times")
 """The kinds of field that are parsed as lists."""
 
 
@@ -17,8 +17,8 @@ class Field(NamedTuple):
     separator: str = ""
     label: Label | None = None
     weighs: str = ""
-    """For weights: the column of their ids."""
+    """For weights and times: the column of their ids."""
     spelled_as: str = ""
-    """Another column, whose format its ids follow."""
+    """Another column, whose format its ids or times follow."""
     width: int = 0
     """Of a vector."""

@@ -73,6 +73,8 @@ class Schema:
     """Whether a row of a log with no label may lack its user."""
     label_delay: int = 0
     """In microseconds. An event is known to the rows that are more than this after it."""
+    context: list[str] | None = None
+    """The columns of `data.context`. With None, a sequence model reads no request's time either."""
     draws_live: bool = False
     """Whether negatives may be drawn from the items that were live at a row's time."""
 
@@ -169,6 +171,26 @@ class Schema:
     def given_history(self, name: str) -> Field:
         """The list under which a row may give a built history, in place of the stored one."""
         return Field("list", name, "|", spelled_as=self.roles["item"])
+
+    def given_times(self) -> list[Field]:
+        """The list under which a row may give the times of the sequence that it gives, if any."""
+        if self.sequence is None or self.reading.format:
+            return []
+        column, name = self.roles["time"], self.sequence
+        return [Field("times", f"{name}_times", "|", weighs=name, spelled_as=column)]
+
+    def given_fields(self) -> list[Field]:
+        return [*map(self.given_history, self.built_histories), *self.given_times()]
+
+    def context_features(self) -> tuple[str, ...] | None:
+        """Those that are made of the `context` alone."""
+        if self.context is None:
+            return None
+        read = {
+            name: {self.joined.get(it.column, it.column) for it in spec.how.fields}
+            for name, spec in self.features.items()
+        }
+        return tuple(name for name, its in read.items() if its and its <= set(self.context))
 
     def describes(self, spec: Feature) -> Literal["user", "item"] | None:
         if spec.how.is_built:

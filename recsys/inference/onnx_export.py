@@ -81,7 +81,8 @@ def _require_equal(graph: Graph, eager: EagerRunner, encoder: Encoder) -> None:
         if name := encoder.features.sequence:
             items, count = _random_rows(encoder, size, random, False), len(rows.values)
             times = np.where(random.random(count) < 0.1, np.nan, np.arange(count) ** 2)
-            past = PastEvents(name, 0, items, random.integers(size, size=count), times)
+            now = np.full(count, 1e10)
+            past = PastEvents(name, 0, items, random.integers(size, size=count), times, now)
             rows = replace(rows, past=past)
         found, wanted = graph(rows).scores, eager(rows).scores
         if not np.isfinite(wanted).all():

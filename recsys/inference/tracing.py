@@ -108,7 +108,8 @@ def _example(feed: Feed, features: Features, widths: dict[str, int]) -> Tensor:
     size = _counted(feed)[1]
     if feed.kind == "past":
         shape = (size,) if feed.name == "last" else (size, BLOCK)
-        return torch.zeros(shape, dtype=torch.float64 if feed.name == "times" else torch.int64)
+        is_time = feed.name in ("times", "waits")
+        return torch.zeros(shape, dtype=torch.float64 if is_time else torch.int64)
     if feed.kind in ("pooled", "vectors"):
         return torch.zeros(size, sum(widths[table] for table in feed.tables))
     if feed.kind == "numbers":
@@ -176,9 +177,9 @@ class _DensePart(nn.Module):
             items = copy(ids)
             its = (feed.name for feed in self.feeds if feed.of_items)
             items.given = {name.removeprefix(_OF_ITEMS): ids.given[name] for name in its}
-            places, positions, times, last = (ids.given[name] for name in InBlocks._fields)
+            blocks = {name: ids.given[name] for name in InBlocks._fields}
             longest = next(f.max_length for f in features.ids if f.name == features.sequence)
-            batch.past = SequenceBatch(places, positions, times, last, longest, self._batch(items))
+            batch.past = SequenceBatch(**blocks, longest=longest, items=self._batch(items))
         outputs = self.model(batch)
         return outputs, self.model.scores_from_outputs(outputs)
 

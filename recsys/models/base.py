@@ -101,6 +101,8 @@ class RetrievalModel(Model):
 
     trained_on = "interactions"
     reads_sequence: ClassVar[bool] = False
+    reads_context = False
+    """Whether a sequence model's training batches must have the row of each target."""
 
     def __init__(
         self, inputs: Inputs, top_k: Sequence[int] = (20,), negatives: Negatives = 0

@@ -13,9 +13,7 @@ from recsys.models.sequential import SequenceModel
 class HSTU(SequenceModel):
     """Gated attention with no softmax over the user's items, which predicts the next at each.
 
-    Zhai et al., "Actions Speak Louder than Words" (2024). Times are compared among past events
-    only, not with the target's, which a recommendation doesn't have. Its width is that of the
-    item's table.
+    Zhai et al., "Actions Speak Louder than Words" (2024). Its width is that of the item's table.
 
     Args:
         layers: How many blocks.
@@ -23,9 +21,10 @@ class HSTU(SequenceModel):
         dropout: The share of each event's values dropped in training, before and in each layer.
         temperature: Scores are cosines divided by it; null keeps plain dot products.
         negatives: Items drawn for each step, beside its targets. `all` is the full softmax.
-        times: Whether it sees the time between events, where the log has times.
+        times: Whether it sees the time between events and up to the request, if the log has times.
         item_side: More features of the item. Each must be fixed for an item.
         top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
+        user_side: Features of the user or of the request to read, beside those of `data.context`.
     """
 
     def new_layer(self, heads: int, dropout: float) -> nn.Module:

@@ -22,9 +22,10 @@ class SASRec(SequenceModel):
         dropout: The share of each event's values dropped in training, before and in each layer.
         temperature: Scores are cosines divided by it; null keeps plain dot products.
         negatives: Items drawn for each step, beside its targets. `all` is the full softmax.
-        times: Whether it sees the time between events, where the log has times.
+        times: Whether it sees the time between events and up to the request, if the log has times.
         item_side: More features of the item. Each must be fixed for an item.
         top_k: The k of each recall@k and NDCG@k. Early stopping watches the first recall.
+        user_side: Features of the user or of the request to read, beside those of `data.context`.
     """
 
     ends_in_a_norm = True

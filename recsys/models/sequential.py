@@ -42,6 +42,7 @@ class SequenceModel(RetrievalModel):
         times: bool = True,
         item_side: Sequence[str] = (),
         top_k: Sequence[int] = (10,),
+        user_side: Sequence[str] = (),
     ) -> None:
         super().__init__(inputs, top_k, negatives)
         features = inputs.features
@@ -51,7 +52,7 @@ class SequenceModel(RetrievalModel):
         require(positive, "temperature", temperature, "must be above 0, or null")
         self.temperature, self.timed = temperature, times and features.timed
         self.max_length = next(f.max_length for f in features.ids if f.name == features.sequence)
-        self.items = _ItemTower(inputs, item_side)
+        self.items = _ItemTower(inputs, item_side, user_side)
         self.width = width = self.items.width
         self.positions = nn.Parameter(0.02 * torch.randn(self.max_length, width))
         self.pauses = nn.Parameter(torch.zeros(GAP_BUCKETS, width)) if self.timed else None
@@ -62,6 +63,12 @@ class SequenceModel(RetrievalModel):
         require(heads >= 1 and width % heads == 0, "heads", heads, problem)
         self.layers = nn.ModuleList(self.new_layer(heads, dropout) for _ in range(layers))
         self.last_norm = nn.LayerNorm(width) if self.ends_in_a_norm else nn.Identity()
+        reads_now = self.timed and features.context is not None
+        self.waits = nn.Parameter(torch.zeros(GAP_BUCKETS, width)) if reads_now else None
+        self.reads_context = bool(self.items.context_names)
+        if self.reads_context:
+            hidden = Linear(width + len(self.items.context), 2 * width)
+            self.context = nn.Sequential(hidden, nn.ReLU(), Linear(2 * width, width))
 
     def new_layer(self, heads: int, dropout: float) -> nn.Module:
         """Make a layer, which takes [events, width], a `Band` and the batch."""
@@ -69,15 +76,19 @@ class SequenceModel(RetrievalModel):
 
     def forward(self, batch: Batch) -> Any:
         """[B, 2, width]; for a batch with `choices`, what `choosing` returns."""
-        past, own = batch.past, self.items(batch)
+        past, (own, context) = batch.past, self.items(batch)
         assert past is not None
-        items = distributed.gather_rows(own) if past.items is None else self.items(past.items)
+        items = distributed.gather_rows(own) if past.items is None else self.items(past.items)[0]
         # Dropout goes by an event's place among those of all ranks.
         states = self._in_slices(items, past, replace(batch, offset=past.offset))
-        users = self._scaled(take_rows(torch.cat([self.newcomer, states]), past.last + 1))
+        users = take_rows(torch.cat([self.newcomer, states]), past.last + 1)
+        if self.reads_context:
+            if batch.choices is not None:
+                context = distributed.gather_rows(context)[batch.choices.first_row :][: len(users)]
+            users = users + self.context(torch.cat([users, context], dim=1))
         if past.items is None:
-            return users, self._scaled(items)
-        return torch.stack([users, self._scaled(own)], dim=1)
+            return self._scaled(users), self._scaled(items)
+        return torch.stack([self._scaled(users), self._scaled(own)], dim=1)
 
     def choosing(self, outputs: Any, choices: SoftmaxTargets) -> tuple[Tensor, Tensor]:
         users, items = outputs
@@ -90,7 +101,7 @@ class SequenceModel(RetrievalModel):
         found, lead = [], blocks_behind(past.longest)
         for start in range(0, len(past.places), _BLOCKS_AT_ONCE):
             some = slice(max(start - lead, 0), start + _BLOCKS_AT_ONCE)
-            cut = {name: getattr(past, name)[some] for name in ("places", "positions", "times")}
+            cut = {it: getattr(past, it)[some] for it in ("places", "positions", "times", "waits")}
             states = self._states(items, replace(past, **cut), batch)
             found.append(states[min(start, lead) * BLOCK :])
         return torch.cat(found)
@@ -104,6 +115,8 @@ class SequenceModel(RetrievalModel):
             pauses = (times - torch.cat([times[:1], times[:-1]])).where(positions > 0, torch.nan)
             # Scaled like the items, so that it learns as fast as they do.
             x = x + take_rows(self.pauses, gap_buckets(pauses)) * self.width**0.5
+        if self.waits is not None:
+            x = x + take_rows(self.waits, gap_buckets(past.waits.flatten())) * self.width**0.5
         x, band = self.dropout(x, batch), Band(past, self.timed)
         for layer in self.layers:
             x = layer(x, band, batch)
@@ -115,8 +128,8 @@ class SequenceModel(RetrievalModel):
         return normalize(vectors, dim=1, eps=1e-6) * self.temperature**-0.5
 
     def read_by_towers(self) -> dict[str, str | None]:
-        sequence = str(self.inputs.features.sequence)
-        return {**dict.fromkeys(self.items.names, "item"), sequence: "user"}
+        of_users = [str(self.inputs.features.sequence), *self.items.context_names]
+        return {**dict.fromkeys(self.items.names, "item"), **dict.fromkeys(of_users, "user")}
 
     def unread_features(self) -> list[str]:
         features, read = self.inputs.features, self.read_by_towers()
@@ -124,16 +137,20 @@ class SequenceModel(RetrievalModel):
 
     def warnings(self) -> list[str]:
         unused = ", ".join(self.unread_features())
-        advice = "List those that describe the item in model.item_side to use them."
+        advice = "List them in model.user_side or model.item_side to use them."
         return [f"A sequence model leaves out {unused}. {advice}"] if unused else []
 
 
 class _ItemTower(nn.Module):
-    """Batch -> [B, width of the item's table]."""
+    """Batch -> [B, width of the item's table], and the values of the context.
+
+    One lookup serves both, since they may share a table.
+    """
 
     others: Tensor
+    context: Tensor
 
-    def __init__(self, inputs: Inputs, item_side: Sequence[str]) -> None:
+    def __init__(self, inputs: Inputs, item_side: Sequence[str], user_side: Sequence[str]) -> None:
         super().__init__()
         features = inputs.features
         of_users = [f.name for f in features.ids if f.describes == "user" or f.history_of]
@@ -145,17 +162,24 @@ class _ItemTower(nn.Module):
             require(name not in of_users, "item_side", name, "describes the user")
             names.append(name)
         self.names = list(dict.fromkeys(names))
+        self.context_names = list(dict.fromkeys([*(features.context or ()), *user_side]))
+        for name in self.context_names:
+            require_one_of("user_side", name, features.names)
+            require(name not in names, "user_side", name, "describes the item")
+        names += self.context_names
         self.embeddings = Embeddings(inputs, [f for f in features.ids if f.name in names])
         columns = columns_of(self.embeddings, features.numbers)
+        context = [c for name in self.context_names for c in columns[name]]
+        self.register_buffer("context", torch.tensor(context, dtype=torch.int64), persistent=False)
         own = columns[str(features.item)]
         self.start, self.width = own[0], len(own)
         others = [c for name in self.names if name != features.item for c in columns[name]]
         self.register_buffer("others", torch.tensor(others, dtype=torch.int64), persistent=False)
         self.mix = Linear(len(others), self.width, bias=False) if others else None
 
-    def forward(self, batch: Batch) -> Tensor:
-        pooled = self.embeddings(batch)
-        own = pooled[:, self.start : self.start + self.width]
-        if self.mix is None:
-            return own
-        return own + self.mix(join(pooled, batch.numbers).index_select(1, self.others))
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        x = join(self.embeddings(batch), batch.numbers)
+        own = x[:, self.start : self.start + self.width]
+        if self.mix is not None:
+            own = own + self.mix(x.index_select(1, self.others))
+        return own, x.index_select(1, self.context)

@@ -140,9 +140,8 @@ def _batch(features: Features, rows: int, real_rows: float) -> Batch:
         # A step has about an event for each of its rows.
         events = empty(max(1, int(real_rows) // BLOCK), BLOCK, dtype=torch.int64)
         items = _batch(replace(features, sequence=None), 1, 1)
-        batch.past = SequenceBatch(
-            events, events, events.double(), empty(rows, dtype=torch.int64), 1, items
-        )
+        times, last = events.double(), empty(rows, dtype=torch.int64)
+        batch.past = SequenceBatch(events, events, times, last, times, 1, items)
     return batch
 
 

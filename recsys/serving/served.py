@@ -115,7 +115,7 @@ class Served:
         if not request.count:
             return self._scored(iter(()))
         names = self._parser.names_in(tuple(request.rows))
-        short = {names[it] for it in names if self.inputs[it].kind not in ("list", "text")}
+        short = {names[it] for it in names if self.inputs[it].kind not in ("list", "text", "times")}
         long = {name for name in request.rows.keys() - short if strict and self._parser.reads(name)}
         return self._scored(
             self._rows.encode(self._parser.complete(self._parser.parse(chunk), chunk), chunk.count)

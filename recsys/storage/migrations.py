@@ -18,6 +18,7 @@ _FEATURE_DEFAULTS |= {"transform": "auto", "buckets": 32}
 _RUN_DEFAULTS: Json = {"dense_init": "default", "loss": None, "schedule.patience": 1}
 _RUN_DEFAULTS |= {"trainer.watch": None, "trainer.min_gain": 0.0}
 _TOWER_KEYS = {f"model.{it}" for it in ("output_dim", "temperature", "user_side", "item_side")}
+_SEQUENCE_KEYS = {f"model.{it}" for it in ("layers", "heads", "negatives", "times", "item_side")}
 
 
 def encoder(stored: Json, folder: Path) -> Json:
@@ -149,7 +150,8 @@ def export(stored: Json, folder: Path) -> Json:
 
 
 def _model(spec: Json, folder: Path) -> Json:
-    added = {"model.negatives": 0} if spec.keys() >= _TOWER_KEYS else {}
+    added: Json = {"model.negatives": 0} if spec.keys() >= _TOWER_KEYS else {}
+    added |= {"model.user_side": []} if spec.keys() >= _SEQUENCE_KEYS else {}
     rename = _renaming(folder)
     return added | {key: rename(it) if key.startswith("model.") else it for key, it in spec.items()}
 

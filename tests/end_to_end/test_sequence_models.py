@@ -6,6 +6,7 @@ import pytest
 
 import recsys
 from recsys.app.scoring import export, predict, recommend
+from recsys.errors import UserError
 from tests.support.logs import write
 from tests.support.ranks import run_ranks
 
@@ -93,3 +94,62 @@ def test_a_file_may_give_histories_as_a_request_does(lived):
     from_file = scorer.score(write(folder / "given.parquet", rows))
     np.testing.assert_allclose(from_file, scorer.score(rows), atol=1e-5)
     assert len(set(from_file)) == 4
+
+
+@pytest.mark.parametrize("spelled", [int, "{:d}".format, lambda it: str(np.datetime64(it, "s"))])
+def test_a_history_with_its_times_scores_as_the_stored_events_do(lived, spelled):
+    folder, log, _, scorer = lived
+    ids, times = (log[it][LENGTH : 2 * LENGTH] for it in ("item", "time"))
+    asked = {"item": ["i4"] * 3, "time": [times[-1] + it for it in (10, 10**6, 10)]}
+    wanted = scorer.score(asked | {"user": ["u1"] * 3})
+    assert abs(wanted[0] - wanted[1]) > 1e-3, "the pause before the request counts"
+    # An empty id takes its time with it.
+    ids, times = ["", *ids], [spelled(it) for it in (times[0], *times)]
+    given = {"user": ["x", "y", "u1"], "history": [ids, ids, None]}
+    given |= asked | {"history_times": [times, times, None]}
+    text = {
+        it: ["|".join(map(str, its or ())) for its in given[it]] for it in given if "hist" in it
+    }
+    files = write(folder / "times.parquet", given), write(folder / "times.csv", given | text)
+    for rows in (given, given | text, *files):
+        np.testing.assert_allclose(scorer.score(rows), wanted, atol=1e-5)
+    shared = {"user": "x", "history": ids, "history_times": times}
+    np.testing.assert_allclose(scorer.score(asked, context=shared), wanted, atol=1e-5)
+    assert scorer.recommend(shared, top_k=3) == scorer.recommend({"user": "u1"}, top_k=3)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"history": [["i1", "i2"]], "history_times": [[1_700_000_000]]},
+        {"history": [["i1", "i2"]], "history_times": [[1_700_000_009, 1_700_000_000]]},
+        {"history_times": [[1_700_000_000]]},
+    ],
+)
+def test_times_that_do_not_suit_their_history_are_refused(lived, given):
+    rows = {"user": ["u1"], "item": ["i1"], "time": [1_800_000_000], **given}
+    for source in (rows, write(lived[0] / "wrong.parquet", rows)):
+        with pytest.raises(UserError, match="one time for each id of 'history', oldest first"):
+            lived[3].score(source)
+
+
+def test_it_learns_from_the_time_and_the_context_of_a_request(tmp_path):
+    """The next item is 1 further on, 2 more after a long pause, and 1 more on the page `b`."""
+    rng, log = np.random.default_rng(0), []
+    for user in range(300):
+        item, time = rng.integers(8), 1_700_000_000
+        for paused, page in rng.integers(2, size=(8, 2)):
+            item, time = (item + 1 + 2 * paused + page) % 8, time + (10**6 if paused else 10)
+            log.append((f"u{user}", f"i{item}", time, "ab"[page]))
+    columns = dict(zip(("user", "item", "time", "page"), zip(*log, strict=True), strict=True))
+    settings = ["data=file", f"data.path={write(tmp_path / 'log.csv', columns)}", "device=cpu"]
+    settings += ["data.user=user", "data.item=item", "data.time=time", "data.context=[page]"]
+    settings += ["model=sasrec", "model.layers=1", "model.dropout=0", "embedding_dim=32"]
+    settings += ["dense_optimizer.lr=0.01", "trainer.max_steps=150", "trainer.eval_every=150"]
+    settings += ["trainer.batch_size=256", f"run_dir={tmp_path}/run", f"export.path={tmp_path}/out"]
+    run_ranks(1, recsys.train, settings)
+    scorer = recsys.Scorer.load(tmp_path / "out")
+    given = {"history": ["i0", "i1"], "history_times": [1_700_000_000, 1_700_000_010]}
+    for pause, page, wanted in ((10, "a", 2), (10, "b", 3), (10**6, "a", 4), (10**6, "b", 5)):
+        request = given | {"time": 1_700_000_010 + pause, "page": page}
+        assert scorer.recommend(request, top_k=1)["item"].to_pylist() == [f"i{wanted}"]

@@ -110,7 +110,10 @@ _NEEDS = {
     ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
     ("model", "din"): ["data.features.before={kind:history,max_length:3}", "model.attention=[6,4]"],
     ("model", "hstu"): [*_SEQUENCE, "model.negatives=all", "model.heads=2"],
-    ("model", "sasrec"): [*_SEQUENCE, "model.negatives=5"],
+    ("model", "sasrec"): [
+        *(*_SEQUENCE, "model.negatives=5", "model.user_side=[asked]"),
+        "data.features.asked={kind:list,column:tags}",
+    ],
     ("model", "two_tower"): ["model.top_k=[3]"],
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.

@@ -1,17 +1,24 @@
 """Drawn candidates, their softmax, and the windows that sequence models train on."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 from recsys.batch import SoftmaxTargets
 from recsys.data import Feature
-from recsys.data.loading.candidates import Candidates
+from recsys.data.encoder.events.live import LiveItems
+from recsys.data.encoder.events.timeline import EVENT
+from recsys.data.encoder.id_index import IdIndex
+from recsys.data.loading.candidates import Candidates, live_candidates
 from recsys.data.loading.windows import WindowLoader, Windows
 from recsys.errors import UserError
+from recsys.models import Inputs, SASRec
+from recsys.training.objectives.retrieval import Retrieval
 from recsys.training.objectives.softmax import softmax_loss
 from tests.support.logs import prepared, write
 
@@ -53,10 +60,53 @@ def test_log_q_is_the_chance_to_be_a_candidate(tmp_path):
     sums = np.zeros(candidates.count)
     for key in range(2000):
         items = rng.choice(rows.records["user_item"][:, 1], 8)
-        chosen, choices = candidates.draw(key, items, np.ones(8), slice(None))
+        chosen, choices = candidates.draw(key, items, np.ones(8), slice(None), np.arange(8))
         assert (chosen[choices.targets] == items).all()
         sums[chosen] += (-choices.log_q).exp().numpy() / 2000
     np.testing.assert_allclose(sums, 1, atol=0.12)
+
+
+def test_live_candidates_estimate_a_sum_over_the_live_items_and_the_targets():
+    events = np.zeros(60, EVENT)
+    events["item"] = events["time"] = np.arange(60)
+    live = LiveItems(events, 10, IdIndex(pa.array([f"i{n}" for n in range(60)])))
+    targets, times, sums = np.array([22, 59, 3]), np.array([25, 25, 45]), np.zeros(60)
+    for key in range(1500):
+        chosen, log_q = live_candidates(live, key, 20, targets, times)
+        sums[chosen] += np.exp(-log_q) / 1500
+    wanted = np.isin(np.arange(60), [*range(10, 25), *range(30, 45), *targets])
+    np.testing.assert_allclose(sums, wanted, rtol=0.15)
+
+
+@pytest.mark.parametrize(
+    ("settings", "oldest_first", "is_live"),
+    [
+        ({"split": "time"}, False, True),
+        ({"split": "user_time"}, False, False),
+        ({"split": "user_time"}, True, True),
+        ({"split": "leave_one_out"}, True, False),
+    ],
+)
+def test_windows_go_oldest_first_among_live_items(settings, oldest_first, is_live, tmp_path):
+    steps = np.random.default_rng(0).permutation(1200)
+    log = {"user": steps % 17, "item": steps // 10, "t": steps}
+    path = write(tmp_path / "log.csv", log)
+    dataset = prepared(path, label=None, sequence="past", **ROLES, **settings)
+    objective = Retrieval(SASRec(Inputs(dataset.features), negatives=300), dataset.encoder)
+    plain = dataset.loader("train", 20)
+    if oldest_first:
+        plain = replace(plain, oldest_first=True, time_order=dataset.time_order())
+    ids = np.array(dataset.encoder.catalog("item").ids.to_pylist(), int)
+    batches = list(objective.training_loader(dataset, plain))
+    assert sum(it.choices.total for it in batches) == dataset.rows("train")
+    candidates = [ids[it.items.numpy()[: len(it.choices.log_q)]] for it in batches]
+    targets = [its[it.choices.targets.numpy()] for its, it in zip(candidates, batches, strict=True)]
+    assert (
+        all(it.max() <= its.max() for it, its in zip(candidates, targets, strict=True)) == is_live
+    )
+    if oldest_first:
+        assert (np.diff([it.max() for it in targets]) >= 0).all()
+        assert max(map(np.ptp, targets)) < 30
 
 
 def epoch_of(dataset, label, ranks):

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from recsys.data.arrays import flags, offsets_of, ranges
+from recsys.data.arrays import flags, floats, list_lengths, offsets_of, ranges
 from recsys.data.cells.times import SECOND
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.parsing import join_sides
@@ -44,10 +45,25 @@ def with_past(fitted: Transforms, rows: Rows, parsed: Parsed) -> Rows:
         assert brought.lengths is not None
         starts = np.where(chosen, len(ids) + offsets_of(brought.lengths)[:-1], starts)
         ids = pa.concat_arrays([ids, brought.ids.dictionary_decode().cast(pa.string())])
-        times = np.append(times, np.full(len(brought.ids), np.nan))
-    entries = ranges(starts, rows.bag(name)[1])
+        times = np.append(times, _given_times(fitted, parsed, given, brought.lengths))
+    entries = ranges(starts, lengths := rows.bag(name)[1])
+    now = _seconds(parsed.get(fitted.schema.role("time"), pa.nulls(len(rows)))).repeat(lengths)
     # The empty id comes first, so that there is always an item.
     coded = pa.concat_arrays([pa.array([""]), ids.take(entries)]).dictionary_encode()
     its = described(fitted, "item", coded.dictionary)
-    past = PastEvents(name, rows.bag(name)[0][0], its, coded.indices.to_numpy()[1:], times[entries])
-    return replace(rows, past=past)
+    first, places = rows.bag(name)[0][0], coded.indices.to_numpy()[1:]
+    return replace(rows, past=PastEvents(name, first, its, places, times[entries], now))
+
+
+def _given_times(fitted: Transforms, parsed: Parsed, ids: pa.Array, kept: np.ndarray) -> np.ndarray:
+    """Of the last `kept` ids of each list that aren't empty. NaN where the row gives none."""
+    lengths = list_lengths(ids)
+    times = np.full(lengths.sum(), np.nan)
+    for given in (parsed[it] for it in fitted.schema.given_times() if it in parsed):
+        times[(list_lengths(given) > 0).repeat(lengths)] = _seconds(given.flatten())
+    is_id = flags(pc.not_equal(ids.flatten(), ""))
+    return times[is_id][ranges(offsets_of(is_id)[offsets_of(lengths)[1:]] - kept, kept)]
+
+
+def _seconds(times: pa.Array) -> np.ndarray:
+    return floats(times.cast(pa.float64(), safe=False)) / SECOND

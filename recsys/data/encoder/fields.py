@@ -14,7 +14,7 @@ from recsys.data.cells.labels import labels
 from recsys.data.cells.numbers import NUMBER, numbers, without_symbol
 from recsys.data.cells.respelling import column_ids, id_lists
 from recsys.data.cells.times import times
-from recsys.data.cells.values import is_list, is_number, matches, text
+from recsys.data.cells.values import is_list, is_number, lists, matches, text
 from recsys.data.cells.vectors import number_lists, vectors
 from recsys.data.cells.words import word_lists
 from recsys.data.column_format import ColumnFormat
@@ -28,6 +28,7 @@ Values = dict[Field, list[Any]]
 
 A list of one value stands for all rows.
 """
+TIMES_PROBLEM = "doesn't hold one time for each id of {!r}, oldest first."
 
 
 def is_missing(value: Any) -> bool:
@@ -93,6 +94,8 @@ def convert(field: Field, chunk: Chunk, formats: Mapping[str, ColumnFormat]) -> 
         return numbers(_without_words(cells, form) if form.words_are_missing else cells, form)
     if field.kind == "time":
         return times(cells, form)
+    if field.kind == "times":
+        return lists(cells, field.separator, form, lambda it: times(it, form), phrases=True)
     if field.kind == "list":
         return id_lists(cells, field.separator, form)
     if field.kind == "text":
@@ -103,6 +106,15 @@ def convert(field: Field, chunk: Chunk, formats: Mapping[str, ColumnFormat]) -> 
     return _weights(
         number_lists(cells, field.separator, form), partial(convert, ids, chunk, formats)
     )
+
+
+def check_times(field: Field, moments: pa.Array, ids: np.ndarray) -> None:
+    """Refuse lists of times that don't suit histories of so many `ids`. An empty list is none."""
+    lengths, items = list_lengths(moments), moments.flatten()
+    refuse((lengths > 0) & (lengths != ids), TIMES_PROBLEM.format(field.weighs))
+    rows, values = np.arange(len(lengths)).repeat(lengths), floats(items.cast("f8", safe=False))
+    early = rows[1:][(values[1:] < values[:-1]) & (rows[1:] == rows[:-1])]
+    refuse(np.bincount(early, minlength=len(lengths)) > 0, TIMES_PROBLEM.format(field.weighs))
 
 
 def _without_words(cells: pa.Array, form: ColumnFormat) -> pa.Array:

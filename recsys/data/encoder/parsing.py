@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 from recsys.data.arrays import flags, floats, list_lengths, whole
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import is_list
-from recsys.data.encoder.fields import Parsed, convert, has_value, is_given, take_from_both
+from recsys.data.encoder.fields import (
+    Parsed,
+    check_times,
+    convert,
+    has_value,
+    is_given,
+    take_from_both,
+)
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
 from recsys.data.encoder.stored_values import Newer, stored_values
 from recsys.data.field import Field
@@ -66,8 +73,7 @@ class Parser:
         given = {field for field in self._joined if find_column(field.column, offered)}
         given |= {it for pair in self._weighted.items() if given & set(pair) for it in pair}
         self._fields = [field for field in fields if field not in self._joined or field in given]
-        histories = [schema.given_history(name) for name in schema.built_histories]
-        histories = [field for field in histories if find_column(field.column, offered)]
+        histories = [it for it in schema.given_fields() if find_column(it.column, offered)]
         self._fields += histories
         self._given = given.union(histories)
         self.optional = {field.column for field in (*self._given, *may_be_empty)}
@@ -135,7 +141,11 @@ class Parser:
                     listed = self._weighted[field]
                     uneven = list_lengths(values) != list_lengths(parsed[listed])
                     refuse(uneven, f"doesn't hold one weight for each id of {listed.column!r}.")
-                if field in self._given and is_list(values.type):
+                if field.kind == "times":
+                    ids = parsed.get(self._schema.given_history(field.weighs))
+                    lengths = np.zeros(len(values), int) if ids is None else list_lengths(ids)
+                    check_times(field, values, lengths)
+                elif field in self._given and is_list(values.type):
                     missing = ~is_given(chunk, field.weighs or field.column)
                     parsed[field] = values.take(pa.array(np.arange(len(values)), mask=missing))
             except BadCells as error:

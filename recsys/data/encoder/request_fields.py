@@ -16,7 +16,7 @@ from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, fol
 from recsys.data.cells.plain import PlainCells
 from recsys.data.column_format import ColumnFormat
 from recsys.data.encoder.encoder import Encoder
-from recsys.data.encoder.fields import Values, convert, is_given
+from recsys.data.encoder.fields import TIMES_PROBLEM, Values, convert, is_given
 from recsys.data.encoder.separators import require_separators
 from recsys.data.field import LIST_FIELDS, Field, FieldKind
 from recsys.data.readers.source import Source
@@ -58,9 +58,8 @@ class RequestParser:
         schema = encoder.transforms.schema
         self._schema = schema
         self._fitted, self._log_columns = encoder.transforms, encoder.log_columns
-        built = schema.built_histories
-        self.fields = [*schema.fields(labels=False), *map(schema.given_history, built)]
-        self._stored = {*schema.joined, *built}
+        self.fields = [*schema.fields(labels=False), *schema.given_fields()]
+        self._stored = {*schema.joined, *(it.column for it in schema.given_fields())}
         made = [*schema.id_features.items(), *encoder.transforms.number_columns]
         featured = {
             it.column for name, spec in made if name not in unread for it in spec.how.fields
@@ -135,7 +134,7 @@ class RequestParser:
                 continue
             name = f"{struct}.{key}" if struct else key
             kinds = {self.inputs[column].kind for column in self.names_in((name,))}
-            if single := kinds - {"list", "weights", "vector"}:
+            if single := kinds - {"list", "weights", "vector", "times"}:
                 raise UserError(
                     f"{place}.{name}: it is not a single value. Give one {min(single)}."
                 )
@@ -179,6 +178,13 @@ class RequestParser:
                         f"Column {weights.column!r}: {shorten(its)} doesn't hold one weight for "
                         f"each id of {ids.column!r}."
                     )
+        for field in (it for it in self._schema.given_times() if it in values):
+            histories = values.get(self._schema.given_history(field.weighs), [None])
+            for listed, its in beside(histories, values[field]):
+                known = [it for it in its or () if it is not None]
+                if its and (len(its) != len(listed or ()) or known != sorted(known)):
+                    problem = TIMES_PROBLEM.format(field.weighs)
+                    raise UserError(f"Column {field.column!r}: a list {problem}")
         return values
 
     def complete(self, values: Values, request: Request) -> Values:
@@ -222,6 +228,9 @@ class RequestParser:
         plain = self._plain[field]
         if field.kind == "list":
             return plain.id_lists(column, field.separator)
+        if field.kind == "times":
+            found = [plain.times(it) if type(it) is list else None for it in column]
+            return None if None in found else found
         if field.kind == "text":
             return plain.texts(column)
         if field.kind == "vector":
@@ -236,7 +245,7 @@ class RequestParser:
         def locate(row: int) -> str:
             return _place(None if start is None else start + row)
 
-        names = [field.column, *[field.weighs] * bool(field.weighs)]
+        names = [field.column, *[field.weighs] * (field.kind == "weights")]
         try:
             chunk = self._chunk({name: columns[name] for name in names}, names)
             chunk = replace(chunk, locate=locate)

@@ -101,7 +101,9 @@ class RequestEncoder:
         self.add_latest(described, "item", self._schema.log_fields())
         items = self._encode(described, len(places), {})[0]
         first = rows.bag(name)[0][0]
-        past = PastEvents(name, first, items, np.array(events, np.int64), np.concatenate(times))
+        now = np.array(self._times(values if timed_by is None else timed_by), float) / SECOND
+        now = np.broadcast_to(now, len(sequences)).repeat([len(it) for it in times])
+        past = PastEvents(name, first, items, np.array(events, int), np.concatenate(times), now)
         return replace(rows, past=past), unknown
 
     def _encode(
@@ -179,15 +181,21 @@ class RequestEncoder:
         if not spec.how.is_built:
             cells = beside(*(values[field] for field in self._fields[name]))
             return [self._listed(name, *cell) for cell in cells]
-        given = values.get(self._schema.given_history(name), [None])
-        if len(given) == 1 and given[0] is not None:
+        given, dates = values.get(self._schema.given_history(name), [None]), [None]
+        if name == self._schema.sequence:
+            dates = next((values[it] for it in self._schema.given_times() if it in values), [None])
+        elif len(given) == 1 and given[0] is not None:
             return [self._listed(name, given[0])]
         stored: dict[tuple[int, int | None], _Bag] = {}
         bags = []
-        for ids, user, time in beside(given, self.positions("user", values), self._times(timed_by)):
+        users = self.positions("user", values) if None in given else [-1]
+        for ids, its, user, time in beside(given, dates, users, self._times(timed_by)):
             if ids is None and (user, time) not in stored:
                 stored[user, time] = self._history(name, spec, user, time)
             bags.append(stored[user, time] if ids is None else self._listed(name, ids))
+            if ids and its:
+                moments = np.array(its, float)[self._bag_kinds[name].kept(ids)]
+                bags[-1] = bags[-1]._replace(times=moments / SECOND)
         return bags
 
     def _listed(self, name: str, ids: list[str] | None, weights: list[float] | None = None) -> _Bag:

@@ -66,7 +66,9 @@ class PastEvents:
     places: np.ndarray
     """Each event's row in `items`, whose row 0 stands for none."""
     times: np.ndarray
-    """In seconds; NaN where a request gave the history."""
+    """In seconds; NaN where a request gave the history without them."""
+    now: np.ndarray
+    """Beside each event, the time of its row, or NaN."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,8 @@ class Rows:
         entries = ranges(starts[firsts] - self.past.first, lengths[firsts])
         last = np.where(lengths > 0, offsets_of(lengths[firsts])[shared + 1] - 1, -1)
         items, places = np.unique(np.append(0, self.past.places[entries]), return_inverse=True)
-        blocks = InBlocks.of(lengths[firsts], places[1:], self.past.times[entries], last)
+        times, now = self.past.times[entries], self.past.now[entries]
+        blocks = InBlocks.of(lengths[firsts], places[1:], times, last, now)
         return self.past.items.only(items), blocks
 
     def pieces(self, size: int) -> Iterator[Rows]:

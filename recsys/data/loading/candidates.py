@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from recsys.data.encoder.describing import described
 from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.events.live import LiveItems, live_period
 from recsys.data.encoder.rows import Rows
 from recsys.data.loading.loader import Loader
 from recsys.data.shuffle import fractions
@@ -18,6 +19,9 @@ from recsys.seeding import derive_key
 
 if TYPE_CHECKING:
     from recsys.batch import Batch, SoftmaxTargets
+
+_MOMENTS = 16
+"""Of a step's times, those at which live items are drawn."""
 
 
 def target_weights(records: np.ndarray, label: int | None) -> np.ndarray:
@@ -28,6 +32,23 @@ def target_weights(records: np.ndarray, label: int | None) -> np.ndarray:
     return records["weight"] * wanted
 
 
+def live_candidates(
+    live: LiveItems, key: int, negatives: int, targets: np.ndarray, times: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The targets and draws from the items that were live at their times, and each one's log-Q.
+
+    An item's share of the targets changes with the time. So the chance is that given the step's
+    targets: 1 for those, and for another item that of being drawn.
+    """
+    moments = np.sort(times)[(np.arange(_MOMENTS) * 2 + 1) * len(times) // (2 * _MOMENTS)]
+    turns = np.arange(negatives) % _MOMENTS
+    drawn = live.at(moments[turns], fractions(key, negatives))
+    chosen = np.union1d(targets, drawn[drawn >= 0])
+    chances = live.holds(moments[:, None], chosen) / live.counts(moments)[:, None].clip(1)
+    missed = ((1 - chances) ** np.bincount(turns, minlength=_MOMENTS)[:, None]).prod(axis=0)
+    return chosen, np.log1p(-np.where(np.isin(chosen, targets), 0, missed))
+
+
 class Candidates:
     """Mixed negatives (Yang et al., 2020), each item once.
 
@@ -36,9 +57,20 @@ class Candidates:
     """
 
     def __init__(
-        self, encoder: Encoder, rows: Rows, label: int | None, negatives: int | Literal["all"]
+        self,
+        encoder: Encoder,
+        rows: Rows,
+        label: int | None,
+        negatives: int | Literal["all"],
+        times: np.ndarray | None = None,
     ) -> None:
-        catalog = encoder.catalog("item")
+        """Given the `times` of the rows, it draws from live items, if the log has such."""
+        catalog, state = encoder.catalog("item"), encoder.transforms.state
+        self._times, self._live = times, None
+        if times is not None and state.events is not None and negatives not in (0, "all"):
+            events = state.events.of_parts(["train"]).events
+            if period := live_period(events):
+                self._live = LiveItems(events, period, state.catalogs["item"].index)
         self.count, self.label, self._negatives = len(catalog), label, negatives
         stranger = described(catalog.transforms, "item", pa.array([""]))
         if (form := stranger.format).keyed:
@@ -56,18 +88,24 @@ class Candidates:
         self._shares = counts / counts.sum()
 
     def draw(
-        self, key: int, items: np.ndarray, weights: np.ndarray, mine: slice
+        self, key: int, items: np.ndarray, weights: np.ndarray, mine: slice, rows: np.ndarray
     ) -> tuple[np.ndarray, SoftmaxTargets]:
-        """The ascending candidates of the examples of all ranks, and the choices of `mine`."""
+        """The ascending candidates of the examples of all ranks, and the choices of `mine`.
+
+        `rows` are the examples' positions among the training rows.
+        """
         import torch
 
         from recsys.batch import SoftmaxTargets
 
-        targets = items[weights > 0]
+        targets, key = items[weights > 0], derive_key(key, "negatives")
         if self._negatives == "all":
             chosen, log_q = np.arange(self.count), np.zeros(self.count)
+        elif self._live and self._times is not None and len(targets):
+            times = self._times[rows[weights > 0]]
+            chosen, log_q = live_candidates(self._live, key, self._negatives, targets, times)
         else:
-            drawn = fractions(derive_key(key, "negatives"), self._negatives) * self.count
+            drawn = fractions(key, self._negatives) * self.count
             chosen = np.union1d(targets, drawn.astype(np.int64))
             missed = (1 - self._shares[chosen]) ** len(targets)
             log_q = np.log1p(-missed * (1 - 1 / self.count) ** self._negatives)
@@ -86,13 +124,20 @@ class LoaderWithCandidates(Loader):
     candidates: Candidates
 
     def batch(self, step: int) -> Batch:
-        own, key = self.data.only(self._rows_of(step)), derive_key(self.seed, "step", step)
+        rows, key = self._rows_of(step), derive_key(self.seed, "step", step)
+        own = self.data.only(rows)
         size = -(-len(own) // self.world_size)
         mine = slice(min(self.rank * size, len(own)), (self.rank + 1) * size)
-        weights = target_weights(own.records, self.candidates.label)
-        chosen, choices = self.candidates.draw(key, own.records["user_item"][:, 1], weights, mine)
-        both = Rows.joined([self.candidates.items.only(chosen), own])
+        items, label = own.records["user_item"][:, 1], self.candidates.label
+        weights = target_weights(own.records, label)
+        chosen, choices = self.candidates.draw(key, items, weights, mine, rows)
+        return self._joined(step, chosen, own, replace(choices, first_row=mine.start))
+
+    def _joined(self, step: int, items: np.ndarray, own: Rows, choices: SoftmaxTargets) -> Batch:
+        """The rows of these items, and then `own`, among which `choices.first_row` counts."""
+        both, key = self.candidates.items.only(items), derive_key(self.seed, "step", step)
+        both = Rows.joined([both, own]) if len(own) else both
         if (forget := self._forgotten(step, len(own))) is not None:
-            forget = np.pad(forget, (len(chosen), 0), constant_values=-1)
+            forget = np.pad(forget, (len(items), 0), constant_values=-1)
         batch = both.batch(np.arange(len(both)), len(both), self.rank, self.world_size, key, forget)
-        return replace(batch, choices=replace(choices, first_row=len(chosen) + mine.start))
+        return replace(batch, choices=replace(choices, first_row=len(items) + choices.first_row))

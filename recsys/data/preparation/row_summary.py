@@ -204,4 +204,5 @@ class RowSummary:
             side_numbers=schema.side_numbers,
             sequence=schema.sequence,
             timed=bool(schema.sequence and not schema.reading.format),
+            context=schema.context_features(),
         )

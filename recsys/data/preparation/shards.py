@@ -131,8 +131,7 @@ def _remove_old(caches: Path) -> None:
 
 def stored_fields(schema: Schema) -> list[Field]:
     """All that a shard may hold. Each column is named by its field's position here."""
-    given = map(schema.given_history, schema.built_histories)
-    return list(dict.fromkeys([*schema.fields(labels=True), *given]))
+    return list(dict.fromkeys([*schema.fields(labels=True), *schema.given_fields()]))
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,7 @@ def resolve(
     for name, spec in features.items():
         if spec.how.is_history:
             features[name] = checked_history(name, spec, features, roles, labels)
+    context = [sources.column("context", it, joined=False) for it in settings.context]
     schema = Schema(
         features,
         tables_of(features, settings),
@@ -137,6 +138,7 @@ def resolve(
         negatives=settings.negatives,
         negatives_kept=settings.negatives_kept,
         label_delay=round(seconds_of("label_delay", settings.label_delay) * SECOND),
+        context=None if earlier and earlier.context is None else context,
         draws_live="time" in roles
         and not (settings.format or settings.chosen_split == "leave_one_out"),
     )

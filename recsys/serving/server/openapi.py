@@ -23,6 +23,7 @@ _KINDS: dict[str, tuple[dict[str, Any], Any]] = {
     "number": ({"type": ["number", "string", "null"]}, 1),
     "vector": (_NUMBERS, []),
     "time": ({"type": ["string", "number", "null"]}, "2025-01-31 12:00:00"),
+    "times": ({"type": ["array", "string", "null"], "items": {"type": ["string", "number"]}}, []),
 }
 """The JSON schema of each kind of column, and an example."""
 _ERROR = {

@@ -26,6 +26,7 @@ FORMS = {
     "number": ("FP64", [-1]),
     "vector": ("FP64", [-1, -1]),
     "time": ("BYTES", [-1]),
+    "times": ("BYTES", [-1, -1]),
 }
 _NUMBERS = {
     "BOOL": "?",

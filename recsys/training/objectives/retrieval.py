@@ -60,12 +60,17 @@ class Retrieval:
         model = self.model
         if not model.draws_candidates:
             return plain
-        candidates = Candidates(self.encoder, plain.data, self.label, model.negatives)
+        by_time = plain.oldest_first or dataset.identity.get("data.split") == '"time"'
+        draws_live = by_time and self.encoder.transforms.schema.draws_live
+        times = dataset.training_times() if draws_live else None
+        candidates = Candidates(self.encoder, plain.data, self.label, model.negatives, times)
         if not model.reads_sequence:
             return LoaderWithCandidates(**vars(plain), candidates=candidates)
-        windows = Windows.of(dataset, plain.data.records, self.label)
-        plain = replace(plain, batch_size=windows.holding(plain.batch_size))
-        return WindowLoader(**vars(plain), windows=windows, candidates=candidates)
+        windows = Windows.of(dataset, plain.data.records, self.label, plain.oldest_first)
+        plain = replace(plain, batch_size=windows.holding(plain.batch_size), time_order=None)
+        return WindowLoader(
+            **vars(plain), windows=windows, candidates=candidates, with_rows=model.reads_context
+        )
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
         if (choices := batch.choices) is not None:
