@@ -46,6 +46,7 @@ class StreamCandidates(Candidates):
     ) -> None:
         """`counts` are each item's recent events."""
         self._fitted, self.count, self.label = fitted, len(counts), label
+        self._live = self._times = None
         self._negatives, self._shares = draws or 1, counts.clip(1) / counts.clip(1).sum()
 
     def rows_of(self, items: np.ndarray) -> Rows:
@@ -69,4 +70,5 @@ def windows_of(fitted: Transforms, batch: Described, label: int | None) -> Windo
     events, bounds = np.insert(past, lengths.cumsum(), own), offsets_of(lengths + 1)
     weights, targets = np.zeros(len(events), np.float32), bounds[1:] - 1
     weights[targets] = target_weights(records, label)
-    return Windows(events, weights, bounds[:-1], targets, bounds[1:])
+    rows = np.arange(len(records)).repeat(lengths + 1)
+    return Windows(events, weights, rows, bounds[:-1], targets, bounds[1:])

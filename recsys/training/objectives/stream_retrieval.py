@@ -88,4 +88,6 @@ class StreamRetrieval:
         if not model.reads_sequence:
             return LoaderWithCandidates(**vars(plain), candidates=candidates)
         windows = windows_of(fitted, batch, objective.label)
-        return WindowLoader(**vars(plain), windows=windows, candidates=candidates)
+        return WindowLoader(
+            **vars(plain), windows=windows, candidates=candidates, with_rows=model.reads_context
+        )
