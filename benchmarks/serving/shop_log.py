@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import parquet
 
 START = 1_700_000_000
@@ -12,7 +13,7 @@ CATEGORIES, BRANDS = 200, 2000
 
 
 def _ids(prefix: str, numbers: np.ndarray) -> pa.Array:
-    return pa.compute.binary_join_element_wise(prefix, pa.array(numbers).cast(pa.string()), "")
+    return pc.binary_join_element_wise(prefix, pa.array(numbers).cast(pa.string()), "")
 
 
 def write_shop(folder: Path, rows: int, users: int, items: int, history: bool) -> list[str]:

@@ -205,6 +205,7 @@ def _add_serve_flags(parser: _Parser) -> None:
     flag("--workers N", "processes that answer; one for each core", default=1)
     flag("--ranker EXPORT", "orders what EXPORT retrieves, and answers /score", type=Path)
     flag("--candidates N", "items retrieved for the ranker (default: 200)", type=int)
+    flag("--events FOLDER", "take POST /events and /items, and keep them there", type=Path)
     real("--max-body-mb MB", "a request's size, after decompression", default=8)
     flag("--max-rows N", "rows in a request", default=10_000)
     flag("--max-top-k N", "items in a recommendation", default=1000)

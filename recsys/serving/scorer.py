@@ -26,6 +26,7 @@ class Scorer:
         self._served = served
         self._unknown: Counter[str] = Counter()
         self._counting = threading.Lock()
+        self._has_observed = False
 
     @classmethod
     def load(
@@ -69,6 +70,27 @@ class Scorer:
         self._count(unknown)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
+    def observe(self, rows: Any, context: Mapping[str, Any] | None = None) -> int:
+        """Take events into histories, seen items and counters, and return how many were new.
+
+        They are rows of the log, in any form that `score` takes. Each needs its time and, for a
+        labelled model, a label. Those that the export holds already are skipped. An error changes
+        nothing.
+        """
+        new = self._served.observe(rows, context)
+        if not (self._served.live.keeps_events or self._has_observed):
+            warn("This model keeps no histories, seen items or counters, so events change nothing.")
+        self._has_observed = True
+        return new
+
+    def add_items(self, rows: Any) -> None:
+        """Make items known and recommendable, or change their values.
+
+        Each row has the item's id, and any columns that describe it. A missing value leaves the
+        known one in place. An error changes nothing.
+        """
+        self._served.add_items(rows)
+
     def recommend(
         self, context: Mapping[str, Any], top_k: int = 10, *, exclude_seen: bool = True
     ) -> pa.Table:
@@ -82,9 +104,9 @@ class Scorer:
     def item_vectors(self) -> tuple[list[str], np.ndarray]:
         """All items' raw ids, and their read-only float32 [items, width] vectors."""
         self._served.export.watch.require_unwritten()
-        vectors = self._served.item_vectors.vectors.view()
+        vectors = self._served.current_vectors().whole()
         vectors.flags.writeable = False
-        return self._served.encoder.catalog("item").ids.to_pylist(), vectors
+        return self._served.encoder.catalog("item").ids[: len(vectors)].to_pylist(), vectors
 
     def user_vectors(self, rows: Any) -> np.ndarray:
         """float32 [rows, width]. Each row describes a user as the context of `recommend` does."""
@@ -106,7 +128,7 @@ class Scorer:
         self._served.export.watch.require_unwritten()
         with atomic_write(path) as staging, writing(path):
             with parquet.ParquetWriter(staging, schema) as writer:
-                for vectors in self._served.catalog_vectors(role):
+                for vectors in self._served.catalog_vectors(role, np.arange(len(ids))):
                     lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
                     columns = [ids.slice(written, len(lists)), lists]
                     writer.write_table(pa.table(columns, schema=schema))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from recsys.errors import UserError
+from recsys.serving.deltas import Changed
 from recsys.serving.export import INDEX, NORMS, VECTORS
 
 _RECALL_AT, _WANTED_RECALL = 10, 0.95
@@ -122,6 +123,69 @@ class ItemVectors:
     @cached_property
     def _norm_range(self) -> tuple[float, float]:
         return float(self.norms.min(initial=np.inf)), float(self.norms.max(initial=0))
+
+
+@dataclass(frozen=True)
+class CurrentVectors:
+    """An export's item vectors, and those of the items that were added or changed since.
+
+    The newer ones are searched exactly, beside any index of the stored ones.
+    """
+
+    stored: ItemVectors
+    positions: np.ndarray
+    """Of the `newer` vectors in the catalog, ascending."""
+    newer: ItemVectors
+
+    @classmethod
+    def of(cls, stored: ItemVectors) -> "CurrentVectors":
+        return cls(stored, np.zeros(0, np.int64), ItemVectors.of(stored.vectors[:0]))
+
+    def changed(self, positions: np.ndarray, vectors: np.ndarray) -> "CurrentVectors":
+        # One item with an absurd value must not stop all recommendations.
+        vectors = np.where(
+            np.isfinite(np.einsum("ij,ij->i", vectors, vectors))[:, None], vectors, 0
+        )
+        stored = self.stored.vectors
+        differs = (positions >= len(stored)) | np.isin(positions, self.positions)
+        differs |= ~np.isclose(stored.take(positions, 0, mode="clip"), vectors, 1e-6, 1e-7).all(1)
+        if not differs.any():
+            return self
+        new = Changed(positions[differs], vectors[differs])
+        positions, vectors = Changed(self.positions, self.newer.vectors).then(new)
+        return CurrentVectors(self.stored, positions, ItemVectors.of(vectors))
+
+    def __len__(self) -> int:
+        return max(len(self.stored.vectors), int(self.positions.max(initial=-1)) + 1)
+
+    def at(self, position: int) -> np.ndarray:
+        found = self.newer.vectors[self.positions == position]
+        return found[0] if len(found) else self.stored.vectors[position]
+
+    def whole(self) -> np.ndarray:
+        """float32 [items, width]."""
+        if not len(self.positions):
+            return self.stored.vectors.view()
+        vectors = np.pad(self.stored.vectors, ((0, len(self) - len(self.stored.vectors)), (0, 0)))
+        vectors[self.positions] = self.newer.vectors
+        return vectors
+
+    def along(self, vector: np.ndarray) -> np.ndarray:
+        stored = np.setdiff1d(self.stored.along(vector), self.positions)
+        return np.append(stored, self.positions[self.newer.along(vector)])
+
+    def best(
+        self, query: np.ndarray, k: int, left_out: np.ndarray, cosine: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `ItemVectors.best`."""
+        outdated = np.append(left_out, self.positions)
+        found = self.stored.best(query, k, outdated[outdated < len(self.stored.vectors)], cosine)
+        if not len(self.positions):
+            return found
+        more = self.newer.best(query, k, np.flatnonzero(np.isin(self.positions, left_out)), cosine)
+        items, scores = np.append(found[0], self.positions[more[0]]), np.append(found[1], more[1])
+        order = np.lexsort((items, -scores))[:k]
+        return items[order], scores[order]
 
 
 def require_faiss() -> Any:

@@ -17,9 +17,10 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
 from recsys.serving.export import Export, reading_export, with_deltas
+from recsys.serving.live import LiveState, forked
 from recsys.serving.onnx_runner import Graph
 from recsys.serving.requests import ROWS_AT_ONCE, chunks_of, request_of
-from recsys.serving.search import ItemVectors, describe_index, require_finite
+from recsys.serving.search import CurrentVectors, ItemVectors, describe_index, require_finite
 from recsys.storage import Address, resolve_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -60,17 +61,22 @@ class Served:
     """An open export that scores rows, and ranks and recommends items."""
 
     def __init__(self, export: Export, model_class: type | None, exact: bool = False) -> None:
-        self._folder, self.encoder, self.identity = export.folder, export.encoder, export.identity
+        self._folder, self.identity = export.folder, export.identity
+        self.encoder = forked(export.encoder)
+        """It takes events and items, while the export's own stays as it was stored."""
         self.export, self._model_class = export, model_class
-        self._fitted, self._schema = export.encoder.transforms, export.encoder.transforms.schema
+        self._fitted, self._schema = self.encoder.transforms, self.encoder.transforms.schema
         self.runner, self.notes = _open_runner(export, model_class)
         self.score_columns, self.retrieves = self.runner.score_columns, self.runner.retrieves
         self.notes += export.notes
         self.item_columns = _item_columns(export)
         """The item's own, and those that describe it."""
         self._unread = export.manifest["unread"]
-        self._parser = RequestParser(export.encoder, self._unread)
-        self._rows = RequestEncoder(export.encoder, _without_tables(export))
+        self._parser = RequestParser(self.encoder, self._unread)
+        self._rows = RequestEncoder(self.encoder, _without_tables(export))
+        self.live = LiveState(self.encoder, self._rows)
+        self._current: CurrentVectors | None = None
+        self._blank: tuple[CurrentVectors, np.ndarray] | None = None
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
         self.knows, self.require_known = self._parser.knows, self._parser.require_known
         if export.manifest.get("item_vectors"):
@@ -123,6 +129,14 @@ class Served:
         )
 
     @_unmixed
+    def observe(self, rows: Any, context: Any = None) -> int:
+        return self.live.take(self.live.check_events(rows, context))
+
+    @_unmixed
+    def add_items(self, rows: Any) -> None:
+        self.live.add_items(self.live.check_items(rows))
+
+    @_unmixed
     def rank(self, items: list[str], context: Any) -> Scored:
         """What the context lacks comes from the latest values of the item or user it follows."""
         if "item" not in self._schema.roles:
@@ -145,7 +159,7 @@ class Served:
     @_unmixed
     def recommend(self, context: Any, top_k: int, *, exclude_seen: bool = True) -> Ranked:
         _require_top_k(top_k)
-        items = self.item_vectors
+        items = self.current_vectors()
         self._refuse_item_columns(request := self._request([{}], context))
         if not (values := self._parser.parse(request)):
             user = self._schema.roles["user"]
@@ -157,19 +171,20 @@ class Served:
     @_unmixed
     def similar(self, item: Any, top_k: int) -> Ranked:
         _require_top_k(top_k)
-        items, column = self.item_vectors, self._schema.roles["item"]
+        items, column = self.current_vectors(), self._schema.roles["item"]
         (position,) = self._rows.positions(
             "item", self._parser.parse(Request({}, 1, {column: item}))
         )
-        require(position >= 0, "item", item, "is not among the export's items")
+        require(0 <= position < len(items), "item", item, "is not among the export's items")
+        blank = self._blank_items(items)
         require(
-            position not in self._blank_items,
+            position not in blank,
             "item",
             item,
             "has no vector of its own: training saw it too seldom, and no column describes it. "
             "Train with data.min_count=1 on rows that hold it",
         )
-        vector, left_out = items.vectors[position], np.append(self._blank_items, position)
+        vector, left_out = items.at(position), np.append(blank, position)
         if self._without_rows(np.array([position])).size:
             left_out = np.append(left_out, self._without_rows(items.along(vector)))
         found = items.best(vector, top_k, left_out, cosine=True)
@@ -199,13 +214,29 @@ class Served:
         """Computed, where the export holds none."""
         return ItemVectors.of(np.concatenate(list(self.catalog_vectors("item"))))
 
+    def current_vectors(self) -> CurrentVectors:
+        """The vectors of new and changed items are computed here, when they are next needed."""
+
+        def update(items: np.ndarray) -> None:
+            vectors = np.concatenate(list(self.catalog_vectors("item", items)))
+            self._current = (self._current or self._unchanged).changed(items, vectors)
+
+        self._require_retrieval()
+        self.live.refresh(update)
+        return self._current or self._unchanged
+
     @cached_property
-    def _blank_items(self) -> np.ndarray:
+    def _unchanged(self) -> CurrentVectors:
+        return CurrentVectors.of(self.item_vectors)
+
+    def _blank_items(self, items: CurrentVectors) -> np.ndarray:
         """Those that share the vector of an unknown item of which nothing is known."""
-        values: Values = {self._schema.role("item"): [""]}
-        self._rows.add_latest(values, "item", self._schema.log_fields())
-        vector = self.runner(self._rows.encode(values, 1)[0]).outputs[0, 1]
-        return self._without_rows(self.item_vectors.along(vector))
+        if (known := self._blank) is None or known[0] is not items:
+            values: Values = {self._schema.role("item"): [""]}
+            self._rows.add_latest(values, "item", self._schema.log_fields())
+            vector = self.runner(self._rows.encode(values, 1)[0]).outputs[0, 1]
+            known = self._blank = items, self._without_rows(items.along(vector))
+        return known[1]
 
     def _without_rows(self, items: np.ndarray) -> np.ndarray:
         """Those of these catalog positions whose ids have no row in the item's table."""

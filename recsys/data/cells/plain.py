@@ -20,6 +20,7 @@ from recsys.data.cells.times import UNITS, counted_times
 from recsys.data.cells.values import BOOLEANS, OTHER_SEPARATOR
 from recsys.data.cells.words import ascii_words
 from recsys.data.column_format import ColumnFormat
+from recsys.data.settings import Label
 
 _NONE = type(None)
 # In cells that each stand between two NULs.
@@ -103,6 +104,13 @@ class PlainCells:
         if any(abs(cell) > LARGEST for cell in cells if cell) or not self._codes.isdisjoint(cells):
             return None
         return [math.nan if cell is None else float(cell) for cell in cells]
+
+    def labels(self, cells: Sequence[Any], label: Label) -> list[float] | None:
+        if (numbers := self.numbers(cells)) is None or label.kind == "regression":
+            return numbers
+        if label.at_least is not None:
+            return [it if math.isnan(it) else float(it >= label.at_least) for it in numbers]
+        return numbers if label.positive is None and {0, 1, None}.issuperset(cells) else None
 
     def weights(self, cells: Sequence[Any]) -> list[list[float] | None] | None:
         if set(map(type, cells)) != {list}:

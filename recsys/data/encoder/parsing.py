@@ -11,9 +11,17 @@ import pyarrow.compute as pc
 from recsys.data.arrays import flags, floats, list_lengths, whole
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import is_list
-from recsys.data.encoder.fields import Parsed, convert, has_value, is_given, take_from_both
+from recsys.data.encoder.fields import (
+    Parsed,
+    Values,
+    convert,
+    has_value,
+    is_given,
+    is_missing,
+    take_from_both,
+)
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
-from recsys.data.encoder.stored_values import Newer, stored_values
+from recsys.data.encoder.stored_values import Newer, stored_name, stored_values
 from recsys.data.field import Field
 from recsys.data.readers.source import Source
 from recsys.data.schema import Schema
@@ -31,6 +39,19 @@ class Side:
         self.keys = IdIndex(whole(table["key"]), index)
         self.newer: Newer = {}
         """The rows that were added or changed since."""
+
+    def fork(self) -> "Side":
+        """An equal one, whose newer rows this one doesn't get."""
+        other = copy.copy(self)
+        other.keys, other.newer = self.keys.fork(), copy.deepcopy(self.newer)
+        return other
+
+    def add(self, keys: Sequence[str], values: Values) -> None:
+        """Add or change rows. A missing value changes nothing."""
+        rows, names = self.keys.add(keys), self.table.column_names
+        for field in (it for it in values if stored_name(it) in names):
+            given = zip(rows, values[field], strict=True)
+            self.newer.setdefault(field, {}).update(it for it in given if not is_missing(it[1]))
 
 
 def join_sides(parsed: Parsed, sides: Sequence[Side], fields: Sequence[Field]) -> None:

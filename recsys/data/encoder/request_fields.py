@@ -23,7 +23,7 @@ from recsys.data.readers.source import Source
 from recsys.data.schema import CATALOGS
 from recsys.errors import UserError, suggest
 
-MISSING = {"id": "", "number": math.nan, "time": None, **dict.fromkeys(LIST_FIELDS)}
+MISSING = {"id": "", "number": math.nan, "label": math.nan, **dict.fromkeys(("time", *LIST_FIELDS))}
 CONTEXT = "The context"
 _LONGEST_NAME = 1000
 _NESTED = frozenset({list, dict})
@@ -53,13 +53,18 @@ class Request:
 class RequestParser:
     """Checks a request's columns and parses them into fields."""
 
-    def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
-        """No column is required for the sake of the model's `unread` features."""
+    def __init__(
+        self, encoder: Encoder, unread: Collection[str] = (), labels: bool = False
+    ) -> None:
+        """No column is required for the sake of the model's `unread` features.
+
+        With `labels`, it reads all that training does.
+        """
         schema = encoder.transforms.schema
         self._schema = schema
         self._fitted, self._log_columns = encoder.transforms, encoder.log_columns
         built = schema.built_histories
-        self.fields = [*schema.fields(labels=False), *map(schema.given_history, built)]
+        self.fields = [*schema.fields(labels), *map(schema.given_history, built)]
         self._stored = {*schema.joined, *built}
         made = [*schema.id_features.items(), *encoder.transforms.number_columns]
         featured = {
@@ -220,6 +225,8 @@ class RequestParser:
         if len(column) > 1 and set(map(type, column)) in ({str}, {int}):
             column = column[:1] if column.count(column[0]) == len(column) else column
         plain = self._plain[field]
+        if field.label:
+            return plain.labels(column, field.label)
         if field.kind == "list":
             return plain.id_lists(column, field.separator)
         if field.kind == "text":

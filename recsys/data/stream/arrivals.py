@@ -29,6 +29,8 @@ _STORE_SECONDS = 1.0
 """Between two listings of a store, which charges for each."""
 _UNFINISHED = (".part", ".partial", ".filepart", ".temp")
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh")
+_POSTED = re.compile(r"events-\d{12}\.jsonl")
+"""A file of `recsys serve --events`. It is no copy of another, even if it begins alike."""
 _OUR_FOLDERS = (("config.yaml", "plan.json"), ("model.json", "encoder/encoder.json"))
 """The files that mark a run, and an export."""
 
@@ -214,6 +216,8 @@ class Arrivals:
         """Of the first `most` bytes of its content."""
         name, values = self._name(path), self._listing.partitions.get(path, {})
         partition = key_of(repr(sorted(values.items()))) if values else 0
+        if posted := _POSTED.match(path.name):
+            partition = key_of(posted[0])
         size, modified = _state_of(path.stat())
         stamp, problem = Stamp(key_of(name), partition, size, UNKNOWN if most else modified), ""
         names = map(key_of, (name, re.sub(r"\.(gz|zst|bz2)$", "", name)))

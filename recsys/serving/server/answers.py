@@ -1,6 +1,6 @@
-"""`/score` and `/recommend`."""
+"""`/score`, `/recommend`, `/events` and `/items`."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -18,16 +18,25 @@ from recsys.serving.server.bodies import (
     limit_rows,
     read_json,
 )
+from recsys.serving.server.events import EventFolder
 from recsys.serving.server.service import LoadedModels, presentable
 
 _CANDIDATES = 200
 
 
-class ScoreBody(StrictBody):
+class RowsBody(StrictBody):
+    """Events or items."""
+
+    rows: list[dict[str, Any]] = Field(description="Raw values, as in the log.", fail_fast=True)
+
+
+_Rows = TypeVar("_Rows", bound=RowsBody)
+
+
+class ScoreBody(RowsBody):
     """A request for scores."""
 
     context: dict[str, Any] | None = Field(None, description="Values that all rows share.")
-    rows: list[dict[str, Any]] = Field(description="Raw values, as in the log.", fail_fast=True)
 
 
 class RecommendBody(StrictBody):
@@ -51,15 +60,38 @@ class RecommendAnswer(ScoreAnswer):
     items: list[str] = Field(description="The best first.")
 
 
-def score(loaded: LoadedModels, body: bytes) -> Response:
-    """Answer a request to `/score`."""
+class PostAnswer(StrictBody):
+    """Says that a request's events or items are on the disk."""
+
+    accepted: int = Field(description="How many rows the request had.")
+
+
+def post(folder: EventFolder, kind: str, loaded: LoadedModels, body: bytes) -> Response:
+    """Answer a request to `/events` or `/items`."""
+    try:
+        if rows := _with_rows(RowsBody, body, loaded).rows:
+            (folder.post_events if kind == "events" else folder.post_items)(rows)
+    except OSError as error:
+        problem = f"The rows could not be written to the folder of --events: {error.strerror}."
+        raise RefusalError(503, "disk", problem) from None
+    loaded.metrics.posted.labels(kind).inc(len(rows))
+    return _json(accepted=len(rows))
+
+
+def _with_rows(form: type[_Rows], body: bytes, loaded: LoadedModels) -> _Rows:
     given = read_json(body)
     # First, because checking the rows copies them.
     if isinstance(given, dict) and isinstance(rows := given.get("rows"), list):
         limit_rows("rows", len(rows), 0, loaded.options)
-    asked = checked(ScoreBody, given)
-    context = asked.context or {}
+    asked = checked(form, given)
     limit_rows("rows", len(asked.rows), len(set().union(*asked.rows)), loaded.options)
+    return asked
+
+
+def score(loaded: LoadedModels, body: bytes) -> Response:
+    """Answer a request to `/score`."""
+    asked = _with_rows(ScoreBody, body, loaded)
+    context = asked.context or {}
     limit_context("context", context, len(asked.rows), loaded.options)
     scores, unknown = loaded.score(asked.rows, context)
     return _json(scores=scores.tolist(), unknown=unknown)

@@ -21,6 +21,7 @@ from recsys.errors import UserError
 from recsys.serving.export import OverwrittenError
 from recsys.serving.server import answers, protocol
 from recsys.serving.server.bodies import RefusalError
+from recsys.serving.server.events import EventFolder
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.openapi import describe_api
 from recsys.serving.server.service import Service
@@ -34,7 +35,9 @@ _MOST_CHARACTERS = 2000
 log = logging.getLogger(__name__)
 
 
-def make_app(service: Service, background: AbstractContextManager[None]) -> FastAPI:
+def make_app(
+    service: Service, background: AbstractContextManager[None], events: EventFolder | None
+) -> FastAPI:
     """Build the app with its routes. `background` is entered for as long as it serves."""
 
     @asynccontextmanager
@@ -53,6 +56,7 @@ def make_app(service: Service, background: AbstractContextManager[None]) -> Fast
     )
     app.add_middleware(AuthMiddleware, service)
     _add_own_routes(app, service)
+    _add_event_routes(app, service, events)
     _add_protocol_routes(app, service)
     # Made anew each time, since a replacement may have other columns.
     app.openapi = lambda: describe_api(app, service.loaded())  # type: ignore[method-assign]
@@ -79,6 +83,23 @@ def _add_own_routes(app: FastAPI, service: Service) -> None:
     def metrics() -> Response:
         """Prometheus metrics, summed over the workers."""
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _add_event_routes(app: FastAPI, service: Service, folder: EventFolder | None) -> None:
+    async def post(request: Request, kind: str) -> Response:
+        if folder is None:
+            raise HTTPException(404, f"/{kind} is off. Start the server with --events FOLDER.")
+        return await service.answer(request, partial(answers.post, folder, kind), heavy=True)
+
+    @app.post("/events", response_model=answers.PostAnswer, include_in_schema=bool(folder))
+    async def events(request: Request) -> Response:
+        """Take events into histories, seen items and counters, and keep them for a stream."""
+        return await post(request, "events")
+
+    @app.post("/items", response_model=answers.PostAnswer, include_in_schema=bool(folder))
+    async def items(request: Request) -> Response:
+        """Make items known and recommendable, or change their values."""
+        return await post(request, "items")
 
 
 def _add_protocol_routes(app: FastAPI, service: Service) -> None:

@@ -9,7 +9,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 _SHARED = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_REASONS = ("token", "body", "rows", "top_k", "waiting", "slow", "overwritten")
+_REASONS = ("token", "body", "rows", "top_k", "waiting", "slow", "overwritten", "disk")
 
 
 def share_metrics_in(folder: Path) -> None:
@@ -35,6 +35,8 @@ class ServerMetrics:
         self.requests = counter("requests", "Requests answered.", "route", "status")
         self.refusals = counter("refusals", "Requests refused unscored.", "reason")
         self.reloads = counter("reloads", "Replacements of an export.", "role", "outcome")
+        self.posted = counter("posted", "Events and items acknowledged.", "kind")
+        self.skipped = counter("posted_skipped", "Posted rows that a model can't take.", "role")
         self._rows = counter("rows", "Rows scored, or users retrieved for.", "role")
         self._unknown = counter("unknown_ids", "Ids outside a vocabulary.", "role", "feature")
         self.seconds = Histogram(
@@ -53,11 +55,14 @@ class ServerMetrics:
         )
         for reason in _REASONS:
             self.refusals.labels(reason)
+        for kind in ("events", "items"):
+            self.posted.labels(kind)
 
     def expect(self, role: str, features: list[str]) -> None:
         """Show zeros, since Prometheus sees no increase in a series' first value."""
         for outcome in ("switched", "rejected"):
             self.reloads.labels(role, outcome)
+        self.skipped.labels(role)
         self.count(role, 0, dict.fromkeys(features, 0))
 
     def count(self, role: str, rows: int, unknown: Mapping[str, int]) -> None:

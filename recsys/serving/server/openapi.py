@@ -9,7 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from recsys.data.encoder.request_fields import Input
-from recsys.serving.server.answers import RecommendBody, ScoreBody
+from recsys.serving.server.answers import RecommendBody, RowsBody, ScoreBody
 from recsys.serving.server.protocol import FORMS, MODEL, VERSION, InferBody
 from recsys.serving.server.service import LoadedModels
 
@@ -21,6 +21,7 @@ _KINDS: dict[str, tuple[dict[str, Any], Any]] = {
     "text": ({"type": ["string", "null"]}, "a b"),
     "weights": (_NUMBERS, [1]),
     "number": ({"type": ["number", "string", "null"]}, 1),
+    "label": ({"type": ["number", "string", "boolean", "null"]}, 1),
     "vector": (_NUMBERS, []),
     "time": ({"type": ["string", "number", "null"]}, "2025-01-31 12:00:00"),
 }
@@ -57,6 +58,8 @@ def describe_api(app: FastAPI, loaded: LoadedModels) -> dict[str, Any]:
         takes("/recommend", RecommendBody, example, **fields)
     else:
         del paths["/recommend"]
+    for path, posted in _posted(loaded).items() if loaded.options.events else ():
+        takes(path, RowsBody, {"rows": [_example(posted)]}, rows=rows | {"items": _columns(posted)})
     tensors = [
         {
             "name": name,
@@ -88,6 +91,22 @@ def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
     return {
         name: [0] * it.width or _KINDS[it.kind][1] for name, it in inputs.items() if it.required
     }
+
+
+def _posted(loaded: LoadedModels) -> dict[str, dict[str, Input]]:
+    """The columns of `/events` and of `/items`."""
+    events, items = dict[str, Input](), dict[str, Input]()
+    for model in (loaded.model, loaded.scorer):
+        schema, inputs = model.encoder.transforms.schema, model.live.parser.inputs
+        needed = {*schema.roles.values(), *(it.column for it in schema.labels.values())}
+        needed -= {schema.roles["time"]} if schema.reading.format else set()
+        item = schema.roles.get("item")
+        events |= {it: replace(inputs[it], required=it in needed) for it in model.live.log_columns}
+        own = (
+            it for it in inputs if it in model.item_columns and schema.joined.get(it, item) == item
+        )
+        items |= {it: replace(inputs[it], required=it == item) for it in own}
+    return {"/events": events, "/items": items}
 
 
 def _context_of(loaded: LoadedModels) -> dict[str, Input]:

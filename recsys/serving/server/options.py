@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recsys.errors import require
+from recsys.storage import Address, resolve_path
 
 TOKEN_VARIABLE = "RECSYS_SERVE_TOKEN"
 
@@ -25,6 +26,7 @@ class ServerOptions:
     model_class: type[Any] | None
     ranker_class: type[Any] | None
     candidates: int | None
+    events: Path | None
     host: str
     port: int
     workers: int
@@ -45,6 +47,8 @@ class ServerOptions:
             self._require(name, 0 < getattr(self, name) < math.inf, "must be more than 0.")
         self._require("max_copy_mb", self.max_copy_mb >= 0, "must be 0 or more.")
         self._require("port", 0 <= self.port < 2**16, "must be from 0 to 65535.")
+        is_local = not (self.events and isinstance(resolve_path(self.events), Address))
+        self._require("events", is_local, "must be on a disk, since a store can't append or lock.")
         for name in ("candidates", "ranker_class"):
             self._require(name, bool(self.ranker) or getattr(self, name) is None, "needs --ranker.")
         self._require(

@@ -14,6 +14,7 @@ from pathlib import Path
 from recsys.errors import UserError
 from recsys.serving.export import Stamps, copy_export, file_stamps
 from recsys.serving.served import Served
+from recsys.serving.server.events import EventFolder
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.options import ServerOptions
 from recsys.storage import Address
@@ -42,10 +43,11 @@ class Watched:
         options: ServerOptions,
         metrics: ServerMetrics,
         link: Path | None = None,
+        events: EventFolder | None = None,
     ) -> None:
         self.role, self.folder = role, folder
         self.served: Served
-        self._options, self._metrics, self._link = options, metrics, link
+        self._options, self._metrics, self._link, self._events = options, metrics, link, events
         self._kept = ExitStack()
         self._problem, self._retry_at = "", 0.0
         self._load_first()
@@ -124,6 +126,12 @@ class Watched:
         served = self.served.with_deltas(files := current(self.folder))
         if self._link and not self._is_in_place and (index := served.export.index):
             index.copy(files, self._link)
+        if served is not self.served:
+            self._use(served)
+
+    def _use(self, served: Served) -> None:
+        if self._events:
+            self._events.follow(self.role, served)
         self.served = served
 
     def _load(self, stamps: Stamps, verify_all: bool) -> None:
@@ -148,7 +156,8 @@ class Watched:
             # A mapped file needs no name, and one that has none is not left behind by a kill.
             kept = stack.pop_all() if self._link else ExitStack()
         self._metrics.expect(self.role, served.counted)
-        self.served, self._is_in_place, self._loaded = served, in_place, stamps
+        self._use(served)
+        self._is_in_place, self._loaded = in_place, stamps
         self._kept.close()
         self._kept = kept
 

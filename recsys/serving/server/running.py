@@ -27,6 +27,7 @@ from uvicorn.supervisors import Multiprocess
 
 from recsys.errors import UserError
 from recsys.serving.server.app import make_app
+from recsys.serving.server.events import POLL_SECONDS, EventFolder
 from recsys.serving.server.metrics import ServerMetrics, share_metrics_in
 from recsys.serving.server.options import TOKEN_VARIABLE, ServerOptions
 from recsys.serving.server.reloading import Watched
@@ -105,9 +106,10 @@ def url_of(listener: socket.socket) -> str:
 def lone_server(options: ServerOptions, listener: socket.socket) -> Iterator[uvicorn.Server]:
     """A server with no workers, whose `run` any thread may call."""
     metrics = ServerMetrics(shared=False)
-    with _watching(options, listener, metrics, None) as watched:
-        background = _polling([it.poll for it in watched], options.watch_seconds)
-        app = make_app(Service(watched, options, metrics), background)
+    events = _event_folder(options, metrics)
+    with _watching(options, listener, metrics, None, events) as watched:
+        background = _background([it.poll for it in watched], options, events)
+        app = make_app(Service(watched, options, metrics), background, events)
         yield uvicorn.Server(_config(options, app))
 
 
@@ -119,7 +121,8 @@ def _supervise(options: ServerOptions, listener: socket.socket) -> None:
             raise UserError(f"--workers needs a temporary folder: {error}. Set TMPDIR.") from None
         share_metrics_in(links / "metrics")
         metrics = ServerMetrics(shared=True)
-        watched = stack.enter_context(_watching(options, listener, metrics, links))
+        _event_folder(options, metrics)  # Workers would be started again and again on a bad one.
+        watched = stack.enter_context(_watching(options, listener, metrics, links, None))
         config = _config(options, partial(_worker_app, options, links, os.getpid()), factory=True)
         with _polling([it.poll for it in watched], options.watch_seconds):
             _Supervisor(config, [listener]).run()
@@ -136,8 +139,11 @@ class _Supervisor(Multiprocess):
 def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
     metrics = ServerMetrics(shared=True)
     try:
-        in_place = replace(options, max_copy_mb=0)
-        watched = [Watched(role, links / role, in_place, metrics) for role in options.folders]
+        in_place, events = replace(options, max_copy_mb=0), _event_folder(options, metrics)
+        watched = [
+            Watched(role, links / role, in_place, metrics, events=events)
+            for role in options.folders
+        ]
     except UserError as error:
         log.error("A worker could not start, and will try again: %a", str(error))
         sys.exit(1)
@@ -147,18 +153,41 @@ def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
             os.kill(os.getpid(), signal.SIGTERM)
 
     polls: list[Callable[[], object]] = [leave_with_parent, *(it.follow for it in watched)]
-    return make_app(Service(watched, options, metrics), _polling(polls, options.watch_seconds))
+    return make_app(Service(watched, options, metrics), _background(polls, options, events), events)
+
+
+def _event_folder(options: ServerOptions, metrics: ServerMetrics) -> EventFolder | None:
+    return options.events and EventFolder(resolve_path(options.events), metrics)
+
+
+@contextmanager
+def _background(
+    polls: Sequence[Callable[[], object]], options: ServerOptions, events: EventFolder | None
+) -> Iterator[None]:
+    """Events have a thread of their own, so that they don't wait while an export is opened."""
+    with ExitStack() as stack:
+        if events:
+            stack.callback(events.poll, last=True)
+            stack.enter_context(_polling([events.poll], POLL_SECONDS))
+        stack.enter_context(_polling(polls, options.watch_seconds))
+        yield
 
 
 @contextmanager
 def _watching(
-    options: ServerOptions, listener: socket.socket, metrics: ServerMetrics, links: Path | None
+    options: ServerOptions,
+    listener: socket.socket,
+    metrics: ServerMetrics,
+    links: Path | None,
+    events: EventFolder | None,
 ) -> Iterator[list[Watched]]:
     """Open the user's exports, and say what is served where."""
     with ExitStack() as stack:
         watched = []
         for role, folder in options.folders.items():
-            it = Watched(role, resolve_path(folder), options, metrics, links and links / role)
+            it = Watched(
+                role, resolve_path(folder), options, metrics, links and links / role, events
+            )
             watched.append(stack.enter_context(closing(it)))
             metrics.stale.labels(role).set(0)
         for it in watched:

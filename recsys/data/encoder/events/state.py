@@ -143,7 +143,7 @@ class EventState:
         times = np.array(column(schema.role("time"), 0) if timed else [0] * count, np.int64)
         labels = np.array([column(it, np.nan) for it in schema.label_fields()], np.float32)
         labels = labels.reshape(-1, count).T
-        owners = self._positions({it: column(schema.role(it), "") for it in self.catalogs})
+        owners = self.add_ids({it: column(schema.role(it), "") for it in self.catalogs})
         keys = self.counters.keys.of_values(values, count) if self.counters else None
         is_new = (
             ~self._holds(owners, keys, times) if unless_stored and timed else np.ones(count, bool)
@@ -179,7 +179,8 @@ class EventState:
                     it for it in given if not is_missing(it[1]) and it[1] != []
                 )
 
-    def _positions(self, ids: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
+    def add_ids(self, ids: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
+        """By role, the catalog positions of these ids, which are added where they are new."""
         for role, its in ids.items():
             if self.catalogs[role].index.added + len(its) > MOST_NEW_IDS:
                 raise UserError(
@@ -193,7 +194,7 @@ class EventState:
     ) -> np.ndarray:
         """By user, item and time; or where a row lacks one of those, by its counters' keys."""
         counts = np.zeros(len(times), np.int64)
-        if not (times <= self._stored_until).any():
+        if not (times <= self.stored_until).any():
             return counts > 0
         names, held = [times], times < self.horizon
         if self.counters and keys is not None:
@@ -213,7 +214,8 @@ class EventState:
         return held
 
     @cached_property
-    def _stored_until(self) -> int:
+    def stored_until(self) -> int:
+        """The time of the newest stored event."""
         runs = self.counters.stored if self.counters else ()
         times = np.zeros(0, np.int64) if self.events is None else self.events.events["time"]
         return max([int(times.max(initial=NEVER)), *(it.latest for it in runs)])
