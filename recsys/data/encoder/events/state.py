@@ -154,7 +154,7 @@ class EventState:
         times = np.array(column(schema.role("time"), 0) if timed else [0] * count, np.int64)
         labels = np.array([column(it, np.nan) for it in schema.label_fields()], np.float32)
         labels = labels.reshape(-1, count).T
-        owners = self._positions({it: column(schema.role(it), "") for it in self.catalogs})
+        owners = self.add_ids({it: column(schema.role(it), "") for it in self.catalogs})
         keys = self.counters.keys.of_values(values, count) if self.counters else None
         is_new = (
             ~self._holds(owners, keys, times) if unless_stored and timed else np.ones(count, bool)
@@ -202,7 +202,8 @@ class EventState:
         (other := copy.copy(self))._met_again = Counter()
         return other._holds(owners, keys, np.array(values[schema.role("time")], np.int64))
 
-    def _positions(self, ids: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
+    def add_ids(self, ids: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
+        """By role, the catalog positions of these ids, which are added where they are new."""
         for role, its in ids.items():
             if self.catalogs[role].index.added + len(its) > MOST_NEW_IDS:
                 raise UserError(
@@ -238,6 +239,7 @@ class EventState:
 
     @cached_property
     def stored_until(self) -> int:
+        """The time of the newest stored event."""
         runs = self.counters.stored if self.counters else ()
         logs = () if self.events is None else (self.events, *self.later)
         times = (int(it.events["time"].max(initial=NEVER)) for it in logs)
