@@ -23,6 +23,7 @@ COLUMNS = [
     "data.features.item.kind=id",
     "data.features.tags={kind:list,separator:'|',pooling:sum}",
 ]
+_DEFAULTS = ["data=file", "data.label=label", "data.user=user", "data.item=item", "data.time=time"]
 _MODEL = ["model=fm", "init=normal", "embedding_dim=8"]
 _LINEAR = ["model=logistic_regression"]
 _RATES = [[*_MODEL, f"optimizer.lr={lr}"] for lr in (0.1, 0.2, 0.4)]
@@ -33,9 +34,9 @@ _VW = [f"-l {rate} {more}" for rate, more in product((0.25, 0.5, 1, 2), ("", "-q
 
 
 @contextlib.contextmanager
-def _trained(*settings: str) -> Iterator[dict[str, Any]]:
+def _trained(*settings: str, columns: list[str] = COLUMNS) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
-        yield train([*COLUMNS, *settings, f"run_dir={run}"])
+        yield train([*columns, *settings, f"run_dir={run}"])
 
 
 def _batches_of(size: int) -> list[str]:
@@ -51,12 +52,16 @@ def _prepared(log: Log, *settings: str) -> tuple[float, float]:
         return summary["valid"]["auc"], summary["test"]["auc"]
 
 
-def _streamed(log: Log, start: int, stop: int, *settings: str) -> float:
+def _streamed(
+    log: Log, start: int, stop: int, *settings: str, columns: list[str] = COLUMNS
+) -> float:
     """The progressive AUC of the periods from `start` on."""
     window = f"trainer.progressive_rows={sum(map(len, log.periods[start:stop]))}"
     more = [f"data.path={log.files(0, stop)}", window, "trainer.log_every=100000"]
-    more.append("data.shuffle_rows=1")  # The rows are in time order, and no column says so.
-    with _trained("data.stream=true", *more, *settings) as summary:
+    more.append(
+        "data.shuffle_rows=1"
+    )  # The rows are in time order, which only `data.time` would say.
+    with _trained("data.stream=true", *more, *settings, columns=columns) as summary:
         return read_metrics_log(Path(summary["run_dir"]))[-1]["progressive"]["auc"]
 
 
@@ -102,7 +107,10 @@ def online(log: Log, device: str, vw: str | None) -> list[dict[str, str]]:
         [*model, f"optimizer.lr={lr}"] for model in (_MODEL, _LINEAR) for lr in (0.2, 0.4, 0.8)
     ]
     aucs = {
-        f"ours, in batches of {size}": _best_stream(log, choices, *_batches_of(size), *settings)
+        "ours, defaults": _streamed(log, _TUNING, PERIODS, f"device={device}", columns=_DEFAULTS),
+        f"ours, ids alone, in batches of {size}": _best_stream(
+            log, choices, *_batches_of(size), *settings
+        ),
     }
     rate = max(choices, key=lambda it: _auc(log, 1, _retrained(log, 1, *it, *settings)))
     periods = [_retrained(log, period, *rate, *settings) for period in range(_TUNING, PERIODS)]

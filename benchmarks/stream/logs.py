@@ -17,7 +17,7 @@ PERIODS = 10
 class Log:
     folder: Path
     periods: list[pa.Table]
-    """`label`, `user`, `item`, and `tags` joined by `|`."""
+    """`label`, `user`, `item`, `tags` joined by `|`, and `time` in seconds."""
 
     @classmethod
     def written(cls, folder: Path, table: pa.Table) -> "Log":
@@ -59,6 +59,7 @@ def clicks(rows: int) -> pa.Table:
     logits = random.normal(size=users)[user] + random.normal(size=items)[item] + tastes.sum(1) / 2
     named = {"user": user, "item": item, "tags": tag}
     columns = {name: np.char.add(name[0], ids.astype(str)) for name, ids in named.items()}
+    columns["time"] = 1_700_000_000 + 10 * np.arange(rows)
     return pa.table({"label": (logits + random.logistic(size=rows) > 1).astype(int), **columns})
 
 
@@ -81,8 +82,9 @@ def movietweetings(folder: Path, quick: bool) -> Log:
             "user": f"u{user}",
             "item": f"i{movie}",
             "tags": genres[movie],
+            "time": int(time),
         }
-        for user, movie, rating, _ in ratings
+        for user, movie, rating, time in ratings
     ]
     return Log.written(folder, pa.Table.from_pylist(rows))
 

@@ -1,6 +1,6 @@
 """Disturb a run at seeded moments; it must end exactly as one that nobody disturbed.
 
-    python -m tests.end_to_end.soak [--kills 30] [--seed 0] [--stream] [--store]
+    python -m tests.end_to_end.soak [--kills 30] [--seed 0] [--stream] [--store] [--loop]
 
 SIGKILL goes to one rank, after which torchrun restarts the job, or to the whole job, which is then
 launched again, perhaps on other ranks. Or a rank is stopped, or can write no more; with
@@ -27,6 +27,7 @@ import pytest
 
 from recsys.errors import UserError
 from recsys.storage import Address
+from tests.end_to_end import soak_loop
 from tests.support.launches import Launch, last_step
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_end, lines_of, run, steps_saved, write_log
@@ -149,11 +150,18 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--stream", action="store_true", help="on files, in tables that evict")
     parser.add_argument("--store", action="store_true", help="with the run and the cache in S3")
+    parser.add_argument("--loop", action="store_true", help="from a server to a stream, and back")
     arguments = parser.parse_args()
+    if arguments.loop and (arguments.stream or arguments.store):
+        parser.error("--loop goes alone")
     root = Path(tempfile.mkdtemp(prefix="recsys-soak-"))
     os.environ.update(RECSYS_CACHE_DIR=str(root / "cache"), OMP_NUM_THREADS="1")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # So each rank has one thread.
     print(f"Working in {root}", flush=True)
+    if arguments.loop:
+        soak_loop.soak(root, arguments.kills, random.Random(arguments.seed))
+        shutil.rmtree(root)
+        return
     steps = STEPS_BETWEEN_KILLS * (arguments.kills + 3)
     settings = [*write_log(root / "log.csv", rows=1000), *SETTINGS, f"trainer.max_steps={steps}"]
     if arguments.stream:

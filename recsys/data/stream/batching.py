@@ -50,7 +50,9 @@ def checksum(rows: Rows, before: int = 0) -> int:
     """Of these rows and of those `before` them, in any order. Of a list, only its length counts."""
     records = rows.records
     floats = (records[name].view(np.int32) for name in ("numbers", "labels"))
-    words = np.hstack([records["ids"], records["lengths"], *floats]).astype(np.uint64)
+    words = np.hstack([records["ids"], records["lengths"], *floats, records["time"]]).astype(
+        np.uint64
+    )
     mixed = random_bits(1, words @ (random_bits(0, np.arange(words.shape[1])) | np.uint64(1)))
     return (before + int(mixed.sum())) % 2**63
 

@@ -247,9 +247,7 @@ def test_a_sequence_model_learns_from_clicks_and_is_served(clicks, tmp_path):
     assert whole["events"] == whole["rows"] == 600
     assert whole["recent_popularity_recall@2"] == pytest.approx(popular_recall(rows, 2))
     assert test["recall@2"] > 0.6 > test["recent_popularity_recall@2"]
-    assert evaluate(tmp_path, root / "test.csv", device="cpu")[f"{root}/test.csv"] == pytest.approx(
-        test
-    )
+    assert evaluate(tmp_path, device="cpu") == {"test": pytest.approx(test)}
     served = Served.open(tmp_path / "export")
     user, last = rows[-1]
     assert served.export.index.deltas
