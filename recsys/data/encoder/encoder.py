@@ -17,6 +17,7 @@ from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.describing import with_past
 from recsys.data.encoder.events.files import load_state, save_state
+from recsys.data.encoder.events.state import EventState
 from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
@@ -129,6 +130,8 @@ class Encoder:
                 for both, sources in negatives.added_to(parsed):
                     its = None if hashes is None else hashes[sources]
                     yield self._encoded(both, chunk.table.select(kept).take(sources), its)
+        if negatives and negatives.unmatched:
+            tell(f"{negatives.unmatched:,} rows don't count, as their items are new or long idle.")
         for warning in opened.warnings:
             warn(warning)
 
@@ -176,6 +179,9 @@ class Encoder:
 
     def with_grown(self, grown: Mapping[str, KeyIndex]) -> Encoder:
         return replace(self, transforms=replace(self.transforms, grown=dict(grown)))
+
+    def with_state(self, state: EventState) -> Encoder:
+        return replace(self, transforms=replace(self.transforms, state=state))
 
     def catalog(self, role: str, parts: Sequence[str] = ("train",)) -> Catalog:
         """All users or all items, as `parts` show them: by their events and latest values there."""
@@ -232,7 +238,9 @@ class Encoder:
             "item_columns": fitted.item_columns,
             "item_rows": fitted.item_rows is not None,
             "draws_met_items": fitted.draws_met_items,
+            "live_period": fitted.live_period,
             "newest_first": fitted.newest_first,
+            "popularity_window": fitted.popularity_window,
             "refit_of": self.refit_of,
             "log_columns": list(self.log_columns),
             "trained_on": self.trained_on and self.trained_on.save(folder),
@@ -300,5 +308,6 @@ def _load_transforms(folder: Path, stored: dict[str, Any], files: MappedFiles | 
         fitted.item_rows = ItemRows(
             fitted.state.catalogs["item"], by_item, table("item-row-values")
         )
-    fitted.newest_first = stored["newest_first"]
+    fitted.popularity_window = stored["popularity_window"]
+    fitted.newest_first, fitted.live_period = stored["newest_first"], stored["live_period"]
     return fitted

@@ -11,9 +11,18 @@ import pyarrow.compute as pc
 from recsys.data.arrays import flags, floats, list_lengths, whole
 from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, refuse
 from recsys.data.cells.values import is_list
-from recsys.data.encoder.fields import Parsed, convert, has_value, is_given, take_from_both
+from recsys.data.encoder.fields import (
+    Parsed,
+    Values,
+    check_times,
+    convert,
+    has_value,
+    is_given,
+    is_missing,
+    take_from_both,
+)
 from recsys.data.encoder.id_index import IdIndex, StoredIndex
-from recsys.data.encoder.stored_values import Newer, stored_values
+from recsys.data.encoder.stored_values import Newer, stored_name, stored_values
 from recsys.data.field import Field
 from recsys.data.readers.source import Source
 from recsys.data.schema import Schema
@@ -31,6 +40,19 @@ class Side:
         self.keys = IdIndex(whole(table["key"]), index)
         self.newer: Newer = {}
         """The rows that were added or changed since."""
+
+    def fork(self) -> "Side":
+        """An equal one, whose newer rows this one doesn't get."""
+        other = copy.copy(self)
+        other.keys, other.newer = self.keys.fork(), copy.deepcopy(self.newer)
+        return other
+
+    def add(self, keys: Sequence[str], values: Values) -> None:
+        """Add or change rows. A missing value changes nothing."""
+        rows, names = self.keys.add(keys), self.table.column_names
+        for field in (it for it in values if stored_name(it) in names):
+            given = zip(rows, values[field], strict=True)
+            self.newer.setdefault(field, {}).update(it for it in given if not is_missing(it[1]))
 
 
 def join_sides(parsed: Parsed, sides: Sequence[Side], fields: Sequence[Field]) -> None:
@@ -66,8 +88,7 @@ class Parser:
         given = {field for field in self._joined if find_column(field.column, offered)}
         given |= {it for pair in self._weighted.items() if given & set(pair) for it in pair}
         self._fields = [field for field in fields if field not in self._joined or field in given]
-        histories = [schema.given_history(name) for name in schema.built_histories]
-        histories = [field for field in histories if find_column(field.column, offered)]
+        histories = [it for it in schema.given_fields() if find_column(it.column, offered)]
         self._fields += histories
         self._given = given.union(histories)
         self.optional = {field.column for field in (*self._given, *may_be_empty)}
@@ -135,7 +156,11 @@ class Parser:
                     listed = self._weighted[field]
                     uneven = list_lengths(values) != list_lengths(parsed[listed])
                     refuse(uneven, f"doesn't hold one weight for each id of {listed.column!r}.")
-                if field in self._given and is_list(values.type):
+                if field.kind == "times":
+                    ids = parsed.get(self._schema.given_history(field.weighs))
+                    lengths = np.zeros(len(values), int) if ids is None else list_lengths(ids)
+                    check_times(field, values, lengths)
+                elif field in self._given and is_list(values.type):
                     missing = ~is_given(chunk, field.weighs or field.column)
                     parsed[field] = values.take(pa.array(np.arange(len(values)), mask=missing))
             except BadCells as error:

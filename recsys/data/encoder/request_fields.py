@@ -16,14 +16,14 @@ from recsys.data.cells.chunk import BadCells, Chunk, Malformed, find_column, fol
 from recsys.data.cells.plain import PlainCells
 from recsys.data.column_format import ColumnFormat
 from recsys.data.encoder.encoder import Encoder
-from recsys.data.encoder.fields import Values, convert, is_given
+from recsys.data.encoder.fields import TIMES_PROBLEM, Values, convert, is_given
 from recsys.data.encoder.separators import require_separators
 from recsys.data.field import LIST_FIELDS, Field, FieldKind
 from recsys.data.readers.source import Source
 from recsys.data.schema import CATALOGS
 from recsys.errors import UserError, suggest
 
-MISSING = {"id": "", "number": math.nan, "time": None, **dict.fromkeys(LIST_FIELDS)}
+MISSING = {"id": "", "number": math.nan, "label": math.nan, **dict.fromkeys(("time", *LIST_FIELDS))}
 CONTEXT = "The context"
 _LONGEST_NAME = 1000
 _NESTED = frozenset({list, dict})
@@ -53,14 +53,18 @@ class Request:
 class RequestParser:
     """Checks a request's columns and parses them into fields."""
 
-    def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
-        """No column is required for the sake of the model's `unread` features."""
+    def __init__(
+        self, encoder: Encoder, unread: Collection[str] = (), labels: bool = False
+    ) -> None:
+        """No column is required for the sake of the model's `unread` features.
+
+        With `labels`, it reads all that training does.
+        """
         schema = encoder.transforms.schema
         self._schema = schema
         self._fitted, self._log_columns = encoder.transforms, encoder.log_columns
-        built = schema.built_histories
-        self.fields = [*schema.fields(labels=False), *map(schema.given_history, built)]
-        self._stored = {*schema.joined, *built}
+        self.fields = [*schema.fields(labels), *schema.given_fields()]
+        self._stored = {*schema.joined, *(it.column for it in schema.given_fields())}
         made = [*schema.id_features.items(), *encoder.transforms.number_columns]
         featured = {
             it.column for name, spec in made if name not in unread for it in spec.how.fields
@@ -135,7 +139,7 @@ class RequestParser:
                 continue
             name = f"{struct}.{key}" if struct else key
             kinds = {self.inputs[column].kind for column in self.names_in((name,))}
-            if single := kinds - {"list", "weights", "vector"}:
+            if single := kinds - {"list", "weights", "vector", "times"}:
                 raise UserError(
                     f"{place}.{name}: it is not a single value. Give one {min(single)}."
                 )
@@ -179,6 +183,13 @@ class RequestParser:
                         f"Column {weights.column!r}: {shorten(its)} doesn't hold one weight for "
                         f"each id of {ids.column!r}."
                     )
+        for field in (it for it in self._schema.given_times() if it in values):
+            histories = values.get(self._schema.given_history(field.weighs), [None])
+            for listed, its in beside(histories, values[field]):
+                known = [it for it in its or () if it is not None]
+                if its and (len(its) != len(listed or ()) or known != sorted(known)):
+                    problem = TIMES_PROBLEM.format(field.weighs)
+                    raise UserError(f"Column {field.column!r}: a list {problem}")
         return values
 
     def complete(self, values: Values, request: Request) -> Values:
@@ -220,8 +231,13 @@ class RequestParser:
         if len(column) > 1 and set(map(type, column)) in ({str}, {int}):
             column = column[:1] if column.count(column[0]) == len(column) else column
         plain = self._plain[field]
+        if field.label:
+            return plain.labels(column, field.label)
         if field.kind == "list":
             return plain.id_lists(column, field.separator)
+        if field.kind == "times":
+            found = [plain.times(it) if type(it) is list else None for it in column]
+            return None if None in found else found
         if field.kind == "text":
             return plain.texts(column)
         if field.kind == "vector":
@@ -236,7 +252,7 @@ class RequestParser:
         def locate(row: int) -> str:
             return _place(None if start is None else start + row)
 
-        names = [field.column, *[field.weighs] * bool(field.weighs)]
+        names = [field.column, *[field.weighs] * (field.kind == "weights")]
         try:
             chunk = self._chunk({name: columns[name] for name in names}, names)
             chunk = replace(chunk, locate=locate)

@@ -33,6 +33,7 @@ class RowFormat:
     cataloged: bool
     keyed: bool = False
     """Whether the ids of growing tables are keys, which take 64 bits."""
+    timed: bool = False
 
     @property
     def id_type(self) -> np.dtype:
@@ -45,6 +46,7 @@ class RowFormat:
             [
                 ("starts", "<i8", (bags,)),
                 ("group", "<i8", (int(self.grouped),)),
+                ("time", "<i8", (int(self.timed),)),
                 ("lengths", "<i4", (bags,)),
                 ("ids", self.id_type, (len(self.keys) - bags,)),
                 ("user_item", "<i4", (2 * self.cataloged,)),
@@ -66,7 +68,9 @@ class PastEvents:
     places: np.ndarray
     """Each event's row in `items`, whose row 0 stands for none."""
     times: np.ndarray
-    """In seconds; NaN where a request gave the history."""
+    """In seconds; NaN where a request gave the history without them."""
+    now: np.ndarray
+    """Beside each event, the time of its row, or NaN."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,10 @@ class Rows:
     def only(self, rows: np.ndarray) -> Rows:
         return replace(self, records=self.take(rows))
 
+    def copy_of(self, rows: np.ndarray) -> Rows:
+        """`only` these, holding on to nothing else."""
+        return Rows.joined([self.only(rows)])
+
     def bag(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         """Where each row's ids start in `values`, and how many they are."""
         place = sum(self.format.is_bag[: self.format.keys.index(key)])
@@ -125,7 +133,8 @@ class Rows:
         entries = ranges(starts[firsts] - self.past.first, lengths[firsts])
         last = np.where(lengths > 0, offsets_of(lengths[firsts])[shared + 1] - 1, -1)
         items, places = np.unique(np.append(0, self.past.places[entries]), return_inverse=True)
-        blocks = InBlocks.of(lengths[firsts], places[1:], self.past.times[entries], last)
+        times, now = self.past.times[entries], self.past.now[entries]
+        blocks = InBlocks.of(lengths[firsts], places[1:], times, last, now)
         return self.past.items.only(items), blocks
 
     def pieces(self, size: int) -> Iterator[Rows]:

@@ -1,7 +1,7 @@
 """Everything fitted to a data set, and the one path by which parsed fields become rows."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,10 +18,14 @@ from recsys.data.encoder.parsing import Side
 from recsys.data.encoder.rows import RowFormat, Rows
 from recsys.data.encoder.vocabulary import Vocabulary, spelled
 from recsys.data.engine import stable_hash, stable_hash_of
+from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind, Scaler
 from recsys.data.kinds.counter import CounterScaler
 from recsys.data.schema import CATALOGS, Schema
 from recsys.data.settings import Feature
+
+COMPARED = Field("number", "")
+"""Among drawn negatives: 0 for a row whose item wasn't live, which then has no weight."""
 
 
 class _Found(NamedTuple):
@@ -60,12 +64,29 @@ class Transforms:
     """Where it takes them from. An item with no row there has its latest values."""
     draws_met_items: bool = False
     """Whether a drawn negative may be an item that its user has in another row."""
+    live_period: int = 0
+    """That of the live items, from which negatives are drawn. With 0, they are from all items."""
     newest_first: bool = False
     """Whether the training log was read from its last row to its first."""
     capacities: dict[str, int] = field(default_factory=dict)
     """Of the growing tables."""
     grown: dict[str, KeyIndex] = field(default_factory=dict)
     """The rows that training has given to their ids. Without these, an id is encoded as its key."""
+    popularity_window: int | None = None
+    """The seconds over which a replay's baseline counts, as a run chose them on validation."""
+
+    @cached_property
+    def late_items(self) -> tuple[np.ndarray, np.ndarray]:
+        """The items that only held-out events make known, and the time of each one's first."""
+        items, log = self.state.catalogs["item"], self.state.events
+        late = np.flatnonzero(items.counts == 0)
+        for side in (it for it in self.sides if it.key == self.schema.roles["item"]):
+            late = late[side.keys.find(items.index.take(late)) < 0]
+        firsts = np.full(len(items), FOR_EVER)
+        if log is not None and len(late) and self.schema.replays:
+            np.minimum.at(firsts, log.events["item"], log.events["time"])
+        late = late[firsts[late] < FOR_EVER]
+        return late, firsts[late]
 
     def may_lack_ids(self, table: str) -> bool:
         """Whether an id that is encoded as 0 is one that the table doesn't know."""
@@ -119,10 +140,13 @@ class Transforms:
             numbers=len(self.number_columns),
             tasks=len(self.schema.tasks),
             weighted=any(spec.weights for spec in specs.values()),
-            sample_weighted="weight" in self.schema.roles or self.schema.negatives_kept < 1,
+            sample_weighted="weight" in self.schema.roles
+            or self.schema.negatives_kept < 1
+            or self.live_period > 0,
             grouped="group" in self.schema.roles,
             cataloged=self.schema.has_catalogs,
             keyed=bool(self.schema.growing) and not self.grown,
+            timed=self.schema.replays,
         )
 
     def build_lookups(self) -> None:
@@ -142,6 +166,8 @@ class Transforms:
         """
         records = np.zeros(length_of(parsed), self.row_format.dtype)
         self._encode_roles(parsed, records, only)
+        if self.schema.replays:
+            records["time"][:, 0] = self._times(parsed, len(records))
         self._encode_numbers(parsed, records, only)
         if (counters := self.state.counters) and only is None:
             keys, times = counters.keys.of_parsed(parsed), self._times(parsed, len(records))
@@ -208,6 +234,8 @@ class Transforms:
         fields = {role: schema.role(role) for role in ([only] if only else schema.roles)}
         given = {role: parsed[field] for role, field in fields.items() if field in parsed}
         records["weight"] = floats(given["weight"]) if "weight" in given else 1
+        if COMPARED in parsed:
+            records["weight"] *= floats(parsed[COMPARED])
         for task, label in enumerate(schema.task_fields()):
             if label in parsed:
                 records["labels"][:, task] = floats(parsed[label])
@@ -266,6 +294,20 @@ class Transforms:
         if training is None or not training.any():
             return among(False)
         return among(True) if training.all() else _either(training, among(True), among(False))
+
+    def with_histories(self, rows: Rows, timed: Parsed) -> Rows:
+        """A copy of `rows`, whose built histories are this state's at the times in `timed`."""
+        rows = Rows.joined([rows])
+        for name, spec in self.schema.built_histories.items():
+            found, (starts, lengths) = (
+                self._history(spec, timed, rows.records, None),
+                rows.bag(name),
+            )
+            assert found.lengths is not None
+            starts[:], lengths[:] = len(rows.values) + offsets_of(found.lengths)[:-1], found.lengths
+            weights = np.append(rows.weights, np.ones(len(found.rows), np.float32))
+            rows = replace(rows, values=np.append(rows.values, found.rows), weights=weights)
+        return rows
 
     def stored_history(
         self, spec: Feature, parsed: Parsed, records: np.ndarray, training: bool = False

@@ -40,7 +40,7 @@ def fit_counters(
     found = log.each("counting events", partial(_events, schema, CounterKeys(schema)))
     events = store(found, _record(schema))
     training = store((events[it][log.parts[it] == 0] for it in pieces(len(events))), events.dtype)
-    then = earlier.state.counters if earlier and _same_counters(schema, earlier.schema) else None
+    then = earlier.state.counters if earlier and same_counters(schema, earlier.schema) else None
     if earlier and then:
         scalers = earlier.counter_scalers
         # A refit brings no new row, and needn't wait for a merge.
@@ -88,7 +88,7 @@ def _known(
     return known | (some["time"] < then.horizon)
 
 
-def _same_counters(schema: Schema, earlier: Schema) -> bool:
+def same_counters(schema: Schema, earlier: Schema) -> bool:
     def counted(its: Schema) -> list[object]:
         specs = its.counters.items()
         return [*its.labels, *((name, [*map(fold, it.by)], it.half_life) for name, it in specs)]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from recsys.data.cells.times import SECOND
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.encoder.vocabulary import Carried
@@ -28,6 +29,7 @@ from recsys.data.schema_inference.sources import Sources, other_files
 from recsys.data.settings import DataSettings
 from recsys.data.stream.arrivals import POLL_SECONDS, Arrival
 from recsys.data.stream.contents import Contents
+from recsys.data.stream.events import first_state
 from recsys.data.stream.files import arrivals_of
 from recsys.errors import SettingError, UserError, require
 from recsys.features import Features, Task
@@ -36,6 +38,7 @@ FIRST_ROWS = 2**17
 _FEW_ROWS = 1000
 _MOST_TRIED = 10
 _WINDOW_ROWS, _WINDOW_BYTES = 2**20, 2**26
+_HOUR, _DAY = 3600, 86400
 
 
 class _LabelsAlikeError(UserError):
@@ -77,13 +80,18 @@ def _fitted(
     earlier = previous.transforms if previous else None
     with reporting(False) as report, tempfile.TemporaryDirectory(prefix="recsys-") as folder:
         resolved = resolve(sources, report, earlier.schema if earlier else None)
-        schema, malformed = replace(resolved.schema, streamed=True), sources.malformed()
+        schema = replace(resolved.schema, streamed=True, cataloged="time" in resolved.schema.roles)
+        malformed = sources.malformed()
         _check_streamable(schema)
         check_trainable(replace(resolved, schema=schema), sources, earlier is not None)
         sides = read_sides(sources, schema, malformed, earlier)[0]
         log = ParsedLog(sources, schema, sides, malformed, Resources.within(Path(folder)))
         fitted = Transforms(schema, sides)
         carried = fit(fitted, log, previous, None, {}).carried
+        if schema.negatives:
+            # The first rows may span too short a time to show how long items stay.
+            period = max(fitted.live_period or _DAY * SECOND, _HOUR * SECOND)
+            fitted = replace(fitted, live_period=period)
         for name, scaler in fitted.scalers.items():
             is_new = not earlier or scaler is not earlier.scalers.get(name)
             if is_new and isinstance(scaler, NumberScaler) and scaler.transform != "none":
@@ -107,6 +115,8 @@ def _fitted(
     features = summary.features()
     features = replace(features, tasks=tuple(map(_without_outliers, features.tasks, labels.T)))
     fitted.schema = replace(schema, shuffle_rows=_window(resolved, features))
+    fitted = replace(fitted, state=first_state(fitted, earlier), item_rows=None)
+    fitted.popularity_window = _DAY if schema.replays else None  # Until training has chosen one.
     encoder = Encoder(fitted, features, fingerprint, sources.log.names)
     return encoder, carried, "\n".join(lines)
 
@@ -164,15 +174,8 @@ def _opened(found: Arrival, settings: DataSettings, earlier: Schema | None) -> S
 
 
 def _check_streamable(schema: Schema) -> None:
-    for name in schema.built_histories:
-        problem = (
-            "a history is built from the whole log, which a stream never has. Put it in a column "
-            "of the files, or leave data.stream out"
-        )
-        raise SettingError(f"features.{name}.kind", "history", problem)
-    for name in schema.counters:
-        raise SettingError(f"features.{name}.kind", "counter", "a stream keeps no counters")
-    problem = "name the column to predict. A stream can't train on interactions alone"
-    require(
-        bool(schema.labels) or not {"user", "item"} <= set(schema.roles), "label", None, problem
-    )
+    problem = "in a stream, this needs each row's time. Set data.time"
+    require(schema.cataloged or not schema.negatives, "negatives", schema.negatives, problem)
+    problem = "a stream of interactions with no label needs each row's time"
+    is_plain = bool(schema.labels) or not {"user", "item"} <= set(schema.roles)
+    require(schema.cataloged or is_plain, "time", None, problem)
