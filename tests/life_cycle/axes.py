@@ -109,8 +109,8 @@ _LEVEL = "data.features.level={kind:number,column:price}"
 _NEEDS = {
     ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
     ("model", "din"): ["data.features.before={kind:history,max_length:3}", "model.attention=[6,4]"],
-    ("model", "hstu"): [*_SEQUENCE, "model.negatives=all", "model.heads=2"],
-    ("model", "sasrec"): [*_SEQUENCE, "model.negatives=5"],
+    ("model", "hstu"): [*_SEQUENCE, "model.negatives=all", "model.heads=2", "data.repeats=true"],
+    ("model", "sasrec"): [*_SEQUENCE, "model.negatives=5", "data.session=user"],
     ("model", "two_tower"): ["model.top_k=[3]"],
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.

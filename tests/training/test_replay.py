@@ -1,6 +1,7 @@
 """Retrieval under a split by time, against `Scorer.recommend` and plain loops over the log."""
 
 import contextlib
+import io
 import json
 import math
 from collections import Counter
@@ -89,11 +90,12 @@ def seen_by(log, event):
 def most_popular(log, events, window):
     """The baseline's lists for `towers`."""
     counts, named, lists = Counter(log[:640].item), log[log.user != ""], []
+    order = [*sorted(set(log[:800].item)), *log[800:].item]  # A file's new items come last.
     for event in events.itertuples():
         past = named[named.time < event.time - 180]
         recent = Counter(past[(past.time >= event.time - 180 - window) & (past.liked == 1)].item)
         known = {*counts, *past.item} - set(seen_by(log, event).item)
-        lists.append(sorted(known, key=lambda it: (-recent[it], -counts[it], it)))
+        lists.append(sorted(known, key=lambda it: (-recent[it], -counts[it], order.index(it))))
     return lists
 
 
@@ -168,7 +170,12 @@ def test_commands_replay_alike_on_two_ranks_and_a_file_follows_the_log(shop):
 
 
 def _with_a_refit():
-    with pytest.MonkeyPatch.context() as patch:
+    printed = io.StringIO()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(printed),
+        contextlib.redirect_stderr(printed),
+    ):
         patch.setitem(replay.MOST_EVENTS, "test", 30)
         summary = train("refitted", TOWERS)
         again = scoring.evaluate("refitted")["test"]
@@ -176,12 +183,12 @@ def _with_a_refit():
         scoring.compare("towers", train("again", RUNS["towers"] + " data.repeats=true")["run_dir"])
     scoring.recommend("again", "best.csv", top_k=999)
     later = scoring.evaluate("refitted", "later.csv")
-    return summary, again, later, scoring.compare("towers", "refitted")["test"]
+    return summary, again, later, scoring.compare("towers", "refitted")["test"], printed.getvalue()
 
 
-def test_samples_refits_comparisons_and_the_advice_on_repeats(shop, capfd):
+def test_samples_refits_comparisons_and_the_advice_on_repeats(shop):
     folder, log, summaries = shop
-    [(summary, again, later, gains)] = run_ranks(1, _in, folder, _with_a_refit)
+    [(summary, again, later, gains, printed)] = run_ranks(1, _in, folder, _with_a_refit)
     assert summary["test"] == again and again["events"] <= again["sampled_rows"] <= 30
     assert later["recent_popularity_seconds"] == summary["valid"]["recent_popularity_seconds"]
     assert gains[f"recall@{K}"].value == 0
@@ -190,7 +197,6 @@ def test_samples_refits_comparisons_and_the_advice_on_repeats(shop, capfd):
     assert set(pd.read_csv(folder / "best.csv").groupby("user").size()) == {
         log[:800].item.nunique()
     }
-    printed = "".join(capfd.readouterr())
     assert printed.count("unless you set data.repeats=true") == 1
     assert "(recent popularity 0." in printed
 

@@ -21,14 +21,14 @@ from recsys.errors import UserError
 from recsys.growing.tables import with_rows
 from recsys.inference.evaluation import Evaluation
 from recsys.metrics.formulas import event_metrics
-from recsys.models.outputs import evaluating
-from recsys.models.replay import (
+from recsys.metrics.places import (
     EVENTS_ON_A_RANK,
     Events,
     places_by_model,
     places_by_popularity,
     repeated,
 )
+from recsys.models.outputs import evaluating
 from recsys.models.retrieval import Items, item_vectors
 from recsys.runs.record import BASELINE, RECENT_BASELINE, WINDOW
 
@@ -93,6 +93,8 @@ class Replay:
         self, places: np.ndarray, rows: Rows, counts: dict[str, float], frozen: bool = False
     ) -> Evaluation:
         """The metrics of these places, beside those of recent and of all-time popularity."""
+        if self._fitted.popularity_window is None:  # The model comes from a loop of the user's.
+            self.choose_window()
         fitted, window = self._frozen() if frozen else self._fitted, self._fitted.popularity_window
         assert fitted.state.events is not None and window is not None
         until = int(fitted.state.events.events["time"].max(initial=0)) + 1 if frozen else FOR_EVER

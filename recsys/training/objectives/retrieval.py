@@ -18,8 +18,8 @@ from recsys.data.loading.loader import Loader
 from recsys.data.loading.windows import WindowLoader, Windows
 from recsys.errors import SettingError, UserError, require
 from recsys.inference.evaluation import Evaluation
+from recsys.metrics.places import repeated
 from recsys.models import RetrievalModel
-from recsys.models.replay import repeated
 from recsys.training.objectives.per_user import PerUser
 from recsys.training.objectives.replay import Replay, validation_events
 from recsys.training.objectives.softmax import softmax_loss

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from recsys import distributed
 from recsys.batch import Batch
-from recsys.data.encoder.events.timeline import FOR_EVER
+from recsys.data.encoder.events.timeline import FOR_EVER, Timeline
 from recsys.data.encoder.transforms import Transforms
 from recsys.models.retrieval import vectors_of
 from recsys.models.top_items import SCORES_AT_ONCE
@@ -41,9 +41,9 @@ class Events(NamedTuple):
 
 def repeated(fitted: Transforms, events: Events) -> np.ndarray:
     """Whether each event's user had had its item before."""
-    found = np.zeros(len(events.users), bool)
+    found, seen = np.zeros(len(events.users), bool), _firsts(fitted, events)
     for span, some in events.blocks(EVENTS_ON_A_RANK):
-        rows, items = _seen(fitted, some)
+        rows, items = _before(seen, some)
         found[span][rows[items == some.items[rows]]] = True
     return found
 
@@ -56,12 +56,15 @@ def places_by_model(
     All ranks must call, inside `evaluating`, and all get the whole result.
     """
     found, done, items = np.zeros(len(events.users), np.int64), 0, items.double()
+    seen = _firsts(fitted, events)
     for batch in batches:
         users = vectors_of(module, batch, "user", items.device)[batch.mask.to(items.device)]
         mine = slice(done + batch.offset, done + batch.offset + len(users))
         for span, some in events.only(mine).blocks(_at_once(len(items))):
             # As in `top_items`: a sum in float32 would round by the block's shape.
-            found[mine][span] = _places(fitted, some, (users[span].double() @ items.T).float())
+            found[mine][span] = _places(
+                fitted, seen, some, (users[span].double() @ items.T).float()
+            )
         done += batch.total_rows
     return distributed.sum_over_ranks(torch.from_numpy(found).to(items.device)).cpu().numpy()
 
@@ -71,7 +74,7 @@ def places_by_popularity(
 ) -> list[np.ndarray]:
     """For each window of microseconds: the places by the positive events in it, up to `until`."""
     assert fitted.state.events is not None
-    log, found = fitted.state.events.positives.events, []
+    log, seen, found = fitted.state.events.positives.events, _firsts(fitted, events), []
     log, order = log.take(np.argsort(log["time"])), np.argsort(events.cutoffs)
     times, items, events = np.ascontiguousarray(log["time"]), log["item"], events.only(order)
     for window in windows:
@@ -85,16 +88,16 @@ def places_by_popularity(
                 np.add.at(counts, items[stop:last], np.int32(1))
                 np.subtract.at(counts, items[start:first], np.int32(1))
                 row[:], start, stop = counts, first, last
-            found[-1][order[span]] = _places(fitted, some, torch.from_numpy(scores))
+            found[-1][order[span]] = _places(fitted, seen, some, torch.from_numpy(scores))
     return found
 
 
-def _places(fitted: Transforms, events: Events, scores: Tensor) -> np.ndarray:
+def _places(fitted: Transforms, seen: Timeline, events: Events, scores: Tensor) -> np.ndarray:
     """By [events, items] scores."""
     offered, (late, arrivals) = np.ones(scores.shape, bool), fitted.late_items
     offered[:, late] = arrivals < events.cutoffs[:, None]
     if not fitted.schema.repeats:
-        offered[_seen(fitted, events)] = False
+        offered[_before(seen, events)] = False
     own = events.items.clip(0)
     is_offered = offered[np.arange(len(own)), own] & (events.items >= 0)
     mask, item = (torch.from_numpy(it).to(scores.device) for it in (offered, own[:, None]))
@@ -105,9 +108,18 @@ def _places(fitted: Transforms, events: Events, scores: Tensor) -> np.ndarray:
     )
 
 
-def _seen(fitted: Transforms, events: Events) -> tuple[np.ndarray, np.ndarray]:
+def _firsts(fitted: Transforms, events: Events) -> Timeline:
+    """These users' first event with each item, so that a bot's costs no more than the catalog."""
+    users = np.unique(events.users)
+    lengths, past = fitted.state.histories(users, np.full(len(users), FOR_EVER), FOR_EVER)
+    owners = users.repeat(lengths)
+    firsts = np.sort(np.unique(owners << 32 | past["item"], return_index=True)[1])
+    return Timeline.of_sorted(owners[firsts], past[firsts])
+
+
+def _before(seen: Timeline, events: Events) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of a position in `events` and an item that its user had had by then."""
-    lengths, past = fitted.state.histories(events.users, events.cutoffs, FOR_EVER)
+    lengths, past = seen.last_before(events.users, events.cutoffs, FOR_EVER)
     return np.arange(len(lengths)).repeat(lengths), past["item"]
 
 
