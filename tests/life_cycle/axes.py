@@ -112,9 +112,9 @@ _LEVEL = "data.features.level={kind:number,column:price}"
 _NEEDS = {
     ("model", "custom"): ["model._target_=tests.life_cycle.own.Ranker"],
     ("model", "din"): ["data.features.before={kind:history,max_length:3}", "model.attention=[6,4]"],
-    ("model", "hstu"): [*_SEQUENCE, "model.negatives=all", "model.heads=2"],
+    ("model", "hstu"): [*_SEQUENCE, "model.negatives=all", "model.heads=2", "data.repeats=true"],
     ("model", "sasrec"): [
-        *(*_SEQUENCE, "model.negatives=5", "model.user_side=[asked]"),
+        *(*_SEQUENCE, "model.negatives=5", "model.user_side=[asked]", "data.session=user"),
         "data.features.asked={kind:list,column:tags}",
     ],
     ("model", "two_tower"): ["model.top_k=[3]"],
