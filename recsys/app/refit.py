@@ -44,14 +44,17 @@ def refit_config(config: Config, epochs: float, share: float) -> Config:
     """For rows that are a `share` of the training split, on which the best weights had `epochs`.
 
     Nothing is left to validate on, and as many epochs again would overfit these few rows. So they
-    get the square root of that, while the learning rates fall to 0.
+    get the square root of that, while the learning rates fall to 0. But a retrieval model that
+    goes oldest first keeps constant rates, since its weights alone must say what is popular now.
     """
     trainer = replace(config.trainer, epochs=math.ceil(math.sqrt(epochs)), max_steps=None)
     trainer = replace(trainer, eval_every=None, watch=None, profile=False)
     is_by_time = isinstance(config.data, DataSettings) and config.data.chosen_split == "time"
-    is_by_time &= trainer.order == "auto" and not getattr(config.data, "sequence", None)
+    is_by_time &= trainer.order == "auto"
     trainer = replace(trainer, order="time" if is_by_time else trainer.order, restart_tables=False)
-    schedule = Schedule("polynomial", power=1.0)
+    retrieves = getattr(config.model.target, "trained_on", "labels") != "labels"
+    is_steady = retrieves and trainer.order == "time" and config.schedule.kind == "constant"
+    schedule = Schedule() if is_steady else Schedule("polynomial", power=1.0)
     decay_rows = config.decay_rows and max(1, round(config.decay_rows * share))
     return replace(config, trainer=trainer, schedule=schedule, decay_rows=decay_rows)
 

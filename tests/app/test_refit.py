@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 
 import recsys
-from recsys.app.refit import RefitTrainer
+from recsys.app.refit import RefitTrainer, refit_config
 from recsys.app.scoring import evaluate, export, predict
 from recsys.checkpoint.store import best_checkpoint
 from recsys.errors import UserError
 from tests.support.ranks import run_ranks
-from tests.support.runs import SignalledStep, assert_same_end
+from tests.support.runs import SignalledStep, assert_same_end, config_of
 
 SETTINGS = [
     *("data=file", "data.path=log.csv", "data.label=y", "data.time=tick", "device=cpu"),
@@ -113,6 +113,22 @@ def test_a_refit_that_is_stopped_continues_exactly():
     assert "Continue with run_dir=run\n" in said
     assert_same_end(Path("run/refit"), Path("unbroken/refit"))
     assert _knows_the_late_items("live") and not _knows_the_late_items("meanwhile")
+
+
+@pytest.mark.parametrize(
+    ("more", "order", "last_rate"),
+    [
+        (["model=fm"], "time", 0.1),
+        (["model=two_tower"], "time", 1),
+        (["model=sasrec", "data.split=time"], "time", 1),
+        (["model=two_tower", "schedule=cosine"], "time", 0.1),
+        (["model=sasrec", "trainer.refit=true"], "auto", 0.1),
+    ],
+)
+def test_a_retrieval_model_ends_on_the_newest_rows_at_its_full_rate(more, order, last_rate):
+    config = refit_config(config_of([*SETTINGS[:-2], *more], Path("run")), 4, 0.25)
+    assert config.trainer.order == order
+    assert config.schedule.factor(10, 10) == pytest.approx(last_rate)
 
 
 def _extended():

@@ -9,6 +9,7 @@ import pytest
 
 from recsys.data.encoder.events.live import LiveItems
 from recsys.data.encoder.events.timeline import EVENT
+from recsys.data.encoder.extending import extended
 from recsys.data.encoder.fields import values_of
 from recsys.data.encoder.id_index import IdIndex
 from recsys.data.encoder.negatives import DrawnNegatives
@@ -97,6 +98,20 @@ def test_a_state_that_grows_draws_as_the_whole_log_does(users, tmp_path):
     firsts = log.groupby(["user", "item"])["t"].min().to_dict()
     assert len(met) > 300
     assert all(firsts.get((who, what), np.inf) * 10**6 >= when for who, what, when in met)
+
+
+def test_a_later_file_is_measured_on_its_own_live_items_once_it_is_taken(tmp_path, capsys):
+    log = clicks()
+    early, late = (write(tmp_path / f"{n}.csv", log[n:][:900].to_dict("list")) for n in (0, 5000))
+    encoder = prepared(early, **ROLES, negatives=2, counters="none").encoder
+
+    def counted(encoder):
+        (piece,) = encoder.read(late, labels=True)
+        return piece.rows.records["weight"] @ piece.rows.records["labels"][:, 0]
+
+    assert counted(encoder) == 0
+    assert "900 rows don't count" in "".join(capsys.readouterr())
+    assert counted(extended(encoder, late, ranks_items=False)) > 800
 
 
 def test_leave_one_out_draws_from_all_items(tmp_path):

@@ -25,7 +25,7 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
     """
     encoder.files.verify_all()
     schema, state = encoder.transforms.schema, encoder.transforms.state.fork()
-    if not schema.reads_the_past:
+    if not (schema.reads_the_past or encoder.transforms.live_period):
         raise UserError(
             "--extend-histories: this model has no counter and no history that is built from the "
             "log, so there is nothing to extend. Leave the option out."

@@ -149,6 +149,12 @@ def _drawn(log, folder, **settings):
     return prepared(_saved(log.drop(columns="y"), folder), **settings)
 
 
+def _of_real_rows(rows, column):
+    """For each row, the value in the real row that it was drawn for."""
+    assert (rows["interaction"] == 0).mean() > 0.7
+    return rows[column].where(rows["interaction"] == 1).ffill().tolist()
+
+
 def test_a_drawn_item_brings_its_columns_from_its_nearest_row_gaps_and_all(tmp_path):
     log, rng = _log(3000), np.random.default_rng(1)
     number = log.item.str[1:].astype(int)
@@ -160,7 +166,7 @@ def test_a_drawn_item_brings_its_columns_from_its_nearest_row_gaps_and_all(tmp_p
     assert sorted(dataset.encoder.transforms.item_columns) == ["brand", "paid"]
     for part, known in (("train", log[:2400]), ("test", log)):
         rows = _rows(dataset, part)
-        assert rows["page"].tolist() == rows["page"][::4].repeat(4).tolist()
+        assert rows["page"].tolist() == _of_real_rows(rows, "page")
         for row in rows[rows["interaction"] == 0][::25].itertuples():
             own = known[known.item == row.item]
             gaps = (own.tick - row.tick).abs()
@@ -174,9 +180,9 @@ def test_a_column_of_both_the_user_and_the_item_is_refused_with_two_ways_out(tmp
     log["offer"] = (log.item.str[1:].astype(int) + log.user.str[1:].astype(int)) * 1.01
     with pytest.raises(UserError, match=r"data\.ignore=\[offer\].*data\.context=\[offer\]"):
         _drawn(log, tmp_path)
-    assert not _drawn(log, tmp_path, ignore=("offer",)).features.numbers
+    assert not _drawn(log, tmp_path, ignore=("offer",), counters="none").features.numbers
     rows = _rows(_drawn(log, tmp_path, context=("offer",)), "train")
-    assert rows["offer"].tolist() == rows["offer"][::4].repeat(4).tolist()
+    assert rows["offer"].tolist() == _of_real_rows(rows, "offer")
 
 
 def test_a_users_own_column_stays_though_it_predicts_the_item(tmp_path):
