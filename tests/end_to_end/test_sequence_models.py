@@ -9,6 +9,7 @@ from recsys.app.scoring import export, predict, recommend
 from recsys.errors import UserError
 from tests.support.logs import write
 from tests.support.ranks import run_ranks
+from tests.support.servers import serving_in_thread
 
 ITEMS, LENGTH = 24, 40
 
@@ -116,6 +117,9 @@ def test_a_history_with_its_times_scores_as_the_stored_events_do(lived, spelled)
     shared = {"user": "x", "history": ids, "history_times": times}
     np.testing.assert_allclose(scorer.score(asked, context=shared), wanted, atol=1e-5)
     assert scorer.recommend(shared, top_k=3) == scorer.recommend({"user": "u1"}, top_k=3)
+    with serving_in_thread(folder / "export") as client:
+        rows = [dict(zip(given, it, strict=True)) for it in zip(*given.values(), strict=True)]
+        np.testing.assert_allclose(client.answer("/score", rows=rows)["scores"], wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize(
