@@ -25,7 +25,8 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
     """
     encoder.files.verify_all()
     schema, state = encoder.transforms.schema, encoder.transforms.state.fork()
-    if not (schema.reads_the_past or (ranks_items and schema.replays)):
+    replays = ranks_items and schema.replays
+    if not (schema.reads_the_past or replays or encoder.transforms.live_period):
         raise UserError(
             "--extend-histories: this model has no counter and no history that is built from the "
             "log, so there is nothing to extend. Leave the option out."
