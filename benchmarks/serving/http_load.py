@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import uvloop
 
 from recsys.serving.served import Served
@@ -55,11 +56,39 @@ def latency(
         p50, p99 = 1e3 * np.quantile(waits, [0.5, 0.99])
         return {"p50_ms": float(p50), "p99_ms": float(p99), "per_second": len(waits) / took}
 
-    with _server(export, "--workers", str(workers)) as port:
+    with _server(export, "--workers", str(workers)) as (port, _):
         uvloop.run(_until_answering(port))
         # Workers start at different times, and a connection stays with the one that accepted it.
         uvloop.run(load(port, min(seconds, _WARM_UP_SECONDS * workers)))
         return uvloop.run(load(port, seconds))
+
+
+def posting(export: Path, bodies: list[dict], folder: Path) -> dict[str, float]:
+    """Events for each second of one worker's CPU time and of the clock, and in a replay."""
+    requests, events = (
+        [_request(it, "/events") for it in bodies],
+        sum(len(it["rows"]) for it in bodies),
+    )
+
+    async def load(port: int) -> None:
+        with closing(await _Connection.to(port)) as connection:
+            for request in requests:
+                if (answer := await connection.ask(request)).status != 200:
+                    raise RuntimeError(f"The server answered {answer.status}: {answer.body!r}")
+
+    def cpu_seconds(server: psutil.Process) -> float:
+        return sum(server.cpu_times()[:2])
+
+    with _server(export, "--events", str(folder)) as (port, server):
+        uvloop.run(_until_answering(port))
+        idle, start = cpu_seconds(server), time.perf_counter()
+        uvloop.run(load(port))
+        busy, took = cpu_seconds(server) - idle, time.perf_counter() - start
+    with _server(export, "--events", str(folder)) as (port, server):
+        uvloop.run(_until_answering(port))
+        replay = cpu_seconds(server) - idle
+    seconds = {"per_cpu_second": busy, "per_second": took, "replayed_per_cpu_second": replay}
+    return {name: events / max(it, 0.01) for name, it in seconds.items()}
 
 
 def replacements(
@@ -114,7 +143,7 @@ def replacements(
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(exports[0], Path(scratch, "export"))
-        with _server(folder, "--workers", str(workers), "--watch-seconds", "0.1") as port:
+        with _server(folder, "--workers", str(workers), "--watch-seconds", "0.1") as (port, _):
             uvloop.run(load(port, folder))
     return dict(counts)
 
@@ -143,8 +172,8 @@ class _Connection:
         self._writer.close()
 
 
-def _request(body: dict[str, Any]) -> bytes:
-    route, text = "/score" if "rows" in body else "/recommend", json.dumps(body)
+def _request(body: dict[str, Any], route: str = "") -> bytes:
+    route, text = route or ("/score" if "rows" in body else "/recommend"), json.dumps(body)
     headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(text)}"
     return f"POST {route} HTTP/1.1\r\n{headers}\r\n\r\n{text}".encode()
 
@@ -164,7 +193,7 @@ def _replace(folder: Path, export: Path) -> None:
 
 
 @contextmanager
-def _server(export: Path, *flags: str) -> Iterator[int]:
+def _server(export: Path, *flags: str) -> Iterator[tuple[int, psutil.Process]]:
     command = [sys.executable, "-m", "recsys", "serve", str(export), "--port", "0", *flags]
     environment = os.environ | {"RECSYS_SERVE_TOKEN": "", "ORT_DISABLE_TELEMETRY": "1"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
@@ -172,6 +201,6 @@ def _server(export: Path, *flags: str) -> Iterator[int]:
             said = next((line for line in server.stdout or () if line.startswith("Serving at")), "")
             if not said:
                 raise RuntimeError(f"`recsys serve` ended with status {server.wait()}.")
-            yield int(said.rpartition(":")[2])
+            yield int(said.rpartition(":")[2]), psutil.Process(server.pid)
         finally:
             server.terminate()

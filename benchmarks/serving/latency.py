@@ -1,6 +1,6 @@
 """Latency, start-up and memory of serving, beside ONNX Runtime alone on the same graph.
 
-python -m benchmarks.serving.latency [--only scorer vocabulary retrieval http replacing] [--json]
+python -m benchmarks.serving.latency [--only scorer events vocabulary retrieval http replacing]
 """
 
 import json
@@ -23,7 +23,7 @@ from recsys.serving.onnx_runner import OUTPUTS, Graph
 from recsys.serving.served import Served
 
 ROOT = Path(__file__).parents[2]
-PARTS = ("scorer", "vocabulary", "retrieval", "http", "replacing")
+PARTS = ("scorer", "events", "vocabulary", "retrieval", "http", "replacing")
 CASES = {"dcn_v2": 1, "din": 200}
 """Each model's rows in a request."""
 Table = list[dict[str, Any]]
@@ -121,6 +121,27 @@ def _bare_graph(export: Path, arguments: list[Any]) -> float:
     return median_seconds(lambda given: graph.session.run(OUTPUTS, given), 5 * inputs)
 
 
+def events(bench: Bench) -> Table:
+    """CPU time, with counters: of one row's score, and of a worker that takes batches of 100."""
+    export, count = bench.export("dcn_v2"), 5 if bench.quick else 1000
+    batches = shop_log.events(count, 100, bench.rows, bench.users, bench.items)
+    rows = [shop_log.as_columns(body, shared=False) for body in bench.bodies("dcn_v2")]
+    served = Served.open(export)
+    assert served.encoder.transforms.state.counters
+
+    def milliseconds() -> harness.Spread:
+        def one_pass() -> float:
+            return median_seconds(lambda it: served.score(*it), rows, time.thread_time)
+
+        return harness.milliseconds([one_pass() for _ in range(bench.rounds)], 1)
+
+    row: dict[str, Any] = {"row_ms": milliseconds()}
+    for batch in batches:
+        served.observe(batch["rows"])
+    row["row_after_events_ms"] = milliseconds()
+    return [row | http_load.posting(export, batches, bench.folder / "events")]
+
+
 def vocabulary(bench: Bench) -> Table:
     """One row, whose user is drawn from all of them."""
     sizes = (100, 1000) if bench.quick else (10_000, 1_000_000, 10_000_000)
@@ -200,7 +221,7 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), arguments.quick, arguments.rounds)
-        for part in (scorer, vocabulary, retrieval, http, replacing):
+        for part in (scorer, events, vocabulary, retrieval, http, replacing):
             if part.__name__ in arguments.only:
                 results[part.__name__] = part(bench)
                 harness.print_table(part.__name__, results[part.__name__])

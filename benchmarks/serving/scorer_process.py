@@ -17,12 +17,16 @@ from typing import Any
 from recsys import Scorer
 
 
-def median_seconds(work: Callable[[Any], object], arguments: list[Any]) -> float:
+def median_seconds(
+    work: Callable[[Any], object],
+    arguments: list[Any],
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     waits = []
     for argument in arguments:
-        start = time.perf_counter()
+        start = clock()
         work(argument)
-        waits.append(time.perf_counter() - start)
+        waits.append(clock() - start)
     return statistics.median(waits)
 
 

@@ -66,6 +66,16 @@ def requests(count: int, candidates: int, users: int, items: int) -> list[dict[s
     ]
 
 
+def events(count: int, size: int, after: int, users: int, items: int) -> list[dict[str, Any]]:
+    """As bodies of POST /events, which follow a log of `after` rows."""
+    random, rows = np.random.default_rng(2), []
+    drawn = random.integers([users, items, 30, 4], size=(count * size, 4)).tolist()
+    for time, (user, item, position, outcome) in enumerate(drawn, START + after):
+        ids = {"user": f"u{user}", "item": f"i{item}", "device": "d1"}
+        rows.append(ids | {"time": time, "position": position, "clicked": int(outcome == 0)})
+    return [{"rows": rows[start : start + size]} for start in range(0, len(rows), size)]
+
+
 def as_columns(body: dict[str, Any], shared: bool) -> list[dict[str, Any]]:
     """The arguments of `Scorer.score`: with a context if `shared`, else all in columns."""
     columns = {name: [row[name] for row in body["rows"]] for name in body["rows"][0]}

@@ -14,7 +14,7 @@ from recsys.data.cells.times import SECOND
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.fields import Values, is_missing, length_of, values_of
 from recsys.data.encoder.parsing import parser_for
-from recsys.data.encoder.request_fields import CONTEXT, MISSING, RequestParser
+from recsys.data.encoder.request_fields import MISSING, RequestParser
 from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.field import Field
 from recsys.data.readers.files import find_files
@@ -50,6 +50,8 @@ class LiveState:
         self.keeps_events = bool(self._state.catalogs or self._state.counters)
         self._changed_items: set[int] = set()
         self._newest = 0
+        self.ignored: set[str] = set()
+        """The names in rows so far that the log never had."""
 
     @cached_property
     def parser(self) -> RequestParser:
@@ -171,14 +173,15 @@ class LiveState:
             require(not context, "context", context, "goes with rows in memory, not with a file")
             return _joined(self._read(rows))
         request = request_of(rows, context, self.parser.reads)
-        self.parser.require_known([request.context], CONTEXT)
-        self.parser.require_flat(request.context, "context")
+        self.parser.require_context(request.context)
+        self.ignored |= {name for name in request.rows if not self.parser.knows(name)}
         return _joined(Checked(self.parser.parse(it), it.count) for it in chunks_of(request))
 
     def _read(self, path: Any) -> Iterator[Checked]:
         encoder, schema = self._encoder, self._schema
         fields = schema.fields(labels=True)
         source = encoder.open(find_files(str(resolve_path(path)), "file"), self.log_columns)
+        self.ignored |= {name for name in source.names if not self.parser.knows(name)}
         # What a side table holds already is not joined here, or it would pass for a given value.
         sides, own = encoder.transforms.sides, encoder.log_columns
         parser = parser_for(source, schema, sides, True, own, fields).without_sides()

@@ -26,7 +26,7 @@ class Scorer:
         self._served = served
         self._unknown: Counter[str] = Counter()
         self._counting = threading.Lock()
-        self._has_observed = False
+        self._warned: set[str] = set()
 
     @classmethod
     def load(
@@ -78,9 +78,9 @@ class Scorer:
         nothing.
         """
         new = self._served.observe(rows, context)
-        if not (self._served.live.keeps_events or self._has_observed):
-            warn("This model keeps no histories, seen items or counters, so events change nothing.")
-        self._has_observed = True
+        if not self._served.live.keeps_events:
+            self._warn_once("This model keeps no histories or counters, so events change nothing.")
+        self._name_ignored()
         return new
 
     def add_items(self, rows: Any) -> None:
@@ -90,6 +90,7 @@ class Scorer:
         known one in place. An error changes nothing.
         """
         self._served.add_items(rows)
+        self._name_ignored()
 
     def recommend(
         self, context: Mapping[str, Any], top_k: int = 10, *, exclude_seen: bool = True
@@ -141,6 +142,15 @@ class Scorer:
         self._count(ranked.unknown)
         ranks, items = np.arange(1, len(ranked.items) + 1), pa.array(ranked.items, pa.string())
         return pa.table({"rank": ranks, "item": items, "score": ranked.scores})
+
+    def _name_ignored(self) -> None:
+        for name in sorted(self._served.live.ignored):
+            self._warn_once(f"The log had no column {name!r}, so it is left out.")
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warn(text)
 
     def _count(self, unknown: Mapping[str, int]) -> None:
         if not unknown:

@@ -263,8 +263,7 @@ class Served:
 
     def _request(self, rows: Any, context: Any) -> Request:
         request = request_of(rows, context, self._parser.reads)
-        self._parser.require_known([request.context], CONTEXT)
-        self._parser.require_flat(request.context, "context")
+        self._parser.require_context(request.context)
         return request
 
     def _strict_request(self, rows: Any, context: Any) -> Request:

@@ -197,12 +197,13 @@ def _use(life):
     return found
 
 
-def _as_a_request(life, exported):
+def _as_a_request(life, exported, labels=False):
     """The file's cells, as JSON can hold them."""
     served = Served.open(exported)
     needed = [
         name for name, column in served.inputs.items() if column.required or column.kind == "time"
     ]
+    needed = served.live.log_columns if labels else needed
     table = pa.concat_tables(piece.kept for piece in served.encoder.read(life.rows, keep=needed))
     return json.loads(json.dumps(table.to_pylist(), default=str))
 
@@ -211,8 +212,13 @@ def _serve(life):
     exported = life.folder / "export"
     scorer = recsys.Scorer.load(exported)
     served, rows = scorer.score(life.rows), _as_a_request(life, exported)
-    with serving_in_thread(exported) as client:
+    with serving_in_thread(exported, "--events", life.folder / "events") as client:
         over_http = client.answer("/score", rows=rows)["scores"]
+        client.answer("/events", rows=_as_a_request(life, exported, labels=True))
+        after_events = client.answer("/score", rows=rows)["scores"]
+    follower = recsys.Scorer.load(exported)
+    follower.observe(life.folder / "events")
+    np.testing.assert_allclose(after_events, follower.score(rows), rtol=1e-5, atol=1e-6)
     found = {
         "from the run": predicted(life, "run"),
         "last": predicted(life, f"run/checkpoints/step-{END:09d}"),

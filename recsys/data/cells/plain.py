@@ -16,7 +16,7 @@ import numpy as np
 
 from recsys.data.cells.chunk import MAX_LIST_LENGTH, BadCells
 from recsys.data.cells.numbers import LARGEST, missing_codes
-from recsys.data.cells.times import UNITS, counted_times
+from recsys.data.cells.times import SINCE_1970, UNITS, counted_times, is_modern
 from recsys.data.cells.values import BOOLEANS, OTHER_SEPARATOR
 from recsys.data.cells.words import ascii_words
 from recsys.data.column_format import ColumnFormat
@@ -43,6 +43,7 @@ class PlainCells:
         self._codes = frozenset(missing_codes(form))
         pattern = form.reading.time_format
         self._time = pattern if pattern in UNITS else form.time
+        self._unit = UNITS.get((self._time or "").removesuffix(SINCE_1970))
 
     def ids(self, cells: Sequence[Any]) -> list[str] | None:
         kinds = set(map(type, cells))
@@ -147,6 +148,12 @@ class PlainCells:
                 zoned = (it if it.tzinfo else it.replace(tzinfo=UTC) for it in moments)
                 return [(moment - _START) // _MICROSECOND for moment in zoned]
             if kinds == {int} and (counts := self.numbers(cells)):
+                if (
+                    self._unit
+                    and is_modern(min(counts) * self._unit)
+                    and is_modern(max(counts) * self._unit)
+                ):
+                    return [round(it * self._unit) for it in counts]
                 return counted_times(np.array(counts), self._time).tolist()
         except (ValueError, BadCells):
             return None

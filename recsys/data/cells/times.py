@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, date, datetime, timedelta
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -141,7 +141,7 @@ def counted_times(values: np.ndarray, form: str | None) -> np.ndarray:
     return np.round(moments).astype(np.int64)
 
 
-def is_modern(moments: np.ndarray) -> np.ndarray:
+def is_modern(moments: Any) -> Any:
     """From 1980 to 2100."""
     return (moments >= 3652 * DAY) & (moments < 47482 * DAY)
 

@@ -131,6 +131,11 @@ class RequestParser:
                 if found[column] != name:
                     raise _spelled_twice(where, name, found[column])
 
+    def require_context(self, context: Mapping[str, Any]) -> None:
+        if context:
+            self.require_known([context], CONTEXT)
+            self.require_flat(context, "context")
+
     def require_flat(self, row: Mapping[str, Any], place: str, struct: str = "") -> None:
         """For a row of known names. A file's reader would take a nested cell for an id's text,
         and make a column of each key in it.
@@ -169,7 +174,7 @@ class RequestParser:
             for ids, weights in self._weighted:
                 if (ids.column in columns) != (weights.column in columns):
                     raise UserError(f"{ids.column!r} and {weights.column!r} must come together.")
-            for field in self.fields:
+            for field in self.fields if columns else ():
                 if field.column in columns:
                     found = self._plainly(field, columns[field.column])
                     found = found or self._generally(field, columns, start)

@@ -22,6 +22,7 @@ from recsys.data.encoder.rows import PastEvents, Rows
 from recsys.data.encoder.stored_values import stored_name
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
+from recsys.data.kinds.number import NumberScaler
 from recsys.data.settings import Feature
 
 
@@ -115,11 +116,12 @@ class RequestEncoder:
         self._add_numbers(values, records["numbers"])
         if counters := self._fitted.state.counters:
             when = [FOR_EVER if it is None else it for it in self._times(timed_by)]
-            keys, times = (
-                counters.keys.of_values(values, count),
-                np.array(when * (count // len(when))),
-            )
-            records["numbers"][:, self._fitted.counter_columns] = counters.describe(keys, times)
+            if count == 1:
+                inputs = counters.describe_row(counters.keys.of_row(values), when[0])
+            else:
+                times = np.array(when * (count // len(when)))
+                inputs = counters.describe(counters.keys.of_values(values, count), times)
+            records["numbers"][:, self._fitted.counter_columns] = inputs
         singles = iter(records["ids"].T)
         places = zip(records["starts"].T, records["lengths"].T, strict=True)
         ids: list[int] = []
@@ -165,8 +167,11 @@ class RequestEncoder:
         for name, scaler in self._fitted.scalers.items():
             field, stop = self._fields[name][0], place + scaler.width + scaler.flags_missing
             if (cells := values.get(field)) is not None and name not in self._counters:
-                columns = scaler.apply(self._dense_kinds[name].few_values(cells))
-                numbers[:, place:stop] = np.transpose(columns)
+                if len(cells) == 1 and isinstance(scaler, NumberScaler) and not scaler.drifts:
+                    numbers[:, place:stop] = scaler.apply_to_one(cells[0])
+                else:
+                    columns = scaler.apply(self._dense_kinds[name].few_values(cells))
+                    numbers[:, place:stop] = np.transpose(columns)
             place = stop
 
     def _singles(self, name: str, spec: Feature, inputs: list[list[Any]]) -> list[int]:

@@ -1,6 +1,8 @@
 """`kind: number`, and fitting its transform."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ CLIP = 10.0
 _OCTAVES = (2, 8)
 
 
-def _signed_log(values: np.ndarray) -> np.ndarray:
+def _signed_log(values: Any) -> Any:
     return np.copysign(np.log1p(np.abs(values)), values)
 
 
@@ -43,6 +45,15 @@ class NumberScaler:
             scaled = np.clip(scaled, -CLIP, CLIP)
         scaled = np.where(missing, self.mean if self.transform == "none" else 0, scaled)
         return [scaled, *waves, *[missing] * self.flags_missing]
+
+    def apply_to_one(self, value: float) -> list[float]:
+        """`apply` for one value that doesn't drift, at a request's cost."""
+        if missing := math.isnan(value):
+            value = self.mean if self.transform == "none" else 0
+        elif self.transform != "none":
+            value = float(_signed_log(value)) if self.transform == "log" else value
+            value = min(max((value - self.mean) / self.std, -CLIP), CLIP)
+        return [value, *[missing] * self.flags_missing]
 
     def _waves(self, values: np.ndarray, standard: np.ndarray) -> list[np.ndarray]:
         """Sines and cosines that tell apart the values that standardising clips or squeezes.

@@ -6,7 +6,11 @@ timelines, so new events get a timeline of their own, in any order, and nothing 
 """
 
 import copy
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +84,15 @@ class CounterKeys:
         ]
         return self._combined(np.array(hashes, np.uint64).T)
 
+    def of_row(self, values: Mapping[Field, list[Any]]) -> list[int]:
+        """`of_values` for one row."""
+        ids = [values.get(field, [""])[0] for field in self.fields]
+        hashes, keys = [xxh3_64_intdigest(it.encode()) for it in ids], []
+        for counter, factors in enumerate(self._factors.T.tolist()):
+            key = sum(map(mul, hashes, factors)) % 2**64 >> 64 - _KEY_BITS | counter << _KEY_BITS
+            keys.append(key if all(compress(ids, factors)) else 0)
+        return keys
+
     def _combined(self, hashes: np.ndarray) -> np.ndarray:
         keys = hashes @ self._factors >> np.uint64(64 - _KEY_BITS) | self._marks
         keys[(hashes == _EMPTY) @ self._uses] = _NOBODY
@@ -148,6 +161,37 @@ class Counters:
     ) -> np.ndarray:
         """float32 [rows, inputs]. The rows that are marked as `training` see no held-out event."""
         return standardised(self.inputs(keys, times, training), self._mean, self._std)
+
+    def describe_row(self, keys: list[int], time: int) -> np.ndarray:
+        """`describe` for one row, in a fifth of the time that NumPy's calls take for it."""
+        cutoff, (lives, width), whole = time - self._delay, self._shape, list[float]()
+        now = min(cutoff, max((it.latest for it in self.runs), default=0) + self._grace)
+        smoothing, odds = self._smoothing.tolist(), [it.tolist() for it in self._odds]
+        for key, decays in zip(keys, self._decay.tolist(), strict=True):
+            sums, first, last = [0.0] * (lives * width), FOR_EVER, NEVER
+            for timeline, *_ in self.runs:
+                start, end = timeline.span(key)
+                if start < end and (times := timeline.events["time"]).item(start) < cutoff:
+                    if times.item(end - 1) >= cutoff:
+                        end = bisect_left(times, cutoff, start, end)
+                    moment, its = timeline.events.item(end - 1)
+                    first, last = min(first, times.item(start)), max(last, moment)
+                    for life, some in enumerate(its.tolist()):
+                        weight = 2 ** ((now - moment) * decays[life])
+                        for place, amount in enumerate(some, life * width):
+                            sums[place] += weight * amount
+            for start in range(0, len(sums), width):
+                count = sums[start]
+                found = [
+                    it / (count + more) for it, more in zip(sums[start:], smoothing, strict=False)
+                ]
+                for place, prior, spread in zip(self._binary, *odds, strict=True):
+                    rate = min(max(prior + spread * found[place], 1e-7), 0.9999)
+                    found[place] = math.log(rate / (1 - rate))
+                whole += [math.log1p(count), *found[1:]]
+            waits = (math.log1p((now - it) / SECOND) for it in (last, first))
+            whole += waits if first <= last else (math.nan, math.nan)
+        return standardised(np.array(whole, np.float32).take(self._columns), self._mean, self._std)
 
     def inputs(
         self, keys: np.ndarray, times: np.ndarray, training: np.ndarray | None = None

@@ -21,7 +21,7 @@ from recsys.data.encoder.events.timeline import (
     horizon_of,
     joined,
 )
-from recsys.data.encoder.fields import Values, is_missing
+from recsys.data.encoder.fields import Values
 from recsys.data.encoder.stored_values import Newer, with_newer
 from recsys.data.encoder.vocabulary import Vocabulary
 from recsys.data.schema import CATALOGS, Schema
@@ -111,10 +111,8 @@ class EventState:
 
     def with_recent(self, user: int, stored: np.ndarray) -> np.ndarray:
         """One user's `stored` events and those that were taken since, oldest first."""
-        spans = ((it, *it.spans(np.array([user]))) for it in self.recent)
-        if not (
-            more := [it.events[start[0] : stop[0]] for it, start, stop in spans if stop > start]
-        ):
+        spans = ((it, *it.span(user)) for it in self.recent)
+        if not (more := [it.events[start:stop] for it, start, stop in spans if stop > start]):
             return stored
         events = joined([stored, *more])
         return events.take(np.argsort(events["time"], kind="stable"))
@@ -173,11 +171,12 @@ class EventState:
                 rows.append(row)
         for field in schema.log_fields() if rows else ():
             if cells := values.get(field):
-                cells, known = cells * (len(owners) // len(cells)), self.newer[role]
-                given = ((positions[it], cells[it]) for it in rows)
-                known.setdefault(field, {}).update(
-                    it for it in given if not is_missing(it[1]) and it[1] != []
-                )
+                cells = cells * (len(owners) // len(cells))
+                # `is_missing`, with no call for each cell.
+                given = {
+                    positions[n]: it for n in rows if (it := cells[n]) == it and (it or it == 0)
+                }
+                self.newer[role].setdefault(field, {}).update(given)
 
     def add_ids(self, ids: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
         """By role, the catalog positions of these ids, which are added where they are new."""

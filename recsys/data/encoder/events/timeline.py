@@ -116,6 +116,14 @@ class Timeline:
         events = self.events.take(ranges(starts, stops - starts))
         return Timeline(offsets_of(stops - starts), events).distinct_items()
 
+    def span(self, owner: int) -> tuple[int, int]:
+        """`spans` for one owner, at a request's cost."""
+        offsets = self.offsets.data
+        if self.keys is not None:
+            place = bisect_left(keys := self.keys.data, owner)
+            owner = place if place < len(keys) and keys[place] == owner else -1
+        return (offsets[owner], offsets[owner + 1]) if 0 <= owner < len(offsets) - 1 else (0, 0)
+
     def spans(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each owner's events start and end. One that isn't here has none."""
         if self.keys is None or not len(self.keys):
