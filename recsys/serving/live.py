@@ -43,12 +43,12 @@ def forked(encoder: Encoder) -> Encoder:
 class LiveState:
     """Changes an encoder's event state and side tables. Writers take turns, and readers don't."""
 
-    def __init__(self, encoder: Encoder, rows: RequestEncoder) -> None:
+    def __init__(self, encoder: Encoder, rows: RequestEncoder, has_vectors: bool) -> None:
         self._encoder, self._rows, self._lock = encoder, rows, threading.Lock()
         self._state, self._schema = encoder.transforms.state, encoder.transforms.schema
         self.time = self._schema.role("time") if "time" in self._schema.roles else None
         self.keeps_events = bool(self._state.catalogs or self._state.counters)
-        self._changed_items: set[int] = set()
+        self._has_vectors, self._changed_items = has_vectors, set[int]()
         self._newest = 0
         self.ignored: set[str] = set()
         """The names in rows so far that the log never had."""
@@ -121,7 +121,7 @@ class LiveState:
             self.place(events)
             new = self._rows.take(*events)
             self._newest = max(self._newest, *events.values[self.time]) if self.time else 0
-            if self._state.catalogs:
+            if self._has_vectors:
                 items = self._rows.positions("item", events.values)
                 stored = len(self._state.catalogs["item"].index.ids)
                 least = 0 if self._describing & events.values.keys() else stored

@@ -74,7 +74,7 @@ class Served:
         self._unread = export.manifest["unread"]
         self._parser = RequestParser(self.encoder, self._unread)
         self._rows = RequestEncoder(self.encoder, _without_tables(export))
-        self.live = LiveState(self.encoder, self._rows)
+        self.live = LiveState(self.encoder, self._rows, self.retrieves)
         self._current: CurrentVectors | None = None
         self._blank: tuple[CurrentVectors, np.ndarray] | None = None
         self.inputs, self.counted = self._parser.inputs, self._rows.counted

@@ -15,6 +15,7 @@ import pytest
 
 from recsys import Scorer
 from recsys.cli import main
+from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.server import events
 from recsys.serving.server.journal import Journal, Position, rows_of
 from tests.serving.test_live_events import PROBES, after
@@ -126,6 +127,17 @@ def test_a_newer_export_counts_each_event_once(ranker, folder, tmp_path, tmp_pat
         until(lambda: server.get("/health").json() != before)
         assert has_state_of(server, after(tested, more))
         assert not has_state_of(server, Scorer.load(tested))
+
+
+def test_a_delta_counts_each_event_once(ranker, folder, tmp_path):
+    export = shutil.copytree(ranker, tmp_path / "export")
+    with serving_in_thread(export, "--events", folder, "--watch-seconds", 0.05) as server:
+        before = server.get("/health").json()
+        server.answer("/events", rows=LATER[:30])
+        DeltaIndex.read(export).added(export, 7, Delta({}, b"").to_bytes())
+        server.answer("/events", rows=LATER[30:])
+        until(lambda: server.get("/health").json() != before)
+        assert has_state_of(server, after(ranker, LATER))
 
 
 def test_files_that_an_export_held_are_not_read_again(

@@ -55,7 +55,8 @@ def trained(tmp_path_factory, name):
             *["data.test_fraction=0"] * (name != "tested"),
             *("trainer.max_steps=6", f"run_dir={folder}/run"),
         ]
-        assert main(["train", *arguments]) == 0
-        faiss = ["--faiss"] * (name == "towers")
-        assert main(["export", f"{folder}/run", f"{folder}/export", "--device", "cpu", *faiss]) == 0
+        published = [f"export.path={folder}/export"] * (name != "towers")
+        assert main(["train", *arguments, *published]) == 0
+        indexed = ["export", f"{folder}/run", f"{folder}/export", "--device", "cpu", "--faiss"]
+        assert published or main(indexed) == 0
     return folder / "export"

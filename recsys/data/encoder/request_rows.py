@@ -228,7 +228,11 @@ class RequestEncoder:
         state = self._fitted.state
         if state.events is not None and not self._has_taken:
             self._files.verify_arrays(state.events.offsets, state.events.events)
-        self._has_taken, new = True, state.take(self._schema, self._joined(values), count)
+        if state.counters and any(
+            it.column in self._schema.joined for it in state.counters.keys.fields
+        ):
+            values = self._joined(values)
+        self._has_taken, new = True, state.take(self._schema, values, count)
         state.trim(self._schema)
         return new
 

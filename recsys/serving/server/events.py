@@ -35,6 +35,7 @@ class _Follower:
     def __init__(self, role: str, served: Served, metrics: ServerMetrics) -> None:
         self.served, self.live, self._role, self._metrics = served, served.live, role, metrics
         self.events_at = self.items_at = Position(1)
+        self._has_skipped = False
 
     def read_items(self, journal: Journal, end: Position) -> None:
         def add(rows: list[dict[str, Any]]) -> None:
@@ -80,8 +81,6 @@ class _Follower:
             log.warning("The %s skips posted rows that it can't take: %a", self._role, str(error))
         self._has_skipped = True
         self._metrics.skipped.labels(self._role).inc(rows)
-
-    _has_skipped = False
 
 
 class EventFolder:
