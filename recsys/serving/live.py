@@ -14,7 +14,7 @@ from recsys.data.cells.times import SECOND
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.fields import Values, is_missing, length_of, values_of
 from recsys.data.encoder.parsing import parser_for
-from recsys.data.encoder.request_fields import CONTEXT, MISSING, RequestParser
+from recsys.data.encoder.request_fields import MISSING, RequestParser
 from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.field import Field
 from recsys.data.readers.files import find_files
@@ -43,13 +43,15 @@ def forked(encoder: Encoder) -> Encoder:
 class LiveState:
     """Changes an encoder's event state and side tables. Writers take turns, and readers don't."""
 
-    def __init__(self, encoder: Encoder, rows: RequestEncoder) -> None:
+    def __init__(self, encoder: Encoder, rows: RequestEncoder, has_vectors: bool) -> None:
         self._encoder, self._rows, self._lock = encoder, rows, threading.Lock()
         self._state, self._schema = encoder.transforms.state, encoder.transforms.schema
         self.time = self._schema.role("time") if "time" in self._schema.roles else None
         self.keeps_events = bool(self._state.catalogs or self._state.counters)
-        self._changed_items: set[int] = set()
+        self._has_vectors, self._changed_items = has_vectors, set[int]()
         self._newest = 0
+        self.ignored: set[str] = set()
+        """The names in rows so far that the log never had."""
 
     @cached_property
     def parser(self) -> RequestParser:
@@ -119,7 +121,7 @@ class LiveState:
             self.place(events)
             new = self._rows.take(*events)
             self._newest = max(self._newest, *events.values[self.time]) if self.time else 0
-            if self._state.catalogs:
+            if self._has_vectors:
                 items = self._rows.positions("item", events.values)
                 stored = len(self._state.catalogs["item"].index.ids)
                 least = 0 if self._describing & events.values.keys() else stored
@@ -171,14 +173,15 @@ class LiveState:
             require(not context, "context", context, "goes with rows in memory, not with a file")
             return _joined(self._read(rows))
         request = request_of(rows, context, self.parser.reads)
-        self.parser.require_known([request.context], CONTEXT)
-        self.parser.require_flat(request.context, "context")
+        self.parser.require_context(request.context)
+        self.ignored |= {name for name in request.rows if not self.parser.knows(name)}
         return _joined(Checked(self.parser.parse(it), it.count) for it in chunks_of(request))
 
     def _read(self, path: Any) -> Iterator[Checked]:
         encoder, schema = self._encoder, self._schema
         fields = schema.fields(labels=True)
         source = encoder.open(find_files(str(resolve_path(path)), "file"), self.log_columns)
+        self.ignored |= {name for name in source.names if not self.parser.knows(name)}
         # What a side table holds already is not joined here, or it would pass for a given value.
         sides, own = encoder.transforms.sides, encoder.log_columns
         parser = parser_for(source, schema, sides, True, own, fields).without_sides()

@@ -74,7 +74,7 @@ class Served:
         self._unread = export.manifest["unread"]
         self._parser = RequestParser(self.encoder, self._unread)
         self._rows = RequestEncoder(self.encoder, _without_tables(export))
-        self.live = LiveState(self.encoder, self._rows)
+        self.live = LiveState(self.encoder, self._rows, self.retrieves)
         self._current: CurrentVectors | None = None
         self._blank: tuple[CurrentVectors, np.ndarray] | None = None
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
@@ -265,8 +265,7 @@ class Served:
 
     def _request(self, rows: Any, context: Any) -> Request:
         request = request_of(rows, context, self._parser.reads)
-        self._parser.require_known([request.context], CONTEXT)
-        self._parser.require_flat(request.context, "context")
+        self._parser.require_context(request.context)
         return request
 
     def _strict_request(self, rows: Any, context: Any) -> Request:

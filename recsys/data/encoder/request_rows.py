@@ -22,6 +22,7 @@ from recsys.data.encoder.rows import PastEvents, Rows
 from recsys.data.encoder.stored_values import stored_name
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
+from recsys.data.kinds.number import NumberScaler
 from recsys.data.settings import Feature
 
 
@@ -117,11 +118,12 @@ class RequestEncoder:
         self._add_numbers(values, records["numbers"])
         if counters := self._fitted.state.counters:
             when = [FOR_EVER if it is None else it for it in self._times(timed_by)]
-            keys, times = (
-                counters.keys.of_values(values, count),
-                np.array(when * (count // len(when))),
-            )
-            records["numbers"][:, self._fitted.counter_columns] = counters.describe(keys, times)
+            if count == 1:
+                inputs = counters.describe_row(counters.keys.of_row(values), when[0])
+            else:
+                times = np.array(when * (count // len(when)))
+                inputs = counters.describe(counters.keys.of_values(values, count), times)
+            records["numbers"][:, self._fitted.counter_columns] = inputs
         singles = iter(records["ids"].T)
         places = zip(records["starts"].T, records["lengths"].T, strict=True)
         ids: list[int] = []
@@ -167,8 +169,11 @@ class RequestEncoder:
         for name, scaler in self._fitted.scalers.items():
             field, stop = self._fields[name][0], place + scaler.width + scaler.flags_missing
             if (cells := values.get(field)) is not None and name not in self._counters:
-                columns = scaler.apply(self._dense_kinds[name].few_values(cells))
-                numbers[:, place:stop] = np.transpose(columns)
+                if len(cells) == 1 and isinstance(scaler, NumberScaler) and not scaler.drifts:
+                    numbers[:, place:stop] = scaler.apply_to_one(cells[0])
+                else:
+                    columns = scaler.apply(self._dense_kinds[name].few_values(cells))
+                    numbers[:, place:stop] = np.transpose(columns)
             place = stop
 
     def _singles(self, name: str, spec: Feature, inputs: list[list[Any]]) -> list[int]:
@@ -238,7 +243,11 @@ class RequestEncoder:
         state = self._fitted.state
         if state.events is not None and not self._has_taken:
             self._files.verify_arrays(state.events.offsets, state.events.events)
-        self._has_taken, new = True, state.take(self._schema, self._joined(values), count)
+        if state.counters and any(
+            it.column in self._schema.joined for it in state.counters.keys.fields
+        ):
+            values = self._joined(values)
+        self._has_taken, new = True, state.take(self._schema, values, count)
         state.trim(self._schema)
         return new
 
