@@ -54,7 +54,9 @@ def earlier_counters(
     """Those of the run that a warm start goes on from, by this log's columns."""
     now = {earlier.roles.get(it): roles[it] for it in ("user", "item") if it in roles}
     return {
-        name: replace(spec, by=tuple(now.get(it) or sources.column("counters", it) for it in spec.by))
+        name: replace(
+            spec, by=tuple(now.get(it) or sources.column("counters", it) for it in spec.by)
+        )
         for name, spec in earlier.counters.items()
     }
 

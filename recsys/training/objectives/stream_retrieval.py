@@ -19,8 +19,8 @@ from recsys.data.loading.windows import WindowLoader
 from recsys.data.stream.candidates import RecentEvents, StreamCandidates, windows_of
 from recsys.data.stream.events import Described, StreamEvents
 from recsys.inference.evaluation import Evaluation
-from recsys.metrics.progressive import WINDOWS
 from recsys.metrics.places import Events, places_by_model, places_by_popularity, repeated
+from recsys.metrics.progressive import WINDOWS
 from recsys.models.retrieval import item_vectors
 from recsys.training.objectives.replay import Replay
 from recsys.training.objectives.retrieval import Retrieval

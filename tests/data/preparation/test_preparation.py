@@ -214,7 +214,15 @@ def test_movielens_layouts(tmp_path, layout, joined):
     settings = build_option("data", "movielens", path=str(tmp_path), **NO_SPLIT)
     found = contents(Dataset(prepare(settings)))
     counters = {"user_counter", "movie_counter"}
-    assert set(found) == {"user", "movie", "rating", "time_hour", "time_weekday", *counters, *joined}
+    assert set(found) == {
+        "user",
+        "movie",
+        "rating",
+        "time_hour",
+        "time_weekday",
+        *counters,
+        *joined,
+    }
     assert (found["movie"], found["rating"]) == (["1", "2", "3"] * 2, [1, 1, 0] * 2)
 
 
