@@ -2,7 +2,7 @@ PYTHON ?= python3
 # auto, cpu or cuda
 BUILD ?= auto
 KILLS ?= 30
-# --stream, --store or both
+# --stream, --store or both; or --loop
 SOAK ?=
 # Of gpu-check: runs, kernels, ranks, limits, speed, or --rehearse
 PARTS ?=

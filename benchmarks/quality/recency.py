@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -20,6 +21,7 @@ import pandas as pd
 import recsys
 from recsys.app import refit, training
 from recsys.app.scoring import export
+from recsys.config import Config
 from recsys.optim import Schedule
 
 MODELS = {
@@ -81,11 +83,11 @@ def hit_rate(model: str, past: pd.DataFrame, future: pd.DataFrame) -> float:
     return hits / len(future)
 
 
-def refitted(settings: list[str], order: str, schedule: Schedule) -> None:
+def refitted(settings: list[str], order: Any, schedule: Schedule) -> None:
     """Train, or go on with the run that is there, and export it after this kind of refit."""
 
-    def changed(*arguments: object) -> object:
-        config = refit.refit_config(*arguments)
+    def changed(config: Config, epochs: float, share: float) -> Config:
+        config = refit.refit_config(config, epochs, share)
         return replace(config, schedule=schedule, trainer=replace(config.trainer, order=order))
 
     for folder in ("run/refit", "export"):

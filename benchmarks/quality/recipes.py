@@ -36,9 +36,9 @@ TABLES: dict[str, list[str]] = {
         "experiment=census_income data.labels.income=null",
     ],
     "defaults": [
-        "data=movietweetings",
-        "data=movielens",
-        "data=movielens model=logistic_regression",
+        "data=movietweetings data.counters=none",
+        "data=movielens data.counters=none",
+        "data=movielens data.counters=none model=logistic_regression",
         "data=adult",
         "data=census_income",
         f"{_CENSUS_LINEAR} data.labels.never_married=null",
@@ -59,7 +59,8 @@ TABLES: dict[str, list[str]] = {
 
 
 def summary_of(arguments: str, seed: int, runs: Path) -> dict[str, Any]:
-    folder = runs / re.sub(r"[^\w.=-]+", ",", f"{arguments} seed={seed}".replace("optimizer.", ""))
+    name = f"{arguments} seed={seed}".replace("optimizer.", "").replace("data.", "")
+    folder = runs / re.sub(r"[^\w.=-]+", ",", name)[-200:]
     if not (folder / "summary.json").exists():
         with contextlib.redirect_stdout(io.StringIO()):
             train([*arguments.split(), f"seed={seed}", f"run_dir={folder}"])

@@ -129,7 +129,7 @@ def events(bench: Bench) -> Table:
     served = Served.open(export)
     assert served.encoder.transforms.state.counters
 
-    def milliseconds() -> harness.Spread:
+    def milliseconds() -> float:
         def one_pass() -> float:
             return median_seconds(lambda it: served.score(*it), rows, time.thread_time)
 

@@ -58,9 +58,7 @@ def _streamed(
     """The progressive AUC of the periods from `start` on."""
     window = f"trainer.progressive_rows={sum(map(len, log.periods[start:stop]))}"
     more = [f"data.path={log.files(0, stop)}", window, "trainer.log_every=100000"]
-    more.append(
-        "data.shuffle_rows=1"
-    )  # The rows are in time order, which only `data.time` would say.
+    more.append("data.shuffle_rows=1")  # The rows are in time order, with or without `data.time`.
     with _trained("data.stream=true", *more, *settings, columns=columns) as summary:
         return read_metrics_log(Path(summary["run_dir"]))[-1]["progressive"]["auc"]
 

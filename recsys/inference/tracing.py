@@ -177,7 +177,7 @@ class _DensePart(nn.Module):
             items = copy(ids)
             its = (feed.name for feed in self.feeds if feed.of_items)
             items.given = {name.removeprefix(_OF_ITEMS): ids.given[name] for name in its}
-            blocks = {name: ids.given[name] for name in InBlocks._fields}
+            blocks: dict[str, Any] = {name: ids.given[name] for name in InBlocks._fields}
             longest = next(f.max_length for f in features.ids if f.name == features.sequence)
             batch.past = SequenceBatch(**blocks, longest=longest, items=self._batch(items))
         outputs = self.model(batch)

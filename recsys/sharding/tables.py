@@ -67,8 +67,13 @@ class ShardedTables:
 
     def start_over(self) -> None:
         """Give the tables that train their initial weights and state again. All ranks must call."""
-        trained = [it for it in self.shards if not self.options[it.table].frozen]
-        distributed.together(lambda: [shard.start_over() for shard in trained])
+
+        def refill() -> None:
+            for shard in self.shards:
+                if not self.options[shard.table].frozen:
+                    shard.start_over()
+
+        distributed.together(refill)
 
     def start_at(self, step: int) -> None:
         """Set `step`, and declare the stored values of all rows up to date."""

@@ -190,7 +190,7 @@ def _use(life):
     run, how = life.folder / "run", {"model_class": life.model_class, "device": life.device}
     found = {"evaluated": evaluate(run, metric_classes=[*life.metrics.values()], **how)}
     export(run, life.folder / "export", **how)
-    with life.open("warm", f"init_from={run}") as trainer:
+    with life.open("warm", f"init_from={run}", "trainer.restart_tables=null") as trainer:
         found["warm"] = _scores_in_training(trainer, life)
         found["warm loss"] = _fit_up_to(trainer, 1)
         found["warm steps"] = trainer.step.tables.step

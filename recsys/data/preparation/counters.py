@@ -78,10 +78,8 @@ def _known(
         known, met = remembered.known[rows].copy(), remembered.new[rows]
         unsure = np.flatnonzero((met["user"] < 0) | (met["item"] < 0))
     keys, times = some["keys"][unsure], some["time"][unsure]
-    alike = Timeline.of(
-        keys.sum(axis=1) + random_bits(0, times),
-        np.rec.fromarrays([times, unsure], names="time,row"),
-    )
+    records = np.rec.fromarrays([times, unsure], [("time", "<i8"), ("row", "<i8")])
+    alike = Timeline.of(keys.sum(axis=1) + random_bits(0, times), records)
     repeats = np.zeros(len(some), np.int64)
     repeats[alike.events["row"]] = ranges(np.zeros_like(alike.offsets[1:]), np.diff(alike.offsets))
     known[unsure] = repeats[unsure] < then.held(keys, times)

@@ -17,7 +17,7 @@ _CONVINCING = 5.0
 
 
 def default_counters(
-    features: Mapping[str, Feature],
+    features: dict[str, Feature],
     columns: Sequence[str | None],
     log: Survey | None,
     labels: Sequence[np.ndarray],

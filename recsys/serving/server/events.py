@@ -140,8 +140,8 @@ class EventFolder:
                 for follower, events in zip(followers, checked, strict=True):
                     follower.read_events(self._events, end)
                     follower.live.place(events)
-                    if follower.served.encoder.transforms.schema.reading.format:
-                        time = follower.live.time
+                    schema, time = follower.served.encoder.transforms.schema, follower.live.time
+                    if time and schema.reading.format:
                         columns[time.column] = [it // SECOND for it in events.values[time]]
                 # A stream fixes its features by its first file, so that must name them all.
                 blank = (it.live.log_columns for it in followers)

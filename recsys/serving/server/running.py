@@ -157,7 +157,7 @@ def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
 
 
 def _event_folder(options: ServerOptions, metrics: ServerMetrics) -> EventFolder | None:
-    return options.events and EventFolder(resolve_path(options.events), metrics)
+    return EventFolder(resolve_path(options.events), metrics) if options.events else None
 
 
 @contextmanager

@@ -105,7 +105,7 @@ def test_typed_headers(tmp_path):
     }
     side = write(tmp_path / "shop.user", "user_id:token\tage:token\n1\t20\n2\t30\n")
     path = log(tmp_path, **columns)
-    data = prepared(path, user="user_id", time="t", joins=(Join(side, "user_id"),))
+    data = prepared(path, user="user_id", time="t", joins=(Join(side, "user_id"),), counters="none")
     assert contents(data) == {
         "user_id": ["1", "2", "1", "2"],
         "age": ["20", "30", "20", "30"],

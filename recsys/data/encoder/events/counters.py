@@ -383,6 +383,7 @@ def _stacked(blocks: Iterable[Timeline], record: np.dtype, store: Store) -> Coun
 
     def records() -> Iterator[np.ndarray]:
         for block in filter(len, blocks):
+            assert block.keys is not None
             keys.append(block.keys)
             lengths.append(block.offsets[1:] - block.offsets[:-1])
             bounds.extend([int(block.events["time"].min()), int(block.events["time"].max())])

@@ -55,7 +55,8 @@ class LiveItems:
 
     def counts(self, times: np.ndarray) -> np.ndarray:
         """How many items were live just before each time."""
-        return sum(stop - start for start, stop in self._spans(times))
+        (start, stop), (first, last) = self._spans(times)
+        return stop - start + last - first
 
     def at(self, times: np.ndarray, fractions: np.ndarray) -> np.ndarray:
         """The item so far, in [0, 1), along each time's live ones. -1 where there is none."""

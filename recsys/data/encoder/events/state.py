@@ -69,11 +69,10 @@ class EventState:
     def fork(self) -> "EventState":
         """An equal state, whose events this one doesn't get."""
         newer = {role: {f: dict(it) for f, it in its.items()} for role, its in self.newer.items()}
-        own = copy.deepcopy([self._described_at, self._met_again])
         catalogs = {role: catalog.fork() for role, catalog in self.catalogs.items()}
-        return replace(
-            self, catalogs=catalogs, newer=newer, _described_at=own[0], _met_again=own[1]
-        )
+        forked = replace(self, catalogs=catalogs, newer=newer, _met_again=self._met_again.copy())
+        forked._described_at = {role: dict(its) for role, its in self._described_at.items()}
+        return forked
 
     def as_stored(self) -> "EventState":
         """An equal state, for which the events that this one has taken count as stored."""
@@ -116,7 +115,7 @@ class EventState:
             return found[0]
         owners = np.concatenate([np.arange(len(users)).repeat(lengths) for lengths, _ in found])
         events = Timeline.of(owners, joined([its for _, its in found])).events
-        counts = sum(lengths for lengths, _ in found)
+        counts = np.sum([lengths for lengths, _ in found], axis=0)
         lengths = np.minimum(counts, most)
         return lengths, events.take(ranges(offsets_of(counts)[1:] - lengths, lengths))
 
