@@ -20,6 +20,7 @@ from recsys.analysis.held_out import HeldOut, held_out
 from recsys.analysis.intervals import Estimate
 from recsys.app.custom_objectives import allowed_metrics
 from recsys.app.stored import dataset_of, placements_of
+from recsys.data.encoder.extending import before_file
 from recsys.errors import UserError, require
 from recsys.inference import load
 from recsys.inference.export import export as export_model
@@ -183,11 +184,15 @@ def _measuring(
     problem = "needs a file. The histories of a run's own splits hold all earlier rows already."
     require(file is not None or not extend, "--extend-histories", True, problem)
     with _opened(source, model_class, device, measured=file is None) as stored:
-        ranks_items = stored.model.trained_on == "interactions"
-        trained = stored if file is None else with_histories(stored, file, extend, ranks_items)
-        splits = held_out(trained, file, dataset_of)
-        if extend and stored.encoder.transforms.schema.counters:
-            splits = [replace(it, frozen=replace(it, encoder=stored.encoder)) for it in splits]
+        trained, splits = stored, held_out(stored, file, dataset_of)
+        if isinstance(path := splits[0].source, str | Path):
+            schema = stored.encoder.transforms.schema
+            extend = extend or (file is None and schema.reads_the_past)  # A stream's test file.
+            ranks_items = stored.model.trained_on == "interactions"
+            trained = with_histories(stored, path, extend, ranks_items)
+            if extend and schema.counters:
+                frozen = distributed.together(lambda: before_file(stored.encoder, path))
+                splits = [replace(it, frozen=replace(it, encoder=frozen)) for it in splits]
         yield trained, splits
 
 

@@ -80,6 +80,9 @@ def test_frozen_figures_are_a_servers_and_give_the_grouped_auc(settings, tmp_pat
     alone = run(settings, tmp_path / "alone", files[0], "data.test_fraction=0")
     assert alone["valid"] == summary["valid"]
     assert evaluate(tmp_path / "alone", tmp_path / "next.csv") == pytest.approx(frozen, abs=1e-5)
+    for name in ("alone", "run"):
+        extended = evaluate(tmp_path / name, tmp_path / "next.csv", extend_histories=True)
+        assert extended == pytest.approx(live, abs=1e-5)
     # Nothing tells a user's rows apart, yet by a running rate their order is worse than chance.
     scores = recsys.Scorer.load(tmp_path / "export").score(log[2500:])
     pairs = log[2500:].assign(score=scores).pipe(lambda it: it.merge(it, on="user"))

@@ -115,7 +115,6 @@ CASES = [
     (f"{STREAM} data.valid_fraction=0.1", "it"),
     (f"{STREAM} {METRIC}", "data.test_path=two-labels.csv"),
     (f"{STREAM} schedule=cosine", "schedule.decay_steps=9", "trainer.max_steps=9"),
-    (f"{STREAM} {ROLES} data.features.h.kind=history", "-data.stream"),
     (f"{SIZES} device=cuda", "cluster.device_gb"),
     (f"{SIZES} device=cpu cluster.device_gb=8", "it cluster.host_gb=8"),
     (f"{SIZES} device=cpu backend=fbgemm optimizer=ftrl", "backend"),

@@ -134,7 +134,8 @@ def test_a_delta_counts_each_event_once(ranker, folder, tmp_path):
     with serving_in_thread(export, "--events", folder, "--watch-seconds", 0.05) as server:
         before = server.get("/health").json()
         server.answer("/events", rows=LATER[:30])
-        DeltaIndex.read(export).added(export, 7, Delta({}, b"").to_bytes())
+        graph = (export / "model.onnx").read_bytes()
+        DeltaIndex.read(export).added(export, 7, Delta({}, graph).to_bytes())
         server.answer("/events", rows=LATER[30:])
         until(lambda: server.get("/health").json() != before)
         assert has_state_of(server, after(ranker, LATER))

@@ -19,7 +19,7 @@ DATA = [
     *("data.infer=false", "data.ids=[genre]", "data.min_count=1", "data.split=time"),
     "data.features={past:{kind:history,max_length:4},liked:{kind:history,positives_only:true}}",
     *("trainer.max_steps=6", "trainer.batch_size=32", "trainer.patience=null", "device=cpu"),
-    "trainer.refit=false",
+    *("trainer.refit=false", "data.counters=none"),
 ]
 MODELS = {"din": ["model=din"], "two_tower": ["model=two_tower", "model.item_side=[genre]"]}
 

@@ -225,7 +225,7 @@ def own_model(*names):
 
 def test_a_warning_names_just_the_features_that_ranking_leaves_empty(dataset):
     encoder = dataset.encoder
-    released = replace(encoder, transforms=replace(encoder.transforms, latest={}))
+    released = encoder.with_state(replace(encoder.transforms.state, latest={}))
     crossed = partial(TwoTower, item_side=["genre"], user_side=["price", "size"])
     assert warning_of(crossed, encoder) == "size (model.user_side)"
     assert warning_of(own_model("user", "item", "genre"), encoder) == ""
@@ -288,7 +288,7 @@ def test_columns_of_the_log_count_by_their_latest_known_values(tmp_path):
         frame.to_csv(tmp_path / f"{name}.csv", index=False)
     overrides = [
         *("data=file", "data.path=train.csv", "data.valid_path=valid.csv", "data.label=liked"),
-        *("data.test_path=test.csv", "data.user=user", "data.item=item", "data.time=t"),
+        *("data.test_path=test.csv", "data.user=user", "data.item=item", "data.ignore=[t]"),
         *("data.features={earlier:{kind:history}}", "data.numbers=[price]", "model=two_tower"),
         *("model.item_side=[genre,price]", "model.user_side=[mood]", "trainer.max_steps=3"),
         f"model.top_k={str(KS).replace(' ', '')}",

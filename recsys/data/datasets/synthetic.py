@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Literal
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ class Synthetic(DataSettings):
     time: str | None = "time"
     split: Split = "random"
     """Nothing in this log changes with time, so any rows stand for the future."""
+    counters: Literal["auto", "none"] = field(default="none", kw_only=True)
+    """For the same reason, it needs none."""
 
     def __post_init__(self) -> None:
         for key in ("path", "valid_path", "test_path", "joins"):

@@ -45,6 +45,15 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
     return replace(encoder, transforms=fitted)
 
 
+def before_file(encoder: Encoder, file: str | Path) -> Encoder:
+    """Without the held-out splits that began no earlier than the file, which may hold them."""
+    state, time = encoder.transforms.state, encoder.transforms.schema.role("time")
+    first = min(it[time].to_numpy().min() for it in _oldest_first(encoder, file, False, False))
+    runs = state.counters.runs if state.counters else ()
+    later = [PARTS[it.split] for it in runs if it.split and it.earliest >= first]
+    return encoder.with_state(state.before(later[0])) if later else encoder
+
+
 def _oldest_first(
     encoder: Encoder, file: str | Path, describes: bool, replays: bool
 ) -> Iterable[Parsed]:

@@ -75,14 +75,19 @@ class Transforms:
     popularity_window: int | None = None
     """The seconds over which a replay's baseline counts, as a run chose them on validation."""
 
+    def untrained_items(self) -> np.ndarray:
+        """The catalog positions of those that are in no training row and no side table."""
+        items = self.state.catalogs["item"]
+        found = np.flatnonzero(items.counts == 0)
+        for side in (it for it in self.sides if it.key == self.schema.roles["item"]):
+            found = found[side.keys.find(items.index.take(found)) < 0]
+        return found
+
     @cached_property
     def late_items(self) -> tuple[np.ndarray, np.ndarray]:
         """The items that only held-out events make known, and the time of each one's first."""
-        items, log = self.state.catalogs["item"], self.state.events
-        late = np.flatnonzero(items.counts == 0)
-        for side in (it for it in self.sides if it.key == self.schema.roles["item"]):
-            late = late[side.keys.find(items.index.take(late)) < 0]
-        firsts = np.full(len(items), FOR_EVER)
+        late, log = self.untrained_items(), self.state.events
+        firsts = np.full(len(self.state.catalogs["item"]), FOR_EVER)
         if log is not None and len(late) and self.schema.replays:
             np.minimum.at(firsts, log.events["item"], log.events["time"])
         late = late[firsts[late] < FOR_EVER]

@@ -8,10 +8,11 @@ from typing import Any
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.extending import extended
 from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.vocabulary import Carried
 from recsys.data.loading.loader import Loader
-from recsys.data.settings import DataSettings
+from recsys.data.settings import FROZEN, DataSettings
 from recsys.data.stream.batching import ParsedRows, in_batches, shuffled
 from recsys.data.stream.events import Described, StreamEvents
 from recsys.data.stream.source import RowSource
@@ -25,10 +26,13 @@ class _FileBatches:
     stream: "Stream"
     path: str
     slicing: tuple[int, int, int]
+    is_live: bool
+    """Whether its rows see the file's earlier ones."""
 
     def __iter__(self) -> Iterator[Batch]:
         events = self.stream.events
         encoder = events.stored() if events else self.stream.encoder
+        encoder = extended(encoder, self.path, ranks_items=False) if self.is_live else encoder
         for encoded in encoder.read(self.path, labels=True):
             yield from encoded.batches(*self.slicing)
 
@@ -70,7 +74,11 @@ class Stream:
 
     def held_out(self, batch_size: int, rank: int, world_size: int) -> dict[str, Iterable[Batch]]:
         path, slicing = self.settings.test_path, (batch_size, rank, world_size)
-        return {} if path is None else {"test": _FileBatches(self, path, slicing)}
+        if path is None:
+            return {}
+        follows = self.encoder.transforms.schema.reads_the_past
+        ways = {"test": follows} | ({FROZEN["test"]: False} if follows else {})
+        return {name: _FileBatches(self, path, slicing, it) for name, it in ways.items()}
 
     def batches(self, source: RowSource, batch_size: int, seed: int) -> Iterator[Described | None]:
         """The rows of each step, with any drawn negatives, or None while there are none yet.

@@ -234,7 +234,7 @@ def test_hashes_of_many_ids_are_the_library_s():
 @given(st.lists(st.text("019aef_", max_size=11) | st.sampled_from(["true", "null"]) | st.none()))
 def test_the_short_way_to_a_stable_splits_hash_is_the_long_one(cells):
     chunk = Chunk(pa.table({"x": pa.array(cells, pa.string())}), str)
-    quick = hashing._plainly_spelled(chunk, "x")
+    quick = hashing._plainly_spelled(chunk, ["x"])["x"]
     assert (
         quick.to_pylist() == hashing._spelled(chunk.column("x"), chunk.format_of("x")).to_pylist()
     )

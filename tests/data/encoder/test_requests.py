@@ -187,10 +187,13 @@ def test_a_request_is_encoded_as_a_frame_is_whatever_goes_in_the_context(encoder
     context = {name: rows[0].get(name) for name in shared}
     rows = [row | context for row in rows]
     (piece,) = encoder.read(rows)
-    wanted = encoded(encoder, rows), {name: n for name, n in piece.unseen.items() if n}
+    columns, unknown = encoded(encoder, rows), {name: n for name, n in piece.unseen.items() if n}
+    # One row's counters are summed in another precision, which may tip the last decimal.
+    for name in encoder.transforms.schema.counters:
+        columns[name] = [pytest.approx(it, abs=1.1e-4) for it in columns[name]]
     apart = [{name: it for name, it in row.items() if name not in shared} for row in rows]
-    assert requested(encoder, rows) == requested(encoder, apart, context) == wanted
-    assert requested(encoder, pd.DataFrame(rows)) == wanted
+    assert requested(encoder, rows) == (columns, unknown) == requested(encoder, apart, context)
+    assert requested(encoder, pd.DataFrame(rows)) == (columns, unknown)
 
 
 PLAIN = {"user": "u1", "item": "001", "time": 2 * START, "device.os": "ios", "x": 1.0}

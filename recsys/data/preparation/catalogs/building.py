@@ -24,6 +24,7 @@ from recsys.data.preparation.catalogs.interactions import (
 )
 from recsys.data.preparation.catalogs.latest import Log, latest_values
 from recsys.data.preparation.catalogs.remembering import Remembered
+from recsys.data.preparation.counting import vocabulary_on_disk
 from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk
@@ -39,6 +40,8 @@ def describe_catalogs(
     """Fill in what `fitted` knows of the users and items in its catalogs."""
     found = log.each("sorting interactions", partial(_meet, fitted))
     interactions = array_on_disk(found, INTERACTION, scratch)
+    if fitted.schema.replays:
+        interactions = _new_items_by_arrival(fitted, interactions, scratch)
     remembered = None
     if earlier:
         counts_anew = any(it.schema.reading.format for it in (earlier, fitted))
@@ -81,6 +84,31 @@ def describe_catalogs(
         if fitted.schema.draws_live:
             fitted.live_period = live_period(events.of_parts(["train"]).events)
     return remembered
+
+
+def _new_items_by_arrival(
+    fitted: Transforms, interactions: np.ndarray, scratch: Path
+) -> np.ndarray:
+    """Put the items that only held-out rows bring last, in the order that a server would add them.
+
+    The catalog's order decides ties. Returns the interactions with the new positions.
+    """
+    items = fitted.state.catalogs["item"]
+    is_new = np.zeros(len(items) + 1, bool)
+    is_new[fitted.untrained_items()] = True
+    met = np.concatenate([it[is_new[it["item"]]] for it in in_pieces(interactions)])
+    arrivals = met["item"][np.argsort(met["time"], kind="stable")]
+    if not len(new := arrivals[np.sort(np.unique(arrivals, return_index=True)[1])]):
+        return interactions
+    order = np.append(np.delete(np.arange(len(items)), new), new)
+    fitted.state.catalogs["item"] = vocabulary_on_disk(items.table.take(order), scratch)
+    places = np.append(np.argsort(order), -1)
+
+    def renumbered(piece: np.ndarray) -> np.ndarray:
+        (piece := piece.copy())["item"] = places[piece["item"]]
+        return piece
+
+    return array_on_disk(map(renumbered, in_pieces(interactions)), INTERACTION, scratch)
 
 
 def _item_rows(
