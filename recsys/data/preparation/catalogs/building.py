@@ -15,6 +15,7 @@ from recsys.data.encoder.fields import Parsed
 from recsys.data.encoder.item_rows import ITEM_ROW, ItemRows
 from recsys.data.encoder.stored_values import stored_table
 from recsys.data.encoder.transforms import Transforms
+from recsys.data.encoder.vocabulary import Vocabulary
 from recsys.data.preparation.catalogs.column_owners import ColumnDependence
 from recsys.data.preparation.catalogs.interactions import (
     INTERACTION,
@@ -24,7 +25,6 @@ from recsys.data.preparation.catalogs.interactions import (
 )
 from recsys.data.preparation.catalogs.latest import Log, latest_values
 from recsys.data.preparation.catalogs.remembering import Remembered
-from recsys.data.preparation.counting import vocabulary_on_disk
 from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk
@@ -101,7 +101,7 @@ def _new_items_by_arrival(
     if not len(new := arrivals[np.sort(np.unique(arrivals, return_index=True)[1])]):
         return interactions
     order = np.append(np.delete(np.arange(len(items)), new), new)
-    fitted.state.catalogs["item"] = vocabulary_on_disk(items.table.take(order), scratch)
+    fitted.state.catalogs["item"] = Vocabulary(items.table.take(order), items.reading)
     places = np.append(np.argsort(order), -1)
 
     def renumbered(piece: np.ndarray) -> np.ndarray:
