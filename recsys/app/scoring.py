@@ -190,9 +190,10 @@ def _measuring(
             extend = extend or (file is None and schema.reads_the_past)  # A stream's test file.
             ranks_items = stored.model.trained_on == "interactions"
             trained = with_histories(stored, path, extend, ranks_items)
-            if extend and schema.counters:
+            if schema.counters and "group" in schema.roles:
                 frozen = distributed.together(lambda: before_file(stored.encoder, path))
-                splits = [replace(it, frozen=replace(it, encoder=frozen)) for it in splits]
+                if frozen is not trained.encoder:
+                    splits = [replace(it, frozen=replace(it, encoder=frozen)) for it in splits]
         yield trained, splits
 
 

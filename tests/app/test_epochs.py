@@ -53,7 +53,12 @@ def test_counters_choose_the_order_and_fresh_tables(settings, tmp_path, more, or
 
 
 def test_each_epoch_has_fresh_tables_also_after_a_stop_on_other_ranks(settings, tmp_path):
-    each_step = ["checkpoint.every=1", "checkpoint.keep=99", "trainer.epochs=2"]
+    each_step = [
+        "checkpoint.every=1",
+        "checkpoint.keep=99",
+        "trainer.epochs=2",
+        "data.unknown_rate=0",
+    ]
     run(settings, tmp_path / "calm", *each_step)
     first, last, again, end = (
         tensors_of(checkpoint_at(tmp_path / "calm", it)) for it in (1, STEPS, STEPS + 1, 2 * STEPS)

@@ -66,7 +66,8 @@ def test_an_extended_evaluation_gives_the_test_metrics(shop, model, ranks):
     folder, tested = shop
     wanted = pytest.approx(tested[model], abs=1e-7)
     for extended, overlapping, stored in run_ranks(ranks, _evaluate, folder, model):
-        assert extended == wanted and overlapping == wanted and stored != wanted
+        assert extended == wanted and overlapping == wanted
+        assert (stored == wanted) == (model == "two_tower")  # A replay takes the file in any case.
 
 
 def test_extended_scores_are_those_of_histories_given_by_hand(shop, tmp_path):

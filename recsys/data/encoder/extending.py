@@ -10,6 +10,7 @@ import numpy as np
 from recsys.data.arrays import runs_backwards
 from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encoder.encoder import Encoder
+from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.encoder.fields import Parsed, length_of, values_of
 from recsys.data.encoder.parsing import Parser
 from recsys.data.readers.files import find_files
@@ -46,12 +47,13 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
 
 
 def before_file(encoder: Encoder, file: str | Path) -> Encoder:
-    """Without the held-out splits that began no earlier than the file, which may hold them."""
-    state, time = encoder.transforms.state, encoder.transforms.schema.role("time")
-    first = min(it[time].to_numpy().min() for it in _oldest_first(encoder, file, False, False))
-    runs = state.counters.runs if state.counters else ()
-    later = [PARTS[it.split] for it in runs if it.split and it.earliest >= first]
-    return encoder.with_state(state.before(later[0])) if later else encoder
+    """Without the events from the file's first time on. It is the same encoder if it has none."""
+    schema, state = encoder.transforms.schema, encoder.transforms.state
+    parser = Parser(schema, [time := schema.role("time")], [])
+    source = encoder.open(find_files(str(file), "file"), parser.columns)
+    chunks = (parsed[time].to_numpy() for parsed, _ in parser.read(source, Malformed()))
+    first = min((it.min() for it in chunks if len(it)), default=FOR_EVER)
+    return encoder.with_state(state.until(first)) if first <= state.stored_until else encoder
 
 
 def _oldest_first(

@@ -94,6 +94,16 @@ class EventState:
             and counters.with_runs(it for it in counters.runs if it.split < place),
         )
 
+    def until(self, time: int) -> "EventState":
+        """With only the stored events and counts from before a time."""
+        log, runs = self.events, []
+        for run in self.counters.runs if self.counters else ():
+            if len(kept := run.timeline.where(run.timeline.events["time"] < time)):
+                runs.append(run._replace(timeline=kept, latest=int(kept.events["time"].max())))
+        log = None if log is None else log.where(log.events["time"] < time)
+        counters = self.counters and self.counters.with_runs(runs)
+        return EventState(self.catalogs, log, self.latest, self.latest_before, counters)
+
     @property
     def timelines(self) -> tuple[Timeline, ...]:
         return self.recent if self.events is None else (self.events, *self.later, *self.recent)
