@@ -30,12 +30,13 @@ from recsys.inference.output import check_table_path
 from recsys.inference.predict import predict as write_scores
 from recsys.inference.predict import recommend as write_recommendations
 from recsys.inference.predict import with_histories
+from recsys.recommender.recommender import TRAINED
 from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, SLICES, RunRecord, json_safe
 from recsys.runs.report import write_report
 from recsys.serving.export import is_export
 from recsys.storage import resolve_path
 from recsys.storage.local import on_a_disk
-from recsys.training.objectives import make_objective
+from recsys.training.objectives import Objective, make_objective
 
 
 def evaluate(
@@ -55,7 +56,7 @@ def evaluate(
     """
     with _measuring(source, file, extend_histories, model_class, device) as (trained, splits):
         metrics = allowed_metrics(trained.run, metric_classes)
-        objective, found = make_objective(trained.model, trained.encoder, metrics=metrics), {}
+        objective, found = _objective(trained, metrics=metrics), {}
         for rows in splits:
             found[rows.name], record = evaluating.evaluate(trained, objective, rows, by)
         if file is None or by:
@@ -75,10 +76,10 @@ def compare(
 ) -> dict[str, dict[str, Estimate]]:
     """For the file, or each split that both have: the metrics of `other` less those of `source`."""
     with _measuring(source, file, extend_histories, model_class, device) as (trained, splits):
-        objective = make_objective(trained.model, trained.encoder)
+        objective = _objective(trained)
         firsts = {rows.name: evaluating.Compared(trained, objective, rows) for rows in splits}
     with _measuring(other, file, extend_histories, other_class, device) as (trained, splits):
-        objective = make_objective(trained.model, trained.encoder)
+        objective = _objective(trained)
         if not (splits := [rows for rows in splits if rows.name in firsts]):
             raise UserError(f"{source} and {other} have no held-out split in common. Name a file.")
         seconds = {
@@ -103,6 +104,10 @@ def explain(
     """Feature importance, on at most `rows` of a file or else of the validation split."""
     require(rows >= 1, "--rows", rows, "must be 1 or more.")
     with _measuring(source, file, extend_histories, model_class, device) as (trained, splits):
+        if trained.recommender:
+            if TRAINED not in trained.recommender.stages:
+                raise UserError(f"{source} reads only users' events, and no feature to shuffle.")
+            distributed.say("This is of the trained retriever alone.")
         objective = make_objective(trained.model, trained.encoder)
         record = importance.explain(trained, objective, splits[0], metric, rows)
         _add_to_report(trained, IMPORTANCE, record)
@@ -174,7 +179,11 @@ def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str)
         return
     cls, in_torch = type(trained.model), device == "cuda"
     small = distributed.together(lambda: load.from_export(folder, cls, trained.device, in_torch))
-    evaluating.say_int8_cost(trained, small, make_objective(trained.model, trained.encoder), rows)
+    evaluating.say_int8_cost(trained, small, _objective(trained), rows)
+
+
+def _objective(trained: Trained, **more: Any) -> Objective:
+    return make_objective(trained.model, trained.encoder, **{"lister": trained.recommender} | more)
 
 
 @contextmanager

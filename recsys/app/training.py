@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,13 @@ from recsys.app.custom_objectives import own_losses, own_metrics
 from recsys.app.epochs import identity_of_epochs, settled_epochs
 from recsys.app.planning import make_model, plan_tables, this_cluster
 from recsys.app.preparing import starting_point
+from recsys.app.recommending import (
+    WITHHELD,
+    CountingTrainer,
+    Recommending,
+    WithheldTrainer,
+    retrievers_of,
+)
 from recsys.app.refit import RefitTrainer, refit_config, refit_data
 from recsys.app.run_data import open_data, sized_for_growth
 from recsys.app.sizing import Sizing
@@ -33,6 +41,7 @@ from recsys.distributed import say
 from recsys.errors import SettingError, require, suggest
 from recsys.growing.growth import Growth
 from recsys.growing.tables import GrowingTables, maps_of
+from recsys.inference.publishing import ExportSettings
 from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.runs.data_note import DataNote
@@ -65,11 +74,18 @@ def train_config(config: Config) -> dict[str, Any]:
             summary, hint = trainer.fit(), None
             if isinstance(data, Dataset) and "valid" in summary:
                 hint = advice(config, data.features, data.rows("train"))
+            recommending = Recommending.after(trainer, config)
+        del trainer
+        gc.collect()  # Two models' tables may not fit at once.
+        if recommending:
+            with distributed.watch_ranks(config.hang_seconds), RunFolder(run) as folder:
+                summary = recommending.finish(summary, partial(_withheld, run / WITHHELD))
+                summary = folder.write_json("summary.json", summary, indent=2)
         if held_out_rows is not None:
             assert isinstance(data, Dataset)
-            del trainer
-            gc.collect()  # Two models' tables may not fit at once.
-            summary = _refit(config, data, Dataset(held_out_rows), run, summary)
+            summary = _refit(config, data, Dataset(held_out_rows), run, summary, recommending)
+        if recommending:
+            recommending.publish()
         distributed.on_rank_zero(lambda: write_report([run], run / "report.html"))
         say("\n".join(filter(None, [hint, f"Report: {run / 'report.html'}"])))
     return summary
@@ -97,7 +113,8 @@ def _open_run(config: Config) -> Iterator[tuple[Config, Trainer]]:
             distributed.on_rank_zero(config.tracking.address)
         data, growths = open_data(config)
         say(data.describe())
-        kind = Trainer if isinstance(data, Dataset) else StreamTrainer
+        counts = not getattr(config.model.target, "takes_steps", True)
+        kind = StreamTrainer if isinstance(data, Stream) else CountingTrainer if counts else Trainer
         with _assembled(kind, config, data, growths, config.run_dir) as (trainer, plan):
             _fill_tables(trainer, config)
             run, model = trainer.folder.path, trainer.step.model.module
@@ -107,17 +124,22 @@ def _open_run(config: Config) -> Iterator[tuple[Config, Trainer]]:
             note = DataNote(data.folder.resolve(), data.fingerprint, Path.cwd(), about)
             distributed.on_rank_zero(lambda: note.write(run))
             distributed.on_rank_zero(lambda: note_use(run))
-            say(f"\n{plan.render().rstrip()}\n\nTraining in {run}")
+            say(f"\n{plan.render().rstrip()}\n" * (not counts) + f"\nTraining in {run}")
             if hint := advice_on_speed(config, model, device):
                 say(hint)
             yield config, trainer
 
 
 def _refit(
-    config: Config, measured: Dataset, data: Dataset, run: Path, summary: dict[str, Any]
+    config: Config,
+    measured: Dataset,
+    data: Dataset,
+    run: Path,
+    summary: dict[str, Any],
+    recommending: Recommending | None,
 ) -> dict[str, Any]:
     """Go on from the best weights over `data`, as a warm start inside the run's folder."""
-    epochs = summary["epochs"] * summary["best_step"] / summary["steps"]
+    epochs = summary["epochs"] * summary["best_step"] / summary["steps"] if summary["steps"] else 1
     config = refit_config(config, epochs, data.rows("train") / measured.rows("train"))
     with distributed.watch_ranks(config.hang_seconds), RunFolder(run) as folder:
         growths = sized_for_growth(config, data)
@@ -127,11 +149,21 @@ def _refit(
             if not trainer.resume():
                 trainer.warm_start(distributed.on_rank_zero(lambda: best_checkpoint(run)))
             refit = trainer.fit() | {"rows": data.rows("train")}
+            if recommending:
+                recommending.refit(data, run / REFIT, refit["steps"])
         say(
             f"Refitted on {refit['rows']:,} held-out rows. Exports, `recsys predict` and warm "
             "starts take those weights; the figures above are from before."
         )
         return folder.write_json("summary.json", summary | {REFIT: refit}, indent=2)
+
+
+@contextmanager
+def _withheld(path: Path, config: Config, data: Dataset, step: int) -> Iterator[Trainer]:
+    growths, origin = sized_for_growth(config, data), {"withheld.of": step}
+    with _assembled(WithheldTrainer, config, data, growths, path, **origin) as (trainer, _):
+        _fill_tables(trainer, config)
+        yield trainer
 
 
 @contextmanager
@@ -148,18 +180,23 @@ def _assembled(
     cluster = this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
     Sizing(config, data, cluster).require_room()
     model = make_model(config, data.features)
+    retrievers = retrievers_of(config, model, data)
     require_splittable(model, settings.micro_batches)
     map_of = maps_of(model, data.features)
     losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
     objective = make_objective(model, data.encoder, losses, metrics)
     _require_watchable(config, data, objective)
-    if isinstance(objective, Retrieval) and kind is Trainer:
+    if isinstance(objective, Retrieval) and kind in (Trainer, CountingTrainer):
         objective.look_at_validation(isinstance(data, Dataset) and data.rows("valid") > 0)
     loader = _training_loader(config, data, objective, settings.order == "time")
     plan = plan_tables(config, model, data, cluster)
     identity = _identity(config, data, growths) | model_spec(model) | more_identity
     identity |= {f"trainer.{key}": getattr(settings, key) for key in _FIXED_TRAINER_KEYS}
     identity |= identity_of_epochs(settings)
+    if retrievers is not None:  # Its export is written once all its stages are there.
+        candidates = config.recommender and config.recommender.candidates
+        identity["recommender"] = {"retrievers": list(retrievers), "candidates": candidates}
+        config = replace(config, export=ExportSettings())
     if TOO_SHORT in data.facts and not (settings.epochs or settings.max_steps):
         settings = replace(settings, epochs=1)  # Nothing would stop it from overfitting.
     with ExitStack() as stack:

@@ -162,8 +162,16 @@ class Composed:
         settings, stored = builder.build(Settings, {k: tree[k] for k in tree if k in keys}, "")
         more: Tree = {}
         data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)
+        if settings.recommender and sequential and isinstance(data, DataSettings):
+            if data.time is None and "model" not in self.line.picked:
+                typed = to_tree(it for it in self.arguments if it.path[0] == "model")
+                own = settings.recommender.model_without_times | typed.get("model", {})
+                tree, sequential = tree | {"model": {NAME: "two_tower", **own}}, False
+                more = {"model": {}}
+            elif data.split == "auto" and data.chosen_split == "time":
+                more = {"data": {"split": "time"}}  # A sequence would choose leave_one_out.
         if sequential and isinstance(data, DataSettings) and data.sequence is None:
-            more = {"data": {"sequence": data.default_sequence()}}
+            more = merge(more, {"data": {"sequence": data.default_sequence()}})
         retrieves = getattr(settings.model.target, "trained_on", "") == "interactions"
         if retrieves and isinstance(data, DataSettings) and data.adds_counters:
             more = merge(more, {"data": {"counters": "none"}})  # No tower could read them.

@@ -16,6 +16,7 @@ from recsys.errors import require
 from recsys.inference.publishing import ExportSettings
 from recsys.optim import Rule, Schedule
 from recsys.sharding.cluster import ClusterSettings
+from recsys.training.recommending.settings import RecommenderSettings
 from recsys.training.settings import CheckpointSettings, TrainerSettings
 from recsys.training.tracking import Tracking
 
@@ -66,6 +67,8 @@ class Settings:
     """More metrics by name, each a `torchmetrics.Metric`'s `_target_` and arguments."""
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     """The loop."""
+    recommender: RecommenderSettings | None = None
+    """Makes a retrieval model one stage of a recommender, as `experiment=recommender` does."""
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     """When to save, and what to keep."""
     export: ExportSettings = field(default_factory=ExportSettings)

@@ -19,6 +19,7 @@ from recsys.inference.onnx_export import OnnxExporter
 from recsys.inference.output import on_writer, staged
 from recsys.models import Model
 from recsys.models.spec import model_spec
+from recsys.recommender.recommender import FILE, Recommender
 from recsys.serving import export as stored
 from recsys.serving.eager import STORED_TYPES, model_of
 from recsys.serving.search import describe_index, require_faiss
@@ -63,7 +64,8 @@ def write_alone(
     assert trained.tables is not None and trained.run is not None
     exporter = Exporter(trained.model, trained.tables, int8, faiss)
     with staged(folder, replacing) as staging:
-        return exporter.write(staging, trained.encoder, run=run_mark(trained.run, trained.encoder))
+        mark = run_mark(trained.run, trained.encoder)
+        return exporter.write(staging, trained.encoder, trained.recommender, run=mark)
 
 
 def run_mark(run: Path, encoder: Encoder) -> dict[str, str]:
@@ -82,12 +84,17 @@ class Exporter:
         self._int8 = sorted(name for name, (_, dim) in tables.shapes.items() if int8 and dim > 2)
         self.onnx = OnnxExporter(tables.shapes)
 
-    def write(self, folder: Path, encoder: Encoder, **more: Any) -> list[str]:
+    def write(
+        self, folder: Path, encoder: Encoder, recommender: Recommender | None = None, **more: Any
+    ) -> list[str]:
         """Fill a new folder, and return what the user should hear. All ranks must call.
 
         `more` joins the manifest.
         """
         on_writer(folder, self._begin, folder, encoder)
+        if recommender:
+            on_writer(folder, (folder / FILE).write_bytes, recommender.to_bytes())
+            more["recommender"] = True
         for name, (rows, width) in self._tables.shapes.items():
             step = max(1, _VALUES_AT_ONCE // width)
             for start in range(0, rows, step):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,11 +23,16 @@ from recsys.checkpoint.weights import load_weights, weight_dtypes
 from recsys.data.encoder.encoder import Encoded, Encoder
 from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.encoder.rows import Rows
+from recsys.data.settings import PARTS
 from recsys.embedding import Constant, Placement, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.inference.graph_model import GraphModel
 from recsys.models import Model
+from recsys.models.retrieval import item_vectors, vectors_of
 from recsys.models.spec import model_from_spec
+from recsys.recommender.past import Past
+from recsys.recommender.recommender import FILE, Recommender
+from recsys.recommender.rows import row_scores
 from recsys.runs.run_dir import final_checkpoint
 from recsys.serving.eager import lookups_of, model_of
 from recsys.serving.export import Export, reading_export
@@ -57,13 +63,31 @@ class Trained:
     """Of a run's checkpoint, or of the one from which its refit began."""
     sizes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     """By id feature: the bytes of its tables' weights, and the others that read those tables."""
+    recommender: Recommender | None = None
+    """If there is one, it gives the scores and the lists, and `model` is a retriever of its."""
 
     def scores(self, rows: Rows) -> Tensor:
         """float64 [rows, score columns], as users get them. All ranks must call."""
+        if self.recommender and len(rows):
+            batches = rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size())
+            users = torch.cat([self._user_vectors(it) for it in batches]).numpy()
+            past, items = self._for_the_recommender
+            scores = row_scores(self.recommender, self.encoder, past, rows, (users, items))
+            return torch.from_numpy(scores)[:, None]
         found = [torch.zeros(0, len(self.model.score_columns()), dtype=torch.float64)]
         for batch, scores in self._scored(rows):
             found.append(distributed.gather_rows(scores.to(self.device))[: batch.total_rows].cpu())
         return torch.cat(found)
+
+    def _user_vectors(self, batch: Batch) -> Tensor:
+        own = vectors_of(self.module, batch, "user", self.device)
+        return distributed.gather_rows(own)[: batch.total_rows].cpu()
+
+    @cached_property
+    def _for_the_recommender(self) -> tuple[Past, np.ndarray]:
+        fitted, items = self.encoder.transforms, self.encoder.catalog("item", PARTS)
+        vectors = item_vectors(self.module, items, self.device).cpu().numpy()
+        return Past(fitted.state, bool(fitted.schema.labels)), vectors
 
     def _scored(self, rows: Rows) -> Iterator[tuple[Batch, Tensor]]:
         model, place = self.model, (distributed.rank(), distributed.world_size())
@@ -116,7 +140,9 @@ def from_export(
     sizes = _sizes(lookups, export.weights.table_bytes)
     encoder, fitted = export.encoder, export.encoder.transforms
     encoder = encoder.with_state(fitted.state.compacted(fitted.schema, bounded=False))
-    return Trained(folder, model, model, encoder, device, sizes=sizes)
+    return Trained(
+        folder, model, model, encoder, device, sizes=sizes, recommender=export.recommender
+    )
 
 
 def _in_torch(export: Export, cls: type[Model] | None) -> Model:
@@ -143,7 +169,15 @@ def from_run(
     run = checkpoint.run
     step = checkpoint.step if checkpoint.refit_of is None else checkpoint.refit_of
     encoder = distributed.together(lambda: trained_encoder(checkpoint))
-    model = model_from_spec(checkpoint.identity, encoder.features, cls)
+    model, recommender = model_from_spec(checkpoint.identity, encoder.features, cls), None
+    if "recommender.retrievers" in checkpoint.identity:
+        recommender = stored_recommender(checkpoint.folder.resolve().parents[1], checkpoint.step)
+        if recommender is None:
+            raise UserError(
+                f"{source} has no recommender for step {checkpoint.step:,}. Only a finished run's "
+                "best weights have one. Name the run's folder, or repeat its command to finish it."
+            )
+        recommender = recommender.served()
     options = {
         name: TableOptions(
             init=Constant(), placement=place, dtype=weight_dtypes(checkpoint, name), frozen=True
@@ -167,7 +201,17 @@ def from_run(
         module = apply_plan(model, plan, device=device, directory=Path(scratch), blank=True)
         with closing(ShardedTables(module)) as tables:
             load_weights(checkpoint, tables)
-            yield Trained(source, model, module, encoder, device, run, tables, step, sizes)
+            yield Trained(
+                source, model, module, encoder, device, run, tables, step, sizes, recommender
+            )
+
+
+def stored_recommender(folder: Path, step: int) -> Recommender | None:
+    """That of a run's or a refit's folder, if it is of this step. All ranks must call."""
+    found = distributed.together(
+        lambda: Recommender.read(folder / FILE) if (folder / FILE).exists() else None
+    )
+    return found if found and found.facts["step"] == step else None
 
 
 def _sizes(

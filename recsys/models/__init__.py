@@ -1,6 +1,7 @@
 """Models, written for one device. `recsys.models.layers` has the parts for one's own."""
 
 from recsys.models.base import Inputs, Model, RetrievalModel
+from recsys.models.counting import EASE, Covisitation, Trending
 from recsys.models.dcn_v2 import DCNv2
 from recsys.models.deepfm import DeepFM
 from recsys.models.din import DIN
@@ -18,8 +19,10 @@ from recsys.models.wide_and_deep import WideAndDeep
 __all__ = [
     "DIN",
     "DLRM",
+    "EASE",
     "FM",
     "HSTU",
+    "Covisitation",
     "DCNv2",
     "DeepFM",
     "FinalMLP",
@@ -30,6 +33,7 @@ __all__ = [
     "Model",
     "RetrievalModel",
     "SASRec",
+    "Trending",
     "TwoTower",
     "WideAndDeep",
 ]

@@ -101,6 +101,7 @@ class RetrievalModel(Model):
 
     trained_on = "interactions"
     reads_sequence: ClassVar[bool] = False
+    takes_steps: ClassVar[bool] = True
     reads_context = False
     """Whether a sequence model's training batches must have the row of each target."""
 

@@ -27,7 +27,7 @@ from recsys.storage.paths import fences
 _OWN_FILES = (
     *(".owner", "config.yaml", "data.json", "plan.txt", "plan.json"),
     *(METRICS_LOG, "curves.json", "summary.json", "report.html", "tracking.json"),
-    *(SLICES, IMPORTANCE),
+    *(SLICES, IMPORTANCE, "recommender.npz"),
 )
 _OWN_IN_FOLDERS = {
     "checkpoints": "step-*",

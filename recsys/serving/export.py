@@ -18,6 +18,8 @@ from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.events.journal import with_stored
 from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.errors import UserError
+from recsys.recommender.recommender import FILE as RECOMMENDER
+from recsys.recommender.recommender import Recommender
 from recsys.serving.deltas import FOLDER as DELTAS
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.weights import StoredTable, WeightFile
@@ -45,7 +47,7 @@ ENCODER = "encoder"
 VECTORS, NORMS, INDEX = "item-vectors.npy", "item-norms.npy", "items.faiss"
 _UNLISTED = rf"{CHECKSUMS_FILE}|{ENCODER}|{DELTAS}(/(index\.json|\d+\.npz|\.partial-.*))?"
 _USUAL_FILES = (
-    rf"model\.(json|onnx|safetensors(\.blocks)?)|{VECTORS}|{NORMS}|{INDEX}"
+    rf"model\.(json|onnx|safetensors(\.blocks)?)|{VECTORS}|{NORMS}|{INDEX}|{RECOMMENDER}"
     rf"|{ENCODER}/(encoder\.json|[\w.-]+\.(arrow|npy|blocks))"
 )
 _MOST_READ_BYTES = 2**22
@@ -115,6 +117,7 @@ class Export:
     index: DeltaIndex | None = None
     """The deltas that have been applied, where the export takes any."""
     watch: MappedWatch = field(default_factory=MappedWatch)
+    recommender: Recommender | None = None
 
     def tables(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, StoredTable]:
         """The stored tables with these names, which must have these shapes."""
@@ -208,7 +211,8 @@ def _open(folder: Path, verify_all: bool) -> Export:
             watch.add(folder / name)
     encoder, weights = Encoder.load(folder / ENCODER, ids), WeightFile(folder / WEIGHTS, tables)
     index = DeltaIndex(identity) if manifest.get("deltas") else None
-    return Export(folder, manifest, encoder, weights, identity, notes, index, watch)
+    recommender = Recommender.read(folder / RECOMMENDER) if manifest.get("recommender") else None
+    return Export(folder, manifest, encoder, weights, identity, notes, index, watch, recommender)
 
 
 @contextmanager

@@ -81,12 +81,13 @@ def atomic_write(target: Path) -> Iterator[Path]:
         staging.discard()
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Write a text file atomically."""
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Write a file atomically."""
+    content = content.encode() if isinstance(content, str) else content
     if isinstance(path, Address):
-        return path.write_text(text)
+        return path.write_bytes(content)
     with atomic_write(path) as staging, writing(path):
-        staging.write_text(text, encoding="utf-8")
+        staging.write_bytes(content)
 
 
 def remove_whole(path: Path) -> None:

@@ -52,7 +52,7 @@ class Windows:
         assert fitted.state.events is not None and fitted.schema.sequence is not None
         spec = fitted.schema.features[fitted.schema.sequence]
         log, most = fitted.state.events.of_parts(["train"]), spec.max_length or 1
-        rows = _event_rows(log, records, dataset.training_times())
+        rows = event_rows(log, records, dataset.training_times())
         if spec.positives_only:
             log, rows = log.positives, rows[log.events["positive"]]
         weights = target_weights(records, label)[rows] * (rows >= 0)
@@ -78,8 +78,11 @@ class Windows:
         return max(1, round(targets * len(self) / np.count_nonzero(self.weights)))
 
 
-def _event_rows(log: Timeline, records: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """-1 for the events that a warm start only remembers, which stand first among equal times."""
+def event_rows(log: Timeline, records: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Each training event's row.
+
+    It is -1 for the events that a warm start only remembers, which stand first among equal times.
+    """
     rows = np.flatnonzero((records["user_item"] >= 0).all(axis=1))
     rows = rows[np.lexsort((times[rows], records["user_item"][rows, 0]))]
     users, times = records["user_item"][rows, 0], times[rows]

@@ -10,6 +10,7 @@ from recsys.errors import UserError, require
 from recsys.models import Model, RetrievalModel
 from recsys.models.layers.head import require_tasks
 from recsys.training.objectives.ranking import OwnLoss, Ranking
+from recsys.training.objectives.requests import Lister
 from recsys.training.objectives.retrieval import Retrieval
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def make_objective(
     encoder: Encoder | None = None,
     losses: Mapping[str | None, OwnLoss] | None = None,
     metrics: Mapping[str, Metric] | None = None,
+    lister: Lister | None = None,
 ) -> Objective:
     """The objective that suits `model`. Retrieval needs the encoder, for its catalogs."""
     if model.trained_on == "interactions":
@@ -34,7 +36,7 @@ def make_objective(
                 "label, and this model ranks all items instead. Leave it out, or choose a model "
                 "that predicts labels."
             )
-        return Retrieval(cast(RetrievalModel, model), encoder)
+        return Retrieval(cast(RetrievalModel, model), encoder, lister)
     problem = "is for models that rank all items, and this one scores its rows. Leave it out"
     require(not (encoder and encoder.transforms.schema.repeats), "data.repeats", True, problem)
     features = model.inputs.features

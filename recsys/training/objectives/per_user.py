@@ -15,14 +15,18 @@ from recsys.inference.evaluation import Evaluation
 from recsys.metrics.formulas import retrieval_metrics
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import most_popular, search
+from recsys.recommender.recommender import FINAL
 from recsys.runs.record import BASELINE
+from recsys.training.objectives.requests import Lister, Requests
 
 
 class PerUser:
     """Ranks all items once for each user, and looks for all of the user's held-out items."""
 
-    def __init__(self, encoder: Encoder, top_k: Sequence[int], label: int | None) -> None:
-        self.encoder, self.top_k, self.label = encoder, top_k, label
+    def __init__(
+        self, encoder: Encoder, top_k: Sequence[int], label: int | None, lister: Lister | None
+    ) -> None:
+        self.encoder, self.top_k, self.label, self._lister = encoder, top_k, label, lister
 
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], split: str = "valid"
@@ -71,7 +75,13 @@ class PerUser:
         user, value = (
             torch.cat(distributed.gather_uneven(torch.cat(it))) for it in (users, values)
         )
-        return user.cpu(), value.cpu()
+        user, value = user.cpu(), value.cpu()
+        if self._lister and len(user):
+            requests = Requests.of_users(module, self.encoder, pairs.cpu().numpy(), catalogs)
+            places = requests.places(requests.lists(self._lister, max(self.top_k))[FINAL])
+            listed = np.column_stack([*requests.metrics(places, self.top_k).values()])
+            value[:, 0] = torch.from_numpy(listed[requests.users.searchsorted(user.numpy())])
+        return user, value
 
     def positives(self, batch: Batch) -> Tensor:
         return batch.mask if self.label is None else batch.mask & (batch.labels[:, self.label] > 0)

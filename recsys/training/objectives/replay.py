@@ -10,6 +10,7 @@ from recsys import distributed
 from recsys.batch import Batch
 from recsys.data.cells.times import SECOND
 from recsys.data.durations import seconds_of
+from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.describing import as_asked
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.events.timeline import FOR_EVER
@@ -30,7 +31,9 @@ from recsys.metrics.places import (
 )
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import Items, item_vectors
+from recsys.recommender.recommender import FINAL
 from recsys.runs.record import BASELINE, RECENT_BASELINE, WINDOW
+from recsys.training.objectives.requests import Lister, Requests
 
 MOST_EVENTS = {"valid": 25_000, "test": 100_000}
 """Beyond these, a replay takes a sample."""
@@ -41,9 +44,16 @@ _TRIAL_EVENTS = 5000
 class Replay:
     """Ranks all items for each held-out event, as a request at the event's time would."""
 
-    def __init__(self, encoder: Encoder, top_k: Sequence[int], label: int | None) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        top_k: Sequence[int],
+        label: int | None,
+        lister: Lister | None = None,
+        unread: Sequence[str] = (),
+    ) -> None:
         self._encoder, self._fitted = encoder, encoder.transforms
-        self._top_k, self._label = top_k, label
+        self._top_k, self._label, self._lister, self._unread = top_k, label, lister, unread
 
     def choose_window(self) -> None:
         """Note in the encoder the window whose most popular items do best on validation."""
@@ -124,10 +134,10 @@ class Replay:
         If `frozen`, no event of the test split is known. `items` replaces the catalog, and `inputs`
         what the model reads of the rows at some positions. The batches pass through `paced`.
         """
-        past, ranks = (
-            ("train",) if split == "valid" else ("train", "valid"),
-            distributed.world_size(),
-        )
+        if self._lister:
+            requests = self.as_requests(module, rows, split, frozen)
+            return requests.places(requests.lists(self._lister, max(self._top_k))[FINAL])
+        ranks = distributed.world_size()
         fitted, size = self._frozen() if frozen else self._fitted, EVENTS_ON_A_RANK * ranks
         ask = self.requests(rows, split, fitted)
 
@@ -139,8 +149,19 @@ class Replay:
                     yield with_rows(batch, *looks_up) if fitted.grown else batch
 
         with evaluating(module) as device:
-            vectors = item_vectors(module, items or self._encoder.catalog("item", past), device)
+            vectors = item_vectors(module, items or self._items(split), device)
             return places_by_model(module, paced(batches()), vectors, fitted, self._events(rows))
+
+    def as_requests(
+        self, module: nn.Module, rows: Rows, split: str, frozen: bool = False
+    ) -> Requests:
+        """The events of `rows`, for a recommender to answer. All ranks must call."""
+        fitted = self._frozen() if frozen else self._fitted
+        encoder, ask = replace(self._encoder, transforms=fitted), self.requests(rows, split, fitted)
+        return Requests.of_events(module, encoder, self._unread, rows, self._items(split), ask)
+
+    def _items(self, split: str) -> Catalog:
+        return self._encoder.catalog("item", ("train",) if split == "valid" else ("train", "valid"))
 
     def requests(
         self, rows: Rows, split: str, fitted: Transforms | None = None

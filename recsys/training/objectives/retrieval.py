@@ -22,6 +22,7 @@ from recsys.metrics.places import repeated
 from recsys.models import RetrievalModel
 from recsys.training.objectives.per_user import PerUser
 from recsys.training.objectives.replay import Replay, validation_events
+from recsys.training.objectives.requests import Lister
 from recsys.training.objectives.softmax import softmax_loss
 
 _MANY_REPEATS = 0.1
@@ -36,7 +37,10 @@ class Retrieval:
     BYTES_PER_LOGIT = 12
     """At the start of backward: the log-probabilities and two gradients, in float32."""
 
-    def __init__(self, model: RetrievalModel, encoder: Encoder) -> None:
+    def __init__(
+        self, model: RetrievalModel, encoder: Encoder, lister: Lister | None = None
+    ) -> None:
+        """With a `lister`, its lists are measured, and the model is one of its retrievers."""
         self.model, self.encoder = model, encoder
         self.top_k = list(dict.fromkeys(model.top_k))
         if warning := model.ranking_warning(bool(encoder.transforms.state.latest)):
@@ -52,9 +56,9 @@ class Retrieval:
             raise SettingError(f"data.features.{name}.kind", "counter", problem)
         kinds = [task.kind for task in model.inputs.features.tasks]
         self.label = kinds.index("binary") if "binary" in kinds else None
-        self.per_user = PerUser(encoder, self.top_k, self.label)
-        replays = encoder.transforms.schema.replays
-        self.replay = Replay(encoder, self.top_k, self.label) if replays else None
+        self.per_user = PerUser(encoder, self.top_k, self.label, lister)
+        replay = Replay(encoder, self.top_k, self.label, lister, model.unread_features())
+        self.replay = replay if encoder.transforms.schema.replays else None
         # An item enters a batch in proportion to its count; the constant factor cancels.
         counts = np.maximum(encoder.transforms.state.catalogs["item"].own_counts, 1)
         self.log_q = torch.tensor(np.log(counts), dtype=torch.float32)
@@ -62,6 +66,8 @@ class Retrieval:
     def training_loader(self, dataset: Dataset, plain: Loader) -> Loader:
         """The batches that `loss` takes, given the loader of the training examples."""
         model = self.model
+        if not model.takes_steps:
+            return replace(plain, data=plain.data.only(np.zeros(0, np.int64)))
         if not model.draws_candidates:
             return plain
         by_time = plain.oldest_first or dataset.identity.get("data.split") == '"time"'

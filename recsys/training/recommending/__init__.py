@@ -1,0 +1,1 @@
+"""Fitting a recommender: its retrievers' settings, its ranker, and which stages stay."""
