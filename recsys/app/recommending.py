@@ -48,7 +48,7 @@ _MOST_WITHHELD = 60_000
 
 
 def retrievers_of(config: Config, model: Model, data: Dataset | Stream) -> dict[str, Any] | None:
-    """By name, the fixed settings of those that the run counts or solves. None if it has no such."""
+    """By name, the fixed settings of those that the run counts or solves, if it has any."""
     settings, is_counting = config.recommender, isinstance(model, CountingModel)
     if not (settings or is_counting):
         return None
@@ -90,9 +90,7 @@ class WithheldTrainer(RefitTrainer):
 
     def _prepare(self) -> None:
         if self._progress.step < self._total:
-            say(
-                f"Training the retriever again without the ranker's rows, for {self._total:,} steps."
-            )
+            say(f"Retraining without the ranker's rows, for {self._total:,} steps.")
 
 
 OpenWithheld = Callable[[Config, Dataset, int], AbstractContextManager[Trainer]]
@@ -164,7 +162,7 @@ class Recommending:
         """The same recommender for the refit's checkpoint of `step`, solved for its events."""
         measured = distributed.together(lambda: Recommender.read(self.run / FILE)).served()
         with distributed.activity("fitting the recommender"):
-            retrievers = solved(measured.retrievers, _training_events(data))
+            retrievers = solved(measured.retrievers, training_events(data))
         _save(
             replace(measured, retrievers=retrievers, facts={**measured.facts, "step": step}), folder
         )
@@ -185,7 +183,7 @@ class Recommending:
             )
 
     def _fitted(self, step: int, open_withheld: OpenWithheld) -> Recommender:
-        config, events, k = self.config, _training_events(self.data), self.top_k[0]
+        config, events, k = self.config, training_events(self.data), self.top_k[0]
         valid, settings = self.requests.get("valid"), config.recommender
         say(f"Fitting {', '.join(self.wanted)}.")
         chosen = {name: tuned(name, fixed, events, valid, k) for name, fixed in self.wanted.items()}
@@ -198,7 +196,7 @@ class Recommending:
         data = Withholding(self.data.folder, config.data.chosen_split)
         with open_withheld(_withheld_config(config, step), data, step) as trainer:
             trainer.fit()
-            withheld = _withheld_requests(trainer, data)
+            withheld = withheld_requests(trainer, data)
         del trainer
         say(f"Training the ranker on the candidates of {len(withheld):,} requests.")
         earlier, threads = (
@@ -224,7 +222,8 @@ def _withheld_config(config: Config, best_step: int) -> Config:
     )
 
 
-def _withheld_requests(trainer: Trainer, data: Withholding) -> Requests:
+def withheld_requests(trainer: Trainer, data: Withholding) -> Requests:
+    """Those that the ranker learns from, with the vectors of this trainer's model."""
     objective, module = trainer.step.objective, trainer.step.model
     assert isinstance(objective, Retrieval)
     if replay := objective.replay:
@@ -241,7 +240,8 @@ def _of_users(objective: Retrieval, module: nn.Module, rows: Rows, catalogs: Any
     return Requests.of_users(module, objective.encoder, pairs.astype(np.int64), catalogs)
 
 
-def _training_events(data: Dataset) -> Timeline:
+def training_events(data: Dataset) -> Timeline:
+    """Those that retrievers are fitted to."""
     assert data.encoder.transforms.state.events is not None
     return data.encoder.transforms.state.events.of_parts(["train"])
 

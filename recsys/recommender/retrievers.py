@@ -13,8 +13,8 @@ from recsys.recommender.scores import DenseScores, Query, Scores, SparseScores
 
 _MOST_SOURCES, _PAIRS_READ = 24, 12_000
 """The history items that co-visitation starts from, and about the events that it reads."""
-_MOST_HISTORY, _WEIGHTS_KEPT = 1000, 256
-"""Of EASE: each user's last items that count, and each item's largest weights."""
+_MOST_HISTORY = 1000
+"""Of a user's events, the last that count."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class Repeats(Retriever):
 class Covisitation(Retriever):
     """What other users had near the user's last items.
 
-        C[b, a]  = the sum of decay^(d - 1) over the times that `a` came d <= window events after `b`,
-                   and `backward` times that where it came before
+        C[b, a]  = the sum of decay^(d - 1) over the times that `a` came d events after `b`,
+                   within the window, and `backward` times that where it came before
         score(a) = the sum over the history's items b of weight(b) * ln(1 + C[b, a])
 
     The weights fall by `recency` from the newest item back. `C` is never stored: it is counted for
@@ -81,8 +81,7 @@ class Covisitation(Retriever):
     }
 
     def fitted(self, events: Timeline, trial: bool = False) -> Self:
-        lengths = np.diff(events.offsets)
-        return replace(self, user_events=float(np.median(np.append(lengths.repeat(lengths), 1))))
+        return replace(self, user_events=_user_events(events))
 
     def scores(self, past: Past, query: Query) -> Scores:
         history, window = query.history(_MOST_SOURCES), int(self.window)
@@ -97,6 +96,12 @@ class Covisitation(Retriever):
         pairs, sums = _sums(packed >> 16, by_step[packed & 0xFFFF])
         items, scores = _sums(pairs >> 8, weights[pairs & 0xFF] * np.log1p(sums))
         return SparseScores(items[scores > 0], scores[scores > 0])
+
+
+def _user_events(events: Timeline) -> float:
+    """How many a typical event's user has."""
+    lengths = np.diff(events.offsets)
+    return float(np.median(np.append(lengths.repeat(lengths), 1)))
 
 
 def _sums(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -154,9 +159,11 @@ class Ease(Retriever):
             gram[start : start + 1024] = (had[:, start : start + 1024].T @ scaled).toarray()
         gram[np.diag_indices_from(gram)] += self.l2 + counts * self.dropout / (1 - self.dropout)
         inverse = linalg.inv(gram.T, overwrite_a=True, check_finite=False, assume_a="pos").T
-        powers, width = (counts**self.item_power).astype(np.float32), min(_WEIGHTS_KEPT, len(kept))
+        powers = (counts**self.item_power).astype(np.float32)
+        # Small weights are dropped. They add up only over long histories.
+        width = min(int(np.clip(4 * _user_events(events), 256, 1024)), len(kept))
         by_column = -1 / (inverse.diagonal() * powers)
-        columns, weights = (np.empty((len(kept), width), it) for it in (np.int32, np.float32))
+        columns, weights = (np.empty((len(kept), width), it) for it in (np.uint16, np.float32))
         for item, row in enumerate(inverse):
             row = row * by_column * powers[item]
             row[item] = 0
@@ -168,6 +175,7 @@ class Ease(Retriever):
         items = self.solved["items"]
         history, ages = np.unique(query.history(_MOST_HISTORY), return_index=True)
         is_kept = items.take(rows := items.searchsorted(history), mode="clip") == history
+        is_kept &= self.recency**ages > 1e-3
         rows, factors = rows[is_kept], self.recency ** ages[is_kept, None]
         columns, weights = self.solved["columns"][rows], self.solved["weights"][rows] * factors
         scores = np.bincount(columns.ravel(), weights.ravel(), len(items))

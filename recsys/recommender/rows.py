@@ -63,7 +63,7 @@ def requests_of(fitted: Transforms, rows: Rows, unread: Collection[str]) -> np.n
 
 
 def offered_to(fitted: Transforms, query: Query, items: int) -> np.ndarray:
-    """The mask of the items that are known by then, and that the user may get again or hasn't had."""
+    """The mask of the items that are known by then and, but for `data.repeats`, new to the user."""
     offered, (late, arrivals) = np.ones(items, bool), fitted.late_items
     offered[late] = arrivals < query.cutoff
     if not fitted.schema.repeats:
