@@ -6,7 +6,7 @@ if it has any, except on its own splits, and otherwise for those of its best val
 An export runs its ONNX graph, which needs no class, unless it has none or `device` is `cuda`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -33,6 +33,7 @@ from recsys.inference.predict import with_histories
 from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, SLICES, RunRecord, json_safe
 from recsys.runs.report import write_report
 from recsys.serving.export import is_export
+from recsys.serving.rules import Rules
 from recsys.storage import resolve_path
 from recsys.storage.local import on_a_disk
 from recsys.training.objectives import make_objective
@@ -131,14 +132,23 @@ def recommend(
     output: str | Path,
     *,
     top_k: int = 10,
+    users: Sequence[Any] | None = None,
+    exclude: Collection[Any] | None = None,
+    only: Collection[Any] | None = None,
+    where: Mapping[str, Any] | None = None,
+    max_age: str | float | None = None,
     model_class: str | None = None,
     device: str = "auto",
 ) -> None:
-    """Write each user's `top_k` best items as raw ids: unseen ones, but for `data.repeats`."""
+    """Write each user's `top_k` best items as raw ids: unseen ones, but for `data.repeats`.
+
+    The rules are those of `Scorer.recommend`. `users` names the only ones to write.
+    """
     check_table_path(resolve_path(output))
     require(top_k >= 1, "--top-k", top_k, "must be 1 or more.")
     with _opened(source, model_class, device) as trained:
-        write_recommendations(trained, resolve_path(output), top_k)
+        rules = Rules(exclude, only, where, max_age)
+        write_recommendations(trained, resolve_path(output), top_k, rules, users)
 
 
 def export(

@@ -1,8 +1,10 @@
 """The commands' flags and help."""
 
 import argparse
+import json
 import textwrap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -168,9 +170,7 @@ def _parsers() -> tuple[_Parser, dict[str, Any]]:
     help = "carry a column of FILE along; repeat it, or separate names with commas"
     predict.flag("--keep COLUMN", help, action="extend", type=lambda it: it.split(","), default=[])
 
-    recommend = add("recommend").model()
-    recommend.output("a .csv or .parquet file")
-    recommend.flag("--top-k K", "items for each user", default=10)
+    _add_recommend_flags(add("recommend").model())
 
     export = add("export").model(of_a_run=True)
     export.folder("folder", "FOLDER", "the folder to write")
@@ -196,6 +196,53 @@ def _parsers() -> tuple[_Parser, dict[str, Any]]:
     return parser, dict(subparsers.choices)
 
 
+def _add_recommend_flags(parser: _Parser) -> None:
+    parser.output("a .csv or .parquet file")
+    parser.flag("--top-k K", "items for each user", default=10)
+    for name, dest, help in (
+        ("user", "users", "a user to recommend for (default: all)"),
+        ("exclude", "exclude", "an item to leave out"),
+        ("only", "only", "an item to choose from (default: all)"),
+    ):
+        parser.flag(f"--{name} ID", f"{help}; may repeat", dest=dest, action="append")
+        help = f"a text file with a --{name} on each line"
+        parser.flag(f"--{name}-file FILE", help, dest=dest, action="extend", type=_lines)
+    help = """conditions on the item, as in '{"section": ["sport"], "price": {"max": 50}}'"""
+    parser.flag("--where JSON", help, type=_json, action=_Merge)
+    parser.flag("--max-age AGE", "such as 6h, from an item's first event to the log's last")
+
+
+class _Merge(argparse.Action):
+    """Gathers the objects of a flag that repeats."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        known = getattr(namespace, self.dest) or {}
+        for name in known.keys() & values.keys():
+            parser.error(f"{flag} names {name!r} twice")
+        setattr(namespace, self.dest, known | values)
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        return [line for line in Path(path).read_text("utf-8-sig").split("\n") if line]
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"could not read {path}: {error}") from None
+
+
+def _json(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    raise argparse.ArgumentTypeError(f'{text!r} is no JSON object, such as {{"section": "sport"}}')
+
+
+def _weight(text: str) -> dict[str, float]:
+    task, _, weight = text.rpartition("=")
+    with suppress(ValueError):
+        return {task: float(weight)}
+    raise argparse.ArgumentTypeError(f"{text!r} is not like clicked=0.5")
+
+
 def _add_serve_flags(parser: _Parser) -> None:
     flag, real = parser.flag, partial(parser.flag, type=float)
     parser.folder("export", "EXPORT", "an export's folder")
@@ -205,6 +252,9 @@ def _add_serve_flags(parser: _Parser) -> None:
     flag("--workers N", "processes that answer; one for each core", default=1)
     flag("--ranker EXPORT", "orders what EXPORT retrieves, and answers /score", type=Path)
     flag("--candidates N", "items retrieved for the ranker (default: 200)", type=int)
+    help = "a task's weight in the ranker's order; may repeat, and other tasks get 0"
+    flag("--blend TASK=WEIGHT", help, type=_weight, action=_Merge)
+    flag("--served FOLDER", "keep what /recommend and /score answer there", type=Path)
     flag("--events FOLDER", "take POST /events and /items, and keep them there", type=Path)
     real("--max-body-mb MB", "a request's size, after decompression", default=8)
     flag("--max-rows N", "rows in a request", default=10_000)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 
 from recsys import distributed
+from recsys.data.cells.chunk import shorten
 from recsys.data.encoder.extending import extended
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
@@ -19,6 +20,8 @@ from recsys.inference.output import write_tables
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import search
+from recsys.serving.item_values import ItemValues
+from recsys.serving.rules import ItemFilter, Rules
 
 # By whether all items are ranked for each user, and whether the histories are extended.
 _HISTORIES = {
@@ -73,8 +76,10 @@ def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str
     say_unseen(unseen)
 
 
-def recommend(trained: Trained, output: Path, top_k: int) -> None:
-    """Write each user's best items."""
+def recommend(
+    trained: Trained, output: Path, top_k: int, rules: Rules, named: Sequence[Any] | None
+) -> None:
+    """Write the best items of the `named` users, or of all."""
     if trained.model.trained_on != "interactions":
         raise UserError(
             f"{trained.source} holds a model that scores the rows it is given: use `recsys "
@@ -84,6 +89,9 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
     if warning := model.ranking_warning(bool(encoder.transforms.state.latest)):
         distributed.warn(warning)
     users, items = encoder.catalog("user", PARTS), encoder.catalog("item", PARTS)
+    values, state = ItemValues(encoder), encoder.transforms.state
+    allowed = ItemFilter(values).select(rules).mask(lambda: state.stored_until)
+    chosen = np.arange(len(users)) if named is None else _positions_of(named, values)
 
     def table_of(mine: Any) -> pa.Table:
         who, best, scores = (
@@ -100,12 +108,27 @@ def recommend(trained: Trained, output: Path, top_k: int) -> None:
         return pa.table(columns, ["user", "rank", "item", "score"])
 
     with evaluating(trained.module) as device:
-        batches = search(trained.module, users, np.arange(len(users)), items, top_k, device)
+        batches = search(trained.module, users, chosen, items, top_k, device, allowed)
         write_tables(output, map(table_of, batches))
-    top = min(top_k, len(items))
+    count = len(items) if allowed is None else int(allowed.sum())
+    top = min(top_k, count)
     distributed.say(
-        f"Wrote the top {top} of {len(items):,} items for {len(users):,} users to {output}."
+        f"Wrote the top {top} of {count:,} items for {len(chosen):,} users to {output}."
     )
+
+
+def _positions_of(users: Sequence[Any], values: ItemValues) -> np.ndarray:
+    """In the catalog, once for each user."""
+    fitted = values.encoder.transforms
+    require(len(users) > 0 and not isinstance(users, str), "users", users, "must list some users.")
+    ids = values.parser.cells(fitted.schema.role("user"), list(users), "--user")
+    found = fitted.state.catalogs["user"].index.positions(ids)
+    if strangers := found.count(-1):
+        raise UserError(
+            f"--user {shorten(users[found.index(-1)])}: the model doesn't know this user "
+            f"({strangers:,} unknown in all). For strangers, use `Scorer.recommend` or a server."
+        )
+    return np.array(list(dict.fromkeys(found)))
 
 
 def say_unseen(unseen: Counter[str]) -> None:

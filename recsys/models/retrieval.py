@@ -52,15 +52,25 @@ class BestItems:
 
 
 def search(
-    module: nn.Module, users: Users, chosen: np.ndarray, items: Items, k: int, device: torch.device
+    module: nn.Module,
+    users: Users,
+    chosen: np.ndarray,
+    items: Items,
+    k: int,
+    device: torch.device,
+    allowed: np.ndarray | None = None,
 ) -> Iterator[BestItems]:
     """Rank all items for this rank's share of the `chosen` users, leaving out those they had.
 
+    With `allowed`, which is bool [items], only those are ranked.
     Every rank holds all item vectors. A large `k` takes fewer users at a time, not more memory.
     All ranks must call, inside `evaluating`, and iterate to the end.
     """
     catalog = item_vectors(module, items, device)
-    k, ranks = min(k, len(items)), distributed.world_size()
+    if allowed is not None:
+        among = torch.tensor(np.append(np.flatnonzero(allowed), -1), device=device)
+        catalog, places = catalog[among[:-1]], np.cumsum(allowed) - 1
+    k, ranks = min(k, len(catalog)), distributed.world_size()
     size = min(_ROWS_ON_A_RANK, max(1, SCORES_AT_ONCE // max(k, 1)))
     for index, batch in enumerate(users.batches(size * ranks, distributed.rank(), ranks, chosen)):
         vectors = vectors_of(module, batch, "user", device)[batch.mask.to(device)]
@@ -68,7 +78,12 @@ def search(
         offsets, met = users.items_of_users(mine)
         rows = np.repeat(np.arange(len(mine)), np.diff(offsets))
         left_out = torch.tensor(np.stack([rows, met]), device=device)
-        scores, best = top_items(vectors, catalog, left_out, k)
+        if allowed is None:
+            scores, best = top_items(vectors, catalog, left_out, k)
+        else:
+            pairs = torch.tensor(np.stack([rows, places[met]])[:, allowed[met]], device=device)
+            scores, best = top_items(vectors, catalog, pairs, k)
+            best = among[best]
         yield BestItems(torch.tensor(mine, device=device), best, scores, left_out)
 
 

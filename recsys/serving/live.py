@@ -19,9 +19,12 @@ from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.field import Field
 from recsys.data.readers.files import find_files
 from recsys.errors import UserError, require
+from recsys.serving.item_values import ItemValues
 from recsys.serving.requests import chunks_of, request_of
 from recsys.storage import Address, resolve_path
 
+REQUEST_ID = "request_id"
+"""An event may have this column, which names the answer that led to it."""
 _MOST_DEVIATIONS = 10_000
 """A stream stops at a regression label that is further from the mean."""
 
@@ -49,13 +52,13 @@ class LiveState:
         self.time = self._schema.role("time") if "time" in self._schema.roles else None
         self.keeps_events = bool(self._state.catalogs or self._state.counters)
         self._has_vectors, self._changed_items = has_vectors, set[int]()
-        self._newest = 0
+        self._newest, self.items = 0, ItemValues(encoder)
         self.ignored: set[str] = set()
         """The names in rows so far that the log never had."""
 
-    @cached_property
+    @property
     def parser(self) -> RequestParser:
-        return RequestParser(self._encoder, labels=True)
+        return self.items.parser
 
     @cached_property
     def log_columns(self) -> list[str]:
@@ -121,6 +124,8 @@ class LiveState:
             self.place(events)
             new = self._rows.take(*events)
             self._newest = max(self._newest, *events.values[self.time]) if self.time else 0
+            if self._state.catalogs and (ids := events.values.get(self._schema.role("item"))):
+                self.items.note(ids, events.values[self.time] if self.time else [0] * len(ids))
             if self._has_vectors:
                 items = self._rows.positions("item", events.values)
                 stored = len(self._state.catalogs["item"].index.ids)
@@ -150,6 +155,10 @@ class LiveState:
             for side in self._encoder.transforms.sides:
                 if side.key == item.column:
                     side.add(items.values[item], items.values)
+            added = moments or [self.now()] * items.size
+            given = (self.time and items.values.get(self.time)) or added
+            pairs = zip(given, added, strict=True)
+            self.items.note(items.values[item], [it if own is None else own for own, it in pairs])
 
     def refresh(self, update: Callable[[np.ndarray], None]) -> None:
         """Call `update` with the positions of the items that are new or may have new values."""

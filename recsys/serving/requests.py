@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from itertools import pairwise
 from operator import length_hint
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from recsys.data.encoder.request_fields import Request
 from recsys.data.readers.typed import columns_of
 from recsys.errors import UserError
 
+T = TypeVar("T")
 ROWS_AT_ONCE = 4096
 _LENGTH_AT_ONCE = 2**16
 """Characters or list items. Each may become several ids, and each id a vector."""
@@ -38,6 +39,19 @@ def request_of(rows: Any, context: Any, reads: Callable[[str], bool]) -> Request
             raise
         count = _common_length(columns, count)
     return Request(columns, count, context or {})
+
+
+def for_each(contexts: Iterable[Any], work: Callable[[Any], T]) -> list[T]:
+    """An error says which of the contexts it is about."""
+    done: list[T] = []
+    try:
+        for context in contexts:
+            done.append(work(context))
+    except UserError as error:
+        if type(error) is not UserError:
+            raise
+        raise UserError(f"contexts[{len(done)}]: {error}") from None
+    return done
 
 
 def _common_length(columns: Mapping[str, Any], count: int | None) -> int:

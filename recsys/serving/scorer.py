@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ import pyarrow as pa
 
 from recsys.data.progress import tell, warn
 from recsys.errors import require, require_one_of
+from recsys.serving.live import REQUEST_ID
+from recsys.serving.requests import for_each
+from recsys.serving.rules import Rules
 from recsys.serving.served import Ranked, Served
 from recsys.storage import atomic_write, resolve_path, writing
 from recsys.storage.ownership import require_our_table, sign
@@ -93,13 +96,37 @@ class Scorer:
         self._name_ignored()
 
     def recommend(
-        self, context: Mapping[str, Any], top_k: int = 10, *, exclude_seen: bool | None = None
+        self,
+        context: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        top_k: int = 10,
+        *,
+        exclude_seen: bool | None = None,
+        exclude: Collection[Any] | None = None,
+        only: Collection[Any] | None = None,
+        where: Mapping[str, Any] | None = None,
+        max_age: str | float | None = None,
     ) -> pa.Table:
         """`rank`, `item` and `score` for one user, who is named or described by a history.
 
         By default, seen items are left out unless the model was trained with `data.repeats`.
+        `exclude` and `only` list items. `where` gives columns of the item the values that they may
+        have, or a `min` and a `max`. `max_age`, such as `6h`, counts from an item's first event.
+        For a list of contexts, a first column `context` has each one's place in it, from 0.
         """
-        return self._table(self._served.recommend(context, top_k, exclude_seen=exclude_seen))
+        selection = self._served.select(Rules(exclude, only, where, max_age))
+
+        def best(one: Any) -> pa.Table:
+            found = self._served.recommend(
+                one, top_k, exclude_seen=exclude_seen, selection=selection
+            )
+            return self._table(found)
+
+        if not isinstance(context, list | tuple):
+            return best(context)
+        tables = for_each(context, best)
+        places = np.arange(len(tables)).repeat([len(it) for it in tables])
+        tables = tables or [self._table(Ranked([], np.zeros(0, np.float32), {}))]
+        return pa.concat_tables(tables).add_column(0, "context", [places]).combine_chunks()
 
     def similar_items(self, item: Any, top_k: int = 10) -> pa.Table:
         """`rank`, `item` and `score` of the other items, by the cosine of their vectors."""
@@ -147,7 +174,7 @@ class Scorer:
         return pa.table({"rank": ranks, "item": items, "score": ranked.scores})
 
     def _name_ignored(self) -> None:
-        for name in sorted(self._served.live.ignored):
+        for name in sorted(self._served.live.ignored - {REQUEST_ID}):
             self._warn_once(f"The log had no column {name!r}, so it is left out.")
 
     def _warn_once(self, text: str) -> None:

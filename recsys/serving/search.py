@@ -18,6 +18,8 @@ from recsys.serving.export import INDEX, NORMS, VECTORS
 
 _RECALL_AT, _WANTED_RECALL = 10, 0.95
 _RESCORED_AT_ONCE = 2**16
+_GATHERED_SHARE = 5
+"""Below one in so many, copying the allowed vectors is quicker than multiplying all."""
 _MOST_SPARE = 4096
 """A shortlist's room for items that are left out. Where that is too little, all are searched."""
 
@@ -80,19 +82,30 @@ class ItemVectors:
         return {"lists": lists, "probes": index.nprobe, "users": len(rest), "recall": recall(rest)}
 
     def best(
-        self, query: np.ndarray, k: int, left_out: np.ndarray, cosine: bool = False
+        self,
+        query: np.ndarray,
+        k: int,
+        left_out: np.ndarray,
+        allowed: np.ndarray | None = None,
+        cosine: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Up to `k` positions and their float32 dot products, or cosines."""
+        """Up to `k` positions and their float32 dot products, or cosines.
+
+        `allowed` is bool [items]. Those that are `left_out` aren't found either way.
+        """
+        if allowed is not None:
+            allowed = allowed.copy()
+            allowed[left_out], left_out = False, left_out[:0]
         if cosine:
             query = query.astype(np.float64) / (np.linalg.norm(query.astype(np.float64)) or 1)
         chosen = np.zeros(0, np.int64)
         least, most = self._norm_range
         if self.index is not None and not (cosine and least < 0.999 * most):
             count = min(k + min(len(left_out), _MOST_SPARE), len(self.vectors))
-            found = self.index.search(query.astype(np.float32)[None], count)[1][0]
+            found = self._shortlist(query.astype(np.float32), count, allowed)
             chosen = np.setdiff1d(found[found >= 0], left_out)
         if len(chosen) < k:
-            chosen = self._contenders(query.astype(np.float32), k, left_out, cosine)
+            chosen = self._contenders(query.astype(np.float32), k, left_out, allowed, cosine)
         scores = np.empty(len(chosen), np.float32)
         for start in range(0, len(chosen), _RESCORED_AT_ONCE):
             some = self.vectors[chosen[start : start + _RESCORED_AT_ONCE]].astype(np.float64)
@@ -107,18 +120,40 @@ class ItemVectors:
             self.vectors @ vector >= 0.99999 * np.linalg.norm(vector) * self.norms
         )
 
+    def _shortlist(self, query: np.ndarray, count: int, allowed: np.ndarray | None) -> np.ndarray:
+        """The fewer are `allowed`, the more lists are read. It is empty if that would be all."""
+        if allowed is None:
+            return self.index.search(query[None], count)[1][0]
+        probes = round(self.index.nprobe * len(allowed) / max(np.count_nonzero(allowed), 1))
+        if probes >= self.index.nlist:
+            return np.zeros(0, np.int64)
+        faiss, bits = require_faiss(), np.packbits(allowed, bitorder="little")
+        selector = faiss.IDSelectorBitmap(bits)
+        options = faiss.SearchParametersIVF(sel=selector, nprobe=probes)
+        return self.index.search(query[None], count, params=options)[1][0]
+
     def _contenders(
-        self, query: np.ndarray, k: int, left_out: np.ndarray, cosine: bool
+        self,
+        query: np.ndarray,
+        k: int,
+        left_out: np.ndarray,
+        allowed: np.ndarray | None,
+        cosine: bool,
     ) -> np.ndarray:
         """Ascending: all that float32's rounding may have kept out of the best `k`."""
-        rough = self.vectors @ query
+        among: Any = slice(None) if allowed is None else np.flatnonzero(allowed)
+        if allowed is not None and _GATHERED_SHARE * len(among) < len(allowed):
+            rough = self.vectors.take(among, 0) @ query
+        else:
+            rough = (self.vectors @ query)[among]
         if cosine:
-            rough /= np.maximum(self.norms, 1e-30)
+            rough /= np.maximum(self.norms[among], 1e-30)
         rough[left_out] = -np.inf
         longest = 2.0 if cosine else self._norm_range[1]
         error = (len(query) + 1) * np.finfo(np.float32).eps * np.linalg.norm(query) * longest
         last = np.partition(rough, -k)[-k] if k < len(rough) else -np.inf
-        return np.flatnonzero((rough >= last - 2 * error) & (rough > -np.inf))
+        found = np.flatnonzero((rough >= last - 2 * error) & (rough > -np.inf))
+        return found if allowed is None else among[found]
 
     @cached_property
     def _norm_range(self) -> tuple[float, float]:
@@ -175,14 +210,24 @@ class CurrentVectors:
         return np.append(stored, self.positions[self.newer.along(vector)])
 
     def best(
-        self, query: np.ndarray, k: int, left_out: np.ndarray, cosine: bool = False
+        self,
+        query: np.ndarray,
+        k: int,
+        left_out: np.ndarray,
+        allowed: np.ndarray | None = None,
+        cosine: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `ItemVectors.best`."""
-        outdated = np.append(left_out, self.positions)
-        found = self.stored.best(query, k, outdated[outdated < len(self.stored.vectors)], cosine)
+        """As `ItemVectors.best`. Items beyond the end of `allowed` aren't allowed."""
+        outdated, stored = np.append(left_out, self.positions), len(self.stored.vectors)
+        old = new = None
+        if allowed is not None:
+            allowed = np.append(allowed, np.zeros(max(len(self) - len(allowed), 0), bool))
+            old, new = allowed[:stored], allowed[self.positions]
+        found = self.stored.best(query, k, outdated[outdated < stored], old, cosine)
         if not len(self.positions):
             return found
-        more = self.newer.best(query, k, np.flatnonzero(np.isin(self.positions, left_out)), cosine)
+        left_out = np.flatnonzero(np.isin(self.positions, left_out))
+        more = self.newer.best(query, k, left_out, new, cosine)
         items, scores = np.append(found[0], self.positions[more[0]]), np.append(found[1], more[1])
         order = np.lexsort((items, -scores))[:k]
         return items[order], scores[order]

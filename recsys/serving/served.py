@@ -20,6 +20,7 @@ from recsys.serving.export import Export, reading_export, with_deltas
 from recsys.serving.live import LiveState, forked
 from recsys.serving.onnx_runner import Graph
 from recsys.serving.requests import ROWS_AT_ONCE, chunks_of, request_of
+from recsys.serving.rules import ItemFilter, Rules, Selection
 from recsys.serving.search import CurrentVectors, ItemVectors, describe_index, require_finite
 from recsys.storage import Address, resolve_path
 
@@ -75,6 +76,7 @@ class Served:
         self._parser = RequestParser(self.encoder, self._unread)
         self._rows = RequestEncoder(self.encoder, _without_tables(export))
         self.live = LiveState(self.encoder, self._rows, self.retrieves)
+        self._filter = ItemFilter(self.live.items)
         self._current: CurrentVectors | None = None
         self._blank: tuple[CurrentVectors, np.ndarray] | None = None
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
@@ -157,7 +159,20 @@ class Served:
         return self._scored(map(encoded, chunks_of(request)))
 
     @_unmixed
-    def recommend(self, context: Any, top_k: int, *, exclude_seen: bool | None = None) -> Ranked:
+    def select(self, rules: Rules, ranker: "Served | None" = None) -> Selection:
+        """Check rules once for many calls to `recommend`. `where` may use a ranker's columns."""
+        self._require_retrieval()
+        return self._filter.select(rules, ranker.live.items if ranker else None)
+
+    @_unmixed
+    def recommend(
+        self,
+        context: Any,
+        top_k: int,
+        *,
+        exclude_seen: bool | None = None,
+        selection: Selection | None = None,
+    ) -> Ranked:
         _require_top_k(top_k)
         items = self.current_vectors()
         self._refuse_item_columns(request := self._request([{}], context))
@@ -167,8 +182,9 @@ class Served:
         exclude_seen = not self._schema.repeats if exclude_seen is None else exclude_seen
         seen = self._seen(values) if exclude_seen else np.zeros(0, np.int64)
         seen = np.append(seen, self._rows.items_to_come(values))
+        allowed = selection.mask(lambda: self._time_of(request)) if selection else None
         vectors, unknown = self._user_vectors(values, 1)
-        return self._ranked(*items.best(vectors[0], top_k, seen), unknown)
+        return self._ranked(*items.best(vectors[0], top_k, seen, allowed), unknown)
 
     @_unmixed
     def similar(self, item: Any, top_k: int) -> Ranked:
@@ -310,6 +326,11 @@ class Served:
             for name, n in unknown.items()
             if (schema.features[name].column or name) in named
         }
+
+    def _time_of(self, request: Request) -> int:
+        """Its own, even where the model reads none, or else that of the newest event."""
+        (time,) = self.live.parser.parse(request).get(self._schema.role("time"), [None])
+        return self.live.now() - 1 if time is None else time
 
     def _seen(self, values: Values) -> np.ndarray:
         """The user's items up to the request's time, and those of the histories that were given."""

@@ -197,6 +197,16 @@ class RequestParser:
                     raise UserError(f"Column {field.column!r}: a list {problem}")
         return values
 
+    def cells(self, field: Field, cells: list[Any], place: str) -> list[Any]:
+        """Parse loose values of one field. An error names their `place`."""
+        try:
+            found = self._plainly(field, cells) or self._generally(
+                field, {field.column: cells}, None
+            )
+        except UserError as error:
+            raise UserError(f"{place}: {str(error).removeprefix(f'{CONTEXT}, ')}") from None
+        return found * (len(cells) // len(found))
+
     def complete(self, values: Values, request: Request) -> Values:
         """Refuse what a file can't lack, and add the keys that training could go without."""
         if absent := [field.column for field in self._required if field not in values]:

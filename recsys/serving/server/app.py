@@ -69,9 +69,9 @@ def _add_own_routes(app: FastAPI, service: Service) -> None:
         """A score for each row."""
         return await service.answer(request, answers.score)
 
-    @app.post("/recommend", response_model=answers.RecommendAnswer)
+    @app.post("/recommend", response_model=answers.RecommendAnswer | answers.RecommendAnswers)
     async def recommend(request: Request) -> Response:
-        """The best items for one user."""
+        """The best items that pass the rules, for one user or several."""
         return await service.answer(request, answers.recommend, heavy=True)
 
     @app.get("/health")

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -115,9 +115,7 @@ def limit_rows(field: str, rows: int, columns: int, options: ServerOptions) -> N
         raise RefusalError(413, "rows", f"{field}: {table} are more cells than a body has bytes.")
 
 
-def limit_context(
-    field: str, context: Mapping[str, Any], rows: int, options: ServerOptions
-) -> None:
+def limit_context(field: str, context: Any, rows: int, options: ServerOptions) -> None:
     """Refuse a context that is too large once it is repeated for every row."""
     size, most = len(to_json(context)), _CONTEXT_BODIES * options.max_body_bytes
     if size * rows > most:

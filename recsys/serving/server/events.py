@@ -14,7 +14,7 @@ from recsys.data.cells.times import SECOND
 from recsys.data.encoder.fields import is_missing
 from recsys.data.field import Field
 from recsys.errors import UserError, suggest
-from recsys.serving.live import Checked
+from recsys.serving.live import REQUEST_ID, Checked
 from recsys.serving.served import Served
 from recsys.serving.server.journal import BATCH_END, Journal, Position, rows_of
 from recsys.serving.server.metrics import ServerMetrics
@@ -183,7 +183,7 @@ class EventFolder:
                     parser.require_flat(row, f"rows[{place}]")
         names = dict.fromkeys(name for row in rows for name in row)
         for name in names:
-            if not any(it.knows(name) for it in parsers):
+            if name != REQUEST_ID and not any(it.knows(name) for it in parsers):
                 hint = suggest(name[:100], [column for it in parsers for column in it.inputs])
                 raise UserError(f"A row has {shorten(name)}, which is no column. {hint}")
         for parser in parsers:
@@ -192,6 +192,9 @@ class EventFolder:
             {it: 0 for model in models for it in (*model.encoder.log_columns, *model.inputs)}
         )
         columns = {find_column(it, known) or it: [row.get(it) for row in rows] for it in names}
+        odd = set(map(type, columns.get(REQUEST_ID, ()))) - {str, type(None)}
+        if odd and not any(it.knows(REQUEST_ID) for it in parsers):
+            raise UserError(f"A row's {REQUEST_ID!r} is not a string, as an answer's is.")
         if not columns:
             raise UserError("The rows have no columns.")
         return columns

@@ -37,6 +37,7 @@ class ServerMetrics:
         self.reloads = counter("reloads", "Replacements of an export.", "role", "outcome")
         self.posted = counter("posted", "Events and items acknowledged.", "kind")
         self.skipped = counter("posted_skipped", "Posted rows that a model can't take.", "role")
+        self.served = counter("served", "Rows for the folder of --served.", "outcome")
         self._rows = counter("rows", "Rows scored, or users retrieved for.", "role")
         self._unknown = counter("unknown_ids", "Ids outside a vocabulary.", "role", "feature")
         self.seconds = Histogram(
@@ -57,6 +58,8 @@ class ServerMetrics:
             self.refusals.labels(reason)
         for kind in ("events", "items"):
             self.posted.labels(kind)
+        for outcome in ("kept", "lost"):
+            self.served.labels(outcome)
 
     def expect(self, role: str, features: list[str]) -> None:
         """Show zeros, since Prometheus sees no increase in a series' first value."""

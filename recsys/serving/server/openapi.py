@@ -9,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from recsys.data.encoder.request_fields import Input
+from recsys.serving.live import REQUEST_ID
 from recsys.serving.server.answers import RecommendBody, RowsBody, ScoreBody
 from recsys.serving.server.protocol import FORMS, MODEL, VERSION, InferBody
 from recsys.serving.server.service import LoadedModels
@@ -56,7 +57,8 @@ def describe_api(app: FastAPI, loaded: LoadedModels) -> dict[str, Any]:
         context, most = _context_of(loaded), loaded.options.max_top_k
         example = {"context": _example(context), "top_k": min(10, most)}
         fields = {"context": _columns(context), "top_k": {"maximum": most}}
-        takes("/recommend", RecommendBody, example, **fields)
+        fields["contexts"] = {"type": "array", "items": fields["context"]}
+        takes("/recommend", RecommendBody, example, **fields, **_rules(loaded))
     else:
         del paths["/recommend"]
     for path, posted in _posted(loaded).items() if loaded.options.events else ():
@@ -94,6 +96,22 @@ def _example(inputs: Mapping[str, Input]) -> dict[str, Any]:
     }
 
 
+def _rules(loaded: LoadedModels) -> dict[str, Any]:
+    """The fields of `/recommend` that choose and order the items."""
+    ids, one = {"type": "array", "items": _ID}, {"type": ["string", "number", "boolean"]}
+    bounds = {"type": "object", "properties": {"min": one, "max": one}}
+    condition = {"anyOf": [one, {"type": "array", "items": one}, bounds]}
+    columns = [name for it in (loaded.model, loaded.scorer) for name in it.live.items.fields]
+    tasks = [it.name for it in loaded.ranker.encoder.features.tasks] if loaded.ranker else []
+    return {
+        "exclude": ids,
+        "only": ids,
+        "where": {"type": "object", "properties": dict.fromkeys(columns, condition)},
+        "max_age": {"type": ["string", "number"]},
+        "blend": {"type": "object", "properties": {it: {"type": "number"} for it in tasks}},
+    }
+
+
 def _posted(loaded: LoadedModels) -> dict[str, dict[str, Input]]:
     """The columns of `/events` and of `/items`."""
     events, items = dict[str, Input](), dict[str, Input]()
@@ -107,6 +125,7 @@ def _posted(loaded: LoadedModels) -> dict[str, dict[str, Input]]:
             it for it in inputs if it in model.item_columns and schema.joined.get(it, item) == item
         )
         items |= {it: replace(inputs[it], required=it == item) for it in own}
+    events.setdefault(REQUEST_ID, Input("id", required=False))
     return {"/events": events, "/items": items}
 
 

@@ -26,7 +26,9 @@ class ServerOptions:
     model_class: type[Any] | None
     ranker_class: type[Any] | None
     candidates: int | None
+    blend: dict[str, float] | None
     events: Path | None
+    served: Path | None
     host: str
     port: int
     workers: int
@@ -47,9 +49,14 @@ class ServerOptions:
             self._require(name, 0 < getattr(self, name) < math.inf, "must be more than 0.")
         self._require("max_copy_mb", self.max_copy_mb >= 0, "must be 0 or more.")
         self._require("port", 0 <= self.port < 2**16, "must be from 0 to 65535.")
-        is_local = not (self.events and isinstance(resolve_path(self.events), Address))
-        self._require("events", is_local, "must be on a disk, since a store can't append or lock.")
-        for name in ("candidates", "ranker_class"):
+        for name, folder in (("events", self.events), ("served", self.served)):
+            is_local = not (folder and isinstance(resolve_path(folder), Address))
+            self._require(name, is_local, "must be on a disk, since a store can't append or lock.")
+        if self.events and self.served:
+            outer, inner = sorted(resolve_path(it).resolve() for it in (self.events, self.served))
+            problem = "must lie apart from --events, since training reads a whole folder."
+            self._require("served", not inner.is_relative_to(outer), problem)
+        for name in ("candidates", "ranker_class", "blend"):
             self._require(name, bool(self.ranker) or getattr(self, name) is None, "needs --ranker.")
         self._require(
             "candidates", self.candidates is None or self.candidates > 0, "must be more than 0."

@@ -14,6 +14,7 @@ from pathlib import Path
 from recsys.errors import UserError
 from recsys.serving.export import Stamps, copy_export, file_stamps
 from recsys.serving.served import Served
+from recsys.serving.server.blend import blend_of
 from recsys.serving.server.events import EventFolder
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.options import ServerOptions
@@ -172,6 +173,8 @@ class Watched:
             raise UserError(f"--ranker {folder}: it is a retrieval model, and not a ranking one.")
         if ranks and "item" not in served.encoder.transforms.schema.roles:
             raise UserError(f"--ranker {folder}: it has no items. Train it with data.item set.")
+        if ranks:
+            blend_of(served, options.blend, "--blend")
         return served
 
     def _private_copy(self, stack: ExitStack) -> Path:

@@ -31,6 +31,7 @@ from recsys.serving.server.events import POLL_SECONDS, EventFolder
 from recsys.serving.server.metrics import ServerMetrics, share_metrics_in
 from recsys.serving.server.options import TOKEN_VARIABLE, ServerOptions
 from recsys.serving.server.reloading import Watched
+from recsys.serving.server.served_log import ServedLog
 from recsys.serving.server.service import Service
 from recsys.storage import resolve_path
 
@@ -106,10 +107,10 @@ def url_of(listener: socket.socket) -> str:
 def lone_server(options: ServerOptions, listener: socket.socket) -> Iterator[uvicorn.Server]:
     """A server with no workers, whose `run` any thread may call."""
     metrics = ServerMetrics(shared=False)
-    events = _event_folder(options, metrics)
+    events, served = _folders(options, metrics)
     with _watching(options, listener, metrics, None, events) as watched:
-        background = _background([it.poll for it in watched], options, events)
-        app = make_app(Service(watched, options, metrics), background, events)
+        service = Service(watched, options, metrics, served)
+        app = make_app(service, _background([it.poll for it in watched], service, events), events)
         yield uvicorn.Server(_config(options, app))
 
 
@@ -121,7 +122,7 @@ def _supervise(options: ServerOptions, listener: socket.socket) -> None:
             raise UserError(f"--workers needs a temporary folder: {error}. Set TMPDIR.") from None
         share_metrics_in(links / "metrics")
         metrics = ServerMetrics(shared=True)
-        _event_folder(options, metrics)  # Workers would be started again and again on a bad one.
+        _folders(options, metrics)  # Workers would be started again and again on a bad one.
         watched = stack.enter_context(_watching(options, listener, metrics, links, None))
         config = _config(options, partial(_worker_app, options, links, os.getpid()), factory=True)
         with _polling([it.poll for it in watched], options.watch_seconds):
@@ -139,7 +140,7 @@ class _Supervisor(Multiprocess):
 def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
     metrics = ServerMetrics(shared=True)
     try:
-        in_place, events = replace(options, max_copy_mb=0), _event_folder(options, metrics)
+        in_place, (events, served) = replace(options, max_copy_mb=0), _folders(options, metrics)
         watched = [
             Watched(role, links / role, in_place, metrics, events=events)
             for role in options.folders
@@ -153,23 +154,29 @@ def _worker_app(options: ServerOptions, links: Path, parent: int) -> FastAPI:
             os.kill(os.getpid(), signal.SIGTERM)
 
     polls: list[Callable[[], object]] = [leave_with_parent, *(it.follow for it in watched)]
-    return make_app(Service(watched, options, metrics), _background(polls, options, events), events)
+    service = Service(watched, options, metrics, served)
+    return make_app(service, _background(polls, service, events), events)
 
 
-def _event_folder(options: ServerOptions, metrics: ServerMetrics) -> EventFolder | None:
-    return EventFolder(resolve_path(options.events), metrics) if options.events else None
+def _folders(
+    options: ServerOptions, metrics: ServerMetrics
+) -> tuple[EventFolder | None, ServedLog | None]:
+    return (
+        EventFolder(resolve_path(options.events), metrics) if options.events else None,
+        ServedLog(resolve_path(options.served), metrics) if options.served else None,
+    )
 
 
 @contextmanager
 def _background(
-    polls: Sequence[Callable[[], object]], options: ServerOptions, events: EventFolder | None
+    polls: Sequence[Callable[[], object]], service: Service, events: EventFolder | None
 ) -> Iterator[None]:
-    """Events have a thread of their own, so that they don't wait while an export is opened."""
+    """Each folder has a thread of its own, so that it doesn't wait while an export is opened."""
     with ExitStack() as stack:
-        if events:
-            stack.callback(events.poll, last=True)
-            stack.enter_context(_polling([events.poll], POLL_SECONDS))
-        stack.enter_context(_polling(polls, options.watch_seconds))
+        for poll in (folder.poll for folder in (events, service.log) if folder):
+            stack.callback(poll, last=True)
+            stack.enter_context(_polling([poll], POLL_SECONDS))
+        stack.enter_context(_polling(polls, service.options.watch_seconds))
         yield
 
 

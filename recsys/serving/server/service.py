@@ -17,6 +17,7 @@ from recsys.serving.server.bodies import RefusalError, inflate, limit_bytes
 from recsys.serving.server.metrics import ServerMetrics
 from recsys.serving.server.options import ServerOptions
 from recsys.serving.server.reloading import Watched
+from recsys.serving.server.served_log import ServedLog
 
 _SMALL_BYTES = 2048
 """A few rows take no longer than the hop to a thread, so the event loop scores them itself."""
@@ -32,6 +33,7 @@ class LoadedModels:
     ranker: Served | None
     options: ServerOptions
     metrics: ServerMetrics
+    log: ServedLog | None = None
 
     @property
     def scorer(self) -> Served:
@@ -64,9 +66,13 @@ class Service:
     """Admits requests up to the limits, and runs each on the event loop or in a thread."""
 
     def __init__(
-        self, watched: list[Watched], options: ServerOptions, metrics: ServerMetrics
+        self,
+        watched: list[Watched],
+        options: ServerOptions,
+        metrics: ServerMetrics,
+        log: ServedLog | None,
     ) -> None:
-        self.watched, self.options, self.metrics = watched, options, metrics
+        self.watched, self.options, self.metrics, self.log = watched, options, metrics, log
         self.threads = ThreadPoolExecutor(_THREADS, "scoring")
         self._waiting = 0
         self._arriving_bytes = 0
@@ -75,7 +81,9 @@ class Service:
         served = {it.role: it.served for it in self.watched}
         for model in served.values():
             model.export.watch.require_unwritten()
-        return LoadedModels(served["model"], served.get("ranker"), self.options, self.metrics)
+        return LoadedModels(
+            served["model"], served.get("ranker"), self.options, self.metrics, self.log
+        )
 
     async def answer(
         self, request: Request, work: Callable[[LoadedModels, bytes], Response], heavy: bool = False
