@@ -5,7 +5,7 @@ that events or `add_items` have changed.
 """
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sized
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -84,6 +84,7 @@ class ItemFilter:
         self._kept: dict[Hashable, tuple[np.ndarray, int]] = {}
         """Arrays by position, each with the stamp at which it was right. The last used is last."""
         self._postings: dict[Field, tuple[_Postings, int, int, int]] = {}
+        """Each with its stamp, its source's stamp, and that one's `change_count` then."""
         self._lock = threading.Lock()
 
     @property
@@ -122,7 +123,7 @@ class ItemFilter:
         fields, where = source.fields[column], f"where.{column}"
         if isinstance(condition, Mapping):
             return self._within(source, fields, condition, where)
-        is_one = isinstance(condition, str) or not isinstance(condition, Collection)
+        is_one = isinstance(condition, str) or not isinstance(condition, Sized)
         field, given = fields[0], [condition] if is_one else condition
         _limit(len(given), where)
         wanted = _parsed(source, field, given, where)
@@ -223,11 +224,11 @@ def _column(name: str, sources: list[ItemValues]) -> tuple[ItemValues, str]:
 
 def _parsed(source: ItemValues, field: Field, given: Any, place: str) -> list[Any]:
     """Each value as training read those of this field. Of a list's field, each is one id."""
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Collection | pa.Array):
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise UserError(f"{place}: {shorten(given)} must be a list.")
     cells = given.to_pylist() if hasattr(given, "to_pylist") else list(given)
-    kinds = set(map(type, cells))
-    if type(None) in kinds or any(it is not str and issubclass(it, Collection) for it in kinds):
+    kinds = (it for it in set(map(type, cells)) if not issubclass(it, str))
+    if any(issubclass(it, Collection | None) for it in kinds):
         raise UserError(f"{place}: each value must be one id, number, time or text, and not null.")
     if field.kind == "list":
         return source.parser.cells(field, [cells], place)[0] or []

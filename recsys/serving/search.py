@@ -121,11 +121,14 @@ class ItemVectors:
         )
 
     def _shortlist(self, query: np.ndarray, count: int, allowed: np.ndarray | None) -> np.ndarray:
-        """The fewer are `allowed`, the more lists are read. It is empty if that would be all."""
+        """The fewer are `allowed`, the more lists are read.
+
+        It is empty where those would hold more items than are allowed, as exact search is quicker.
+        """
         if allowed is None:
             return self.index.search(query[None], count)[1][0]
-        probes = round(self.index.nprobe * len(allowed) / max(np.count_nonzero(allowed), 1))
-        if probes >= self.index.nlist:
+        share = max(np.count_nonzero(allowed), 1) / len(allowed)
+        if (probes := round(self.index.nprobe / share)) >= share * self.index.nlist:
             return np.zeros(0, np.int64)
         faiss, bits = require_faiss(), np.packbits(allowed, bitorder="little")
         selector = faiss.IDSelectorBitmap(bits)

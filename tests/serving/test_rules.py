@@ -12,8 +12,8 @@ from recsys.cli import main
 from recsys.errors import UserError
 from recsys.serving.search import ItemVectors
 from recsys.serving.served import Served
-from tests.serving.shop import CONTEXT, RELEASED, exported
-from tests.serving.timeline import KNOWN, LOG, SMALL, START, write
+from tests.serving.shop import exported
+from tests.serving.timeline import KNOWN, LOG, SMALL, START, trained, write
 from tests.support.servers import error_of, options_of, serving_in_thread
 
 USER, NEWEST = {"user": "u1"}, LOG[KNOWN - 1]["when"]
@@ -220,16 +220,20 @@ def test_an_index_finds_the_best_of_the_allowed_items(share, tmp_path):
     assert sum(hits) >= 0.9 * len(hits)
 
 
-def test_rules_choose_a_rankers_candidates_by_its_columns_too(both, towers):
-    asked = {"context": CONTEXT | {"price": 9.5, "tags": ["a"]}, "top_k": 3}
-    last = items(Scorer.load(towers), {"user": "013"})[12:][-2:]
-    assert len(last) == 2 and set(both.answer("/recommend", **asked, only=last)["items"]) == {*last}
-    log = pd.read_csv(RELEASED / "log.csv").sort_values("shown_at", kind="stable")
-    prices = log.groupby("item")["price"].last().nsmallest(2)
-    assert "price" not in Served.open(towers).inputs
-    where = {"price": {"max": prices.max()}}
-    found = both.answer("/recommend", **asked, where=where, exclude_seen=False)["items"]
-    assert set(found) == set(prices.index)
+def test_rules_choose_a_rankers_candidates_by_its_columns_too(towers, tmp_path_factory, tmp_path):
+    ranker, context = trained(tmp_path_factory, "ranker"), {"user": "013"}
+    unseen, where = items(Scorer.load(towers), context), {"section": "s1"}
+    wanted = [it for it in unseen if int(it[1:]) % 3 == 1]
+    flags = ["--ranker", ranker, "--candidates", 2, "--events", tmp_path]
+    with serving_in_thread(towers, *flags) as server:
+
+        def best(**rules):
+            return set(server.answer("/recommend", context=context, top_k=2, **rules)["items"])
+
+        assert best() == set(unseen[:2]) and best(only=unseen[-2:]) == set(unseen[-2:])
+        assert best(where=where) == set(wanted[:2])
+        server.answer("/items", rows=[{"item": wanted[0], "section": "s2"}])
+        assert best(where=where) == set(wanted[1:3])
 
 
 def test_a_blend_of_the_tasks_orders_the_list(towers, tmp_path_factory, tmp_path):

@@ -96,9 +96,8 @@ def test_the_manual_leads_from_answers_to_a_ranker(tmp_path_factory, tmp_path, m
     assert Scorer.load(towers).observe(clicks) == len(clicks)
     assert "request_id" not in capsys.readouterr().err
     roles = ["data=file", "data.user=user", "data.item=item", "data.time=served_at", *SMALL]
-    assert (
-        main(["train", *roles, "data.path=served", "model=two_tower", "trainer.max_steps=1"]) == 0
-    )
+    roles += ["data.path=served", "data.repeats=true"]
+    assert main(["train", *roles, "model=two_tower", "trainer.max_steps=1"]) == 0
 
     page = (ROOT / "docs/rules.md").read_text().partition("### From answers")[2]
     snippet, command = re.findall(r"```(?:python|sh)\n(.*?)```", page, re.DOTALL)
