@@ -52,7 +52,9 @@ class Selection(NamedTuple):
 
     def mask(self, time: Callable[[], int]) -> np.ndarray | None:
         """bool [items], or None for no rule. Items that were added since lie beyond its end."""
-        return self.allowed if self.expiries is None else (self.expiries >= time()) & self.allowed
+        if self.allowed is None or self.expiries is None:
+            return self.allowed
+        return self.allowed & (self.expiries >= time())
 
 
 class _Postings:
@@ -201,7 +203,7 @@ class ItemFilter:
     ) -> np.ndarray:
         """A kept array. `update` gets the changes since, and those items' old values."""
         now, key = next(STAMPS), (source.stamp, key)
-        array, stamp = self._kept.pop(key, None) or start()
+        array, stamp = self._kept.pop(key) if key in self._kept else start()
         changed = source.changed_since(stamp) | self._items.changed_since(stamp)
         positions = np.array(self._index.positions(changed), np.int64)
         if added := len(self._index) - len(array):

@@ -127,7 +127,7 @@ class ItemVectors:
         """
         if allowed is None:
             return self.index.search(query[None], count)[1][0]
-        share = max(np.count_nonzero(allowed), 1) / len(allowed)
+        share = max(int(np.count_nonzero(allowed)), 1) / len(allowed)
         if (probes := round(self.index.nprobe / share)) >= share * self.index.nlist:
             return np.zeros(0, np.int64)
         faiss, bits = require_faiss(), np.packbits(allowed, bitorder="little")
