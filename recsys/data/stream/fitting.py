@@ -99,21 +99,26 @@ def _fitted(
         summary = write_rows(fitted, log, Path(folder))
         labels = np.fromfile(Path(folder, "train.bin"), fitted.row_format.dtype)["labels"]
     origin = f"the first {log.rows['train']:,} rows of {sources.log.path}"
-    try:
-        summary.check()
-    except UserError as error:
-        raise _LabelsAlikeError(f"{error} A stream starts from {origin}.") from None
+    # A server's first file may hold one event, so a warm start keeps its labels' mean and scale.
+    then = earlier and (earlier.schema.tasks, earlier.schema.negatives_kept)
+    if previous and then == (schema.tasks, schema.negatives_kept):
+        tasks = previous.features.tasks
+    else:
+        try:
+            summary.check()
+        except UserError as error:
+            raise _LabelsAlikeError(f"{error} A stream starts from {origin}.") from None
+        tasks = tuple(map(_without_outliers, summary.features().tasks, labels.T))
     for place, (side, count) in enumerate(zip(sources.sides, log.unmatched, strict=True)):
         problem = f"none of {origin} has a {side.key!r} that {side.source.path.name} knows"
-        require(count < log.rows["train"], f"joins.{place}.key", side.key, problem)
+        require(bool(earlier) or count < log.rows["train"], f"joins.{place}.key", side.key, problem)
     warnings = list(resolved.warnings)
     if log.rows["train"] < _FEW_ROWS and (schema.inferred or fitted.scalers) and not previous:
         warnings.append("So few rows may give poor guesses and transforms, which then stay fixed.")
     lines = [printable(f"Data: a stream of {sources.log.description}, fitted to {origin}")]
     lines += describe_columns(sources.names, fitted)
     lines += [f"Warning: {printable(warning)}" for warning in warnings]
-    features = summary.features()
-    features = replace(features, tasks=tuple(map(_without_outliers, features.tasks, labels.T)))
+    features = replace(summary.features(), tasks=tasks)
     fitted.schema = replace(schema, shuffle_rows=_window(resolved, features))
     fitted = replace(fitted, state=first_state(fitted, earlier), item_rows=None)
     fitted.popularity_window = _DAY if schema.replays else None  # Until training has chosen one.

@@ -189,6 +189,17 @@ def test_warm_starts_go_on_from_the_state_and_count_no_row_twice(calm, tmp_path)
         assert sum(len(it.timeline) for it in state.counters.runs) == rows * each
 
 
+def test_a_warm_start_takes_files_of_one_event_each(calm, tmp_path):
+    write(tmp_path / "rest", 90, size=1)
+    start = checkpoint_at(calm / "run", 5)
+    summary, _ = stream(
+        settings_for(tmp_path / "rest"), tmp_path / "run", f"init_from={start.folder}"
+    )
+    assert summary["progressive"]["rows"] == 6
+    ours, theirs = (trained_encoder(it) for it in (checkpoint_at(tmp_path / "run"), start))
+    assert ours.features.tasks == theirs.features.tasks
+
+
 @pytest.fixture(scope="module")
 def clicks(tmp_path_factory):
     """Each session goes through some items in the order of their numbers."""
