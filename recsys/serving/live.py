@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recsys.data.cells.chunk import Malformed
-from recsys.data.cells.times import SECOND
+from recsys.data.cells.times import DAY, SECOND
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.fields import Values, is_missing, length_of, values_of
 from recsys.data.encoder.parsing import parser_for
@@ -75,6 +76,11 @@ class LiveState:
             needed += [[schema.role(it)] for it in ("item", "user")[: 2 - has_guests]]
         for fields in needed:
             _require_one(checked, fields, "event")
+        if self.time and not schema.reading.format and count:
+            # It would become the counters' present, and its values would stay the latest for ever.
+            furthest = max(self.now(), time.time_ns() // 1000) + 366 * DAY
+            problem = "is over a year after both today and the newest event"
+            _refuse(np.array(values[self.time]) > furthest, self.time, problem)
         for field, task in zip(schema.label_fields(), self._encoder.features.tasks, strict=False):
             if task.kind == "regression":
                 gaps = np.abs(np.array(values.get(field, [])) - task.label_mean)

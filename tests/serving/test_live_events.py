@@ -83,6 +83,7 @@ def test_what_the_export_holds_is_not_counted_again(ranker):
     ("change", "message"),
     [
         ({"when": None}, "Row 5 .*'when' is missing"),
+        ({"when": 99_000_000_000}, "Row 5 .*'when' is over a year after"),
         ({"stars": None}, "Row 5 .*'stars' is missing"),
         ({"stars": "many"}, "(?i)(row 5|line 6).*'stars'"),
         ({"price": "dear"}, "(?i)(row 5|line 6).*'price'"),
