@@ -7,7 +7,7 @@ import numpy as np
 
 from recsys.data.arrays import floats, ranges
 from recsys.data.cells.chunk import fold
-from recsys.data.cells.times import SECOND
+from recsys.data.cells.times import SECOND, is_modern
 from recsys.data.durations import rounded
 from recsys.data.encoder.events.counters import CounterKeys, Counters
 from recsys.data.encoder.events.timeline import Timeline
@@ -115,8 +115,9 @@ def _scalers(schema: Schema, training: np.ndarray) -> dict[str, CounterScaler]:
     labels = np.ma.masked_invalid(training["labels"][:: len(training) // 2**20 + 1])
     priors = labels.mean(axis=0, dtype=np.float64).filled(0).tolist()
     spreads = [it or 1.0 for it in labels.std(axis=0, dtype=np.float64).filled(0).tolist()]
-    times = np.sort(training["time"]) / SECOND
     # A few rows with absurd times must not set the scale.
+    modern = is_modern(times := np.sort(training["time"]))
+    times = (times[modern] if modern.mean() > 0.5 else times) / SECOND
     times = times[len(times) // 100 : len(times) - len(times) // 1000]
     span = max(float(np.ptp(times)), _STREAM_SECONDS if schema.streamed else 1e-3)
     grace = max(2 * float(np.diff(times[len(times) // 2 :]).max(initial=0)), span / 200)

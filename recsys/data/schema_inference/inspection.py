@@ -115,6 +115,9 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         for name, decision in schema.inferred.items()
         if not decision.features and name not in candidates and "weights" not in uses(schema, name)
     ]
+    # Written out, default counters would outlast `counters: none`, and stop a retrieval model.
+    declared = {frozenset(map(fold, it.by)) for it in settings.features.values()}
+    by_default = [n for n, it in schema.counters.items() if {*map(fold, it.by)} not in declared]
     leaking = [leak.column for leak in resolved.leaks if leak.is_refused]
     left_out += leaking
     settings = replace(settings, **paths, joins=joins, ids=(), numbers=(), features={})
@@ -133,7 +136,7 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
     features = {
         name: spec
         for name, spec in schema.features.items()
-        if spec.column not in candidates + leaking
+        if spec.column not in candidates + leaking and name not in by_default
     }
     lines.append(f"# Kinds: {', '.join(sorted(kind_classes()))}.")
     lines.append("# To leave a column out, remove its line and add it to `ignore`.")
@@ -143,6 +146,10 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         if spec.column == name and not spec.how.is_history:
             del keys["column"]
         lines.append(f"  {_text(name)}: {_yaml(keys)}")
+    if by_default:
+        lines.append(
+            printable(f"# Unless counters is none, a ranker gets {', '.join(by_default)}.")
+        )
     return "\n".join(lines) + "\n"
 
 

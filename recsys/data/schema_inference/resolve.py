@@ -162,6 +162,12 @@ def resolve(
             f"The split ignores time. If {times[0]!r} says when each row happened, set "
             f"data.time={times[0]}, or the model trains on rows later than those it is tested on."
         )
+    time = "" if earlier or settings.stream else roles.get("time", "")
+    if time and (schema.reads_the_past or schema.replays) and time in surveys[time].constant:
+        warnings.append(
+            f"Every row has the same {time!r}. Counters, histories and replay see only strictly "
+            "earlier rows, so they see none. Give finer times, or number the rows."
+        )
     named = {*roles.values(), *(field.column for field in fields)}
     leaks = _leaks(schema, log, joined, named) if log else []
     return Resolved(schema, surveys, warnings + [leak.warning() for leak in leaks], leaks)

@@ -1,8 +1,11 @@
 """Counters against an oracle that goes through the earlier rows one by one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +14,7 @@ from recsys.data.encoder.events import counters as module
 from recsys.data.encoder.events import state as state_module
 from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.request_rows import RequestEncoder
+from recsys.data.schema_inference.inspection import inspect_file
 from recsys.errors import UserError
 
 pytestmark = pytest.mark.quick
@@ -106,6 +110,32 @@ def test_some_logs_get_none(tmp_path, settings):
     data = prepared(log_of(), tmp_path / "log.csv", **settings)
     assert not data.encoder.transforms.schema.counters
     assert "test_frozen" not in data.held_out(1, 0, 1)
+
+
+def test_inspect_writes_only_declared_counters_and_its_config_gives_the_others(tmp_path):
+    log_of().to_csv(file := tmp_path / "log.csv", index=False)
+    settings = DataSettings(str(file), **ROLES, features={"own": Feature("counter", by=("PLACE",))})
+    written = yaml.safe_load(inspect_file(settings, progress=False).config)["features"]
+    assert [name for name, it in written.items() if "by" in it] == ["own"]
+    features = {name: Feature(**it | {"by": (*it.get("by", ()),)}) for name, it in written.items()}
+    ours, theirs = (
+        Dataset(prepare(it)).encoder.transforms.schema.counters
+        for it in (replace(settings, features=features), settings)
+    )
+    assert ours == theirs and len(ours) == 5
+
+
+def test_one_absurd_time_leaves_the_half_lives_of_a_few_rows(tmp_path):
+    log = log_of(60)
+    log.loc[0, "time"] = 0
+    scaler = prepared(log, tmp_path / "log.csv").encoder.transforms.scalers["user_counter"]
+    assert max(scaler.half_lives) <= 86400
+
+
+def test_a_log_of_one_moment_is_warned_of(tmp_path, plain):
+    data = prepared(log_of(100).assign(time=START), tmp_path / "log.csv")
+    assert "Every row has the same 'time'" in data.describe()
+    assert "the same 'time'" not in plain.describe()
 
 
 @pytest.mark.parametrize("delay", [0, 3000])
