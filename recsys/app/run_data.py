@@ -13,11 +13,11 @@ from recsys.checkpoint.identity import require_same
 from recsys.config import Config
 from recsys.data import Dataset, DataSettings
 from recsys.data.cache import digest_of
+from recsys.data.declarations import changed_fields
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.vocabulary import Carried
 from recsys.data.preparation.entry_points import parentage
 from recsys.data.preparation.origin import Origin
-from recsys.data.settings import changed_fields
 from recsys.data.stream.fitting import fit_to_first_rows
 from recsys.data.stream.stream import Stream
 from recsys.errors import SettingError, blame, require

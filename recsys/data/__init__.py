@@ -6,7 +6,8 @@ Most names load on first use, so that serving, which only encodes, imports none 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recsys.data.settings import DataSettings, Feature, Join, Label, PrepareSettings
+from recsys.data.declarations import Feature, Join, Label
+from recsys.data.settings import DataSettings, PrepareSettings
 
 if TYPE_CHECKING:
     from recsys.data.datasets.public import CensusIncome, Download, MovieLens, PublicSet

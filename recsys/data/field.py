@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from recsys.data.settings import Label
+from recsys.data.declarations import Label
 
 FieldKind = Literal["id", "list", "text", "weights", "number", "vector", "time", "times", "label"]
 LIST_FIELDS = ("list", "text", "weights", "vector", "times")

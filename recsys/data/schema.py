@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Any, Literal
 
 from recsys.data.column_format import ColumnFormat
+from recsys.data.declarations import Feature, Label, changed_fields
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, DenseKind, IdKind
 from recsys.data.kinds.counter import CounterKind
-from recsys.data.settings import Feature, Label, Reading, changed_fields
+from recsys.data.settings import Reading
 
 CATALOGS = ("user", "item")
 UNDECIDED = "empty or constant so far"

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from recsys.data.settings import MAX_TABLE_ROWS
+from recsys.data.declarations import MAX_TABLE_ROWS
 from recsys.errors import require
 
 Evict = Literal["lru", "lfu"]

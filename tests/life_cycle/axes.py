@@ -12,8 +12,9 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recsys.config import options
+from recsys.data.declarations import LabelKind
 from recsys.data.kinds.base import kind_classes
-from recsys.data.settings import LabelKind, Split
+from recsys.data.settings import Split
 from recsys.embedding.options import BackendName, Sharding
 from recsys.growing.growth import Evict
 from recsys.optim.moments import MomentRule

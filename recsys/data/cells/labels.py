@@ -9,7 +9,7 @@ from recsys.data.cells.chunk import refuse
 from recsys.data.cells.numbers import numbers
 from recsys.data.cells.values import by_distinct, spell_ids
 from recsys.data.column_format import ColumnFormat
-from recsys.data.settings import Label
+from recsys.data.declarations import Label
 
 POSITIVE = ("1", "+1", "true", "t", "yes", "y")
 NEGATIVE = ("0", "-1", "false", "f", "no", "n")

@@ -20,7 +20,7 @@ from recsys.data.cells.times import SINCE_1970, UNITS, counted_times, is_modern
 from recsys.data.cells.values import BOOLEANS, OTHER_SEPARATOR
 from recsys.data.cells.words import ascii_words
 from recsys.data.column_format import ColumnFormat
-from recsys.data.settings import Label
+from recsys.data.declarations import Label
 
 _NONE = type(None)
 # In cells that each stand between two NULs.

@@ -8,9 +8,10 @@ import pooch
 
 from recsys.data.cache import build_once, cache_dir, digest_of
 from recsys.data.datasets.archives import find_file, is_archive, unpack
+from recsys.data.declarations import Join
 from recsys.data.readers.files import has_files
 from recsys.data.schema_inference.sources import PATH_KEYS
-from recsys.data.settings import DataSettings, Join
+from recsys.data.settings import DataSettings
 from recsys.errors import SettingError, UserError
 from recsys.storage import resolve_path
 

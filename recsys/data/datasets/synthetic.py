@@ -11,8 +11,9 @@ from pyarrow import csv
 
 from recsys.data.arrays import offsets_of
 from recsys.data.cache import build_once, cache_dir, digest_of
+from recsys.data.declarations import Feature, Join
 from recsys.data.schema_inference.leaks import auc_of
-from recsys.data.settings import PARTS, DataSettings, Feature, Join, Split
+from recsys.data.settings import PARTS, DataSettings, Split
 from recsys.errors import require
 
 _VERSION = 1

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from recsys.data.arrays import whole
 from recsys.data.cells.times import SECOND
+from recsys.data.declarations import Feature
 from recsys.data.encoder.encoder import Encoded, Encoder
 from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.encoder.fields import Values, is_missing
@@ -23,7 +24,6 @@ from recsys.data.encoder.stored_values import stored_name
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
 from recsys.data.kinds.number import NumberScaler
-from recsys.data.settings import Feature
 
 
 class _Bag(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import flags, floats, offsets_of, ranges
+from recsys.data.declarations import Feature
 from recsys.data.encoder.events.state import EventState
 from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.encoder.fields import Parsed, length_of
@@ -22,7 +23,6 @@ from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind, Scaler
 from recsys.data.kinds.counter import CounterScaler
 from recsys.data.schema import CATALOGS, Schema
-from recsys.data.settings import Feature
 
 COMPARED = Field("number", "")
 """Among drawn negatives: 0 for a row whose item wasn't live, which then has no weight."""

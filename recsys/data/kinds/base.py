@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from recsys.data import kinds
 from recsys.data.arrays import flags, floats, list_lengths, offsets_of
+from recsys.data.declarations import Feature
 from recsys.data.field import Field, FieldKind
-from recsys.data.settings import Feature
 from recsys.errors import require_one_of
 
 ID_KEYS = ("table", "min_count", "max_ids", "hash_rows")

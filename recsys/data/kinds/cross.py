@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.data.declarations import Feature
 from recsys.data.field import Field
 from recsys.data.kinds.base import ID_KEYS, IdKind, RawIds
-from recsys.data.settings import Feature
 from recsys.errors import require
 
 BETWEEN = "\x1f"

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import list_lengths
+from recsys.data.declarations import Feature
 from recsys.data.field import Field
 from recsys.data.kinds.base import DenseKind
 from recsys.data.kinds.number import CLIP
-from recsys.data.settings import Feature
 from recsys.errors import require
 
 _VECTORS_AT_ONCE = 1024

@@ -9,7 +9,8 @@ from recsys.data.arrays import floats, ranges
 from recsys.data.cells.chunk import fold
 from recsys.data.cells.times import SECOND, is_modern
 from recsys.data.durations import rounded
-from recsys.data.encoder.events.counters import CounterKeys, Counters
+from recsys.data.encoder.events.counter_keys import CounterKeys
+from recsys.data.encoder.events.counters import Counters
 from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.kinds.counter import CounterKind, CounterScaler

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.declarations import MAX_TABLE_ROWS
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.row_sample import RowSample
 from recsys.data.encoder.trained_on import TrainedOn
@@ -29,7 +30,6 @@ from recsys.data.preparation.repeats import TrainingRows
 from recsys.data.preparation.scratch import table_on_disk
 from recsys.data.preparation.sides import without_idle_rows
 from recsys.data.preparation.statistics import CATALOG_TABLES, LogStatistics
-from recsys.data.settings import MAX_TABLE_ROWS
 
 _FITTED_BY = ("kind", "transform", "buckets", "width")
 

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from recsys.data.cache import content_digest, digest_of, has_digest
+from recsys.data.declarations import changed_fields
 from recsys.data.preparation.executor import Executor
 from recsys.data.readers.files import Listing
 from recsys.data.schema_inference.sources import input_files, other_files, require_path
-from recsys.data.settings import MIN_COUNT, DataSettings, changed_fields
+from recsys.data.settings import MIN_COUNT, DataSettings
 from recsys.errors import UserError
 from recsys.storage.moving import in_parallel
 

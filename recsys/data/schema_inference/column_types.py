@@ -10,6 +10,7 @@ from recsys.data.arrays import flags
 from recsys.data.cells.numbers import NUMBER, marks_shown, without_symbol
 from recsys.data.cells.times import DAY, SPREADSHEET, TIME, UNITS, with_format
 from recsys.data.cells.values import matches
+from recsys.data.declarations import Feature
 from recsys.data.schema import UNDECIDED, Decision, split_type
 from recsys.data.schema_inference.column_formats import (
     are_day_counts,
@@ -28,7 +29,6 @@ from recsys.data.schema_inference.name_hints import (
     says_nothing,
 )
 from recsys.data.schema_inference.survey import Survey
-from recsys.data.settings import Feature
 
 FEW_VALUES = 20
 _ENOUGH_ROWS = 20

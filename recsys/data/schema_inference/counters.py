@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.declarations import Feature
 from recsys.data.schema import Schema
 from recsys.data.schema_inference.sources import Sources
 from recsys.data.schema_inference.survey import Survey
-from recsys.data.settings import Feature
 
 _MOST_VALUES, _MOST_CROSSED = 250, 2
 _CONVINCING = 5.0

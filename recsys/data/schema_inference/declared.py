@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from recsys.data.cells.chunk import find_column
+from recsys.data.declarations import TABLE_KEYS, Feature, Label
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind
 from recsys.data.readers.libfm import LibfmReader
 from recsys.data.schema import TableSpec, id_feature_of, public_name, table_of
 from recsys.data.schema_inference.sources import Sources
-from recsys.data.settings import MIN_COUNT, TABLE_KEYS, DataSettings, Feature, Label
+from recsys.data.settings import MIN_COUNT, DataSettings
 from recsys.errors import SettingError, UserError, require, require_one_of
 
 DEFAULT_HISTORY = 50

@@ -3,11 +3,11 @@
 import textwrap
 from collections.abc import Sequence
 
+from recsys.data.declarations import Feature, Label
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.kinds.base import BinnedKind, DenseKind
 from recsys.data.progress import printable
 from recsys.data.schema import Schema
-from recsys.data.settings import Feature, Label
 
 OVERRULE = (
     "To overrule a guess: data.ids=[COLUMN], data.numbers=[COLUMN] or data.ignore=[COLUMN]. "

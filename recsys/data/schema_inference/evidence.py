@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from recsys.data.arrays import floats
 from recsys.data.cells.chunk import BadCells
+from recsys.data.declarations import Label
 from recsys.data.encoder.fields import convert
 from recsys.data.field import Field
 from recsys.data.schema_inference.survey import Survey
-from recsys.data.settings import Label
 
 _ENOUGH_ROWS = 50
 _MOST_KNOTS = 8

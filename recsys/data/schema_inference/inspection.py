@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, fold, shorten
 from recsys.data.cells.labels import NEGATIVE, POSITIVE, label_words
+from recsys.data.declarations import changed_fields
 from recsys.data.encoder.parsing import Parser
 from recsys.data.kinds.base import kind_classes
 from recsys.data.progress import printable, reporting
@@ -19,7 +20,7 @@ from recsys.data.schema_inference.escaping import escaped
 from recsys.data.schema_inference.resolve import Resolved, resolve
 from recsys.data.schema_inference.sources import Sources, input_files
 from recsys.data.schema_inference.survey import Survey
-from recsys.data.settings import DataSettings, changed_fields
+from recsys.data.settings import DataSettings
 from recsys.errors import UserError
 from recsys.storage import resolve_path
 

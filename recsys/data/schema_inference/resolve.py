@@ -11,6 +11,7 @@ from recsys.data.cells.chunk import BadCells, find_column
 from recsys.data.cells.times import SECOND
 from recsys.data.cells.values import spell_ids
 from recsys.data.column_format import ColumnFormat
+from recsys.data.declarations import MAX_WIDTH, Feature
 from recsys.data.durations import seconds_of
 from recsys.data.progress import Report
 from recsys.data.readers.files import find_files, natural_order
@@ -32,7 +33,7 @@ from recsys.data.schema_inference.lists import holds_lists, separator_of, usual_
 from recsys.data.schema_inference.sources import ROLES, SideInput, Sources
 from recsys.data.schema_inference.survey import Survey, survey
 from recsys.data.schema_inference.warnings import cell_warnings
-from recsys.data.settings import MAX_WIDTH, TIME_SPLITS, DataSettings, Feature
+from recsys.data.settings import TIME_SPLITS, DataSettings
 from recsys.errors import SettingError, UserError, require
 
 SurveyLog = Callable[[list[str]], Survey]

@@ -4,11 +4,12 @@ from dataclasses import dataclass, fields, replace
 from itertools import combinations
 
 from recsys.data.cells.chunk import Malformed, find_column
+from recsys.data.declarations import Join
 from recsys.data.readers.csv import DelimitedReader
 from recsys.data.readers.files import Listing, find_files
 from recsys.data.readers.source import Source
 from recsys.data.schema import Schema
-from recsys.data.settings import PARTS, DataSettings, Join, Reading
+from recsys.data.settings import PARTS, DataSettings, Reading
 from recsys.errors import SettingError, require, suggest
 
 ROLES = ("user", "session", "item", "time", "group", "weight")

@@ -1,102 +1,24 @@
-"""The running sums of all counters, and a row's counter features as of its time.
-
-Each event leaves a record under each counter's key: its time, and the key's decayed sums up to it.
-So the sums at any moment are those of the last record before it, decayed. Sums add up over
-timelines, so new events get a timeline of their own, in any order, and nothing is rewritten.
-"""
+"""The running sums of all counters, and a row's counter features as of its time."""
 
 import copy
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import compress
-from operator import mul
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from recsys.data.cells.times import SECOND
-from recsys.data.encoder.events.timeline import (
-    FOR_EVER,
-    NEVER,
-    Timeline,
-    appended,
-    horizon_of,
-    joined,
-    order_of,
-)
-from recsys.data.encoder.fields import Parsed
-from recsys.data.engine import quick_hash
-from recsys.data.field import Field
+from recsys.data.encoder.events.counter_keys import KEY_BITS, NOBODY, CounterKeys
+from recsys.data.encoder.events.counter_runs import CounterRun, Store, Summer, in_memory, stacked
+from recsys.data.encoder.events.timeline import FOR_EVER, NEVER, Timeline, horizon_of, joined
 from recsys.data.kinds.counter import CounterScaler, standardised
 from recsys.data.schema import Schema
-from recsys.data.shuffle import random_bits
 
 MOST_RECORDS, MOST_KEYS = 2**23, 2**24
 """Of a bounded state: the newest records that it keeps, and the keys whose sums it keeps."""
-_KEY_BITS = 56
-"""The bits above these say whose counter a key is."""
-_NOBODY = np.uint64(0)
 _BLOCK_RECORDS = 2**21
-_EMPTY = xxh3_64_intdigest(b"")
-
-Store = Callable[[Iterable[np.ndarray], np.dtype], np.ndarray]
-"""Lays arrays end to end, in memory or in a file."""
-
-
-class CounterRun(NamedTuple):
-    """The records of some events."""
-
-    timeline: Timeline
-    earliest: int
-    latest: int
-    split: int = 0
-    """The position in `PARTS` of the rows that they come from."""
-
-
-def _in_memory(arrays: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    return joined([np.zeros(0, dtype), *arrays])
-
-
-class CounterKeys:
-    """Gives rows a key for each counter, from their ids."""
-
-    def __init__(self, schema: Schema) -> None:
-        by = [spec.how.fields for spec in schema.counters.values()]
-        self.fields: list[Field] = list(dict.fromkeys(field for its in by for field in its))
-        self._uses = np.array([[field in its for its in by] for field in self.fields])
-        factors = random_bits(0, np.arange(1, self._uses.size + 1)) | np.uint64(1)
-        self._factors = factors.reshape(self._uses.shape) * self._uses
-        self._marks = np.arange(len(by), dtype=np.uint64) << np.uint64(_KEY_BITS)
-
-    def of_parsed(self, parsed: Parsed) -> np.ndarray:
-        """uint64 [rows, counters], with 0 where an id is missing."""
-        ids = (parsed[field] for field in self.fields)
-        hashes = [quick_hash(it.dictionary).take(it.indices.to_numpy()) for it in ids]
-        return self._combined(np.array(hashes).T)
-
-    def of_values(self, values: Mapping[Field, list[Any]], count: int) -> np.ndarray:
-        """`of_parsed` for a request's ids, of which one may stand for all rows."""
-        ids = (values.get(field) or [""] for field in self.fields)
-        hashes = [
-            [xxh3_64_intdigest(id_.encode()) for id_ in it] * (count // len(it)) for it in ids
-        ]
-        return self._combined(np.array(hashes, np.uint64).T)
-
-    def of_row(self, values: Mapping[Field, list[Any]]) -> list[int]:
-        """`of_values` for one row."""
-        ids = [values.get(field, [""])[0] for field in self.fields]
-        hashes, keys = [xxh3_64_intdigest(it.encode()) for it in ids], []
-        for counter, factors in enumerate(self._factors.T.tolist()):
-            key = sum(map(mul, hashes, factors)) % 2**64 >> 64 - _KEY_BITS | counter << _KEY_BITS
-            keys.append(key if all(compress(ids, factors)) else 0)
-        return keys
-
-    def _combined(self, hashes: np.ndarray) -> np.ndarray:
-        keys = hashes @ self._factors >> np.uint64(64 - _KEY_BITS) | self._marks
-        keys[(hashes == _EMPTY) @ self._uses] = _NOBODY
-        return keys
 
 
 class Counters:
@@ -120,9 +42,10 @@ class Counters:
         tasks, lives = len(self._priors), max(len(it.half_lives) for it in own)
         # A record's sums: of events, of each task's centred label, and of the first's surprise.
         self._shape = lives, 1 + tasks + bool(tasks)
-        self.record = np.dtype([("time", "<i8"), ("sums", "<f4", self._shape)], align=True)
+        record = np.dtype([("time", "<i8"), ("sums", "<f4", self._shape)], align=True)
         half_lives = np.array([(it.half_lives * lives)[:lives] for it in own])
         self._decay = (-1 / (half_lives * SECOND)).astype(np.float32)
+        self._summer = Summer(record, self._decay)
         self._partners = {n: names.index(it.partner) for n, it in enumerate(own) if it.partner}
         is_binary = [label.kind == "binary" for label in schema.labels.values()]
         self._binary = [1 + place for place, it in enumerate(is_binary) if it]
@@ -158,10 +81,7 @@ class Counters:
 
     def as_stored(self) -> "Counters":
         """With its recent runs among the stored ones."""
-        stored = self.stored
-        for run in self.recent:
-            stored = appended(stored, run, lambda it: len(it.timeline), self._merged)
-        return self.with_runs(stored)
+        return self.with_runs(reduce(self._summer.appended, self.recent, self.stored))
 
     def describe(
         self, keys: np.ndarray, times: np.ndarray, training: np.ndarray | None = None
@@ -258,18 +178,17 @@ class Counters:
         for timeline in (it.timeline for it in self.stored):
             counts += timeline.end_before(owners, moments + 1)
             counts -= timeline.end_before(owners, moments)
-        counts[owners == _NOBODY] = FOR_EVER
+        counts[owners == NOBODY] = FOR_EVER
         return counts.reshape(keys.shape).min(axis=1)
 
     def taking(self, keys: np.ndarray, times: np.ndarray, labels: np.ndarray) -> "Counters":
         """With these events too. `labels` is [rows, tasks], with NaN where missing."""
         if (run := self.run_of(keys, times, labels)) is None:
             return self
-        recent = appended(self.recent, run, lambda it: len(it.timeline), self._merged)
-        return self.with_runs(self.stored, recent)
+        return self.with_runs(self.stored, self._summer.appended(self.recent, run))
 
     def run_of(
-        self, keys: np.ndarray, times: np.ndarray, labels: np.ndarray, store: Store = _in_memory
+        self, keys: np.ndarray, times: np.ndarray, labels: np.ndarray, store: Store = in_memory
     ) -> CounterRun | None:
         """The records of events that follow or mingle with those known so far, if any has a key.
 
@@ -284,7 +203,7 @@ class Counters:
                 self._block(keys[rows, its], times[rows], centred[rows], expected[rows, its])
                 for rows, its in _blocks(keys, counters)
             )
-            return _stacked(blocks, self.record, store)
+            return stacked(blocks, self._summer.record, store)
 
         partners = sorted(set(self._partners.values()))
         if partners and (own := built(partners, store)):
@@ -304,38 +223,7 @@ class Counters:
         amounts[..., 0], amounts[:, 0, 1 : 1 + centred.shape[1]] = 1, centred
         if centred.shape[1]:
             amounts[:, 0, -1] = centred[:, 0] - expected
-        return self._summed(keys, times, amounts)
-
-    def _summed(self, keys: np.ndarray, times: np.ndarray, amounts: np.ndarray) -> Timeline:
-        """From what each record adds."""
-        order = order_of(keys, times)
-        records = np.empty(len(keys), self.record)
-        records["time"] = times[order]
-        timeline = Timeline.of_sorted(keys := keys.take(order), records)
-        # With the records along the last axis, NumPy's inner loops are long.
-        amounts = np.ascontiguousarray(amounts.take(order, axis=0).transpose(1, 2, 0))
-        carried = self._carried(timeline, keys).transpose(1, 2, 0)
-        records["sums"] = _running_sums(carried, amounts).transpose(2, 0, 1)
-        return timeline
-
-    def _carried(self, timeline: Timeline, keys: np.ndarray) -> np.ndarray:
-        """[records, half-lives, 1]: the share of the sums before it that each record takes over."""
-        times = timeline.events["time"]
-        gaps = np.zeros(len(times))
-        gaps[1:] = times[1:] - times[:-1]
-        gaps[timeline.offsets[:-1]] = np.inf
-        counters = (keys >> np.uint64(_KEY_BITS)).astype(np.intp)
-        return np.exp2(gaps * self._decay.T.take(counters, axis=1)).T[..., None]
-
-    def _merged(self, runs: Sequence[CounterRun]) -> CounterRun:
-        keys, amounts = [it.timeline.owners() for it in runs], []
-        for run, its in zip(runs, keys, strict=True):
-            sums = run.timeline.events["sums"].astype(np.float64)
-            sums[1:] -= self._carried(run.timeline, its)[1:] * sums[:-1]
-            amounts.append(sums)
-        times = np.concatenate([it.timeline.events["time"] for it in runs])
-        timeline = self._summed(np.concatenate(keys), times, np.concatenate(amounts))
-        return CounterRun(timeline, min(it.earliest for it in runs), max(it.latest for it in runs))
+        return self._summer.summed(keys, times, amounts)
 
     def compacted(self) -> "Counters":
         """In one stored run, within the limits."""
@@ -344,7 +232,7 @@ class Counters:
         if times:
             changed.horizon = max(self.horizon, horizon_of(np.concatenate(times), MOST_RECORDS))
             runs = [_trimmed(it, changed.horizon) for it in self.runs]
-            whole = self._merged(runs) if len(runs) > 1 else runs[0]._replace(split=0)
+            whole = self._summer.merged(runs) if len(runs) > 1 else runs[0]._replace(split=0)
             changed.stored = (_trimmed(whole, changed.horizon),)
         return changed
 
@@ -373,36 +261,6 @@ def _blocks(keys: np.ndarray, counters: Sequence[int]) -> Iterator[tuple[np.ndar
     count = -(-len(keys) // _BLOCK_RECORDS)
     for counter in counters:
         column = keys[:, counter]
-        bounds = [(counter << _KEY_BITS) + (n << _KEY_BITS) // count for n in range(count + 1)]
+        bounds = [(counter << KEY_BITS) + (n << KEY_BITS) // count for n in range(count + 1)]
         for n in range(count):
             yield ((column >= max(bounds[n], 1)) & (column < bounds[n + 1])).nonzero()[0], counter
-
-
-def _stacked(blocks: Iterable[Timeline], record: np.dtype, store: Store) -> CounterRun | None:
-    keys, lengths, bounds = [], [], []
-
-    def records() -> Iterator[np.ndarray]:
-        for block in filter(len, blocks):
-            assert block.keys is not None
-            keys.append(block.keys)
-            lengths.append(block.offsets[1:] - block.offsets[:-1])
-            bounds.extend([int(block.events["time"].min()), int(block.events["time"].max())])
-            yield block.events
-
-    if not len(events := store(records(), record)):
-        return None
-    offsets = np.concatenate([[0], *lengths]).cumsum()
-    return CounterRun(Timeline(offsets, events, np.concatenate(keys)), min(bounds), max(bounds))
-
-
-def _running_sums(carried: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    """`s[n] = carried[n] * s[n - 1] + amounts[n]` along the last axis, by Blelloch's scan."""
-    if (count := amounts.shape[-1]) < 2 or not carried.any():
-        return amounts
-    odd, even = np.s_[..., 1::2], np.s_[..., : count - 1 : 2]
-    pairs = carried[odd] * amounts[even] + amounts[odd]
-    seconds = _running_sums(carried[odd] * carried[even], pairs)
-    sums = np.empty((*seconds.shape[:-1], count))
-    sums[..., 0], sums[odd] = amounts[..., 0], seconds
-    sums[..., 2::2] = carried[..., 2::2] * seconds[..., : (count - 1) // 2] + amounts[..., 2::2]
-    return sums

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.array_files import read_table, write_table
-from recsys.data.encoder.events.counters import CounterRun, Counters
+from recsys.data.encoder.events.counter_runs import CounterRun
+from recsys.data.encoder.events.counters import Counters
 from recsys.data.encoder.events.state import EventState
 from recsys.data.encoder.events.timeline import Timeline
 from recsys.data.encoder.id_index import IdIndex

@@ -13,14 +13,7 @@ import pyarrow as pa
 
 from recsys.data.arrays import offsets_of, ranges
 from recsys.data.encoder.events.counters import Counters
-from recsys.data.encoder.events.timeline import (
-    EVENT,
-    NEVER,
-    Timeline,
-    appended,
-    horizon_of,
-    joined,
-)
+from recsys.data.encoder.events.timeline import EVENT, NEVER, Timeline, appended, horizon_of, joined
 from recsys.data.encoder.fields import Values
 from recsys.data.encoder.stored_values import Newer, with_newer
 from recsys.data.encoder.vocabulary import Vocabulary
