@@ -23,7 +23,7 @@ def main(folder: Path, seed: int) -> None:
     for most_ids, leaves in product((256, 2**31), (15, 63)):
         ids = [it for it in specs if specs[it].get("vocab_size", np.inf) <= most_ids]
         inputs = {
-            split: np.column_stack([*(its[it][:, 0] for it in ids), *map(its.get, numbers)])
+            split: np.column_stack([*(its[it][:, 0] for it in ids), *(its[n] for n in numbers)])
             for split, its in arrays.items()
         }
         train, valid = (
