@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from recsys.data.cells.chunk import BadCells, fold, shorten
 from recsys.data.cells.labels import NEGATIVE, POSITIVE, label_words
+from recsys.data.declarations import changed_fields
 from recsys.data.encoder.parsing import Parser
 from recsys.data.kinds.base import kind_classes
 from recsys.data.progress import printable, reporting
@@ -19,7 +20,7 @@ from recsys.data.schema_inference.escaping import escaped
 from recsys.data.schema_inference.resolve import Resolved, resolve
 from recsys.data.schema_inference.sources import Sources, input_files
 from recsys.data.schema_inference.survey import Survey
-from recsys.data.settings import DataSettings, changed_fields
+from recsys.data.settings import DataSettings
 from recsys.errors import UserError
 from recsys.storage import resolve_path
 
@@ -115,6 +116,9 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         for name, decision in schema.inferred.items()
         if not decision.features and name not in candidates and "weights" not in uses(schema, name)
     ]
+    # Written out, default counters would outlast `counters: none`, and stop a retrieval model.
+    declared = {frozenset(map(fold, it.by)) for it in settings.features.values()}
+    by_default = [n for n, it in schema.counters.items() if {*map(fold, it.by)} not in declared]
     leaking = [leak.column for leak in resolved.leaks if leak.is_refused]
     left_out += leaking
     settings = replace(settings, **paths, joins=joins, ids=(), numbers=(), features={})
@@ -133,7 +137,7 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
     features = {
         name: spec
         for name, spec in schema.features.items()
-        if spec.column not in candidates + leaking
+        if spec.column not in candidates + leaking and name not in by_default
     }
     lines.append(f"# Kinds: {', '.join(sorted(kind_classes()))}.")
     lines.append("# To leave a column out, remove its line and add it to `ignore`.")
@@ -143,6 +147,10 @@ def _config(settings: DataSettings, resolved: Resolved, candidates: list[str]) -
         if spec.column == name and not spec.how.is_history:
             del keys["column"]
         lines.append(f"  {_text(name)}: {_yaml(keys)}")
+    if by_default:
+        lines.append(
+            printable(f"# Unless counters is none, a ranker gets {', '.join(by_default)}.")
+        )
     return "\n".join(lines) + "\n"
 
 
