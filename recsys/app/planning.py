@@ -55,14 +55,18 @@ def make_model(config: Config, features: Features) -> Model:
 
 
 def plan_tables(
-    config: Config, model: Model, data: Dataset | Stream | Features, cluster: Cluster
+    config: Config,
+    model: Model,
+    data: Dataset | Stream | Features,
+    cluster: Cluster,
+    warns: bool = True,
 ) -> Plan:
     """Plan the tables, and report the settings that `model` didn't take. All ranks must call."""
     widths = {name: width for name, (_, width) in table_shapes(model).items()}
     config.tables.require_widths(widths)
     if config.embedding_dim not in (Config.embedding_dim, *widths.values()):
         warn(f"embedding_dim={config.embedding_dim} is the width of no table of this model.")
-    for warning in model.warnings():
+    for warning in model.warnings() if warns else ():
         warn(warning)
     growing = [table.name for table in model.inputs.features.tables if table.grows]
     options = config.table_options(table_shapes(model), growing)

@@ -88,9 +88,7 @@ class CountingTrainer(Trainer):
 class WithheldTrainer(RefitTrainer):
     """Trains the retriever again, without the rows that the ranker will learn from."""
 
-    def _prepare(self) -> None:
-        if self._progress.step < self._total:
-            say(f"Retraining without the ranker's rows, for {self._total:,} steps.")
+    purpose = "Training again without the ranker's rows"
 
 
 OpenWithheld = Callable[[Config, Dataset, int], AbstractContextManager[Trainer]]

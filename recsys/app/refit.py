@@ -62,6 +62,8 @@ def refit_config(config: Config, epochs: float, share: float) -> Config:
 class RefitTrainer(Trainer):
     """The refit's loop, in a folder inside its run's. It keeps its last weights, unvalidated."""
 
+    purpose = "Refitting on the held-out rows"
+
     @property
     def run_dir(self) -> Path:
         return self.folder.path.parent
@@ -73,7 +75,7 @@ class RefitTrainer(Trainer):
 
     def _prepare(self) -> None:
         if self._progress.step < self._total:
-            say(f"Refitting on the held-out rows, for {self._total:,} steps.")
+            say(f"{self.purpose}, for {self._total:,} step{'s' * (self._total > 1)}.")
 
     def _is_time_to_publish(self, step: int) -> bool:
         return False

@@ -18,11 +18,14 @@ from recsys import distributed
 from recsys.analysis import evaluating, importance
 from recsys.analysis.held_out import HeldOut, held_out
 from recsys.analysis.intervals import Estimate
+from recsys.analysis.observing import Observed
+from recsys.analysis.reranking import Reranked
 from recsys.app.custom_objectives import allowed_metrics
 from recsys.app.stored import dataset_of, placements_of
 from recsys.data.encoder.extending import before_file
 from recsys.errors import UserError, require
 from recsys.inference import load
+from recsys.inference.evaluation import figures
 from recsys.inference.export import export as export_model
 from recsys.inference.export import write_alone
 from recsys.inference.load import Trained
@@ -35,6 +38,8 @@ from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, SLICES, RunRecor
 from recsys.runs.report import write_report
 from recsys.serving.export import is_export
 from recsys.serving.rules import Rules
+from recsys.serving.served import Served
+from recsys.serving.server.options import CANDIDATES
 from recsys.storage import resolve_path
 from recsys.storage.local import on_a_disk
 from recsys.training.objectives import Objective, make_objective
@@ -47,20 +52,35 @@ def evaluate(
     by: Sequence[str] = (),
     extend_histories: bool = False,
     metric_classes: Sequence[str] = (),
+    ranker: str | Path | None = None,
+    candidates: int | None = None,
+    ranker_class: str | None = None,
     model_class: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
     """The metrics on a raw file; with none, those of the run's splits, under `valid` and `test`.
 
     `by` names columns to slice by. `metric_classes` are the dotted names of
-    `torchmetrics.Metric`s to measure too.
+    `torchmetrics.Metric`s to measure too. A `ranker` orders a retrieval model's `candidates`,
+    whose own metrics are then under `without_ranker`.
     """
+    for flag, value in (("--candidates", candidates), ("--ranker-class", ranker_class)):
+        require(value is None or ranker is not None, flag, value, "needs --ranker.")
     with _measuring(source, file, extend_histories, model_class, device) as (trained, splits):
         metrics = allowed_metrics(trained.run, metric_classes)
         objective, found = _objective(trained, metrics=metrics), {}
+        if ranker is not None:
+            served = _served_ranker(ranker, file, ranker_class, device)
+            lister = Reranked(trained, served, CANDIDATES if candidates is None else candidates)
+            alone, objective = objective, _objective(trained, metrics=metrics, lister=lister)
         for rows in splits:
             found[rows.name], record = evaluating.evaluate(trained, objective, rows, by)
-        if file is None or by:
+            if ranker is not None:
+                found[rows.name]["without_ranker"] = its = Observed(
+                    trained, alone, rows
+                ).evaluation.metrics
+                distributed.say(f"  without the ranker: {figures(its, digits=5)}")
+        if (file is None or by) and ranker is None:
             _add_to_report(trained, SLICES, record)
         return found if file is None else found[rows.name]
 
@@ -190,6 +210,27 @@ def _say_int8_cost(trained: Trained, folder: Path, asked_for: Path, device: str)
     cls, in_torch = type(trained.model), device == "cuda"
     small = distributed.together(lambda: load.from_export(folder, cls, trained.device, in_torch))
     evaluating.say_int8_cost(trained, small, _objective(trained), rows)
+
+
+def _served_ranker(
+    source: str | Path, file: str | Path | None, model_class: str | None, device: str
+) -> Served:
+    """An export, or a run as if exported, which has taken the events of the file."""
+    cls = None if model_class is None else load.import_model_class(model_class)
+    with ExitStack() as stack:
+        if not is_export(folder := resolve_path(source)):
+            trained = stack.enter_context(_opened(source, model_class, device, file is None))
+            scratch = partial(TemporaryDirectory, prefix=".ranker-", dir=on_a_disk(folder))
+            folder = Path(
+                distributed.on_rank_zero(lambda: stack.enter_context(scratch())), "export"
+            )
+            write_alone(trained, folder, int8=False)
+        served = distributed.together(lambda: Served.open(folder, cls))
+    problem = "it was refitted on the held-out rows. Name its run's folder instead, or a file."
+    require(file is not None or not served.encoder.refit_of, "--ranker", str(source), problem)
+    if file is not None and served.encoder.transforms.schema.reads_the_past:
+        distributed.together(lambda: served.observe(file))
+    return served
 
 
 def _objective(trained: Trained, **more: Any) -> Objective:

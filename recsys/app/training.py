@@ -189,7 +189,7 @@ def _assembled(
     if isinstance(objective, Retrieval) and kind in (Trainer, CountingTrainer):
         objective.look_at_validation(isinstance(data, Dataset) and data.rows("valid") > 0)
     loader = _training_loader(config, data, objective, settings.order == "time")
-    plan = plan_tables(config, model, data, cluster)
+    plan = plan_tables(config, model, data, cluster, warns=not more_identity)
     identity = _identity(config, data, growths) | model_spec(model) | more_identity
     identity |= {f"trainer.{key}": getattr(settings, key) for key in _FIXED_TRAINER_KEYS}
     identity |= identity_of_epochs(settings)

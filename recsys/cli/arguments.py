@@ -150,7 +150,11 @@ def _parsers() -> tuple[_Parser, dict[str, Any]]:
     add("prepare").settings()
     add("plan", "example: recsys plan cluster.world_size=8 cluster.device_gb=80").settings()
 
-    repeated = partial(add("evaluate").model().file().flag, action="append", default=[])
+    evaluate = add("evaluate").model().file()
+    evaluate.flag("--ranker RANKER", "a run or export that orders what is retrieved", type=Path)
+    evaluate.flag("--candidates N", "items retrieved for the ranker (default: 200)", type=int)
+    evaluate.flag("--ranker-class MODULE.CLASS", "--model-class for RANKER")
+    repeated = partial(evaluate.flag, action="append", default=[])
     help = "give the metrics for each value or range of a feature, or of any column of FILE"
     repeated("--by COLUMN", help)
     help = "a torchmetrics.Metric to add, with the arguments that the run gave it; may repeat"

@@ -32,7 +32,7 @@ from recsys.models.retrieval import item_vectors, vectors_of
 from recsys.models.spec import model_from_spec
 from recsys.recommender.past import Past
 from recsys.recommender.recommender import FILE, Recommender
-from recsys.recommender.rows import row_scores
+from recsys.recommender.rows import RowScorer
 from recsys.runs.run_dir import final_checkpoint
 from recsys.serving.eager import lookups_of, model_of
 from recsys.serving.export import Export, reading_export
@@ -69,25 +69,28 @@ class Trained:
     def scores(self, rows: Rows) -> Tensor:
         """float64 [rows, score columns], as users get them. All ranks must call."""
         if self.recommender and len(rows):
-            batches = rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size())
-            users = torch.cat([self._user_vectors(it) for it in batches]).numpy()
-            past, items = self._for_the_recommender
-            scores = row_scores(self.recommender, self.encoder, past, rows, (users, items))
-            return torch.from_numpy(scores)[:, None]
+            return torch.from_numpy(self.row_scorer.scores(rows, self.user_vectors(rows)))
         found = [torch.zeros(0, len(self.model.score_columns()), dtype=torch.float64)]
         for batch, scores in self._scored(rows):
             found.append(distributed.gather_rows(scores.to(self.device))[: batch.total_rows].cpu())
         return torch.cat(found)
 
-    def _user_vectors(self, batch: Batch) -> Tensor:
-        own = vectors_of(self.module, batch, "user", self.device)
-        return distributed.gather_rows(own)[: batch.total_rows].cpu()
+    def user_vectors(self, rows: Rows) -> np.ndarray:
+        """A retrieval model's. All ranks must call."""
+        found = []
+        for batch in rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size()):
+            own = vectors_of(self.module, batch, "user", self.device)
+            found.append(distributed.gather_rows(own)[: batch.total_rows].cpu().numpy())
+        return np.concatenate(found)
 
     @cached_property
-    def _for_the_recommender(self) -> tuple[Past, np.ndarray]:
+    def row_scorer(self) -> RowScorer:
+        """Of its recommender. All ranks must call."""
+        assert self.recommender is not None
         fitted, items = self.encoder.transforms, self.encoder.catalog("item", PARTS)
         vectors = item_vectors(self.module, items, self.device).cpu().numpy()
-        return Past(fitted.state, bool(fitted.schema.labels)), vectors
+        past = Past(fitted.state, bool(fitted.schema.labels))
+        return RowScorer(self.recommender, self.encoder, past, vectors)
 
     def _scored(self, rows: Rows) -> Iterator[tuple[Batch, Tensor]]:
         model, place = self.model, (distributed.rank(), distributed.world_size())

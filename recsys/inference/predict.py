@@ -13,13 +13,14 @@ import torch
 from recsys import distributed
 from recsys.data.cells.chunk import shorten
 from recsys.data.encoder.extending import extended
+from recsys.data.encoder.rows import Rows
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
-from recsys.inference.load import Trained
+from recsys.inference.load import BATCH_SIZE, Trained
 from recsys.inference.output import write_tables
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
-from recsys.models.retrieval import search
+from recsys.models.retrieval import BestItems, search
 from recsys.serving.item_values import ItemValues
 from recsys.serving.rules import ItemFilter, Rules
 
@@ -107,8 +108,21 @@ def recommend(
         ]
         return pa.table(columns, ["user", "rank", "item", "score"])
 
+    def recommended(rows: Rows) -> BestItems:
+        mine = np.array_split(np.arange(len(rows)), distributed.world_size())[distributed.rank()]
+        vectors, scorer, own = trained.user_vectors(rows), trained.row_scorer, rows.only(mine)
+        found = scorer.best(own, vectors[mine], min(top_k, len(items)), allowed)
+        who, best, scores = (
+            torch.tensor(it, device=device)
+            for it in (own.records["user_item"][:, 0].copy(), *found)
+        )
+        return BestItems(who, best, scores, best[:0])
+
     with evaluating(trained.module) as device:
-        batches = search(trained.module, users, chosen, items, top_k, device, allowed)
+        if trained.recommender:
+            batches: Iterator[BestItems] = map(recommended, users.chunks(chosen, BATCH_SIZE))
+        else:
+            batches = search(trained.module, users, chosen, items, top_k, device, allowed)
         write_tables(output, map(table_of, batches))
     count = len(items) if allowed is None else int(allowed.sum())
     top = min(top_k, count)

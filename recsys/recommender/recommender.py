@@ -73,9 +73,15 @@ class Recommender:
         return self.ranker.logits(*self.inputs(past, query, retrieved, items))
 
     def best(
+        self, past: Past, query: Query, offered: np.ndarray, k: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The best `k` of the `offered` items, and their scores."""
+        return self._ordered(past, query, self.retrieve(past, query, offered, k), offered, k)
+
+    def _ordered(
         self, past: Past, query: Query, retrieved: Retrieved, offered: np.ndarray, k: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The best `k` items and their scores. Too few candidates are topped up by popularity."""
+        """Too few candidates are topped up with the commonest items."""
         items = merged([best for _, best in retrieved.values()])
         if len(items) < k:
             spare = np.flatnonzero(offered)[: k + len(items)]
@@ -89,7 +95,7 @@ class Recommender:
         stages = [TRAINED] * (query.trained is not None) + list(self.retrievers)
         every = replace(self, stages=stages).retrieve(past, query, offered, k)
         used = {name: every[name] for name in self.stages}
-        found = {FINAL: self.best(past, query, used, offered, k)[0]}
+        found = {FINAL: self._ordered(past, query, used, offered, k)[0]}
         found |= {name: best[:k] for name, (_, best) in every.items() if len(every) > 1}
         return found | (
             {CANDIDATES: merged([it for _, it in used.values()])} if self.ranker else {}

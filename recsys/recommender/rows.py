@@ -1,6 +1,7 @@
 """Encoded rows as a recommender's requests."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -78,28 +79,55 @@ def as_events(items: np.ndarray, time: int) -> np.ndarray:
     return events
 
 
-def row_scores(
-    recommender: Recommender,
-    encoder: Encoder,
-    past: Past,
-    rows: Rows,
-    vectors: tuple[np.ndarray, np.ndarray],
-) -> np.ndarray:
-    """Each row's score in a recommendation to its user, given [rows] and [items] `vectors`."""
-    fitted, (users, items) = encoder.transforms, rows.records["user_item"].T.astype(np.int64)
-    (ids, numbers), cutoffs = context_of(encoder, rows), cutoffs_of(fitted, rows)
-    same = np.column_stack([users, cutoffs, ids, numbers.view(np.int32), vectors[0].view(np.int32)])
-    _, firsts, places = np.unique(same, True, True, axis=0)
-    found, groups = np.zeros(len(rows)), np.argsort(places, kind="stable")
-    for row, own in zip(firsts, np.split(groups, np.bincount(places).cumsum()), strict=False):
-        events = fitted.state.histories(users[[row]], cutoffs[[row]], FOR_EVER)[1]
-        if (given := rows.past) is not None:
-            start, length = (it[row] for it in rows.bag(given.key))
-            its = given.items.records["user_item"][given.places[start - given.first :][:length], 1]
-            if not np.isin(its, events["item"]).all():
-                events = as_events(its, past.newest(cutoffs[row]))
-        trained = DenseScores(vectors[1] @ vectors[0][row])
-        query = Query(events, cutoffs[row], trained, ids[row], numbers[row])
-        retrieved = recommender.retrieve(past, query, offered_to(fitted, query, past.items), 1)
-        found[own] = recommender.scores(past, query, retrieved, items[own].clip(-1))
-    return found
+class RowScorer(NamedTuple):
+    """A recommender for encoded rows. Each call takes the trained retriever's user `vectors`."""
+
+    recommender: Recommender
+    encoder: Encoder
+    past: Past
+    item_vectors: np.ndarray
+
+    def scores(self, rows: Rows, vectors: np.ndarray) -> np.ndarray:
+        """[rows, 1]: each row's item's, in a recommendation to its user at its time."""
+        fitted, items = self.encoder.transforms, rows.records["user_item"][:, 1].astype(np.int64)
+        found = np.zeros((len(rows), 1))
+        for own, query in self._queries(rows, vectors, cutoffs_of(fitted, rows)):
+            offered = offered_to(fitted, query, self.past.items)
+            retrieved = self.recommender.retrieve(self.past, query, offered, 1)
+            found[own, 0] = self.recommender.scores(
+                self.past, query, retrieved, items[own].clip(-1)
+            )
+        return found
+
+    def best(
+        self, rows: Rows, vectors: np.ndarray, k: int, allowed: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """[rows, k] items for each row's user after all events, or -1, and their scores."""
+        items, scores = np.full((len(rows), k), -1), np.zeros((len(rows), k), np.float32)
+        for own, query in self._queries(rows, vectors, np.full(len(rows), FOR_EVER)):
+            offered = offered_to(self.encoder.transforms, query, self.past.items)
+            offered &= True if allowed is None else allowed
+            best, its = self.recommender.best(self.past, query, offered, k)
+            items[own, : len(best)], scores[own, : len(best)] = best, its
+        return items, scores
+
+    def _queries(
+        self, rows: Rows, vectors: np.ndarray, cutoffs: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Query]]:
+        """Each distinct one, with its rows."""
+        state, (ids, numbers) = self.encoder.transforms.state, context_of(self.encoder, rows)
+        users = rows.records["user_item"][:, 0].astype(np.int64)
+        same = np.column_stack(
+            [cutoffs, users, ids, numbers.view(np.int32), vectors.view(np.int32)]
+        )
+        _, firsts, places = np.unique(same, True, True, axis=0)
+        groups = np.split(np.argsort(places, kind="stable"), np.bincount(places).cumsum())
+        for row, own in zip(firsts, groups, strict=False):
+            events = state.histories(users[[row]], cutoffs[[row]], FOR_EVER)[1]
+            if (read := rows.past) is not None:
+                start, length = (it[row] for it in rows.bag(read.key))
+                its = read.items.records["user_item"][read.places[start - read.first :][:length], 1]
+                if not np.isin(its, events["item"]).all():  # The row has brought its own history.
+                    events = as_events(its, self.past.newest(cutoffs[row]))
+            trained = DenseScores(self.item_vectors @ vectors[row])
+            yield own, Query(events, cutoffs[row], trained, ids[row], numbers[row])

@@ -135,6 +135,7 @@ class Scorer:
     def item_vectors(self) -> tuple[list[str], np.ndarray]:
         """All items' raw ids, and their read-only float32 [items, width] vectors."""
         self._served.export.watch.require_unwritten()
+        self._served.require_vectors()
         vectors = self._served.current_vectors().whole()
         vectors.flags.writeable = False
         return self._served.encoder.catalog("item").ids[: len(vectors)].to_pylist(), vectors
@@ -152,6 +153,7 @@ class Scorer:
         require_one_of("role", role, ("item", "user"))
         path = resolve_path(path)
         require(path.suffix == ".parquet", "output", str(path), "must end in .parquet")
+        self._served.require_vectors()
         width = self._served.item_vectors.vectors.shape[1]
         ids, written = self._served.encoder.transforms.state.catalogs[role].ids, 0
         schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})

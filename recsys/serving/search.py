@@ -196,9 +196,15 @@ class CurrentVectors:
     def __len__(self) -> int:
         return max(len(self.stored.vectors), int(self.positions.max(initial=-1)) + 1)
 
-    def at(self, position: int) -> np.ndarray:
-        found = self.newer.vectors[self.positions == position]
-        return found[0] if len(found) else self.stored.vectors[position]
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """float32 [positions, width]. An item that has no vector yet gets zeros."""
+        found = self.stored.vectors.take(positions, 0, mode="clip")
+        found[positions >= len(self.stored.vectors)] = 0
+        if len(self.positions):
+            places = self.positions.searchsorted(positions)
+            is_newer = self.positions.take(places, mode="clip") == positions
+            found[is_newer] = self.newer.vectors[places[is_newer]]
+        return found
 
     def whole(self) -> np.ndarray:
         """float32 [items, width]."""

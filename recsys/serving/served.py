@@ -16,7 +16,10 @@ from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.encoder.rows import Rows
 from recsys.data.settings import PARTS
 from recsys.errors import UserError, require
+from recsys.recommender.recommender import TRAINED
+from recsys.recommender.rows import RowScorer
 from recsys.serving.export import Export, reading_export, with_deltas
+from recsys.serving.listing import Listing, Searched
 from recsys.serving.live import LiveState, forked
 from recsys.serving.onnx_runner import Graph
 from recsys.serving.requests import ROWS_AT_ONCE, chunks_of, request_of
@@ -74,8 +77,9 @@ class Served:
         """The item's own, and those that describe it."""
         self._unread = export.manifest["unread"]
         self._parser = RequestParser(self.encoder, self._unread)
-        self._rows = RequestEncoder(self.encoder, _without_tables(export))
+        self._rows = RequestEncoder(self.encoder, _without_tables(export), bool(export.recommender))
         self.live = LiveState(self.encoder, self._rows, self.retrieves)
+        self._listing = export.recommender and Listing(export.recommender, self.encoder)
         self._filter = ItemFilter(self.live.items)
         self._current: CurrentVectors | None = None
         self._blank: tuple[CurrentVectors, np.ndarray] | None = None
@@ -139,8 +143,11 @@ class Served:
         self.live.add_items(self.live.check_items(rows))
 
     @_unmixed
-    def rank(self, items: list[str], context: Any) -> Scored:
-        """What the context lacks comes from the latest values of the item or user it follows."""
+    def rank(self, items: list[str], context: Any, parsed: Values | None = None) -> Scored:
+        """What the context lacks comes from the latest values of the item or user it follows.
+
+        `parsed` is more of the context.
+        """
         if "item" not in self._schema.roles:
             raise UserError(f"{self._folder} can't rank items: train it with data.item set.")
         context = {name: value for name, value in (context or {}).items() if self.knows(name)}
@@ -148,7 +155,7 @@ class Served:
         self._refuse_item_columns(request)
 
         def encoded(chunk: Request) -> tuple[Rows, dict[str, int]]:
-            values = self._parser.parse(chunk)
+            values = self._parser.parse(chunk) | (parsed or {})
             if "user" in self._schema.roles:
                 values.setdefault(self._schema.role("user"), [""])
             for role in self._fitted.state.catalogs:
@@ -180,15 +187,23 @@ class Served:
             user = self._schema.roles["user"]
             raise UserError(f"{CONTEXT} needs {user!r}, or a history. For a stranger, give null.")
         exclude_seen = not self._schema.repeats if exclude_seen is None else exclude_seen
-        seen = self._seen(values) if exclude_seen else np.zeros(0, np.int64)
-        seen = np.append(seen, self._rows.items_to_come(values))
+        events, given, time = self._history(values)
+        seen = [events["item"], *([] if given is None else [given])] if exclude_seen else []
+        left_out = np.concatenate([*seen, self._rows.items_to_come(values)])
         allowed = selection.mask(lambda: self._time_of(request)) if selection else None
-        vectors, unknown = self._user_vectors(values, 1)
-        return self._ranked(*items.best(vectors[0], top_k, seen, allowed), unknown)
+        row, unknown = self._user_rows(values, 1)
+        if (listing := self._listing) is None:
+            return self._ranked(
+                *items.best(self._vectors(row)[0], top_k, left_out, allowed), unknown
+            )
+        vector = self._vectors(row)[0] if TRAINED in listing.recommender.stages else np.zeros(0)
+        searched = Searched(items, vector, left_out, allowed)
+        return self._ranked(*listing.best(row, events, given, time, searched, top_k), unknown)
 
     @_unmixed
     def similar(self, item: Any, top_k: int) -> Ranked:
         _require_top_k(top_k)
+        self.require_vectors()
         items, column = self.current_vectors(), self._schema.roles["item"]
         (position,) = self._rows.positions(
             "item", self._parser.parse(Request({}, 1, {column: item}))
@@ -202,7 +217,7 @@ class Served:
             "has no vector of its own: training saw it too seldom, and no column describes it. "
             "Train with data.min_count=1 on rows that hold it",
         )
-        vector, left_out = items.at(position), np.append(blank, position)
+        vector, left_out = items.take(np.array([position]))[0], np.append(blank, position)
         if self._without_rows(np.array([position])).size:
             left_out = np.append(left_out, self._without_rows(items.along(vector)))
         found = items.best(vector, top_k, left_out, cosine=True)
@@ -210,13 +225,14 @@ class Served:
 
     @_unmixed
     def user_vectors(self, rows: Any) -> tuple[np.ndarray, dict[str, int]]:
+        self.require_vectors()
         found = [self.item_vectors.vectors[:0]]
         unknown: Counter[str] = Counter()
         for chunk in chunks_of(self._request(rows, None)):
             if not (values := self._parser.parse(chunk)):
                 raise self._parser.lacking([self._schema.roles["user"]], chunk)
-            vectors, strangers = self._user_vectors(values, chunk.count)
-            found.append(vectors)
+            encoded, strangers = self._user_rows(values, chunk.count)
+            found.append(self._vectors(encoded))
             unknown.update(strangers)
         return np.concatenate(found), dict(unknown)
 
@@ -264,6 +280,14 @@ class Served:
         ids = self._fitted.state.catalogs["item"].index.ids_at(items.tolist())
         return items[np.equal(self._fitted.rows_of_few(self._schema.table_of(feature), ids), 0)]
 
+    def require_vectors(self) -> None:
+        self._require_retrieval()
+        if self._listing and TRAINED not in self._listing.recommender.facts["tried"]:
+            raise UserError(
+                f"{self._folder} holds a model that counts, and has no vectors. For those, train "
+                "with model=two_tower or sasrec."
+            )
+
     def _require_retrieval(self) -> None:
         if not self.retrieves:
             raise UserError(
@@ -303,25 +327,34 @@ class Served:
     def _read(self, source: Any) -> Iterator[tuple[Rows, dict[str, int]]]:
         return ((it.rows, self._rows.unknown_in(it)) for it in self.encoder.read(source))
 
+    def _scores(self, rows: Rows) -> np.ndarray:
+        if self._listing is None:
+            return self.runner(rows).scores
+        vectors, listing = self.current_vectors().whole(), self._listing
+        scorer = RowScorer(listing.recommender, self.encoder, listing.past(), vectors)
+        return scorer.scores(rows, self._vectors(rows))
+
     def _scored(self, encoded: Iterator[tuple[Rows, Mapping[str, int]]]) -> Scored:
         scores, unknown = [], dict[str, int]()
         for rows, strangers in encoded:
-            scores += [self.runner(chunk).scores for chunk in rows.pieces(ROWS_AT_ONCE)]
+            scores += map(self._scores, rows.pieces(ROWS_AT_ONCE))
             unknown |= {name: unknown.get(name, 0) + n for name, n in strangers.items() if n}
         scores = scores or [np.zeros((0, len(self.score_columns)))]
         return Scored(scores[0] if len(scores) == 1 else np.concatenate(scores), unknown)
 
-    def _user_vectors(self, given: Values, count: int) -> tuple[np.ndarray, dict[str, int]]:
+    def _vectors(self, users: Rows) -> np.ndarray:
+        require_finite(vectors := self.runner(users).outputs[:, 0], "user")
+        return vectors
+
+    def _user_rows(self, given: Values, count: int) -> tuple[Rows, dict[str, int]]:
         """Only ids that were given count as unknown."""
         schema = self._schema
         values = {schema.role("user"): [""], **given}
         others = [field for field in self._parser.fields if field != schema.role("item")]
         self._rows.add_latest(values, "user", others)
         rows, unknown = self._rows.encode(values, count, timed_by=given)
-        vectors = self.runner(rows).outputs[:, 0]
-        require_finite(vectors, "user")
         named = {field.column for field in given}
-        return vectors, {
+        return rows, {
             name: n
             for name, n in unknown.items()
             if (schema.features[name].column or name) in named
@@ -332,8 +365,8 @@ class Served:
         (time,) = self.live.parser.parse(request).get(self._schema.role("time"), [None])
         return self.live.now() - 1 if time is None else time
 
-    def _seen(self, values: Values) -> np.ndarray:
-        """The user's items up to the request's time, and those of the histories that were given."""
+    def _history(self, values: Values) -> tuple[np.ndarray, np.ndarray | None, int | None]:
+        """The user's events up to the request's time, any given histories' items, and the time."""
         schema, items = self._schema, self._fitted.state.catalogs["item"].index
         (user,) = self._rows.positions("user", values)
         histories = {
@@ -341,10 +374,11 @@ class Served:
             for name, spec in schema.features.items()
             if spec.how.is_history and spec.of == schema.feature_of("item")
         }
-        lists = [values[f][0] or () for f in values if f.kind == "list" and f.column in histories]
+        lists = [values[f][0] for f in values if f.kind == "list" and f.column in histories]
+        lists = [it for it in lists if it is not None]
         given = np.array(items.positions(chain.from_iterable(lists)), np.int64)
         (time,) = values.get(schema.role("time"), [None]) if "time" in schema.roles else [None]
-        return np.union1d(self._rows.events_of(user, time)["item"], given[given >= 0])
+        return self._rows.events_of(user, time), given[given >= 0] if lists else None, time
 
     def _ranked(self, items: np.ndarray, scores: np.ndarray, unknown: dict[str, int]) -> Ranked:
         ids = self._fitted.state.catalogs["item"].index.ids_at(items.tolist())

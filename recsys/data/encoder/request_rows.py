@@ -24,6 +24,7 @@ from recsys.data.encoder.stored_values import stored_name
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
 from recsys.data.kinds.number import NumberScaler
+from recsys.data.schema import CATALOGS
 
 
 class _Bag(NamedTuple):
@@ -37,8 +38,14 @@ class _Bag(NamedTuple):
 class RequestEncoder:
     """Encodes a request's parsed fields as a model's inputs."""
 
-    def __init__(self, encoder: Encoder, unread: Collection[str] = ()) -> None:
-        """The ids of `unread` features are never unknown, but for a user who has no events."""
+    def __init__(
+        self, encoder: Encoder, unread: Collection[str] = (), placed: bool = False
+    ) -> None:
+        """The ids of `unread` features are never unknown, but for a user who has no events.
+
+        If `placed`, rows get their users' and items' catalog positions and their times.
+        """
+        self._placed = placed
         fitted, schema = encoder.transforms, encoder.transforms.schema
         self._fitted, self._schema, self._files = fitted, schema, encoder.files
         self._look_up = fitted.rows_of_few
@@ -115,6 +122,10 @@ class RequestEncoder:
         values = self._joined(values)
         records = np.zeros(count, self._dtype)
         records["weight"], records["user_item"] = 1, -1
+        if self._placed:
+            for place, role in enumerate(CATALOGS):
+                records["user_item"][:, place] = self.positions(role, values)
+            records["time"].T[:] = [FOR_EVER if it is None else it for it in self._times(timed_by)]
         self._add_numbers(values, records["numbers"])
         if counters := self._fitted.state.counters:
             when = [FOR_EVER if it is None else it for it in self._times(timed_by)]

@@ -21,6 +21,10 @@ def what_was_trained(record: RunRecord) -> str:
     start = f", starting from {about['init_from']}" if about["init_from"] else ""
     data = f"{rows} of {about['data']}{start}"
     text = f"{about['model']} was trained on {data}, to {aim} from {features}."
+    if chosen := record.summary.get("recommender"):
+        stages = ", ".join(chosen["stages"])
+        text += f" A ranker orders the candidates of {stages}." * chosen["ranker"]
+        text += f" The list is that of {stages} alone." * (not chosen["ranker"])
     if refit := record.summary.get(REFIT):
         text += (
             f" It was then refitted on {_counted(refit['rows'], 'held-out row')}. Exports take "

@@ -23,10 +23,9 @@ from recsys.serving.server.bodies import (
     read_json,
 )
 from recsys.serving.server.events import EventFolder
+from recsys.serving.server.options import CANDIDATES
 from recsys.serving.server.served_log import Answer
 from recsys.serving.server.service import LoadedModels, presentable
-
-_CANDIDATES = 200
 
 
 class RowsBody(StrictBody):
@@ -178,7 +177,7 @@ def _checked_size(loaded: LoadedModels, asked: RecommendBody) -> int:
         )
     if asked.blend is not None and not ranker:
         raise UserError("blend: it weighs a ranker's tasks, and the server has no --ranker.")
-    wanted = max(asked.top_k, options.candidates or _CANDIDATES) if ranker else asked.top_k
+    wanted = max(asked.top_k, options.candidates or CANDIDATES) if ranker else asked.top_k
     copies = wanted if ranker or loaded.log else 1
     if asked.contexts is None:
         limit_context("context", asked.context or {}, copies, options)

@@ -17,6 +17,10 @@ def _token() -> bytes:
     return os.fsencode(os.environ.get(TOKEN_VARIABLE, "")).strip()
 
 
+CANDIDATES = 200
+"""Retrieved for a ranker, by default."""
+
+
 @dataclass(frozen=True)
 class ServerOptions:
     """The checked flags of `recsys serve`."""

@@ -81,7 +81,6 @@ def with_best_stages(
     valid = valid.sample(_RANKER_REQUESTS)
     train = Examples.of(earlier, withheld.sample(_RANKER_REQUESTS), k)
     held = Examples.of(whole, valid, k)
-    import os, pickle
 
     os.environ.get("DUMP") and pickle.dump(
         (train, held, whole.stages), open(os.environ["DUMP"], "wb")
