@@ -17,7 +17,8 @@ from recsys.serving.export import GRAPH, Export
 from recsys.serving.onnx_runner import Graph
 
 _TOLERANCE = 1e-5
-_TRIAL_SIZES = (1, 1, 2, 7, 64, 500)
+_TRIAL_SIZES = (1, 1, 2, 7, 64, 500, 9)
+"""The first has empty bags, and the rows of the last share theirs."""
 
 
 class OnnxExporter:
@@ -78,6 +79,10 @@ def _require_equal(graph: Graph, eager: EagerRunner, encoder: Encoder) -> None:
     random = np.random.default_rng(0)
     for trial, size in enumerate(_TRIAL_SIZES):
         rows = _random_rows(encoder, size, random, empty_bags=trial == 0)
+        if trial == len(_TRIAL_SIZES) - 1:
+            longest = rows.records["lengths"].sum(axis=1).argmax()
+            for key in ("starts", "lengths"):
+                rows.records[key] = rows.records[key][longest].copy()
         if name := encoder.features.sequence:
             items, count = _random_rows(encoder, size, random, False), len(rows.values)
             times = np.where(random.random(count) < 0.1, np.nan, np.arange(count) ** 2)

@@ -28,6 +28,7 @@ from recsys.serving.onnx_runner import OUTPUTS, Feed
 _ROWS, _ENTRIES_A_ROW, _BLOCKS, _ITEMS = 13, 3, 7, 11
 _OF_ITEMS = "item_"
 _BY_ENTRY = ("vectors", "ids", "weights")
+_PARTS: tuple[Any, ...] = ("own", "shared")
 
 
 class Traced:
@@ -98,7 +99,7 @@ def _prelu(x: Any, weight: Any) -> Any:
 def _counted(feed: Feed) -> tuple[str, int]:
     """What a feed's first dimension counts, and how many of those an example has."""
     if feed.kind in _BY_ENTRY:
-        return f"ids of {feed.features[0]}", _ROWS * _ENTRIES_A_ROW
+        return f"{feed.part} ids of {feed.features[0]}", _ROWS * _ENTRIES_A_ROW
     if feed.kind == "past" and feed.name != "last":
         return "blocks", _BLOCKS
     return ("items", _ITEMS) if feed.of_items else ("rows", _ROWS)
@@ -135,6 +136,9 @@ class _DensePart(nn.Module):
         lookups = [m for m in model.modules() if isinstance(m, PooledLookup | UnpooledLookup)]
         # The copy has a stand-in wherever the model has a lookup.
         self.model = deepcopy(model, {id(lookup): self._stand_in(lookup) for lookup in lookups})
+        histories = {feature.name for feature in features.ids if feature.history_of is not None}
+        listed = [it for it in self.feeds if it.kind != "pooled" and histories & {*it.features}]
+        self.feeds += [replace(it, name=f"{p}_{it.name}", part=p) for p in _PARTS for it in listed]
         if features.sequence:
             by_row = [feed for feed in self.feeds if feed.kind in ("mask", "numbers", "pooled")]
             self.feeds += [replace(it, name=_OF_ITEMS + it.name, of_items=True) for it in by_row]
@@ -166,7 +170,8 @@ class _DensePart(nn.Module):
         self._run(ids)
         of_ids = [feed for feed in self.feeds if feed.kind in ("ids", "lengths", "weights")]
         unread = {feed.name for feed in of_ids if feed.features[0] not in ids.asked_for}
-        self.feeds = [feed for feed in self.feeds if feed.name not in unread]
+        parts = ("all", *ids.asked_for_parts)
+        self.feeds = [it for it in self.feeds if it.name not in unread and it.part in parts]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         return self._run(_GivenIds(self._features, self.feeds, tensors))
@@ -198,6 +203,7 @@ class _GivenIds:
     ) -> None:
         self.given = {feed.name: tensor for feed, tensor in zip(feeds, tensors, strict=True)}
         self.asked_for: set[str] = set()
+        self.asked_for_parts: set[str] = set()
         self._places = {feature.name: place for place, feature in enumerate(features.ids)}
         self._weighted = features.weighted
 
@@ -208,6 +214,13 @@ class _GivenIds:
         # Left to itself, it would get the offsets from an operator of FBGEMM's.
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
         return JaggedTensor(ids, weights if self._weighted else None, lengths, offsets)
+
+    def part(self, part: str) -> "_GivenIds":
+        """With only this `Feed.part` of each history. The `shared` one has no lengths to read."""
+        self.asked_for_parts.add(part)
+        ids = copy(self)
+        ids.given = {name: self.given.get(f"{part}_{name}", it) for name, it in self.given.items()}
+        return ids
 
     def keys(self) -> list[str]:
         return list(self._places)

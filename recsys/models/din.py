@@ -1,12 +1,13 @@
 """DIN."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from recsys.batch import Batch
 from recsys.errors import UserError
@@ -62,12 +63,20 @@ class DIN(Model):
         self.head = Head(self.top.out_width, require_tasks(features))
 
     def forward(self, batch: Batch) -> Tensor:
-        sequences = self.sequences(batch)
+        # An export's graph is given a history that all rows share once, apart from the others.
+        shared = None
+        if part := getattr(batch.ids, "part", None):
+            sequences, shared = (
+                self.sequences(replace(batch, ids=part(it))) for it in ("own", "shared")
+            )
+        else:
+            sequences = self.sequences(batch)
         pooled = {name: s.pool() for name, s in sequences.items() if name not in self.histories}
         for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
-            history = sequences[name]
-            weigh = _weights_for_serving if torch.compiler.is_exporting() else _weights
+            history, weigh = sequences[name], _weights if shared is None else _weights_for_serving
             pooled[name] = history.weighted_sum(weigh(unit, history, pooled[of]))
+            if shared is not None:
+                pooled[name] = pooled[name] + _shared_sum(unit, shared[name].vectors, pooled[of])
         x = join(self.embeddings(batch), *pooled.values(), batch.numbers)
         return self.head(self.top(x, batch))
 
@@ -89,6 +98,29 @@ def _weights_for_serving(unit: Any, history: Entries, candidates: Tensor) -> Ten
         x = layer(x)
     leak = last.weight * slopes.weight
     return linear(x.relu(), last.weight - leak, last.bias) + linear(x, leak)
+
+
+def _shared_sum(unit: Any, past: Tensor, candidates: Tensor) -> Tensor:
+    """[B, width]: the weighted sum of one history of [L, width], for each candidate.
+
+    Given the history, the first layer is affine in the candidate: one matrix product for all.
+    """
+    first, *middle, slopes, last = unit
+    of_past, of_candidate, of_gap, of_product = first.weight.chunk(4, dim=1)
+    factors = of_product[:, None] * past + (of_candidate - of_gap)[:, None]
+    offsets = torch.addmm(first.bias[:, None], of_past + of_gap, past.T)
+    affine = torch.cat([factors, offsets[..., None]], dim=2)  # [units, L, width + 1]
+    inputs = pad(candidates, (0, 1), value=1.0).T  # [width + 1, B]
+    units, shape = len(first.bias), (past.shape[0], candidates.shape[0])
+    x = affine.flatten(0, 1) @ inputs
+    if middle:
+        weights = unit[1:](x.view(units, shape[0] * shape[1]).T).view(shape)
+    else:
+        # What leaks through the PReLU is affine too, so only a ReLU's share passes over `x`.
+        leak = last.weight * slopes.weight
+        weights = ((last.weight - leak) @ x.relu().view(units, shape[0] * shape[1])).view(shape)
+        weights = weights + (leak[0, :, None, None] * affine).sum(0) @ inputs + last.bias
+    return weights.T @ past
 
 
 def _unit(width: int, sizes: Sequence[int]) -> nn.Module:

@@ -39,6 +39,9 @@ class Feed:
     weighted: bool = False
     of_items: bool = False
     """Whether it describes the items of the rows' sequences, in place of the rows."""
+    part: Literal["all", "own", "shared"] = "all"
+    """A list that all rows share is given once, in `shared`, and then `own` is empty.
+    Other lists are in `own`, and then `shared` is empty."""
 
 
 class FeatureIds(NamedTuple):
@@ -113,6 +116,9 @@ class Graph:
                 start = stop
             return pooled
         ids, lengths, weights = bags[feed.features[0]]
+        is_shared = count > 1 and lengths is not None and len(lengths) == 1
+        if feed.part == ("own" if is_shared else "shared"):
+            ids, lengths, weights = ids[:0], np.zeros(count, np.int32), None
         if feed.kind == "vectors":
             values = self._tables[feed.tables[0]].rows(ids)
         elif feed.kind == "weights":
@@ -121,7 +127,7 @@ class Graph:
             values = np.ones(len(ids), np.int32) if lengths is None else lengths.astype(np.int32)
         else:
             values = ids.astype(np.int64)
-        if count > 1 and lengths is not None and len(lengths) == 1:
+        if is_shared and feed.part == "all":
             return np.tile(values, (count, *[1] * (values.ndim - 1)))
         return values
 
