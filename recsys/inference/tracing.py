@@ -136,13 +136,18 @@ class _DensePart(nn.Module):
         lookups = [m for m in model.modules() if isinstance(m, PooledLookup | UnpooledLookup)]
         # The copy has a stand-in wherever the model has a lookup.
         self.model = deepcopy(model, {id(lookup): self._stand_in(lookup) for lookup in lookups})
-        histories = {feature.name for feature in features.ids if feature.history_of is not None}
-        listed = [it for it in self.feeds if it.kind != "pooled" and histories & {*it.features}]
-        self.feeds += [replace(it, name=f"{p}_{it.name}", part=p) for p in _PARTS for it in listed]
         if features.sequence:
             by_row = [feed for feed in self.feeds if feed.kind in ("mask", "numbers", "pooled")]
             self.feeds += [replace(it, name=_OF_ITEMS + it.name, of_items=True) for it in by_row]
             self.feeds += [Feed(name, "past") for name in InBlocks._fields]
+        histories = {it.name: it.table for it in features.ids if it.history_of is not None}
+        listed = [it for it in self.feeds if it.kind != "pooled" and histories.keys() & it.features]
+        self.feeds += [replace(it, name=f"{p}_{it.name}", part=p) for p in _PARTS for it in listed]
+        means = {table.name for table in features.tables if table.pooling == "mean"}
+        for place, it in enumerate(features.ids):
+            if it.table in histories.values():
+                how = [it.name], [it.table], [it.table in means], features.weighted
+                self.feeds.append(Feed(f"own_pool{place}", "pooled", *how, part="own"))
 
     def _stand_in(self, lookup: PooledLookup | UnpooledLookup) -> nn.Module:
         """Add the feeds that hold a lookup's results, and return a module that reads them."""
@@ -221,6 +226,10 @@ class _GivenIds:
         ids = copy(self)
         ids.given = {name: self.given.get(f"{part}_{name}", it) for name, it in self.given.items()}
         return ids
+
+    def pooled(self, name: str) -> Tensor:
+        """A feature's pooled vectors, which the graph is quicker to be given than to sum."""
+        return self.given[f"own_pool{self._places[name]}"]
 
     def keys(self) -> list[str]:
         return list(self._places)

@@ -63,22 +63,27 @@ class DIN(Model):
         self.head = Head(self.top.out_width, require_tasks(features))
 
     def forward(self, batch: Batch) -> Tensor:
-        # An export's graph is given a history that all rows share once, apart from the others.
-        shared = None
-        if part := getattr(batch.ids, "part", None):
-            sequences, shared = (
-                self.sequences(replace(batch, ids=part(it))) for it in ("own", "shared")
-            )
-        else:
-            sequences = self.sequences(batch)
-        pooled = {name: s.pool() for name, s in sequences.items() if name not in self.histories}
-        for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
-            history, weigh = sequences[name], _weights if shared is None else _weights_for_serving
-            pooled[name] = history.weighted_sum(weigh(unit, history, pooled[of]))
-            if shared is not None:
-                pooled[name] = pooled[name] + _shared_sum(unit, shared[name].vectors, pooled[of])
+        pooled = self._for_serving(batch) if hasattr(batch.ids, "part") else self._pooled(batch)
         x = join(self.embeddings(batch), *pooled.values(), batch.numbers)
         return self.head(self.top(x, batch))
+
+    def _pooled(self, batch: Batch) -> dict[str, Tensor]:
+        sequences = self.sequences(batch)
+        pooled = {name: s.pool() for name, s in sequences.items() if name not in self.histories}
+        for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
+            history = sequences[name]
+            pooled[name] = history.weighted_sum(_weights(unit, history, pooled[of]))
+        return pooled
+
+    def _for_serving(self, batch: Batch) -> dict[str, Tensor]:
+        """`_pooled` in an export's graph, which is given a history that all rows share only once."""
+        ids: Any = batch.ids
+        own, shared = (self.sequences(replace(batch, ids=ids.part(it))) for it in ("own", "shared"))
+        pooled = {name: ids.pooled(name) for name in own if name not in self.histories}
+        for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
+            total = own[name].weighted_sum(_weights_for_serving(unit, own[name], pooled[of]))
+            pooled[name] = total + _shared_sum(unit, shared[name].vectors, pooled[of])
+        return pooled
 
 
 def _weights(unit: nn.Module, history: Entries, candidates: Tensor) -> Tensor:
@@ -107,19 +112,19 @@ def _shared_sum(unit: Any, past: Tensor, candidates: Tensor) -> Tensor:
     """
     first, *middle, slopes, last = unit
     of_past, of_candidate, of_gap, of_product = first.weight.chunk(4, dim=1)
-    factors = of_product[:, None] * past + (of_candidate - of_gap)[:, None]
+    factors = of_product.T[..., None] * past.T[:, None] + (of_candidate - of_gap).T[..., None]
     offsets = torch.addmm(first.bias[:, None], of_past + of_gap, past.T)
-    affine = torch.cat([factors, offsets[..., None]], dim=2)  # [units, L, width + 1]
-    inputs = pad(candidates, (0, 1), value=1.0).T  # [width + 1, B]
+    affine = torch.cat([factors, offsets[None]])  # [width + 1, units, L]
+    inputs = pad(candidates, (0, 1), value=1.0)
+    x = linear(affine.flatten(1).T, inputs)  # [units * L, B]
     units, shape = len(first.bias), (past.shape[0], candidates.shape[0])
-    x = affine.flatten(0, 1) @ inputs
     if middle:
         weights = unit[1:](x.view(units, shape[0] * shape[1]).T).view(shape)
     else:
-        # What leaks through the PReLU is affine too, so only a ReLU's share passes over `x`.
+        # What leaks through the PReLU is affine too, so only the ReLU's share passes over `x`.
         leak = last.weight * slopes.weight
         weights = ((last.weight - leak) @ x.relu().view(units, shape[0] * shape[1])).view(shape)
-        weights = weights + (leak[0, :, None, None] * affine).sum(0) @ inputs + last.bias
+        weights = weights + linear((leak.T * affine).sum(1).T, inputs, last.bias)
     return weights.T @ past
 
 

@@ -102,7 +102,9 @@ class PlainCells:
         kinds = set(map(type, cells))
         if not kinds <= {int, float, _NONE}:
             return None
-        if any(abs(cell) > LARGEST for cell in cells if cell) or not self._codes.isdisjoint(cells):
+        if any(map(LARGEST.__lt__, map(abs, filter(None, cells)))):
+            return None
+        if self._codes and not self._codes.isdisjoint(cells):
             return None
         return [math.nan if cell is None else float(cell) for cell in cells]
 

@@ -177,7 +177,7 @@ class RequestParser:
                 if field.column in columns:
                     found = self._plainly(field, columns[field.column])
                     found = found or self._generally(field, columns, start)
-                    values[field] = found[:1] if found.count(found[0]) == len(found) else found
+                    values[field] = found[:1] if _are_equal(found) else found
         for ids, weights in (pair for pair in self._weighted if pair[0] in values):
             pairs = list(beside(values[ids], values[weights]))
             # Weights are given where their ids are, so that stored ids keep their own.
@@ -233,8 +233,8 @@ class RequestParser:
             column = column.tolist()
         elif not isinstance(column, list | tuple):
             return None
-        if len(column) > 1 and set(map(type, column)) in ({str}, {int}):
-            column = column[:1] if column.count(column[0]) == len(column) else column
+        if len(column) > 1 and set(map(type, column)) in ({str}, {int}) and _are_equal(column):
+            column = column[:1]
         plain = self._plain[field]
         if field.label:
             return plain.labels(column, field.label)
@@ -276,6 +276,10 @@ class RequestParser:
 
     def _chunk(self, columns: Mapping[str, Any], names: list[str]) -> Chunk:
         return next(Source.of_frame(columns, self._schema.reading).chunks(names, Malformed()))
+
+
+def _are_equal(cells: Sequence[Any]) -> bool:
+    return cells[0] in cells[-1:] and cells.count(cells[0]) == len(cells)
 
 
 def _spelled_twice(where: str, name: str, other: str) -> UserError:

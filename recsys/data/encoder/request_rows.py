@@ -6,6 +6,7 @@ Nothing here reads more of a vocabulary, a side table or the events than the req
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -17,11 +18,14 @@ from recsys.data.cells.times import SECOND
 from recsys.data.encoder.encoder import Encoded, Encoder
 from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.encoder.fields import Values, is_missing
+from recsys.data.encoder.id_index import IdIndex
 from recsys.data.encoder.request_fields import MISSING, beside
+from recsys.data.encoder.request_memo import Memo
 from recsys.data.encoder.rows import PastEvents, Rows
 from recsys.data.encoder.stored_values import stored_name
 from recsys.data.field import Field
 from recsys.data.kinds.base import BagKind, BinnedKind, DenseKind, IdKind
+from recsys.data.kinds.id import Id
 from recsys.data.kinds.number import NumberScaler
 from recsys.data.settings import Feature
 
@@ -41,7 +45,7 @@ class RequestEncoder:
         """The ids of `unread` features are never unknown, but for a user who has no events."""
         fitted, schema = encoder.transforms, encoder.transforms.schema
         self._fitted, self._schema, self._files = fitted, schema, encoder.files
-        self._look_up = fitted.rows_of_few
+        self._memo = Memo()
         self._dtype = fitted.row_format.dtype
         self._fields = {name: spec.how.fields for name, spec in schema.features.items()}
         self._tables = {name: schema.table_of(name) for name in schema.id_features}
@@ -66,8 +70,11 @@ class RequestEncoder:
 
     def positions(self, role: str, values: Values) -> list[int]:
         """In the catalog; -1 for a stranger."""
-        ids = values.get(self._schema.role(role), [""])
-        return self._fitted.state.catalogs[role].index.positions(ids)
+        index = self._fitted.state.catalogs[role].index
+        return self._memo.get(index, values.get(self._schema.role(role), [""]), index.positions)
+
+    def _look_up(self, table: str, ids: Iterable[str]) -> list[int]:
+        return self._memo.get(table, list(ids), partial(self._fitted.rows_of_few, table))
 
     def unknown_in(self, encoded: Encoded) -> dict[str, int]:
         """For rows that were read as a file's are."""
@@ -80,10 +87,11 @@ class RequestEncoder:
         """Fill in what is absent or missing with what was last known of each row's user or item."""
         if (latest := self._fitted.state.latest.get(role)) is not None:
             positions, names = self.positions(role, values), set(latest.column_names)
+            index = self._fitted.state.catalogs[role].index
             for field in fields:
                 if (name := stored_name(field)) in names:
                     newer = self._fitted.state.newer[role].get(field)
-                    self._fill(values, field, latest[name], positions, newer)
+                    self._fill(values, field, index, latest[name], positions, newer)
 
     def encode(
         self, values: Values, count: int, timed_by: Values | None = None
@@ -121,7 +129,7 @@ class RequestEncoder:
             if count == 1:
                 inputs = counters.describe_row(counters.keys.of_row(values), when[0])
             else:
-                times = np.array(when * (count // len(when)))
+                times = np.repeat(when, count // len(when))
                 inputs = counters.describe(counters.keys.of_values(values, count), times)
             records["numbers"][:, self._fitted.counter_columns] = inputs
         singles = iter(records["ids"].T)
@@ -145,7 +153,8 @@ class RequestEncoder:
                     weights += bag.weights or [1.0] * len(bag.rows)
                 strangers = sum(bag.unknown for bag in bags) * (count // len(bags))
             else:
-                target[:] = found = self._singles(name, spec, [values[f] for f in fields])
+                found = self._singles(name, spec, [values[f] for f in fields])
+                target[:] = found[0] if len(found) == 1 else np.fromiter(found, np.int64, count)
                 if name == self._by_catalog:
                     found = [position + 1 for position in self.positions("user", values)]
                 strangers = found.count(0) * (count // len(found))
@@ -159,9 +168,9 @@ class RequestEncoder:
         for side, columns in self._joins:
             if (keys := values.get(Field("id", side.key))) is None:
                 continue
-            positions = side.keys.positions(keys)
+            positions = self._memo.get(side.keys, keys, side.keys.positions)
             for field, column in columns:
-                self._fill(values, field, column, positions, side.newer.get(field))
+                self._fill(values, field, side.keys, column, positions, side.newer.get(field))
         return values
 
     def _add_numbers(self, values: Values, numbers: np.ndarray) -> None:
@@ -180,7 +189,8 @@ class RequestEncoder:
         if isinstance(how := spec.how, BinnedKind):
             return how.few_rows(inputs[0], self._fitted.edges_of(name))
         assert isinstance(how, IdKind)
-        return self._look_up(self._tables[name], how.few_ids(beside(*inputs)))
+        ids = inputs[0] if type(how) is Id else how.few_ids(beside(*inputs))
+        return self._look_up(self._tables[name], ids)
 
     def _bags(self, name: str, spec: Feature, values: Values, timed_by: Values) -> list[_Bag]:
         if not spec.how.is_built:
@@ -255,6 +265,7 @@ class RequestEncoder:
         self,
         values: Values,
         field: Field,
+        index: IdIndex,
         column: pa.ChunkedArray,
         positions: list[int],
         newer: dict[int, Any] | None,
@@ -262,19 +273,19 @@ class RequestEncoder:
         """What a row gives beats what is stored, row by row."""
         if len(values.get(field, ())) == 1 and not is_missing(values[field][0]):
             return
-        rows = len(column)
-        stored = self._taken(
-            column, [it if it < rows else -1 for it in positions], MISSING[field.kind]
-        )
+        take = partial(self._taken, column, MISSING[field.kind])
+        is_small = field.kind in ("id", "number")
+        stored = self._memo.get((index, field), positions, take) if is_small else take(positions)
         if newer:
             stored = list(map(newer.get, positions, stored))
         if field in values:
             stored = [it if is_missing(own) else own for own, it in beside(values[field], stored)]
         values[field] = stored
 
-    def _taken(self, column: pa.ChunkedArray, positions: list[int], missing: Any) -> list[Any]:
-        """Stored values, with `missing` for nulls and for the position -1."""
-        cells, known = whole(column), [position for position in positions if position >= 0]
+    def _taken(self, column: pa.ChunkedArray, missing: Any, positions: list[int]) -> list[Any]:
+        """Stored values, with `missing` for nulls and for positions outside the column."""
+        cells, rows = whole(column), len(column)
+        known = [position for position in positions if 0 <= position < rows]
         for position in () if self._files.is_verified else known:
             self._files.verify_cells(cells, position, position + 1)
         if len(known) < 2:
@@ -284,4 +295,4 @@ class RequestEncoder:
             buffers = [None, pa.py_buffer(np.array(known, np.int64))]
             values = cells.take(pa.Array.from_buffers(pa.int64(), len(known), buffers)).to_pylist()
         found = iter(values)
-        return [missing if at < 0 or (it := next(found)) is None else it for at in positions]
+        return [it if 0 <= at < rows and (it := next(found)) is not None else missing for at in positions]

@@ -78,11 +78,11 @@ class CounterKeys:
 
     def of_values(self, values: Mapping[Field, list[Any]], count: int) -> np.ndarray:
         """`of_parsed` for a request's ids, of which one may stand for all rows."""
-        ids = (values.get(field) or [""] for field in self.fields)
-        hashes = [
-            [xxh3_64_intdigest(id_.encode()) for id_ in it] * (count // len(it)) for it in ids
-        ]
-        return self._combined(np.array(hashes, np.uint64).T)
+        hashes = np.empty((len(self.fields), count), np.uint64)
+        for field, its in zip(self.fields, hashes, strict=True):
+            ids = map(str.encode, values.get(field) or [""])
+            its[:] = np.fromiter(map(xxh3_64_intdigest, ids), np.uint64)
+        return self._combined(hashes.T)
 
     def of_row(self, values: Mapping[Field, list[Any]]) -> list[int]:
         """`of_values` for one row."""
