@@ -36,7 +36,10 @@ _MODEL = re.compile(rb"(?i)\nrecsys-model: (\w+)")
 def latency(
     export: Path, bodies: list[dict], clients: int, seconds: float, workers: int = 1
 ) -> dict[str, float]:
-    """Send `bodies` in turn: those with `rows` to /score, and the others to /recommend."""
+    """Send `bodies` in turn: those with `rows` to /score, and the others to /recommend.
+
+    `cpu_ms` is the CPU time of the server's processes for each request.
+    """
     requests = itertools.cycle([_request(body) for body in bodies])
 
     async def client(port: int, until: float) -> list[float]:
@@ -50,13 +53,14 @@ def latency(
         return waits
 
     async def load(port: int, seconds: float) -> dict[str, float]:
-        start = time.perf_counter()
+        idle, start = _cpu_seconds(server), time.perf_counter()
         each = await asyncio.gather(*(client(port, start + seconds) for _ in range(clients)))
         took, waits = time.perf_counter() - start, np.concatenate(each)
         p50, p99 = 1e3 * np.quantile(waits, [0.5, 0.99])
-        return {"p50_ms": float(p50), "p99_ms": float(p99), "per_second": len(waits) / took}
+        busy = {"cpu_ms": 1e3 * (_cpu_seconds(server) - idle) / len(waits)}
+        return {"p50_ms": float(p50), "p99_ms": float(p99), "per_second": len(waits) / took} | busy
 
-    with _server(export, "--workers", str(workers)) as (port, _):
+    with _server(export, "--workers", str(workers)) as (port, server):
         uvloop.run(_until_answering(port))
         # Workers start at different times, and a connection stays with the one that accepted it.
         uvloop.run(load(port, min(seconds, _WARM_UP_SECONDS * workers)))
@@ -76,17 +80,14 @@ def posting(export: Path, bodies: list[dict], folder: Path) -> dict[str, float]:
                 if (answer := await connection.ask(request)).status != 200:
                     raise RuntimeError(f"The server answered {answer.status}: {answer.body!r}")
 
-    def cpu_seconds(server: psutil.Process) -> float:
-        return sum(server.cpu_times()[:2])
-
     with _server(export, "--events", str(folder)) as (port, server):
         uvloop.run(_until_answering(port))
-        idle, start = cpu_seconds(server), time.perf_counter()
+        idle, start = _cpu_seconds(server), time.perf_counter()
         uvloop.run(load(port))
-        busy, took = cpu_seconds(server) - idle, time.perf_counter() - start
+        busy, took = _cpu_seconds(server) - idle, time.perf_counter() - start
     with _server(export, "--events", str(folder)) as (port, server):
         uvloop.run(_until_answering(port))
-        replay = cpu_seconds(server) - idle
+        replay = _cpu_seconds(server) - idle
     seconds = {"per_cpu_second": busy, "per_second": took, "replayed_per_cpu_second": replay}
     return {name: events / max(it, 0.01) for name, it in seconds.items()}
 
@@ -146,6 +147,10 @@ def replacements(
         with _server(folder, "--workers", str(workers), "--watch-seconds", "0.1") as (port, _):
             uvloop.run(load(port, folder))
     return dict(counts)
+
+
+def _cpu_seconds(server: psutil.Process) -> float:
+    return sum(sum(it.cpu_times()[:2]) for it in [server, *server.children()])
 
 
 class _Answer(NamedTuple):

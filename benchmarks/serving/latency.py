@@ -1,6 +1,6 @@
 """Latency, start-up and memory of serving, beside ONNX Runtime alone on the same graph.
 
-python -m benchmarks.serving.latency [--only scorer events vocabulary retrieval http replacing]
+python -m benchmarks.serving.latency [--only scorer candidates events vocabulary retrieval http ...]
 """
 
 import json
@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,12 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.serving import http_load, shop_log
 from benchmarks.serving.scorer_process import median_seconds
+from recsys import Scorer
 from recsys.serving.onnx_runner import OUTPUTS, Graph
 from recsys.serving.served import Served
 
 ROOT = Path(__file__).parents[2]
-PARTS = ("scorer", "events", "vocabulary", "retrieval", "http", "replacing")
+PARTS = ("scorer", "candidates", "events", "vocabulary", "retrieval", "http", "replacing")
 CASES = {"dcn_v2": 1, "din": 200}
 """Each model's rows in a request."""
 Table = list[dict[str, Any]]
@@ -119,6 +121,27 @@ def _bare_graph(export: Path, arguments: list[Any]) -> float:
     assert isinstance(graph, Graph)
     inputs = [graph.inputs(next(served.encoder.read(it[0])).rows) for it in arguments]
     return median_seconds(lambda given: graph.session.run(OUTPUTS, given), 5 * inputs)
+
+
+def candidates(bench: Bench) -> Table:
+    """CPU time for rows whose context holds the user, the time and a history of 50.
+
+    `first_ms` is of the first pass over the requests, in which most items are new to the scorer.
+    """
+    table = []
+    for model, rows in product(CASES, (200,) if bench.quick else (1, 200, 500)):
+        bodies = shop_log.requests(5 if bench.quick else 50, rows, bench.users, bench.items)
+        bodies, export = shop_log.with_histories(bodies, bench.items), bench.export(model)
+        arguments = [shop_log.as_columns(body, shared=True) for body in bodies]
+        scorer = Scorer.load(export)
+        first, *later = (
+            median_seconds(lambda it, by=scorer: by.score(*it), arguments, time.thread_time)  # type: ignore[misc]
+            for _ in range(1 + bench.rounds)
+        )
+        row = {"first_ms": 1e3 * first, "ms": harness.milliseconds(later, 1)}
+        served = http_load.latency(export, bodies, 1, 0.2 if bench.quick else 3)
+        table.append({"model": model, "rows": rows, **row, "http_ms": served["cpu_ms"]})
+    return table
 
 
 def events(bench: Bench) -> Table:
@@ -221,7 +244,7 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), arguments.quick, arguments.rounds)
-        for part in (scorer, events, vocabulary, retrieval, http, replacing):
+        for part in (scorer, candidates, events, vocabulary, retrieval, http, replacing):
             if part.__name__ in arguments.only:
                 results[part.__name__] = part(bench)
                 harness.print_table(part.__name__, results[part.__name__])

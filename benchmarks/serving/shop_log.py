@@ -66,6 +66,15 @@ def requests(count: int, candidates: int, users: int, items: int) -> list[dict[s
     ]
 
 
+def with_histories(bodies: list[dict[str, Any]], items: int) -> list[dict[str, Any]]:
+    """Each context also gives 50 last clicks, in place of the stored ones."""
+    clicks = np.random.default_rng(3).integers(items, size=(len(bodies), 50))
+    return [
+        body | {"context": body["context"] | {"last_clicks": [f"i{item}" for item in its]}}
+        for body, its in zip(bodies, clicks, strict=True)
+    ]
+
+
 def events(count: int, size: int, after: int, users: int, items: int) -> list[dict[str, Any]]:
     """As bodies of POST /events, which follow a log of `after` rows."""
     random, rows = np.random.default_rng(2), []

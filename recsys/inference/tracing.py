@@ -100,6 +100,8 @@ def _counted(feed: Feed) -> tuple[str, int]:
     """What a feed's first dimension counts, and how many of those an example has."""
     if feed.kind in _BY_ENTRY:
         return f"{feed.part} ids of {feed.features[0]}", _ROWS * _ENTRIES_A_ROW
+    if feed.part == "shared":
+        return "shared lists", _ROWS
     if feed.kind == "past" and feed.name != "last":
         return "blocks", _BLOCKS
     return ("items", _ITEMS) if feed.of_items else ("rows", _ROWS)
@@ -142,10 +144,13 @@ class _DensePart(nn.Module):
             self.feeds += [Feed(name, "past") for name in InBlocks._fields]
         histories = {it.name: it.table for it in features.ids if it.history_of is not None}
         listed = [it for it in self.feeds if it.kind != "pooled" and histories.keys() & it.features]
-        self.feeds += [replace(it, name=f"{p}_{it.name}", part=p) for p in _PARTS for it in listed]
+        # Vectors go first, so that the graph takes their number from them and is fed no ids.
+        self.feeds += [
+            replace(it, name=f"{p}_{it.name}", part=p) for p in _PARTS for it in listed[::-1]
+        ]
         means = {table.name for table in features.tables if table.pooling == "mean"}
         for place, it in enumerate(features.ids):
-            if it.table in histories.values():
+            if it.table in histories.values() and it.name not in histories:
                 how = [it.name], [it.table], [it.table in means], features.weighted
                 self.feeds.append(Feed(f"own_pool{place}", "pooled", *how, part="own"))
 

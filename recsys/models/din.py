@@ -76,7 +76,7 @@ class DIN(Model):
         return pooled
 
     def _for_serving(self, batch: Batch) -> dict[str, Tensor]:
-        """`_pooled` in an export's graph, which is given a history that all rows share only once."""
+        """`_pooled` in an export's graph, which is given a history once if all rows share it."""
         ids: Any = batch.ids
         own, shared = (self.sequences(replace(batch, ids=ids.part(it))) for it in ("own", "shared"))
         pooled = {name: ids.pooled(name) for name in own if name not in self.histories}

@@ -155,9 +155,12 @@ def _bag(rows: Rows, starts: np.ndarray, lengths: np.ndarray) -> FeatureIds:
 
 
 def _pool(table: StoredTable, bags: FeatureIds, mean: bool, weighted: bool) -> np.ndarray:
-    vectors, lengths = table.rows(bags.ids), bags.lengths
+    """[rows, width], or one vector that all rows share."""
+    ids, lengths = bags.ids, bags.lengths
     if lengths is None:
-        return vectors
+        is_shared = len(ids) > 1 and ids[0] == ids[-1] and (ids == ids[0]).all()
+        return table.rows(ids[:1] if is_shared else ids)
+    vectors = table.rows(ids)
     if weighted and bags.weights is not None:
         vectors *= bags.weights[:, None]
     if len(lengths) == 1:

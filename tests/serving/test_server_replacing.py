@@ -225,7 +225,7 @@ def test_the_load_test_loses_nothing_across_workers(old, new):
 
 def test_the_latency_benchmark_gives_its_figures(old):
     figures = http_load.latency(old, [BODY], clients=2, seconds=0.2)
-    assert figures.keys() == {"p50_ms", "p99_ms", "per_second"}
+    assert figures.keys() == {"p50_ms", "p99_ms", "per_second", "cpu_ms"}
     assert 0 < figures["p50_ms"] <= figures["p99_ms"]
 
 

@@ -56,7 +56,9 @@ class PlainCells:
         else:
             return None
         text = "\0" + "\0".join(ids) + "\0"
-        if self._form.iso_times or _RESPELLED.search(text) or not self._special.isdisjoint(ids):
+        may_differ = "." in text or "," in text or "+" in text or len(text.split(None, 1)) > 1
+        respelled = self._form.iso_times or (may_differ and _RESPELLED.search(text))
+        if respelled or not self._special.isdisjoint(ids):
             return None
         if not text.isascii():
             composed = unicodedata.is_normalized("NFC", text)

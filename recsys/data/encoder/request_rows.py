@@ -128,9 +128,10 @@ class RequestEncoder:
             when = [FOR_EVER if it is None else it for it in self._times(timed_by)]
             if count == 1:
                 inputs = counters.describe_row(counters.keys.of_row(values), when[0])
+            elif len(when) == 1:
+                inputs = counters.describe_at(counters.keys.of_values(values, count), when[0])
             else:
-                times = np.repeat(when, count // len(when))
-                inputs = counters.describe(counters.keys.of_values(values, count), times)
+                inputs = counters.describe(counters.keys.of_values(values, count), np.array(when))
             records["numbers"][:, self._fitted.counter_columns] = inputs
         singles = iter(records["ids"].T)
         places = zip(records["starts"].T, records["lengths"].T, strict=True)
@@ -224,8 +225,12 @@ class RequestEncoder:
         events = self.events_of(user, time)
         assert spec.max_length is not None
         events = (events[events["positive"]] if spec.positives_only else events)[-spec.max_length :]
-        ids = self._fitted.state.catalogs["item"].index.ids_at(events["item"].tolist())
-        return _Bag(self._look_up(self._tables[name], ids), ids=ids, times=events["time"] / SECOND)
+        index, items = self._fitted.state.catalogs["item"].index, events["item"].tolist()
+        rows_of = partial(self._fitted.rows_of_few, self._tables[name])
+        if name == self._schema.sequence:
+            ids = index.ids_at(items)
+            return _Bag(rows_of(ids), ids=ids, times=events["time"] / SECOND)
+        return _Bag(self._memo.get((index, name), items, lambda it: rows_of(index.ids_at(it))))
 
     def _times(self, values: Values) -> list[int | None]:
         return values.get(self._schema.role("time"), [None])
@@ -295,4 +300,7 @@ class RequestEncoder:
             buffers = [None, pa.py_buffer(np.array(known, np.int64))]
             values = cells.take(pa.Array.from_buffers(pa.int64(), len(known), buffers)).to_pylist()
         found = iter(values)
-        return [it if 0 <= at < rows and (it := next(found)) is not None else missing for at in positions]
+        return [
+            it if 0 <= at < rows and (it := next(found)) is not None else missing
+            for at in positions
+        ]

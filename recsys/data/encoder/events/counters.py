@@ -138,7 +138,7 @@ class Counters:
         )
 
     def _columns_of(self, counter: int, scaler: CounterScaler) -> np.ndarray:
-        """Where its inputs lie among all that `_inputs` works out."""
+        """Where its inputs lie among all that `_all_inputs` works out."""
         lives, width = self._shape
         sums = np.arange(lives * width).reshape(lives, width)
         own = [*sums[: len(scaler.half_lives), : 1 + len(self._priors)].ravel()]
@@ -168,6 +168,17 @@ class Counters:
     ) -> np.ndarray:
         """float32 [rows, inputs]. The rows that are marked as `training` see no held-out event."""
         return standardised(self.inputs(keys, times, training), self._mean, self._std)
+
+    def describe_at(self, keys: np.ndarray, time: int) -> np.ndarray:
+        """`describe` for rows of one time. Keys that the first row has too are read once."""
+        own = keys != keys[0]
+        own[0] = True
+        rows, counters = own.nonzero()
+        places = np.where(own, own.cumsum().reshape(keys.shape) - 1, counters[: keys.shape[1]])
+        times, decay = np.full(len(rows), time), self._decay.take(counters, axis=0)[:, None]
+        whole = self._all_inputs(keys[own][:, None], times, None, decay).take(places, axis=0)
+        found = whole.reshape(len(keys), -1).take(self._columns, axis=1)
+        return standardised(found, self._mean, self._std)
 
     def describe_row(self, keys: list[int], time: int) -> np.ndarray:
         """`describe` for one row, in a fifth of the time that NumPy's calls take for it."""
@@ -204,7 +215,12 @@ class Counters:
         self, keys: np.ndarray, times: np.ndarray, training: np.ndarray | None = None
     ) -> np.ndarray:
         """`describe`, before standardising."""
-        sums, waits = self._sums(keys, times, training, self._decay, self.runs)
+        return self._all_inputs(keys, times, training, self._decay).take(self._columns, axis=1)
+
+    def _all_inputs(
+        self, keys: np.ndarray, times: np.ndarray, training: np.ndarray | None, decay: np.ndarray
+    ) -> np.ndarray:
+        sums, waits = self._sums(keys, times, training, decay, self.runs)
         found = sums / (sums[..., :1] + self._smoothing)
         found[..., 0] = np.log1p(sums[..., 0])
         if self._binary:
@@ -214,7 +230,7 @@ class Counters:
             )
             found[..., self._binary] = np.log(rates / (1 - rates))
         whole = np.concatenate([found.reshape(*keys.shape, -1), np.log1p(waits)], axis=2)
-        return whole.reshape(len(keys), -1).take(self._columns, axis=1)
+        return whole.reshape(len(keys), -1)
 
     def _sums(
         self,
