@@ -76,7 +76,7 @@ def test_a_memo_is_bounded(monkeypatch):
         return [asked.pop(0) for _ in range(len(asked))]
 
     short, long = [*map(str, range(20))], "x" * 1000
-    assert asked_for([*short, long]) == [*short, long]
-    assert asked_for([*short, long]) == [long]
+    assert asked_for(short) == short
+    assert asked_for([*short, long]) == asked_for([long, *short]) == [long]
     asked_for([f"other {it}" for it in short])
     assert asked_for(short) == short

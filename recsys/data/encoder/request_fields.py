@@ -131,9 +131,9 @@ class RequestParser:
                     raise _spelled_twice(where, name, found[column])
 
     def require_context(self, context: Mapping[str, Any]) -> None:
-        if context:
+        if self._structs or not self._known.issuperset(context):
             self.require_known([context], CONTEXT)
-            self.require_flat(context, "context")
+        self.require_flat(context, "context")
 
     def require_flat(self, row: Mapping[str, Any], place: str, struct: str = "") -> None:
         """For a row of known names. A file's reader would take a nested cell for an id's text,

@@ -1,6 +1,7 @@
 """What requests looked up lately in stored ids and columns, since candidates come up again."""
 
 from collections.abc import Callable, Hashable
+from itertools import chain, filterfalse
 from operator import itemgetter
 from typing import Any
 
@@ -8,7 +9,6 @@ _FEW_KEYS = 16
 _MOST_ENTRIES = 2**18
 """Of all sources together. An entry takes about 100 bytes, and an id's own text."""
 _LONGEST = 100
-_ABSENT = object()
 
 
 class Memo:
@@ -16,7 +16,6 @@ class Memo:
 
     def __init__(self) -> None:
         self._sources: dict[Hashable, dict[Any, Any]] = {}
-        self._entries = 0
 
     def get(
         self, source: Hashable, keys: list[Any], find: Callable[[list[Any]], list[Any]]
@@ -28,16 +27,20 @@ class Memo:
         try:
             return list(itemgetter(*keys)(known))
         except KeyError:
-            found = [known.get(key, _ABSENT) for key in keys]
-        places = [place for place, it in enumerate(found) if it is _ABSENT]
-        wanted = [keys[place] for place in places]
-        # Equal texts are kept as one, which the processor's cache then holds.
-        equal = self._sources.setdefault(None, {})
-        for place, key, it in zip(places, wanted, find(wanted), strict=True):
-            found[place], text = it, key if type(key) is str else it
-            if it != -1 and (type(text) is not str or len(text) <= _LONGEST):
-                known[key] = equal.setdefault(it, it) if type(it) is str else it
-                self._entries += 1
-        if self._entries > _MOST_ENTRIES:
-            self._sources, self._entries = {}, 0
-        return found
+            wanted = list(filterfalse(known.__contains__, keys))
+        found = find(wanted)
+        texts = (its for its in (wanted, found) if its and type(its[0]) is str)
+        if max(map(len, chain(*texts)), default=0) <= _LONGEST:
+            self._keep(known, wanted, found)
+        if len(wanted) == len(keys):
+            return found
+        return list(map(dict(zip(wanted, found, strict=True)).get, keys, map(known.get, keys)))
+
+    def _keep(self, known: dict[Any, Any], keys: list[Any], values: list[Any]) -> None:
+        if values and type(values[0]) is str:
+            # Equal texts are kept as one, which the processor's cache then holds.
+            values = list(map(self._sources.setdefault(None, {}).setdefault, values, values))
+        pairs = zip(keys, values, strict=True)
+        known.update((it for it in pairs if it[1] != -1) if -1 in values else pairs)
+        if sum(map(len, list(self._sources.values()))) > _MOST_ENTRIES:
+            self._sources = {}

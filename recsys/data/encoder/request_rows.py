@@ -141,7 +141,7 @@ class RequestEncoder:
         for place, name in enumerate(self._tables):
             spec, fields = self._schema.features[name], self._fields[name]
             target: Any = next(places) if name in self._bag_kinds else next(singles)
-            if not all(field in values for field in fields):
+            if not all(map(values.__contains__, fields)):
                 absent.append(place)
                 continue
             if name in self._bag_kinds:
