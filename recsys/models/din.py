@@ -1,12 +1,13 @@
 """DIN."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from recsys.batch import Batch
 from recsys.errors import UserError
@@ -62,14 +63,27 @@ class DIN(Model):
         self.head = Head(self.top.out_width, require_tasks(features))
 
     def forward(self, batch: Batch) -> Tensor:
+        pooled = self._for_serving(batch) if hasattr(batch.ids, "part") else self._pooled(batch)
+        x = join(self.embeddings(batch), *pooled.values(), batch.numbers)
+        return self.head(self.top(x, batch))
+
+    def _pooled(self, batch: Batch) -> dict[str, Tensor]:
         sequences = self.sequences(batch)
         pooled = {name: s.pool() for name, s in sequences.items() if name not in self.histories}
         for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
             history = sequences[name]
-            weigh = _weights_for_serving if torch.compiler.is_exporting() else _weights
-            pooled[name] = history.weighted_sum(weigh(unit, history, pooled[of]))
-        x = join(self.embeddings(batch), *pooled.values(), batch.numbers)
-        return self.head(self.top(x, batch))
+            pooled[name] = history.weighted_sum(_weights(unit, history, pooled[of]))
+        return pooled
+
+    def _for_serving(self, batch: Batch) -> dict[str, Tensor]:
+        """`_pooled` in an export's graph, which is given a history once if all rows share it."""
+        ids: Any = batch.ids
+        own, shared = (self.sequences(replace(batch, ids=ids.part(it))) for it in ("own", "shared"))
+        pooled = {name: ids.pooled(name) for name in own if name not in self.histories}
+        for (name, of), unit in zip(self.histories.items(), self.attentions, strict=True):
+            total = own[name].weighted_sum(_weights_for_serving(unit, own[name], pooled[of]))
+            pooled[name] = total + _shared_sum(unit, shared[name].vectors, pooled[of])
+        return pooled
 
 
 def _weights(unit: nn.Module, history: Entries, candidates: Tensor) -> Tensor:
@@ -89,6 +103,29 @@ def _weights_for_serving(unit: Any, history: Entries, candidates: Tensor) -> Ten
         x = layer(x)
     leak = last.weight * slopes.weight
     return linear(x.relu(), last.weight - leak, last.bias) + linear(x, leak)
+
+
+def _shared_sum(unit: Any, past: Tensor, candidates: Tensor) -> Tensor:
+    """[B, width]: the weighted sum of one history of [L, width], for each candidate.
+
+    Given the history, the first layer is affine in the candidate: one matrix product for all.
+    """
+    first, *middle, slopes, last = unit
+    of_past, of_candidate, of_gap, of_product = first.weight.chunk(4, dim=1)
+    factors = of_product.T[..., None] * past.T[:, None] + (of_candidate - of_gap).T[..., None]
+    offsets = torch.addmm(first.bias[:, None], of_past + of_gap, past.T)
+    affine = torch.cat([factors, offsets[None]])  # [width + 1, units, L]
+    inputs = pad(candidates, (0, 1), value=1.0)
+    x = linear(affine.flatten(1).T, inputs)  # [units * L, B]
+    units, shape = len(first.bias), (past.shape[0], candidates.shape[0])
+    if middle:
+        weights = unit[1:](x.view(units, shape[0] * shape[1]).T).view(shape)
+    else:
+        # What leaks through the PReLU is affine too, so only the ReLU's share passes over `x`.
+        leak = last.weight * slopes.weight
+        weights = ((last.weight - leak) @ x.relu().view(units, shape[0] * shape[1])).view(shape)
+        weights = weights + linear((leak.T * affine).sum(1).T, inputs, last.bias)
+    return weights.T @ past
 
 
 def _unit(width: int, sizes: Sequence[int]) -> nn.Module:

@@ -23,8 +23,12 @@ from tests.life_cycle.stages import Life
 from tests.support.oracle import RULES, group_classes
 
 WIDTH = 8
+COUNTING = [
+    name for name, it in group_classes("model").items() if not getattr(it, "takes_steps", True)
+]
+"""No option of training applies to these, so their lives are in test_recommender.py."""
 AXES = {
-    "model": options("model"),
+    "model": [name for name in options("model") if name not in COUNTING],
     "optimizer": options("optimizer"),
     "reach": ["touched", "all"],
     "frozen": ["none", "one", "all"],
@@ -59,7 +63,7 @@ PLAIN = {
     "dense_init": "default",
     "ranks": 2,
 }
-MODELS = group_classes("model") | {"custom": own.Ranker}
+MODELS = {name: group_classes("model").get(name, own.Ranker) for name in AXES["model"]}
 _RULES = RULES | {"custom": own.Momentum}
 _FIRST_ORDER = ("fm", "deepfm", "wide_and_deep")
 _BY_COLUMN = ("column_wise", "table_column_wise", "grid")

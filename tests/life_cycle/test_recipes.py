@@ -27,8 +27,9 @@ def first_rows(source, folder):
 
 
 @pytest.mark.usefixtures("data_dir")
-@pytest.mark.parametrize("recipe", options("experiment"))
+@pytest.mark.parametrize("recipe", [it for it in options("experiment") if it != "recommender"])
 def test_a_row_has_one_score_all_through_a_recipes_life(recipe, tmp_path):
+    """The recommender's life is in test_recommender.py."""
     settings = [f"experiment={recipe}", "device=cpu"]
     if isinstance(compose(settings).data, DescribedData):
         settings += _IN_PLACE_OF_DESCRIPTIONS

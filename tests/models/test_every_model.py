@@ -11,10 +11,11 @@ from recsys.app import train
 from recsys.app.scoring import export, predict
 from recsys.config import build_option, options
 from recsys.serving import Scorer
+from tests.life_cycle.axes import COUNTING
 from tests.support.planted import write_data_config, write_log
 from tests.support.ranks import run_ranks
 
-MODELS = [name for name in options("model") if name != "custom"]
+MODELS = [name for name in options("model") if name not in ("custom", *COUNTING)]
 DRAWING = "two_tower model.negatives=8 model.temperature=0.3 embedding_dim=8"
 VARIANTS = [
     "dcn_v2 model.structure=stacked model.rank=8 model.norm=layer",

@@ -19,9 +19,10 @@ from recsys.models.base import build_model
 from recsys.models.spec import model_from_spec, model_spec
 from recsys.serving.eager import use_stored_tables
 from recsys.sharding import table_shapes
+from tests.life_cycle.axes import COUNTING
 
 pytestmark = pytest.mark.quick
-MODELS = [name for name in options("model") if name != "custom"]
+MODELS = [name for name in options("model") if name not in ("custom", *COUNTING)]
 FEATURES = Features(
     tables=(Table("user", 9), Table("items", 7, "mean"), Table("type", 3)),
     ids=(
