@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from recsys import distributed
+from recsys.app.preparing import starting_point
 from recsys.app.refit import RefitTrainer
 from recsys.app.scoring import export
 from recsys.config import Config
@@ -25,7 +26,7 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.settings import FROZEN
 from recsys.data.stream.stream import Stream
 from recsys.distributed import say
-from recsys.errors import SettingError, require
+from recsys.errors import SettingError, UserError, require
 from recsys.inference.load import stored_recommender
 from recsys.models import Model
 from recsys.models.counting import CountingModel
@@ -56,18 +57,33 @@ def retrievers_of(config: Config, model: Model, data: Dataset | Stream) -> dict[
     require(isinstance(data, Dataset), key, value, "needs prepared data. Leave data.stream out.")
     problem = "this run's model is whole only at its end. Leave it out, and set export.path alone."
     require(config.export.every is None, "export.every", config.export.every, problem)
-    if config.export.path is not None:
-        folder = config.export.folder_for(config.run_dir or Path("new run"))
-        distributed.on_rank_zero(lambda: require_replaceable(folder, "export.path"))
     if settings is None:
         return {str(model.retriever): model.fixed}
     if is_counting or model.trained_on == "labels":
         problem = "a recommender needs a trained retriever, such as model=sasrec or two_tower."
         raise SettingError("model", type(model).__name__, problem)
-    problem = "chooses its stages on a validation split, and this data has none."
-    require(isinstance(data, Dataset) and data.rows("valid") > 0, key, value, problem)
     repeats = data.encoder.transforms.schema.repeats
     return {name: {} for name in (*settings.retrievers, *["repeats"] * repeats)}
+
+
+def require_finishable(config: Config, data: Dataset) -> None:
+    """Refuse now what would stop a recommender's run only at its end."""
+    if config.recommender and not data.rows("valid") and not _inherited(config, data):
+        raise UserError(
+            "A recommender chooses its stages on a validation split, and this data has none. Give "
+            "it one, or start from a recommender's run with init_from."
+        )
+    if config.export.path is not None:
+        folder = config.export.folder_for(config.run_dir or Path("a new run"))
+        distributed.on_rank_zero(lambda: require_replaceable(folder, "export.path"))
+
+
+def _inherited(config: Config, data: Dataset) -> Recommender | None:
+    """That of the run which a warm start goes on from."""
+    if config.init_from is None:
+        return None
+    start = starting_point(config, data.identity)
+    return stored_recommender(start.folder.resolve().parents[1], start.step)
 
 
 class CountingTrainer(Trainer):
@@ -158,12 +174,9 @@ class Recommending:
 
     def refit(self, data: Dataset, folder: Path, step: int) -> None:
         """The same recommender for the refit's checkpoint of `step`, solved for its events."""
-        measured = distributed.together(lambda: Recommender.read(self.run / FILE)).served()
+        measured = distributed.together(lambda: Recommender.read(self.run / FILE))
         with distributed.activity("fitting the recommender"):
-            retrievers = solved(measured.retrievers, training_events(data))
-        _save(
-            replace(measured, retrievers=retrievers, facts={**measured.facts, "step": step}), folder
-        )
+            _save(_carried(measured.served(), data, step), folder)
 
     def publish(self) -> None:
         """To `export.path`. A job that has fitted nothing leaves another run's export in place."""
@@ -183,9 +196,13 @@ class Recommending:
     def _fitted(self, step: int, open_withheld: OpenWithheld) -> Recommender:
         config, events, k = self.config, training_events(self.data), self.top_k[0]
         valid, settings = self.requests.get("valid"), config.recommender
+        stages = [TRAINED] * bool(settings) + list(self.wanted)
+        earlier = None if valid else _inherited(config, self.data)
+        if earlier and earlier.facts["tried"] == stages and not any(self.wanted.values()):
+            say("With no validation split, the earlier run's settings and stages stay.")
+            return _carried(earlier.served(), self.data, step)
         say(f"Fitting {', '.join(self.wanted)}.")
         chosen = {name: tuned(name, fixed, events, valid, k) for name, fixed in self.wanted.items()}
-        stages = [TRAINED] * bool(settings) + list(chosen)
         whole = Recommender(solved(chosen, events), stages, facts={"step": step, "tried": stages})
         if not (settings and valid):
             return replace(whole, stages=stages[:1])
@@ -206,6 +223,12 @@ class Recommending:
             return with_best_stages(whole, earlier, withheld, valid, k, config.seed)
         finally:
             torch.set_num_threads(threads)
+
+
+def _carried(recommender: Recommender, data: Dataset, step: int) -> Recommender:
+    """With the same choices and ranker, for other data and the checkpoint of `step`."""
+    retrievers = solved(recommender.retrievers, training_events(data))
+    return replace(recommender, retrievers=retrievers, facts={**recommender.facts, "step": step})
 
 
 def _withheld_config(config: Config, best_step: int) -> Config:

@@ -22,6 +22,7 @@ from recsys.app.recommending import (
     CountingTrainer,
     Recommending,
     WithheldTrainer,
+    require_finishable,
     retrievers_of,
 )
 from recsys.app.refit import RefitTrainer, refit_config, refit_data
@@ -181,6 +182,8 @@ def _assembled(
     Sizing(config, data, cluster).require_room()
     model = make_model(config, data.features)
     retrievers = retrievers_of(config, model, data)
+    if retrievers is not None and isinstance(data, Dataset) and not more_identity:
+        require_finishable(config, data)
     require_splittable(model, settings.micro_batches)
     map_of = maps_of(model, data.features)
     losses, metrics = own_losses(config.loss), own_metrics(config.metrics)

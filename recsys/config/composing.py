@@ -21,6 +21,7 @@ from recsys.config.tables import Tables
 from recsys.config.tree import (
     NAME,
     REQUIRED,
+    TARGET,
     Tree,
     escape,
     find,
@@ -44,6 +45,7 @@ from recsys.training.settings import TrainerSettings
 ConfigFiles = Library | str | Path | None
 """A user's folder of options and recipes, or a library that has all folders already."""
 _UNTIL_A_JOB_RUNS = {"job": {"num": 0, "id": 0}, "runtime": {"output_dir": "${hydra.run.dir}"}}
+_SASREC = "recsys.models.SASRec"
 _ANY_FOLDERS = {"run": {"dir": "runs"}, "sweep": {"dir": "runs", "subdir": "0"}}
 
 
@@ -159,19 +161,14 @@ class Composed:
             later = escape(IN_THE_RUN) + path.removeprefix(IN_THE_RUN)
             tree = merge(tree, nest(("export", "path"), later))
         tree, builder = interpolate(tree, tree), Builder(self.line.library)
+        tree = self._with_a_model_for_its_log(tree, builder)
         settings, stored = builder.build(Settings, {k: tree[k] for k in tree if k in keys}, "")
         more: Tree = {}
         data, sequential = settings.data, issubclass(settings.model.target, SequenceModel)
-        if settings.recommender and sequential and isinstance(data, DataSettings):
-            if data.time is None and "model" not in self.line.picked:
-                typed = to_tree(it for it in self.arguments if it.path[0] == "model")
-                own = settings.recommender.model_without_times | typed.get("model", {})
-                tree, sequential = tree | {"model": {NAME: "two_tower", **own}}, False
-                more = {"model": {}}
-            elif data.split == "auto" and data.chosen_split == "time":
-                more = {"data": {"split": "time"}}  # A sequence would choose leave_one_out.
         if sequential and isinstance(data, DataSettings) and data.sequence is None:
-            more = merge(more, {"data": {"sequence": data.default_sequence()}})
+            more = {"data": {"sequence": data.default_sequence()}}
+            if settings.recommender and data.split == "auto" and data.chosen_split == "time":
+                more["data"]["split"] = "time"  # A sequence would choose leave_one_out.
         retrieves = getattr(settings.model.target, "trained_on", "") == "interactions"
         if retrieves and isinstance(data, DataSettings) and data.adds_counters:
             more = merge(more, {"data": {"counters": "none"}})  # No tower could read them.
@@ -191,6 +188,19 @@ class Composed:
 
         entries = [(pattern, with_text(values, of_this_job)) for pattern, values in self.tables]
         return Config(**vars(settings), tables=Tables(entries, tree, builder), stored=stored)
+
+    def _with_a_model_for_its_log(self, tree: Tree, builder: Builder) -> Tree:
+        """A recommender's recipe names SASRec, and two towers for a log with no times."""
+        other = find(tree, ("recommender", "model_without_times"))
+        is_recipes = find(tree, ("model", TARGET)) == _SASREC and "model" not in self.line.picked
+        if not (is_recipes and isinstance(other, dict) and other):
+            return tree
+        data = builder.build(keys_of(Settings)["data"].hint, tree["data"], "data").value
+        if getattr(data, "time", None) is not None:
+            return tree
+        typed = {it.path[1] for it in self.arguments if it.path[0] == "model" and it.path[1:]}
+        own = {key: it for key, it in tree["model"].items() if key in typed}
+        return tree | {"model": {NAME: "two_tower", **other, **own}}
 
     def _add_tables(self, tables: Any) -> None:
         if not isinstance(tables or {}, dict):

@@ -159,7 +159,7 @@ class Schema:
             fields += [*self.label_fields(), *map(self.role, self.roles)]
         elif self.has_catalogs:
             fields += [self.role("user"), self.role("item")]
-        if self.reads_the_past:
+        if self.reads_the_past or self.replays:
             fields.append(self.role("time"))
         return list(dict.fromkeys(fields))
 

@@ -102,8 +102,8 @@ class EASE(CountingModel):
         user_power: A user's events weigh one over their number to this power.
         item_power: How far popular items are held back.
         recency: Each of the user's items weighs this much of the one after it.
-        most_items: Only so many of the commonest items are read and scored. Solving takes four
-            bytes times its square.
+        most_items: Only so many of the commonest items are read and scored; unset, 12,000.
+            Solving takes four bytes times its square.
         top_k: The k of each recall@k and NDCG@k. Settings are chosen by the first NDCG.
     """
 
@@ -117,12 +117,13 @@ class EASE(CountingModel):
         user_power: float | None = None,
         item_power: float | None = None,
         recency: float | None = None,
-        most_items: int = 12_000,
+        most_items: int | None = None,
         top_k: Sequence[int] = (10,),
     ) -> None:
         require(l2 is None or 0.01 <= l2 <= 1e9, "l2", l2, "must be from 0.01 to 1e9")
         require(dropout is None or 0 <= dropout < 1, "dropout", dropout, "must be in [0, 1)")
-        require(1 <= most_items <= 45_000, "most_items", most_items, "must be from 1 to 45,000")
+        usable = most_items is None or 1 <= most_items <= 45_000
+        require(usable, "most_items", most_items, "must be from 1 to 45,000")
         powers = {"user_power": user_power, "item_power": item_power}
         super().__init__(
             inputs, top_k, l2=l2, dropout=dropout, recency=recency, most_items=most_items, **powers

@@ -139,6 +139,15 @@ def test_a_recommender_is_stopped_resized_served_and_warm_started(log, tmp_path)
     settings = [it for it in settings if not it.startswith("data.path")]
     [warm] = run_ranks(1, _train, [*settings, *later, f"run_dir={tmp_path}/warm"])
     assert warm["stages"]["test"]["covisitation"]["coverage"] > 0
+    whole = [
+        "schedule=constant",
+        "data.valid_fraction=0",
+        "data.test_fraction=0",
+        f"export.path={tmp_path}/export",
+    ]
+    kept = recsys.train([*settings, *later, *whole, f"run_dir={tmp_path}/hourly"])["recommender"]
+    assert kept["ranker"] and kept["stages"] == summary["recommender"]["stages"]
+    assert len(recsys.Scorer.load(tmp_path / "export").recommend({"user": "u1"}, 3)) == 3
 
 
 def test_without_times_it_trains_two_towers_and_lists_once_for_each_user(log, tmp_path):

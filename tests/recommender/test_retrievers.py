@@ -55,7 +55,7 @@ def test_trending_and_the_rankers_counts_know_only_earlier_events(past, cutoff):
         times = known["time"][known["item"] == item]
         assert counts[item] == len(times)
         np.testing.assert_equal(
-            [firsts[item], lasts[item]], times[[0, -1]] if len(times) else np.nan
+            [firsts[item], lasts[item]], times[[0, -1]] if len(times) else [np.nan] * 2
         )
     shown = np.bincount(EVENTS["item"][EVENTS["time"] < cutoff], minlength=ITEMS)
     assert past.impressions(np.arange(ITEMS), cutoff).tolist() == shown.tolist()

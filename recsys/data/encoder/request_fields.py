@@ -63,7 +63,9 @@ class RequestParser:
         schema = encoder.transforms.schema
         self._schema = schema
         self._fitted, self._log_columns = encoder.transforms, encoder.log_columns
-        self.fields = [*schema.fields(labels), *schema.given_fields()]
+        # Seen items are those of a request's time, even where no feature reads it.
+        timed = [schema.role("time")] if schema.has_catalogs and "time" in schema.roles else []
+        self.fields = [*dict.fromkeys([*schema.fields(labels), *timed]), *schema.given_fields()]
         self._stored = {*schema.joined, *(it.column for it in schema.given_fields())}
         made = [*schema.id_features.items(), *encoder.transforms.number_columns]
         featured = {

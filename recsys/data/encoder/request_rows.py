@@ -133,7 +133,8 @@ class RequestEncoder:
         if self._placed:
             for place, role in enumerate(CATALOGS):
                 records["user_item"][:, place] = self.positions(role, values)
-            records["time"].T[:] = [FOR_EVER if it is None else it for it in self._times(timed_by)]
+        if self._placed and self._schema.replays:
+            records["time"][:, 0] = [FOR_EVER if it is None else it for it in self._times(timed_by)]
         self._add_numbers(values, records["numbers"])
         if counters := self._fitted.state.counters:
             when = [FOR_EVER if it is None else it for it in self._times(timed_by)]
