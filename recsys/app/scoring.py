@@ -233,8 +233,9 @@ def _served_ranker(
     return served
 
 
-def _objective(trained: Trained, **more: Any) -> Objective:
-    return make_objective(trained.model, trained.encoder, **{"lister": trained.recommender} | more)
+def _objective(trained: Trained, metrics: Any = None, lister: Reranked | None = None) -> Objective:
+    lists = lister or trained.recommender
+    return make_objective(trained.model, trained.encoder, metrics=metrics, lister=lists)
 
 
 @contextmanager

@@ -42,6 +42,9 @@ class Past:
     Items are positions in the catalog. With labels, only positive events count.
     """
 
+    positive: list[_Index]
+    shown: list[_Index]
+
     def __init__(self, state: EventState, labelled: bool, earlier: "Past | None" = None) -> None:
         """It takes over the indexes of the timelines that it shares with an `earlier` one."""
         known = {

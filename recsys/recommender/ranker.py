@@ -44,7 +44,7 @@ def counter_inputs(
     is_own = np.append(own, -2)[at] == items
     of_items = [*counts, past.impressions(items, query.cutoff)]
     of_items += [np.append(it, 0)[at] * is_own for it in (repeats, lasts + 1)]
-    of_request = [len(events), np.count_nonzero(events["positive"]), len(own)]
+    of_request: list[Any] = [len(events), np.count_nonzero(events["positive"]), len(own)]
     if windows:
         longest = 4 * max(windows)
         of_items += list(np.fmin((now - ends) / SECOND, longest) / min(windows))

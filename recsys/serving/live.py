@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -47,7 +47,10 @@ def forked(encoder: Encoder) -> Encoder:
 class LiveState:
     """Changes an encoder's event state and side tables. Writers take turns, and readers don't."""
 
-    def __init__(self, encoder: Encoder, rows: RequestEncoder, has_vectors: bool) -> None:
+    def __init__(
+        self, encoder: Encoder, rows: RequestEncoder, has_vectors: bool, unread: Collection[str]
+    ) -> None:
+        self._unread = unread
         self._encoder, self._rows, self._lock = encoder, rows, threading.Lock()
         self._state, self._schema = encoder.transforms.state, encoder.transforms.schema
         self.time = self._schema.role("time") if "time" in self._schema.roles else None
@@ -135,7 +138,7 @@ class LiveState:
             if self._has_vectors:
                 items = self._rows.positions("item", events.values)
                 stored = len(self._state.catalogs["item"].index.ids)
-                least = 0 if self._describing & events.values.keys() else stored
+                least = 0 if self._in_vectors & events.values.keys() else stored
                 self._changed_items.update(it for it in items if it >= least)
         return new
 
@@ -176,12 +179,19 @@ class LiveState:
 
     @cached_property
     def _describing(self) -> set[Field]:
-        """The log's fields that an item's vector may depend on."""
+        """The log's fields that an item has latest values of."""
         schema = self._schema
         return {*schema.log_fields()} - {
             *map(schema.role, self._state.catalogs),
             *schema.optional_time(),
         }
+
+    @cached_property
+    def _in_vectors(self) -> set[Field]:
+        """Those of them that an item's vector may depend on."""
+        read = [it for name, it in self._schema.features.items() if name not in self._unread]
+        keys = {Field("id", it) for it in self._schema.joined.values()}
+        return self._describing & {*keys, *(field for it in read for field in it.how.fields)}
 
     def _parse(self, rows: Any, context: Any) -> Checked:
         if isinstance(rows, str | os.PathLike | Address):

@@ -78,8 +78,8 @@ class Served:
         self._unread = export.manifest["unread"]
         self._parser = RequestParser(self.encoder, self._unread)
         self._rows = RequestEncoder(self.encoder, _without_tables(export), bool(export.recommender))
-        self.live = LiveState(self.encoder, self._rows, self.retrieves)
-        self._listing = export.recommender and Listing(export.recommender, self.encoder)
+        self.live = LiveState(self.encoder, self._rows, self.retrieves, self._unread)
+        self._listing = Listing(it, self.encoder) if (it := export.recommender) else None
         self._filter = ItemFilter(self.live.items)
         self._current: CurrentVectors | None = None
         self._blank: tuple[CurrentVectors, np.ndarray] | None = None
@@ -315,7 +315,9 @@ class Served:
         request = self._request(rows, context)
         names = self._parser.names_in(tuple(request.rows))
         needed = {name for column, name in names.items() if self.inputs[column].required}
-        for place, row in enumerate(listed):
+        kinds = {kind for it in request.rows.values() for kind in map(type, it if listed else ())}
+        is_plain = kinds.isdisjoint((dict, list)) and {*map(len, listed)} <= {len(request.rows)}
+        for place, row in enumerate(() if is_plain else listed):
             self._parser.require_flat(row, f"rows[{place}]")
             if not needed <= row.keys() and (lacking := needed - set(map(str.strip, row))):
                 raise UserError(
@@ -335,7 +337,7 @@ class Served:
         return scorer.scores(rows, self._vectors(rows))
 
     def _scored(self, encoded: Iterator[tuple[Rows, Mapping[str, int]]]) -> Scored:
-        scores, unknown = [], dict[str, int]()
+        scores, unknown = list[np.ndarray](), dict[str, int]()
         for rows, strangers in encoded:
             scores += map(self._scores, rows.pieces(ROWS_AT_ONCE))
             unknown |= {name: unknown.get(name, 0) + n for name, n in strangers.items() if n}

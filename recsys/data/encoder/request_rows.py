@@ -114,7 +114,8 @@ class RequestEncoder:
         events = [places.setdefault(id_, len(places)) for bag in sequences for id_ in bag.ids]
         times = [np.full(len(it.ids), np.nan) if it.times is None else it.times for it in sequences]
         described = {self._schema.role("item"): list(places)}
-        self.add_latest(described, "item", self._schema.log_fields())
+        user = self._schema.role("user")
+        self.add_latest(described, "item", (it for it in self._schema.log_fields() if it != user))
         items = self._encode(described, len(places), {})[0]
         first = rows.bag(name)[0][0]
         now = np.array(self._times(values if timed_by is None else timed_by), float) / SECOND

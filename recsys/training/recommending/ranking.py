@@ -49,7 +49,12 @@ class Examples:
             whole = (
                 len(requests.wanted) if replays else len(requests) * ideal[min(len(wanted), k) - 1]
             )
-            return [inputs.items.astype(np.float16), *inputs[1:], brought, np.float32(hits / whole)]
+            return [
+                inputs.items.astype(np.float16),
+                *inputs[1:],
+                brought,
+                (hits / whole).astype("f4"),
+            ]
 
         found = distributed.gather_on_rank_zero([*filter(None, requests.each(example))])
         columns = zip(*(it for its in found for it in its), strict=True)
