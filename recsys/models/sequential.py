@@ -136,7 +136,8 @@ class SequenceModel(RetrievalModel):
         return [name for name in features.names if name not in read and name != features.user]
 
     def warnings(self) -> list[str]:
-        unused = ", ".join(self.unread_features())
+        of_the_time = ("_hour", "_weekday") if self.timed else ()  # It reads the time itself.
+        unused = ", ".join(it for it in self.unread_features() if not it.endswith(of_the_time))
         advice = "List them in model.user_side or model.item_side to use them."
         return [f"A sequence model leaves out {unused}. {advice}"] if unused else []
 
