@@ -52,5 +52,6 @@ def test_a_real_log_reaches_a_server_and_the_next_day(tmp_path, monkeypatch):
     notebook = nbformat.read(LOG_TO_SERVER, 4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     said = "".join(map(printed, code_cells(notebook)))
+    assert re.search(r"after: .*premiere.*\nexcluded: (?!.*premiere)", said)
     assert "the same score: True" in said and "from Tuesday's model: {'scores': [0." in said
     assert re.search(r"auc .* better", said), "a day's more rows help on the day after"

@@ -10,6 +10,7 @@ import subprocess
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.support.jobs import commands
@@ -60,12 +61,20 @@ def test_the_readmes_commands_work_in_order(folder_with_clicks):
     lines = shown("README.md")
     if not os.environ.get("RECSYS_DATA_DIR"):  # They would download.
         lines = [words for words in lines if not re.search("=(movie|adult)", " ".join(words))]
-    (serve,) = [words for words in lines if words[:2] == ["recsys", "serve"]]
-    (curl,) = [words for words in lines if words[0] == "curl"]
-    run_in_order([words for words in lines if words is not serve])
-    with serving_in_thread(*serve[2:]) as client:
-        answer = client.answer(curl[1].removeprefix("localhost:8000"), **json.loads(curl[-1]))
-    assert 0 < answer["scores"][0] < 1 and answer["unknown"] == {}
+    Path("clicks.csv").rename("shown.csv")
+    clicks = pd.read_csv("shown.csv").query("clicked == 1")
+    clicks[["user_id", "item_id", "time"]][:400].to_csv("clicks.csv", index=False)
+    serves = [words for words in lines if words[:2] == ["recsys", "serve"]]
+    run_in_order([words for words in lines if words not in serves])
+    answers = []
+    for serve, curl in zip(serves, (words for words in lines if words[0] == "curl"), strict=True):
+        with serving_in_thread(*serve[2:]) as client:
+            answers.append(
+                client.answer(curl[1].removeprefix("localhost:8000"), **json.loads(curl[-1]))
+            )
+    listed, scored = answers
+    assert len(listed["items"]) == 3 and "12" not in listed["items"]
+    assert 0 < scored["scores"][0] < 1 and scored["unknown"] == {}
 
 
 def test_the_readmes_make_targets_exist():
