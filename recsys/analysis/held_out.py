@@ -42,7 +42,8 @@ class HeldOut:
     def chunks(self, trained: Trained, keep: Sequence[str] = ()) -> Iterator[Encoded]:
         """All of them, on every rank. Only a file has raw columns to `keep`."""
         if not isinstance(self.source, Rows):
-            return (self.encoder or trained.encoder).read(self.source, labels=True, keep=keep)
+            reader = self.encoder or trained.encoder
+            return reader.read(self.source, labels=True, keep=keep, draws=trained.encoder)
         return (Encoded(it, pa.table({}), {}) for it in self.source.pieces(16 * BATCH_SIZE))
 
 

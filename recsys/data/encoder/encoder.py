@@ -84,12 +84,17 @@ class Encoder:
     """Where it has been fitted to another encoder's held-out rows too: that one's fingerprint."""
 
     def read(
-        self, source: Any, *, labels: bool = False, keep: Sequence[str] = ()
+        self,
+        source: Any,
+        *,
+        labels: bool = False,
+        keep: Sequence[str] = (),
+        draws: Encoder | None = None,
     ) -> Iterator[Encoded]:
         """Encode a path, folder, glob or data frame: every row, in order, a piece at a time.
 
         `labels` also reads labels, weights and groups, and adds the rows of `data.negatives`.
-        `keep` names raw columns to carry along.
+        `keep` names raw columns to carry along. `draws` draws those rows in this one's place.
         What a row gives for a built history or a side table's column replaces what is stored.
         """
         self.files.verify_all()
@@ -118,7 +123,8 @@ class Encoder:
                 f"{opened.path} has no column {schema.roles['weight']!r}, so each row counts once."
             )
         parser.optional -= {it.column for it in anonymous}
-        negatives = DrawnNegatives(self.transforms, "test") if labels and schema.negatives else None
+        drawing = (draws or self).transforms
+        negatives = DrawnNegatives(drawing, "test") if labels and schema.negatives else None
         kept = list(dict.fromkeys(keep))
         for parsed, chunk in parser.read(opened, Malformed(keeps_empty=not labels), kept):
             if not labels:  # Labelled rows are measured as training read them.

@@ -89,7 +89,8 @@ class RequestParser:
         self._plain = {
             f: PlainCells(replace(it, reading=schema.reading)) for f, it in formats.items()
         }
-        self._weighted = [spec.how.fields for spec in schema.features.values() if spec.weights]
+        self._weighted = {name: it.how.fields for name, it in schema.features.items() if it.weights}
+        self._paired = [it for name, it in self._weighted.items() if name not in unread]
         known = [*self.inputs, *self._log_columns, *schema.joined]
         self._holders = {c[:i] for c in known for i, mark in enumerate(c) if mark == "."}
         self._known = {*known, *self._holders}
@@ -172,7 +173,7 @@ class RequestParser:
             raise UserError(f"{column!r} is both in the context and in the rows. Give it once.")
         values: Values = {}
         for columns, start in ((shared, None), (own, request.first_row)):
-            for ids, weights in self._weighted:
+            for ids, weights in self._paired:
                 if (ids.column in columns) != (weights.column in columns):
                     raise UserError(f"{ids.column!r} and {weights.column!r} must come together.")
             for field in self.fields if columns else ():
@@ -180,7 +181,7 @@ class RequestParser:
                     found = self._plainly(field, columns[field.column])
                     found = found or self._generally(field, columns, start)
                     values[field] = found[:1] if _are_equal(found) else found
-        for ids, weights in (pair for pair in self._weighted if pair[0] in values):
+        for ids, weights in (it for it in self._weighted.values() if values.keys() >= {*it}):
             pairs = list(beside(values[ids], values[weights]))
             # Weights are given where their ids are, so that stored ids keep their own.
             values[weights] = [None if listed is None else its or [] for listed, its in pairs]

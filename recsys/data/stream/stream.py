@@ -31,9 +31,10 @@ class _FileBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         events = self.stream.events
-        encoder = events.stored() if events else self.stream.encoder
-        encoder = extended(encoder, self.path, ranks_items=False) if self.is_live else encoder
-        for encoded in encoder.read(self.path, labels=True):
+        live = frozen = events.stored() if events else self.stream.encoder
+        if frozen.transforms.schema.reads_the_past:
+            live = extended(frozen, self.path, ranks_items=False)
+        for encoded in (live if self.is_live else frozen).read(self.path, labels=True, draws=live):
             yield from encoded.batches(*self.slicing)
 
 
