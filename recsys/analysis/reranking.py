@@ -22,10 +22,12 @@ class Reranked:
     retriever: Trained
     ranker: Served
     candidates: int
+    source: str
+    """The ranker's folder, as the user named it."""
 
     def __post_init__(self) -> None:
         ours, theirs = (it.encoder.transforms.schema for it in (self.retriever, self.ranker))
-        folder, ranks = str(self.ranker.export.folder), not self.ranker.retrieves
+        folder, ranks = self.source, not self.ranker.retrieves
         problem = "needs a retrieval model before it, and must itself predict labels for items."
         usable = (
             self.retriever.model.trained_on == "interactions" and ranks and "item" in theirs.roles
@@ -36,6 +38,12 @@ class Reranked:
             "the retriever with data.split=time, so that each request has a time."
         )
         require(ours.replays or not theirs.reads_the_past, "--ranker", folder, problem)
+        own, its = (it.roles.get("user") for it in (ours, theirs))
+        problem = (
+            f"its requests name a {its!r}, and the retriever's a {own!r}. Train both with the "
+        )
+        problem += "same data.user and data.session."
+        require(its in (own, None), "--ranker", folder, problem)
         require(self.candidates >= 1, "--candidates", self.candidates, "must be 1 or more.")
         self._weights = blend_of(self.ranker, None, "--ranker")
 

@@ -66,24 +66,31 @@ def retrievers_of(config: Config, model: Model, data: Dataset | Stream) -> dict[
     return {name: {} for name in (*settings.retrievers, *["repeats"] * repeats)}
 
 
-def require_finishable(config: Config, data: Dataset) -> None:
+def require_finishable(config: Config, data: Dataset, wanted: dict[str, Any]) -> None:
     """Refuse now what would stop a recommender's run only at its end."""
-    if config.recommender and not data.rows("valid") and not _inherited(config, data):
+    if config.recommender and not data.rows("valid") and not _inherited(config, data, wanted):
         raise UserError(
             "A recommender chooses its stages on a validation split, and this data has none. Give "
-            "it one, or start from a recommender's run with init_from."
+            "it one, or set init_from to a recommender's run with the same retrievers and "
+            "data.context."
         )
     if config.export.path is not None:
         folder = config.export.folder_for(config.run_dir or Path("a new run"))
         distributed.on_rank_zero(lambda: require_replaceable(folder, "export.path"))
 
 
-def _inherited(config: Config, data: Dataset) -> Recommender | None:
-    """That of the run which a warm start goes on from."""
-    if config.init_from is None:
+def _inherited(config: Config, data: Dataset, wanted: dict[str, Any]) -> Recommender | None:
+    """That of the run which a warm start goes on from, if it was chosen for the same task."""
+    if config.init_from is None or any(wanted.values()):
         return None
     start = starting_point(config, data.identity)
-    return stored_recommender(start.folder.resolve().parents[1], start.step)
+    found = stored_recommender(start.folder.resolve().parents[1], start.step)
+    return found if found and found.facts == _facts(config, data, wanted, start.step) else None
+
+
+def _facts(config: Config, data: Dataset, wanted: dict[str, Any], step: int) -> dict[str, Any]:
+    tried = [TRAINED] * bool(config.recommender) + list(wanted)
+    return {"step": step, "tried": tried, "context": list(data.features.context or ())}
 
 
 class CountingTrainer(Trainer):
@@ -123,6 +130,7 @@ class Recommending:
     requests: dict[str, Requests]
     """By held-out split."""
     is_new: bool = False
+    """Whether this job is the first to finish the run."""
 
     @classmethod
     def after(cls, trainer: Trainer, config: Config) -> "Recommending | None":
@@ -155,8 +163,9 @@ class Recommending:
         """Fit the recommender unless the run has it, and return the summary with its figures."""
         with distributed.activity("fitting the recommender"):
             step = summary["best_step"]
+            self.is_new = not distributed.on_rank_zero((self.run / "summary.json").exists)
             if (recommender := stored_recommender(self.run, step)) is None:
-                recommender, self.is_new = self._fitted(step, open_withheld), True
+                recommender = self._fitted(step, open_withheld)
                 _save(recommender, self.run)
             say(what_was_chosen(recommender))
             stages = {
@@ -174,6 +183,7 @@ class Recommending:
 
     def refit(self, data: Dataset, folder: Path, step: int) -> None:
         """The same recommender for the refit's checkpoint of `step`, solved for its events."""
+        self.is_new |= stored_recommender(folder, step) is None
         measured = distributed.together(lambda: Recommender.read(self.run / FILE))
         with distributed.activity("fitting the recommender"):
             _save(_carried(measured.served(), data, step), folder)
@@ -196,16 +206,17 @@ class Recommending:
     def _fitted(self, step: int, open_withheld: OpenWithheld) -> Recommender:
         config, events, k = self.config, training_events(self.data), self.top_k[0]
         valid, settings = self.requests.get("valid"), config.recommender
-        stages = [TRAINED] * bool(settings) + list(self.wanted)
-        earlier = None if valid else _inherited(config, self.data)
-        if earlier and earlier.facts["tried"] == stages and not any(self.wanted.values()):
+        facts = _facts(config, self.data, self.wanted, step)
+        if earlier := None if valid else _inherited(config, self.data, self.wanted):
             say("With no validation split, the earlier run's settings and stages stay.")
             return _carried(earlier.served(), self.data, step)
         say(f"Fitting {', '.join(self.wanted)}.")
         chosen = {name: tuned(name, fixed, events, valid, k) for name, fixed in self.wanted.items()}
-        whole = Recommender(solved(chosen, events), stages, facts={"step": step, "tried": stages})
+        whole = Recommender(solved(chosen, events), facts["tried"], facts=facts)
+        if not valid and (settings or valid is not None):
+            distributed.warn("The validation split has no event to measure, so nothing is chosen.")
         if not (settings and valid):
-            return replace(whole, stages=stages[:1])
+            return replace(whole, stages=whole.stages[:1])
         assert isinstance(config.data, DataSettings)
         whole = replace(whole, candidates=settings.candidates, windows=windows_of(valid, events))
         data = Withholding(self.data.folder, config.data.chosen_split)

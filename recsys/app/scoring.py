@@ -71,7 +71,8 @@ def evaluate(
         objective, found = _objective(trained, metrics=metrics), {}
         if ranker is not None:
             served = _served_ranker(ranker, file, ranker_class, device)
-            lister = Reranked(trained, served, CANDIDATES if candidates is None else candidates)
+            count = CANDIDATES if candidates is None else candidates
+            lister = Reranked(trained, served, count, str(ranker))
             alone, objective = objective, _objective(trained, metrics=metrics, lister=lister)
         for rows in splits:
             found[rows.name], record = evaluating.evaluate(trained, objective, rows, by)

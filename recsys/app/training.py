@@ -183,7 +183,7 @@ def _assembled(
     model = make_model(config, data.features)
     retrievers = retrievers_of(config, model, data)
     if retrievers is not None and isinstance(data, Dataset) and not more_identity:
-        require_finishable(config, data)
+        require_finishable(config, data, retrievers)
     require_splittable(model, settings.micro_batches)
     map_of = maps_of(model, data.features)
     losses, metrics = own_losses(config.loss), own_metrics(config.metrics)
@@ -223,7 +223,9 @@ def _assembled(
             settings=settings,
             growing=GrowingTables(sharded, data.features, growths, map_of) if growths else None,
         )
-        yield kind(step, data, folder, config.checkpoint, config.export, identity), plan
+        trainer = kind(step, data, folder, config.checkpoint, config.export, identity)
+        trainer.writes_summary = retrievers is None
+        yield trainer, plan
 
 
 def _with_own_frame(config: Config, run: Path) -> Config:

@@ -39,6 +39,7 @@ from recsys.serving.export import Export, reading_export
 from recsys.serving.requests import ROWS_AT_ONCE
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 from recsys.sharding.declared import declared_tables
+from recsys.sharding.noise import quietly
 from recsys.storage.local import on_a_disk
 
 BATCH_SIZE = 4096
@@ -129,7 +130,8 @@ def from_export(
         facts = export.manifest.get("graph")
         # The first graphs of retrieval models lack what evaluation needs to know of the class.
         if facts and ("top_k" in facts or not facts["retrieves"]) and not in_torch:
-            model: Model = GraphModel(export, cls, device)
+            with quietly():  # Or its first batch would log a notice of torch's.
+                model: Model = GraphModel(export, cls, device)
             feeds = [feed for feed in facts["feeds"] if feed["tables"]]
             lookups = [it for f in feeds for it in zip(f["features"], f["tables"], strict=True)]
         else:

@@ -1,7 +1,7 @@
 """An event state's interactions by time and by item, as retrievers read them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -23,7 +23,8 @@ class _Index:
         self.items = timeline.events["item"][self.order]
         self.keys = np.sort(self.items.astype(np.int64) << 32 | np.arange(len(timeline)))
         """Each event's item and place."""
-        self.sums = lru_cache(maxsize=4)(lambda *key: _decayed(self.items, self.times, *key))
+        # With no reference to itself, it is freed as soon as live events replace it.
+        self.sums = lru_cache(maxsize=4)(partial(_decayed, self.items, self.times))
 
     def bounds(self, items: np.ndarray, times: Sequence[int]) -> np.ndarray:
         """[1 + times, items]: in `keys`, where an item starts, and ends before each time."""

@@ -124,6 +124,7 @@ class RowScorer(NamedTuple):
         groups = np.split(np.argsort(places, kind="stable"), np.bincount(places).cumsum())
         for row, own in zip(firsts, groups, strict=False):
             events = state.histories(users[[row]], cutoffs[[row]], FOR_EVER)[1]
+            events = events[events["item"] < self.past.items]  # A new item may just have arrived.
             if (read := rows.past) is not None:
                 start, length = (it[row] for it in rows.bag(read.key))
                 its = read.items.records["user_item"][read.places[start - read.first :][:length], 1]

@@ -50,6 +50,8 @@ class Trainer:
     """The settings that may not change when the run continues, beside those of its tables."""
     publishes_last: bool = True
     """False where a refit follows, which then does."""
+    writes_summary: bool = True
+    """False where a recommender's stages follow, whose figures are the run's."""
     mirror: Callable[[dict[str, Any]], None] | None = None
     """Is told of each new line of the metrics log."""
 
@@ -359,7 +361,9 @@ class Trainer:
         timing = {"rows_per_second": overall.rows_per_second, "seconds": overall.seconds}
         results |= distributed.broadcast(timing, 0)
         results |= {"world_size": distributed.world_size(), "run_dir": str(self.folder.path)}
-        written = self.folder.write_json("summary.json", results | self.data.facts, indent=2)
+        written = results | self.data.facts
+        if self.writes_summary:
+            written = self.folder.write_json("summary.json", written, indent=2)
         if self.publishes_last and self._publisher and self._may_publish(self._publisher):
             if self._published != results["best_step"]:
                 self._publisher.publish(results["best_step"])

@@ -82,6 +82,7 @@ def with_best_stages(
     train = Examples.of(earlier, withheld.sample(_RANKER_REQUESTS), k)
     held = Examples.of(whole, valid, k)
     lists = valid.lists(replace(whole, stages=[TRAINED]), k)
+    lists[TRAINED] = lists[FINAL]  # With no other retriever, it has no list of its own.
     alone = {
         it: valid.metrics(valid.places(lists[it]), [k])[f"ndcg@{k}"].mean() for it in whole.stages
     }

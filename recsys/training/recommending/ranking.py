@@ -34,8 +34,8 @@ class Examples:
     @classmethod
     def of(cls, recommender: Recommender, requests: Requests, k: int) -> "Examples | None":
         """They are on rank 0 alone. All ranks must call."""
-        ideal, past = (1 / np.log2(np.arange(k) + 2)).cumsum(), requests.past
-        replays = requests.fitted.schema.replays
+        ideal = (1 / np.log2(np.arange(min(k, len(requests.wanted))) + 2)).cumsum()
+        past, replays = requests.past, requests.fitted.schema.replays
 
         def example(query: Query, offered: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
             retrieved = recommender.retrieve(past, query, offered, recommender.candidates)

@@ -33,6 +33,7 @@ class Withholding(Dataset):
         lengths, owners = np.diff(log.offsets), log.owners()
         if fitted.schema.replays:
             since = np.sort(times)[-1 - int(share * count)]
+            since -= times.min() < since == times.max()  # The last date may hold more than that.
             chosen, self.withheld = log.events["time"] > since, np.flatnonzero(times > since)
         else:
             if split in ("leave_one_out", "user_time"):
