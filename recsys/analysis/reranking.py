@@ -41,8 +41,8 @@ class Reranked:
         own, its = (it.roles.get("user") for it in (ours, theirs))
         problem = (
             f"its requests name a {its!r}, and the retriever's a {own!r}. Train both with the "
+            "same data.user and data.session."
         )
-        problem += "same data.user and data.session."
         require(its in (own, None), "--ranker", folder, problem)
         require(self.candidates >= 1, "--candidates", self.candidates, "must be 1 or more.")
         self._weights = blend_of(self.ranker, None, "--ranker")

@@ -38,9 +38,7 @@ def export(trained: Trained, folder: Path, int8: bool, replacing: bool, faiss: b
         raise UserError(f"{trained.source} is an export already. Name the run's folder.")
     if faiss:
         if trained.model.trained_on != "interactions" or not trained.model.takes_steps:
-            raise UserError(
-                "--faiss is for retrieval models with vectors, such as model=two_tower."
-            )
+            raise UserError("--faiss is for retrieval models with vectors, such as two_tower.")
         distributed.on_rank_zero(lambda: bool(require_faiss()))
 
     def check() -> None:

@@ -15,6 +15,7 @@ from recsys.app.recommending import WithheldTrainer
 from recsys.app.scoring import evaluate, export, predict, recommend
 from recsys.config import compose
 from recsys.errors import UserError
+from recsys.serving.listing import Listing
 from recsys.training.recommending import ranking
 from recsys.training.recommending.withholding import Withholding
 from tests.life_cycle.axes import COUNTING
@@ -116,6 +117,7 @@ def test_a_recommender_is_stopped_resized_served_and_warm_started(log, tmp_path)
     settings, run = settings_of(log[1], *RECIPE, *labelled), tmp_path / "run"
     job = [*settings, f"run_dir={run}", f"export.path={tmp_path}/export"]
     assert run_ranks(1, _train, job, True) == [143] and not (tmp_path / "export").exists()
+    assert not (run / "summary.json").exists()
     with pytest.raises(UserError, match="repeat its command"):
         export(run, tmp_path / "early", device="cpu")
     summary = run_ranks(2, _train, job)[0]
@@ -124,7 +126,7 @@ def test_a_recommender_is_stopped_resized_served_and_warm_started(log, tmp_path)
     alone = [stages[it]["ndcg@3"] for it in ("trained", "trending", "covisitation", "ease")]
     assert stages["final"]["ndcg@3"] > max(alone)
     assert stages["candidates"]["recall"] > stages["final"]["recall@3"]
-    assert "Stages" in (run / "report.html").read_text()
+    assert "<th>recent popularity</th>" in (run / "report.html").read_text().partition("Stages")[2]
     check_uses(log, run, 1, ("user", "when", "page"))
 
     scorer, now = recsys.Scorer.load(tmp_path / "export"), START + 60 * ROWS
@@ -148,6 +150,23 @@ def test_a_recommender_is_stopped_resized_served_and_warm_started(log, tmp_path)
     kept = recsys.train([*settings, *later, *whole, f"run_dir={tmp_path}/hourly"])["recommender"]
     assert kept["ranker"] and kept["stages"] == summary["recommender"]["stages"]
     assert len(recsys.Scorer.load(tmp_path / "export").recommend({"user": "u1"}, 3)) == 3
+    for other in ("data.context=[]", "recommender.retrievers=[trending]"):
+        others = [it for it in settings if it.partition("=")[0] != other.partition("=")[0]]
+        with pytest.raises(UserError, match="with the same retrievers"):
+            recsys.train([*others, *later, *whole, other, f"run_dir={tmp_path}/refused"])
+
+    # A job that finishes what a killed one has fitted replaces the other run's export.
+    (run / "summary.json").unlink()
+    with mock.patch("recsys.app.recommending.export") as exported:
+        recsys.train(job)
+    exported.assert_called_once()
+
+
+def test_the_trained_retriever_may_be_the_only_one_and_k_may_be_huge(log, tmp_path):
+    more = ["data.time=when", "recommender.retrievers=[]", "trainer.refit=false"]
+    settings = settings_of(log[1], *RECIPE, *more, f"run_dir={tmp_path}")
+    summary = _train([it.replace("top_k=[3]", f"top_k=[{10**9}]") for it in settings])
+    assert summary["recommender"]["stages"] == ["trained"]
 
 
 def test_without_times_it_trains_two_towers_and_lists_once_for_each_user(log, tmp_path):
@@ -164,8 +183,20 @@ def test_a_model_that_counts_is_measured_as_it_is_served(log, tmp_path, model):
     [summary] = run_ranks(1, _train, settings)
     assert summary["steps"] == 0 and summary["recommender"]["stages"] == [model]
     assert summary["test"]["recall@3"] > summary["test"]["popularity_recall@3"]
+    scorer, past = check_uses(log, tmp_path, 1), Listing.past
     with pytest.raises(UserError, match="has no vectors"):
-        check_uses(log, tmp_path, 1).similar_items("i1")
+        scorer.similar_items("i1")
+    with pytest.raises(UserError, match="with vectors"):
+        export(tmp_path, tmp_path / "indexed", faiss=True, device="cpu")
+
+    def overtaken(self):
+        found = past(self)
+        scorer.observe([{"user": "u1", "item": "new", "when": START + 60 * ROWS}])
+        return found
+
+    before = scorer.score(rows := [{"user": "u1", "item": "i2"}])
+    with mock.patch.object(Listing, "past", overtaken):
+        assert scorer.score(rows) == before
 
 
 @pytest.mark.parametrize("split", ["time", "leave_one_out", "user_time", "random"])
@@ -182,6 +213,15 @@ def test_the_rankers_rows_are_kept_from_its_retrievers(log, split):
     assert (times[~is_kept] > latest.reindex(users[~is_kept], fill_value=0)).all() == (
         split != "random"
     )
+
+
+def test_a_log_of_a_few_dates_withholds_the_last(log, tmp_path):
+    dates, file = START + 86400 * (np.arange(ROWS) // 300), tmp_path / "days.csv"
+    log[0].assign(when=dates).to_csv(file, index=False)
+    settings = compose(settings_of(file, "model=ease", "data.time=when")).data
+    data = Withholding(recsys.data.prepare(settings), "time")
+    times = data.training_times()
+    assert data.withheld.tolist() == np.flatnonzero(times == times.max()).tolist()
 
 
 @pytest.mark.parametrize(
@@ -214,6 +254,10 @@ def test_a_rankers_order_is_measured_as_a_server_gives_it(log, tmp_path):
     recsys.train([*second, f"export.path={tmp_path}/second", f"run_dir={tmp_path}/b"])
     found = evaluate(tmp_path / "a", ranker=tmp_path / "second", candidates=6, device="cpu")["test"]
     assert found["without_ranker"] == pytest.approx(summary_of(tmp_path / "a")["test"])
+    by_page = settings_of(file, *timed, "model=trending", "data.session=page", "data.repeats=true")
+    recsys.train([*by_page, f"run_dir={tmp_path}/c"])
+    with pytest.raises(UserError, match=r"same data\.user and data\.session"):
+        evaluate(tmp_path / "c", ranker=tmp_path / "second", device="cpu")
     flags, hits = ["--ranker", tmp_path / "second", "--candidates", 6], []
     with serving_in_thread(tmp_path / "first", *flags) as client:
         for row in frame[TESTED:].itertuples():

@@ -1,5 +1,6 @@
 """The retrievers that count or solve, against their formulas written out."""
 
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -121,3 +122,10 @@ def test_a_stored_recommender_lists_alike_and_damage_is_named(past, tmp_path):
     file.write_bytes(content[:600] + b"?" + content[601:])
     with pytest.raises(UserError, match="damaged"):
         Recommender.read(file)
+
+
+def test_an_index_that_is_replaced_is_freed_without_the_garbage_collector():
+    past = Past(EventState({"item": range(ITEMS)}, STORED), False)
+    index = weakref.ref(past.positive[0])
+    del past
+    assert index() is None

@@ -19,7 +19,7 @@ class RecommenderSettings:
     candidates: int = 64
     """How many items each retriever gives the ranker."""
     model_without_times: dict[str, Any] = field(default_factory=dict)
-    """The settings of the `two_tower` that replaces a recipe's `sasrec` where `data.time` is unset."""
+    """The keys of the `two_tower` that replaces a recipe's `sasrec` without `data.time`."""
 
     def __post_init__(self) -> None:
         require(
