@@ -213,8 +213,6 @@ class Recommending:
         say(f"Fitting {', '.join(self.wanted)}.")
         chosen = {name: tuned(name, fixed, events, valid, k) for name, fixed in self.wanted.items()}
         whole = Recommender(solved(chosen, events), facts["tried"], facts=facts)
-        if not valid and (settings or valid is not None):
-            distributed.warn("The validation split has no event to measure, so nothing is chosen.")
         if not (settings and valid):
             return replace(whole, stages=whole.stages[:1])
         assert isinstance(config.data, DataSettings)

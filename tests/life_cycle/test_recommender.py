@@ -230,6 +230,7 @@ def test_a_log_of_a_few_dates_withholds_the_last(log, tmp_path):
         ("model=trending data.stream=true", "needs prepared data"),
         ("model=trending export.every=5", "whole only at its end"),
         ("model=covisitation model.decay=2", "from 0 to 1"),
+        ("model=trending model.top_k=[3000000000]", "at most"),
         ("experiment=recommender model=ease", "needs a trained retriever"),
         ("experiment=recommender data.valid_fraction=0", "validation split"),
     ],
