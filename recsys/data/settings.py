@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from recsys.data.declarations import Feature, Join, Label, LabelKind, require_counts
-from recsys.data.durations import seconds_of
+from recsys.durations import seconds_of
 from recsys.errors import SettingError, require, require_one_of
 
 PARTS = ("train", "valid", "test")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from recsys import distributed
-from recsys.data.durations import spelled
+from recsys.durations import spelled
 from recsys.runs.record import BASELINE, WINDOW, baseline_of
 
 T = TypeVar("T")

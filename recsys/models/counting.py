@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys.batch import Batch
-from recsys.data.durations import seconds_of
+from recsys.durations import seconds_of
 from recsys.errors import require
 from recsys.models.base import Inputs, RetrievalModel
 from recsys.models.layers.tables import Embeddings

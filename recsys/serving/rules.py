@@ -17,10 +17,10 @@ from recsys.data.arrays import floats, list_lengths, offsets_of
 from recsys.data.cells.chunk import find_column, shorten
 from recsys.data.cells.times import SECOND
 from recsys.data.cells.values import is_list, matches
-from recsys.data.durations import seconds_of
 from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.encoder.id_index import IdIndex
 from recsys.data.field import Field
+from recsys.durations import seconds_of
 from recsys.errors import UserError, require, suggest
 from recsys.serving.item_values import STAMPS, ItemValues
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from recsys.data.declarations import Feature
-from recsys.data.durations import seconds_of, spelled
 from recsys.data.field import Field
 from recsys.data.kinds.base import DenseKind
 from recsys.data.kinds.number import CLIP
+from recsys.durations import seconds_of, spelled
 from recsys.errors import require
 
 

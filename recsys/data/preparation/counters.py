@@ -8,7 +8,6 @@ import numpy as np
 from recsys.data.arrays import floats, ranges
 from recsys.data.cells.chunk import fold
 from recsys.data.cells.times import SECOND, is_modern
-from recsys.data.durations import rounded
 from recsys.data.encoder.events.counter_keys import CounterKeys
 from recsys.data.encoder.events.counters import Counters
 from recsys.data.encoder.events.timeline import Timeline
@@ -20,6 +19,7 @@ from recsys.data.preparation.scratch import array_on_disk, pieces
 from recsys.data.schema import Schema
 from recsys.data.settings import PARTS
 from recsys.data.shuffle import random_bits
+from recsys.durations import rounded
 
 _SAMPLE_ROWS = 2**13
 _SPANS = (4, 1 / 32)

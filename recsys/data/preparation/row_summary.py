@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from recsys.data.cells.times import SECOND
-from recsys.data.durations import spelled
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.moments import Moments
 from recsys.data.settings import PARTS
+from recsys.durations import spelled
 from recsys.errors import UserError
 from recsys.features import Features, IdFeature, Table, Task
 

@@ -12,7 +12,6 @@ from recsys.data.cells.times import SECOND
 from recsys.data.cells.values import spell_ids
 from recsys.data.column_format import ColumnFormat
 from recsys.data.declarations import MAX_WIDTH, Feature
-from recsys.data.durations import seconds_of
 from recsys.data.progress import Report
 from recsys.data.readers.files import find_files, natural_order
 from recsys.data.readers.libfm import LibfmReader
@@ -34,6 +33,7 @@ from recsys.data.schema_inference.sources import ROLES, SideInput, Sources
 from recsys.data.schema_inference.survey import Survey, survey
 from recsys.data.schema_inference.warnings import cell_warnings
 from recsys.data.settings import TIME_SPLITS, DataSettings
+from recsys.durations import seconds_of
 from recsys.errors import SettingError, UserError, require
 
 SurveyLog = Callable[[list[str]], Survey]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recsys.checkpoint.progress import REFIT
-from recsys.data.durations import spelled
+from recsys.durations import spelled
 from recsys.runs.record import WINDOW, RunRecord, baseline_of
 
 

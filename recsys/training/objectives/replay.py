@@ -9,7 +9,6 @@ from torch import nn
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.data.cells.times import SECOND
-from recsys.data.durations import seconds_of
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.describing import as_asked
 from recsys.data.encoder.encoder import Encoder
@@ -18,6 +17,7 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.loading.sample import Sample
 from recsys.data.shuffle import permute
+from recsys.durations import seconds_of
 from recsys.errors import UserError
 from recsys.growing.tables import with_rows
 from recsys.inference.evaluation import Evaluation

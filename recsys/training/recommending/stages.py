@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from recsys.data.durations import spelled
 from recsys.data.schema_inference.describe import aligned
+from recsys.durations import spelled
 from recsys.metrics.places import MISS
 from recsys.recommender.recommender import CANDIDATES, Recommender, merged
 from recsys.runs.record import baseline_of
