@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 from pathlib import Path
 
@@ -26,6 +27,8 @@ with contextlib.suppress(ImportError):
 def pytest_configure():
     # The tests' tensors are tiny, and idle threads would spin against the ranks that they start.
     torch.set_num_threads(1)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("tests.support.shortcuts").take()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -136,8 +136,7 @@ class Scorer:
         """All items' raw ids, and their read-only float32 [items, width] vectors."""
         self._served.export.watch.require_unwritten()
         self._served.require_vectors()
-        vectors = self._served.current_vectors().whole()
-        vectors.flags.writeable = False
+        vectors = self._served.current_vectors().whole
         return self._served.encoder.catalog("item").ids[: len(vectors)].to_pylist(), vectors
 
     def user_vectors(self, rows: Any) -> np.ndarray:

@@ -206,12 +206,14 @@ class CurrentVectors:
             found[is_newer] = self.newer.vectors[places[is_newer]]
         return found
 
+    @cached_property
     def whole(self) -> np.ndarray:
-        """float32 [items, width]."""
-        if not len(self.positions):
-            return self.stored.vectors.view()
-        vectors = np.pad(self.stored.vectors, ((0, len(self) - len(self.stored.vectors)), (0, 0)))
-        vectors[self.positions] = self.newer.vectors
+        """float32 [items, width], read-only."""
+        vectors = self.stored.vectors.view()
+        if len(self.positions):
+            vectors = np.pad(vectors, ((0, len(self) - len(vectors)), (0, 0)))
+            vectors[self.positions] = self.newer.vectors
+        vectors.flags.writeable = False
         return vectors
 
     def along(self, vector: np.ndarray) -> np.ndarray:

@@ -332,7 +332,7 @@ class Served:
     def _scores(self, rows: Rows) -> np.ndarray:
         if self._listing is None:
             return self.runner(rows).scores
-        vectors, listing = self.current_vectors().whole(), self._listing
+        vectors, listing = self.current_vectors().whole, self._listing
         scorer = RowScorer(listing.recommender, self.encoder, listing.past(), vectors)
         return scorer.scores(rows, self._vectors(rows))
 

@@ -1,7 +1,6 @@
 """What the server that forks the ranks does once, so that no rank has to. It starts no thread."""
 
 import contextlib
-import functools
 import gc
 import importlib
 
@@ -19,8 +18,7 @@ for name in (
 with contextlib.suppress(ImportError):
     importlib.import_module("tests.support.interpreter")
 numba.core.registry.cpu_target.target_context.refresh()
-# Every export would parse the source of 500 operators again, which is a third of its time.
-onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+importlib.import_module("tests.support.shortcuts").take()
 onnxscript_apis.get_torchlib_ops()
 # A rank's collections would otherwise walk, and so copy, all of these objects.
 gc.freeze()
