@@ -82,6 +82,9 @@ class TrainingStep:
             self.tables.start_over()
         factor = self.lr_factor(number)
         self.tables.scale_lr(factor)
+        if self.settings.restart_tables and self.steps_per_epoch:
+            # Each epoch is then a training of its own, whose noise should die down before it ends.
+            factor *= min(1, 2 * (1 - within / self.steps_per_epoch))
         self.optimizer.scale_lr(factor)
         loss, backward = self._forward(batch, phase)
         count = self.stopping.start_vote(loss)

@@ -66,6 +66,14 @@ def test_each_epoch_has_fresh_tables_also_after_a_stop_on_other_ranks(settings, 
     (state,) = (it for it in first if it.startswith("tables.user.") and "weight" not in it)
     assert torch.equal(first[state] > 0, again[state] > 0)
     assert (last[state] > 0).sum() > (again[state] > 0).sum()
+    weight = next(it for it in first if it.startswith("dense.") and it.endswith("weight"))
+    before = tensors_of(checkpoint_at(tmp_path / "calm", STEPS - 1))[weight]
+    # Adam moves a weight by about its rate, of which a quarter is left in an epoch's last step.
+    assert (
+        (last[weight] - before).abs().max()
+        < 0.4 * 0.02
+        < (again[weight] - last[weight]).abs().max()
+    )
     assert run(settings, tmp_path / "stopped", *each_step, signal_at=STEPS).code == 143
     run_ranks(2, run, settings, tmp_path / "stopped", *each_step)
     torch.testing.assert_close(tensors_of(checkpoint_at(tmp_path / "stopped")), end)

@@ -25,7 +25,7 @@ def _runs(settings, folder):
     return list(map(str, refusals))
 
 
-def test_new_rates_hold_from_the_next_step_and_the_change_is_recorded_once(tmp_path):
+def test_new_rates_hold_from_the_next_step_and_the_change_is_reported_once(tmp_path):
     settings = [*write_log(tmp_path / "log.csv"), "trainer.max_steps=6", "trainer.log_every=1"]
     (unasked, more, ended), _ = run_ranks(2, _runs, settings, tmp_path)
     assert "dense_optimizer.lr: was 0.001, now 0.0005" in unasked and ALLOW in unasked
