@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from recsys.config import build_option, compose
 from recsys.data import Dataset, DataSettings, prepare
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 
 _PUBLIC = {
     "adult": ["data=adult"],
@@ -55,7 +55,7 @@ def write_arrays(settings: list[str], folder: Path) -> None:
     assert isinstance(data, DataSettings)
     dataset = Dataset(prepare(data, progress=False))
     features, heights = dataset.features, {t.name: t.rows for t in dataset.features.tables}
-    batches = {p: dataset.loader(p, dataset.rows(p), shuffle=False).batch(0) for p in PARTS}
+    batches = {p: dataset.loader(p, dataset.rows(p), shuffle=False).batch(0) for p in SPLITS}
     arrays = {part: {"label": batch.labels[:, 0].numpy()} for part, batch in batches.items()}
     specs: dict[str, dict[str, Any]] = {}
     for place, feature in enumerate(features.ids):
@@ -78,7 +78,7 @@ def write_arrays(settings: list[str], folder: Path) -> None:
         for part, batch in batches.items():
             arrays[part][f"number{place}"] = batch.numbers[:, place].numpy()
     folder.mkdir(parents=True, exist_ok=True)
-    for part in PARTS:
+    for part in SPLITS:
         np.savez(folder / f"{part}.npz", **arrays[part])  # type: ignore[arg-type]
     described = {"dataset_id": "log", "labels": ["label"], "features": [specs]}
     (folder / "features.json").write_text(json.dumps(described))

@@ -19,7 +19,7 @@ from benchmarks.harness import print_table
 from benchmarks.quality.recipes import summary_of
 from recsys.config import compose
 from recsys.data import Dataset, DataSettings, prepare
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.models.top_items import top_items
 
 _SPLIT = "data.split=random data.valid_fraction=0.1 data.test_fraction=0.2"
@@ -57,7 +57,7 @@ class Interactions:
         self.users, self.items = (len(dataset.encoder.catalog(it)) for it in ("user", "item"))
         self.pairs = {
             part: torch.tensor(dataset.loader(part, 1).data.records["user_item"]).long().T
-            for part in PARTS
+            for part in SPLITS
         }
 
     def holds(self, part: str, users: Tensor, items: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Interactions:
         return torch.sparse_coo_tensor(edges, weights, (nodes, nodes)).to_sparse_csr()
 
     def recall(self, vectors: Tensor, part: str) -> float:
-        seen = torch.cat([self.pairs[it] for it in PARTS[: PARTS.index(part)]], dim=1)
+        seen = torch.cat([self.pairs[it] for it in SPLITS[: SPLITS.index(part)]], dim=1)
         users, items = vectors.split([self.users, self.items])
         best = top_items(users, items, seen, _K)[1]
         hits = self.holds(part, torch.arange(self.users).unsqueeze(1), best).sum(1)
@@ -120,11 +120,11 @@ def theirs(settings: str, folder: Path, penalties: list[float], seeds: range) ->
 
 def ours(settings: str, folder: Path, seeds: range) -> list[Any]:
     summaries = [summary_of(f"{settings} device=cpu", seed, folder) for seed in seeds]
-    return [{part: it[part][f"recall@{_K}"] for part in PARTS[1:]} for it in summaries]
+    return [{part: it[part][f"recall@{_K}"] for part in SPLITS[1:]} for it in summaries]
 
 
 def row_of(side: str, results: list[Any]) -> dict[str, str]:
-    parts = {part: [result[part] for result in results] for part in PARTS[1:]}
+    parts = {part: [result[part] for result in results] for part in SPLITS[1:]}
     return {"side": side} | {p: f"{mean(v):.4f} ± {stdev(v):.4f}" for p, v in parts.items()}
 
 

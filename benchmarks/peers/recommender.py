@@ -25,7 +25,7 @@ from recsys.app.recommending import Recommending, training_events, withheld_requ
 from recsys.app.training import open_trainer
 from recsys.config import compose
 from recsys.data import Dataset, DataSettings, prepare
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.recommender.recommender import CANDIDATES, FINAL, Recommender
 from recsys.training.recommending.choosing import solved, tuned, windows_of
 from recsys.training.recommending.ranking import Examples
@@ -55,7 +55,7 @@ def write_candidates(settings: list[str], folder: Path) -> None:
     retrievers = solved({it: tuned(it, {}, events, valid, 10) for it in names}, events)
     recommender = Recommender(retrievers, names, windows=windows_of(valid, events))
     for split, requests in (stage.requests | {"train": withheld.sample(20_000)}).items():
-        if split in PARTS and (found := Examples.of(recommender, requests, 10)):
+        if split in SPLITS and (found := Examples.of(recommender, requests, 10)):
             present = found.retrieved.any(2)
             shared = found.request.repeat_interleave(present.sum(1), 0)
             inputs = torch.cat([found.items[present].float(), shared], 1)
@@ -67,7 +67,7 @@ def write_pairs(settings: list[str], folder: Path) -> None:
     data = compose([*settings, "model=two_tower"]).data
     assert isinstance(data, DataSettings)
     dataset = Dataset(prepare(data, progress=False))
-    pairs: dict[str, Any] = {it: dataset.loader(it, 1).data.records["user_item"] for it in PARTS}
+    pairs: dict[str, Any] = {it: dataset.loader(it, 1).data.records["user_item"] for it in SPLITS}
     np.savez(folder / "pairs.npz", **pairs)
 
 
@@ -95,7 +95,7 @@ def peers(python: str, log: str, settings: list[str], folder: Path, seeds: range
 
 def row_of(side: str, results: list[dict[str, Any]]) -> dict[str, str]:
     row = {"side": side}
-    for split in PARTS[1:]:
+    for split in SPLITS[1:]:
         for name in (it for it in results[0][split] if "@" in it):
             values = [it[split][name] for it in results]
             row[f"{split} {name}"] = f"{mean(values):.4f} ± {pstdev(values):.4f}"
@@ -122,7 +122,7 @@ def main() -> None:
             arguments = f"experiment=recommender trainer.refit=false {settings}"
             runs = [summary_of(arguments, it, folder) for it in seeds if not given.peers_only]
         for stage in (it for it in (runs[0]["stages"]["test"] if runs else ()) if it != CANDIDATES):
-            own = [{split: it["stages"][split][stage] for split in PARTS[1:]} for it in runs]
+            own = [{split: it["stages"][split][stage] for split in SPLITS[1:]} for it in runs]
             sides["the recommender" if stage == FINAL else f"our {stage} alone"] = own
         print_table(f"{log}: over {len(seeds)} seeds", [row_of(*it) for it in sides.items()])
 

@@ -273,7 +273,7 @@ def _of_users(objective: Retrieval, module: nn.Module, rows: Rows, catalogs: Any
 def training_events(data: Dataset) -> Timeline:
     """Those that retrievers are fitted to."""
     assert data.encoder.transforms.state.events is not None
-    return data.encoder.transforms.state.events.of_parts(["train"])
+    return data.encoder.transforms.state.events.of_splits(["train"])
 
 
 def _save(recommender: Recommender, folder: Path) -> None:

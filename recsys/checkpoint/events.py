@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from recsys import distributed
-from recsys.checkpoint.load import Parts, read_box
+from recsys.checkpoint.load import LocalShards, read_box
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.events.files import read_state, write_state
@@ -18,15 +18,16 @@ from recsys.storage import writing
 EVENTS = "events"
 
 
-def event_parts(events: StreamEvents) -> tuple[dict[str, Parts], dict[str, Any]]:
+def event_parts(events: StreamEvents) -> tuple[dict[str, LocalShards], dict[str, Any]]:
     """Rank 0 writes what all ranks hold, and alone gets the result. All ranks must call."""
 
-    def of_rank_zero() -> tuple[dict[str, Parts], dict[str, Any]]:
+    def of_rank_zero() -> tuple[dict[str, LocalShards], dict[str, Any]]:
         with tempfile.TemporaryDirectory(prefix="recsys-") as name, writing(folder := Path(name)):
             stored = write_state(events.stored().transforms.state, folder)
             files = {it.name: np.fromfile(it, np.uint8) for it in sorted(folder.iterdir())}
         parts = {
-            f"{EVENTS}.{name}": Parts.whole(torch.from_numpy(it)) for name, it in files.items()
+            f"{EVENTS}.{name}": LocalShards.whole(torch.from_numpy(it))
+            for name, it in files.items()
         }
         window = events.encoder.transforms.popularity_window
         return parts, {EVENTS: stored | {"cells": events.cells, "popularity_window": window}}

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from recsys.checkpoint.events import with_events
-from recsys.checkpoint.load import Parts, load_tensors, read_box
+from recsys.checkpoint.load import LocalShards, load_tensors, read_box
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.key_index import KeyIndex
@@ -17,13 +17,13 @@ def map_key(table: str, name: str) -> str:
     return f"maps.{table}.{name}"
 
 
-def map_parts(maps: IdMaps) -> dict[str, Parts]:
+def map_parts(maps: IdMaps) -> dict[str, LocalShards]:
     """This rank's live partitions."""
     state = {}
     for table, growth in maps.growths.items():
-        state[map_key(table, "entries")] = Parts((growth.capacity - 1, 2))
-        state[map_key(table, "waiting")] = Parts((growth.partitions * growth.buckets, WAYS))
-        state[map_key(table, "counters")] = Parts((growth.partitions, 8))
+        state[map_key(table, "entries")] = LocalShards((growth.capacity - 1, 2))
+        state[map_key(table, "waiting")] = LocalShards((growth.partitions * growth.buckets, WAYS))
+        state[map_key(table, "counters")] = LocalShards((growth.partitions, 8))
     for table, number, held in maps.held():
         growth = maps.growths[table]
         starts = (growth.rows_of(number).start - 1, number * growth.buckets, number)

@@ -24,18 +24,18 @@ _BLOCKS_A_TASK = 16
 
 
 @dataclass
-class Parts:
+class LocalShards:
     """The boxes of one tensor that this rank holds, by their offsets. It may hold none."""
 
     shape: tuple[int, ...]
     boxes: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> "Parts":
+    def whole(cls, tensor: Tensor) -> "LocalShards":
         return cls(tuple(tensor.shape), {(0,) * tensor.dim(): tensor.detach()})
 
 
-def load_tensors(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
+def load_tensors(state: Mapping[str, LocalShards], checkpoint: Checkpoint) -> None:
     """Fill the boxes in place, however the tensors were cut when saved. All ranks must call."""
     check_shapes(state, checkpoint)
     tasks = (
@@ -54,7 +54,7 @@ def load_whole(keys: Iterable[str], checkpoint: Checkpoint) -> dict[str, Tensor]
         key: torch.empty(checkpoint.tensors[key].shape, dtype=stored_dtype(checkpoint, key))
         for key in keys
     }
-    load_tensors({key: Parts.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
+    load_tensors({key: LocalShards.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
     return tensors
 
 
@@ -82,7 +82,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def check_shapes(state: Mapping[str, Parts], checkpoint: Checkpoint) -> None:
+def check_shapes(state: Mapping[str, LocalShards], checkpoint: Checkpoint) -> None:
     """Raise unless the checkpoint has each tensor, in the same shape."""
     for key, parts in state.items():
         if key not in checkpoint.tensors:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from recsys import distributed
-from recsys.checkpoint.load import Parts, bytes_of
+from recsys.checkpoint.load import LocalShards, bytes_of
 from recsys.checkpoint.manifest import StoredBox, StoredTensor, data_file
 from recsys.checkpoint.parts import PartWriter
 from recsys.embedding.allocation import huge_memory
@@ -51,7 +51,7 @@ class SaveBuffer:
 class Saving:
     """Once it is made, the tensors may change. All ranks must make one, and `finish` it."""
 
-    def __init__(self, state: Mapping[str, Parts], folder: Path, buffer: SaveBuffer) -> None:
+    def __init__(self, state: Mapping[str, LocalShards], folder: Path, buffer: SaveBuffer) -> None:
         """What `buffer` can't hold is written at once."""
         self._path = data_file(folder, distributed.rank())
         self._parts = PartWriter(self._path) if isinstance(self._path, Address) else None
@@ -107,7 +107,7 @@ def _write_blocks(file: BinaryIO | PartWriter, rows: Tensor, box: StoredBox) -> 
         file.write(data)
 
 
-def _share_of(state: Mapping[str, Parts]) -> list[tuple[str, tuple[int, ...], Tensor]]:
+def _share_of(state: Mapping[str, LocalShards]) -> list[tuple[str, tuple[int, ...], Tensor]]:
     """A box that several ranks hold goes to the one that has the least to write."""
     held = {(key, at): box for key, parts in state.items() for at, box in parts.boxes.items()}
     holders: dict[tuple[str, tuple[int, ...], int], list[int]] = {}

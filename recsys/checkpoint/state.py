@@ -2,7 +2,7 @@
 
 import torch
 
-from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.load import LocalShards, load_tensors
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.errors import UserError
 from recsys.sharding import ShardedTables
@@ -13,9 +13,11 @@ def table_key(table: str, array: str) -> str:
     return f"tables.{table}.{array}"
 
 
-def table_parts(tables: ShardedTables) -> dict[str, Parts]:
+def table_parts(tables: ShardedTables) -> dict[str, LocalShards]:
     """This rank's live weights and optimizer state."""
-    state = {table_key(*name): Parts(tuple(shape)) for name, (shape, _) in tables.layout().items()}
+    state = {
+        table_key(*name): LocalShards(tuple(shape)) for name, (shape, _) in tables.layout().items()
+    }
     for piece in tables.pieces():
         if piece.tensor.numel():
             boxes = state[table_key(piece.table, piece.name)].boxes
@@ -28,18 +30,20 @@ def backlog_key(table: str) -> str:
     return f"backlogs.{table}"
 
 
-def backlog_parts(tables: ShardedTables) -> dict[str, Parts]:
+def backlog_parts(tables: ShardedTables) -> dict[str, LocalShards]:
     """What catches lagging rows up, so that the weights can be read without their rule."""
     return {
-        backlog_key(shard.table): Parts.whole(torch.from_numpy(backlog.matrices))
+        backlog_key(shard.table): LocalShards.whole(torch.from_numpy(backlog.matrices))
         for shard in tables.shards
         if (backlog := shard.backlog())
     }
 
 
-def dense_parts(tables: ShardedTables) -> dict[str, Parts]:
+def dense_parts(tables: ShardedTables) -> dict[str, LocalShards]:
     """The model's dense weights and buffers, by their names in a checkpoint."""
-    return {f"dense.{name}": Parts.whole(value) for name, value in tables.dense_state().items()}
+    return {
+        f"dense.{name}": LocalShards.whole(value) for name, value in tables.dense_state().items()
+    }
 
 
 def restore(checkpoint: Checkpoint, tables: ShardedTables) -> None:
@@ -51,7 +55,7 @@ def restore(checkpoint: Checkpoint, tables: ShardedTables) -> None:
     tables.loaded()
 
 
-def check_nothing_left(checkpoint: Checkpoint, dense: dict[str, Parts]) -> None:
+def check_nothing_left(checkpoint: Checkpoint, dense: dict[str, LocalShards]) -> None:
     """Refuse a checkpoint that holds a dense tensor which the model lacks."""
     left = [key for key in checkpoint.tensors if key.startswith("dense.") and key not in dense]
     if left:

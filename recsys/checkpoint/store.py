@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from recsys import distributed
 from recsys.checkpoint.layouts import InStore, OnDisk
-from recsys.checkpoint.load import Parts, read_together
+from recsys.checkpoint.load import LocalShards, read_together
 from recsys.checkpoint.manifest import MANIFEST, Checkpoint, DamagedCheckpointError
 from recsys.checkpoint.progress import REFIT, Progress
 from recsys.checkpoint.save import SaveBuffer, Saving
@@ -54,7 +54,7 @@ class CheckpointStore:
 
     def begin(
         self,
-        tensors: Mapping[str, Parts],
+        tensors: Mapping[str, LocalShards],
         values: dict[str, Any],
         progress: Progress,
         identity: dict[str, Any],

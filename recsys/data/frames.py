@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from recsys.data.cache import build_once, cache_dir
 from recsys.data.cells.chunk import Malformed
-from recsys.data.readers.reader import Remarks
+from recsys.data.readers.reader import ReadWarnings
 from recsys.data.readers.source import Source
 from recsys.data.settings import Reading
 from recsys.errors import UserError
@@ -30,7 +30,7 @@ def stored_frame(frame: Any) -> Path:
     if type(frame).__name__ == "LazyFrame":
         raise UserError("data= takes a data frame, and this one is lazy. Call its collect() first.")
     source = Source.of_frame(frame, Reading())
-    (chunk,) = source.first.chunks(source.names, Malformed(), Remarks())
+    (chunk,) = source.first.chunks(source.names, Malformed(), ReadWarnings())
     if not len(chunk):
         raise UserError("The data frame has no rows.")
     with tempfile.TemporaryDirectory(prefix="recsys-") as folder, writing(cache_dir()):

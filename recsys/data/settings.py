@@ -10,7 +10,7 @@ from recsys.data.declarations import Feature, Join, Label, LabelKind, require_co
 from recsys.durations import seconds_of
 from recsys.errors import SettingError, require, require_one_of
 
-PARTS = ("train", "valid", "test")
+SPLITS = ("train", "valid", "test")
 FROZEN = {"valid": "valid_frozen", "test": "test_frozen"}
 """The names of the held-out splits, as a server that gets no events would describe their rows."""
 MIN_COUNT = 2
@@ -43,9 +43,9 @@ class DataSettings:
     path: str | None = None
     """A file, folder or glob: delimited text, Parquet, JSON Lines or libFM."""
     valid_path: str | None = None
-    """The validation part; without it, one is split off `path`."""
+    """The validation split; without it, one is split off `path`."""
     test_path: str | None = None
-    """The test part; with neither this nor `valid_path`, one is split off `path`."""
+    """The test split; with neither this nor `valid_path`, one is split off `path`."""
     label: str | None = None
     """The label's column. With no label, `user` and `item` make the log one of interactions."""
     label_at_least: float | None = None
@@ -214,7 +214,7 @@ class DataSettings:
         return self
 
     def facts(self, parts: np.ndarray) -> dict[str, Any]:
-        """What a subclass knows about its rows, given each row's position in `PARTS`."""
+        """What a subclass knows about its rows, given each row's position in `SPLITS`."""
         return {}
 
     def _settle_format(self) -> None:
@@ -285,7 +285,7 @@ class DataSettings:
             if value is not None:
                 require(0 <= value < 1, key, value, "must be in [0, 1)")
                 clash = value > 0 and getattr(self, f"{part}_path") is not None
-                require(not clash, key, value, f"data.{part}_path already gives that part")
+                require(not clash, key, value, f"data.{part}_path already gives that split")
                 problem = "leave_one_out holds out one row of each user. Give 0 for no such part"
                 require(self.split != "leave_one_out" or not value, key, value, problem)
         valid, test = self.fractions()

@@ -23,7 +23,7 @@ from recsys.checkpoint.weights import load_weights, weight_dtypes
 from recsys.data.encoder.encoder import Encoded, Encoder
 from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.encoder.rows import Rows
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.embedding import Constant, Placement, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.inference.graph_model import GraphModel
@@ -88,7 +88,7 @@ class Trained:
     def row_scorer(self) -> RowScorer:
         """Of its recommender. All ranks must call."""
         assert self.recommender is not None
-        fitted, items = self.encoder.transforms, self.encoder.catalog("item", PARTS)
+        fitted, items = self.encoder.transforms, self.encoder.catalog("item", SPLITS)
         vectors = item_vectors(self.module, items, self.device).cpu().numpy()
         past = Past(fitted.state, bool(fitted.schema.labels))
         return RowScorer(self.recommender, self.encoder, past, vectors)

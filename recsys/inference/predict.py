@@ -14,7 +14,7 @@ from recsys import distributed
 from recsys.data.cells.chunk import shorten
 from recsys.data.encoder.extending import extended
 from recsys.data.encoder.rows import Rows
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.errors import UserError, require
 from recsys.inference.load import BATCH_SIZE, Trained
 from recsys.inference.output import write_tables
@@ -89,7 +89,7 @@ def recommend(
     encoder, model = trained.encoder, cast(RetrievalModel, trained.model)
     if warning := model.ranking_warning(bool(encoder.transforms.state.latest)):
         distributed.warn(warning)
-    users, items = encoder.catalog("user", PARTS), encoder.catalog("item", PARTS)
+    users, items = encoder.catalog("user", SPLITS), encoder.catalog("item", SPLITS)
     values, state = ItemValues(encoder), encoder.transforms.state
     allowed = ItemFilter(values).select(rules).mask(lambda: state.stored_until)
     chosen = np.arange(len(users)) if named is None else _positions_of(named, values)

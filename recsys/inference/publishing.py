@@ -32,7 +32,7 @@ class ExportSettings:
     """Publishing the model during training, for `recsys serve` to follow."""
 
     every: int | None = None
-    """Steps between publications; with a validation part, only a new best is published."""
+    """Steps between publications; with a validation split, only a new best is published."""
     path: Path | None = None
     """The export's folder; by default `export` in the run's. Alone, it gets the final model."""
     full_every: int = 100

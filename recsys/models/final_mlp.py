@@ -22,7 +22,7 @@ class FinalMLP(Model):
     Args:
         first: Widths of the first stream.
         second: Widths of the second stream.
-        heads: Parts into which the bilinear form cuts both streams' outputs.
+        heads: LocalShards into which the bilinear form cuts both streams' outputs.
         gate: Widths of each gate's MLP.
         first_context: Features that the first gate reads; with none, a learned vector.
         second_context: The same for the second gate.

@@ -14,7 +14,7 @@ from recsys.data.encoder.fields import Values
 from recsys.data.encoder.request_fields import CONTEXT, Request, RequestParser
 from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.encoder.rows import Rows
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.errors import UserError, require
 from recsys.recommender.recommender import TRAINED
 from recsys.recommender.rows import RowScorer
@@ -239,7 +239,7 @@ class Served:
     def catalog_vectors(self, role: str, only: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Of all users or items in the catalog's order, or of `only` these, in chunks."""
         self._require_retrieval()
-        for rows in self.encoder.catalog(role, PARTS).chunks(only):
+        for rows in self.encoder.catalog(role, SPLITS).chunks(only):
             for chunk in rows.pieces(ROWS_AT_ONCE):
                 yield self.runner(chunk).outputs[:, int(role == "item")]
 

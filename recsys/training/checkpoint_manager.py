@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from recsys import distributed
 from recsys.checkpoint.id_maps import map_parts, restore_maps
 from recsys.checkpoint.identity import changed_rates, require_same
-from recsys.checkpoint.load import Parts
+from recsys.checkpoint.load import LocalShards
 from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.checkpoint.progress import Progress, Validation
 from recsys.checkpoint.save import SaveBuffer
@@ -26,12 +26,14 @@ _MOST_SECONDS_UNSAVED = 15 * 60
 class Stateful(Protocol):
     """What a run must remember beside its model, such as the dense optimizer."""
 
-    def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]: ...
+    def snapshot(self) -> tuple[dict[str, LocalShards], dict[str, Any]]: ...
 
     def restore(self, checkpoint: Checkpoint) -> None: ...
 
 
-def snapshot(tables: ShardedTables, *others: Stateful) -> tuple[dict[str, Parts], dict[str, Any]]:
+def snapshot(
+    tables: ShardedTables, *others: Stateful
+) -> tuple[dict[str, LocalShards], dict[str, Any]]:
     """Collect a checkpoint's live tensors, not copies, and its other values."""
     tensors = table_parts(tables) | backlog_parts(tables) | dense_parts(tables)
     values = {"table_step": tables.step}

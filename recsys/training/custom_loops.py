@@ -13,7 +13,7 @@ from torchrec.optim.warmup import WarmupOptimizer
 
 from recsys import distributed
 from recsys.checkpoint.identity import differences, identity_of
-from recsys.checkpoint.load import Parts, load_whole
+from recsys.checkpoint.load import LocalShards, load_whole
 from recsys.checkpoint.manifest import MANIFEST, Checkpoint
 from recsys.checkpoint.progress import Progress
 from recsys.checkpoint.save import SaveBuffer
@@ -43,7 +43,7 @@ def save(
     yours, such as the step. A kill at any moment leaves the old save or the new one.
     """
     store, tables = CheckpointStore(place := resolve_path(folder)), ShardedTables(model)
-    tensors: dict[str, Parts] = {}
+    tensors: dict[str, LocalShards] = {}
     states = [(_kind(it), _state_of(it, tables)) for it in _leaves(others)]
     own = {"others": states, "groups": tables.hyperparameters(), "values": dict(values or {})}
     stored = {"table_step": tables.step, "own_loop": _packed(own, tensors)}
@@ -166,10 +166,10 @@ def _require_same_tables(checkpoint: Checkpoint, tables: ShardedTables) -> None:
         raise UserError("\n".join([f"{checkpoint.folder} was saved with other tables:", *changed]))
 
 
-def _packed(value: Any, tensors: dict[str, Parts]) -> Any:
+def _packed(value: Any, tensors: dict[str, LocalShards]) -> Any:
     """As JSON, with tensors moved into `tensors`. Nothing is pickled."""
     if isinstance(value, Tensor):
-        tensors[key := f"own_loop.{len(tensors)}"] = Parts.whole(value)
+        tensors[key := f"own_loop.{len(tensors)}"] = LocalShards.whole(value)
         return {"tensor": key}
     if isinstance(value, np.number | np.bool_):
         value = value.item()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from recsys.checkpoint.load import Parts, load_whole
+from recsys.checkpoint.load import LocalShards, load_whole
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.errors import UserError
 
@@ -55,13 +55,13 @@ class DenseOptimizer:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]:
+    def snapshot(self) -> tuple[dict[str, LocalShards], dict[str, Any]]:
         """Its live tensors, and for each parameter and state a tensor's key or a plain value."""
-        tensors: dict[str, Parts] = {}
+        tensors: dict[str, LocalShards] = {}
 
         def entry(parameter: str, name: str, value: object) -> dict[str, Any]:
             if isinstance(value, Tensor):
-                tensors[key := f"dense_optimizer.{parameter}.{name}"] = Parts.whole(value)
+                tensors[key := f"dense_optimizer.{parameter}.{name}"] = LocalShards.whole(value)
                 return {"tensor": key}
             if value is None or isinstance(value, int | float | str):
                 return {"value": value}

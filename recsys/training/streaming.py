@@ -10,7 +10,7 @@ import torch
 from recsys import distributed
 from recsys.batch import Batch
 from recsys.checkpoint.events import EVENTS, event_parts, with_events
-from recsys.checkpoint.load import Parts, load_whole, read_together
+from recsys.checkpoint.load import LocalShards, load_whole, read_together
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.data.loading.loader import Loader
 from recsys.data.progress import printable
@@ -61,13 +61,13 @@ class StreamTrainer(Trainer):
         if self._publisher:
             self._publisher.events = self.data.events
 
-    def snapshot(self) -> tuple[dict[str, Parts], dict[str, Any]]:
+    def snapshot(self) -> tuple[dict[str, LocalShards], dict[str, Any]]:
         """What a checkpoint holds of the stream: its position, its metrics and its events."""
         matrix, values = self._source.position()
         tensors = {f"progressive.{name}": it for name, it in self._progressive.state().items()}
         tensors[_POSITION] = torch.from_numpy(matrix)
         parts, more = event_parts(self.data.events) if self.data.events else ({}, {})
-        parts |= {key: Parts.whole(tensor) for key, tensor in tensors.items()}
+        parts |= {key: LocalShards.whole(tensor) for key, tensor in tensors.items()}
         return parts, {"stream": values} | more
 
     def restore(self, checkpoint: Checkpoint) -> None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from recsys import distributed
 from recsys.checkpoint import load as tensors
-from recsys.checkpoint.load import Parts, load_tensors
+from recsys.checkpoint.load import LocalShards, load_tensors
 from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
 from recsys.checkpoint.progress import Progress
 from recsys.checkpoint.save import SaveBuffer, Saving
@@ -36,7 +36,7 @@ def cut(tensor, cuts):
     edges = [sorted({0, size, *(c % size for c in cuts)}) for size in tensor.shape]
     boxes = product(*map(pairwise, edges))
     views = {tuple(a for a, _ in box): tensor[tuple(slice(*e) for e in box)] for box in boxes}
-    return Parts(tuple(tensor.shape), views)
+    return LocalShards(tuple(tensor.shape), views)
 
 
 @given(
@@ -59,14 +59,16 @@ def test_any_cut_loads_from_any_other(tmp_path_factory, shape, dtype, cuts, bloc
 
 def test_tensors_with_no_elements(tmp_path):
     state = {"a": torch.zeros(0, 3), "b": torch.zeros(3, 0)}
-    checkpoint = save({key: Parts.whole(tensor) for key, tensor in state.items()}, tmp_path)
+    checkpoint = save({key: LocalShards.whole(tensor) for key, tensor in state.items()}, tmp_path)
     torch.testing.assert_close(tensors_of(checkpoint), state)
 
 
 def _save_on_ranks(folder):
     rank = distributed.rank()
     shard = {(4 * rank, 0): torch.full((4, 2), float(rank))} if rank < 2 else {}
-    index = save_tensors({"t": Parts((8, 2), shard), "d": Parts.whole(torch.ones(5))}, folder)
+    index = save_tensors(
+        {"t": LocalShards((8, 2), shard), "d": LocalShards.whole(torch.ones(5))}, folder
+    )
     return {key: [chunk.rank for chunk in stored.chunks] for key, stored in index.items()}
 
 
@@ -79,7 +81,7 @@ def test_each_rank_writes_its_own_shards_and_replicas_are_written_once(tmp_path)
 def _load_on_ranks(folder):
     boxes = {(0,): torch.zeros(6)} if distributed.rank() == 1 else {}
     with pytest.raises(DamagedCheckpointError) as error:
-        load_tensors({"t": Parts((6,), boxes)}, Checkpoint.open(folder))
+        load_tensors({"t": LocalShards((6,), boxes)}, Checkpoint.open(folder))
     return str(error.value)
 
 
@@ -91,7 +93,7 @@ def test_damage_that_one_rank_reads_is_damage_on_all(checkpoint):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    return save({"t": Parts.whole(torch.arange(6.0))}, tmp_path)
+    return save({"t": LocalShards.whole(torch.arange(6.0))}, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +128,9 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(checkpoint):
 
 def test_nothing_is_skipped_silently(checkpoint):
     with pytest.raises(UserError, match="has no tensor u"):
-        load_tensors({"u": Parts.whole(torch.zeros(6))}, checkpoint)
+        load_tensors({"u": LocalShards.whole(torch.zeros(6))}, checkpoint)
     with pytest.raises(UserError, match=r"shape \[6\].*\[5\]"):
-        load_tensors({"t": Parts.whole(torch.zeros(5))}, checkpoint)
+        load_tensors({"t": LocalShards.whole(torch.zeros(5))}, checkpoint)
 
 
 def test_loading_reads_no_pickle_and_follows_no_name(checkpoint, tmp_path):
@@ -151,7 +153,7 @@ def test_a_save_holds_the_values_of_its_beginning_in_any_room(room, tmp_path, mo
     live = {"a": torch.rand(50, 3), "b": torch.tensor(7), "c": torch.rand(5, 37).bfloat16().T}
     live |= {"none": torch.zeros(0, 2), "d": torch.arange(90)}
     then, buffer = {key: it.clone() for key, it in live.items()}, SaveBuffer(room / 2**30)
-    saving = Saving({key: Parts.whole(it) for key, it in live.items()}, tmp_path, buffer)
+    saving = Saving({key: LocalShards.whole(it) for key, it in live.items()}, tmp_path, buffer)
     waiting = sum(it.nbytes for it in live.values()) - (tmp_path / "rank-0.bin").stat().st_size
     assert min(room, 1698) - 300 <= waiting <= room
     for tensor in live.values():

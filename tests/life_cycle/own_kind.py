@@ -7,7 +7,7 @@ from recsys.data.kinds.base import BinnedKind
 
 
 class Side(BinnedKind):
-    """Whether a number lies above the training part's median."""
+    """Whether a number lies above the training split's median."""
 
     name, reads = "side", "number"
 

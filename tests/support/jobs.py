@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from recsys import app, cli
-from recsys.checkpoint.load import Parts, load_tensors, stored_dtype
+from recsys.checkpoint.load import LocalShards, load_tensors, stored_dtype
 from recsys.checkpoint.manifest import Checkpoint
 from tests.support.ranks import run_ranks
 
@@ -54,5 +54,5 @@ def last_tensors(summary):
         key: torch.empty(entry.shape, dtype=stored_dtype(checkpoint, key))
         for key, entry in checkpoint.tensors.items()
     }
-    load_tensors({key: Parts.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
+    load_tensors({key: LocalShards.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
     return tensors

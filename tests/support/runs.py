@@ -10,7 +10,7 @@ import torch
 
 from recsys import distributed
 from recsys.app.training import open_trainer
-from recsys.checkpoint.load import Parts, load_tensors, stored_dtype
+from recsys.checkpoint.load import LocalShards, load_tensors, stored_dtype
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.store import CheckpointStore
 from recsys.config import compose
@@ -85,7 +85,9 @@ def tensors_of(checkpoint):
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        load_tensors({key: Parts.whole(tensor) for key, tensor in tensors.items()}, checkpoint)
+        load_tensors(
+            {key: LocalShards.whole(tensor) for key, tensor in tensors.items()}, checkpoint
+        )
     return tensors
 
 

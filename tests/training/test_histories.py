@@ -48,7 +48,7 @@ def _train_both(folder, model):
 
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
-    """Each model, trained with and without the later file as its test part."""
+    """Each model, trained with and without the later file as its test split."""
     folder = tmp_path_factory.mktemp("shop")
     log(300, 0, 20).to_csv(folder / "log.csv", index=False)
     log(200, 40, 28).to_csv(folder / "later.csv", index=False)

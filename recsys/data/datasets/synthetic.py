@@ -13,7 +13,7 @@ from recsys.data.arrays import offsets_of
 from recsys.data.cache import build_once, cache_dir, digest_of
 from recsys.data.declarations import Feature, Join
 from recsys.data.schema_inference.leaks import auc_of
-from recsys.data.settings import PARTS, DataSettings, Split
+from recsys.data.settings import SPLITS, DataSettings, Split
 from recsys.errors import require
 
 _VERSION = 1
@@ -77,7 +77,7 @@ class Synthetic(DataSettings):
         )
         best = {
             part: auc_of(chances[parts == place], clicks[parts == place] > 0)
-            for place, part in enumerate(PARTS)
+            for place, part in enumerate(SPLITS)
             if place and place in parts and len(np.unique(clicks[parts == place])) == 2
         }
         return {"synthetic": True, "best_auc": best}

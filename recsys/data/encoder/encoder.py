@@ -37,7 +37,7 @@ from recsys.data.readers.files import Listing, find_files
 from recsys.data.readers.formats import names_its_columns
 from recsys.data.readers.source import Source
 from recsys.data.schema import CATALOGS, Schema
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.errors import UserError, require_one_of, suggest
 from recsys.features import Features
 from recsys.storage import Address, Format, migrations, resolve_path
@@ -193,15 +193,15 @@ class Encoder:
         """All users or all items, as `parts` show them: by their events and latest values there."""
         require_one_of("role", role, CATALOGS)
         fitted, events = self.transforms, self._events()
-        unknown = next((part for part in PARTS[1:] if part not in parts), "")
+        unknown = next((part for part in SPLITS[1:] if part not in parts), "")
         latest = fitted.state.latest_before.get(unknown, fitted.state.latest)
-        events = events.of_parts(parts) if role == "user" else events
+        events = events.of_splits(parts) if role == "user" else events
         state = replace(fitted.state, events=events, latest=latest)
         return Catalog(role, replace(fitted, state=state))
 
     def interactions(self, parts: Sequence[str] = ("train",)) -> tuple[np.ndarray, np.ndarray]:
         """By catalog position: user `u` had `items[offsets[u] : offsets[u + 1]]` in `parts`."""
-        return self._events().of_parts(parts).distinct_items()
+        return self._events().of_splits(parts).distinct_items()
 
     def _events(self) -> Timeline:
         self.files.verify_all()

@@ -14,7 +14,7 @@ from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.encoder.fields import Parsed, length_of, values_of
 from recsys.data.encoder.parsing import Parser
 from recsys.data.readers.files import find_files
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.errors import UserError
 
 
@@ -36,7 +36,7 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
     describes = (ranks_items or schema.negatives > 0) and bool(latest)
     for parsed in _oldest_first(encoder, file, describes, ranks_items and schema.replays):
         values, count = values_of(parsed), length_of(parsed)
-        state.take(schema, values, count, split=PARTS.index("test"))
+        state.take(schema, values, count, split=SPLITS.index("test"))
         if describes:
             items = state.catalogs["item"].index.find(parsed[schema.role("item")])
             items[items < len(latest["item"])] = -1

@@ -23,7 +23,7 @@ class ItemRows:
     values: pa.Table
 
     def of_training(self) -> "ItemRows":
-        return replace(self, by_item=self.by_item.of_parts(["train"]))
+        return replace(self, by_item=self.by_item.of_splits(["train"]))
 
     def nearest(self, ids: pa.Array, times: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Rows of `values`, or -1 for an item with none. `draws` in [0, 1) choose among ties."""

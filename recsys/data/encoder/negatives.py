@@ -4,7 +4,7 @@ The columns that go with the item come from a real row of that item near that ti
 neither their values nor their gaps give a drawn row away.
 
 The draws follow from the row's user, item and time, so a file that is evaluated later gets the
-negatives that it would have had as the test part, if the event state holds the same events.
+negatives that it would have had as the test split, if the event state holds the same events.
 """
 
 from bisect import bisect_left
@@ -23,7 +23,7 @@ from recsys.data.encoder.parsing import join_sides
 from recsys.data.encoder.stored_values import stored_values
 from recsys.data.encoder.transforms import COMPARED, Transforms
 from recsys.data.engine import stable_hash
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.data.shuffle import random_bits
 
 _ATTEMPTS = 16
@@ -31,19 +31,19 @@ _ATTEMPTS = 16
 
 
 class DrawnNegatives:
-    """For the rows of one part. Those of the training part know of no held-out event.
+    """For the rows of one split. Those of the training split know of no held-out event.
 
     With a `live_period`, it follows an event state that goes on taking events.
     """
 
     def __init__(self, fitted: Transforms, part: str) -> None:
         self._fitted, self._schema = fitted, fitted.schema
-        self._parts = ["train"] if part == "train" else PARTS
+        self._parts = ["train"] if part == "train" else SPLITS
         self._unknown = ["test"] if part == "test" else ["valid", "test"]
         rows = fitted.item_rows
         self._rows = rows.of_training() if rows and part == "train" else rows
         self._known: dict[int, tuple[Timeline, Timeline, np.ndarray]] = {}
-        """By identity: each of the state's timelines, what this part knows of it, its sightings."""
+        """By identity: each of the state's timelines, this split's view of it, its sightings."""
         self._live: tuple[int, LiveItems] | None = None
         """From a time on."""
         self.unmatched = 0
@@ -52,7 +52,7 @@ class DrawnNegatives:
     @cached_property
     def _events(self) -> Timeline:
         assert self._fitted.state.events is not None
-        return self._fitted.state.events.of_parts(self._parts)
+        return self._fitted.state.events.of_splits(self._parts)
 
     @cached_property
     def _pool(self) -> np.ndarray:
@@ -141,7 +141,7 @@ class DrawnNegatives:
         if self._live and self._live[0] <= earliest and known.keys() == timelines.keys():
             return self._live[1]
         for key in timelines.keys() - known.keys():
-            own = timelines[key].of_parts(self._parts)
+            own = timelines[key].of_splits(self._parts)
             known[key] = timelines[key], own, sightings(own.events, period)
         self._known, needed = {key: known[key] for key in timelines}, [np.zeros(0, EVENT)]
         for _, _, seen in self._known.values():

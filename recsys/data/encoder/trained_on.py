@@ -13,7 +13,7 @@ from recsys.data.encoder.hashing import hash_fields, name_of
 from recsys.data.encoder.row_sample import RowSample, is_above_chance
 
 COUNTED_ROW = np.dtype([("hash", "<u8"), ("idle", "<u2")])
-"""`idle` counts the runs since the row was last in a training part."""
+"""`idle` counts the runs since the row was last in a training split."""
 _ROWS, _KEPT = "counted-rows.npy", "kept-in-training.npy"
 _SAMPLE_ROWS = 2**20
 

@@ -35,12 +35,12 @@ class Vocabulary:
 
     @property
     def counts(self) -> np.ndarray:
-        """In the training parts of this run and of those that it was warm-started from."""
+        """In the training splits of this run and of those that it was warm-started from."""
         return np.pad(self.table["count"].to_numpy().astype(np.int64), (0, self.index.added))
 
     @property
     def own_counts(self) -> np.ndarray:
-        """In this run's training part alone."""
+        """In this run's training split alone."""
         if "own" not in self.table.column_names:
             return self.counts
         return np.pad(self.table["own"].to_numpy(), (0, self.index.added))

@@ -78,7 +78,7 @@ class Candidates:
         catalog, state = encoder.catalog("item"), encoder.transforms.state
         self._times, self._live = times, None
         if times is not None and state.events is not None and negatives not in (0, "all"):
-            events = state.events.of_parts(["train"]).events
+            events = state.events.of_splits(["train"]).events
             if period := live_period(events):
                 self._live = LiveItems(events, period, state.catalogs["item"].index)
         self.count, self.label, self._negatives = len(catalog), label, negatives

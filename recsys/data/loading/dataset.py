@@ -14,7 +14,7 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.vocabulary import Carried
 from recsys.data.loading.fetched import Fetched, PagedRows
 from recsys.data.loading.loader import Loader
-from recsys.data.settings import FROZEN, PARTS
+from recsys.data.settings import FROZEN, SPLITS
 from recsys.errors import UserError, require_one_of
 from recsys.storage import Address, Format, migrations, resolve_path
 
@@ -51,7 +51,7 @@ class Dataset:
         self.features = self.encoder.features
 
     def rows(self, part: str) -> int:
-        require_one_of("part", part, PARTS)
+        require_one_of("part", part, SPLITS)
         return int(self._stored["rows"][part])
 
     def describe(self) -> str:
@@ -84,7 +84,7 @@ class Dataset:
 
     def held_out(self, batch_size: int, rank: int, world_size: int) -> dict[str, Loader]:
         """`valid` and `test`, where they have rows, and the `FROZEN` forms that there are."""
-        parts = [part for part in PARTS[1:] if self.rows(part)]
+        parts = [part for part in SPLITS[1:] if self.rows(part)]
         parts += [FROZEN[it] for it in parts if (self.folder / f"{FROZEN[it]}.bin").exists()]
         return {it: self.loader(it, batch_size, rank=rank, world_size=world_size) for it in parts}
 
@@ -98,8 +98,8 @@ class Dataset:
         world_size: int = 1,
         shuffle: bool | None = None,
     ) -> Loader:
-        """`batch_size` is global. By default only the training part is shuffled."""
-        require_one_of("part", part, (*PARTS, *FROZEN.values()))
+        """`batch_size` is global. By default only the training split is shuffled."""
+        require_one_of("part", part, (*SPLITS, *FROZEN.values()))
         form = self.encoder.transforms.row_format
         rows = (PagedRows if self._fetched and self._fetched.paged else Rows)(
             form,

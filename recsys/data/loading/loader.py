@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Loader:
-    """One rank's view of one part. Each epoch holds every row once, on any number of ranks."""
+    """One rank's view of one split. Each epoch holds every row once, on any number of ranks."""
 
     data: Rows
     batch_size: int
@@ -68,7 +68,7 @@ class Loader:
         return self.data.batch(rows, self.batch_size, self.rank, self.world_size, key, forget)
 
     def _rows_of(self, step: int) -> np.ndarray:
-        require(step >= 0 and self.rows > 0, "step", step, "the part has no such batch")
+        require(step >= 0 and self.rows > 0, "step", step, "the split has no such batch")
         epoch, index = divmod(step, self.steps_per_epoch)
         start = index * self.batch_size
         stop = min(start + self.batch_size, self.rows)

@@ -51,7 +51,7 @@ class Windows:
         fitted = dataset.encoder.transforms
         assert fitted.state.events is not None and fitted.schema.sequence is not None
         spec = fitted.schema.features[fitted.schema.sequence]
-        log, most = fitted.state.events.of_parts(["train"]), spec.max_length or 1
+        log, most = fitted.state.events.of_splits(["train"]), spec.max_length or 1
         rows = event_rows(log, records, dataset.training_times())
         if spec.positives_only:
             log, rows = log.positives, rows[log.events["positive"]]

@@ -17,7 +17,7 @@ from recsys.data.preparation.catalogs.remembering import Remembered
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk, pieces
 from recsys.data.schema import Schema
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.data.shuffle import random_bits
 from recsys.durations import rounded
 
@@ -57,7 +57,7 @@ def fit_counters(
     def new_rows(rows: slice, split: int) -> np.ndarray:
         return events[rows].compress((log.parts[rows] == split) & ~known[rows])
 
-    for split in range(len(PARTS)):
+    for split in range(len(SPLITS)):
         new = store((new_rows(it, split) for it in pieces(len(events))), events.dtype)
         if run := counters.run_of(new["keys"], new["time"], new["labels"], store):
             counters = counters.with_runs([*counters.stored, run._replace(split=split)])

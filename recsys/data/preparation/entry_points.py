@@ -91,7 +91,7 @@ def prepare_again(
 
 
 def prepare_refit(settings: DataSettings, measured: Dataset, where: PrepareSettings) -> Path:
-    """The rows that `measured` holds out, as a training part.
+    """The rows that `measured` holds out, as a training split.
 
     Its encoder is that of a run on all rows, with the features and transforms of `measured`.
     """

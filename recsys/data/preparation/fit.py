@@ -1,4 +1,4 @@
-"""Fitting vocabularies and transforms to the training part."""
+"""Fitting vocabularies and transforms to the training split."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

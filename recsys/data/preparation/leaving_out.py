@@ -4,7 +4,7 @@ import numpy as np
 
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.preparation.scratch import pieces
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 
 
 def notes_on_held_out(fitted: Transforms) -> list[str]:
@@ -12,13 +12,13 @@ def notes_on_held_out(fitted: Transforms) -> list[str]:
     if (log := fitted.state.events) is None:
         return []
     trained = fitted.state.catalogs["item"].counts > 0
-    unseen, repeats = np.zeros((2, len(PARTS)), np.int64)
+    unseen, repeats = np.zeros((2, len(SPLITS)), np.int64)
     for users in pieces(len(log.offsets) - 1):
         offsets = log.offsets[users.start : users.stop + 1]
         events = log.events[offsets[0] : offsets[-1]]
         pairs = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)) << 32 | events["item"]
-        unseen += np.bincount(events["part"][~trained[events["item"]]], minlength=len(PARTS))
-        for part in range(1, len(PARTS)):
+        unseen += np.bincount(events["part"][~trained[events["item"]]], minlength=len(SPLITS))
+        for part in range(1, len(SPLITS)):
             earlier = pairs[events["part"] < part]
             repeats[part] += np.isin(pairs[events["part"] == part], earlier).sum()
     fates = {
@@ -28,5 +28,5 @@ def notes_on_held_out(fitted: Transforms) -> list[str]:
     return [
         f"{' and '.join(found)} rows {fate}."
         for fate, counts in fates.items()
-        if (found := [f"{n:,} {part}" for part, n in zip(PARTS[1:], counts[1:], strict=True) if n])
+        if (found := [f"{n:,} {part}" for part, n in zip(SPLITS[1:], counts[1:], strict=True) if n])
     ]

@@ -10,25 +10,25 @@ from recsys.data.encoder.hashing import name_of
 from recsys.data.encoder.row_sample import RowSample, is_above_chance
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.shards import ROW_HASHES
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 
 _SAMPLE_ROWS = 2**18
 _SHARDS_AT_ONCE = 16
 
 
 class Overlap:
-    """How often each of a sample of distinct rows occurs in each part.
+    """How often each of a sample of distinct rows occurs in each split.
 
     Rows of few columns are often equal by chance, so each check first works out how often.
     """
 
     def __init__(self, log: ParsedLog) -> None:
         limit, self._split = min(2**64 * _SAMPLE_ROWS // len(log), 2**64 - 1), log.split
-        self._hashes, self._counts = np.zeros(0, np.uint64), np.zeros((0, len(PARTS)))
+        self._hashes, self._counts = np.zeros(0, np.uint64), np.zeros((0, len(SPLITS)))
         found = log.each("looking for copies", partial(_sample, np.uint64(limit)))
         while some := list(islice(found, _SHARDS_AT_ONCE)):
             hashes, parts = map(np.concatenate, zip(*some, strict=True))
-            self._add(hashes, np.eye(len(PARTS))[parts])
+            self._add(hashes, np.eye(len(SPLITS))[parts])
         self._trained = self._counts[:, 0]
         fields = sorted(map(name_of, log.hashed))
         trained = self._hashes[self._trained > 0]
@@ -48,7 +48,7 @@ class Overlap:
         by_chance = _share(self._trained, self._trained > 1)
         repeated = self._looks_repeated()
         found = []
-        for part, held in zip(PARTS[1:], self._counts.T[1:], strict=True):
+        for part, held in zip(SPLITS[1:], self._counts.T[1:], strict=True):
             share = _share(held, self._trained > 0)
             if is_above_chance(share, 0 if repeated else 1.5 * by_chance, held.sum()):
                 found.append(f"{share:.0%} of the {part} rows")

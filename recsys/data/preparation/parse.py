@@ -25,9 +25,9 @@ from recsys.data.prefetch import ahead
 from recsys.data.preparation import shards
 from recsys.data.preparation.executor import Executor
 from recsys.data.preparation.shards import CELL_HASHES, ROW_HASHES, Facts, Keep, ShardCache
-from recsys.data.readers.reader import Remarks
+from recsys.data.readers.file_range import FileRange
+from recsys.data.readers.reader import ReadWarnings
 from recsys.data.readers.source import Source
-from recsys.data.readers.stretch import Stretch
 from recsys.data.schema_inference.survey import Seen, Survey
 from recsys.errors import UserError
 
@@ -43,7 +43,7 @@ class InputSplit:
     source: Source
     content: str | None = None
     """The files' digest, where what they give is to be kept."""
-    stretch: Stretch | None = None
+    stretch: FileRange | None = None
 
     @property
     def key(self) -> list[Any]:
@@ -97,7 +97,7 @@ def cut(source: Source, executor: Executor, cache: ShardCache) -> list[InputSpli
     for split, (_, facts) in zip(
         large, run_cached("cutting the files", jobs, executor), strict=True
     ):
-        path, stretches = split.source.path, [Stretch(*it) for it in facts["stretches"]]
+        path, stretches = split.source.path, [FileRange(*it) for it in facts["stretches"]]
         parts[path] = [
             replace(split, source=source.only([path], it), stretch=it) for it in stretches
         ]
@@ -164,7 +164,7 @@ def _look(
     columns: list[str], policy: Malformed, start: int, split: InputSplit, keep: Keep
 ) -> Facts:
     seen, malformed = Seen(columns, start), Malformed(policy.skip, policy.advice)
-    seen.add(split.source.read(columns, malformed, Remarks()))
+    seen.add(split.source.read(columns, malformed, ReadWarnings()))
     if seen.sample:
         table, positions = seen.sample.thinned()
         keep(table.add_column(0, "", [positions]).to_batches()[0])
@@ -198,7 +198,7 @@ class SplitParser:
     def __call__(self, split: InputSplit, keep: Keep) -> Facts:
         # The reader's thread keeps its own tally.
         malformed, unreadable = (Malformed(self.policy.skip, self.policy.advice) for _ in "ab")
-        remarks, ids, chunks = Remarks(), Counter[int](), []
+        remarks, ids, chunks = ReadWarnings(), Counter[int](), []
         raw = ahead(split.source.read(self.columns, unreadable, remarks, self.advance))
         for parsed, chunk in (it for some in raw for it in self.parser.parse(some, malformed)):
             if not len(chunk):

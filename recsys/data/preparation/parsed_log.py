@@ -18,7 +18,7 @@ from recsys.data.preparation.parse import InputSplit, SplitParser, run_cached
 from recsys.data.preparation.shards import ROW_HASHES, Shard, ShardCache, ShardReader, stored_fields
 from recsys.data.schema import Schema
 from recsys.data.schema_inference.sources import PATH_KEYS, Sources
-from recsys.data.settings import PARTS, Split
+from recsys.data.settings import SPLITS, Split
 from recsys.errors import UserError
 
 SHARD_ROWS = 2**20
@@ -83,7 +83,7 @@ class ParsedLog:
         sizes = {part: self._parse(part, sides, malformed) for part in sources.parts}
         self.rows_of_path = sizes["train"]
         self.parts = np.memmap(resources.scratch / "parts", np.int8, "w+", shape=len(self))
-        """Each row's position in `PARTS`. `split_log` holds out rows of `data.path`."""
+        """Each row's position in `SPLITS`. `split_log` holds out rows of `data.path`."""
         self.parts[sizes["train"] :] = 1
         self.parts[sizes["train"] + sizes.get("valid", 0) :] = 2
         self.split: Split | None = None
@@ -103,9 +103,9 @@ class ParsedLog:
 
     @property
     def rows(self) -> dict[str, int]:
-        """How many each part has."""
-        counts = (np.bincount(self.parts[it.place], minlength=len(PARTS)) for it in self.shards)
-        return dict(zip(PARTS, np.sum([*counts], axis=0).tolist(), strict=True))
+        """How many each split has."""
+        counts = (np.bincount(self.parts[it.place], minlength=len(SPLITS)) for it in self.shards)
+        return dict(zip(SPLITS, np.sum([*counts], axis=0).tolist(), strict=True))
 
     def hashes(self, name: str = ROW_HASHES) -> Iterator[tuple[np.ndarray, slice]]:
         """Each shard's hashes, which are equal where two rows are, and its place."""

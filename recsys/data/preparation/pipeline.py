@@ -44,7 +44,7 @@ from recsys.data.schema_inference.leaks import refuse_guessed
 from recsys.data.schema_inference.resolve import Resolved, resolve
 from recsys.data.schema_inference.sources import Sources, malformed_rows
 from recsys.data.schema_inference.survey import Survey
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.errors import SettingError, UserError, require
 
 _MOST_BYTES_WITHOUT_ROWS = 2**20
@@ -140,10 +140,10 @@ class Preparation:
         """A data set with no rows, by which a warm start hands the earlier run's model on."""
 
         def write(folder: Path) -> None:
-            for array in (*PARTS, "values", "weights"):
+            for array in (*SPLITS, "values", "weights"):
                 (folder / f"{array}.bin").touch()
             text = f"Data: {self._origin.located.path} has no rows, so the model stays as it was."
-            empty = _Written(replace(encoder, refit_of=None), dict.fromkeys(PARTS, 0), [])
+            empty = _Written(replace(encoder, refit_of=None), dict.fromkeys(SPLITS, 0), [])
             self._describe(folder, empty._replace(facts={TOO_SHORT: True}, description=text))
 
         return build_once(cache_dir() / "prepared" / name, write)
@@ -206,12 +206,12 @@ class Preparation:
         """Encode the log again with the encoder that it gave."""
         log, is_short = self._as_before(encoder, resources)
         summary = write_rows(encoder.transforms, log, folder)
-        doubt = "The files now give other rows than the run was trained on, so its parts differ."
+        doubt = "The files now give other rows than the run was trained on, so its splits differ."
         warnings = [] if is_short or summary.agrees_with(encoder.features) else [doubt]
         return self._written(encoder, log, summary, warnings, is_short)
 
     def refit(self, name: str, measured: Encoder, folder: Path, resources: Resources) -> _Written:
-        """Fit to all rows, and encode those that were held out as the training part."""
+        """Fit to all rows, and encode those that were held out as the training split."""
         log, then = self._as_before(measured, resources)[0], measured.transforms
         held_out = array_on_disk(
             (log.parts[it.place] > 0 for it in log.shards), bool, resources.scratch

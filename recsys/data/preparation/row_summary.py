@@ -8,7 +8,7 @@ import numpy as np
 from recsys.data.cells.times import SECOND
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.moments import Moments
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.durations import spelled
 from recsys.errors import UserError
 from recsys.features import Features, IdFeature, Table, Task
@@ -48,17 +48,17 @@ class RowSummary:
 
     @property
     def rows(self) -> dict[str, int]:
-        return {part: self.counts.rows[part] for part in PARTS}
+        return {part: self.counts.rows[part] for part in SPLITS}
 
     @cached_property
     def _labels(self) -> dict[tuple[str, str], Moments]:
         tasks = list(enumerate(self._fitted.schema.tasks))
         return {
-            (p, task): sum(self.counts.labels[p, n], Moments()) for p in PARTS for n, task in tasks
+            (p, task): sum(self.counts.labels[p, n], Moments()) for p in SPLITS for n, task in tasks
         }
 
     def _ids(self, feature: str) -> int:
-        """How many the training part has."""
+        """How many the training split has."""
         return self.counts.ids[self._bags[feature]] if feature in self._bags else self.rows["train"]
 
     def check(self) -> None:
@@ -97,7 +97,7 @@ class RowSummary:
     def notes_on_labels(self) -> list[str]:
         total, kept = self.rows["train"], self._fitted.schema.negatives_kept
         if count := self._fitted.schema.negatives:
-            sizes = ", ".join(f"{self.rows[part]:,} {part}" for part in PARTS if self.rows[part])
+            sizes = ", ".join(f"{self.rows[part]:,} {part}" for part in SPLITS if self.rows[part])
             columns = ", ".join(self._fitted.item_columns) or "no other column"
             notes = [
                 f"With {count} drawn for each positive, there are {sizes} rows.",
@@ -126,7 +126,7 @@ class RowSummary:
 
     def warnings(self) -> list[str]:
         return [
-            f"all rows of the test part have the same label {task!r}, so it has no AUC."
+            f"all rows of the test split have the same label {task!r}, so it has no AUC."
             for task, label in self._fitted.schema.tasks.items()
             for moments in [self._labels["test", task]]
             if label.kind == "binary" and moments.count and moments.mean in (0, 1)

@@ -111,7 +111,7 @@ def _split_by_time(log: ParsedLog, settings: DataSettings) -> None:
 
 
 def _fewest_rows(settings: DataSettings) -> int:
-    """That a user needs under leave-one-out: one for each part."""
+    """That a user needs under leave-one-out: one for each split."""
     return 1 + sum(share > 0 for share in settings.fractions())
 
 
@@ -129,7 +129,7 @@ def held_out_but_trained_on(log: ParsedLog, earlier: TrainedOn) -> np.ndarray | 
 
 
 def is_too_short(log: ParsedLog) -> bool:
-    """Whether a default fraction leaves a part with no row, or training or validation one class."""
+    """Whether a default fraction leaves a split empty, or training or validation one class."""
     settings, parts = log.sources.settings, np.asarray(log.parts)
     if settings.valid_fraction or settings.test_fraction or len(log) > SHARD_ROWS:
         return False
@@ -142,7 +142,7 @@ def is_too_short(log: ParsedLog) -> bool:
 
 
 def require_rows_in_each(log: ParsedLog) -> None:
-    """Refuse a split that leaves a part empty."""
+    """Refuse fractions that leave a split empty."""
     settings, counts = log.sources.settings, log.rows
     valid, test = settings.fractions()
     for part, key, share in (

@@ -18,7 +18,7 @@ from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.row_summary import RowCounts, RowSummary
 from recsys.data.schema import Schema
-from recsys.data.settings import FROZEN, PARTS
+from recsys.data.settings import FROZEN, SPLITS
 from recsys.storage import Address
 
 
@@ -31,7 +31,7 @@ def write_rows(
     copy those into place.
     """
     shared, form = log.resources.cache.folder, fitted.row_format
-    names = [*PARTS, "values", "weights", *["train-times"] * ("time" in fitted.schema.roles)]
+    names = [*SPLITS, "values", "weights", *["train-times"] * ("time" in fitted.schema.roles)]
     names += [FROZEN[it] for it in _frozen_splits(fitted.schema, log)]
     encoder = _ShardEncoder(fitted, log, names)
     masks = None if chosen is None else (np.array(chosen[it.place]) for it in log.shards)
@@ -63,7 +63,7 @@ def _place(folder: Path, record: np.dtype, id_bytes: int, job: tuple[Path, dict[
     for name, offset in offsets.items():
         source = stem.with_name(f"{stem.name}.{name}")
         content: bytes | memoryview = source.read_bytes()
-        if name in (*PARTS, *FROZEN.values()) and offsets["values"]:
+        if name in (*SPLITS, *FROZEN.values()) and offsets["values"]:
             records = np.frombuffer(bytearray(content), record)
             records["starts"] += offsets["values"] // id_bytes
             content = records.view(np.uint8).data
@@ -76,7 +76,7 @@ class _ShardEncoder:
     def __init__(self, fitted: Transforms, log: ParsedLog, names: list[str]) -> None:
         self._fitted, self._rows_of_path, self._names = fitted, log.rows_of_path, names
         self._hidden, self._folder = HiddenEvents.of(fitted, log.split), log.resources.cache.folder
-        self._drawers = [DrawnNegatives(fitted, it) for it in PARTS if fitted.schema.negatives]
+        self._drawers = [DrawnNegatives(fitted, it) for it in SPLITS if fitted.schema.negatives]
         fitted.build_lookups()
         frozen = (it for it in FROZEN if FROZEN[it] in names)
         self._frozen = {it: replace(fitted, state=fitted.state.before(it)) for it in frozen}
@@ -96,7 +96,7 @@ class _ShardEncoder:
             for name, array in self._arrays(shard, chosen):
                 files[name].write(np.ascontiguousarray(array).view(np.uint8).data)
                 sizes[name] += array.nbytes
-                if name in PARTS:
+                if name in SPLITS:
                     counts.add(name, array)
         return stem, sizes, counts
 
@@ -124,9 +124,9 @@ class _ShardEncoder:
     ) -> Iterator[tuple[Rows, np.ndarray, dict[int, str]]]:
         """Rows, their splits, and the file of each split: as they happened, and then frozen."""
         training = parts == 0 if self._fitted.schema.hides_held_out else None
-        yield self._fitted.encode(parsed, training=training)[0], parts, dict(enumerate(PARTS))
+        yield self._fitted.encode(parsed, training=training)[0], parts, dict(enumerate(SPLITS))
         for split, frozen in self._frozen.items():
-            if len(own := np.flatnonzero(parts == (place := PARTS.index(split)))):
+            if len(own := np.flatnonzero(parts == (place := SPLITS.index(split)))):
                 rows = frozen.encode({field: it.take(own) for field, it in parsed.items()})[0]
                 yield rows, parts[own], {place: FROZEN[split]}
 

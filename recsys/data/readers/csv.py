@@ -11,11 +11,11 @@ import pyarrow as pa
 from pyarrow import csv
 
 from recsys.data.cells.chunk import MAX_LINE_BYTES, Chunk, Malformed
+from recsys.data.readers.file_range import FileRange
 from recsys.data.readers.lines import TextFile
-from recsys.data.readers.reader import Remarks, TextReader
+from recsys.data.readers.reader import ReadWarnings, TextReader
 from recsys.data.readers.records import Record, all_records, is_regular, records
 from recsys.data.readers.sniff import detect_layout
-from recsys.data.readers.stretch import Stretch
 from recsys.data.readers.totals import TAIL_BYTES, size_of_total
 from recsys.data.settings import Reading
 
@@ -55,7 +55,7 @@ class DelimitedReader(TextReader):
     def interpretation(self) -> str:
         return repr(self.layout)
 
-    def stretches(self, size: int) -> list[Stretch]:
+    def stretches(self, size: int) -> list[FileRange]:
         if len(self.names) == 1:  # A blank line then counts by what follows it.
             return []
         delimiter, rest = self.layout.delimiter, b""
@@ -80,7 +80,9 @@ class DelimitedReader(TextReader):
         above = self.layout.first_line - line
         return b"".join(block.split(b"\n", above)[above:]) if above > 0 else block
 
-    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], malformed: Malformed, remarks: ReadWarnings
+    ) -> Iterator[Chunk]:
         if self.layout.warning and not (self.file.stretch and self.file.stretch.start):
             remarks.add("files with a short header", self.layout.warning)
         blank: list[int] = []
@@ -140,7 +142,7 @@ class DelimitedReader(TextReader):
         self,
         names: list[str],
         malformed: Malformed,
-        remarks: Remarks,
+        remarks: ReadWarnings,
         blank: list[int],
         block: bytes,
         line: int,

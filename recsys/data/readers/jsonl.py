@@ -15,7 +15,7 @@ import pyarrow as pa
 from recsys.data.cells.chunk import Chunk, Malformed, check_names
 from recsys.data.column_format import Bare
 from recsys.data.readers.lines import TextFile
-from recsys.data.readers.reader import LineReader, Remarks, text_column
+from recsys.data.readers.reader import LineReader, ReadWarnings, text_column
 from recsys.errors import UserError
 
 # Numbers stay text, so that no id is rounded.
@@ -98,7 +98,9 @@ class JsonLinesReader(LineReader):
         types = self._types.get(name, set()) | self._item_types[name]
         return "fractions" if float in types else "whole" if int in types else None
 
-    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], malformed: Malformed, remarks: ReadWarnings
+    ) -> Iterator[Chunk]:
         for name in filter(self.unreadable.__contains__, names):
             raise UserError(
                 f"{self.file.path}, line {self.unreadable[name]}: two keys both give the column "

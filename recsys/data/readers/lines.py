@@ -16,7 +16,7 @@ import pyarrow as pa
 from chardetng_py import EncodingDetector
 
 from recsys.data.cells.chunk import MAX_LINE_BYTES
-from recsys.data.readers.stretch import Stretch
+from recsys.data.readers.file_range import FileRange
 from recsys.errors import UserError
 
 BLOCK_BYTES = 16 * 2**20
@@ -47,7 +47,7 @@ class TextFile:
         self,
         path: Path,
         encoding: str | None = None,
-        stretch: Stretch | None = None,
+        stretch: FileRange | None = None,
         length: int | None = None,
         code_page: str | None = None,
     ) -> None:
@@ -67,10 +67,10 @@ class TextFile:
         if stretch and stretch.encoding:
             self._encoding = stretch.encoding
 
-    def within(self, stretch: Stretch) -> "TextFile":
+    def within(self, stretch: FileRange) -> "TextFile":
         return TextFile(self.path, self._given, stretch, code_page=self._code_page)
 
-    def stretches(self, size: int, ends_a_row: Callable[[int, bytes], bool]) -> list[Stretch]:
+    def stretches(self, size: int, ends_a_row: Callable[[int, bytes], bool]) -> list[FileRange]:
         """Of about `size` bytes, or none if the file can only be read from its start.
 
         `ends_a_row` hears all of `blocks`, and says whether the next line begins another row.
@@ -90,7 +90,7 @@ class TextFile:
         cuts.append((self.path.stat().st_size, self._next_line))
         encoding = self._encoding if self._is_decoded else None
         return [
-            Stretch(start, stop, first, after - first, encoding)
+            FileRange(start, stop, first, after - first, encoding)
             for (start, first), (stop, after) in pairwise(cuts)
         ]
 
@@ -187,7 +187,7 @@ class TextFile:
         is_known = stretch.encoding and not stretch.start if stretch else self._is_decoded
         return self._encoding if is_known and self._encoding not in ("utf_8", self._given) else None
 
-    def decompressed(self, size: int, stretch: Stretch | None = None) -> Iterator[bytes]:
+    def decompressed(self, size: int, stretch: FileRange | None = None) -> Iterator[bytes]:
         with self._stored() as stored:
             start, stop = stretch[:2] if stretch else (0, stored.seek(0, os.SEEK_END))
             kind = None if stretch else _compression_of(stored)

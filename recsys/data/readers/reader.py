@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import Chunk, Malformed, find_column, fold
 from recsys.data.column_format import Bare, DateOrder
+from recsys.data.readers.file_range import FileRange
 from recsys.data.readers.lines import TextFile
-from recsys.data.readers.stretch import Stretch
 
 LINE_BLOCK_BYTES = 4 * 2**20
 # A missing cell takes no room in the file, but four bytes in a chunk.
@@ -26,7 +26,7 @@ _MOST_NAMED = 5
 folded = lru_cache(2**15)(fold)
 
 
-class Remarks:
+class ReadWarnings:
     """What a pass has to tell the user: a few sentences of each kind, and a count of the rest."""
 
     def __init__(self) -> None:
@@ -76,14 +76,16 @@ class Reader:
     categories: Sequence[str] = ()
     """The columns that the file declares to be categories, whatever their type."""
 
-    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], malformed: Malformed, remarks: ReadWarnings
+    ) -> Iterator[Chunk]:
         raise NotImplementedError
 
-    def stretches(self, size: int) -> list[Stretch]:
-        """Parts of about `size` bytes of text that `within` takes, or none if it must be whole."""
+    def stretches(self, size: int) -> list[FileRange]:
+        """Ranges of about `size` bytes of text that `within` takes, or none if it must be whole."""
         return []
 
-    def within(self, stretch: Stretch) -> Self:
+    def within(self, stretch: FileRange) -> Self:
         """A reader of those rows alone."""
         raise NotImplementedError
 
@@ -133,7 +135,7 @@ class TextReader(Reader):
     def __init__(self, file: TextFile) -> None:
         self.file = file
 
-    def within(self, stretch: Stretch) -> Self:
+    def within(self, stretch: FileRange) -> Self:
         reader = copy.copy(self)
         reader.file = self.file.within(stretch)
         return reader
@@ -162,10 +164,12 @@ class LineReader(TextReader):
         """Some columns of what `parse` gave."""
         raise NotImplementedError
 
-    def stretches(self, size: int) -> list[Stretch]:
+    def stretches(self, size: int) -> list[FileRange]:
         return self.file.stretches(size, lambda line, block: True)
 
-    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], malformed: Malformed, remarks: ReadWarnings
+    ) -> Iterator[Chunk]:
         most = max(1, MOST_CELLS // len(names))
         for first, block in self.file.blocks(LINE_BLOCK_BYTES):
             rows, lines = self.rows(block.decode(), first, malformed)

@@ -14,13 +14,13 @@ from recsys.data.arrays import ranges
 from recsys.data.cells.chunk import Chunk, Malformed, fold, shorten
 from recsys.data.cells.values import listed_items
 from recsys.data.readers.lines import TextFile
-from recsys.data.readers.reader import LINE_BLOCK_BYTES, Remarks, TextReader
+from recsys.data.readers.reader import LINE_BLOCK_BYTES, ReadWarnings, TextReader
 from recsys.data.readers.records import Record, records
-from recsys.data.settings import PARTS, SEQUENCE_COLUMNS, Reading
+from recsys.data.settings import SEQUENCE_COLUMNS, SPLITS, Reading
 from recsys.errors import UserError
 
-FIRST_POSITIONS = {part: 1 + place * 10**9 for place, part in enumerate(PARTS)}
-"""Of the file that gives a part: it continues the lines of the earlier parts."""
+FIRST_POSITIONS = {part: 1 + place * 10**9 for place, part in enumerate(SPLITS)}
+"""Of the file that gives a split: it continues the lines of the earlier splits."""
 
 _SNIFFED_LINES = 300
 _MOST_TITLE_ROWS = 20
@@ -71,7 +71,9 @@ class SequencesReader(TextReader):
         words = " and ".join(_MARKS.get(mark, repr(mark)) for mark in marks)
         self.description = f"sequences split by {words}"
 
-    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], malformed: Malformed, remarks: ReadWarnings
+    ) -> Iterator[Chunk]:
         for first, block in self.file.blocks(LINE_BLOCK_BYTES):
             users, items, lines, starts, lengths = [], [], [], [], []
             for line, (user, *its) in self._sequences(block.decode(), first, malformed, remarks):
@@ -90,7 +92,7 @@ class SequencesReader(TextReader):
                 yield Chunk(table.select(names), partial(self.locate, np.array(lines)[owners]))
 
     def _sequences(
-        self, text: str, first: int, malformed: Malformed, remarks: Remarks
+        self, text: str, first: int, malformed: Malformed, remarks: ReadWarnings
     ) -> Iterator[tuple[int, list[str]]]:
         for row in self._records(text, first):
             if row.cells == self._header:

@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, find_column
 from recsys.data.readers.csv import DelimitedReader
+from recsys.data.readers.file_range import FileRange
 from recsys.data.readers.files import Listing
 from recsys.data.readers.formats import open_file
 from recsys.data.readers.merging import merged
-from recsys.data.readers.reader import Reader, Remarks, folded
+from recsys.data.readers.reader import Reader, ReadWarnings, folded
 from recsys.data.readers.sequences import FIRST_POSITIONS, SequencesReader
-from recsys.data.readers.stretch import Stretch
 from recsys.data.readers.typed import FrameReader
 from recsys.data.settings import Reading
 from recsys.errors import UserError, suggest
@@ -81,7 +81,7 @@ class Source:
     ) -> "Source":
         """`known` columns help to find headers. A file with none may lack the `optional` ones.
 
-        Sequences come after those of the parts before `part`.
+        Sequences come after those of the splits before `part`.
         """
         readers: dict[Path, Reader] = {}
         for path in listing.files:
@@ -103,7 +103,7 @@ class Source:
     def of_frame(cls, frame: Any, reading: Reading) -> "Source":
         return cls({Path("The data frame"): FrameReader(frame)}, reading, {})
 
-    def only(self, paths: Sequence[Path], stretch: Stretch | None = None) -> "Source":
+    def only(self, paths: Sequence[Path], stretch: FileRange | None = None) -> "Source":
         """Some of the files, or a stretch of one, for `read`."""
         some = copy.copy(self)
         readers = {path: self.readers[path] for path in paths}
@@ -168,9 +168,9 @@ class Source:
 
     def begin(
         self, names: Sequence[str], optional: Collection[str] = (), sparse: Collection[str] = ()
-    ) -> Remarks:
+    ) -> ReadWarnings:
         """The first step of `chunks`, which refuses files that lack a column."""
-        remarks, warnings = Remarks(), dict[str, str]()
+        remarks, warnings = ReadWarnings(), dict[str, str]()
         for path, reader in self.readers.items():
             lacking = []
             for name in names:
@@ -194,7 +194,7 @@ class Source:
         self,
         names: Sequence[str],
         malformed: Malformed,
-        remarks: Remarks,
+        remarks: ReadWarnings,
         advance: Callable[[float], None] | None = None,
     ) -> Iterator[Chunk]:
         """The second step of `chunks`."""
@@ -205,7 +205,7 @@ class Source:
             if (left := left - len(chunk)) <= 0:
                 break
 
-    def end(self, remarks: Remarks) -> None:
+    def end(self, remarks: ReadWarnings) -> None:
         """The last step of `chunks`."""
         self.warnings = remarks.lines()
 
@@ -213,7 +213,7 @@ class Source:
         self,
         names: list[str],
         malformed: Malformed,
-        remarks: Remarks,
+        remarks: ReadWarnings,
         advance: Callable[[float], None] | None,
     ) -> Iterator[Chunk]:
         counts: Counter[str] = Counter()
@@ -238,7 +238,7 @@ class Source:
                 yield replace(perhaps_all, files=() if self._is_stretch else (0,))
 
     def _chunks_of(
-        self, path: Path, names: list[str], malformed: Malformed, remarks: Remarks
+        self, path: Path, names: list[str], malformed: Malformed, remarks: ReadWarnings
     ) -> Iterator[Chunk]:
         """One file's chunks under the given names. What it lacks is its partition's, or null."""
         reader, partition = self.readers[path], self._partitions[path]

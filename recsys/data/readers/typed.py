@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 from recsys.data.cells.chunk import CHUNK_ROWS, Chunk, Malformed, check_names, find_column, shorten
 from recsys.data.cells.values import is_list
 from recsys.data.column_format import Bare
-from recsys.data.readers.reader import Reader, Remarks, text_column
-from recsys.data.readers.stretch import Stretch
+from recsys.data.readers.file_range import FileRange
+from recsys.data.readers.reader import Reader, ReadWarnings, text_column
 from recsys.errors import UserError
 from recsys.storage.moving import arrow_file
 
@@ -83,7 +83,7 @@ class ParquetReader(_TypedReader):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._stretch: Stretch | None = None
+        self._stretch: FileRange | None = None
         with _parquet_file(path) as file:
             schema, self.rows = file.schema_arrow, file.metadata.num_rows
         self._ranges = _named_ranges(schema, self.rows)
@@ -92,7 +92,9 @@ class ParquetReader(_TypedReader):
         columns = [(field.name, field.type) for field in schema]
         super().__init__(columns + [(name, pa.int64()) for name in self._ranges], path)
 
-    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], malformed: Malformed, remarks: ReadWarnings
+    ) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
         stored = list(dict.fromkeys(".".join(it) for it in keys if it[0] not in self._ranges))
         start = self._stretch.first if self._stretch else 0
@@ -103,17 +105,17 @@ class ParquetReader(_TypedReader):
                 yield Chunk(table, partial(self._locate, start))
                 start += len(batch)
 
-    def stretches(self, size: int) -> list[Stretch]:
+    def stretches(self, size: int) -> list[FileRange]:
         with _parquet_file(self.path) as file:
             rows = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-        found, enough = [Stretch(0, 0, 0, 0)], size * self.rows / self.text_bytes()
+        found, enough = [FileRange(0, 0, 0, 0)], size * self.rows / self.text_bytes()
         for group, more in enumerate(rows):
             if (last := found[-1]).rows >= enough:
-                found.append(last := Stretch(group, group, last.first + last.rows, 0))
+                found.append(last := FileRange(group, group, last.first + last.rows, 0))
             found[-1] = last._replace(stop=group + 1, rows=last.rows + more)
         return found
 
-    def within(self, stretch: Stretch) -> Self:
+    def within(self, stretch: FileRange) -> Self:
         reader = copy.copy(self)
         reader._stretch, reader.rows = stretch, stretch.rows
         return reader
@@ -160,7 +162,9 @@ class FrameReader(_TypedReader):
             return "fractions"
         return "whole" if any(issubclass(it, _WHOLE) for it in kinds - {bool}) else None
 
-    def chunks(self, names: list[str], malformed: Malformed, remarks: Remarks) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], malformed: Malformed, remarks: ReadWarnings
+    ) -> Iterator[Chunk]:
         keys = [self._keys[name] for name in names]
         try:
             columns = [_to_arrow(_field(self._columns[it[0]], it[1:])) for it in keys]

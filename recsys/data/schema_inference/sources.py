@@ -9,11 +9,11 @@ from recsys.data.readers.csv import DelimitedReader
 from recsys.data.readers.files import Listing, find_files
 from recsys.data.readers.source import Source
 from recsys.data.schema import Schema
-from recsys.data.settings import PARTS, DataSettings, Reading
+from recsys.data.settings import SPLITS, DataSettings, Reading
 from recsys.errors import SettingError, require, suggest
 
 ROLES = ("user", "session", "item", "time", "group", "weight")
-PATH_KEYS = dict(zip(PARTS, ("path", "valid_path", "test_path"), strict=True))
+PATH_KEYS = dict(zip(SPLITS, ("path", "valid_path", "test_path"), strict=True))
 
 
 def input_files(settings: DataSettings) -> dict[str, Listing]:
@@ -43,7 +43,7 @@ def require_path(settings: DataSettings) -> None:
 
 
 def other_files(settings: DataSettings) -> dict[str, Listing]:
-    """Those of the held-out parts and of the side tables."""
+    """Those of the held-out splits and of the side tables."""
     paths = {key: getattr(settings, key) for key in ("valid_path", "test_path")}
     paths |= {f"joins.{i}.path": join.path for i, join in enumerate(settings.joins)}
     return {key: find_files(str(it), key) for key, it in paths.items() if it is not None}

@@ -26,7 +26,7 @@ class Withholding(Dataset):
         super().__init__(folder)
         fitted, self._rows = self.encoder.transforms, super().loader("train", 1).data
         assert fitted.state.events is not None
-        log, count = fitted.state.events.of_parts(["train"]), len(self._rows)
+        log, count = fitted.state.events.of_splits(["train"]), len(self._rows)
         records = self._rows.take(np.arange(count))
         times = self.training_times() if "time" in fitted.schema.roles else np.zeros(count, int)
         rows, share = event_rows(log, records, times), min(_SHARE, _MOST_EVENTS / max(count, 1))

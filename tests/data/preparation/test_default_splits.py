@@ -13,7 +13,7 @@ from recsys.errors import UserError
 from tests.support.logs import contents, prepared
 
 pytestmark = pytest.mark.quick
-PARTS = ("train", "valid", "test")
+SPLITS = ("train", "valid", "test")
 ROLES = {"user": "user", "item": "item"}
 
 
@@ -51,12 +51,12 @@ def test_the_default_split_suits_the_log(settings, split, tmp_path):
     path = _saved(_log(), tmp_path)
     auto, named = (prepared(path, split=it, **settings) for it in ("auto", split))
     assert DataSettings.split == "auto" and f"({split} split)" in auto.describe()
-    assert all(contents(auto, part) == contents(named, part) for part in PARTS)
+    assert all(contents(auto, part) == contents(named, part) for part in SPLITS)
 
 
 def test_rows_that_are_nearly_all_repeats_are_split_at_random(tmp_path):
     dataset = prepared(_saved(_log(users=2, items=2).drop(columns="tick"), tmp_path), split="auto")
-    assert [dataset.rows(part) for part in PARTS] == [480, 60, 60]
+    assert [dataset.rows(part) for part in SPLITS] == [480, 60, 60]
     assert set(contents(dataset, "test")["user"]) == {"u0", "u1"}
 
 
@@ -104,7 +104,7 @@ def test_a_log_that_is_newest_first_is_read_as_its_reverse(order, tmp_path):
     forward, backward = (
         prepared(_saved(log[::step], tmp_path, f"{step}.csv"), **settings) for step in (1, -1)
     )
-    assert all(contents(forward, part) == contents(backward, part) for part in PARTS)
+    assert all(contents(forward, part) == contents(backward, part) for part in SPLITS)
     assert (
         forward.encoder.transforms.state.events.events
         == backward.encoder.transforms.state.events.events
@@ -117,7 +117,7 @@ def test_the_interactions_of_guests_train(tmp_path):
     dataset = prepared(
         _saved(log, tmp_path), label=None, split="leave_one_out", time="tick", **ROLES
     )
-    assert [dataset.rows(part) for part in PARTS] == [540, 30, 30]
+    assert [dataset.rows(part) for part in SPLITS] == [540, 30, 30]
 
 
 def test_a_label_that_is_always_positive_is_refused_with_a_way_out(tmp_path):
@@ -200,7 +200,7 @@ def test_a_warm_start_takes_a_log_that_is_too_short_to_measure_on(rows, tmp_path
     later = _log()[:rows].assign(tick=1000, y=0)
     settings = replace(settings, path=str(_saved(later, tmp_path, "quiet.csv")))
     dataset = Dataset(prepare(settings, previous=before, progress=False))
-    assert [dataset.rows(part) for part in PARTS] == [rows, 0, 0]
+    assert [dataset.rows(part) for part in SPLITS] == [rows, 0, 0]
     assert dataset.features.tasks == before.features.tasks
     with pytest.raises(UserError):
         prepare(settings, progress=False)
@@ -279,4 +279,4 @@ def test_a_copy_of_the_label_is_left_out(tmp_path):
 def test_a_log_of_repeated_examples_is_split_at_random(tmp_path):
     path = _saved(_log(2000, items=20).drop(columns="tick"), tmp_path)
     dataset = Dataset(prepare(DataSettings(str(path), label="y"), progress=False))
-    assert [dataset.rows(part) for part in PARTS] == [1600, 200, 200]
+    assert [dataset.rows(part) for part in SPLITS] == [1600, 200, 200]

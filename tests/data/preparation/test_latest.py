@@ -11,7 +11,7 @@ from recsys.data.encoder.mapped_files import MappedFiles
 from recsys.data.preparation import scratch
 from recsys.data.preparation.catalogs import column_owners, latest
 from recsys.data.readers import source
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from tests.support.logs import decoded, prepared, write
 
 pytestmark = pytest.mark.quick
@@ -48,7 +48,7 @@ def prepared_parts(folder, parts, **settings):
     return prepared(folder / "train.csv", **settings)
 
 
-def stored(encoder, role, parts=PARTS):
+def stored(encoder, role, parts=SPLITS):
     """The catalog's latest values as a frame like the log."""
     catalog = encoder.catalog(role, parts)
     frame = catalog.transforms.state.latest[role].to_pandas().set_axis(catalog.ids.to_pylist())
@@ -66,16 +66,16 @@ def assert_same(found, wanted):
 def test_they_come_from_the_parts_that_are_asked_for(tmp_path, monkeypatch, time):
     monkeypatch.setattr(source, "CHUNK_ROWS", 37)
     monkeypatch.setattr(scratch, "_PIECE_ROWS", 50)
-    parts = {part: random_log(120, n, users=(0, 30 + 15 * n)) for n, part in enumerate(PARTS)}
+    parts = {part: random_log(120, n, users=(0, 30 + 15 * n)) for n, part in enumerate(SPLITS)}
     prepared_parts(tmp_path, parts, time=time).encoder.save(tmp_path / "encoder", indexed=True)
     encoder = Encoder.load(tmp_path / "encoder", MappedFiles())
     log = pd.concat(frame.assign(part=n) for n, frame in enumerate(parts.values()))
     log = log.sort_values("t", kind="stable") if time else log
     for last in range(3):
         known = log[log.part <= last]
-        assert_same(stored(encoder, "user", PARTS[: last + 1]), known.groupby("user").last())
+        assert_same(stored(encoder, "user", SPLITS[: last + 1]), known.groupby("user").last())
         items = known.groupby("item").last().combine_first(log.groupby("item").first())
-        assert_same(stored(encoder, "item", PARTS[: last + 1]), items)
+        assert_same(stored(encoder, "item", SPLITS[: last + 1]), items)
     assert {
         column.num_chunks for t in encoder.transforms.state.latest.values() for column in t
     } == {1}

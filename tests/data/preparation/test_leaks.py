@@ -10,7 +10,7 @@ from recsys.data import Feature
 from recsys.errors import UserError
 from tests.support.logs import contents, prepared
 
-PARTS = ("train", "valid", "test")
+SPLITS = ("train", "valid", "test")
 
 
 def log(rows, seed=0, users=30, items=20, priced=True):
@@ -29,13 +29,13 @@ def split(frame, path, split="stable", **settings):
 
 def parts_by_price(frame, path, **settings):
     data = split(frame, path, features={"price": Feature("number", transform="none")}, **settings)
-    return {price: part for part in PARTS for price in contents(data, part)["price"]}
+    return {price: part for part in SPLITS for price in contents(data, part)["price"]}
 
 
 def test_a_stable_split_follows_from_a_rows_own_cells(tmp_path):
     frame = log(4000)
     whole = parts_by_price(frame, tmp_path / "a.csv")
-    shares = [list(whole.values()).count(part) / 4000 for part in PARTS]
+    shares = [list(whole.values()).count(part) / 4000 for part in SPLITS]
     assert shares == pytest.approx([0.8, 0.1, 0.1], abs=0.02)
     assert parts_by_price(frame[:1000], tmp_path / "a.csv").items() < whole.items()
     shuffled = frame.sample(frac=1, random_state=0, ignore_index=True)

@@ -11,7 +11,7 @@ import pytest
 from recsys.data import Feature, Join
 from recsys.data.preparation import scratch
 from recsys.data.readers import source
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from tests.support.logs import contents, encoded, prepared
 
 FEATURES = {
@@ -48,7 +48,7 @@ def run(folder, log, previous=None, items=None, **settings):
     return prepared(folder / "log.csv", previous and previous.encoder, **defaults | settings)
 
 
-def events(data, parts=PARTS):
+def events(data, parts=SPLITS):
     """(user, time, item), each user's in the stored order."""
     fitted = data.encoder.catalog("user", parts).transforms
     users, items = (
@@ -64,7 +64,7 @@ def pairs(log):
     return Counter(zip(log.user, log.item, strict=True))
 
 
-def stored_pairs(data, parts=PARTS):
+def stored_pairs(data, parts=SPLITS):
     return Counter((user, item) for user, _, item in events(data, parts))
 
 
@@ -98,7 +98,7 @@ def test_ten_daily_warm_starts_know_what_one_run_knows(tmp_path, monkeypatch, da
         assert all_counts(daily, table) == seen.to_dict()
         assert counts(daily.encoder.vocabulary(table).table) == seen[seen >= 3].to_dict()
     for role in ("user", "item"):
-        ours, theirs = (data.encoder.catalog(role, PARTS) for data in (daily, whole))
+        ours, theirs = (data.encoder.catalog(role, SPLITS) for data in (daily, whole))
         assert ours.ids == theirs.ids and ours.counts.tolist() == theirs.counts.tolist()
         assert (
             ours.transforms.state.latest[role]["id::zone"]

@@ -24,7 +24,7 @@ class CounterRun(NamedTuple):
     earliest: int
     latest: int
     split: int = 0
-    """The position in `PARTS` of the rows that they come from."""
+    """The position in `SPLITS` of the rows that they come from."""
 
 
 def in_memory(arrays: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:

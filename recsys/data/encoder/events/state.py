@@ -18,7 +18,7 @@ from recsys.data.encoder.fields import Values
 from recsys.data.encoder.stored_values import Newer, with_newer
 from recsys.data.encoder.vocabulary import Vocabulary
 from recsys.data.schema import CATALOGS, Schema
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.errors import UserError
 
 MOST_EVENTS, MOST_OLDER, MOST_USERS = 2**23, 1000, 2**25
@@ -77,11 +77,11 @@ class EventState:
 
     def before(self, split: str) -> "EventState":
         """As it stood before the rows of a held-out split."""
-        place, counters = PARTS.index(split), self.counters
-        known = (self.latest_before[it] for it in PARTS[place:] if it in self.latest_before)
+        place, counters = SPLITS.index(split), self.counters
+        known = (self.latest_before[it] for it in SPLITS[place:] if it in self.latest_before)
         return EventState(
             self.catalogs,
-            None if self.events is None else self.events.of_parts(PARTS[:place]),
+            None if self.events is None else self.events.of_splits(SPLITS[:place]),
             next(known, self.latest),
             counters=counters
             and counters.with_runs(it for it in counters.runs if it.split < place),

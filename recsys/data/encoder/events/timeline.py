@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import offsets_of, ranges
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 from recsys.errors import require_one_of
 
 EVENT = np.dtype([("time", "<i8"), ("item", "<i4"), ("part", "i1"), ("positive", "?")])
@@ -75,12 +75,12 @@ class Timeline:
         # Where each user's held-out events come last, none is before a training row anyway.
         return self if np.isin(returns, self.offsets).all() else self.where(~held_out)
 
-    def of_parts(self, parts: Sequence[str]) -> "Timeline":
+    def of_splits(self, parts: Sequence[str]) -> "Timeline":
         for part in parts:
-            require_one_of("parts", part, PARTS)
-        if set(parts) == set(PARTS):
+            require_one_of("parts", part, SPLITS)
+        if set(parts) == set(SPLITS):
             return self
-        return self.where(np.isin(self.events["part"], [PARTS.index(part) for part in parts]))
+        return self.where(np.isin(self.events["part"], [SPLITS.index(part) for part in parts]))
 
     def where(self, keep: np.ndarray) -> "Timeline":
         kept = np.flatnonzero(keep)

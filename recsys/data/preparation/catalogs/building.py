@@ -28,7 +28,7 @@ from recsys.data.preparation.catalogs.remembering import Remembered
 from recsys.data.preparation.hidden_events import HiddenEvents
 from recsys.data.preparation.parsed_log import ParsedLog, ShardRows
 from recsys.data.preparation.scratch import array_on_disk
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 
 _MOSTLY_NEW = 0.95
 """Of the interactions. Below it, users come back to items, and drawn rows must do so too."""
@@ -52,7 +52,7 @@ def describe_catalogs(
     )
     chunks = partial(log.chunks, "finding the latest values", fitted.schema.log_fields())
     before = remembered.before(earlier.state.latest) if earlier and remembered else {}
-    last = max(place for place, part in enumerate(PARTS) if log.rows[part])
+    last = max(place for place, part in enumerate(SPLITS) if log.rows[part])
     *held, fitted.state.latest = latest_values(
         fitted, chunks, interactions, before, range(last + 1), scratch
     )
@@ -62,7 +62,7 @@ def describe_catalogs(
             return ((hidden.removed_from(it, log.parts[at]), at) for it, at in chunks())
 
         held = latest_values(fitted, visible, interactions, before, range(last), scratch)
-    fitted.state.latest_before = dict(zip(PARTS[1:], held, strict=False))
+    fitted.state.latest_before = dict(zip(SPLITS[1:], held, strict=False))
     # A short log may not show again what an earlier one did.
     columns = list({field.column for field in fitted.schema.log_fields()})
     for name, role in (earlier.follows if earlier else {}).items():
@@ -82,7 +82,7 @@ def describe_catalogs(
         fitted.draws_met_items = len(events.distinct_items()[1]) < _MOSTLY_NEW * len(events.events)
         fitted.item_rows = _item_rows(fitted, chunks, interactions, scratch)
         if fitted.schema.draws_live:
-            fitted.live_period = live_period(events.of_parts(["train"]).events)
+            fitted.live_period = live_period(events.of_splits(["train"]).events)
     return remembered
 
 

@@ -20,7 +20,7 @@ from recsys.data.encoder.transforms import Transforms
 from recsys.data.field import Field
 from recsys.data.preparation.scratch import array_on_disk, flags_on_disk, pieces, table_on_disk
 from recsys.data.schema import CATALOGS
-from recsys.data.settings import PARTS
+from recsys.data.settings import SPLITS
 
 _MOST_TEXT_BYTES = 2**31 - 1
 
@@ -49,7 +49,7 @@ def latest_values(
     through: Sequence[int],
     scratch: Path,
 ) -> list[dict[str, pa.Table]]:
-    """By role, for each part of `through`: as known from that part and the ones before it.
+    """By role, for each split of `through`: as known from that split and the ones before it.
 
     An item that those parts say nothing of takes its first value, since a shop describes an item
     before anybody meets it. A user gets none.
@@ -117,9 +117,9 @@ class _Filled:
 def _choose(
     interactions: np.ndarray, role: str, size: int, filled: _Filled, field: Field | None
 ) -> np.ndarray:
-    """[parts + 1, size] rows or -1: the last through each part, and an item's first held out."""
+    """[splits + 1, size] rows or -1: the last through each split, and an item's first held out."""
     last, first, chosen = _Greatest(size), _Greatest(size), []
-    for part in range(len(PARTS)):
+    for part in range(len(SPLITS)):
         for piece in pieces(len(interactions)):
             some = interactions[piece]
             rows = np.flatnonzero(

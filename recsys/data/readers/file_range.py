@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Stretch(NamedTuple):
+class FileRange(NamedTuple):
     """A range of a file, with the line or row at which it starts."""
 
     start: int
