@@ -141,6 +141,8 @@ def _refit(
 ) -> dict[str, Any]:
     """Go on from the best weights over `data`, as a warm start inside the run's folder."""
     epochs = summary["epochs"] * summary["best_step"] / summary["steps"] if summary["steps"] else 1
+    if settled_epochs(config, measured).restart_tables:
+        epochs = 1  # The dense weights expect tables that have seen each row once.
     config = refit_config(config, epochs, data.rows("train") / measured.rows("train"))
     with distributed.watch_ranks(config.hang_seconds), RunFolder(run) as folder:
         growths = sized_for_growth(config, data)

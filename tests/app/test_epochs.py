@@ -79,6 +79,11 @@ def test_each_epoch_has_fresh_tables_also_after_a_stop_on_other_ranks(settings, 
     torch.testing.assert_close(tensors_of(checkpoint_at(tmp_path / "stopped")), end)
 
 
+def test_the_refit_shows_its_tables_each_row_once(settings, tmp_path):
+    summary = recsys.train([*settings, f"run_dir={tmp_path}"])
+    assert summary["best_step"] > STEPS and summary["refit"] == {"steps": 2, "rows": 1000}
+
+
 def test_frozen_figures_are_a_servers_and_give_the_grouped_auc(settings, tmp_path):
     log = pd.read_csv(settings[1].partition("=")[2]).sort_values("time")
     for name, rows in (("past", log[:4500]), ("next", log[4500:])):
