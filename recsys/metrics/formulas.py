@@ -59,10 +59,16 @@ def task_metrics(task: Task, outputs: Tensor, labels: Tensor, weights: Tensor) -
     return regression_metrics(sums)
 
 
+MISS = 2**31
+"""The place of an item that could not be offered."""
+
+
 def event_metrics(places: np.ndarray, top_k: Sequence[int]) -> dict[str, np.ndarray]:
     """Compute each event's recall and NDCG, from the place of its one item, counted from 0."""
     gains = {"recall": 1.0, "ndcg": 1 / np.log2(places + 2)}
-    return {f"{name}@{k}": (places < k) * it for k in top_k for name, it in gains.items()}
+    return {
+        f"{name}@{k}": (places < min(k, MISS)) * it for k in top_k for name, it in gains.items()
+    }
 
 
 def retrieval_metrics(hits: Tensor, wanted: Tensor, top_k: Sequence[int]) -> Tensor:

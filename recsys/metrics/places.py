@@ -14,11 +14,10 @@ from recsys import distributed
 from recsys.batch import Batch
 from recsys.data.encoder.events.timeline import FOR_EVER, Timeline
 from recsys.data.encoder.transforms import Transforms
+from recsys.metrics.formulas import MISS
 from recsys.models.retrieval import vectors_of
 from recsys.models.top_items import SCORES_AT_ONCE
 
-MISS = 2**31
-"""The place of an item that could not be offered."""
 EVENTS_ON_A_RANK = 256
 _FEWEST_AT_ONCE = 32
 

@@ -119,7 +119,6 @@ class RetrievalModel(Model):
                 "column. Set data.user and data.item."
             )
         require(min(top_k, default=0) >= 1, "top_k", list(top_k), "needs values of 1 or more")
-        require(max(top_k) <= 10**9, "top_k", list(top_k), "needs values of at most 10**9")
         usable = negatives == "all" or 0 <= negatives <= _MOST_NEGATIVES
         require(usable, "negatives", negatives, f"must be from 0 to {_MOST_NEGATIVES:,}, or all")
         self.top_k, self.negatives = list(top_k), negatives

@@ -21,6 +21,7 @@ from recsys.data import Dataset
 from recsys.models import Inputs, Model
 from recsys.models.base import build_model
 from recsys.models.layers import Embeddings
+from tests.life_cycle.axes import COUNTING
 from tests.support.jobs import commands
 from tests.support.ranks import run_ranks
 
@@ -145,7 +146,11 @@ def test_the_estimate_of_a_step_lies_below_its_measured_peak_and_near_it(data):
     names = sorted(
         {path.stem for path in Path(recsys.__file__, "../../configs/model").resolve().iterdir()}
     )
-    models = [f"model={name}" for name in names if name not in ("custom", "logistic_regression")]
+    models = [
+        f"model={name}"
+        for name in names
+        if name not in ("custom", "logistic_regression", *COUNTING)
+    ]
     models += ["model=two_tower model.output_dim=2048", "model=din trainer.precision=bf16"]
     models += [f"model={name} embedding_dim=256" for name in ("din", "dlrm")]
     [found] = run_ranks(1, _estimates_and_peaks, data, models)

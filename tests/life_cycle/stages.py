@@ -98,8 +98,9 @@ def _check(found, life):
     for part, metrics in measured.items():
         assert found["evaluated"][part] == pytest.approx(metrics, rel=1e-4, abs=1e-5)
     if life.rows_are_the_test_part:
-        # An export knows nothing of the run's own metrics.
-        ours = {name: value for name, value in measured["test"].items() if name not in life.metrics}
+        # An export knows nothing of the run's own metrics, and a stream's has no test events.
+        tested = summary.get("test_frozen" if "progressive" in summary else "", measured["test"])
+        ours = {name: value for name, value in tested.items() if name not in life.metrics}
         assert found["export evaluated"] == pytest.approx(ours, rel=1e-4, abs=1e-5)
 
 
@@ -123,7 +124,8 @@ def each(stage, lives):
 
 def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
-    encoder, sharded, scores = trainer.data.encoder, trainer.step.model, []
+    events, sharded, scores = getattr(trainer.data, "events", None), trainer.step.model, []
+    encoder = events.stored() if events else trainer.data.encoder
     with evaluating(sharded) as device:
         for encoded in encoder.read(life.rows):
             for batch in encoded.batches(

@@ -165,7 +165,7 @@ def test_a_recommender_is_stopped_resized_served_and_warm_started(log, tmp_path)
 def test_the_trained_retriever_may_be_the_only_one_and_k_may_be_huge(log, tmp_path):
     more = ["data.time=when", "recommender.retrievers=[]", "trainer.refit=false"]
     settings = settings_of(log[1], *RECIPE, *more, f"run_dir={tmp_path}")
-    summary = _train([it.replace("top_k=[3]", f"top_k=[{10**9}]") for it in settings])
+    summary = _train([it.replace("top_k=[3]", f"top_k=[{10**12}]") for it in settings])
     assert summary["recommender"]["stages"] == ["trained"]
 
 
@@ -230,7 +230,6 @@ def test_a_log_of_a_few_dates_withholds_the_last(log, tmp_path):
         ("model=trending data.stream=true", "needs prepared data"),
         ("model=trending export.every=5", "whole only at its end"),
         ("model=covisitation model.decay=2", "from 0 to 1"),
-        ("model=trending model.top_k=[3000000000]", "at most"),
         ("experiment=recommender model=ease", "needs a trained retriever"),
         ("experiment=recommender data.valid_fraction=0", "validation split"),
     ],

@@ -110,7 +110,13 @@ def test_a_client_that_stalls_holds_no_place(ranking, capsys):
     flags = ["--max-waiting", 1, "--patience-seconds", 1]
     with serving_in_thread(ranking, *flags) as server, ExitStack() as stack:
         assert server.answer("/score", **BODY)
-        stalled = [stack.enter_context(begin(server, 100)) for _ in range(3)]
+        stalled = [stack.enter_context(server.connect()) for _ in range(3)]
+        for connection in stalled:
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+            assert status_on(connection) == 200
+            connection.sendall(HEAD % 100)
+        # Now the server has seen all three. One that came during the next request would get 503.
+        assert server.get("/health").status_code == 200
         assert server.answer("/score", **BODY)
         assert [*map(status_on, stalled)] == [408] * 3
         begin(server, 100).close()

@@ -63,6 +63,8 @@ def test_a_column_that_follows_the_item_is_refused_in_a_recommendation(folder):
                 refused = server.post("/recommend", json={"context": context | {name: "g1"}})
                 assert "'genre', which describes the item" in refused.json()["error"]
             form = server.get("/openapi.json").json()["paths"]["/recommend"]["post"]["requestBody"]
+            (content,) = form["content"].values()
+            assert "genre" in str(content["schema"]["properties"].pop("where"))
             assert "device" in str(form) and "genre" not in str(form)
 
 

@@ -6,12 +6,13 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from recsys.data.arrays import runs_backwards
 from recsys.data.cells.chunk import Malformed, find_column
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.events.timeline import FOR_EVER
-from recsys.data.encoder.fields import Parsed, length_of, values_of
+from recsys.data.encoder.fields import Parsed, length_of, plain, values_of
 from recsys.data.encoder.parsing import Parser
 from recsys.data.readers.files import find_files
 from recsys.data.settings import SPLITS
@@ -34,7 +35,12 @@ def extended(encoder: Encoder, file: str | Path, ranks_items: bool) -> Encoder:
         )
     latest, state.latest = state.latest_before.get("test", state.latest), {}
     describes = (ranks_items or schema.negatives > 0) and bool(latest)
-    for parsed in _oldest_first(encoder, file, describes, ranks_items and schema.replays):
+    chunks = _oldest_first(encoder, file, describes, replays)
+    if replays:  # New items join the catalog as they would a server's, since its order breaks ties.
+        chunks, item, time = list(chunks), schema.role("item"), schema.role("time")
+        ids, times = (pa.concat_arrays([plain(its[it]) for its in chunks]) for it in (item, time))
+        state.add_ids({"item": ids.take(np.argsort(times, kind="stable")).unique().to_pylist()})
+    for parsed in chunks:
         values, count = values_of(parsed), length_of(parsed)
         state.take(schema, values, count, split=SPLITS.index("test"))
         if describes:

@@ -17,8 +17,8 @@ from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.transforms import Transforms
 from recsys.data.shuffle import permute
 from recsys.growing.tables import with_rows
-from recsys.metrics.formulas import event_metrics
-from recsys.metrics.places import EVENTS_ON_A_RANK, MISS
+from recsys.metrics.formulas import MISS, event_metrics
+from recsys.metrics.places import EVENTS_ON_A_RANK
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import item_vectors, vectors_of
 from recsys.recommender.past import Past

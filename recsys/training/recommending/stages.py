@@ -7,7 +7,7 @@ import numpy as np
 
 from recsys.data.schema_inference.describe import aligned
 from recsys.durations import spelled
-from recsys.metrics.places import MISS
+from recsys.metrics.formulas import MISS
 from recsys.recommender.recommender import CANDIDATES, Recommender, merged
 from recsys.runs.record import baseline_of
 from recsys.training.objectives.requests import Requests
