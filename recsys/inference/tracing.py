@@ -149,8 +149,9 @@ class _DensePart(nn.Module):
             replace(it, name=f"{p}_{it.name}", part=p) for p in _PARTS for it in listed[::-1]
         ]
         means = {table.name for table in features.tables if table.pooling == "mean"}
+        tables = {table for feed in self.feeds for table in feed.tables} & {*histories.values()}
         for place, it in enumerate(features.ids):
-            if it.table in histories.values() and it.name not in histories:
+            if it.table in tables and it.name not in histories:
                 how = [it.name], [it.table], [it.table in means], features.weighted
                 self.feeds.append(Feed(f"own_pool{place}", "pooled", *how, part="own"))
 

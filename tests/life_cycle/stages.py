@@ -6,6 +6,7 @@ import json
 import math
 import re
 import signal
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
@@ -214,12 +215,13 @@ def _serve(life):
     exported = life.folder / "export"
     scorer = recsys.Scorer.load(exported)
     served, rows = scorer.score(life.rows), _as_a_request(life, exported)
-    with serving_in_thread(exported, "--events", life.folder / "events") as client:
-        over_http = client.answer("/score", rows=rows)["scores"]
-        client.answer("/events", rows=_as_a_request(life, exported, labels=True))
-        after_events = client.answer("/score", rows=rows)["scores"]
     follower = recsys.Scorer.load(exported)
-    follower.observe(life.folder / "events")
+    with tempfile.TemporaryDirectory() as events:
+        with serving_in_thread(exported, "--events", events) as client:
+            over_http = client.answer("/score", rows=rows)["scores"]
+            client.answer("/events", rows=_as_a_request(life, exported, labels=True))
+            after_events = client.answer("/score", rows=rows)["scores"]
+        follower.observe(events)
     np.testing.assert_allclose(after_events, follower.score(rows), rtol=1e-5, atol=1e-6)
     found = {
         "from the run": predicted(life, "run"),
