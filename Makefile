@@ -19,7 +19,7 @@ INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 EVERYDAY := not simulated and not services and not pairs
 
-.PHONY: help install demo test test-quick test-pairs test-cuda test-services gpu-check lint lint-docker test-wheel \
+.PHONY: help install demo test test-quick test-pairs test-cuda test-services test-slow minio gpu-check lint lint-docker test-wheel \
 	test-serving test-versions offline-wheels bench soak notebook reference
 
 help: ## List these targets
@@ -52,10 +52,15 @@ test-pairs: install ## The life cycles that cover every pair of options
 test-cuda: install ## The CUDA paths with no GPU: on a pretend device and in Triton's interpreter
 	$(PYTEST) -m simulated
 
-test-services: install ## The tests with real servers and clusters on loopback
+test-services: minio ## The tests with real servers and clusters on loopback
+	$(PYTEST) -m services
+
+test-slow: minio ## The last three at once, which is quicker than one after another
+	$(PYTEST) -m "not ($(EVERYDAY))"
+
+minio: install
 	-command -v minio || test -x $(VENV)/minio/bin/minio || \
 		micromamba create --yes --quiet --prefix $(CURDIR)/$(VENV)/minio --channel conda-forge minio-server
-	$(PYTEST) -m services
 
 # It installs nothing, since a GPU machine often has a torch of its own.
 gpu-check: ## On a GPU: whole runs, the CUDA tests and benchmarks, with a report in gpu-check.md
