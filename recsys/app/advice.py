@@ -7,9 +7,12 @@ from recsys import distributed
 from recsys.config import Config, compose
 from recsys.features import Features
 from recsys.kernels import processor
+from recsys.storage.formats import flatten
 
 _SMALL_LOG_ROWS = range(25_000, 5_000_001)
 _SET_BY_SMALL_LOG = ("model", "optimizer", "schedule")
+_OF_TRAINING = ("optimizer", "dense_optimizer", "schedule", "trainer", "init", "dense_init")
+_OF_ANY_MODEL = ("trainer.refit", "trainer.watch")
 _BF16_PAYS_FROM = 1 << 28
 """Multiplications in a rank's forward pass."""
 
@@ -28,6 +31,14 @@ def advice(config: Config, features: Features, train_rows: int) -> str | None:
         "These were the default model and optimizer. On a log of this size, experiment=small_log "
         "trains for longer and often scores higher."
     )
+
+
+def idle_settings(config: Config) -> str | None:
+    """Names the settings of training that were changed for a model that takes no step."""
+    now, usual = (dict(flatten(it, ".")) for it in (config.stored, compose().stored))
+    changed = (key for key in now if now[key] != usual.get(key) and key not in _OF_ANY_MODEL)
+    names = ", ".join(key for key in changed if key.partition(".")[0] in _OF_TRAINING)
+    return f"This model takes no gradient step, so these do nothing: {names}." if names else None
 
 
 def advice_on_speed(config: Config, model: nn.Module, device: torch.device) -> str | None:

@@ -12,7 +12,7 @@ import yaml
 from numba.core import event
 
 from recsys import distributed
-from recsys.app.advice import advice, advice_on_speed
+from recsys.app.advice import advice, advice_on_speed, idle_settings
 from recsys.app.custom_objectives import own_losses, own_metrics
 from recsys.app.epochs import identity_of_epochs, settled_epochs
 from recsys.app.planning import make_model, plan_tables, this_cluster
@@ -115,6 +115,8 @@ def _open_run(config: Config) -> Iterator[tuple[Config, Trainer]]:
         data, growths = open_data(config)
         say(data.describe())
         counts = not getattr(config.model.target, "takes_steps", True)
+        if counts and (idle := idle_settings(config)):
+            distributed.warn(idle)
         kind = StreamTrainer if isinstance(data, Stream) else CountingTrainer if counts else Trainer
         with _assembled(kind, config, data, growths, config.run_dir) as (trainer, plan):
             _fill_tables(trainer, config)

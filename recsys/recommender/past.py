@@ -1,15 +1,18 @@
 """An event state's interactions by time and by item, as retrievers read them."""
 
+import time
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
 import numpy as np
 
 from recsys.data.arrays import ranges
+from recsys.data.cells.times import DAY
 from recsys.data.encoder.events.state import EventState
-from recsys.data.encoder.events.timeline import Timeline
+from recsys.data.encoder.events.timeline import FOR_EVER, Timeline
 
 _PLACE = 2**32 - 1
+_MOST_AHEAD = 30 * DAY
 _SUMS_EVERY = 4096
 """Events between the moments for which all items' decayed counts are worked out."""
 
@@ -58,6 +61,16 @@ class Past:
         timelines, self.items = state.timelines, len(state.catalogs["item"])
         self.positive = indexes([it.positives for it in timelines] if labelled else timelines)
         self.shown = indexes(timelines) if labelled else []
+
+    def present(self) -> int:
+        """The cutoff of a request that gives no time.
+
+        An event that is dated far ahead would make all others look old, so it waits for its time.
+        A log that lies mostly ahead has a clock of its own.
+        """
+        soon = time.time_ns() // 1000 + _MOST_AHEAD
+        earlier = sum(int(it.times.searchsorted(soon)) for it in self.positive)
+        return soon if 2 * earlier > sum(len(it.times) for it in self.positive) else FOR_EVER
 
     def newest(self, cutoff: int) -> int:
         """The time of the last event. Ages go by it, so they stand still if no events arrive."""

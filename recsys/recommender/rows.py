@@ -125,10 +125,12 @@ class RowScorer(NamedTuple):
         for row, own in zip(firsts, groups, strict=False):
             events = state.histories(users[[row]], cutoffs[[row]], FOR_EVER)[1]
             events = events[events["item"] < self.past.items]  # A new item may just have arrived.
+            is_untimed = rows.format.timed and cutoffs[row] > FOR_EVER // 2
+            cutoff = self.past.present() if is_untimed else cutoffs[row]
             if (read := rows.past) is not None:
                 start, length = (it[row] for it in rows.bag(read.key))
                 its = read.items.records["user_item"][read.places[start - read.first :][:length], 1]
                 if not np.isin(its, events["item"]).all():  # The row has brought its own history.
-                    events = as_events(its, self.past.newest(cutoffs[row]))
+                    events = as_events(its, self.past.newest(cutoff))
             trained = DenseScores(self.item_vectors @ vectors[row])
-            yield own, Query(events, cutoffs[row], trained, ids[row], numbers[row])
+            yield own, Query(events, cutoff, trained, ids[row], numbers[row])

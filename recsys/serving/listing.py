@@ -58,7 +58,9 @@ class Listing:
             self._fitted.schema,
             context_of(self._encoder, row),
         )
-        cutoff = time - schema.label_delay if schema.replays and time is not None else FOR_EVER
+        cutoff = FOR_EVER
+        if schema.replays:
+            cutoff = past.present() if time is None else time - schema.label_delay
         events = events if given is None else as_events(given, past.newest(cutoff))
         offered = np.full(past.items, searched.allowed is None)
         if searched.allowed is not None:

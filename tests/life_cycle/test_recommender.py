@@ -199,6 +199,20 @@ def test_a_model_that_counts_is_measured_as_it_is_served(log, tmp_path, model):
         assert scorer.score(rows) == before
 
 
+def test_a_placeholder_date_ages_nothing_and_idle_settings_are_named(log, tmp_path, capsys):
+    stray = log[0][:1].assign(item="i2", when=4_102_444_800)
+    pd.concat([log[0], stray]).to_csv(file := tmp_path / "log.csv", index=False)
+    more = ["model=trending", "model.half_life=30m", "trainer.refit=false", "optimizer.lr=0.5"]
+    places = [f"run_dir={tmp_path}/run", f"export.path={tmp_path}/export"]
+    recsys.train(settings_of(file, "data.time=when", *more, *places))
+    assert capsys.readouterr().err.count("these do nothing: optimizer.lr.") == 1
+    scorer = recsys.Scorer.load(tmp_path / "export")
+    wanted = scorer.recommend({"user": "u3", "when": START + 60 * ROWS}, 3)
+    assert scorer.recommend({"user": "u3"}, 3) == wanted and min(wanted["score"].to_pylist()) > 0
+    recommend(tmp_path / "export", tmp_path / "top.csv", top_k=3, users=["u3"], device="cpu")
+    assert pd.read_csv(tmp_path / "top.csv").item.tolist() == wanted["item"].to_pylist()
+
+
 @pytest.mark.parametrize("split", ["time", "leave_one_out", "user_time", "random"])
 def test_the_rankers_rows_are_kept_from_its_retrievers(log, split):
     settings = compose(
