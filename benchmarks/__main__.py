@@ -8,6 +8,7 @@ ON_A_DEVICE = (
     ["kernels.lookup", "--rule", "rowwise_adagrad", "adam"],
     ["kernels.custom_rules"],
     ["kernels.ensemble"],
+    ["kernels.idle_rows"],
     ["training.throughput"],
     ["training.throughput", "--precision", "bf16", "--models", "dlrm", "dcn_v2", "--no-memory"],
     ["training.command_line", "--models", "dlrm", "dcn_v2"],

@@ -2,10 +2,15 @@
 
 import torch
 
-from recsys.checkpoint.load import LocalShards, load_tensors
+from recsys.checkpoint.load import LocalShards, load_tensors, load_whole
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.errors import UserError
+from recsys.optim.lazy import Clocks
 from recsys.sharding import ShardedTables
+
+AVERAGE = "average."
+"""In place of `dense.`, it begins the name of a dense tensor's moving average."""
+_CLOCKS = "clocks."
 
 
 def table_key(table: str, array: str) -> str:
@@ -30,13 +35,22 @@ def backlog_key(table: str) -> str:
     return f"backlogs.{table}"
 
 
+def reader_key(table: str) -> str:
+    """The name, in a checkpoint, of the program that catches a table's idle rows up."""
+    return f"readers.{table}"
+
+
 def backlog_parts(tables: ShardedTables) -> dict[str, LocalShards]:
     """What catches lagging rows up, so that the weights can be read without their rule."""
-    return {
-        backlog_key(shard.table): LocalShards.whole(torch.from_numpy(backlog.matrices))
-        for shard in tables.shards
-        if (backlog := shard.backlog())
-    }
+    found = {}
+    for shard in tables.shards:
+        if backlog := shard.backlog():
+            found[backlog_key(shard.table)] = torch.from_numpy(backlog.matrices)
+        if lazy := shard.lazy:
+            text = bytearray(lazy.reader(shard.cols, training=False).to_json(), "ascii")
+            found[reader_key(shard.table)] = torch.frombuffer(text, dtype=torch.uint8)
+            found[f"{_CLOCKS}{shard.table}"] = torch.tensor(lazy.now, dtype=torch.float64)
+    return {key: LocalShards.whole(tensor) for key, tensor in found.items()}
 
 
 def dense_parts(tables: ShardedTables) -> dict[str, LocalShards]:
@@ -46,11 +60,29 @@ def dense_parts(tables: ShardedTables) -> dict[str, LocalShards]:
     }
 
 
+def load_served_dense(checkpoint: Checkpoint, tables: ShardedTables) -> None:
+    """Load the dense weights that evaluation saw, which may be averages. All ranks must call."""
+    check_nothing_left(checkpoint, dense := dense_parts(tables))
+    averages = {key: key.replace("dense.", AVERAGE, 1) for key in dense}
+    stored = {key: it if it in checkpoint.tensors else key for key, it in averages.items()}
+    load_tensors({stored[key]: part for key, part in dense.items()}, checkpoint)
+
+
 def restore(checkpoint: Checkpoint, tables: ShardedTables) -> None:
     """Load the dense weights and all that the tables hold, in place. All ranks must call."""
     dense = dense_parts(tables)
     check_nothing_left(checkpoint, dense)
-    load_tensors(table_parts(tables) | dense, checkpoint)
+    load_tensors((parts := table_parts(tables)) | dense, checkpoint)
+    for piece in (it for it in tables.pieces() if it.tensor.numel()):
+        # Shards of the same rows and other columns each have a copy of those rows' clocks.
+        loaded = parts[table_key(piece.table, piece.name)].boxes[tuple(piece.offsets)]
+        if loaded.data_ptr() != piece.tensor.data_ptr():
+            piece.tensor.copy_(loaded)
+    clocks = load_whole([key for key in checkpoint.tensors if key.startswith(_CLOCKS)], checkpoint)
+    for shard in tables.shards:
+        if lazy := shard.lazy:
+            steps, rates, age = clocks[f"{_CLOCKS}{shard.table}"].tolist()
+            shard.rule = lazy.at(Clocks(int(steps), rates, int(age)))
     tables.step = checkpoint.values["table_step"]
     tables.loaded()
 

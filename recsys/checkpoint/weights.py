@@ -11,13 +11,14 @@ from recsys.checkpoint.load import check_shapes, load_tensors, read_box
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.state import (
     backlog_key,
-    check_nothing_left,
-    dense_parts,
+    load_served_dense,
+    reader_key,
     table_key,
     table_parts,
 )
 from recsys.embedding import Dtypes
 from recsys.errors import UserError
+from recsys.kernels.rules.program import Bound
 from recsys.optim.backlog import SLOW, STAMP
 from recsys.optim.ensemble_rowwise_adagrad import EVENT_SETTINGS, EnsembleRowwiseAdagrad
 from recsys.sharding import Piece, ShardedTables
@@ -32,19 +33,20 @@ def weight_dtypes(source: Checkpoint, table: str) -> Dtypes:
 
 def load_weights(source: Checkpoint, tables: ShardedTables) -> None:
     """Fill a model whose tables are frozen. Each rank reads its own shards. All ranks must call."""
-    dense, weights = dense_parts(tables), table_parts(tables)
-    check_nothing_left(source, dense)
+    load_served_dense(source, tables)
+    weights = table_parts(tables)
     check_shapes(weights, source)
     lagging = [name for name in tables.shapes if _lags(source, name)]
     for name in lagging:
         rule = source.identity[f"tables.{name}.optimizer"]
-        if backlog_key(name) not in source.tensors and rule != EnsembleRowwiseAdagrad.__name__:
+        is_told = backlog_key(name) in source.tensors or not _has_stamps(source, name)
+        if not is_told and rule != EnsembleRowwiseAdagrad.__name__:
             raise UserError(
                 f"Table {name} of {source.folder} can be read only with its own optimizer, {rule}. "
                 f"Start a run with that and init_from={source.folder}, and use the new run."
             )
         del weights[table_key(name, "weight")]
-    load_tensors(weights | dense, source)
+    load_tensors(weights, source)
 
     def catch_up() -> None:
         for piece in tables.pieces():
@@ -57,7 +59,7 @@ def load_weights(source: Checkpoint, tables: ShardedTables) -> None:
 
 def backlog_of(source: Checkpoint, table: str) -> Tensor | None:
     """For each stamp the matrix that catches a row up, if the table's stored rows lag."""
-    if not _lags(source, table):
+    if not _has_stamps(source, table):
         return None
     if (key := backlog_key(table)) in source.tensors:
         return read_box(source, key)
@@ -70,6 +72,10 @@ def backlog_of(source: Checkpoint, table: str) -> Tensor | None:
 
 
 def _lags(source: Checkpoint, table: str) -> bool:
+    return _has_stamps(source, table) or reader_key(table) in source.tensors
+
+
+def _has_stamps(source: Checkpoint, table: str) -> bool:
     return table_key(table, STAMP) in source.tensors
 
 
@@ -80,11 +86,31 @@ def copy_rows(
     catch_up: Tensor | None,
     new_rows: np.ndarray | None = None,
 ) -> None:
-    """Fill `piece` from its table's stored array `origin`, a block at a time.
+    """Fill `piece` from its table's stored array `origin`, with its idle steps, a block at a time.
 
     `catch_up` is from `backlog_of`. `new_rows` gives each stored row's place, or -1 for none.
     """
-    key, slow, stamp = (table_key(piece.table, name) for name in (origin, SLOW, STAMP))
+    key, reader = table_key(piece.table, origin), None
+    if reader_key(piece.table) in source.tensors and origin != STAMP:
+        reader = Bound.from_json(read_box(source, reader_key(piece.table)).numpy().tobytes())
+    width = source.tensors[table_key(piece.table, "weight")].shape[1]
+
+    def stored(name: str, rows: slice) -> Tensor:
+        return read_box(source, table_key(piece.table, name), [rows, *columns][: 2 - bool(reader)])
+
+    def after_events(name: str, rows: slice) -> Tensor:
+        if name != "weight" or catch_up is None:
+            return stored(name, rows)
+        matrices = catch_up[stored(STAMP, rows).long()]
+        return matrices[:, :1] * stored(name, rows) + matrices[:, 1:2] * stored(SLOW, rows)
+
+    def present(rows: slice) -> Tensor:
+        if reader is None:
+            return after_events(origin, rows)
+        arrays = {it: after_events(it, rows).float() for it in reader.inputs(origin)}
+        values = reader.result(origin, {k: v.view(len(v), -1) for k, v in arrays.items()}, width)
+        return values[:, columns[0] if columns else 0]
+
     target, (top, *left) = piece.tensor.detach(), piece.offsets
     columns = [slice(at, at + target.shape[1]) for at in left]
     edges = {source.tensors[key].shape[0]}
@@ -95,9 +121,6 @@ def copy_rows(
         (mine,) = np.nonzero((rows >= top) & (rows < top + len(target)))
         if not len(mine):
             continue
-        values = read_box(source, key, block := [slice(start, stop), *columns])
-        if origin == "weight" and catch_up is not None:
-            matrices = catch_up[read_box(source, stamp, block[:1]).long()]
-            values = matrices[:, :1] * values + matrices[:, 1:2] * read_box(source, slow, block)
+        values = present(slice(start, stop))
         places = torch.from_numpy(rows[mine] - top).to(target.device)
         target[places] = values[torch.from_numpy(mine)].to(target)

@@ -103,11 +103,11 @@ class Lookup:
         if self._exchange is not None:
             work = [(backend, *self._exchange(backend, bags, part)) for backend, bags, part in work]
         work = [(b, b.idle.added_to(bags), b.idle.gradient(bags, part)) for b, bags, part in work]
-        before = self._touched_weights(work) if self.measure_next_step else None
+        before = self._touched_weights(work, False) if self.measure_next_step else None
         for backend, bags, part in work:
             backend.update(bags, part)
         if before is not None:
-            after = self._touched_weights(work)
+            after = self._touched_weights(work, True)
             self.measurements = [
                 Measurement(shard, len(old), (new - old).square().sum())
                 for shard, old, new in zip(self.shards, before, after, strict=True)
@@ -116,7 +116,9 @@ class Lookup:
         for shard in self.shards:
             shard.finish_step()
 
-    def _touched_weights(self, work: list[tuple[Backend, Bags, Tensor]]) -> list[Tensor]:
+    def _touched_weights(
+        self, work: list[tuple[Backend, Bags, Tensor]], updated: bool
+    ) -> list[Tensor]:
         for backend, bags, _ in work:
             backend.touched(bags).start_search()
         if any(shard.reads_from_host for shard in self.shards):
@@ -125,7 +127,11 @@ class Lookup:
         for backend, bags, _ in work:
             for index, shard in enumerate(backend.shards):
                 rows, _ = backend.touched(bags).distinct(index)
-                weights.append(shard.gather(rows, ["weight"], shard.backlog(True))["weight"])
+                weights.append(
+                    shard.gather(rows, ["weight"], shard.backlog(True))["weight"]
+                    if updated
+                    else shard.present(rows, training=True)
+                )
         return weights
 
 

@@ -1,13 +1,15 @@
 """What a user chooses for each table."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Literal, get_args
 
 from recsys.embedding.init.policy import Init
 from recsys.errors import SettingError, require, require_one_of
 from recsys.optim import RowwiseAdagrad, Rule
 from recsys.optim.backlog import STAMP
+from recsys.optim.tracing import with_idle_rows
 
 Place = Literal["device", "managed", "managed_cached", "host", "disk"]
 Dtype = Literal["fp32", "bf16"]
@@ -124,16 +126,35 @@ class TableOptions:
             f"{rule.name} reduces over a whole row, so column shards would change the result. "
             "Use row_wise or table_wise, or an elementwise optimizer: sgd, adagrad, adam or ftrl.",
         )
+        with_idle_rows(rule)
 
-    @property
+    @cached_property
     def rule(self) -> Rule | None:
-        return None if self.frozen else self.optimizer
+        """What the backends run: the optimizer, with whatever it does to idle rows."""
+        return None if self.frozen else with_idle_rows(self.optimizer)
 
     @property
     def may_split_columns(self) -> bool:
         return self.frozen or (
             self.optimizer.elementwise and "row" not in self.optimizer.states.values()
         )
+
+
+@dataclass(frozen=True)
+class AveragedOptions(TableOptions):
+    """Of a table whose evaluation sees a moving average of its weights."""
+
+    average: float = field(kw_only=True)
+    """The average's decay."""
+
+    @classmethod
+    def of(cls, options: TableOptions, average: float) -> "AveragedOptions":
+        given = {it.name: getattr(options, it.name) for it in fields(TableOptions)}
+        return cls(**given, average=average)
+
+    @cached_property
+    def rule(self) -> Rule | None:
+        return None if self.frozen else with_idle_rows(self.optimizer, self.average)
 
 
 def check_nothing_is_ignored(options: Mapping[str, TableOptions]) -> None:

@@ -14,6 +14,7 @@ from recsys.embedding.init.policy import blocks
 from recsys.embedding.spec import ShardSpec
 from recsys.embedding.transfer import Staging, upload
 from recsys.optim.backlog import SLOW, STAMP, Backlog
+from recsys.optim.lazy import STEPS_PER_REWIND, Clocks, Lazy
 
 _VALUES_PER_SWEEP = 1 << 20
 
@@ -100,9 +101,11 @@ class Shard:
     def first_weights(self, keys: np.ndarray) -> Tensor:
         return (self.spec.options.init or Uniform()).of_keys(keys, self.spec.region, self.seed)
 
-    def stamp(self) -> int:
-        """That of a row that is up to date, between steps."""
-        return backlog.stamp if (backlog := self.backlog()) else 0
+    def fresh(self, name: str) -> float:
+        """What a state or a stamp holds for a row that is new, between steps."""
+        if name == STAMP and (backlog := self.backlog()):
+            return backlog.stamp
+        return self.lazy.now.of(name) if self.lazy else 0
 
     def restart(self, keys: np.ndarray, rows: np.ndarray) -> None:
         """Between steps, give these rows of the table to new ids, with fresh weights and state."""
@@ -118,7 +121,7 @@ class Shard:
         first = self.first_weights(keys).to(self.arrays["weight"].dtype)
         for name, array in self.arrays.items():
             device = torch.device("cpu") if name in self.staged else self.device
-            places, fill = upload(on_host, device), self.stamp() if name == STAMP else 0
+            places, fill = upload(on_host, device), self.fresh(name)
             if name in queued:
                 values = array.new_full((len(rows), *array.shape[1:]), fill)
                 values = values.copy_(first) if name in self.begin_as_weights else values
@@ -137,15 +140,15 @@ class Shard:
         self.arrays.clear()
 
     def snapshot(self, name: str) -> Tensor:
-        """A whole array as evaluation sees it: itself, or a copy where rows have events to see."""
+        """A whole array as evaluation sees it: itself, or a copy where rows may lag."""
         self.flush()
         self.invalidate()  # The caller may load into the array, which cached rows must not undo.
         array = self.arrays[name]
-        if self.timeline is None or name not in ("weight", SLOW):
+        if self.lazy is None and (self.timeline is None or name not in ("weight", SLOW)):
             return array
         copy = torch.empty_like(array)
         for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
-            copy[start:stop] = self.read(start, stop, name)
+            copy[start:stop] = self.read(start, stop, name).view(-1, *array.shape[1:])
         return copy
 
     def restore(self, name: str, values: Tensor) -> None:
@@ -153,10 +156,21 @@ class Shard:
         self.flush()
         if (backlog := self.backlog()) is not None:
             self.sweep(backlog)
+        self._settle()
         self.arrays[name].copy_(values)
         if name == "weight" and self.step == 0:
             self._start_from_weights()
         self.invalidate()
+
+    def _settle(self) -> None:
+        """Store what idle steps have done to every row."""
+        if (lazy := self.lazy) is None or not lazy.now.age:
+            return
+        for start, stop in blocks(self.rows, self.cols, _VALUES_PER_SWEEP):
+            names = "weight", *lazy.rule.states
+            values = {name: self.read(start, stop, name) for name in names}
+            self.scatter(slice(start, stop), values, None, "catch up")
+        self.start_at(self.step)
 
     def _start_from_weights(self, rows: slice = slice(None)) -> None:
         weights = self.arrays["weight"][rows]
@@ -170,8 +184,14 @@ class Shard:
         return self.arrays[STAMP]
 
     @property
+    def lazy(self) -> Lazy | None:
+        return self.rule if isinstance(self.rule, Lazy) else None
+
+    @property
     def reads_from_host(self) -> bool:
         """Whether looking rows up needs a staged array."""
+        if self.lazy and self.lazy.changes_reads(training=False):
+            return bool(self.staged)
         return not self.staged.isdisjoint(("weight", SLOW, STAMP) if self.timeline else ("weight",))
 
     def matrices(self, backlog: Backlog) -> Tensor:
@@ -193,12 +213,20 @@ class Shard:
             self.flush()
         else:  # Tables are read a block at a time, and each flush would write the whole cache.
             rows = RowList(torch.arange(start, stop, device=self.device), torch.arange(start, stop))
-        return self.gather(rows, [name], self.backlog())[name]
+        return self.present(rows, name)
+
+    def present(self, rows: LocalRows, name: str = "weight", training: bool = False) -> Tensor:
+        """A float32 copy of rows as the step under way sees them, or as evaluation does."""
+        backlog, lazy = self.backlog(training), self.lazy
+        if lazy is None or (name == "weight" and not lazy.changes_reads(training)):
+            return self.gather(rows, [name], backlog)[name]
+        reader = lazy.reader(self.cols, training)
+        return reader.result(name, self.gather(rows, reader.inputs(name), backlog), self.cols)
 
     def gather(
         self, rows: LocalRows, names: list[str], backlog: Backlog | None
     ) -> dict[str, Tensor]:
-        """Caught-up float32 copies on the device, [rows, width] or [rows, 1]."""
+        """Float32 copies on the device that have seen `backlog`, [rows, width] or [rows, 1]."""
         if backlog is None or {"weight", SLOW}.isdisjoint(names):
             return {name: self._take(name, rows) for name in names}
         w, ema = self._take("weight", rows), self._take(SLOW, rows)
@@ -249,12 +277,25 @@ class Shard:
             self.sweep(backlog)
             self.stamps.zero_()
         self.step += 1
+        if lazy := self.lazy:
+            now = lazy.now.after(float(self.hyper["lr"]))
+            if now.steps == STEPS_PER_REWIND:
+                self.flush()
+                for name in lazy.clocks:
+                    self.arrays[name] -= now.of(name)
+                now = Clocks(age=now.age)
+            self.rule = lazy.at(now)
 
     def start_at(self, step: int) -> None:
         """Set the step, and declare the stored values of all rows up to date."""
         self.step = step
         if (backlog := self.backlog()) is not None:
             self.stamps.fill_(backlog.stamp)
+        if lazy := self.lazy:
+            self.flush()
+            self.rule = lazy.at(Clocks())
+            for name in lazy.states.keys() - lazy.rule.states.keys():
+                self.arrays[name].zero_()
 
     def rounding_key(self, name: str, purpose: str = "update") -> int:
         return seeding.derive_key(self.seed, purpose, self.table, name, self.step + 1)

@@ -15,6 +15,7 @@ from recsys.kernels.random import uniform_at
 from recsys.kernels.simd import compiled
 from recsys.kernels.threads import ADDRESS_ONLY
 from recsys.optim.backlog import STAMP
+from recsys.optim.lazy import RATES, STEPS
 
 _ARRAY = np.dtype(
     [
@@ -53,15 +54,15 @@ class Starter:
     def __init__(self, shards: Sequence[Sequence[Shard]]) -> None:
         """Of each table, in the order of `Admitted.starts`."""
         self._others: list[tuple[int, Shard]] = []
-        self._stamped: dict[int, Shard] = {}
+        self._stamped: dict[int, tuple[Shard, str]] = {}
         arrays: list[tuple[float, ...]] = []
         for table, shard in ((table, it) for table, its in enumerate(shards) for it in its):
             if (line := _line_of(shard)) is None:
                 self._others.append((table, shard))
                 continue
             for name, array in shard.arrays.items():
-                if name == STAMP:
-                    self._stamped[len(arrays)] = shard
+                if name in (STAMP, STEPS, RATES):
+                    self._stamped[len(arrays)] = shard, name
                 place = (table, array.data_ptr(), shard.row_start, shard.rows, shard.col_start)
                 fill = line if name in shard.begin_as_weights else (0, 0)
                 cols = shard.cols if array.dim() == 2 else 1
@@ -69,8 +70,8 @@ class Starter:
         self._arrays = np.array(arrays, _ARRAY)
 
     def start(self, new: Admitted) -> None:
-        for place, shard in self._stamped.items():
-            self._arrays["stamp"][place] = shard.stamp()
+        for place, (shard, name) in self._stamped.items():
+            self._arrays["stamp" if name == STAMP else "shift"][place] = shard.fresh(name)
         addresses = (it.ctypes.data for it in new)
         job = np.array([self._arrays.ctypes.data, len(self._arrays), *addresses], np.int64)
         compiled(_start_rows, ADDRESS_ONLY).ctypes(job.ctypes.data)

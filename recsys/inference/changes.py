@@ -87,4 +87,4 @@ def _checksums(shard: Shard) -> Tensor:
 def _read(shard: Shard, rows: np.ndarray) -> Tensor:
     """After `_checksums`, which has flushed what has to be."""
     listed = RowList((local := torch.from_numpy(rows)).to(shard.device), local)
-    return shard.gather(listed, ["weight"], shard.backlog())["weight"]
+    return shard.present(listed)

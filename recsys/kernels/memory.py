@@ -58,6 +58,20 @@ def stack_doubles(_: Any, count: Any) -> Any:
     return types.CPointer(types.float64)(count), generate
 
 
+@intrinsic(prefer_literal=True)
+def stack_bytes(_: Any, count: Any) -> Any:
+    """The address of a constant number of bytes, which last as long as the calling function."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.IntType(8), size=count.literal_value)
+        room.align = 64
+        return builder.ptrtoint(room, ir.IntType(64))
+
+    return types.int64(count), generate
+
+
 @intrinsic
 def copy_pair(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
     """`target[to : to + 2] = source[at : at + 2]` for float64, in one move and never a gather."""

@@ -9,6 +9,7 @@ from recsys.optim.lars_sgd import LarsSGD
 from recsys.optim.partial_rowwise_adam import PartialRowwiseAdam
 from recsys.optim.partial_rowwise_lamb import PartialRowwiseLamb
 from recsys.optim.rowwise_adagrad import RowwiseAdagrad
+from recsys.optim.rowwise_rmsprop import RowwiseRmsprop
 from recsys.optim.rule import Rule
 from recsys.optim.schedule import Schedule
 from recsys.optim.sgd import SGD
@@ -24,6 +25,7 @@ __all__ = [
     "PartialRowwiseAdam",
     "PartialRowwiseLamb",
     "RowwiseAdagrad",
+    "RowwiseRmsprop",
     "Rule",
     "Schedule",
 ]

@@ -67,6 +67,13 @@ class Rule:
         """
         raise NotImplementedError(f"{type(self).__name__} must implement update()")
 
+    def idle(self, w: Tensor, state: dict[str, Tensor], steps: Tensor, lr: Tensor) -> None:
+        """Change `w` and `state` in place, as `steps` calls of `update` with `g = 0` would.
+
+        `steps` and `lr`, the sum of those steps' rates, are [rows, 1] and may be 0. It is applied
+        when a row is next read, so idle rows cost nothing. By default they stay as they are.
+        """
+
     def stored_arrays(self) -> dict[str, Stored]:
         """All that a table keeps beside its weights: the states, and then any bookkeeping."""
         return {name: Stored(per_row=kind == "row") for name, kind in self.states.items()}

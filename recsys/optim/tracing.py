@@ -11,15 +11,18 @@ from typing import Any
 
 import torch
 
+from recsys.errors import SettingError
 from recsys.kernels.rules.program import Program, Untraceable
 from recsys.kernels.rules.python_state import reachable_state
 from recsys.kernels.rules.stand_in import record
+from recsys.optim.lazy import RATES, STEPS, Lazy
 from recsys.optim.rule import Rule
 
 _OTHER_STEPS = (2, 3, 10, 1000, 10**6)
 _OTHER_FACTORS = (0.0, 1e-6, 0.1)
 
 _traced: dict[tuple[Any, ...], Program | str] = {}
+_idling: dict[tuple[Any, ...], tuple[tuple[str, ...], bool]] = {}
 
 
 def identity(rule: Rule) -> tuple[type, str]:
@@ -41,6 +44,42 @@ def trace(rule: Rule, width: int) -> Program | str:
     return _traced[key]
 
 
+def with_idle_rows(rule: Rule, average: float | None = None) -> Rule:
+    """The rule as a table runs it: wrapped in `Lazy` if steps change rows that they don't touch."""
+    reads: tuple[str, ...] = ()
+    moves_weights = False
+    if type(rule).idle is not Rule.idle and rule.reach == "touched":
+        if (key := identity(rule)) not in _idling:
+            try:
+                with torch.random.fork_rng([]), torch.device("cpu"):
+                    _idling[key] = _checked_idle(rule)
+            except Untraceable as reason:
+                problem = f"its idle() {reason}. Mend that, or set reach=all, which needs none."
+                raise SettingError("optimizer", rule.name, problem) from None
+        reads, moves_weights = _idling[key]
+    if not (reads or average):
+        return rule
+    facts: Any = {"reads": reads, "moves_weights": moves_weights, "average": average}
+    return Lazy(rule.lr, reach=rule.reach, rule=rule, **facts)
+
+
+def _checked_idle(rule: Rule) -> tuple[tuple[str, ...], bool]:
+    """The clocks that `idle` reads, and whether it changes the weights."""
+    if name := reachable_state(rule, "idle", constants=("states",)):
+        raise Untraceable(f"may keep Python state (it uses {name})")
+    lazy = Lazy(rule=rule, reads=(STEPS, RATES), moves_weights=False, average=None)
+    reader, width = lazy.reader(4, training=True), 4
+    arrays = {
+        name: torch.rand(5, 1 if narrow else width) * (name not in lazy.clocks)
+        for name, narrow in zip(reader.names, reader.program.per_row, strict=True)
+    }
+    for name in ("weight", *rule.states):
+        if not torch.allclose(reader.result(name, arrays, width), arrays[name]):
+            raise Untraceable("changes a row that has been idle for 0 steps")
+    needed = [reader.names[k] for k in reader.program.needed if k < len(reader.names)]
+    return tuple(it for it in lazy.clocks if it in needed), 0 in reader.program.written
+
+
 def leaves_weights(rule: Rule, width: int) -> bool:
     """Whether the trace shows that `update` never changes `w`, as with `w = w - lr * g`."""
     program = trace(rule, width)
@@ -53,7 +92,8 @@ def recording(rule: Rule, width: int, lr: Any, step: Any) -> tuple[Program, list
 
 
 def _checked_program(original: Rule, width: int) -> Program:
-    if name := reachable_state(original, "update", constants=("states",)):
+    own = original.rule if isinstance(original, Lazy) else original
+    if name := reachable_state(own, "update", constants=("states",)):
         raise Untraceable(f"may keep Python state (it uses {name})")
     rule, lr = copy.deepcopy(original), original.lr or 1.0
     before, generator = identity(rule), torch.get_rng_state()

@@ -93,7 +93,7 @@ class TableState:
         )
 
     def state_names(self) -> list[str]:
-        return list(self.options.rule.states) if self.options.rule else []
+        return list(self.options.optimizer.states) if self.options.rule else []
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's part: its states and the step."""

@@ -132,6 +132,8 @@ def checkpoint(stored: Json, folder: Path) -> Json:
     for key in [key for key in identity if re.fullmatch(r"tables\.[^.]+\.optimizer\.lr", key)]:
         rule = key.removesuffix("lr")
         identity.setdefault(f"{rule}reach", "touched")
+        if f"{rule}max_norm" in identity:
+            identity.setdefault(f"{rule}half_life", None)
         if f"{rule}beta1" in identity:
             identity.setdefault(f"{rule}weight_decay_mode", "decoupled")
     if "model._target_" in identity:  # What `recsys.save` wrote has no run.

@@ -12,7 +12,7 @@ from recsys import distributed
 from recsys.checkpoint.id_maps import map_key, map_parts, stored_entries
 from recsys.checkpoint.load import load_tensors
 from recsys.checkpoint.manifest import Checkpoint, DamagedCheckpointError
-from recsys.checkpoint.state import check_nothing_left, dense_parts, table_key
+from recsys.checkpoint.state import load_served_dense, table_key
 from recsys.checkpoint.weights import backlog_of, copy_rows
 from recsys.data import Dataset
 from recsys.data.encoder.encoder import Encoder
@@ -23,6 +23,7 @@ from recsys.errors import UserError
 from recsys.growing.carrying import entries_of, into_fixed, into_growing
 from recsys.growing.id_maps import IdMaps
 from recsys.models.layers.tables import LINEAR_SUFFIX
+from recsys.optim.lazy import AVERAGE
 from recsys.sharding import ShardedTables
 from recsys.training.step import TrainingStep
 
@@ -72,10 +73,8 @@ def warm_start(
     lines += [f"  {name}: a new table" for name in tables.shapes if name not in transfers]
     lines += [f"  {name}: not in this model" for name in old_tables if name not in transfers]
 
-    dense = dense_parts(tables)
     try:
-        check_nothing_left(source, dense)
-        load_tensors(dense, source)
+        load_served_dense(source, tables)
     except DamagedCheckpointError:
         raise
     except UserError as error:
@@ -163,14 +162,17 @@ def _plan_transfer(
             f"not map to {rows:,} x {dim} here. Use the old run's width and feature settings."
         )
     key = f"tables.{name}.optimizer"
-    rule = tables.options[name].rule
+    # Rows arrive with their idle steps applied, so the clocks and the moving average start afresh.
+    rule = None if tables.options[name].frozen else tables.options[name].optimizer
+    was_averaged = table_key(name, AVERAGE) in source.tensors
     declared = rule.stored_arrays() if rule else {}
     same_rule = source.identity[key] == identity[key]
     changed = _changed(source.identity, identity, f"{key}.")
     kept = {"weight"} | {
         array
         for array, stored in declared.items()
-        if same_rule and table_key(name, array) in source.tensors and not changed & stored.by_events
+        if same_rule and table_key(name, array) in source.tensors
+        if not (stored.by_events and (was_averaged or changed & stored.by_events))
     }
     origins = {array: "weight" for array, stored in declared.items() if stored.starts_from_weights}
     origins |= {array: array for array in kept}

@@ -104,7 +104,9 @@ def test_what_no_backend_can_honour_is_refused(device, options, message):
         choose_backend(whole_table("t", 100, 16, device, **options))
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "ftrl"])
+@pytest.mark.parametrize(
+    "name", [name for name in RULES if name not in ("ftrl", "rowwise_rmsprop")]
+)
 @pytest.mark.parametrize(
     "placement", [Placement(), MANAGED_MOMENTUM, Placement("managed_cached", "managed")]
 )

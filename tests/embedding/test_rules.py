@@ -1,5 +1,6 @@
 """Every rule of the config group, on every backend, against float64 and outside oracles."""
 
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -39,6 +40,9 @@ VARIANTS = {name: rule(lr=0.1) for name, rule in RULES.items()} | {
     "ensemble_all": optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=3, reach="all"),
     "decay_all": optim.RowwiseAdagrad(weight_decay=0.3, reach="all"),
     "rowwise_lamb_decay": optim.PartialRowwiseLamb(weight_decay=0.2, eps=0.1),
+    "lazy_penalty": optim.RowwiseRmsprop(lr=0.05, beta=0.8, eps=0.1, weight_decay=0.4),
+    "half_life": optim.RowwiseAdagrad(half_life=2),
+    "ensemble_half_life": optim.EnsembleRowwiseAdagrad(step_ema=2, step_swap=2, half_life=2),
     "lars_decay": optim.LarsSGD(weight_decay=0.5, momentum=0.5, eta=0.1),
     "ftrl_penalties": optim.Ftrl(lr=0.2, beta=1.0, l1=0.8, l2=0.5),
 }
@@ -49,7 +53,7 @@ FBGEMM_ON_A_CPU = {"sgd", "adagrad", "rowwise_adagrad", "ensemble_rowwise_adagra
 FBGEMM_ON_A_CPU |= {"ensemble_all"}
 FBGEMM_SERVES = {
     "cpu": FBGEMM_ON_A_CPU,
-    "cuda": set(VARIANTS) - {"ftrl", "ftrl_penalties", "adam_l2_all"},
+    "cuda": {it for it in VARIANTS if not re.search("ftrl|l2_all|rmsprop|lazy|half_life", it)},
 }
 
 
@@ -61,8 +65,8 @@ def widths_to_serve(where, variant):
     return (16, 52, 128, 188) if variant in FBGEMM_SERVES[device] else ()
 
 
-def test_the_config_group_has_ten_rules_named_like_their_files():
-    assert len(RULES) == 10
+def test_the_config_group_has_eleven_rules_named_like_their_files():
+    assert len(RULES) == 11
     assert [rule().name for rule in RULES.values()] == list(RULES)
 
 

@@ -30,13 +30,13 @@ def norm(x):
 
 class OracleTable:
     def __init__(self, rule, weights):
-        self.rule = rule
+        self.rule = getattr(rule, "rule", rule)
         self.t = 0
         self.w = weights.double().cpu().clone()
         self.m, self.v = torch.zeros_like(self.w), torch.zeros_like(self.w)
-        self.is_ensemble = isinstance(rule, optim.EnsembleRowwiseAdagrad)
+        self.is_ensemble = isinstance(self.rule, optim.EnsembleRowwiseAdagrad)
         if self.is_ensemble:
-            from_weights = rule.ema_init == "weights" and rule.step_mode != "scaling"
+            from_weights = self.rule.ema_init == "weights" and self.rule.step_mode != "scaling"
             self.ema = self.w * from_weights
 
     def start_step(self):
@@ -61,7 +61,8 @@ class OracleTable:
         """`grad` is dense; only the rows in `ids` change, unless the rule reaches all."""
         if self.rule is None:
             return
-        rows = torch.arange(len(self.w)) if self.rule.reach == "all" else ids.unique()
+        sweeps = self.rule.name == "rowwise_rmsprop" or getattr(self.rule, "half_life", None)
+        rows = torch.arange(len(self.w)) if self.rule.reach == "all" or sweeps else ids.unique()
         step = self._step(
             self.w[rows], grad[rows], self.m[rows], self.v[rows], self.rule.lr * factor
         )
@@ -79,11 +80,16 @@ class OracleTable:
                 g = g + r.weight_decay * w
             else:
                 w = w * (1 - lr * r.weight_decay)
-            v = v + (g * g).mean(1, keepdim=True)
+            v = v * 0.5 ** (1 / r.half_life if r.half_life else 0) + (g * g).mean(1, keepdim=True)
             w = w - lr * g / (v.sqrt() + r.eps)
             if r.max_norm:
                 w = torch.where(norm(w) > r.max_norm, w * r.max_norm / norm(w), w)
             return w, m, v
+        if name == "rowwise_rmsprop":
+            s = (g * g).mean(1, keepdim=True)
+            v = torch.where(s > 0, r.beta * v + (1 - r.beta) * s, v)
+            rate = lr / (v.sqrt() + r.eps)
+            return (w - rate * g) * (-rate * r.weight_decay).exp(), m, v
         if name.endswith(("adam", "lamb")):
             l2 = r.weight_decay_mode == "l2"
             g = g + l2 * r.weight_decay * w

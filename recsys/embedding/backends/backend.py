@@ -133,7 +133,7 @@ class Backend(ABC):
         outputs, touched = [], self.touched(bags)
         for index, shard in enumerate(self.shards):
             rows, positions = touched.to_read(index)
-            vectors = shard.gather(rows, ["weight"], shard.backlog(training))["weight"]
+            vectors = shard.present(rows, training=training)
             if not self.pooled:
                 outputs.append(vectors[positions])
                 continue

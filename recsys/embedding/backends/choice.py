@@ -5,11 +5,12 @@ from collections.abc import Hashable, Mapping
 import torch
 
 from recsys import optim
-from recsys.embedding.backends.traced import program_of, slow_weights
+from recsys.embedding.backends.traced import program_of, reader_of, slow_weights
 from recsys.embedding.options import MANAGED
 from recsys.embedding.spec import ShardSpec
 from recsys.errors import UserError
 from recsys.fbgemm_compat import library
+from recsys.optim.lazy import Lazy
 from recsys.optim.moments import MomentRule
 from recsys.optim.tracing import trace
 
@@ -65,7 +66,8 @@ def batching_key(spec: ShardSpec, name: str) -> Hashable:
     rule, width = spec.options.rule, spec.shape[1]
     if name == "triton":
         dtypes = tuple(array.dtype for array in spec.arrays().values())
-        return name, width, dtypes, program_of(spec), slow_weights(spec)
+        programs = program_of(spec), reader_of(spec, training=False)
+        return name, width, dtypes, programs, slow_weights(spec)
     if name == "fbgemm":
         # One FBGEMM module has one learning rate, so tables share it only while theirs are equal.
         # Its cache gives every row the room of the widest.
@@ -108,6 +110,8 @@ def _obstacle(backend: str, spec: ShardSpec) -> str:
 
 def _fbgemm_obstacle(spec: ShardSpec) -> str:
     rule, arrays, on_cpu = spec.options.rule, spec.arrays(), spec.device_type == "cpu"
+    if isinstance(rule, Lazy) and type(rule.rule) in _FBGEMM_ON_CUDA:
+        return f"FBGEMM has no {'trainer.average' if rule.average else 'half_life'}"
     if rule is not None and type(rule) not in (_FBGEMM_ON_CPU if on_cpu else _FBGEMM_ON_CUDA):
         return f"FBGEMM has no {rule.name}" + (" on a CPU" if on_cpu else "")
     if (

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NoReturn
 
 from torch import Tensor
@@ -13,10 +13,13 @@ from recsys.embedding.bags import Bags, bad_lengths
 from recsys.embedding.spec import ShardSpec
 from recsys.kernels.rules.program import Program, Untraceable
 from recsys.optim.backlog import SLOW
+from recsys.optim.lazy import Clocks, Lazy
 from recsys.optim.tracing import identity, recording, trace
 
 Constants = dict[int, list[float]]
 """By shard, for those that this step changes."""
+_MARKED = Clocks(-7_654_321, -1_234_567.5)
+"""Shows where the clocks lie among a training lookup's constants, whose others never change."""
 
 
 def program_of(spec: ShardSpec) -> Program | None:
@@ -26,6 +29,14 @@ def program_of(spec: ShardSpec) -> Program | None:
     program = trace(spec.options.rule, spec.shape[1])
     assert isinstance(program, Program), program
     return program
+
+
+def reader_of(spec: ShardSpec, training: bool) -> Program | None:
+    """The program whose weights a lookup gives. None if it gives the stored ones."""
+    rule = spec.options.rule
+    if isinstance(rule, Lazy) and rule.changes_reads(training):
+        return rule.reader(spec.shape[1], training).program
+    return None
 
 
 def array_names(spec: ShardSpec) -> list[str]:
@@ -54,6 +65,13 @@ class TracedBackend(PortableBackend):
         firsts = {kind: index for index, kind in reversed(list(enumerate(kinds)))}
         self.first_alike = [firsts[kind] for kind in kinds]
         """For each shard, the first with its rule and width."""
+        self.readers = {it: [reader_of(spec, it) for spec in specs] for it in (True, False)}
+        """In training and in evaluation, each shard's."""
+        self._templates = {
+            index: shard.lazy.at(_MARKED).reader(shard.cols, training=True).constants
+            for index, shard in enumerate(self.shards)
+            if shard.lazy and self.readers[True][index]
+        }
 
     @abstractmethod
     def update_with_kernels(self, bags: Bags, grad: Tensor, constants: Constants) -> None: ...
@@ -74,6 +92,21 @@ class TracedBackend(PortableBackend):
         if constants:
             self.update_with_kernels(bags, grad, constants)
 
+    def reading_constants(self, training: bool) -> Constants:
+        """The numbers of the `readers`."""
+        recorded: dict[Hashable, list[float]] = {}
+        constants = {}
+        for index, reader in enumerate(self.readers[training]):
+            if reader and (lazy := self.shards[index].lazy):
+                key = self.first_alike[index], lazy.now
+                if key not in recorded and training:
+                    clocks = {_MARKED.steps: lazy.now.steps, _MARKED.rates: lazy.now.rates}
+                    recorded[key] = [clocks.get(it, it) for it in self._templates[index]]
+                elif key not in recorded:
+                    recorded[key] = lazy.reader(self.shards[index].cols, training).constants
+                constants[index] = recorded[key]
+        return constants
+
     def refuse(self, bags: Bags) -> NoReturn:
         """Say what is wrong with bags at which a kernel balked."""
         self.touched(bags).check()
@@ -84,14 +117,15 @@ class TracedBackend(PortableBackend):
             shard.flush()
 
     def _constants(self) -> Constants:
-        recorded: dict[tuple[int, float, int], list[float] | None] = {}
+        recorded: dict[Hashable, list[float] | None] = {}
         constants = {}
         for index, shard in enumerate(self.shards):
             if shard.rule is None:
                 continue
-            key = self.first_alike[index], float(shard.hyper["lr"]), shard.step + 1
+            lr, step = float(shard.hyper["lr"]), shard.step + 1
+            key = self.first_alike[index], lr, step, shard.lazy and shard.lazy.now
             if key not in recorded:
-                program, numbers = recording(shard.rule, shard.cols, *key[1:])
+                program, numbers = recording(shard.rule, shard.cols, lr, step)
                 if program != self.programs[index] and program.written:
                     raise Untraceable("does something else on some steps")
                 recorded[key] = numbers if program.written else None

@@ -1,6 +1,8 @@
 """A program's primitives for Numba. Each takes vectors, float32 numbers or a mixture."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -59,6 +61,32 @@ def _extreme(sign: str) -> Build:
     return build
 
 
+def _exp(builder: Any, x: Any) -> Any:
+    """`2**n * exp(r)`, the latter by its series. LLVM's would call libm for each lane."""
+    whole: Any = ir.IntType(32)
+    whole = ir.VectorType(whole, x.type.count) if isinstance(x.type, ir.VectorType) else whole
+    number, integer = partial(ir.Constant, x.type), partial(ir.Constant, whole)
+
+    def times_plus(a: Any, b: Any, c: Any) -> Any:
+        return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+    for sign, limit in (("<", number(-104.0)), (">", number(89.0))):
+        x = builder.select(builder.fcmp_ordered(sign, x, limit), limit, x)
+    rounder = number(1.5 * 2**23)  # Adding it leaves the nearest integer in the lowest bits.
+    shifted = times_plus(x, number(1 / math.log(2)), rounder)
+    n, high = builder.fsub(shifted, rounder), 355 / 512
+    r = times_plus(n, number(high - math.log(2)), times_plus(n, number(-high), x))
+    result = number(1 / math.factorial(7))
+    for k in reversed(range(7)):
+        result = times_plus(result, r, number(1 / math.factorial(k)))
+    n = builder.sub(builder.bitcast(shifted, whole), builder.bitcast(rounder, whole))
+    half = builder.ashr(n, integer(1))  # One factor couldn't reach both ends of the range.
+    for power in (half, builder.sub(n, half)):
+        bits = builder.shl(builder.add(power, integer(127)), integer(23))
+        result = builder.fmul(result, builder.bitcast(bits, x.type))
+    return result
+
+
 def _where(builder: Any, truth: Any, x: Any, y: Any) -> Any:
     return builder.select(builder.fcmp_unordered("!=", truth, ir.Constant(x.type, None)), x, y)
 
@@ -97,7 +125,8 @@ def largest(_: Any, x: Any) -> Any:
 
 PRIMITIVES = {
     **{name: _arithmetic(f"f{name}") for name in ("add", "sub", "mul", "div")},
-    **{name: _function(name) for name in ("sqrt", "exp", "log", "floor")},
+    **{name: _function(name) for name in ("sqrt", "log", "floor")},
+    "exp": _unary(_exp),
     "lt": _comparison("<"),
     "le": _comparison("<="),
     "eq": _comparison("=="),

@@ -1,10 +1,11 @@
 """The update of one row as a list of primitive operations, for any width and any settings."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,11 +84,55 @@ class Program:
 
     def run(self, arrays: Sequence[Tensor], g: Tensor, constants: Sequence[float]) -> list[Tensor]:
         """The arrays afterwards, by tensor operations. This defines what the kernels compute."""
-        values = [*arrays, g]
-        for name, *operands in self.nodes[len(values) :]:
+        results = self.values(self.results, dict(enumerate([*arrays, g])), constants, g.shape[1])
+        return [result.expand_as(array) for result, array in zip(results, arrays, strict=True)]
+
+    def values(
+        self,
+        wanted: Sequence[int],
+        given: Mapping[int, Tensor],
+        constants: Sequence[float],
+        width: int,
+    ) -> list[Tensor]:
+        """Compute the `wanted` nodes from the leaves that they need."""
+        values, like = dict(given), next(iter(given.values()))
+        for index in self.behind(wanted):
+            name, *operands = self.nodes[index]
             if name == "constant":
-                values.append(g.new_tensor(constants[operands[0]]))
-                continue
-            given = [values[i].expand_as(g) if name in REDUCTIONS else values[i] for i in operands]
-            values.append(_MEANING[name](*given).float())
-        return [values[i].expand_as(a) for i, a in zip(self.results, arrays, strict=True)]
+                values[index] = like.new_full((), 0).add_(constants[operands[0]])
+            elif name in REDUCTIONS:
+                values[index] = _MEANING[name](values[operands[0]].expand(len(like), width))
+            elif name not in LEAVES:
+                values[index] = _MEANING[name](*(values[i] for i in operands)).float()
+        return [values[index] for index in wanted]
+
+
+class Bound(NamedTuple):
+    """A program that takes no gradient, with the names of its arrays and its numbers."""
+
+    names: tuple[str, ...]
+    program: Program
+    constants: list[float]
+
+    def inputs(self, name: str) -> list[str]:
+        """The arrays from which this one is computed."""
+        behind = self.program.behind([self.program.results[self.names.index(name)]])
+        return [self.names[k] for k in behind if k < len(self.names)] or [name]
+
+    def result(self, name: str, arrays: Mapping[str, Tensor], width: int) -> Tensor:
+        """This array afterwards, from its `inputs` as float32 [rows, width] or [rows, 1]."""
+        k, like = self.names.index(name), next(iter(arrays.values()))
+        values = {self.names.index(it): array for it, array in arrays.items()}
+        result = self.program.values([self.program.results[k]], values, self.constants, width)[0]
+        return result.expand(len(like), 1 if self.program.per_row[k] else width).contiguous()
+
+    def to_json(self) -> str:
+        program = self.program
+        fields = program.per_row, program.nodes, program.results
+        return json.dumps([self.names, fields, self.constants])
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Bound":
+        names, (per_row, nodes, results), constants = json.loads(text)
+        program = Program(tuple(per_row), tuple(map(tuple, nodes)), tuple(results))
+        return cls(tuple(names), program, constants)

@@ -19,7 +19,7 @@ from recsys.errors import UserError
 from recsys.kernels import simd
 from recsys.kernels.memory import of_int64s
 from recsys.kernels.processor import SUMMED_LANES
-from recsys.kernels.rules.for_numba import row_kernel
+from recsys.kernels.rules.for_numba import reads_by_block, row_kernel
 from recsys.kernels.threads import ADDRESS_ONLY, run_on_threads
 
 _IDS_PER_THREAD = 1024
@@ -54,6 +54,16 @@ class CpuBackend(TracedBackend):
         self._addresses = np.zeros((len(specs), most), np.int64)
         slots = max((len(program.nodes) for program in self.programs if program), default=0)
         self._numbers = np.zeros((len(specs), slots), np.float32)
+        readers = [it for its in self.readers.values() for it in its if it]
+        most_read = max((len(it.nodes) for it in readers), default=0)
+        self._reading = np.zeros((len(specs), most_read), np.float32)
+        self._has_kernel = {
+            training: all(
+                it is None or (reads_by_block(it) and shard.timeline is None)
+                for shard, it in zip(self.shards, its, strict=True)
+            )
+            for training, its in self.readers.items()
+        }
         self._most = {"width": max(s.cols for s in self.shards), "arrays": most, "spares": 0}
         self._rounded: list[tuple[int, int, str]] = []
         self._whole_lines = all(shard.cols % 16 == 0 for shard in self.shards)
@@ -90,6 +100,7 @@ class CpuBackend(TracedBackend):
         record["direct"] = all_float32 and shard.cols % simd.LANES == 0
         record["first_feature"], record["stop_feature"] = self.first_features[index : index + 2]
         record["constants"] = self._numbers[index].ctypes.data
+        record["reading"] = self._reading[index].ctypes.data
         record["in_place"] = record["direct"] and slow and not record["ema_is_zero"]
         if shard.timeline:
             record["stamps"] = shard.stamps.data_ptr()
@@ -98,6 +109,10 @@ class CpuBackend(TracedBackend):
         """The forward kernel has refused any bad id."""
 
     def forward(self, bags: Bags, training: bool) -> Tensor:
+        if not self._has_kernel[training]:
+            return self.forward_with_tensors(bags, training)
+        for index, numbers in self.reading_constants(training).items():
+            self._reading[index, : len(numbers)] = numbers
         size, threads = bags.batch_size, self._threads(bags)
         out = self._outputs.empty(size if self.pooled else len(bags.ids), self.width)
         tasks = lookup_tasks(tuple(bags.starts), size, threads)
@@ -144,7 +159,9 @@ class CpuBackend(TracedBackend):
         ema_size = sizes[slow] if slow and not stays_zero else 0
         in_place = training and self._records["in_place"][index]
         events: forward.Events = "in place" if in_place else "in registers" if slow else "none"
-        return forward.filler(*_shape(shard.cols), sizes[0], events, ema_size, weighted)
+        program = self.readers[training][index]
+        reader = program and (program, tuple(sizes[: len(program.per_row)]))
+        return forward.filler(*_shape(shard.cols), sizes[0], events, ema_size, weighted, reader)
 
     def _summer(self, index: int, weighted: bool) -> int:
         return summing.summer(*_shape(self.shards[index].cols), weighted)

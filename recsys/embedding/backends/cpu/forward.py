@@ -1,6 +1,7 @@
 """The lookup kernel. A bag is summed in registers, a block of columns at a time."""
 
 import functools
+from types import FunctionType
 from typing import Any, Literal
 
 from recsys.embedding.backends.cpu.catching_up import catch_up_shared, matrix_for
@@ -15,10 +16,13 @@ from recsys.kernels.memory import (
     of_int64s,
     prefetch,
     prefetch_vector,
+    stack_bytes,
     store,
     stream,
     take_ticket,
 )
+from recsys.kernels.rules.for_numba import GROUP, block_reader
+from recsys.kernels.rules.program import Program
 from recsys.kernels.simd import compiled, inline, masked, zeros
 
 _BAGS_AHEAD = 8
@@ -26,6 +30,9 @@ Events = Literal["none", "in registers", "in place"]
 """Where rows are caught up. In place, the slow weights leave memory once a step and not twice.
 That needs float32 rows of whole vectors, and training: evaluation must leave rows as they are.
 """
+prepare: Any = None
+read: Any = None
+"""Each lookup of a lazy rule is compiled with its `BlockReader`'s functions in their place."""
 
 
 @inline
@@ -49,16 +56,24 @@ def is_valid(job: Any, first: int, stop: int, rows: int) -> bool:
 
 @functools.cache
 def filler(
-    lanes: int, only_width: int, size: int, events: Events, ema_size: int, weighted: bool
+    lanes: int,
+    only_width: int,
+    size: int,
+    events: Events,
+    ema_size: int,
+    weighted: bool,
+    reader: tuple[Program, tuple[int, ...]] | None = None,
 ) -> int:
     """The address of a function that fills the output of a range of bags, or of unpooled ids.
 
     The sizes are the bytes in a value, and `ema_size` is 0 if it need not be read. `only_width` is
-    0 for a function that takes any.
+    0 for a function that takes any. `reader` holds the arguments of `block_reader`.
     """
     in_registers, in_place = events == "in registers", events == "in place"
     # Ids by which a row is prefetched early. Rows that are in the cache pass in a few cycles.
     ahead, span = (128 if lanes <= 16 else 64) // (2 if ema_size else 1), max(1, lanes * size // 4)
+    reading = reader and block_reader(*reader)
+    room_size = reading.room if reading else 0
 
     def fill(address: int, index: int, out: int, first: int, stop: int) -> None:
         job = job_at(address, 0)
@@ -72,6 +87,8 @@ def filler(
             job.streams,
         )
         stamps, current = shard.stamps, shard.stamp
+        arrays, constants = shard.addresses, shard.reading
+        room, group = stack_bytes(room_size), -GROUP
         last = (offsets[stop] if pooled else stop) - 1
         for bag in range(first, stop):
             low, high = (offsets[bag], offsets[bag + 1]) if pooled else (bag, bag + 1)
@@ -90,7 +107,13 @@ def filler(
                         prefetch_vector(zero, ema + coming * ema_size * is_late)
                     if in_place:
                         catch_up_shared(shard, ids[i], table, ema, 4 * width)
-                    row = load_values(zero, table + at * size, size)
+                    if room_size:
+                        if not 0 <= i - group < GROUP:
+                            group = i
+                            prepare(room, arrays, constants, ids, group, last)
+                        row = read(zero, room, i - group, arrays, constants, at, coming)
+                    else:
+                        row = load_values(zero, table + at * size, size)
                     if in_registers:
                         stamp = int16s(stamps)[ids[i]]
                         matrix, late = matrix_for(shard, stamp), stamp != current
@@ -108,6 +131,11 @@ def filler(
                     store(target, total)
                 column += lanes
 
+    if reading:
+        # Numba's cache can't know a function that is closed over, but can a global by this name.
+        names = fill.__globals__ | {"prepare": reading.prepare, "read": reading.read}
+        fill = FunctionType(fill.__code__, names, closure=fill.__closure__)
+        fill.__qualname__ += f"_{reading.read.__name__}"
     return compiled(fill, of_int64s(5)).address
 
 

@@ -30,6 +30,7 @@ SHARD = record(
     *("fill", "add_up", "stage", "catch_up", "rule", "unstage"),
     "spares",  # rows that the rule's function needs
     "constants",
+    "reading",  # the constants of a lazy rule's lookup
     "stamps",  # 0 without an ensemble
     "ema",  # which of the arrays that is
     "matrices",

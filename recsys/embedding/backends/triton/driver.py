@@ -84,28 +84,20 @@ class TritonBackend(TracedBackend):
             self.refuse(bags)
 
     def forward(self, bags: Bags, training: bool) -> Tensor:
-        table, form = self._upload(self._describe(bags, training)), self._of_weights
-        ids, size = bags.ids.long().contiguous(), bags.batch_size
+        described, program = self._describe(bags, training), self.readers[training][0]
+        form, reader = (self._form, tile_function(program)) if program else (self._of_weights, None)
+        for index, numbers in self.reading_constants(training).items():
+            described[index, form.constants :].view(np.float32)[: len(numbers)] = numbers
+        table, ids, size = self._upload(described), bags.ids.long().contiguous(), bags.batch_size
         shape = size if self.pooled else len(ids), self.width
         out = torch.empty(shape, dtype=torch.float32, device=self.device)
         if self.pooled:
             count, offsets = len(bags.offsets) - 1, bags.offsets.long().contiguous()
-            inputs = table, self._owners, ids, offsets, self._weights(bags)
-            launch(
-                forward.pool,
-                count,
-                form.width,
-                *inputs,
-                out,
-                count,
-                size,
-                form,
-                launching.TOGETHER,
-            )
+            inputs = table, self._owners, ids, offsets, self._weights(bags), out, count, size
+            launch(forward.pool, count, form.width, *inputs, form, reader, launching.TOGETHER)
         else:
-            launch(
-                forward.gather, len(ids), form.width, table, len(table), ids, out, len(ids), form
-            )
+            arguments = table, len(table), ids, out, len(ids), form, reader
+            launch(forward.gather, len(ids), form.width, *arguments)
         self._pinned.note_use()
         fault = table[0, records.FAULT.value]
         if fault.is_cuda:

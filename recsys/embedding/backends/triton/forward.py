@@ -1,14 +1,26 @@
-"""The lookup. It writes nothing to a table: an ensemble's rows are caught up in registers."""
+"""The lookup. It writes nothing to a table: rows that lag are caught up in registers."""
 
 import triton
 import triton.language as tl
 
 from recsys.embedding.backends.triton.records import FAULT, FIRST_ID, ROWS, STOP_ID, owner_of
-from recsys.embedding.backends.triton.rows import catching_up, load_rows
+from recsys.embedding.backends.triton.rows import catching_up, load_arrays, load_rows, run_program
 
 
 @triton.jit
-def _vectors(shard: tl.tensor, row: tl.tensor, live: tl.tensor, form: tl.constexpr) -> tl.tensor:
+def _vectors(
+    shard: tl.tensor, row: tl.tensor, live: tl.tensor, form: tl.constexpr, reader: tl.constexpr
+) -> tl.tensor:
+    if reader is None:
+        vectors = _weights(shard, row, live, form)
+    else:
+        arrays = load_arrays(shard, row, live, form)
+        vectors = tl.where(live, run_program(reader, shard, arrays, 0.0, form)[0], 0.0)
+    return vectors
+
+
+@triton.jit
+def _weights(shard: tl.tensor, row: tl.tensor, live: tl.tensor, form: tl.constexpr) -> tl.tensor:
     vectors = load_rows(shard, row, live, 0, form)
     if form.ensemble:
         matrix = catching_up(shard, row, live)
@@ -30,6 +42,7 @@ def pool(
     bags: int,
     batch_size: int,
     form: tl.constexpr,
+    reader: tl.constexpr,
     together: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
@@ -51,7 +64,7 @@ def pool(
             row = tl.load(ids + low + (done + k), inside, 0)
             valid = (row >= 0) & (row < rows)
             bad |= inside & ~valid
-            vectors = _vectors(shard, row, inside & valid, form)
+            vectors = _vectors(shard, row, inside & valid, form, reader)
             if weights is not None:
                 vectors *= tl.load(weights + low + (done + k), inside, 0)
             total += vectors
@@ -70,6 +83,7 @@ def gather(
     out: tl.tensor,
     count: int,
     form: tl.constexpr,
+    reader: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """The kernel that copies each id's row to the output, without pooling."""
@@ -78,7 +92,7 @@ def gather(
     row = tl.load(ids + at, live, 0)
     shard = owner_of(records, shards, at, form)
     valid = (row >= 0) & (row < tl.load(shard + ROWS))
-    vectors = _vectors(shard, row, live & valid, form)
+    vectors = _vectors(shard, row, live & valid, form, reader)
     column = tl.arange(0, form.padded)[None, :]
     tl.store(out + at.to(tl.int64) * form.width + column, vectors, live & (column < form.width))
     tl.store(records + FAULT + at * 0, 1, live & ~valid)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from recsys.embedding.backends.traced import array_names, program_of, slow_weights
+from recsys.embedding.backends.traced import array_names, program_of, reader_of, slow_weights
 from recsys.embedding.spec import ShardSpec
 
 # A record is a row of int64: these fields, then those of each array, then the rule's constants.
@@ -69,7 +69,8 @@ def form_of(spec: ShardSpec) -> Form:
     written = {*(program.written if program else ())}
     if slow:
         written |= {0} if stays_zero else {0, slow}
-    slots = sum(node[0] == "constant" for node in program.nodes) if program else 0
+    programs = filter(None, (program, reader_of(spec, training=False)))
+    slots = max((sum(node[0] == "constant" for node in it.nodes) for it in programs), default=0)
     constants = ARRAYS.value + PER_ARRAY.value * len(arrays)
     return Form(
         width=spec.shape[1],

@@ -85,3 +85,32 @@ def catching_up(shard: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tensor:
     stamp = tl.load(stamp_of(shard, row), live, 0).to(tl.int64) & 0x7FFF
     matrices = tl.load(shard + MATRICES).to(tl.pointer_type(tl.float32))
     return matrices + 4 * tl.minimum(stamp, tl.load(shard + STAMP))
+
+
+@triton.jit
+def load_arrays(shard: tl.tensor, row: tl.tensor, live: tl.tensor, form: tl.constexpr) -> Any:
+    """With an ensemble's events. The compiler drops the loads that the rule doesn't need."""
+    fast = load_rows(shard, row, live, 0, form)
+    weights = fast
+    if form.ensemble:
+        matrix = catching_up(shard, row, live)
+        weights = tl.load(matrix) * fast
+        if form.slow:
+            slow = load_rows(shard, row, live, form.slow, form)
+            weights += tl.load(matrix + 1) * slow
+    arrays = (weights,)  # type: Any
+    for k in tl.static_range(1, tl.constexpr(form.arrays)):
+        if k == form.slow:
+            arrays += (tl.load(matrix + 2) * fast + tl.load(matrix + 3) * slow,)
+        else:
+            arrays += (load_rows(shard, row, live, k, form),)
+    return arrays
+
+
+@triton.jit
+def run_program(
+    program: tl.constexpr, shard: tl.tensor, arrays: Any, gradient: Any, form: tl.constexpr
+) -> Any:
+    """The arrays after a `tile_function`, with the constants in each row's record."""
+    constants = (shard + form.constants).to(tl.pointer_type(tl.float32))
+    return program(arrays, gradient, constants, tl.arange(0, form.padded)[None, :] < form.width)
