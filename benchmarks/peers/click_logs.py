@@ -1,9 +1,11 @@
-"""The four click logs, and their encoded rows as the arrays that FuxiCTR reads."""
+"""The labelled logs, and their encoded rows as the arrays that FuxiCTR reads."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -12,32 +14,60 @@ from recsys.config import build_option, compose
 from recsys.data import Dataset, DataSettings, prepare
 from recsys.data.settings import SPLITS
 
-_PUBLIC = {
-    "adult": ["data=adult"],
-    "census_income": ["data=census_income", "data.labels.never_married=null"],
-    "movietweetings": ["data=movietweetings", "data.counters=none"],
+_NAMED = {
+    "adult": "data=adult",
+    "census_income": "data=census_income data.labels.never_married=null",
+    "criteo": "data=criteo",
+    "movielens": "data=movielens",
+    "movietweetings": "data=file data.path={}/movietweetings/ratings.dat "
+    "data.columns=[user,movie,rating,time] data.label=rating data.label_at_least=8 data.user=user "
+    "data.item=movie data.time=time",
+    "kuairand": "data=file data.path={}/kuairand/log.parquet data.label=is_click data.user=user_id "
+    "data.item=video_id data.time=time_ms data.ignore=[is_like,long_view]",
+    "movietweetings_plain": "data=movietweetings data.counters=none",
 }
-LOGS = [*_PUBLIC, "movielens_sampled"]
+_DRAWN = {
+    "movielens_sampled": ["user", "movie"],
+    "retail_sampled": ["customer", "item", "country", "month", "weekday", "hour"],
+}
+"""Logs of ids alone, with drawn negatives."""
+LOGS = [*_NAMED, *_DRAWN]
 
 
 def settings_of(log: str, folder: Path) -> list[str]:
     """The arguments of `recsys train` that name a log. One is first written into `folder`."""
-    if log in _PUBLIC:
-        return _PUBLIC[log]
-    path = folder / "movielens_sampled.csv"
+    if log in _NAMED:
+        return [it.format(os.environ["RECSYS_DATA_DIR"]) for it in _NAMED[log].split()]
+    path = folder / f"{log}.csv"
     if not path.exists():
-        pyarrow.csv.write_csv(_with_negatives(), path.with_suffix(".part"))
+        rows = _movielens_sampled() if log == "movielens_sampled" else _retail_sampled()
+        pyarrow.csv.write_csv(rows, path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
     return [
         "data=file",
         f"data.path={json.dumps(str(path))}",
         "data.label=rated",
         "data.split=random",
-        "data.ids=[user,movie]",
+        f"data.ids=[{','.join(_DRAWN[log])}]",
     ]
 
 
-def _with_negatives() -> pa.Table:
+def _retail_sampled() -> pa.Table:
+    """Every fifth purchase, and each twice more with an item drawn evenly, as BARS has Frappe."""
+    rows = duckdb.execute(
+        "SELECT CustomerID::INT customer, StockCode item, Country country, month(InvoiceDate) "
+        '"month", dayofweek(InvoiceDate) weekday, hour(InvoiceDate) "hour" '
+        "FROM read_csv(?, types={StockCode: VARCHAR}) WHERE CustomerID NOT NULL ORDER BY ALL",
+        [f"{os.environ['RECSYS_DATA_DIR']}/online-retail/*.csv.gz"],
+    ).to_arrow_table()
+    rows = rows.take(np.tile(np.arange(0, len(rows), 5), 3))
+    items, count = rows["item"].to_numpy().copy(), len(rows) // 3
+    items[count:] = np.random.default_rng(0).choice(np.unique(items), 2 * count)
+    rated = pa.array(np.repeat([1, 0, 0], count))
+    return rows.set_column(1, "item", pa.array(items)).append_column("rated", rated)
+
+
+def _movielens_sampled() -> pa.Table:
     """Each rating, and for each one a movie drawn evenly from those that its user never rated."""
     ratings = pyarrow.csv.read_csv(build_option("data", "movielens").located().path)
     users, movies = (ratings[name].to_numpy() for name in ("userId", "movieId"))

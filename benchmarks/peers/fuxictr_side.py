@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import fuxictr
+import numpy as np
 import torch
 from fuxictr.features import FeatureMap
 from fuxictr.pytorch.dataloaders import RankDataLoader
@@ -22,6 +23,8 @@ from fuxictr.pytorch.torch_utils import seed_everything
 from torch import Tensor, nn
 
 WIDTH, BATCH_SIZE, LR, UNITS = 10, 4096, 1e-3, 400
+PENALTIES = (0.05, 0.01, 0.2, 0.001, 0.1, 0.02, 0.5, 0.005, 0.0001)
+"""On the tables. Trial `n` has FinalNet if it is even and DCNv2 if odd, with penalty `n // 2`."""
 
 
 class Network(BaseModel):
@@ -79,16 +82,17 @@ def _block(*widths: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(widths[-1], 1))
 
 
-def main(folder: Path, name: str, penalty: float, seed: int) -> None:
+def main(folder: Path, trial: int, seed: int) -> None:
     seed_everything(seed)
     start = time.process_time()
     features = FeatureMap("log", str(folder))
     features.load(str(folder / "features.json"), {"embedding_dim": WIDTH})
     paths = {f"{part}_data": str(folder / f"{part}.npz") for part in ("train", "valid", "test")}
     # With no worker process, this one's CPU time is all of it.
-    train, valid, test = RankDataLoader(features, batch_size=BATCH_SIZE, num_workers=0, **paths)
+    size = min(BATCH_SIZE, len(np.load(paths["train_data"])["label"]) // 16)
+    train, valid, test = RankDataLoader(features, batch_size=size, num_workers=0, **paths)
     with tempfile.TemporaryDirectory() as scratch:
-        model = {"DCNv2": DCNv2, "FinalNet": FinalNet}[name](features, penalty, scratch)
+        model = (FinalNet, DCNv2)[trial % 2](features, PENALTIES[trial // 2], scratch)
         Path(model.model_dir).mkdir()
         model.fit(train, epochs=100, validation_data=valid)
     result = {"test": model.evaluate(test)["AUC"], "seconds": time.process_time() - start}
@@ -97,4 +101,4 @@ def main(folder: Path, name: str, penalty: float, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

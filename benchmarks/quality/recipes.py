@@ -5,6 +5,7 @@ Set RECSYS_DATA_DIR to the folder that holds the data sets.
 
 import argparse
 import contextlib
+import hashlib
 import io
 import json
 import re
@@ -17,8 +18,6 @@ from benchmarks.harness import print_json
 from recsys.app import train
 
 _CENSUS_LINEAR = "data=census_income model=logistic_regression dense_optimizer.lr=0.01"
-_PLAIN = "data=movietweetings data.counters=none trainer.eval_every=40"
-_ENSEMBLE = f"{_PLAIN} optimizer=ensemble_rowwise_adagrad"
 
 # Each table's rows, as the arguments of `recsys train`.
 TABLES: dict[str, list[str]] = {
@@ -49,18 +48,11 @@ TABLES: dict[str, list[str]] = {
         for data in ("adult", "movietweetings", "movielens")
         for precision in ("fp32", "bf16")
     ],
-    "step_modes": [
-        _PLAIN,
-        f"{_ENSEMBLE} optimizer.step_mode=scaling optimizer.step_ema_coef=0.005",
-        f"{_ENSEMBLE} optimizer.step_mode=nesterov optimizer.step_ema_coef=-0.6 optimizer.lr=0.03",
-        f"{_ENSEMBLE} optimizer.step_mode=ema optimizer.step_ema_coef=0.3",
-    ],
 }
 
 
 def summary_of(arguments: str, seed: int, runs: Path) -> dict[str, Any]:
-    name = f"{arguments} seed={seed}".replace("optimizer.", "").replace("data.", "")
-    folder = runs / re.sub(r"[^\w.=-]+", ",", name)[-200:]
+    folder = runs / f"{hashlib.blake2b(arguments.encode(), digest_size=6).hexdigest()}-{seed}"
     if not (folder / "summary.json").exists():
         with contextlib.redirect_stdout(io.StringIO()):
             train([*arguments.split(), f"seed={seed}", f"run_dir={folder}"])

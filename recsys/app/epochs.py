@@ -1,10 +1,11 @@
-"""What `trainer.order` and `trainer.restart_tables` stand for in one run.
+"""What `trainer.order`, `trainer.restart_tables` and `trainer.average` stand for in one run.
 
 A table that has trained on a user's later rows knows more than the counters do, which it never
 will when it serves. The model would learn to trust it too much. So with counters each epoch goes
 through the log in time order, with fresh tables, and only the dense weights carry over.
 """
 
+import math
 from dataclasses import replace
 
 from recsys.config import Config
@@ -13,10 +14,13 @@ from recsys.data.stream.stream import Stream
 from recsys.errors import require
 from recsys.training.settings import TrainerSettings
 
+_SHORTEST_SPAN, _LONGEST_SPAN = 4, 1000
+
 
 def settled_epochs(config: Config, data: Dataset | Stream) -> TrainerSettings:
-    """The trainer's settings, with those two spelled out."""
-    settings, schema = config.trainer, data.encoder.transforms.schema
+    """The trainer's settings, with those three spelled out."""
+    settings = replace(config.trainer, average=average_decay(config, data))
+    schema = data.encoder.transforms.schema
     order, restarts = settings.order, settings.restart_tables
     if isinstance(data, Stream):
         problem = "a stream is read once, in its own order. Leave it out."
@@ -39,7 +43,19 @@ def settled_epochs(config: Config, data: Dataset | Stream) -> TrainerSettings:
     return replace(settings, order=order, restart_tables=bool(restarts))
 
 
+def average_decay(config: Config, data: object) -> float:
+    """0 for no average."""
+    if config.trainer.average is not True:
+        return float(config.trainer.average)
+    rows = data.rows("train") if isinstance(data, Dataset) else math.inf
+    return 1 - 1 / round(min(max(rows / config.trainer.batch_size, _SHORTEST_SPAN), _LONGEST_SPAN))
+
+
 def identity_of_epochs(settings: TrainerSettings) -> dict[str, object]:
-    """What a checkpoint says of the two. Shuffled epochs that keep their tables go unsaid."""
-    said = {"trainer.order": settings.order, "trainer.restart_tables": settings.restart_tables}
+    """What a checkpoint says of them. Shuffled epochs that keep their tables go unsaid."""
+    said: dict[str, object] = {
+        "trainer.order": settings.order,
+        "trainer.restart_tables": settings.restart_tables,
+    }
+    said["trainer.average"] = settings.average
     return {key: it for key, it in said.items() if it not in ("shuffled", False)}

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from recsys import distributed
+from recsys.app.epochs import average_decay
 from recsys.app.run_data import open_data
 from recsys.app.sizing import Sizing
 from recsys.config import Config, ConfigFiles, DescribedData, compose
@@ -17,6 +18,7 @@ from recsys.data.encoder.encoder import Encoder
 from recsys.data.stream.stream import Stream
 from recsys.distributed import warn
 from recsys.embedding import Pretrained, TableOptions
+from recsys.embedding.options import AveragedOptions
 from recsys.errors import SettingError, UserError, blame, require
 from recsys.features import Features, IdFeature, Table, Task
 from recsys.models import Inputs, Model
@@ -74,6 +76,8 @@ def plan_tables(
         options = {name: _with_vocabulary(name, options[name], data.encoder) for name in options}
         if config.decay_rows is not None and isinstance(data, Dataset):
             options = _with_scaled_decay(options, config.decay_rows, data.rows("train") or 1)
+    if decay := average_decay(config, data):
+        options = {name: AveragedOptions.of(it, decay) for name, it in options.items()}
     ids_per_bag = {feature.name: feature.mean_length for feature in model.inputs.features.ids}
     batch_size = config.trainer.batch_size
     return distributed.together(
@@ -148,7 +152,7 @@ def _with_scaled_decay(
     """A penalty on the mean loss that weighs as much against the summed loss on any log."""
     scaled = {}
     for name, table in options.items():
-        rule: Any = table.rule
+        rule: Any = None if table.frozen else table.optimizer
         if decay := getattr(rule, "weight_decay", 0):
             rule = replace(rule, weight_decay=decay * decay_rows / rows)
             scaled[name] = replace(table, optimizer=rule)

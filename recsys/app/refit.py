@@ -48,7 +48,7 @@ def refit_config(config: Config, epochs: float, share: float) -> Config:
     goes oldest first keeps constant rates, since its weights alone must say what is popular now.
     """
     trainer = replace(config.trainer, epochs=math.ceil(math.sqrt(epochs)), max_steps=None)
-    trainer = replace(trainer, eval_every=None, watch=None, profile=False)
+    trainer = replace(trainer, eval_every=None, watch=None, profile=False, average=False)
     is_by_time = isinstance(config.data, DataSettings) and config.data.chosen_split == "time"
     is_by_time &= trainer.order == "auto"
     trainer = replace(trainer, order="time" if is_by_time else trainer.order, restart_tables=False)

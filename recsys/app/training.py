@@ -17,6 +17,7 @@ from recsys.app.custom_objectives import own_losses, own_metrics
 from recsys.app.epochs import identity_of_epochs, settled_epochs
 from recsys.app.planning import make_model, plan_tables, this_cluster
 from recsys.app.preparing import starting_point
+from recsys.app.racing import RaceTrainer, raced
 from recsys.app.recommending import (
     WITHHELD,
     CountingTrainer,
@@ -114,6 +115,9 @@ def _open_run(config: Config) -> Iterator[tuple[Config, Trainer]]:
             distributed.on_rank_zero(config.tracking.address)
         data, growths = open_data(config)
         say(data.describe())
+        if config.race:
+            new_folder = partial(new_run_dir, RUNS, label_of(config))
+            config = as_begun(raced(config, data, new_folder, partial(_racer, growths)))
         counts = not getattr(config.model.target, "takes_steps", True)
         if counts and (idle := idle_settings(config)):
             distributed.warn(idle)
@@ -167,6 +171,16 @@ def _refit(
 def _withheld(path: Path, config: Config, data: Dataset, step: int) -> Iterator[Trainer]:
     growths, origin = sized_for_growth(config, data), {"withheld.of": step}
     with _assembled(WithheldTrainer, config, data, growths, path, **origin) as (trainer, _):
+        _fill_tables(trainer, config)
+        yield trainer
+
+
+@contextmanager
+def _racer(
+    growths: dict[str, Growth], config: Config, data: Dataset, path: Path
+) -> Iterator[Trainer]:
+    origin = {"race.rows": data.rows("train")}
+    with _assembled(RaceTrainer, config, data, growths, path, **origin) as (trainer, _):
         _fill_tables(trainer, config)
         yield trainer
 
@@ -313,7 +327,7 @@ def _identity(config: Config, data: Dataset | Stream, growths: dict[str, Growth]
 
 def label_of(config: Config) -> str:
     """A short name for the config's model: that of its module."""
-    return config.model.target.__module__.rpartition(".")[2]
+    return "auto" if config.race else config.model.target.__module__.rpartition(".")[2]
 
 
 def _about(config: Config, data: Dataset | Stream, model: Model) -> dict[str, Any]:

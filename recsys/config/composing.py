@@ -1,12 +1,13 @@
 """From files and arguments to one checked config."""
 
 import re
+import shlex
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recsys.config import overrides
 from recsys.config.command import AS_TEXT, CommandLine
@@ -56,6 +57,8 @@ class Config(Settings):
     tables: Tables
     stored: Tree
     """All but `tables` as plain data, with every default spelt out."""
+    varied: "Variations" = field(compare=False, repr=False)
+    """Composes the same job again, with more overrides."""
 
     def table_options(
         self, names: Collection[str], growing: Collection[str] = ()
@@ -91,7 +94,7 @@ class Composed:
     """
 
     def __init__(self, config: Tree, line: CommandLine, arguments: Sequence[Argument]) -> None:
-        self.line, self.arguments = line, arguments
+        self.given, self.line, self.arguments = config, line, arguments
         self.hydra: Tree = config["hydra"]
         self.tree = {k: v for k, v in config.items() if k not in ("hydra", BY_FILE, AS_TEXT)}
         files = config.get(BY_FILE, {}).values()
@@ -141,7 +144,7 @@ class Composed:
         """
         context = context or self.tree | {"hydra": merge(self.hydra, _ANY_FOLDERS)}
         with resolving(context if self.asks_for_hydra else {}, started):
-            return self._checked()
+            return self._checked(Variations(self, context, started))
 
     def spelt_out(self, config: Config) -> Tree:
         """All settings with `config`'s defaults, and with `${...}` as it was written."""
@@ -150,7 +153,7 @@ class Composed:
             tables[pattern] = merge(tables.pop(pattern, None), parsed(values))
         return _as_written(escape(config.stored), parsed(self.tree)) | {"tables": tables}
 
-    def _checked(self) -> Config:
+    def _checked(self, varied: "Variations") -> Config:
         keys, text = keys_of(Settings), str((self.tree, self.tables, self.hydra))
         for name, value in self.tree.items():
             # A key of the user's own is no slip if something refers to it.
@@ -187,7 +190,8 @@ class Composed:
             return escape(interpolate(text, escape(tree), "tables")) if refers else text
 
         entries = [(pattern, with_text(values, of_this_job)) for pattern, values in self.tables]
-        return Config(**vars(settings), tables=Tables(entries, tree, builder), stored=stored)
+        tables = Tables(entries, tree, builder)
+        return Config(**vars(settings), tables=tables, stored=stored, varied=varied)
 
     def _with_a_model_for_its_log(self, tree: Tree, builder: Builder) -> Tree:
         """A recommender's recipe names SASRec, and two towers for a log with no times."""
@@ -216,6 +220,32 @@ class Composed:
         self._at_default += [it] * (not found)
         self.tree, *entries = (without(tree, it.path) for tree in trees)
         self.tables = [entry for tree in entries for entry in tree.get("tables", {}).items()]
+
+
+class Variations(NamedTuple):
+    """One job's config with more overrides, `under` those that its user typed and `over` them."""
+
+    run: Composed
+    context: Tree
+    started: datetime | None
+
+    def __call__(self, under: Sequence[str], over: Sequence[str]) -> Config:
+        other = Composed(self.run.given, self.run.line, self._arguments(under, over))
+        other.tree["run_dir"] = self.run.tree.get("run_dir")
+        return other.checked(self.context, self.started)
+
+    def command(self, under: Sequence[str], over: Sequence[str]) -> str:
+        """It trains that config in a new folder."""
+        kept = (it for it in self._arguments(under, over) if not it.is_hydras)
+        words = [it.typed if it.deletes else f"{it.key}={it.text}" for it in kept]
+        words = [it for it in words if not it.startswith("run_dir=")]
+        return shlex.join(["recsys", "train", *self.run.line.library.flags, *words])
+
+    def _arguments(self, under: Sequence[str], over: Sequence[str]) -> list[Argument]:
+        kept = list(self.run.arguments)
+        kept += [it for it in overrides.parse(under) if not any(map(it.lies_under, kept))]
+        forced = overrides.parse(over)
+        return [it for it in kept if not any(map(it.lies_under, forced))] + forced
 
 
 def _as_written(stored: Any, written: Any) -> Any:

@@ -29,6 +29,20 @@ def require_width(key: str, width: int | None) -> None:
     require(fits, key, width, f"must be from 1 to {_WIDEST_TABLE}.")
 
 
+@dataclass(frozen=True)
+class RaceSettings:
+    """Recipes that race on validation. The run then trains the winner."""
+
+    recipes: dict[str, tuple[str, ...]]
+    """By name, each one's `key=value` overrides, in the order of racing. Typed ones beat them."""
+    rows: int = 1_000_000
+    """The most training rows to race on."""
+
+    def __post_init__(self) -> None:
+        require(len(self.recipes) > 0, "recipes", {}, "needs a recipe.")
+        require(self.rows >= 100, "rows", self.rows, "must be 100 or more.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The top-level keys of a config."""
@@ -69,6 +83,8 @@ class Settings:
     """The loop."""
     recommender: RecommenderSettings | None = None
     """Makes a retrieval model one stage of a recommender, as `experiment=recommender` does."""
+    race: RaceSettings | None = None
+    """Chooses among recipes before training, as `experiment=auto` does."""
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     """When to save, and what to keep."""
     export: ExportSettings = field(default_factory=ExportSettings)

@@ -11,6 +11,7 @@ from recsys.models.final_net import FinalNet
 from recsys.models.fm import FM
 from recsys.models.hstu import HSTU
 from recsys.models.logistic_regression import LogisticRegression
+from recsys.models.mlp_ensemble import MLPEnsemble
 from recsys.models.mmoe import MMoE
 from recsys.models.sasrec import SASRec
 from recsys.models.two_tower import TwoTower
@@ -29,6 +30,7 @@ __all__ = [
     "FinalNet",
     "Inputs",
     "LogisticRegression",
+    "MLPEnsemble",
     "MMoE",
     "Model",
     "RetrievalModel",

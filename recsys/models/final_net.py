@@ -73,10 +73,10 @@ class FinalNet(Model):
         if not self.training:
             return mean
         tasks, teacher = self.inputs.features.tasks, mean.detach()
-        return mean, _distance(one, teacher, tasks) + _distance(two, teacher, tasks)
+        return mean, distance(one, teacher, tasks) + distance(two, teacher, tasks)
 
 
-def _distance(outputs: Tensor, teacher: Tensor, tasks: Sequence[Task]) -> Tensor:
+def distance(outputs: Tensor, teacher: Tensor, tasks: Sequence[Task]) -> Tensor:
     """[B, tasks]: each task's loss with the teacher as its label, less the teacher's own."""
     columns = []
     for task, ours, its in zip(tasks, outputs.float().T, teacher.float().T, strict=True):

@@ -12,7 +12,7 @@ from recsys.storage import Format, migrations
 
 FORMAT = Format(1)
 METRICS_LOG = "metrics.jsonl"
-SLICES, IMPORTANCE, SWEEP = "slices.json", "worth.json", "sweep.json"
+SLICES, IMPORTANCE, SWEEP, RACE = "slices.json", "worth.json", "sweep.json", "race.json"
 BASELINE = "popularity_"
 """Before a metric's name: the same for ranking by popularity."""
 RECENT_BASELINE, WINDOW = "recent_popularity_", "recent_popularity_seconds"

@@ -17,7 +17,7 @@ from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.progress import REFIT
 from recsys.checkpoint.store import CheckpointStore, best_checkpoint
 from recsys.errors import UserError
-from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, SLICES, json_safe
+from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, RACE, SLICES, json_safe
 from recsys.sharding import Plan
 from recsys.storage import Address, discard_drafts_of, write_whole, writing
 from recsys.storage.lease import Held, Lease
@@ -27,7 +27,7 @@ from recsys.storage.paths import fences
 _OWN_FILES = (
     *(".owner", "config.yaml", "data.json", "plan.txt", "plan.json"),
     *(METRICS_LOG, "curves.json", "summary.json", "report.html", "tracking.json"),
-    *(SLICES, IMPORTANCE, "recommender.npz"),
+    *(SLICES, IMPORTANCE, RACE, "recommender.npz"),
 )
 _OWN_IN_FOLDERS = {
     "checkpoints": "step-*",

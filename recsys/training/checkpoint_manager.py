@@ -53,6 +53,8 @@ class CheckpointManager:
     tables: ShardedTables
     maps: IdMaps
     others: list[Stateful]
+    average: Stateful
+    """Unlike the others, it goes back with the weights to the best step."""
 
     def __post_init__(self) -> None:
         self.changed: dict[str, list[Any]] = {}
@@ -106,7 +108,7 @@ class CheckpointManager:
     def _begin(self, progress: Progress) -> Callable[[], None]:
         if self._saved is not None and self._saved.step == progress.step:
             return lambda: distributed.on_rank_zero(lambda: self._store.update(progress))
-        tensors, values = snapshot(self.tables, *self.others)
+        tensors, values = snapshot(self.tables, self.average, *self.others)
         tensors |= map_parts(self.maps)
         with distributed.activity("saving"):
             return self._store.begin(
@@ -160,3 +162,4 @@ class CheckpointManager:
     def _restore(self, checkpoint: Checkpoint) -> None:
         restore(checkpoint, self.tables)
         restore_maps(checkpoint, self.maps)
+        self.average.restore(checkpoint)

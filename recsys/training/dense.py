@@ -1,6 +1,6 @@
 """The optimizer of the dense weights: any `torch.optim` class, with a schedule and clipping."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from recsys.checkpoint.load import LocalShards, load_whole
 from recsys.checkpoint.manifest import Checkpoint
 from recsys.errors import UserError
+from recsys.training.muon import Muon
 
 MakeOptimizer = Callable[[list[Parameter]], Optimizer]
 
@@ -24,7 +25,11 @@ class DenseOptimizer:
     """Steps the dense weights, and saves and restores its state by their names."""
 
     def __init__(
-        self, parameters: Mapping[str, Parameter], make: MakeOptimizer, clip_norm: float | None
+        self,
+        parameters: Mapping[str, Parameter],
+        make: MakeOptimizer,
+        clip_norm: float | None,
+        hidden: Sequence[Tensor] = (),
     ) -> None:
         self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
         self._clip_norm = clip_norm
@@ -42,6 +47,8 @@ class DenseOptimizer:
                     f"dense_optimizer: {kind.__name__} cannot be used, since {reason}. "
                     "Choose another torch.optim class, such as Adam."
                 )
+        if isinstance(self._optimizer, Muon):
+            self._optimizer.matrices = list(hidden)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
 
     def scale_lr(self, factor: float) -> None:

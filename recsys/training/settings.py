@@ -37,6 +37,9 @@ class TrainerSettings:
     """Of each epoch's examples. `auto`: by time with counters, unless a table has weight decay."""
     restart_tables: bool | None = field(default=None, kw_only=True)
     """Begin each epoch with fresh tables. Unset: where `order=auto` goes by time, if it can."""
+    average: bool | float = field(default=False, kw_only=True)
+    """Validate and export a moving average of all weights, with this decay a step. `true` spans
+    about an epoch, and at most 1,000 steps."""
     allow_lr_change: bool = field(default=False, kw_only=True)
     """Let a run continue with other learning rates or another schedule."""
     clip_grad_norm: float | None = None
@@ -59,6 +62,8 @@ class TrainerSettings:
         require(0 <= self.min_gain < math.inf, "min_gain", self.min_gain, "must be 0 or more")
         norm = self.clip_grad_norm
         require(norm is None or 0 < norm < math.inf, "clip_grad_norm", norm, "must be above 0")
+        usable = self.average is True or 0 <= self.average < 1
+        require(usable, "average", self.average, "must be true, false or a decay below 1")
         require_one_of("order", self.order, ("auto", "shuffled", "time"))
         require_one_of("precision", self.precision, ("fp32", "tf32", "bf16"))
 

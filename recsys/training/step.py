@@ -19,9 +19,11 @@ from recsys.optim import Schedule
 from recsys.optim.schedule import Scores
 from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
+from recsys.training.average import DenseAverage
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
 from recsys.training.device import keep_freed_memory, on_device, tf32, with_next
 from recsys.training.micro_batches import MicroBatches
+from recsys.training.muon import hidden_matrices
 from recsys.training.objectives import Objective
 from recsys.training.settings import TrainerSettings
 from recsys.training.stopping import Stopping, Vote
@@ -49,8 +51,11 @@ class TrainingStep:
         if self.device.type == "cpu":
             keep_freed_memory()
         self.tables, settings = ShardedTables(self.model), self.settings
-        parameters = self.tables.dense_parameters()
-        self.optimizer = DenseOptimizer(parameters, self.make_optimizer, settings.clip_grad_norm)
+        hidden = hidden_matrices(self.model, len(self.model.module.inputs.features.tasks))
+        self.optimizer = DenseOptimizer(
+            self.tables.dense_parameters(), self.make_optimizer, settings.clip_grad_norm, hidden
+        )
+        self.average = DenseAverage(self.model, self.tables.dense_state(), settings.average)
         self._scores: Scores = ()
         self.stopping = Stopping(self.device)
         self.steps_per_epoch = None if self.loader is None else self.loader.steps_per_epoch
@@ -102,6 +107,7 @@ class TrainingStep:
             backward()
         with phase("dense update"):
             self.optimizer.step()
+            self.average.add()
         return vote
 
     def follow(self, scores: Scores) -> None:

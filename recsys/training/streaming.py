@@ -102,7 +102,7 @@ class StreamTrainer(Trainer):
             else:
                 done = self._progress.step
                 loader = self.data.loader(found.rows, step.settings.batch_size, seed)
-                with phase("scoring the batch"), evaluating(step.model):
+                with phase("scoring the batch"), evaluating(step.model), step.average.in_place():
                     self._score(found, loader, done)
                 if self._retrieval:
                     loader = self._retrieval.training_loader(found, loader)

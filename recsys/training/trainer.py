@@ -77,6 +77,7 @@ class Trainer:
             step.tables,
             step.maps,
             [step.optimizer],
+            step.average,
         )
         self._progress = Progress()
         self._collapsed: list[str] = []
@@ -207,7 +208,8 @@ class Trainer:
         if self._publisher and self._published != step:
             try:
                 if self._may_publish(self._publisher):
-                    self._publisher.publish(step)
+                    with self.step.average.in_place():
+                        self._publisher.publish(step)
                 self._published = step
             except UserError as error:
                 warn(f"Step {step:,} was not published. {error}")
@@ -275,7 +277,8 @@ class Trainer:
 
     def _validate(self) -> Evaluation:
         """Measure the validation split, and score it by `trainer.watch` if that is set."""
-        result, name = self._evaluate("valid")[0], self._settings.watch
+        with self.step.average.in_place():
+            result, name = self._evaluate("valid")[0], self._settings.watch
         if name is None:
             return result
         problem = "is undefined on the validation split, as AUC is where all labels are alike."
@@ -326,6 +329,7 @@ class Trainer:
         """Put the best weights in place, and tell how far training went."""
         progress, settings = self._progress, self._settings
         best = self._checkpoints.load_best(progress)
+        self.step.average.adopt()
         results: dict[str, Any] = {
             "steps": progress.step,
             "epochs": progress.step / (self._epoch or 1),

@@ -43,6 +43,8 @@ AXES = {
     "vocabulary": ["fixed", *get_args(Evict)],
     "schedule": options("schedule"),
     "dense_init": ["default", "xavier_normal"],
+    "dense_optimizer": ["adam", "muon"],
+    "average": ["false", "0.7"],
     "ranks": [1, 2, 3],
 }
 PLAIN = {
@@ -61,6 +63,8 @@ PLAIN = {
     "vocabulary": "fixed",
     "schedule": "constant",
     "dense_init": "default",
+    "dense_optimizer": "adam",
+    "average": "false",
     "ranks": 2,
 }
 MODELS = {name: group_classes("model").get(name, own.Ranker) for name in AXES["model"]}
@@ -83,6 +87,7 @@ REFUSED = [
     ("sharding", _BY_COLUMN, "optimizer", [r for r in _RULES if not _RULES[r].elementwise]),
     ("sharding", ["table_row_wise", "table_column_wise", "grid"], "model", ["din"]),
     ("backend", ["fbgemm"], "optimizer", [r for r in _RULES if r not in _FBGEMM_ON_A_CPU]),
+    ("backend", ["fbgemm"], "average", ["0.7"]),
     ("backend", ["fbgemm"], "dtype", ["bf16"]),
     ("backend", ["fbgemm"], "placement", ["disk", "disk_state"]),
     ("backend", ["fbgemm"], "model", ["logistic_regression"]),
@@ -126,6 +131,7 @@ _NEEDS = {
     ("optimizer", "custom"): ["optimizer._target_=tests.life_cycle.own.Momentum"],
     # Events in every stage, and between any two of them rows that lag.
     ("optimizer", "ensemble_rowwise_adagrad"): ["optimizer.step_ema=1", "optimizer.step_swap=2"],
+    ("optimizer", "rowwise_rmsprop"): ["optimizer.weight_decay=0.1", "optimizer.eps=0.1"],
     ("schedule", "step"): ["schedule.every=2"],
     ("schedule", "warmup"): ["schedule.warmup_steps=4"],
     ("init", "constant"): ["init.value=0.1", _LEVEL],
@@ -198,6 +204,8 @@ def settings_of(case, folder):
         *(f"{key}={case[key]}" for key in ("model", "optimizer", "dtype", "placement")),
         *(f"{key}={case[key]}" for key in ("backend", "sharding", "schedule", "dense_init")),
         f"optimizer.reach={case['reach']}",
+        f"dense_optimizer={case['dense_optimizer']}",
+        f"trainer.average={case['average']}",
         *(setting for pair in case.items() for setting in _NEEDS.get(pair, [])),
         *{"none": [], "one": [f"tables.{user}.frozen=true"], "all": ["tables.*.frozen=true"]}[
             case["frozen"]

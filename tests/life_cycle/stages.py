@@ -127,7 +127,7 @@ def _scores_in_training(trainer, life):
     """What the model gives while it has its optimizer, past all that scoring does."""
     events, sharded, scores = getattr(trainer.data, "events", None), trainer.step.model, []
     encoder = events.stored() if events else trainer.data.encoder
-    with evaluating(sharded) as device:
+    with evaluating(sharded) as device, trainer.step.average.in_place():
         for encoded in encoder.read(life.rows):
             for batch in encoded.batches(
                 len(encoded), distributed.rank(), distributed.world_size()

@@ -22,6 +22,8 @@ class BatchNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width)) if affine else None
         self.register_buffer("running_mean", torch.zeros(width))
         self.register_buffer("running_var", torch.ones(width))
+        self.latest: dict[str, Tensor] = {}
+        """The last batch's statistics, until `trainer.average` takes them."""
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x.to(self.running_mean.dtype)  # Under autocast, statistics still need full precision.
@@ -47,8 +49,9 @@ class BatchNorm(nn.Module):
 
     def note(self, mean: Tensor, var: Tensor, rows: int) -> None:
         """Move the running statistics towards a batch's."""
-        self.running_mean.lerp_(mean, self.momentum)
-        self.running_var.lerp_(var * rows / (rows - 1), self.momentum)
+        self.latest = {"running_mean": mean, "running_var": var * rows / (rows - 1)}
+        for name, value in self.latest.items():
+            self.get_buffer(name).lerp_(value, self.momentum)
 
 
 class Dice(nn.Module):
