@@ -83,7 +83,7 @@ def option_sections(group: str, classes: dict[str, type], base: type | None) -> 
     """Each option's keys beyond those of `base`. Options with equal keys share a section."""
 
     def described(cls: type) -> set[str]:
-        return {"inputs", *(keys_of(base) if base and issubclass(cls, base) else ())}
+        return {"inputs", "params", *(keys_of(base) if base and issubclass(cls, base) else ())}
 
     options: dict[tuple[Row, ...], list[str]] = {}
     for name, cls in classes.items():

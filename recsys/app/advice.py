@@ -9,8 +9,9 @@ from recsys.features import Features
 from recsys.kernels import processor
 from recsys.storage.formats import flatten
 
-_SMALL_LOG_ROWS = range(25_000, 5_000_001)
-_SET_BY_SMALL_LOG = ("model", "optimizer", "schedule")
+_WORTH_A_RACE = 10_000
+"""Training rows."""
+_SET_BY_A_RECIPE = ("model", "optimizer", "schedule")
 _OF_TRAINING = ("optimizer", "dense_optimizer", "schedule", "trainer", "init", "dense_init")
 _OF_ANY_MODEL = ("trainer.refit", "trainer.watch")
 _BF16_PAYS_FROM = 1 << 28
@@ -18,18 +19,15 @@ _BF16_PAYS_FROM = 1 << 28
 
 
 def advice(config: Config, features: Features, train_rows: int) -> str | None:
-    """Names `experiment=small_log` where the defaults trained on a log that it is meant for."""
-    clicks = any(task.kind == "binary" for task in features.tasks)
-    if not (clicks and train_rows in _SMALL_LOG_ROWS) or config.init_from:
+    """Names `experiment=auto` where the defaults trained on a labelled log."""
+    if not features.tasks or train_rows < _WORTH_A_RACE or config.init_from:
         return None
-    if getattr(config.data, "adds_counters", False):
-        return None  # With counters, the defaults do as well.
     defaults = compose().stored
-    if any(config.stored[key] != defaults[key] for key in _SET_BY_SMALL_LOG):
+    if any(config.stored[key] != defaults[key] for key in _SET_BY_A_RECIPE):
         return None
     return (
-        "These were the default model and optimizer. On a log of this size, experiment=small_log "
-        "trains for longer and often scores higher."
+        "These were the default model and optimizer. experiment=auto tries a few recipes on the "
+        "validation split, which takes longer and usually scores higher."
     )
 
 

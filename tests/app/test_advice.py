@@ -21,7 +21,7 @@ def _printed_by_training(settings):
 
 def test_a_run_with_the_defaults_names_the_recipe(tmp_path):
     [said] = run_ranks(1, _printed_by_training, ["trainer.max_steps=1", f"run_dir={tmp_path}/run"])
-    assert said.count("experiment=small_log") == 1
+    assert said.count("experiment=auto") == 1
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_a_run_with_the_defaults_names_the_recipe(tmp_path):
     [
         ("trainer.epochs=3 seed=4", 40_000, True),
         ("", 2_000, False),
-        ("", 50_000_000, False),
+        ("", 50_000_000, True),
         ("experiment=small_log", 40_000, False),
         ("model=deepfm", 40_000, False),
         ("optimizer.lr=0.02", 40_000, False),

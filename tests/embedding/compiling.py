@@ -39,6 +39,7 @@ CASES = {
     "one wide": (1, True, True, {"optimizer": optim.Adam()}),
     "unpooled bf16": (10, False, False, {"optimizer": ENSEMBLE(step_ema=2), "dtype": BF16}),
     "scaling": (16, True, True, {"optimizer": ENSEMBLE(step_mode="scaling"), "dtype": BF16}),
+    "idle rows": (16, True, False, {"optimizer": optim.RowwiseRmsprop(weight_decay=0.1)}),
     "very wide": (5000, True, False, {"optimizer": optim.Lamb()}),
     "many states": (21, True, False, {"optimizer": own_rules.ManyStates()}),
     "every operation": (21, True, False, {"optimizer": own_rules.rule_of(every_operation)}),

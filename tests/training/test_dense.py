@@ -9,6 +9,7 @@ from recsys.checkpoint.progress import Progress
 from recsys.checkpoint.save import SaveBuffer, Saving
 from recsys.errors import UserError
 from recsys.training.dense import DenseOptimizer
+from recsys.training.muon import Muon, hidden_matrices
 
 UNUSABLE = [torch.optim.LBFGS, torch.optim.SparseAdam]
 USABLE = [
@@ -63,3 +64,24 @@ def test_a_model_may_have_no_dense_weights():
     optimizer = DenseOptimizer({}, torch.optim.Adam, 1.0)
     optimizer.step()
     assert optimizer.snapshot() == ({}, {"dense_optimizer": {}})
+
+
+def test_muon_is_torchs_on_hidden_matrices_and_adamw_on_the_rest():
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Linear(6, 10), torch.nn.Tanh(), torch.nn.Linear(10, 2))
+    theirs, first, x = copy.deepcopy(ours), copy.deepcopy(ours), torch.randn(40, 6)
+    hidden = hidden_matrices(ours, outputs=2)
+    assert hidden == [ours[0].weight]
+    optimizer = DenseOptimizer(dict(ours.named_parameters()), Muon, None, hidden)
+    matrix, *rest = theirs.parameters()
+    others = [torch.optim.Muon([matrix], weight_decay=0.01, adjust_lr_fn="match_rms_adamw")]
+    others.append(torch.optim.AdamW(rest))
+    for _ in range(5):
+        for model in (ours, theirs):
+            (model(x) - x[:, :2] * x[:, 2:4]).square().mean().backward()
+        optimizer.step()
+        for other in others:
+            other.step()
+            other.zero_grad()
+    for a, b, start in zip(ours.parameters(), theirs.parameters(), first.parameters(), strict=True):
+        assert (a - b).norm() < 0.05 * (b - start).norm()  # torch's iterates in bf16.
