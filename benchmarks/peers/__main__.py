@@ -73,7 +73,9 @@ def compare(log: str, python: str, folder: Path, seeds: range) -> dict[str, list
     sides = {"auto": auto, "its winner": run_ours("winner", auto[0]["again"], folder, range(1))}
     sides["defaults"] = run_ours("defaults", settings, folder, seeds)
     for name in ("small_log", *_TUNED_FOR.get(log, ())):
-        sides[name] = run_ours(name, [f"experiment={name}", *settings], folder, seeds)
+        # These name the same rows, with features of their own.
+        given = [] if name.startswith("movietweetings") else settings
+        sides[name] = run_ours(name, [f"experiment={name}", *given], folder, seeds)
     budget = mean(it["seconds"] for it in auto)
     return sides | {it: run_peer(python, it, folder, seeds, budget) for it in _MOST_TRIALS}
 

@@ -54,7 +54,7 @@ def settings_of(log: str, folder: Path) -> list[str]:
 
 def _retail_sampled() -> pa.Table:
     """Every fifth purchase, and each twice more with an item drawn evenly, as BARS has Frappe."""
-    rows = duckdb.execute(
+    rows: Any = duckdb.execute(
         "SELECT CustomerID::INT customer, StockCode item, Country country, month(InvoiceDate) "
         '"month", dayofweek(InvoiceDate) weekday, hour(InvoiceDate) "hour" '
         "FROM read_csv(?, types={StockCode: VARCHAR}) WHERE CustomerID NOT NULL ORDER BY ALL",

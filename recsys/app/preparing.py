@@ -136,6 +136,12 @@ def starting_point(config: Config, identity: Mapping[str, str]) -> Checkpoint:
     return next(chosen, first)
 
 
+def run_of(start: Checkpoint) -> Path:
+    """The run in whose folder a checkpoint lies, or in whose refit."""
+    run = start.folder.resolve().parents[1]
+    return run.parent if "refit.of" in start.identity else run
+
+
 def _require_visible(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(

@@ -12,6 +12,7 @@ import numpy as np
 
 from recsys import distributed
 from recsys.app.planning import make_model
+from recsys.app.preparing import run_of, starting_point
 from recsys.checkpoint.store import CheckpointStore
 from recsys.config import Config
 from recsys.data import Dataset
@@ -24,6 +25,7 @@ from recsys.inference.publishing import ExportSettings
 from recsys.models import MLPEnsemble
 from recsys.runs.record import FORMAT, RACE
 from recsys.runs.run_dir import RunFolder
+from recsys.training.micro_batches import require_splittable
 from recsys.training.step import DivergedError
 from recsys.training.trainer import Trainer
 
@@ -104,8 +106,14 @@ def raced(
     assert race is not None
     if not isinstance(data, Dataset):
         raise UserError("experiment=auto races on a validation split. Leave data.stream out.")
-    for recipe in race.recipes.values():  # What can be refused leaves no folder behind.
-        model = make_model(config.varied(recipe, ["race=null"]), data.features)
+    for name, recipe in race.recipes.items():  # What can be refused leaves no folder behind.
+        try:
+            varied = config.varied(recipe, ["race=null"])
+            model = make_model(varied, data.features)
+            require_splittable(model, varied.trainer.micro_batches)
+        except UserError as error:
+            way = "A typed `optimizer=` or `model=` replaces that of every recipe."
+            raise UserError(f"{error}\nThat is in the race's recipe {name}. {way}") from None
         problem = "experiment=auto is for a labelled log. For clicks alone: experiment=recommender"
         require(model.trained_on == "labels", "model", type(model).__name__, problem)
     record = distributed.on_rank_zero(lambda: _earlier_race(config))
@@ -116,7 +124,7 @@ def raced(
         is_new = record is None
         if record is None:
             record = _race(config, data, run, open_racer)
-        overrides, forced = _overrides(config, record)
+        overrides, forced = _overrides(config, record, data.rows("train"))
         record["command"] = config.varied.command(overrides, forced)
         folder.write_json(RACE, record, indent=2)
         for place in range(len(record["recipes"]) * is_new):
@@ -129,30 +137,32 @@ def raced(
 def _earlier_race(config: Config) -> dict[str, Any] | None:
     """This run's own, or that of the run which it goes on from, whose model it must keep."""
     assert config.race is not None
-    run, problem = config.run_dir, "holds a run that no race chose. Leave experiment=auto out."
-    for key, folder in {"run_dir": run, "init_from": config.init_from}.items():
-        if folder and (folder / RACE).is_file():
-            record = FORMAT.read(folder / RACE)
-            problem = f"its race was won by {record.get('winner')}, which race.recipes lacks."
-            require(record.get("winner") in config.race.recipes, key, str(folder), problem)
-            return record
-        if folder and (key == "init_from" or CheckpointStore(folder).steps()):
-            raise SettingError(key, str(folder), problem if folder.exists() else "is not there.")
-    return None
+    key, run = "run_dir", config.run_dir
+    if not (run and ((run / RACE).is_file() or CheckpointStore(run).steps())):
+        if config.init_from is None:
+            return None
+        key, run = "init_from", run_of(starting_point(config, {}))
+    given, problem = str(getattr(config, key)), "no race chose that model. Add race=null."
+    require((run / RACE).is_file(), key, given, problem)
+    record = FORMAT.read(run / RACE)
+    problem = f"its race was won by {record.get('winner')}, which race.recipes lacks."
+    require(record.get("winner") in config.race.recipes, key, given, problem)
+    if record.get("settings") != config.stored["race"]:
+        distributed.warn(f"The race of {run} is decided, so changes to `race` do nothing.")
+    return record
 
 
 def _race(config: Config, data: Dataset, run: Path, open_racer: OpenRacer) -> dict[str, Any]:
     assert config.race is not None
     rows, sample = data.rows("train"), Sample(data, config.race.rows)
-    size = max(1 << max(sample.rows("train") // _FEWEST_STEPS, 1).bit_length() - 1, _SMALLEST_BATCH)
-    record: dict[str, Any] = {"rows": sample.rows("train"), "largest_batch": size}
+    record: dict[str, Any] = {"settings": config.stored["race"], "rows": sample.rows("train")}
     say(
         f"\nRacing {', '.join(config.race.recipes)} on {record['rows']:,} of {rows:,} rows in {run}"
     )
     results: dict[str, dict[str, Any]] = {}
     raced_already, best = [], -math.inf
     for name in config.race.recipes:
-        racer = config.varied(*_overrides(config, record | {"winner": name, "alone": True}))
+        racer = config.varied(*_overrides(config, record | {"winner": name}, record["rows"]))
         if racer.stored in raced_already:  # The user's settings have made the two alike.
             continue
         raced_already.append(racer.stored)
@@ -176,19 +186,19 @@ def _race(config: Config, data: Dataset, run: Path, open_racer: OpenRacer) -> di
     return record | {"alone": rows > _ENSEMBLE_UP_TO * config.race.rows, "recipes": results}
 
 
-def _overrides(config: Config, record: dict[str, Any]) -> tuple[list[str], list[str]]:
+def _overrides(config: Config, record: dict[str, Any], rows: int) -> tuple[list[str], list[str]]:
     """Those that give way to the user's own, and those that don't."""
     assert config.race is not None
     overrides, forced = list(config.race.recipes[record["winner"]]), ["race=null"]
-    if (size := int(record["largest_batch"])) < config.trainer.batch_size:
+    size = max(1 << max(rows // _FEWEST_STEPS, 1).bit_length() - 1, _SMALLEST_BATCH)
+    if size < config.trainer.batch_size:
         overrides.append(f"trainer.batch_size={size}")
-    if record["alone"] and config.model.target is MLPEnsemble:
+    is_users = any(map(config.varied.is_users, ("model.members", "embedding_dim")))
+    is_racing = "recipes" not in record
+    if config.model.target is MLPEnsemble and (is_racing or (record["alone"] and not is_users)):
         members, width = config.stored["model"]["members"], config.embedding_dim
-        alone = [
-            "model.members=1",
-            f"embedding_dim={width if width % members else width // members}",
-        ]
-        (overrides if "recipes" in record else forced).extend(alone)
+        own = width if width % members else width // members
+        forced += ["model.members=1", f"embedding_dim={own}"]
     return overrides, forced
 
 

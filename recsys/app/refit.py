@@ -82,6 +82,7 @@ class RefitTrainer(Trainer):
 
     def _finish(self) -> dict[str, Any]:
         self._save()
+        self.step.average.adopt()
         if self._publisher and self._may_publish(self._publisher):
             self._publisher.publish(self.identity["refit.after"] + self._total)
             say(f"Published the refitted weights to {self._publisher.folder}.")

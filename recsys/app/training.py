@@ -15,6 +15,7 @@ from recsys import distributed
 from recsys.app.advice import advice, advice_on_speed, idle_settings
 from recsys.app.custom_objectives import own_losses, own_metrics
 from recsys.app.epochs import identity_of_epochs, settled_epochs
+from recsys.app.going_on import suited_to_warm_start
 from recsys.app.planning import make_model, plan_tables, this_cluster
 from recsys.app.preparing import starting_point
 from recsys.app.racing import RaceTrainer, raced
@@ -118,6 +119,7 @@ def _open_run(config: Config) -> Iterator[tuple[Config, Trainer]]:
         if config.race:
             new_folder = partial(new_run_dir, RUNS, label_of(config))
             config = as_begun(raced(config, data, new_folder, partial(_racer, growths)))
+        config = suited_to_warm_start(config, data)
         counts = not getattr(config.model.target, "takes_steps", True)
         if counts and (idle := idle_settings(config)):
             distributed.warn(idle)

@@ -98,6 +98,9 @@ class Composed:
         self.hydra: Tree = config["hydra"]
         self.tree = {k: v for k, v in config.items() if k not in ("hydra", BY_FILE, AS_TEXT)}
         files = config.get(BY_FILE, {}).values()
+        self.users_keys = {it.key for it in arguments}
+        """Those that were typed, or that a recipe of the user's own sets."""
+        self.users_keys |= {key for file in files for key in file.get("keys") or ()}
         self._hydra_in_files = [file["hydra"] for file in files if file["hydra"]]
         # No later file moves a stored run: the fate of its export was decided for this folder.
         for file in (it for it in files if it.get("run_dir")):
@@ -223,7 +226,7 @@ class Composed:
 
 
 class Variations(NamedTuple):
-    """One job's config with more overrides, `under` those that its user typed and `over` them."""
+    """One job's config with more overrides, `under` its user's own settings and `over` them."""
 
     run: Composed
     context: Tree
@@ -241,9 +244,13 @@ class Variations(NamedTuple):
         words = [it for it in words if not it.startswith("run_dir=")]
         return shlex.join(["recsys", "train", *self.run.line.library.flags, *words])
 
+    def is_users(self, key: str) -> bool:
+        """Whether the user has set this key, or chosen its whole group."""
+        return any(f"{key}.".startswith(f"{it}.") for it in self.run.users_keys)
+
     def _arguments(self, under: Sequence[str], over: Sequence[str]) -> list[Argument]:
         kept = list(self.run.arguments)
-        kept += [it for it in overrides.parse(under) if not any(map(it.lies_under, kept))]
+        kept += [it for it in overrides.parse(under) if not self.is_users(it.key)]
         forced = overrides.parse(over)
         return [it for it in kept if not any(map(it.lies_under, forced))] + forced
 

@@ -12,11 +12,14 @@ from recsys.config.overrides import Argument
 from recsys.config.source import PRELUDE, SLASH, read
 from recsys.config.stored import FORMAT, for_this_run
 from recsys.config.tree import NAME, TARGET, Tree, escape, find, nest, unescape, without
+from recsys.config_files import shipped_configs
 from recsys.errors import UserError
 from recsys.storage import resolve_path
+from recsys.storage.formats import flatten
 
 BY_FILE = "_files_"
-"""Holds each file's `tables`, whose order matters, its `hydra`, and a stored `run_dir`."""
+"""Holds each file's `tables`, whose order matters, its `hydra`, a stored `run_dir`, and the `keys`
+that a user's recipe sets."""
 
 
 class RecipeReader:
@@ -51,6 +54,10 @@ class RecipeReader:
                 values = self._stored(values, name, file)
                 apart["run_dir"] = values.get("run_dir") if SLASH in name else None
             apart["tables"] = values.pop("tables", None)
+            if name != self._library.name and not file.is_relative_to(shipped_configs()):
+                groups = (str(it).split()[-1] for e in defaults if isinstance(e, dict) for it in e)
+                keys = [*(key for key, _ in flatten(values, ".")), *groups]
+                apart["keys"] = escape([it.lstrip("/").removesuffix(f".{NAME}") for it in keys])
             values = {key: value for key, value in values.items() if key not in self._picked}
             prelude = _cleared({key: values[key] for key in values if key != "hydra"}, GROUPS)
             values = self._library.overlay({}, values)

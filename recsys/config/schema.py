@@ -1,6 +1,7 @@
 """The top-level keys. Each group's own keys are the arguments of its options' classes."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from recsys.data import DataSettings, PrepareSettings
 from recsys.data.datasets.described import DescribedData
 from recsys.embedding import Dtypes, Init, Placement
 from recsys.embedding.options import BackendName, Sharding
-from recsys.errors import require
+from recsys.errors import SettingError, require
 from recsys.inference.publishing import ExportSettings
 from recsys.optim import Rule, Schedule
 from recsys.sharding.cluster import ClusterSettings
@@ -21,6 +22,10 @@ from recsys.training.settings import CheckpointSettings, TrainerSettings
 from recsys.training.tracking import Tracking
 
 _WIDEST_TABLE = 65536
+_THE_SAME_FOR_ALL = re.compile(
+    r"[+~]*(data|prepare|experiment|race|run_dir|init_from|drop_ids_after|device|trainer.watch"
+    r"|tables\..*\.(capacity|admit_after|evict))\b"
+)
 
 
 def require_width(key: str, width: int | None) -> None:
@@ -34,12 +39,16 @@ class RaceSettings:
     """Recipes that race on validation. The run then trains the winner."""
 
     recipes: dict[str, tuple[str, ...]]
-    """By name, each one's `key=value` overrides, in the order of racing. Typed ones beat them."""
+    """By name, each one's `key=value` overrides, in the order of racing. Yours beat them."""
     rows: int = 1_000_000
     """The most training rows to race on."""
 
     def __post_init__(self) -> None:
         require(len(self.recipes) > 0, "recipes", {}, "needs a recipe.")
+        for name, overrides in self.recipes.items():
+            for it in filter(_THE_SAME_FOR_ALL.match, overrides):
+                problem = "all recipes must share this setting, so give it outside the race."
+                raise SettingError(f"recipes.{name}", it, problem)
         require(self.rows >= 100, "rows", self.rows, "must be 100 or more.")
 
 

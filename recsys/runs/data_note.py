@@ -19,7 +19,7 @@ class DataNote:
     working_directory: Path
     """What the run's relative paths started from."""
     about: dict[str, Any] = field(default_factory=dict)
-    """For the report."""
+    """For the report, and for a warm start's penalty."""
 
     def write(self, run: Path) -> None:
         _FORMAT.write(
@@ -32,8 +32,7 @@ class DataNote:
     def read(cls, run: Path) -> "DataNote":
         note = _FORMAT.read(run / _NAME)
         try:
-            return cls(
-                resolve_path(note["folder"]), note["fingerprint"], Path(note["working_directory"])
-            )
+            folder, start = resolve_path(note["folder"]), Path(note["working_directory"])
+            return cls(folder, note["fingerprint"], start, note.get("about", {}))
         except (KeyError, TypeError):
             raise DamagedFileError(run / _NAME, "it doesn't name the run's data") from None

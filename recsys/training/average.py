@@ -12,9 +12,11 @@ from recsys.checkpoint.manifest import Checkpoint
 from recsys.checkpoint.state import AVERAGE
 from recsys.models.layers.norm import BatchNorm
 
+_STATISTICS = "running_mean", "running_var"
+
 
 class DenseAverage:
-    """A moving average of the float tensors in `live`, whose start counts for nothing.
+    """A moving average of the weights and statistics in `live`, whose start counts for nothing.
 
     For `model`'s batch norms it averages the batches' own statistics. The running ones start at
     a variance of 1, which would shrink every output for many epochs.
@@ -22,7 +24,12 @@ class DenseAverage:
 
     def __init__(self, model: nn.Module, live: Mapping[str, Tensor], decay: float) -> None:
         self._decay, self._age = decay, 0
-        kept = {name: it for name, it in live.items() if decay and it.is_floating_point()}
+        trained = {it.data_ptr() for it in model.parameters() if it.requires_grad}
+        kept = {
+            name: it
+            for name, it in live.items()
+            if decay and (it.data_ptr() in trained or name.endswith(_STATISTICS))
+        }
         self._live = list(kept.values())
         self._norms = [it for it in model.modules() if isinstance(it, BatchNorm)]
         self._averages = {AVERAGE + name: it.clone() for name, it in kept.items()}
@@ -32,7 +39,7 @@ class DenseAverage:
         self._age += 1
         if not self._live:
             return
-        latest = {}
+        latest: dict[int, Tensor] = {}
         for norm in self._norms:
             latest |= {norm.get_buffer(key).data_ptr(): it for key, it in norm.latest.items()}
             norm.latest = {}

@@ -329,7 +329,6 @@ class Trainer:
         """Put the best weights in place, and tell how far training went."""
         progress, settings = self._progress, self._settings
         best = self._checkpoints.load_best(progress)
-        self.step.average.adopt()
         results: dict[str, Any] = {
             "steps": progress.step,
             "epochs": progress.step / (self._epoch or 1),
@@ -349,6 +348,7 @@ class Trainer:
         """Test the best weights, write `curves.json` and `summary.json`, and publish."""
         self._save()
         results, overall = self._results(), self._progress.overall
+        self.step.average.adopt()
         if self.step.growing is not None:
             results["growing"] = self.step.maps.statistics()
             say(_growth_table(results["growing"]))

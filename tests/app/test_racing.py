@@ -14,7 +14,14 @@ from recsys.app.training import open_trainer
 from recsys.errors import UserError
 from recsys.training.step import TrainingStep
 from tests.support.ranks import run_ranks
-from tests.support.runs import assert_same_end, config_of, run, steps_saved, write_log
+from tests.support.runs import (
+    assert_same_end,
+    checkpoint_at,
+    config_of,
+    run,
+    steps_saved,
+    write_log,
+)
 
 
 @pytest.fixture
@@ -45,7 +52,7 @@ def test_the_best_on_validation_is_trained_and_its_command_repeats_it(settings, 
         warm = run(settings, tmp_path / "warm", f"init_from={tmp_path}/run", "trainer.epochs=1")
     assert warm["steps"] and race_of(tmp_path / "warm")["winner"] == race["winner"]
     for key in ("run_dir", "init_from"):
-        with pytest.raises(UserError, match=f"{key}=.* no race chose"):
+        with pytest.raises(UserError, match=f"{key}=.* no race chose that"):
             recsys.train([*settings, f"{key}={tmp_path}/again"])
 
 
@@ -120,8 +127,39 @@ def test_a_slow_starter_that_still_gains_stays_in(scores, hopeless):
         (["data.valid_fraction=0"], "races on a validation split"),
         (["data.stream=true", "trainer.epochs=1"], "Leave data.stream out"),
         (["data.label=null"], "label"),
-        (["race.recipes.mine=['optimizer.rate=1']"], "optimizer.rate"),
+        (["race.recipes.mine=['optimizer.rate=1']"], "race's recipe mine"),
+        (["race.recipes.mine=['data.min_count=5']"], "all recipes must share"),
+        (["trainer.micro_batches=2"], "race's recipe strong_penalty"),
     ],
 )
 def test_what_cannot_race_is_refused_before_a_folder_is_made(settings, tmp_path, more, said):
     assert said in str(run(settings, tmp_path / "run", *more)) and not (tmp_path / "run").exists()
+
+
+def test_a_warm_start_on_a_few_rows_keeps_what_the_model_knew(settings, tmp_path):
+    settings += ["race.recipes.no_penalty=['optimizer.lr=0']"]
+    recipe = [it for it in settings if it != "trainer.epochs=3"]
+    run(settings, tmp_path / "parent")
+    assert race_of(tmp_path / "parent")["winner"] != "no_penalty"
+    few = write_log(tmp_path / "few.csv", rows=12, seed=1)[1]
+    start = f"init_from={checkpoint_at(tmp_path / 'parent').folder}"
+    for _ in range(2):
+        assert run(recipe, tmp_path / "warm", few, start)["epochs"] == 1
+    before, after = (checkpoint_at(tmp_path / it).identity for it in ("parent", "warm"))
+    key = "tables.user.optimizer.weight_decay"
+    assert after[key] == pytest.approx(before[key], rel=1e-3)
+    more = write_log(tmp_path / "more.csv", rows=3000, seed=2)[1]
+    with open_trainer(config_of(settings, tmp_path / "more", more, start)) as trainer:
+        assert trainer.step.settings.batch_size == 128
+
+
+def test_a_users_own_recipe_beats_the_races(settings, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    own = "defaults: [auto, _self_]\nmodel: {norm: none, members: 2}\ntrainer: {batch_size: 50}"
+    (tmp_path / "experiment/mine.yaml").write_text(own)
+    given = ["experiment=mine", *settings[1:], "race.rows=100", f"run_dir={tmp_path}/run"]
+    given += write_log(tmp_path / "log.csv", rows=600)[1:2]
+    recsys.train(given, config_dir=tmp_path)
+    found = checkpoint_at(tmp_path / "run").identity
+    keys = "model.norm", "model.members", "trainer.batch_size", "tables.user.dim"
+    assert [found[it] for it in keys] == ["none", 2, 50, 64]

@@ -25,6 +25,7 @@ from tests.support.oracle import RULES
 
 BF16 = Dtypes("bf16", "bf16")
 ENSEMBLE = optim.EnsembleRowwiseAdagrad
+PENALTY = optim.RowwiseRmsprop(weight_decay=0.1)
 
 
 def every_operation(w, g):
@@ -39,7 +40,7 @@ CASES = {
     "one wide": (1, True, True, {"optimizer": optim.Adam()}),
     "unpooled bf16": (10, False, False, {"optimizer": ENSEMBLE(step_ema=2), "dtype": BF16}),
     "scaling": (16, True, True, {"optimizer": ENSEMBLE(step_mode="scaling"), "dtype": BF16}),
-    "idle rows": (16, True, False, {"optimizer": optim.RowwiseRmsprop(weight_decay=0.1)}),
+    "idle rows": (16, True, False, {"optimizer": PENALTY, "average": 0.9}),
     "very wide": (5000, True, False, {"optimizer": optim.Lamb()}),
     "many states": (21, True, False, {"optimizer": own_rules.ManyStates()}),
     "every operation": (21, True, False, {"optimizer": own_rules.rule_of(every_operation)}),

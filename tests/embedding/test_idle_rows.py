@@ -7,17 +7,14 @@ import torch
 
 from recsys import optim
 from recsys.embedding import Dtypes, TableOptions, Uniform, shard
-from recsys.embedding.backends.backend import Site
-from recsys.embedding.lookup import Lookup
-from recsys.embedding.options import AveragedOptions
 from recsys.errors import UserError
 from tests.support.lookups import (
     FULL_BACKENDS,
     assert_near,
+    make_lookup,
     oracle_output,
     random_bags,
     weights_of,
-    whole_table,
 )
 
 
@@ -59,12 +56,8 @@ RULES = {
 everywhere = pytest.mark.parametrize("where", FULL_BACKENDS, ids="-".join)
 
 
-def _lookup(where, rule, average=None, pooled=True, **options):
-    backend, device = where
-    spec = whole_table("t", 40, 12, device, backend=backend, optimizer=rule, **options)
-    if average:
-        spec = replace(spec, options=AveragedOptions.of(spec.options, average))
-    return Lookup([spec], [1], Site(torch.device(device), 7), pooled)
+def _lookup(where, rule, pooled=True, **options):
+    return make_lookup(where, [(40, 12)], pooled=pooled, optimizer=rule, **options)
 
 
 def _step(lookups, generator, factor=1.0, batch_size=3):
@@ -98,7 +91,7 @@ def test_a_rule_equals_its_own_reach_all_under_any_schedule(where, name, monkeyp
 @pytest.mark.parametrize("pooled", [True, False])
 def test_evaluation_sees_the_average_of_every_steps_table(where, rule, pooled, monkeypatch):
     monkeypatch.setattr(shard, "STEPS_PER_REWIND", 5)
-    averaged, plain = _lookup(where, rule, 0.8, pooled), _lookup(where, rule, None, pooled)
+    averaged, plain = _lookup(where, rule, pooled, average=0.8), _lookup(where, rule, pooled)
     assert_near(weights_of(averaged)[0], weights_of(plain)[0].double())
     generator, total = torch.Generator().manual_seed(0), 0
     for step in range(1, 13):

@@ -10,6 +10,7 @@ from recsys.embedding.backends.backend import Site
 from recsys.embedding.bags import Bags
 from recsys.embedding.init.policy import Region
 from recsys.embedding.lookup import Lookup
+from recsys.embedding.options import AveragedOptions
 from recsys.embedding.spec import ShardSpec
 from recsys.fbgemm_compat import library
 from tests.support.oracle import OracleTable, pool
@@ -35,7 +36,8 @@ def skip_without_fbgemm(device):
 
 def whole_table(name, rows, width, device="cpu", **options):
     region = Region(name, (rows, width), range(rows), range(width))
-    return ShardSpec(region, TableOptions(**options), device)
+    kind = AveragedOptions if "average" in options else TableOptions
+    return ShardSpec(region, kind(**options), device)
 
 
 def make_lookup(where, shapes, counts=None, pooled=True, directory=None, **options):

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import recsys
-from recsys.app.scoring import export
+from recsys.app.scoring import evaluate, export
 from recsys.app.training import open_trainer
+from recsys.training.average import DenseAverage
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_end, checkpoint_at, config_of, run, tensors_of, write_log
 
@@ -89,3 +90,21 @@ def test_idle_rows_equal_reach_all_on_any_plan_and_across_a_stop(settings, tmp_p
 @pytest.mark.parametrize("value", ["1.0", "-0.5", "ema"])
 def test_a_bad_decay_is_refused(settings, tmp_path, value):
     assert "trainer.average" in str(run(settings, tmp_path / "run", f"trainer.average={value}"))
+
+
+def test_a_stream_tests_and_publishes_the_average(settings, tmp_path):
+    write_log(log := tmp_path / "later.csv", seed=1)
+    more = ["data.stream=true", f"data.test_path={log}", f"export.path={tmp_path}/served"]
+    more += ["trainer.average=0.9", "trainer.max_steps=12"]
+    summary = recsys.train([*settings, *more, f"run_dir={tmp_path}/run"])
+    for source in ("run", "served"):
+        found = evaluate(tmp_path / source, log)
+        assert found["logloss"] == pytest.approx(summary["test"]["logloss"], abs=1e-5)
+
+
+def test_a_mask_is_left_out_of_the_average():
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    average = DenseAverage(model, model.state_dict(), 0.9)
+    average.add()
+    assert set(average.snapshot()[0]) == {"average.weight", "average.bias"}

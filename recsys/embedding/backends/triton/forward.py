@@ -15,7 +15,8 @@ def _vectors(
         vectors = _weights(shard, row, live, form)
     else:
         arrays = load_arrays(shard, row, live, form)
-        vectors = tl.where(live, run_program(reader, shard, arrays, 0.0, form)[0], 0.0)
+        # A reader takes no gradient, so anything may stand in for it.
+        vectors = tl.where(live, run_program(reader, shard, arrays, arrays[0], form)[0], 0.0)
     return vectors
 
 

@@ -109,7 +109,11 @@ def load_arrays(shard: tl.tensor, row: tl.tensor, live: tl.tensor, form: tl.cons
 
 @triton.jit
 def run_program(
-    program: tl.constexpr, shard: tl.tensor, arrays: Any, gradient: Any, form: tl.constexpr
+    program: tl.constexpr,
+    shard: tl.tensor,
+    arrays: tl.tuple,
+    gradient: tl.tensor,
+    form: tl.constexpr,
 ) -> Any:
     """The arrays after a `tile_function`, with the constants in each row's record."""
     constants = (shard + form.constants).to(tl.pointer_type(tl.float32))
