@@ -101,6 +101,11 @@ def as_begun(config: Config) -> Config:
     newest = distributed.on_rank_zero(lambda: run and CheckpointStore(run).newest())
     if not (run and newest and isinstance(data, DataSettings)):
         return config
+    halved = any(it for key, it in newest.identity.items() if key.endswith(".optimizer.half_life"))
+    is_default = "optimizer.half_life" not in config.varied.run.users_keys
+    if getattr(config.optimizer, "half_life", None) and is_default and not halved:
+        config = replace(config.varied([], ["optimizer.half_life=null"]), run_dir=run)
+        stored = dict(config.stored)
     # A split that the new settings rule out is reported with the other differences.
     with contextlib.suppress(UserError, KeyError):
         split = json.loads(newest.identity["data.split"])

@@ -40,12 +40,14 @@ from recsys.embedding import TableOptions
 from recsys.errors import SettingError, UserError
 from recsys.inference.publishing import IN_THE_RUN
 from recsys.models.sequential import SequenceModel
-from recsys.optim import Rule
+from recsys.optim import RowwiseAdagrad, Rule
 from recsys.training.settings import TrainerSettings
 
 ConfigFiles = Library | str | Path | None
 """A user's folder of options and recipes, or a library that has all folders already."""
 _UNTIL_A_JOB_RUNS = {"job": {"num": 0, "id": 0}, "runtime": {"output_dir": "${hydra.run.dir}"}}
+STREAMS_HALF_LIFE = 500
+"""Steps. Without one, rowwise Adagrad's rate would die on an endless stream."""
 _SASREC = "recsys.models.SASRec"
 _ANY_FOLDERS = {"run": {"dir": "runs"}, "sweep": {"dir": "runs", "subdir": "0"}}
 
@@ -178,6 +180,13 @@ class Composed:
         retrieves = getattr(settings.model.target, "trained_on", "") == "interactions"
         if retrieves and isinstance(data, DataSettings) and data.adds_counters:
             more = merge(more, {"data": {"counters": "none"}})  # No tower could read them.
+        backends = [settings.backend, *(find(it, ["backend"]) for _, it in self.tables)]
+        names_fbgemm = "fbgemm" in parsed(backends)
+        is_plain = (
+            type(settings.optimizer) is RowwiseAdagrad and "half_life" not in tree["optimizer"]
+        )
+        if is_plain and getattr(data, "stream", False) and not names_fbgemm:
+            more = merge(more, {"optimizer": {"half_life": STREAMS_HALF_LIFE}})
         for it in self._at_default:
             if (default := find(stored, it.path)) is ...:
                 raise UserError(f"{it.typed}: there is no such key to delete.")

@@ -25,7 +25,8 @@ class RowwiseAdagrad(Rule):
     max_norm: float | None = None
     """After the step, a longer row is scaled down to this norm."""
     half_life: float | None = field(default=None, kw_only=True)
-    """Steps in which every row's `v` halves, so that its rate doesn't die. Null: `v` only grows."""
+    """Steps in which every row's `v` halves, so that its rate doesn't die. Null: `v` only grows.
+    A stream's default is 500."""
 
     states: ClassVar[States] = {"v": "row"}
 

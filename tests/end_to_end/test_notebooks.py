@@ -20,7 +20,7 @@ def printed(cell):
     )
 
 
-@pytest.mark.parametrize(("file", "pictures"), [(TUTORIAL, 3), (LOG_TO_SERVER, 0)])
+@pytest.mark.parametrize(("file", "pictures"), [(TUTORIAL, 4), (LOG_TO_SERVER, 0)])
 def test_a_notebook_is_stored_with_its_outputs(file, pictures):
     cells = code_cells(nbformat.read(file, 4))
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
@@ -31,17 +31,19 @@ def test_a_notebook_is_stored_with_its_outputs(file, pictures):
 
 def test_the_tutorial_runs_and_its_cells_run_again_in_the_same_kernel(tmp_path):
     notebook = nbformat.read(TUTORIAL, 4)
-    *in_kernel, launch = code_cells(notebook)
+    *in_kernel, launch, choice = code_cells(notebook)
     again = copy.deepcopy(in_kernel)
     for cell in again:
         cell.id += "-again"
-    notebook.cells = [*in_kernel, launch, *again]
+    notebook.cells = [*in_kernel, launch, *again, choice]
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     first, second = ("".join(map(printed, cells)) for cells in (in_kernel, again))
     assert first == second
     assert "identical: True" in first
     assert "Plan for 2 cpu ranks" in printed(launch)
     assert "summary.json" in printed(launch)
+    adagrad, penalised = map(float, re.findall(r"log loss (\S+)", printed(choice)))
+    assert penalised < adagrad - 0.02
 
 
 @pytest.mark.services

@@ -8,13 +8,15 @@ import torch
 
 from recsys import ShardedTables, TableOptions
 from tests.sharding.sharded_model import build, train
+from tests.support.lookups import assert_near, make_lookup, weights_of
+from tests.support.lookups import train as train_lookup
 from tests.support.ranks import run_ranks
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 def run_example(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
     names = {"__name__": __name__}
     exec(code, names)
     return names
@@ -44,3 +46,14 @@ def test_the_example_of_a_users_own_rule_shards():
     moves, backends = run_ranks(2, _own_rule)[0]
     assert torch.equal(moves, torch.tensor([0, 0.5]))
     assert backends == {"cpu"}
+
+
+def test_the_example_of_an_idle_equals_its_own_reach_all():
+    rule, where = run_example("optimizers.md")["Shrinking"], ("auto", "cpu")
+    both = [
+        make_lookup(where, [(90, 8)], optimizer=rule(0.1, 0.5, reach=it))
+        for it in ("touched", "all")
+    ]
+    for lookup in both:
+        train_lookup(lookup, 5)
+    assert_near(weights_of(both[0])[0], weights_of(both[1])[0].double())

@@ -108,3 +108,15 @@ def test_a_mask_is_left_out_of_the_average():
     average = DenseAverage(model, model.state_dict(), 0.9)
     average.add()
     assert set(average.snapshot()[0]) == {"average.weight", "average.bias"}
+
+
+def test_a_new_stream_has_a_half_life_and_one_that_has_begun_keeps_its_rule(settings, tmp_path):
+    def half_life(name, *more):
+        assert run([*settings, "data.stream=true"], tmp_path / name, *more)["steps"]
+        return checkpoint_at(tmp_path / name).identity["tables.user.optimizer.half_life"]
+
+    assert half_life("new", "trainer.max_steps=1") == half_life("new") == 500
+    assert half_life("old", "trainer.max_steps=1", "optimizer.half_life=null") is None
+    assert half_life("old") is None
+    named = config_of(settings, tmp_path, "data.stream=true", "tables.user.backend=fbgemm")
+    assert named.optimizer.half_life is None
