@@ -58,7 +58,7 @@ def case_of(name: str, folder: Path) -> Case:
         rates = 0.002, 0.005, 0.02, 0.05
         return Case(f"{log} {model} trainer.epochs=40".replace('"', ""), rates)
     if name == "sequences":
-        log = "data=movielens_interactions data.split=leave_one_out"
+        log = "data=movielens_interactions"
         model = "model=sasrec model.layers=1 model.top_k=[20] embedding_dim=32 model.negatives=256"
         return Case(f"{log} {model} trainer.epochs=6 trainer.watch=ndcg@20")
     path = folder / f"{name}.parquet"

@@ -1,18 +1,15 @@
 """An event state's interactions by time and by item, as retrievers read them."""
 
-import time
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
 import numpy as np
 
 from recsys.data.arrays import ranges
-from recsys.data.cells.times import DAY
 from recsys.data.encoder.events.state import EventState
-from recsys.data.encoder.events.timeline import FOR_EVER, Timeline
+from recsys.data.encoder.events.timeline import FOR_EVER, Timeline, soon
 
 _PLACE = 2**32 - 1
-_MOST_AHEAD = 30 * DAY
 _SUMS_EVERY = 4096
 """Events between the moments for which all items' decayed counts are worked out."""
 
@@ -68,9 +65,9 @@ class Past:
         An event that is dated far ahead would make all others look old, so it waits for its time.
         A log that lies mostly ahead has a clock of its own.
         """
-        soon = time.time_ns() // 1000 + _MOST_AHEAD
-        earlier = sum(int(it.times.searchsorted(soon)) for it in self.positive)
-        return soon if 2 * earlier > sum(len(it.times) for it in self.positive) else FOR_EVER
+        limit = soon()
+        earlier = sum(int(it.times.searchsorted(limit)) for it in self.positive)
+        return limit if 2 * earlier > sum(len(it.times) for it in self.positive) else FOR_EVER
 
     def newest(self, cutoff: int) -> int:
         """The time of the last event. Ages go by it, so they stand still if no events arrive."""

@@ -106,3 +106,18 @@ def test_frozen_figures_are_a_servers_and_give_the_grouped_auc(settings, tmp_pat
     pairs = log[2500:].assign(score=scores).pipe(lambda it: it.merge(it, on="user"))
     pairs = pairs[pairs.y_x & ~pairs.y_y]
     assert (pairs.score_x > pairs.score_y).mean() < 0.45
+
+
+def test_a_placeholder_date_does_not_make_all_counts_look_old(settings, tmp_path):
+    log = pd.read_csv(settings[1].partition("=")[2])
+    last = log.time.max()
+    log.loc[log.time.idxmin(), "time"] = 4_070_000_000  # In 2098.
+    log.to_csv(tmp_path / "log.csv", index=False)
+    run(settings, tmp_path / "run", f"data.path={tmp_path}/log.csv", f"export.path={tmp_path}/out")
+    scorer = recsys.Scorer.load(tmp_path / "out")
+    for count in (1, 50):
+        now, later = (
+            scorer.score([{"user": n, "item": 1, "time": int(last + gap)} for n in range(count)])
+            for gap in (30 * 86400, 28 * 86400 * 7 + 2 * 86400)
+        )
+        np.testing.assert_allclose(now, later, atol=1e-6)

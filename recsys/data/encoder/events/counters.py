@@ -12,7 +12,7 @@ import numpy as np
 from recsys.data.cells.times import SECOND
 from recsys.data.encoder.events.counter_keys import KEY_BITS, NOBODY, CounterKeys
 from recsys.data.encoder.events.counter_runs import CounterRun, Store, Summer, in_memory, stacked
-from recsys.data.encoder.events.timeline import FOR_EVER, NEVER, Timeline, horizon_of, joined
+from recsys.data.encoder.events.timeline import FOR_EVER, NEVER, Timeline, horizon_of, joined, soon
 from recsys.data.kinds.counter import CounterScaler, standardised
 from recsys.data.schema import Schema
 
@@ -103,7 +103,7 @@ class Counters:
     def describe_row(self, keys: list[int], time: int) -> np.ndarray:
         """`describe` for one row, in a fifth of the time that NumPy's calls take for it."""
         cutoff, (lives, width), whole = time - self._delay, self._shape, list[float]()
-        now = min(cutoff, max((it.latest for it in self.runs), default=0) + self._grace)
+        now = min(cutoff, int(_newest(self.runs, cutoff)) + self._grace)
         smoothing, odds = self._smoothing.tolist(), [it.tolist() for it in self._odds]
         for key, decays in zip(keys, self._decay.tolist(), strict=True):
             sums, first, last = [0.0] * (lives * width), FOR_EVER, NEVER
@@ -163,7 +163,7 @@ class Counters:
         """[rows, keys, *shape] sums, and [rows, keys, 2] seconds since the last and first event."""
         cutoffs, owners = times - self._delay, keys.ravel()
         # Where no events arrive, counts that decayed on would leave the range of training.
-        now = np.minimum(cutoffs, max((it.latest for it in runs), default=0) + self._grace)
+        now = np.minimum(cutoffs, _newest(runs, cutoffs) + self._grace)
         cutoffs, now = cutoffs.repeat(keys.shape[1]), now.repeat(keys.shape[1])
         records, firsts, known = [], [], []
         for timeline, earliest, _, split in runs:
@@ -259,6 +259,15 @@ class Counters:
             return self
         run = _trimmed(self.recent[0], horizon_of(oldest.events["time"], MOST_RECORDS))
         return self.with_runs(self.stored, (run, *self.recent[1:]))
+
+
+def _newest(runs: Sequence[CounterRun], cutoffs: Any) -> Any:
+    """The time of the last event. One that is dated far ahead counts only for cutoffs that are."""
+    latest, limit = max((it.latest for it in runs), default=0), soon()
+    if latest < limit:
+        return latest
+    so_far = max(it.latest if it.latest < limit else it.timeline.newest_so_far for it in runs)
+    return np.where(cutoffs < limit, so_far, latest)
 
 
 def _trimmed(run: CounterRun, horizon: int) -> CounterRun:

@@ -1,5 +1,6 @@
 """Events in order of their owner and their time, and finding those before a moment."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import offsets_of, ranges
+from recsys.data.cells.times import DAY
 from recsys.data.settings import SPLITS
 from recsys.errors import require_one_of
 
@@ -22,6 +24,11 @@ _MERGE_RATIO = 4
 Run = TypeVar("Run")
 
 
+def soon() -> int:
+    """A month from now. An event that is dated later has a placeholder, or a clock of its own."""
+    return time.time_ns() // 1000 + 30 * DAY
+
+
 @dataclass(frozen=True)
 class Timeline:
     """The events of many owners, such as users. It never changes, so it can lie in a file."""
@@ -32,6 +39,12 @@ class Timeline:
     """Records with a `time`."""
     keys: np.ndarray | None = None
     """The owners, ascending. Without these, the n-th owner is n."""
+
+    @cached_property
+    def newest_so_far(self) -> int:
+        """The time of the newest event before `soon`, or 0."""
+        times = self.events["time"]
+        return int(times.max(initial=0, where=times < soon()))
 
     @classmethod
     def of(cls, owners: np.ndarray, events: np.ndarray) -> "Timeline":
