@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 import yaml
 
-from recsys.config.instantiate import GROUP_OF, arms_of, class_of, describe, to_plain
+from recsys.config.instantiate import arms_of, class_of, describe, group_of, to_plain
 from recsys.config.library import GROUPS, Library
 from recsys.config.schema import Settings
 from recsys.config.signatures import NO_DEFAULT, keys_of, locate
@@ -111,7 +111,7 @@ def without_repeats(rows: Sequence[Row], first_with: dict[Row, str]) -> Iterator
 def nested_tables(cls: type, prefix: str, without: Collection[str]) -> Iterator[str]:
     for name, key in keys_of(cls).items():
         for inner in filter(dataclasses.is_dataclass, get_args(key.hint)):
-            if name not in without and isinstance(inner, type) and inner not in GROUP_OF:
+            if name not in without and isinstance(inner, type) and not group_of(inner):
                 path = f"{prefix}{name}.{'<name>' if get_args(key.hint)[0] is str else '<n>'}"
                 yield f"#### `{path}`\n"
                 yield table(KEY_COLUMNS, key_rows(inner, f"{path}."))
@@ -130,7 +130,7 @@ def key_rows(
         if key.default is not NO_DEFAULT:
             default = f"`{flow(to_plain(key.default, key.hint, sparse=True))}`"
         for arm in arms_of(key.hint):
-            if group := GROUP_OF.get(class_of(arm) or object):
+            if group := group_of(class_of(arm)):
                 values = f"an option of [{group}](#{group})"
         if name in (defaults or {}):
             default = f"`{(defaults or {})[name]}`"

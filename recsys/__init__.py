@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from recsys.errors import UserError
 from recsys.fbgemm_compat import import_hook
+from recsys.lazy import on_first_use
 
 if TYPE_CHECKING:
     from recsys.app import train
@@ -31,24 +32,22 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
-    "Cluster": "recsys.sharding",
-    "Scorer": "recsys.serving",
-    "ShardedTables": "recsys.sharding",
-    "TableOptions": "recsys.embedding",
-    "load": "recsys.training.custom_loops",
-    "plan": "recsys.sharding.parallel",
-    "save": "recsys.training.custom_loops",
-    "shard": "recsys.sharding.parallel",
-    "train": "recsys.app",
-}
+_exported = on_first_use(
+    __name__,
+    {
+        "app": ["train"],
+        "embedding": ["TableOptions"],
+        "serving": ["Scorer"],
+        "sharding": ["Cluster", "ShardedTables"],
+        "sharding.parallel": ["plan", "shard"],
+        "training.custom_loops": ["load", "save"],
+    },
+)
 
 import_hook.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
     if name in ("optim", "embedding", "data", "models"):
         return importlib.import_module(f"recsys.{name}")
-    raise AttributeError(f"module 'recsys' has no attribute {name!r}")
+    return _exported(name)

@@ -14,7 +14,7 @@ from recsys.data.schema_inference.describe import aligned
 from recsys.errors import UserError
 from recsys.inference.evaluation import figures
 from recsys.inference.load import Trained
-from recsys.inference.predict import say_unseen
+from recsys.serving.predicting import say_unseen
 from recsys.training.objectives import Objective
 
 _IN_SLICES = ("auc", "logloss", "calibration", "rmse", "mae")

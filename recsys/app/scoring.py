@@ -29,14 +29,14 @@ from recsys.inference.evaluation import figures
 from recsys.inference.export import export as export_model
 from recsys.inference.export import write_alone
 from recsys.inference.load import Trained
-from recsys.inference.output import check_table_path
 from recsys.inference.predict import predict as write_scores
 from recsys.inference.predict import recommend as write_recommendations
-from recsys.inference.predict import with_histories
 from recsys.recommender.recommender import TRAINED
 from recsys.runs.record import FORMAT, IMPORTANCE, METRICS_LOG, SLICES, RunRecord, json_safe
 from recsys.runs.report import write_report
 from recsys.serving.export import is_export
+from recsys.serving.output import check_table_path
+from recsys.serving.predicting import with_histories
 from recsys.serving.rules import Rules
 from recsys.serving.served import Served
 from recsys.serving.server.options import CANDIDATES
@@ -149,7 +149,7 @@ def predict(
     """Write the `keep` columns and `score` for each row of a raw file, in order."""
     check_table_path(resolve_path(output), file)
     with _opened(source, model_class, device) as stored:
-        trained = with_histories(stored, file, extend_histories)
+        trained = replace(stored, encoder=with_histories(stored.encoder, file, extend_histories))
         write_scores(trained, file, resolve_path(output), keep)
 
 
@@ -251,7 +251,9 @@ def _measuring(
             schema = stored.encoder.transforms.schema
             extend = extend or (file is None and schema.reads_the_past)  # A stream's test file.
             ranks_items = stored.model.trained_on == "interactions"
-            trained = with_histories(stored, path, extend, ranks_items)
+            trained = replace(
+                stored, encoder=with_histories(stored.encoder, path, extend, ranks_items)
+            )
             if schema.counters and "group" in schema.roles:
                 frozen = distributed.together(lambda: before_file(stored.encoder, path))
                 if frozen is not trained.encoder:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from recsys.cli.arguments import parse
 from recsys.cli.mistakes import announce, leaving_when_called
+from recsys.distributed import joined
 from recsys.errors import UserError
 
 
@@ -15,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' column names and our tables' rules must print under an ASCII locale too.
         sys.stdout.reconfigure(errors="backslashreplace")
-    had_group = _has_group()
+    had_group = joined()
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
         with leaving_when_called():
@@ -34,11 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    if _has_group() and not had_group:
-        sys.modules["torch.distributed"].destroy_process_group()
+    if (dist := joined()) and not had_group:
+        dist.destroy_process_group()
     return status
-
-
-def _has_group() -> bool:
-    dist = sys.modules.get("torch.distributed")
-    return dist is not None and dist.is_initialized()

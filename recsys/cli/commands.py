@@ -40,7 +40,7 @@ def train(
 
 def inspect(file: str, overrides: list[str], config_dir: Path | None, output: Path | None) -> None:
     """Show what is detected in a file, and write a data config to edit."""
-    from recsys.config.composing import compose_data
+    from recsys.config.data_only import compose_data
     from recsys.data.schema_inference.inspection import inspect_file
 
     settings = compose_data(file, overrides, config_dir)
@@ -91,9 +91,22 @@ compare = _scoring(
     "compare", "Tell whether one model is better than another, or the difference is noise."
 )
 explain = _scoring("explain", "Show each feature's importance, beside the size of its table.")
-predict = _scoring("predict", "Write a score for each row of a file.")
 recommend = _scoring("recommend", "Write each user's best items, from a retrieval model.")
 export = _scoring("export", "Write a self-contained folder to score with.")
+
+
+def predict(source: Path, model_class: str | None, device: str, **arguments: Any) -> None:
+    """Write a score for each row of a file."""
+    from recsys.serving import predicting
+    from recsys.serving.export import manifest_of
+    from recsys.storage import resolve_path
+
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+    folder = resolve_path(source)
+    if is_alone and not model_class and device != "cuda" and manifest_of(folder).get("graph"):
+        predicting.predict(folder, **arguments)
+    else:
+        _scoring("predict", "")(source=source, model_class=model_class, device=device, **arguments)
 
 
 def vectors(folder: Path, role: str, output: Path) -> None:

@@ -276,16 +276,6 @@ def _as_written(stored: Any, written: Any) -> Any:
     return written if refers else stored
 
 
-def compose_data(path: str, arguments: Sequence[str], config_dir: str | Path | None = None) -> Any:
-    """The data settings of one file, for a command to which no other key means anything."""
-    typed = overrides.parse(["data=file", *arguments])
-    for argument in (it for it in typed if it.path[0] != "data" or it.deletes):
-        raise UserError(f"{argument.key}: only data.* keys apply here.")
-    tree = (library := Library(config_dir)).overlay({}, to_tree(typed))
-    values = merge(interpolate(tree, tree)["data"], {"path": path})
-    return Builder(library).build(DataSettings, values, "data").value
-
-
 def options(group: str) -> list[str]:
     """The names that a config group offers."""
     return Library().options(group)

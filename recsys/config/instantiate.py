@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-import torch
-
 from recsys.config.library import Library
 from recsys.config.signatures import NO_DEFAULT, Key, dotted_name, keys_of, locate, takes_any_key
 from recsys.config.tree import (
@@ -32,27 +30,23 @@ from recsys.config.tree import (
     parsed,
     selects,
 )
-from recsys.data import DataSettings
-from recsys.embedding import Dtypes, Init, Placement
 from recsys.errors import SettingError, UserError, blame, suggest
-from recsys.optim import Rule, Schedule
 from recsys.storage import resolve_path
-from recsys.training.tracking import Tracking
 
 T = TypeVar("T")
 
-GROUP_OF: dict[type, str] = {
-    DataSettings: "data",
-    torch.nn.Module: "model",
-    Rule: "optimizer",
-    Init: "init",
-    Placement: "placement",
-    Dtypes: "dtype",
-    torch.optim.Optimizer: "dense_optimizer",
-    Schedule: "schedule",
-    Tracking: "tracking",
+# By name, since composing the data's settings alone must import no torch.
+_GROUPS = {
+    "recsys.data.DataSettings": "data",
+    "torch.nn.Module": "model",
+    "recsys.optim.Rule": "optimizer",
+    "recsys.embedding.Init": "init",
+    "recsys.embedding.Placement": "placement",
+    "recsys.embedding.Dtypes": "dtype",
+    "torch.optim.Optimizer": "dense_optimizer",
+    "recsys.optim.Schedule": "schedule",
+    "recsys.training.tracking.Tracking": "tracking",
 }
-"""The config group whose options are classes of each type."""
 _GROUPS_OF_CLASSES = ("model", "optimizer", "init", "dense_optimizer")
 _SCALARS = {
     bool: "true or false",
@@ -112,8 +106,8 @@ class Builder:
 
     def _wanted(self, hint: Any) -> str:
         for cls in map(class_of, arms_of(hint)):
-            if cls and cls in GROUP_OF:
-                return f"one of {', '.join(self.library.options(GROUP_OF[cls]))}"
+            if group := group_of(cls):
+                return f"one of {', '.join(self.library.options(group))}"
         return describe(hint)
 
     def _has_shape_of(self, arm: Any, value: Any) -> bool:
@@ -122,7 +116,7 @@ class Builder:
         if _is_sequence(arm):
             return not isinstance(value, dict)
         if _is_mapping(arm) or class_of(arm):
-            named = isinstance(value, str) and class_of(arm) in GROUP_OF
+            named = isinstance(value, str) and group_of(class_of(arm)) is not None
             return named or isinstance(value, dict)
         is_scalar = arm in _SCALARS or get_origin(arm) is Literal
         return is_scalar and not isinstance(value, dict | list)
@@ -164,7 +158,7 @@ class Builder:
     def _instance(self, arm: Any, value: Any, key: str) -> Built:
         base = class_of(arm)
         assert base is not None
-        group = GROUP_OF.get(base)
+        group = group_of(base)
         if group and selects(value):
             option = self.library.option(group, value, key)
             value = interpolate(option, nest(key.split("."), option), key)
@@ -208,6 +202,11 @@ class Builder:
                 value = merge(to_plain(spec.default, spec.hint, sparse=True), value, path)
             arguments[name], stored[name] = self.build(spec.hint, value, path)
         return arguments, stored
+
+
+def group_of(cls: type | None) -> str | None:
+    """The config group whose options are classes of this type."""
+    return _GROUPS.get(dotted_name(cls)) if cls else None
 
 
 def unknown_key(key: str, name: str, keys: Sequence[str], owner: type | None = None) -> UserError:

@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import quote
 
 import hydra
-import torch
 from omegaconf import OmegaConf
 
 from recsys.config.source import UNREADABLE, as_mistakes, file_of, read, reason, searching
@@ -135,5 +134,7 @@ def compose_with_hydra(name: str, overrides: Sequence[str] = (), whole: bool = F
 
 
 def _torch_optimizers() -> dict[str, str]:
+    import torch
+
     classes = [name for name, value in vars(torch.optim).items() if isinstance(value, type)]
     return {name.lower(): name for name in classes if name != "Optimizer"}

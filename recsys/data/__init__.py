@@ -3,11 +3,11 @@
 Most names load on first use, so that serving, which only encodes, imports none of the rest.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from recsys.data.declarations import Feature, Join, Label
 from recsys.data.settings import DataSettings, PrepareSettings
+from recsys.lazy import on_first_use
 
 if TYPE_CHECKING:
     from recsys.data.datasets.public import CensusIncome, Download, MovieLens, PublicSet
@@ -30,21 +30,15 @@ __all__ = [
     "prepare",
 ]
 
-_HOMES = {
-    "CensusIncome": "datasets.public",
-    "Dataset": "loading.dataset",
-    "Download": "datasets.public",
-    "MovieLens": "datasets.public",
-    "PublicSet": "datasets.public",
-    "Synthetic": "datasets.synthetic",
-    "prepare": "preparation.entry_points",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'recsys.data' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"recsys.data.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "datasets.public": ["CensusIncome", "Download", "MovieLens", "PublicSet"],
+        "datasets.synthetic": ["Synthetic"],
+        "loading.dataset": ["Dataset"],
+        "preparation.entry_points": ["prepare"],
+    },
+)
 
 
 def __dir__() -> list[str]:

@@ -1,30 +1,34 @@
 """Ranks, and how they talk. Everything here also works in a single process with no group."""
 
+from typing import TYPE_CHECKING
+
 from recsys.distributed.background import Background
-from recsys.distributed.collectives import (
+from recsys.distributed.ranks import (
     broadcast,
-    exchange,
     gather_objects,
     gather_on_rank_zero,
-    gather_rows,
-    gather_uneven,
-    on_rank_zero,
-    start_sum,
-    sum_over_ranks,
-    together,
-)
-from recsys.distributed.init import (
     gloo_group,
-    joined_device,
+    joined,
     local_world_size,
+    on_rank_zero,
     rank,
-    ranks_per_gpu,
     say,
-    start,
+    together,
     warn,
     world_size,
 )
-from recsys.distributed.watchdog import activity, watch_ranks
+from recsys.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from recsys.distributed.collectives import (
+        exchange,
+        gather_rows,
+        gather_uneven,
+        start_sum,
+        sum_over_ranks,
+    )
+    from recsys.distributed.init import joined_device, ranks_per_gpu, start
+    from recsys.distributed.watchdog import activity, watch_ranks
 
 __all__ = [
     "Background",
@@ -36,6 +40,7 @@ __all__ = [
     "gather_rows",
     "gather_uneven",
     "gloo_group",
+    "joined",
     "joined_device",
     "local_world_size",
     "on_rank_zero",
@@ -50,3 +55,12 @@ __all__ = [
     "watch_ranks",
     "world_size",
 ]
+
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "collectives": ["exchange", "gather_rows", "gather_uneven", "start_sum", "sum_over_ranks"],
+        "init": ["joined_device", "ranks_per_gpu", "start"],
+        "watchdog": ["activity", "watch_ranks"],
+    },
+)

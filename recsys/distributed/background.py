@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from recsys.distributed.init import named_gloo_group, use_in_this_thread, world_size
+from recsys.distributed.ranks import named_gloo_group, use_in_this_thread, world_size
 
 
 class Background:

@@ -1,17 +1,14 @@
-"""The collectives that we need beyond TorchRec's: on tensors, on objects, and on mistakes."""
+"""The collectives that we need beyond TorchRec's, on tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys.distributed.init import gloo_group, rank, world_size
-from recsys.errors import UserError
-
-T = TypeVar("T")
+from recsys.distributed.ranks import gloo_group, rank, world_size
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
@@ -66,60 +63,6 @@ def exchange(outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
     sent = torch.from_numpy(np.concatenate(outgoing, axis=None))
     dist.all_to_all_single(received, sent, coming.tolist(), sizes, group=gloo_group())
     return np.split(received.numpy(), coming.numpy().cumsum()[:-1])
-
-
-def gather_objects(value: T) -> list[T]:
-    """Gather every rank's value, in rank order, with no time limit. All ranks must call."""
-    if world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, group=gloo_group())
-    return values
-
-
-def gather_on_rank_zero(value: T) -> list[T]:
-    """Gather every rank's value on rank 0; the others get an empty list. All ranks must call."""
-    if world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * world_size() * (rank() == 0)
-    dist.gather_object(value, values or None, dst=0, group=gloo_group())
-    return values
-
-
-def broadcast(value: T, source: int) -> T:
-    """Return the value of the rank `source`, with no time limit. All ranks must call."""
-    values = [value]
-    if world_size() > 1:
-        dist.broadcast_object_list(values, source, group=gloo_group())
-    return values[0]
-
-
-def together(work: Callable[[], T]) -> T:
-    """Run `work`, which must not communicate, and raise any rank's `UserError` on all ranks.
-
-    All ranks must call.
-    """
-    if world_size() == 1:
-        return work()
-    gloo_group()  # Making it has a time limit, so that comes before any slow work.
-    try:
-        result = work()
-    except UserError as error:
-        gather_objects(str(error))
-        raise
-    for message in gather_objects(None):
-        if message is not None:
-            raise UserError(message)
-    return result
-
-
-def on_rank_zero(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0 alone, however long it takes, and share its result or `UserError`.
-
-    All ranks must call.
-    """
-    result: Any = together(work if rank() == 0 else lambda: None)
-    return gather_objects(result)[0]
 
 
 class _SumOverRanks(torch.autograd.Function):

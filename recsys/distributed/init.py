@@ -1,17 +1,14 @@
-"""Joining the process group, and this rank's place in it."""
+"""Joining the process group, and taking a device."""
 
 import os
-import sys
-import threading
 import time
 import uuid
-from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from recsys.distributed.ranks import local_world_size
 from recsys.errors import UserError, require_one_of
 from recsys.fbgemm_compat import library
 
@@ -20,36 +17,6 @@ _NCCL_FAILED = "exception_dump"
 
 SHARE_GPUS = "RECSYS_SHARE_GPUS"
 """The environment variable that lets ranks share GPUs. It names their backend: gloo or nccl."""
-
-_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_thread = threading.local()
-
-
-def rank() -> int:
-    """Return this process's rank, which is 0 without a group."""
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def world_size() -> int:
-    """Return the number of ranks, which is 1 without a group."""
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def local_world_size() -> int:
-    """Return the number of ranks on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
-
-
-def say(text: str) -> None:
-    """Print from rank 0 alone."""
-    if rank() == 0:
-        print(text, flush=True)
-
-
-def warn(text: str) -> None:
-    """Print a warning from rank 0 alone."""
-    if rank() == 0:
-        print(f"Warning: {text}", file=sys.stderr, flush=True)
 
 
 def start(device_type: str = "auto") -> torch.device:
@@ -151,21 +118,3 @@ def _share_cores() -> None:
         from joblib import cpu_count  # It knows of a container's quota.
 
         torch.set_num_threads(max(1, cpu_count() // local_world_size()))
-
-
-def gloo_group() -> Any:
-    """Return this thread's gloo group, which waits for slow work but fails when a peer ends."""
-    return getattr(_thread, "group", None) or named_gloo_group("main")
-
-
-def named_gloo_group(purpose: str) -> Any:
-    """Return the gloo group for `purpose`, making it on first use. All ranks must call."""
-    groups = _gloo_groups.setdefault(dist.group.WORLD, {})
-    if purpose not in groups:
-        groups[purpose] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
-    return groups[purpose]
-
-
-def use_in_this_thread(group: Any) -> None:
-    """Set this thread's `gloo_group`, so that its collectives don't pair with another thread's."""
-    _thread.group = group

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from recsys.distributed.init import gloo_group, rank, world_size
+from recsys.distributed.ranks import gloo_group, rank, world_size
 from recsys.errors import UserError
 
 HEARTBEAT_SECONDS, WARNING_SECONDS, _GRACE_SECONDS = 2.0, 40.0, 5.0

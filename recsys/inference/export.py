@@ -16,12 +16,12 @@ from recsys.embedding.shard import Shard
 from recsys.errors import UserError
 from recsys.inference.load import Trained
 from recsys.inference.onnx_export import OnnxExporter
-from recsys.inference.output import on_writer, staged
 from recsys.models import Model
 from recsys.models.spec import model_spec
 from recsys.recommender.recommender import FILE, Recommender
 from recsys.serving import export as stored
 from recsys.serving.eager import STORED_TYPES, model_of
+from recsys.serving.output import on_writer, staged
 from recsys.serving.search import describe_index, require_faiss
 from recsys.serving.served import Served
 from recsys.serving.weights import StoredTable, WeightFile, WeightWriter, table_layout

@@ -36,6 +36,7 @@ from recsys.recommender.rows import RowScorer
 from recsys.runs.run_dir import final_checkpoint
 from recsys.serving.eager import lookups_of, model_of
 from recsys.serving.export import Export, reading_export
+from recsys.serving.predicting import for_files
 from recsys.serving.requests import ROWS_AT_ONCE
 from recsys.sharding import Cluster, ShardedTables, apply_plan, make_plan, table_shapes
 from recsys.sharding.declared import declared_tables
@@ -138,13 +139,7 @@ def from_export(
             model = _in_torch(export, cls).to(device)
             lookups = lookups_of(model)
         export.encoder.files.verify_all()
-    if export.encoder.refit_of:
-        distributed.say("Weights: refitted on the run's held-out rows.")
-    for note in export.notes:
-        distributed.say(note)
-    sizes = _sizes(lookups, export.weights.table_bytes)
-    encoder, fitted = export.encoder, export.encoder.transforms
-    encoder = encoder.with_state(fitted.state.compacted(fitted.schema, bounded=False))
+    encoder, sizes = for_files(export), _sizes(lookups, export.weights.table_bytes)
     return Trained(
         folder, model, model, encoder, device, sizes=sizes, recommender=export.recommender
     )

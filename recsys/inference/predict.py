@@ -1,8 +1,6 @@
 """Scores for a file's rows, and each user's best items, as files. All ranks must call."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,69 +10,32 @@ import torch
 
 from recsys import distributed
 from recsys.data.cells.chunk import shorten
-from recsys.data.encoder.extending import extended
 from recsys.data.encoder.rows import Rows
 from recsys.data.settings import SPLITS
 from recsys.errors import UserError, require
 from recsys.inference.load import BATCH_SIZE, Trained
-from recsys.inference.output import write_tables
 from recsys.models import RetrievalModel
 from recsys.models.outputs import evaluating
 from recsys.models.retrieval import BestItems, search
 from recsys.serving.item_values import ItemValues
+from recsys.serving.output import write_tables
+from recsys.serving.predicting import write_scores
 from recsys.serving.rules import ItemFilter, Rules
-
-# By whether all items are ranked for each user, and whether the histories are extended.
-_HISTORIES = {
-    (False, False): "from the stored log alone. --extend-histories adds the earlier rows of {}.",
-    (False, True): "from the stored log, and from the earlier rows of {}.",
-    (True, False): (
-        "from the stored log alone, up to its test split. With --extend-histories, the new users "
-        "and items of {} are ranked too."
-    ),
-    (True, True): (
-        "from the stored log up to its test split, since each user is ranked once. The new users "
-        "and items of {} are ranked too."
-    ),
-}
-
-
-def with_histories(
-    trained: Trained, file: str | Path, extend: bool, ranks_items: bool = False
-) -> Trained:
-    """The model as it should read `file`. It says what its histories and counters then hold."""
-    schema = trained.encoder.transforms.schema
-    replays = ranks_items and schema.replays
-    if extend := extend or replays:
-        encoder = distributed.together(lambda: extended(trained.encoder, file, ranks_items))
-        trained = replace(trained, encoder=encoder)
-    for kind, names in (("Histories", schema.built_histories), ("Counters", schema.counters)):
-        if names:
-            whence = _HISTORIES[ranks_items and not replays, extend].format(file)
-            distributed.say(f"{kind} ({', '.join(names)}): {whence}")
-    return trained
 
 
 def predict(trained: Trained, file: str | Path, output: Path, keep: Sequence[str]) -> None:
     """Write the kept columns and the scores of each row of a file."""
-    rows, unseen, names = 0, Counter[str](), trained.model.score_columns()
-    for name in keep:
-        require(name not in names, "--keep", name, "is the name of the scores' own column.")
-
-    def tables() -> Iterator[pa.Table]:
-        nonlocal rows
-        for encoded in trained.encoder.read(file, keep=tuple(dict.fromkeys(keep))):
-            rows += len(encoded)
-            unseen.update(trained.unknown_in(encoded))
-            kept, scores = encoded.kept, trained.scores(encoded.rows).T.contiguous().numpy()
-            yield pa.table([*kept.columns, *scores], [*kept.column_names, *names])
-        if not rows:
-            raise UserError(f"{file} has no rows to score.")
-
+    names, unknown_in = trained.model.score_columns(), trained.unknown_in
     with evaluating(trained.module):
-        write_tables(output, tables())
-    distributed.say(f"Wrote {rows:,} scored rows to {output}.")
-    say_unseen(unseen)
+        write_scores(
+            trained.encoder,
+            names,
+            lambda rows: trained.scores(rows).numpy(),
+            unknown_in,
+            file,
+            output,
+            keep,
+        )
 
 
 def recommend(
@@ -143,9 +104,3 @@ def _positions_of(users: Sequence[Any], values: ItemValues) -> np.ndarray:
             f"({strangers:,} unknown in all). For strangers, use `Scorer.recommend` or a server."
         )
     return np.array(list(dict.fromkeys(found)))
-
-
-def say_unseen(unseen: Counter[str]) -> None:
-    """Print how many ids of each feature were outside its vocabulary."""
-    if counts := ", ".join(f"{name} {count:,}" for name, count in unseen.items() if count):
-        distributed.say(f"Ids outside the vocabularies, scored as unknown: {counts}.")

@@ -13,10 +13,10 @@ from recsys.errors import UserError, require
 from recsys.growing.id_maps import IdMaps
 from recsys.inference.changes import Changes
 from recsys.inference.export import Exporter, bytes_of, run_mark
-from recsys.inference.output import on_writer, staged
 from recsys.models import Model
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.export import identity_of, is_export, manifest_of, require_replaceable
+from recsys.serving.output import on_writer, staged
 from recsys.sharding import ShardedTables
 from recsys.storage import discard_drafts_of
 from recsys.storage.versions import current

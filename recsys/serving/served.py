@@ -84,6 +84,7 @@ class Served:
         self._current: CurrentVectors | None = None
         self._blank: tuple[CurrentVectors, np.ndarray] | None = None
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
+        self.unknown_in = self._rows.unknown_in
         self.knows, self.require_known = self._parser.knows, self._parser.require_known
         if export.manifest.get("item_vectors"):
             index = None if exact else export.manifest.get("faiss")
@@ -133,6 +134,10 @@ class Served:
             self._rows.encode(self._parser.complete(self._parser.parse(chunk), chunk), chunk.count)
             for chunk in chunks_of(request, long)
         )
+
+    @_unmixed
+    def score_encoded(self, rows: Rows) -> np.ndarray:
+        return self._scored(iter([(rows, {})])).scores
 
     @_unmixed
     def observe(self, rows: Any, context: Any = None) -> int:
@@ -327,7 +332,7 @@ class Served:
         return request
 
     def _read(self, source: Any) -> Iterator[tuple[Rows, dict[str, int]]]:
-        return ((it.rows, self._rows.unknown_in(it)) for it in self.encoder.read(source))
+        return ((it.rows, self.unknown_in(it)) for it in self.encoder.read(source))
 
     def _scores(self, rows: Rows) -> np.ndarray:
         if self._listing is None:

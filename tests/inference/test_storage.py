@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 
 from recsys.errors import UserError
-from recsys.inference.output import write_tables
 from recsys.serving.eager import STORED_TYPES, use_stored_tables
+from recsys.serving.output import write_tables
 from recsys.serving.weights import StoredTable, WeightWriter
 
 pytestmark = pytest.mark.quick
