@@ -24,9 +24,9 @@ def random_bits(key: int, positions: np.ndarray) -> np.ndarray:
     return x
 
 
-def fractions(key: int, count: int) -> np.ndarray:
+def fractions(key: int, count: int, first: int = 0) -> np.ndarray:
     """Uniform in [0, 1)."""
-    return (random_bits(key, np.arange(count)) >> 11) / 2**53
+    return (random_bits(key, np.arange(first, first + count)) >> 11) / 2**53
 
 
 def permute(key: int, positions: np.ndarray, size: int) -> np.ndarray:

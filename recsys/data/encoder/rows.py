@@ -92,7 +92,9 @@ class Rows:
         """A copy of the parts' rows, one after another, with no `past`."""
         form = parts[0].format
         records = np.concatenate([part.records.view(np.uint8) for part in parts]).view(form.dtype)
-        records["starts"] = offsets_of(records["lengths"].ravel())[:-1].reshape(len(records), -1)
+        records["starts"] = offsets_of(records["lengths"].ravel())[:-1].reshape(
+            records["starts"].shape
+        )
         ids, found = [], [np.zeros(0, np.float32)]
         for part in parts:
             entries = ranges(part.records["starts"].ravel(), part.records["lengths"].ravel())
@@ -104,6 +106,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.records)
+
+    @property
+    def needs_global_batch(self) -> bool:
+        """Whether a rank's batch depends on other ranks' rows: on their weights, labels or past."""
+        return self.format.sample_weighted or self.format.tasks > 1 or self.past is not None
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         # NumPy copies records field by field, and plain bytes at once.
@@ -168,50 +175,57 @@ class Rows:
         from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
         from recsys.batch import Batch
+        from recsys.kernels import gather
 
-        size = -(-batch_size // world_size)
+        size, form = -(-batch_size // world_size), self.format
         mine = slice(rank * size, (rank + 1) * size)
-        records = self.take(rows[mine])
-
-        def padded(column: np.ndarray, dtype: type, fill: int = 0) -> torch.Tensor:
-            whole: np.ndarray = np.full((size, *column.shape[1:]), fill, dtype)
-            whole[: len(column)] = column
-            return torch.from_numpy(whole)
-
-        values, weights, lengths = self._jagged(records, size)
-        totals = lengths.sum(axis=1)
+        count, is_bag = len(rows[mine]), np.array(form.is_bag, bool)
+        kinds = np.where(is_bag, gather.BAG, gather.SINGLE)
+        kinds[list(self.absent)] = gather.ABSENT
+        places = np.where(is_bag, is_bag.cumsum(), (~is_bag).cumsum()) - 1
+        weights = self.weights if form.weighted and (is_bag.any() or self.absent) else None
+        fields = ["numbers", "labels", "weight"]
+        fields += ["group"] * form.grouped + ["user_item"] * form.cataloged
+        found, totals = gather.gather(
+            self.records, rows[mine], size, kinds, places, self.values, weights, fields
+        )
+        values, lengths = found["ids"].numpy(), found["lengths"].numpy()
         if forget is not None and len(chosen := np.flatnonzero(forget[mine] >= 0)):
             keys = forget[mine][chosen]
             within = chosen.copy()
-            for place in {place for place in keys.tolist() if self.format.is_bag[place]}:
+            for place in {place for place in keys.tolist() if form.is_bag[place]}:
                 within[keys == place] = offsets_of(lengths[place])[chosen[keys == place]]
-            values[(offsets_of(totals)[keys] + within)[lengths[keys, chosen] > 0]] = 0
+            values[(offsets_of(np.array(totals))[keys] + within)[lengths[keys, chosen] > 0]] = 0
         ids = KeyedJaggedTensor(
-            keys=self.format.keys,
-            values=torch.from_numpy(values),
-            weights=None if weights is None else torch.from_numpy(weights),
-            lengths=torch.from_numpy(lengths.ravel()),
+            keys=form.keys,
+            values=found["ids"],
+            weights=found.get("id_weights"),
+            lengths=found["lengths"].view(-1),
             stride=size,
-            length_per_key=totals.tolist(),
+            length_per_key=totals,
         )
-        cataloged = self.format.cataloged
+        users = items = None
+        if form.cataloged:
+            both = found["user_item"].numpy().T.astype(np.int64, order="C")
+            both[:, count:] = -1
+            users, items = map(torch.from_numpy, both)
         total_weight = float(len(rows))
         if self.format.sample_weighted:
             total_weight = float(self.records["weight"][rows].sum(dtype=np.float64))
         return Batch(
             ids=ids,
-            numbers=padded(records["numbers"], np.float32),
-            labels=padded(records["labels"], np.float32),
-            weights=padded(records["weight"], np.float32),
-            mask=padded(np.ones(len(records), bool), bool),
+            numbers=found["numbers"],
+            labels=found["labels"],
+            weights=found["weight"],
+            mask=torch.from_numpy(np.arange(size) < count),
             total_rows=len(rows),
             total_weight=total_weight,
             labelled=self._labelled(rows),
             offset=rank * size,
             key=key,
-            groups=padded(records["group"][:, 0], np.int64) if self.format.grouped else None,
-            users=padded(records["user_item"][:, 0], np.int64, -1) if cataloged else None,
-            items=padded(records["user_item"][:, 1], np.int64, -1) if cataloged else None,
+            groups=found["group"][:, 0] if form.grouped else None,
+            users=users,
+            items=items,
             past=None if self.past is None else self._past(rows, size, rank),
             keys=values if self.format.keyed else None,
         )
@@ -229,33 +243,6 @@ class Rows:
             return ()
         weights = self.records["weight"][rows].astype(np.float64) @ known
         return tuple(zip(known.sum(axis=0).tolist(), weights.tolist(), strict=True))
-
-    def _jagged(
-        self, records: np.ndarray, size: int
-    ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-        """Ids and their weights key by key, and [keys, size] lengths."""
-        is_bag = np.array(self.format.is_bag, bool)
-        lengths = np.zeros((len(is_bag), size), np.int32)
-        lengths[~is_bag, : len(records)] = 1
-        singles = records["ids"].T.astype(np.int64, order="C")
-        if not is_bag.any() and not self.absent:
-            return singles.ravel(), None, lengths
-        lengths[is_bag, : len(records)] = records["lengths"].T
-        lengths[list(self.absent)] = 0
-        ends = offsets_of(lengths.sum(axis=1))
-        values = np.empty(ends[-1], np.int64)
-        weights = np.ones(ends[-1], np.float32) if self.format.weighted else None
-        single, starts = iter(singles), iter(records["starts"].T)
-        for i, bag in enumerate(is_bag):
-            place = slice(ends[i], ends[i + 1])
-            if bag:
-                positions = ranges(next(starts), lengths[i, : len(records)])
-                values[place] = self.values[positions]
-                if weights is not None:
-                    weights[place] = self.weights[positions]
-            else:
-                values[place] = next(single)[: ends[i + 1] - ends[i]]
-        return values, weights, lengths
 
 
 def check_slice(batch_size: int, rank: int, world_size: int) -> None:

@@ -93,4 +93,4 @@ class PagedRows(Rows):
             yield self.only(np.arange(start, min(start + size, len(self))))
 
     def batch(self, rows: np.ndarray, *args: Any, **options: Any) -> Batch:
-        return self.only(rows).batch(np.arange(len(rows)), *args, **options)
+        return self.copy_of(rows).batch(np.arange(len(rows)), *args, **options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +16,8 @@ from recsys.seeding import derive_key
 
 if TYPE_CHECKING:
     from recsys.batch import Batch
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -62,33 +64,42 @@ class Loader:
 
     def batch(self, step: int) -> Batch:
         """Steps count from 0 and run on over epochs."""
-        rows = self._rows_of(step)
-        key = derive_key(self.seed, "step", step)
-        forget = self._forgotten(step, len(rows)) if self.shuffle else None
-        return self.data.batch(rows, self.batch_size, self.rank, self.world_size, key, forget)
+        key, size = derive_key(self.seed, "step", step), -(-self.batch_size // self.world_size)
+        if self.data.needs_global_batch:
+            rows = self._rows_of(step)
+            forget = self._forgotten(step, len(rows)) if self.shuffle else None
+            return self.data.batch(rows, self.batch_size, self.rank, self.world_size, key, forget)
+        offset = self.rank * size
+        rows, total = self._rows_of(step, slice(offset, offset + size)), len(self._places(step))
+        forget = self._forgotten(step, len(rows), offset) if self.shuffle else None
+        batch = self.data.batch(rows, size, 0, 1, key, forget)
+        return replace(batch, total_rows=total, total_weight=float(total), offset=offset)
 
-    def _rows_of(self, step: int) -> np.ndarray:
+    def _places(self, step: int) -> range:
+        """A step's stretch of its epoch's order."""
         require(step >= 0 and self.rows > 0, "step", step, "the split has no such batch")
-        epoch, index = divmod(step, self.steps_per_epoch)
-        start = index * self.batch_size
-        stop = min(start + self.batch_size, self.rows)
+        return range(self.rows)[step % self.steps_per_epoch * self.batch_size :][: self.batch_size]
+
+    def _rows_of(self, step: int, part: slice = _ALL) -> np.ndarray:
+        places = self._places(step)[part]
+        start, stop, epoch = places.start, places.stop, step // self.steps_per_epoch
         if self.oldest_first and self.time_order is not None:
             return self.time_order[start:stop]
-        if self.shuffle and not self.oldest_first:
+        if self.shuffle and not self.oldest_first and places:
             return shuffled_rows(derive_key(self.seed, "order", epoch), start, stop, self.rows)
         return np.arange(start, stop)
 
-    def _forgotten(self, step: int, rows: int) -> np.ndarray | None:
-        return forgotten(self.unknown_keys, self.unknown_rate, self.seed, step, rows)
+    def _forgotten(self, step: int, rows: int, first: int = 0) -> np.ndarray | None:
+        return forgotten(self.unknown_keys, self.unknown_rate, self.seed, step, rows, first)
 
 
 def forgotten(
-    keys: Sequence[int], rate: float, seed: int, step: int, rows: int
+    keys: Sequence[int], rate: float, seed: int, step: int, rows: int, first: int = 0
 ) -> np.ndarray | None:
-    """For each row of a global batch, the one of `keys` that shows row 0 instead, or -1."""
+    """For a global batch's rows from `first`: the key that shows row 0 instead, or -1."""
     if not keys or not rate:
         return None
     # One draw a row serves all keys: each owns a stretch of [0, 1).
-    draws = fractions(derive_key(seed, "unknown", step), rows)
+    draws = fractions(derive_key(seed, "unknown", step), rows, first)
     stretch = np.minimum(draws / min(rate, 0.5 / len(keys)), len(keys)).astype(np.int64)
     return np.array([*keys, -1])[stretch]
