@@ -28,6 +28,8 @@ def main() -> None:
         *([*command, "--device", device] for command in ON_A_DEVICE),
         ["training.cpu_contention", "--models", "dlrm", "dcn_v2", "--widths", "16"],
         ["data.preparation"],
+        ["data.loader"],
+        ["commands"],
         ["training.planner"],
         ["data.file_shapes"],
         ["serving.latency"],

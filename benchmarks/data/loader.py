@@ -54,7 +54,9 @@ def main() -> None:
     cases = [compare(name, arguments) for name in SHAPES]
     harness.print_table("A batch, on one thread", cases)
     if arguments.json:
-        harness.print_json({"cases": cases})
+        harness.print_json(
+            {"worst": max(it["loader/plain"].median for it in cases), "cases": cases}
+        )
 
 
 if __name__ == "__main__":

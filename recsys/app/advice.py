@@ -41,7 +41,7 @@ def idle_settings(config: Config) -> str | None:
 
 def advice_on_speed(config: Config, model: nn.Module, device: torch.device) -> str | None:
     """Names bf16 where this CPU has instructions for it, and matrix products fill a step."""
-    if device.type != "cpu" or not processor.BF16 or config.trainer.precision != "fp32":
+    if device.type != "cpu" or not processor.BF16 or config.trainer.precision == "bf16":
         return None
     weights = sum(it.weight.numel() for it in model.modules() if isinstance(it, nn.Linear))
     if weights * config.trainer.batch_size < _BF16_PAYS_FROM * distributed.world_size():

@@ -27,6 +27,7 @@ from recsys.models.dense_init import start_xavier_normal
 from recsys.models.layers.tables import LINEAR_SUFFIX
 from recsys.sharding import Cluster, Plan, make_plan, table_shapes
 from recsys.sharding.cluster import ClusterSettings
+from recsys.training.device import chosen_precision
 
 
 def plan(overrides: Sequence[str] = (), *, config_dir: ConfigFiles = None) -> Plan:
@@ -80,11 +81,22 @@ def plan_tables(
         options = {name: AveragedOptions.of(it, decay) for name, it in options.items()}
     ids_per_bag = {feature.name: feature.mean_length for feature in model.inputs.features.ids}
     batch_size = config.trainer.batch_size
-    return distributed.together(
+    planned = distributed.together(
         lambda: make_plan(
             model, options, cluster=cluster, batch_size=batch_size, ids_per_bag=ids_per_bag
         )
     )
+    return replace(planned, notes=planned.notes + _notes_on_tf32(config.trainer.precision, cluster))
+
+
+def _notes_on_tf32(precision: str, cluster: Cluster) -> list[str]:
+    if cluster.device != "cuda" or precision not in ("auto", "tf32"):
+        return []
+    is_here = torch.cuda.is_available()
+    if is_here and chosen_precision("auto", torch.device("cuda")) != "tf32":
+        return []
+    where = "" if is_here else " on GPUs of sm_80 or newer"
+    return [f"Dense products train in TF32{where}. trainer.precision=fp32 turns that off."]
 
 
 def this_cluster(settings: ClusterSettings, device: torch.device, directory: Path) -> Cluster:

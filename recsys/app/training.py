@@ -53,7 +53,7 @@ from recsys.runs.run_dir import RunFolder, new_run_dir
 from recsys.sharding import Plan, ShardedTables, apply_plan
 from recsys.storage.local import on_a_disk
 from recsys.training.dense import DenseOptimizer
-from recsys.training.device import require_precision
+from recsys.training.device import chosen_precision
 from recsys.training.display import Compilations
 from recsys.training.micro_batches import require_splittable
 from recsys.training.objectives import Objective, Retrieval, make_objective
@@ -111,7 +111,7 @@ def _open_run(config: Config) -> Iterator[tuple[Config, Trainer]]:
         this_cluster(config.cluster, device, on_a_disk(config.run_dir or RUNS))
         DenseOptimizer({}, config.dense_optimizer, None)  # Only to have its arguments checked.
         own_losses(config.loss), own_metrics(config.metrics)  # The same.
-        require_precision(config.trainer.precision, device)
+        chosen_precision(config.trainer.precision, device)
         if config.tracking:
             distributed.on_rank_zero(config.tracking.address)
         data, growths = open_data(config)

@@ -106,6 +106,7 @@ class Lookup:
         before = self._touched_weights(work, False) if self.measure_next_step else None
         for backend, bags, part in work:
             backend.update(bags, part)
+            backend.note_written(bags)
         if before is not None:
             after = self._touched_weights(work, True)
             self.measurements = [

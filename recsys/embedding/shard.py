@@ -78,6 +78,8 @@ class Shard:
             *(n for n in declared if declared[n].starts_from_weights),
         }
         self._matrices: tuple[Backlog, Tensor] | None = None
+        self.written: Tensor | None = None
+        """A flag for each row, set by a write since `take_written`. None if any may have been."""
         self.flush: Callable[[], None] = self._staging.flush
         """Call before using `arrays` directly: newer rows may be in a cache, or on their way."""
         self.invalidate: Callable[[], None] = lambda: None
@@ -85,6 +87,7 @@ class Shard:
 
     def initialise(self, rows: slice = slice(None)) -> None:
         """Make the initial weights of these local rows."""
+        self.written = None
         region = replace(self.spec.region, rows=self.spec.region.rows[rows])
         (self.spec.options.init or Uniform()).fill(self.arrays["weight"][rows], region, self.seed)
         self._start_from_weights(rows)
@@ -118,6 +121,8 @@ class Shard:
         if self.staged and not queued:
             self.flush()
         on_host = torch.from_numpy(rows)
+        if self.written is not None:
+            self.written.index_fill_(0, upload(on_host, self.device), True)
         first = self.first_weights(keys).to(self.arrays["weight"].dtype)
         for name, array in self.arrays.items():
             device = torch.device("cpu") if name in self.staged else self.device
@@ -133,8 +138,22 @@ class Shard:
             else:
                 array.index_copy_(0, places, upload(first.to(array.dtype), device))
 
+    def take_written(self) -> Tensor | None:
+        """The rows that may read otherwise than at the last call, on the host; None for any.
+
+        From the first call on, each step notes the rows that it updates.
+        """
+        if self.timeline or (self.lazy and self.lazy.changes_reads(training=False)):
+            return None  # Idle rows move too.
+        if self.written is None:
+            self.written = torch.zeros(self.rows, dtype=torch.bool, device=self.device)
+            return None
+        rows = self.written.nonzero()[:, 0]
+        self.written.index_fill_(0, rows, False)
+        return rows.cpu()
+
     def close(self) -> None:
-        self.cache = None
+        self.cache = self.written = None
         self.flush = self.invalidate = lambda: None
         self._staging.discard()
         self.arrays.clear()
@@ -143,7 +162,7 @@ class Shard:
         """A whole array as evaluation sees it: itself, or a copy where rows may lag."""
         self.flush()
         self.invalidate()  # The caller may load into the array, which cached rows must not undo.
-        array = self.arrays[name]
+        array, self.written = self.arrays[name], None
         if self.lazy is None and (self.timeline is None or name not in ("weight", SLOW)):
             return array
         copy = torch.empty_like(array)
@@ -158,6 +177,7 @@ class Shard:
             self.sweep(backlog)
         self._settle()
         self.arrays[name].copy_(values)
+        self.written = None
         if name == "weight" and self.step == 0:
             self._start_from_weights()
         self.invalidate()

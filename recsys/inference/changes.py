@@ -19,7 +19,7 @@ _VALUES_AT_ONCE = 2**19
 
 
 class Changes:
-    """Compares a checksum of each row as evaluation sees it, whatever may have moved it.
+    """Compares checksums of the rows that were written, or of all where idle rows move too.
 
     All ranks must call. Rank 0 gets the results, and the others get them empty.
     """
@@ -66,18 +66,28 @@ class Changes:
     def _own_rows(self) -> list[tuple[str, np.ndarray]]:
         found = []
         for place, shard in enumerate(self._tables.shards):
-            sums = _checksums(shard)
-            if len(rows := (sums != self._sums.get(place, sums)).nonzero()[:, 0]):
-                found.append((shard.table, rows.numpy() + shard.row_start))
+            written, before = shard.take_written(), self._sums.pop(place, None)
+            if written is None or before is None:
+                sums = _checksums(shard, None)
+                rows = (sums != (sums if before is None else before)).nonzero()[:, 0]
+            else:
+                sums, now = before, _checksums(shard, written)
+                rows = written[now != before[written]]
+                sums[written] = now
             self._sums[place] = sums
+            if len(rows):
+                found.append((shard.table, rows.numpy() + shard.row_start))
         return found
 
 
-def _checksums(shard: Shard) -> Tensor:
+def _checksums(shard: Shard, rows: Tensor | None) -> Tensor:
+    """Of these local rows as evaluation sees them, or of all."""
     factors = seeding.random_bits(0, torch.arange(1, shard.cols + 1, device=shard.device)) | 1
-    sums = torch.empty(shard.rows, dtype=torch.int64)
-    for start, stop in blocks(shard.rows, shard.cols, _VALUES_AT_ONCE):
-        values = shard.read(start, stop)
+    sums = torch.empty(shard.rows if rows is None else len(rows), dtype=torch.int64)
+    if shard.cache is None:
+        shard.flush()
+    for start, stop in blocks(len(sums), shard.cols, _VALUES_AT_ONCE):
+        values = shard.read(start, stop) if rows is None else _read(shard, rows[start:stop].numpy())
         if not values.sum().isfinite():
             raise UserError(f"Table {shard.table} has weights that are not finite.")
         sums[start:stop] = (values.view(torch.int32) * factors).sum(dim=1)
@@ -85,6 +95,6 @@ def _checksums(shard: Shard) -> Tensor:
 
 
 def _read(shard: Shard, rows: np.ndarray) -> Tensor:
-    """After `_checksums`, which has flushed what has to be."""
+    """`_checksums` flushes what has to be."""
     listed = RowList((local := torch.from_numpy(rows)).to(shard.device), local)
     return shard.present(listed)

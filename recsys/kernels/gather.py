@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numba
 import numpy as np
@@ -27,7 +28,7 @@ _job_at = record_in(numba.from_dtype(_JOB))
 
 
 @inline
-def _id_at(address: int, size: int, index: int) -> int:
+def _id_at(address: int, size: int, index: int) -> Any:
     return int64s(address)[index] if size == 8 else np.int64(int32s(address)[index])
 
 
@@ -132,7 +133,7 @@ def gather(
     totals = cursors.sum(axis=0)
     cursors[:] = cursors.T.cumsum().reshape(cursors.T.shape).T - cursors
 
-    shapes = {"ids": ((int(totals.sum()),), np.dtype(np.int64))}
+    shapes: dict[str, Any] = {"ids": ((int(totals.sum()),), np.dtype(np.int64))}
     shapes["lengths"] = (len(kinds), size), np.dtype(np.int32)
     if weights is not None:
         weights = np.ascontiguousarray(weights, np.float32)

@@ -181,6 +181,7 @@ class ShardedTables:
     def loaded(self) -> None:
         for shard in self.shards:
             shard.invalidate()
+            shard.written = None
 
     def dense_parameters(self) -> dict[str, nn.Parameter]:
         return dict(self._model.named_parameters())

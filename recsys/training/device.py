@@ -46,18 +46,23 @@ def with_next(items: Iterable[T]) -> Iterator[tuple[T, T | None]]:
     return cast("Iterator[tuple[T, T | None]]", pairwise(chain(items, [None])))
 
 
-def require_precision(name: str, device: torch.device) -> None:
-    """Refuse `tf32` where the device would compute in fp32 all the same."""
+def chosen_precision(name: str, device: torch.device) -> str:
+    """Settle `auto`, and refuse `tf32` where the device would compute in fp32 all the same."""
+    problem = _why_no_tf32(device)
+    require(
+        name != "tf32" or not problem, "trainer.precision", name, f"{problem}. Use fp32 or bf16."
+    )
+    return ("fp32" if problem else "tf32") if name == "auto" else name
 
-    def need(ok: bool, problem: str) -> None:
-        require(ok, "trainer.precision", name, f"{problem}. Use fp32 or bf16.")
 
-    if name == "tf32":
-        need(device.type == "cuda", "needs CUDA")
-        gpu = torch.cuda.get_device_properties(device)
-        found = f"{gpu.name} is sm_{gpu.major}{gpu.minor}"
-        need(gpu.major >= 8, f"needs a GPU of sm_80 or newer, and {found}")
-        need(os.getenv("NVIDIA_TF32_OVERRIDE") != "0", "is switched off by NVIDIA_TF32_OVERRIDE=0")
+def _why_no_tf32(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "needs CUDA"
+    if (gpu := torch.cuda.get_device_properties(device)).major < 8:
+        return f"needs a GPU of sm_80 or newer, and {gpu.name} is sm_{gpu.major}{gpu.minor}"
+    if os.getenv("NVIDIA_TF32_OVERRIDE") == "0":
+        return "is switched off by NVIDIA_TF32_OVERRIDE=0"
+    return None
 
 
 @contextmanager

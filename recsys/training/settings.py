@@ -44,9 +44,10 @@ class TrainerSettings:
     """Let a run continue with other learning rates or another schedule."""
     clip_grad_norm: float | None = None
     """Scale the dense weights' gradient down to this norm when it is larger."""
-    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
     """`tf32` rounds the factors of the dense model's matrix products on a GPU, and `bf16` trains
-    it under autocast. Its weights and evaluation stay in fp32."""
+    it under autocast. Its weights and evaluation stay in fp32. `auto`: `tf32` where the GPU has
+    it, and otherwise `fp32`."""
     log_every: int = 50
     """Steps between the training lines of `metrics.jsonl`."""
     progressive_rows: int = field(default=100_000, kw_only=True)
@@ -65,7 +66,7 @@ class TrainerSettings:
         usable = self.average is True or 0 <= self.average < 1
         require(usable, "average", self.average, "must be true, false or a decay below 1")
         require_one_of("order", self.order, ("auto", "shuffled", "time"))
-        require_one_of("precision", self.precision, ("fp32", "tf32", "bf16"))
+        require_one_of("precision", self.precision, ("auto", "fp32", "tf32", "bf16"))
 
     def total_steps(self, steps_per_epoch: int | None) -> int:
         """The length of a run that does not stop early. A stream has no epochs."""

@@ -21,7 +21,7 @@ from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
 from recsys.training.average import DenseAverage
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
-from recsys.training.device import keep_freed_memory, on_device, tf32, with_next
+from recsys.training.device import chosen_precision, keep_freed_memory, on_device, tf32, with_next
 from recsys.training.micro_batches import MicroBatches
 from recsys.training.muon import hidden_matrices
 from recsys.training.objectives import Objective
@@ -60,7 +60,8 @@ class TrainingStep:
         self.stopping = Stopping(self.device)
         self.steps_per_epoch = None if self.loader is None else self.loader.steps_per_epoch
         self.total = settings.total_steps(self.steps_per_epoch)
-        self._tf32 = tf32 if settings.precision == "tf32" else nullcontext
+        is_tf32 = chosen_precision(settings.precision, self.device) == "tf32"
+        self._tf32 = tf32 if is_tf32 else nullcontext
 
     def batches(
         self, done: int, last: int, phase: Phase = nullcontext

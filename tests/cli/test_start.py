@@ -2,9 +2,11 @@ import io
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from recsys.app.scoring import predict
 from recsys.cli import installation, main
 
 
@@ -77,3 +79,18 @@ def test_accents_print_under_an_ascii_locale(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed, encoding="ascii"))
     assert main(["inspect", "log.csv"]) == 0
     assert rb"usu\xe1rio" in printed.getvalue()
+
+
+def test_inspect_and_predict_on_an_export_load_no_training_library(tmp_path):
+    market = Path(__file__).parents[1] / "released/market"
+    export, log = market / "ranker-fp32", market / "new.csv"
+    code = """
+import sys
+from recsys.cli import main
+export, log = sys.argv[1:]
+assert main(["inspect", log]) == main(["predict", export, log, "--output", "scores.csv"]) == 0
+sys.exit(" ".join({"torch", "torchrec", "fbgemm_gpu", "numba"} & set(sys.modules)) or 0)
+"""
+    subprocess.run([sys.executable, "-c", code, export, log], cwd=tmp_path, check=True)
+    predict(export, log, tmp_path / "in_torch.csv", device="cpu")
+    assert (tmp_path / "scores.csv").read_text() == (tmp_path / "in_torch.csv").read_text()

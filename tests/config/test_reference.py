@@ -29,7 +29,9 @@ def test_each_options_section_names_all_its_keys():
         for group, name in re.findall(r"`(\w+)=(\w+)`", heading):
             target = library.option(group, name, group)["_target_"]
             cls = locate(target, object, group, False)
-            shared = keys_of(DataSettings) if issubclass(cls, DataSettings) else {"inputs"}
+            shared = (
+                keys_of(DataSettings) if issubclass(cls, DataSettings) else {"inputs", "params"}
+            )
             missing = [
                 key for key in keys_of(cls).keys() - shared if f"`{group}.{key}`" not in body
             ]

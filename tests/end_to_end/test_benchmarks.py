@@ -26,6 +26,7 @@ def _last_line(name, *flags):
         ("kernels.custom_rules", "--widths 16 --threads 1", "speed"),
         ("kernels.ensemble", "", "worst"),
         ("kernels.idle_rows", "--rules rmsprop", "worst"),
+        ("data.loader", "", "worst"),
         ("kernels.weight_init", "", "slowest"),
         ("training.throughput", "--models dlrm --ranks 2 --widths 16 --no-memory", "speedup"),
         ("training.command_line", "--models dcn_v2 --ranks 1 --widths 16", "speedup"),

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from unittest import mock
 
 import numpy as np
 import pyarrow.csv
@@ -13,7 +14,9 @@ import recsys
 from recsys import distributed
 from recsys.app.scoring import export, predict
 from recsys.app.training import open_trainer
+from recsys.embedding.shard import RowList, Shard
 from recsys.errors import UserError
+from recsys.inference.changes import Changes
 from recsys.serving.deltas import Delta, DeltaIndex
 from recsys.serving.served import Served
 from recsys.training import streaming
@@ -198,3 +201,33 @@ def test_a_failed_publication_is_tried_again_while_the_stream_waits(tmp_path, mo
             run.fit()
     assert tries == [2, 2, 2]
     assert json.loads((tmp_path / "run/export/model.json").read_text())["step"] == 2
+
+
+def _rows_read_and_changed(settings, folder):
+    """At each step: the rows that were read to find the changes, and whether those are right."""
+    with open_trainer(config_of(settings, folder)) as trainer:
+        step, found = trainer.step, []
+        changes = Changes(step.tables, step.maps)
+        changes.rows()
+        for arguments in step.batches(0, 4):
+            before = step.tables.gather("item")
+            step.take(*arguments)
+            if arguments[0] == 3:
+                step.tables.start_over()
+            with mock.patch.object(
+                Shard, "present", autospec=True, side_effect=Shard.present
+            ) as it:
+                rows = changes.rows()["item"].tolist()
+            read = [call.args[1] for call in it.call_args_list if call.args[0].table == "item"]
+            count = sum(len(its) if isinstance(its, RowList) else its.stop for its in read)
+            moved = (step.tables.gather("item") != before).any(1).nonzero()[:, 0].tolist()
+            found.append((count, rows == moved))
+        return found
+
+
+@pytest.mark.parametrize("more", [[], ["optimizer.half_life=3"], ["sharding=data_parallel"]])
+def test_a_publication_reads_only_the_rows_that_were_written(more, tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), "trainer.batch_size=2", *more]
+    by_rank = run_ranks(2, _rows_read_and_changed, settings, tmp_path / "run")
+    counts, right = np.array(by_rank).max(0)[:, 0], np.array(by_rank)[..., 1]
+    assert right.all() and counts[[0, 1, 3]].max() <= 2 < counts[2]

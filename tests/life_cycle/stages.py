@@ -24,7 +24,9 @@ from recsys.app.training import open_trainer
 from recsys.data.cache import remove_entry
 from recsys.inference.publishing import Publisher
 from recsys.models.outputs import evaluating
+from recsys.optim.lazy import Lazy
 from recsys.runs.data_note import DataNote
+from recsys.serving import predicting
 from recsys.serving.served import Served
 from recsys.storage.moving import arrow_file
 from recsys.training.checkpoint_manager import CheckpointManager
@@ -86,7 +88,14 @@ def _check(found, life):
     assert found["notes"] == [], "it must be served without torch"
     within = {"rtol": 0, "atol": 1e-5 * max(1, np.abs(trained).max())}
     published = ["published"] * any(it.startswith("export.") for it in life.settings)
-    for stage in ("from the export", "scorer", "row by row", "over HTTP", *published):
+    for stage in (
+        "from the export",
+        "without torch",
+        "scorer",
+        "row by row",
+        "over HTTP",
+        *published,
+    ):
         np.testing.assert_allclose(found[stage], found["from the run"], **within, err_msg=stage)
     # Ranks sum in another order, which may tip a bf16 rounding. Lost state does far more.
     moved, apart = (np.linalg.norm(found["unbroken"] - found[it]) for it in ("stopped", "last"))
@@ -144,6 +153,13 @@ def predicted(life, source):
     return np.stack(pyarrow.parquet.read_table(arrow_file(output)).columns, axis=1)
 
 
+def predicted_without_torch(life, source):
+    predicting.predict(
+        life.folder / source, life.rows, output := life.folder / "light.parquet", (), False
+    )
+    return np.stack(pyarrow.parquet.read_table(arrow_file(output)).columns, axis=1)
+
+
 class _Reached(Exception):
     pass
 
@@ -194,10 +210,27 @@ def _use(life):
     found = {"evaluated": evaluate(run, metric_classes=[*life.metrics.values()], **how)}
     export(run, life.folder / "export", **how)
     with life.open("warm", f"init_from={run}", "trainer.restart_tables=null") as trainer:
-        found["warm"] = _scores_in_training(trainer, life)
+        found["warm"], rounded = _scores_in_training(trainer, life), _rounded_tables(trainer)
         found["warm loss"] = _fit_up_to(trainer, 1)
         found["warm steps"] = trainer.step.tables.step
+    if rounded:
+        with life.open(
+            "warm in fp32", f"init_from={run}", "trainer.restart_tables=null", "dtype=fp32"
+        ) as trainer:
+            found["warm"] = _scores_in_training(trainer, life)
+            for name, weights in rounded.items():
+                assert torch.equal(trainer.step.tables.gather(name).bfloat16().float(), weights)
     return found
+
+
+def _rounded_tables(trainer):
+    """An average, or a row after a penalty's idle steps, has more digits than bf16 can store."""
+    tables = trainer.step.tables
+    return {
+        name: tables.gather(name)
+        for name, it in tables.options.items()
+        if it.dtype.weights == "bf16" and isinstance(it.rule, Lazy) and it.rule.changes_reads(False)
+    }
 
 
 def _as_a_request(life, exported, labels=False):
@@ -227,6 +260,7 @@ def _serve(life):
         "from the run": predicted(life, "run"),
         "last": predicted(life, f"run/checkpoints/step-{END:09d}"),
         "from the export": predicted(life, "export"),
+        "without torch": predicted_without_torch(life, "export"),
         "scorer": served.reshape(len(served), -1),
         "row by row": np.reshape([scorer.score([row]) for row in rows], (len(rows), -1)),
         "over HTTP": np.reshape(over_http, (len(rows), -1)),

@@ -165,11 +165,12 @@ def _use_of_tf32(settings, folder):
     return seen
 
 
-@pytest.mark.parametrize(("precision", "on"), [("fp32", False), ("tf32", True)])
-def test_tf32_is_on_when_asked_for_and_only_within_a_step(precision, on, tmp_path):
+@pytest.mark.parametrize(("precision", "on"), [("fp32", False), ("tf32", True), ("auto", True)])
+def test_tf32_is_on_unless_refused_and_only_within_a_step(precision, on, tmp_path):
     settings = [*write_log(tmp_path / "log.csv"), f"trainer.precision={precision}"]
     (seen,) = run_on_pretend_gpus(1, _use_of_tf32, settings, tmp_path / "run")
     assert seen == {"forward": {on}, "backward": {on}, "evaluation": {False}, "afterwards": {False}}
+    assert ("train in TF32." in (tmp_path / "run" / "plan.txt").read_text()) == on
 
 
 class _AtomicSums(TorchDispatchMode):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -90,6 +90,13 @@ class Backend(ABC):
             }
             for spec in specs
         ]
+
+    def note_written(self, bags: Bags) -> None:
+        """Flag the rows of an update, in the shards that keep track."""
+        for shard, (first, stop) in zip(self.shards, pairwise(self.first_features), strict=True):
+            if shard.written is not None and shard.rule is not None:
+                ids = bags.ids[bags.starts[first] : bags.starts[stop]]
+                shard.written.index_fill_(0, ids.long(), True)
 
     def features_of(self, index: int) -> range:
         return range(self.first_features[index], self.first_features[index + 1])
