@@ -17,6 +17,9 @@ from recsys.errors import UserError
 from recsys.growing.tables import with_rows
 from recsys.inference.load import BATCH_SIZE, Trained
 
+_USUAL_ROWS = 64
+"""Few rows are padded to a multiple of this, since each new shape of a product has a cost."""
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -73,5 +76,6 @@ def held_out(
 def batches_of(trained: Trained, rows: Rows) -> Iterator[Batch]:
     """Cut rows into batches, and yield this rank's slices."""
     features, rows_of = trained.encoder.features, trained.encoder.transforms.rows_of_keys
-    for batch in rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size()):
+    size = min(BATCH_SIZE, _USUAL_ROWS * (1 + (len(rows) - 1) // _USUAL_ROWS)) or 1
+    for batch in rows.in_order(size, distributed.rank(), distributed.world_size()):
         yield with_rows(batch, features, rows_of)

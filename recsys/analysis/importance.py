@@ -9,14 +9,14 @@ import torch
 
 from recsys import distributed
 from recsys.analysis.held_out import HeldOut, batches_of
-from recsys.analysis.intervals import Measured
+from recsys.analysis.intervals import Estimate, Measured
 from recsys.analysis.observing import columns_of, gathered, measure
 from recsys.data.cells.chunk import CHUNK_ROWS
 from recsys.data.encoder.catalog import Catalog
 from recsys.data.encoder.rows import Rows
 from recsys.data.loading.sample import Sample
 from recsys.data.schema_inference.describe import aligned
-from recsys.data.shuffle import permute
+from recsys.data.shuffle import permute, random_bits
 from recsys.errors import UserError, require_one_of
 from recsys.features import Features
 from recsys.inference.evaluation import grouped
@@ -25,6 +25,9 @@ from recsys.models.outputs import evaluating
 from recsys.sharding.cluster import format_bytes
 from recsys.training.objectives import Objective, Retrieval
 from recsys.training.objectives.replay import MOST_EVENTS
+
+_PASSES, _LEADERS, _FEWEST_ROWS = 48, 16, 256
+"""Many features share so many passes over the rows, and then each leader gets one of its own."""
 
 
 def explain(
@@ -50,20 +53,47 @@ def explain(
         raise UserError(f"{held.words} {problem}.")
     assert metric is not None
     unread, sizes = set(trained.model.unread_features()), trained.sizes
+    names = [it for it in features.names if it not in unread and not _is_flag(features, it)]
+
+    def importances(some: Rows, plain: Measured, names: Sequence[str]) -> dict[str, Estimate]:
+        found = {}
+        for name in names:
+            shuffled = _measure(trained, objective, held.split, some, name)
+            lost = plain.minus(shuffled) if directions[metric] > 0 else shuffled.minus(plain)
+            found[name] = lost.estimates()[metric]
+        return found
+
+    rough, leaders, note = {}, names, sample.note()
+    by_group = bool(grouped({metric: None}))
+    for few in () if isinstance(objective, Retrieval) else _shares(rows, len(names), by_group):
+        plain = _measure(trained, objective, held.split, few, None)
+        if metric in plain.values and plain.estimates()[metric].margin is not None:
+            rough = importances(few, plain, names)
+            leaders = sorted(names, key=lambda it: -rough[it].value)[:_LEADERS]
+            note += f" (beyond the {_LEADERS} leading features, on {len(few):,} of the rows)"
+            break
     found: list[dict[str, Any]] = []
-    for name in (it for it in features.names if it not in unread and not _is_flag(features, it)):
-        shuffled = _measure(trained, objective, held.split, rows, name)
-        lost = whole.minus(shuffled) if directions[metric] > 0 else shuffled.minus(whole)
-        importance, (size, shared) = lost.estimates()[metric], sizes.get(name, (0, []))
+    for name, importance in (rough | importances(rows, whole, leaders)).items():
+        size, shared = sizes.get(name, (0, []))
         found.append({"name": name, "importance": importance, "bytes": size, "shared": shared})
     found.sort(key=lambda it: -it["importance"].value)
     lines = [[it["name"], it["importance"].text(), _size(it)] for it in found]
     distributed.say(
-        f"{metric} is {whole.values[metric]:.4f} on {held.words}{sample.note()}. A feature's "
+        f"{metric} is {whole.values[metric]:.4f} on {held.words}{note}. A feature's "
         "importance is how much worse it gets when that one is shuffled, with a 95% interval:"
     )
     distributed.say("\n".join(aligned([["feature", "importance", "table"], *lines])))
-    return {"on": held.words + sample.note(), "metric": metric, "features": found}
+    return {"on": held.words + note, "metric": metric, "features": found}
+
+
+def _shares(rows: Rows, features: int, by_group: bool) -> Iterator[Rows]:
+    """Ever larger random shares of the rows, for as long as one would save work."""
+    units = columns_of(rows)["unit"] if by_group else np.arange(len(rows))
+    order = np.argsort(random_bits(0, units), kind="stable")
+    count = max(len(rows) * _PASSES // max(features, 1), _FEWEST_ROWS)
+    while count * features < len(rows) * (features - _LEADERS):
+        yield rows.copy_of(np.sort(order[:count]))
+        count *= 2
 
 
 def _measure(

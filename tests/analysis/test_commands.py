@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from recsys.analysis import observing
+from recsys.analysis import importance, observing
 from recsys.app import scoring
 from recsys.errors import UserError
 from tests.runs.test_report import HOSTILE, Page
@@ -152,6 +152,20 @@ def test_only_features_that_tell_are_important(folder):
     assert "Feature importance" in Page(folder / "good/report.html").texts
 
 
+def test_many_features_are_screened_on_few_rows_and_the_leaders_measured_on_all(
+    folder, monkeypatch
+):
+    whole = _explain(folder / "good", folder / "next.csv")
+    monkeypatch.setattr(importance, "_PASSES", 1)
+    monkeypatch.setattr(importance, "_LEADERS", 2)
+    monkeypatch.setattr(importance, "_FEWEST_ROWS", 4)  # Too few for an interval.
+    screened = _explain(folder / "good", folder / "next.csv")
+    assert "beyond the 2 leading" in screened["on"] and "beyond" not in whole["on"]
+    assert screened["features"][:2] == whole["features"][:2]
+    assert len(rest := screened["features"][2:]) == 3
+    assert all(abs(it["importance"].value) < 0.05 and it["importance"].margin for it in rest)
+
+
 @pytest.mark.parametrize("model", ["two_tower", "sasrec"])
 def test_a_retrieval_model_is_measured_user_by_user(model, tmp_path):
     """Each user keeps to one half of the items."""
@@ -171,6 +185,6 @@ def test_a_retrieval_model_is_measured_user_by_user(model, tmp_path):
     recall = np.average([it["figures"][0][0] for it in found], weights=[it["rows"] for it in found])
     assert recall == pytest.approx(summary["test"]["recall@8"])
     assert scoring.compare(folder, folder, **CPU)["test"]["ndcg@8"] == (0, 0)
-    importance = {it["name"]: it["importance"] for it in _explain(folder)["features"]}
-    assert all(importance[name].value > importance[name].margin for name in ("item", "before"))
+    lost = {it["name"]: it["importance"] for it in _explain(folder)["features"]}
+    assert all(lost[name].value > lost[name].margin for name in ("item", "before"))
     assert "for the most popular items" in Path(folder / "report.html").read_text()

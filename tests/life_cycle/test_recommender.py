@@ -15,6 +15,7 @@ from recsys.app.recommending import WithheldTrainer
 from recsys.app.scoring import evaluate, export, predict, recommend
 from recsys.config import compose
 from recsys.errors import UserError
+from recsys.serving import predicting
 from recsys.serving.listing import Listing
 from recsys.training.recommending import ranking
 from recsys.training.recommending.withholding import Withholding
@@ -90,6 +91,8 @@ def check_uses(log, run, ranks, columns=("user", "when")):
     scorer, last = recsys.Scorer.load(run / "measured"), frame[TESTED:]
     scores = scorer.score(last[[*columns, "item"]])
     np.testing.assert_allclose(scores, pd.read_csv(run / "scores.csv").score, atol=1e-4)
+    predicting.predict(run / "measured", file.with_name("last.csv"), run / "light.csv", (), False)
+    np.testing.assert_allclose(scores, pd.read_csv(run / "light.csv").score, atol=1e-4)
     for user, top in list(pd.read_csv(run / "top.csv").groupby("user"))[:20]:
         listed = scorer.recommend({"user": user}, 3, exclude=["i40"])
         np.testing.assert_allclose(listed["score"], top.score, atol=1e-4)
