@@ -34,10 +34,11 @@ class Ftrl(Rule):
         require_not_negative(self, "l1", "l2")
 
     def update(self, w: Tensor, g: Tensor, state: dict[str, Tensor], lr: float, step: int) -> None:
-        if lr == 0:
-            return
-        z, n = state["z"], state["n"]
+        # With no branch, one kernel serves every step, also beside a moving average.
+        moves, lr = float(lr != 0), lr or 1.0
+        z, n, g = state["z"], state["n"], g * moves
         old_root = n.sqrt()
         n += g * g
         z += g - (n.sqrt() - old_root) / lr * w
-        w.copy_((z.clamp(-self.l1, self.l1) - z) / ((self.beta + n.sqrt()) / lr + self.l2))
+        leader = (z.clamp(-self.l1, self.l1) - z) / ((self.beta + n.sqrt()) / lr + self.l2)
+        w.copy_(leader * moves + w * (1 - moves))

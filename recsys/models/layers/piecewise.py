@@ -30,9 +30,15 @@ class PiecewiseLinear(nn.Module):
     def forward(self, numbers: Tensor) -> Tensor:
         place = ((numbers / _SPAN + 1) * self.middle).clamp(0, 2 * self.middle)
         piece = place.detach().floor().clamp(max=2 * self.middle - 1)
-        heights = self.rises.cumsum(1) - self.rises
+        heights = self._sums_before()
         heights = heights - heights[:, self.middle : self.middle + 1]
         rows = (piece.long() + self.starts).flatten()
         height, rise = (take_rows(it.flatten(0, 1), rows) for it in (heights, self.rises))
         curve = (height + rise * (place - piece).reshape(-1, 1)) * _SCALE
         return curve.view(-1, len(self.rises), self.rises.shape[2])
+
+    def _sums_before(self) -> Tensor:
+        """Of each piece's earlier rises. On CUDA, `cumsum` promises no order of summing."""
+        if not self.rises.is_cuda:
+            return self.rises.cumsum(1) - self.rises
+        return self.rises.new_ones(2 * self.middle, 2 * self.middle).tril(-1) @ self.rises
