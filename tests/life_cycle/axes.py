@@ -214,6 +214,8 @@ def settings_of(case, folder):
     if case["vocabulary"] != "fixed":  # So small that steps evict, and some find no room.
         settings += ["data.vocabulary=growing", "tables.*.capacity=9", _LEVEL]
         settings += [f"tables.*.evict={case['vocabulary']}", "tables.item.admit_after=1"]
+    if (case["model"], case["init"]) == ("two_tower", "constant"):  # No tower reads the level.
+        settings += ["data.features.own={kind:vector,column:look}", "model.item_side=[own]"]
     if case["reach"] == "all" and issubclass(_RULES[case["optimizer"]], MomentRule):
         settings += ["optimizer.weight_decay=0.1", "optimizer.weight_decay_mode=l2"]
     if case["backend"] == "fbgemm" and case["model"] in _FIRST_ORDER:
