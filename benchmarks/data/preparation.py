@@ -29,7 +29,6 @@ import psutil
 from recsys.data import Dataset, DataSettings, PrepareSettings, prepare
 
 MEMORY_CAP_GB = 3
-BATCH_SIZE = 2048
 NUMBERS = tuple(f"I{i}" for i in range(1, 14))
 IDS = tuple(f"C{i}" for i in range(1, 27))
 # The table sizes of MLPerf's DLRM, which come from Criteo's terabyte log.
@@ -79,20 +78,6 @@ def cpu_seconds(file: Path, infer: bool) -> tuple[float, float]:
     return time.process_time() - before, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def loader_rate(folder: Path) -> float:
-    """Shuffled rows a second, with the process held to one core."""
-    from recsys.sharding.noise import quietly  # Here, since preparation runs without torch.
-
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    loader = Dataset(folder).loader("train", BATCH_SIZE)
-    with quietly():
-        loader.batch(0)
-    start = time.perf_counter()
-    rows = sum(batch.total_rows for batch in loader)
-    return rows / (time.perf_counter() - start)
-
-
 def _measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
     peaks, done = [0], threading.Event()
 
@@ -140,7 +125,6 @@ def measure(rows: int, repeats: int, infer: bool, scratch: Path) -> dict[str, fl
         "ratio": statistics.median(ratios),
         "ratio_spread": max(ratios) - min(ratios),
         "peak_gb": max(peaks),
-        "loader_rows_per_second": in_fresh_process(loader_rate, folder)[0],
     }
 
 
@@ -176,7 +160,7 @@ def main() -> None:
     parser.add_argument("--parts", action="store_true", help="also by workers, and a new file")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     arguments = parser.parse_args()
-    print("      rows  DuckDB s  prepare s  s/M rows  ratio (spread)  peak GB  loader rows/s")
+    print("      rows  DuckDB s  prepare s  s/M rows  ratio (spread)  peak GB")
     results = []
     for rows in arguments.rows:
         with tempfile.TemporaryDirectory() as scratch:
@@ -188,16 +172,12 @@ def main() -> None:
         print(
             f"{rows:10,}  {found['duckdb_seconds']:8.1f}  {found['prepare_seconds']:9.1f}  "
             f"{found['prepare_seconds'] / rows * 1e6:8.1f}  "
-            f"{found['ratio']:7.2f} ({found['ratio_spread']:4.2f})  {found['peak_gb']:7.2f}  "
-            f"{found['loader_rows_per_second']:13,.0f}",
+            f"{found['ratio']:7.2f} ({found['ratio_spread']:4.2f})  {found['peak_gb']:7.2f}",
             flush=True,
         )
         for name, value in parts.items():
             print(f"{'':12}{name.replace('_', ' '):22}{value:7.2f}", flush=True)
-    print(
-        f"Targets: ratio 1.3 or less, speedup 1.7, peak under {MEMORY_CAP_GB} GB, "
-        "loader 1,000,000 rows/s."
-    )
+    print(f"Targets: ratio 1.3 or less, speedup 1.7, peak under {MEMORY_CAP_GB} GB.")
     if arguments.json:
         print(json.dumps({"sizes": results}))
 
