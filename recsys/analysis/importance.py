@@ -70,14 +70,17 @@ def explain(
         if metric in plain.values and plain.estimates()[metric].margin is not None:
             rough = importances(few, plain, names)
             leaders = sorted(names, key=lambda it: -rough[it].value)[:_LEADERS]
-            note += f" (beyond the {_LEADERS} leading features, on {len(few):,} of the rows)"
+            note += f" (for features marked *, on {len(few):,} of the rows)"
             break
     found: list[dict[str, Any]] = []
     for name, importance in (rough | importances(rows, whole, leaders)).items():
         size, shared = sizes.get(name, (0, []))
         found.append({"name": name, "importance": importance, "bytes": size, "shared": shared})
+        found[-1] |= {} if name in leaders else {"rough": True}
     found.sort(key=lambda it: -it["importance"].value)
-    lines = [[it["name"], it["importance"].text(), _size(it)] for it in found]
+    lines = [
+        [it["name"] + " *" * ("rough" in it), it["importance"].text(), _size(it)] for it in found
+    ]
     distributed.say(
         f"{metric} is {whole.values[metric]:.4f} on {held.words}{note}. A feature's "
         "importance is how much worse it gets when that one is shuffled, with a 95% interval:"
@@ -90,7 +93,7 @@ def _shares(rows: Rows, features: int, by_group: bool) -> Iterator[Rows]:
     """Ever larger random shares of the rows, for as long as one would save work."""
     units = columns_of(rows)["unit"] if by_group else np.arange(len(rows))
     order = np.argsort(random_bits(0, units), kind="stable")
-    count = max(len(rows) * _PASSES // max(features, 1), _FEWEST_ROWS)
+    count = max(-(-len(rows) * _PASSES // max(features, 1)), _FEWEST_ROWS)
     while count * features < len(rows) * (features - _LEADERS):
         yield rows.copy_of(np.sort(order[:count]))
         count *= 2

@@ -30,6 +30,7 @@ from recsys.embedding import Placement
 from recsys.errors import UserError, blame
 from recsys.runs.data_note import DataNote
 from recsys.storage import Address, resolve_path
+from recsys.training.settings import TrainerSettings
 
 
 class StoredConfig:
@@ -60,9 +61,9 @@ class StoredConfig:
             return spec.default
         return self._build(spec.hint, self._tree.get(key), key)
 
-    def refit(self) -> bool | None:
-        refit = (self._tree.get("trainer") or {}).get("refit")
-        return self._build(bool | None, refit, "trainer.refit")
+    def of_trainer(self, key: str) -> Any:
+        hint = keys_of(TrainerSettings)[key].hint | None
+        return self._build(hint, (self._tree.get("trainer") or {}).get(key), f"trainer.{key}")
 
     def placement(self, table: str) -> Placement:
         """Where a table's weights lay, without what concerned its optimizer's state."""
@@ -116,10 +117,19 @@ def as_begun(config: Config) -> Config:
     trainer = config.trainer
     if trainer.restart_tables is None:
         trainer = replace(trainer, restart_tables="trainer.restart_tables" in newest.identity)
-    if trainer.refit is None and (run / "config.yaml").exists():
-        refit = distributed.on_rank_zero(lambda: StoredConfig(run / "config.yaml").refit())
-        trainer = replace(trainer, refit=refit)
-        stored["trainer"] = stored["trainer"] | {"refit": refit}
+
+    def kept() -> dict[str, Any]:
+        old, found = StoredConfig(run / "config.yaml"), {}
+        if trainer.refit is None:
+            found["refit"] = old.of_trainer("refit")
+        is_typed = "trainer.precision" in config.varied.run.users_keys
+        if not is_typed and trainer.precision == "auto" and old.of_trainer("precision") == "fp32":
+            found["precision"] = "fp32"
+        return found
+
+    if (run / "config.yaml").exists():
+        trainer = replace(trainer, **(found := distributed.on_rank_zero(kept)))
+        stored["trainer"] = stored["trainer"] | found
     return replace(config, data=data, trainer=trainer, stored=stored)
 
 

@@ -101,9 +101,11 @@ def predict(source: Path, model_class: str | None, device: str, **arguments: Any
     from recsys.serving.export import manifest_of
     from recsys.storage import resolve_path
 
-    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
-    folder = resolve_path(source)
-    if is_alone and not model_class and device != "cuda" and manifest_of(folder).get("graph"):
+    is_plain = os.environ.get("WORLD_SIZE", "1") == "1" and not model_class and device != "cuda"
+    manifest = manifest_of(folder := resolve_path(source)) if is_plain else {}
+    if manifest.get("graph") and not (
+        manifest.get("recommender") and arguments["extend_histories"]
+    ):
         predicting.predict(folder, **arguments)
     else:
         _scoring("predict", "")(source=source, model_class=model_class, device=device, **arguments)

@@ -52,7 +52,7 @@ def _listen(done: threading.Event) -> None:
     store, last = None, None
     with contextlib.suppress(OSError, RuntimeError):
         while not done.wait(_POLL_SECONDS):
-            if not hasattr(sys.modules.get("recsys.distributed"), "start"):
+            if not hasattr(sys.modules.get("recsys.distributed.init"), "start"):
                 continue  # The main thread is still importing torch.
             store = store or _store()
             count = store.add(_CALLS, 0)

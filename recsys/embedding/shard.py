@@ -121,8 +121,6 @@ class Shard:
         if self.staged and not queued:
             self.flush()
         on_host = torch.from_numpy(rows)
-        if self.written is not None:
-            self.written.index_fill_(0, upload(on_host, self.device), True)
         first = self.first_weights(keys).to(self.arrays["weight"].dtype)
         for name, array in self.arrays.items():
             device = torch.device("cpu") if name in self.staged else self.device
@@ -137,6 +135,13 @@ class Shard:
                 self.cache.put(places, upload(first.float(), device))
             else:
                 array.index_copy_(0, places, upload(first.to(array.dtype), device))
+
+    def note_restarted(self, rows: np.ndarray) -> None:
+        """Flag these rows of the table, in a shard that keeps track."""
+        assert self.written is not None
+        mine = rows[(rows >= self.row_start) & (rows < self.row_start + self.rows)]
+        local = torch.from_numpy(mine - self.row_start).long()
+        self.written.index_fill_(0, upload(local, self.device), True)
 
     def take_written(self) -> Tensor | None:
         """The rows that may read otherwise than at the last call, on the host; None for any.

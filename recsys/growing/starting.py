@@ -56,7 +56,8 @@ class Starter:
         self._others: list[tuple[int, Shard]] = []
         self._stamped: dict[int, tuple[Shard, str]] = {}
         arrays: list[tuple[float, ...]] = []
-        for table, shard in ((table, it) for table, its in enumerate(shards) for it in its):
+        self._all = [(table, it) for table, its in enumerate(shards) for it in its]
+        for table, shard in self._all:
             if (line := _line_of(shard)) is None:
                 self._others.append((table, shard))
                 continue
@@ -77,6 +78,9 @@ class Starter:
         compiled(_start_rows, ADDRESS_ONLY).ctypes(job.ctypes.data)
         for table, shard in self._others:
             shard.restart(*new.of(table))
+        for table, shard in self._all:
+            if shard.written is not None:
+                shard.note_restarted(new.of(table)[1])
 
 
 def _line_of(shard: Shard) -> tuple[float, float] | None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +39,9 @@ def predict(
     check_table_path(output := resolve_path(output), file)
     with reading_export(folder) as export:
         export.encoder.files.verify_all()
-        encoder = with_histories(for_files(export), file, extend_histories)
-        served = Served(replace(export, encoder=encoder), None, exact=True)
+        served = Served(export, None, exact=True)
+    assert not (extend_histories and export.recommender), "its retrievers read their own events"
+    encoder = with_histories(for_files(export), file, extend_histories)
     write_scores(
         encoder, served.score_columns, served.score_encoded, served.unknown_in, file, output, keep
     )

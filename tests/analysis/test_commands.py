@@ -160,9 +160,10 @@ def test_many_features_are_screened_on_few_rows_and_the_leaders_measured_on_all(
     monkeypatch.setattr(importance, "_LEADERS", 2)
     monkeypatch.setattr(importance, "_FEWEST_ROWS", 4)  # Too few for an interval.
     screened = _explain(folder / "good", folder / "next.csv")
-    assert "beyond the 2 leading" in screened["on"] and "beyond" not in whole["on"]
+    assert "marked *" in screened["on"] and "marked" not in whole["on"]
     assert screened["features"][:2] == whole["features"][:2]
-    assert len(rest := screened["features"][2:]) == 3
+    assert [it["rough"] for it in screened["features"][2:]] == [True] * 3
+    rest = screened["features"][2:]
     assert all(abs(it["importance"].value) < 0.05 and it["importance"].margin for it in rest)
 
 

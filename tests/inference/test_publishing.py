@@ -225,6 +225,24 @@ def _rows_read_and_changed(settings, folder):
         return found
 
 
+def _changes_of_a_frozen_table(settings, folder):
+    with open_trainer(config_of(settings, folder)) as trainer:
+        step, changes = trainer.step, Changes(trainer.step.tables, trainer.step.maps)
+        changes.rows()
+        before = step.tables.gather("item")
+        step.take(*next(step.batches(0, 1)))
+        moved = (step.tables.gather("item") != before).any(1).nonzero()[:, 0]
+        return changes.rows()["item"].tolist(), moved.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_row_given_to_a_new_id_is_published_though_no_step_updates_it(dtype, tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), "data.vocabulary=growing", f"dtype={dtype}"]
+    settings += ["tables.item.frozen=true", "tables.item.admit_after=1", "sharding=row_wise"]
+    for found, moved in run_ranks(2, _changes_of_a_frozen_table, settings, tmp_path / "run"):
+        assert found == moved != []
+
+
 @pytest.mark.parametrize("more", [[], ["optimizer.half_life=3"], ["sharding=data_parallel"]])
 def test_a_publication_reads_only_the_rows_that_were_written(more, tmp_path):
     settings = [*write_log(tmp_path / "log.csv"), "trainer.batch_size=2", *more]

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from recsys.checkpoint.store import best_checkpoint
@@ -149,6 +150,16 @@ def test_bf16_autocast_is_close_to_fp32_and_keeps_fp32_weights(settings, tmp_pat
     exact, rough = (lines_of(tmp_path / name)[0]["train"]["loss"] for name in ("fp32", "bf16"))
     assert rough != exact and rough == pytest.approx(exact, rel=0.02)
     assert {t.dtype for t in checkpoint_at(tmp_path / "bf16").tensors.values()} == {"float32"}
+
+
+def _precisions_stored(settings, folder):
+    for steps, more in enumerate((["trainer.precision=fp32"], [], ["trainer.precision=auto"]), 1):
+        run(settings, folder, f"trainer.max_steps={steps}", *more)
+        yield yaml.safe_load((folder / "config.yaml").read_text())["trainer"]["precision"]
+
+
+def test_a_run_that_began_in_fp32_keeps_to_it_until_told_otherwise(settings, tmp_path):
+    assert list(_precisions_stored(settings, tmp_path / "run")) == ["fp32", "fp32", "auto"]
 
 
 def test_tf32_on_a_cpu_is_refused_before_a_run_folder_is_made(settings, tmp_path):

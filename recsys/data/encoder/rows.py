@@ -177,6 +177,9 @@ class Rows:
         from recsys.batch import Batch
         from recsys.kernels import gather
 
+        if not all(isinstance(it, np.ndarray) for it in (self.records, self.values, self.weights)):
+            fetched = self.copy_of(rows)  # From the pages of a store.
+            return fetched.batch(np.arange(len(rows)), batch_size, rank, world_size, key, forget)
         size, form = -(-batch_size // world_size), self.format
         mine = slice(rank * size, (rank + 1) * size)
         count, is_bag = len(rows[mine]), np.array(form.is_bag, bool)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from recsys.storage import Address, ChecksumManifest, DamagedFileError, reading
 from recsys.storage.copies import local_copy, most_local_bytes
 from recsys.storage.moving import download
 from recsys.storage.pages import PagedArray, PagePool
-
-if TYPE_CHECKING:
-    from recsys.batch import Batch
 
 
 class Fetched:
@@ -91,6 +88,3 @@ class PagedRows(Rows):
     def pieces(self, size: int) -> Iterator[Rows]:
         for start in range(0, len(self), size):
             yield self.only(np.arange(start, min(start + size, len(self))))
-
-    def batch(self, rows: np.ndarray, *args: Any, **options: Any) -> Batch:
-        return self.copy_of(rows).batch(np.arange(len(rows)), *args, **options)

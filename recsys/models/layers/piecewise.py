@@ -41,4 +41,5 @@ class PiecewiseLinear(nn.Module):
         """Of each piece's earlier rises. On CUDA, `cumsum` promises no order of summing."""
         if not self.rises.is_cuda:
             return self.rises.cumsum(1) - self.rises
-        return self.rises.new_ones(2 * self.middle, 2 * self.middle).tril(-1) @ self.rises
+        rises = self.rises.double()  # Which neither TF32 nor autocast rounds.
+        return (rises.new_ones(2 * self.middle, 2 * self.middle).tril(-1) @ rises).float()
