@@ -54,7 +54,7 @@ class RecipeReader:
                 values = self._stored(values, name, file)
                 apart["run_dir"] = values.get("run_dir") if SLASH in name else None
             apart["tables"] = values.pop("tables", None)
-            if name != self._library.name and not file.is_relative_to(shipped_configs()):
+            if name != self._library.name and shipped_configs() not in file.parents:
                 groups = (str(it).split()[-1] for e in defaults if isinstance(e, dict) for it in e)
                 keys = [*(key for key, _ in flatten(values, ".")), *groups]
                 apart["keys"] = escape([it.lstrip("/").removesuffix(f".{NAME}") for it in keys])
