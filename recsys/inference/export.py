@@ -138,10 +138,10 @@ class Exporter:
             notes.append(f"This export will score through torch, because {why}.")
         if self._model.trained_on == "interactions":
             served = Served(export, type(self._model))
-            served.item_vectors.save(folder)
+            served.vectors.stored.save(folder)
             manifest["item_vectors"] = True
             if self._faiss:
-                manifest["faiss"] = served.item_vectors.save_index(folder, _some_users(served))
+                manifest["faiss"] = served.vectors.stored.save_index(folder, _some_users(served))
                 notes.append(describe_index(manifest["faiss"]))
         stored.FORMAT.write(folder / stored.MANIFEST, manifest, indent=2)
         stored.write_checksums(folder)
@@ -156,7 +156,7 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
 def _some_users(served: Served) -> np.ndarray:
     count = len(served.encoder.transforms.state.catalogs["user"])
     chosen = np.random.default_rng(0).choice(count, min(count, _USERS_FOR_THE_INDEX), replace=False)
-    return np.concatenate(list(served.catalog_vectors("user", chosen)))
+    return np.concatenate(list(served.vectors.of("user", chosen)))
 
 
 def collect(

@@ -136,7 +136,7 @@ class Scorer:
         """All items' raw ids, and their read-only float32 [items, width] vectors."""
         self._served.export.watch.require_unwritten()
         self._served.require_vectors()
-        vectors = self._served.current_vectors().whole
+        vectors = self._served.vectors.current().whole
         return self._served.encoder.catalog("item").ids[: len(vectors)].to_pylist(), vectors
 
     def user_vectors(self, rows: Any) -> np.ndarray:
@@ -153,14 +153,14 @@ class Scorer:
         path = resolve_path(path)
         require(path.suffix == ".parquet", "output", str(path), "must end in .parquet")
         self._served.require_vectors()
-        width = self._served.item_vectors.vectors.shape[1]
+        width = self._served.vectors.stored.vectors.shape[1]
         ids, written = self._served.encoder.transforms.state.catalogs[role].ids, 0
         schema = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32(), width)})
         require_our_table(path, schema)
         self._served.export.watch.require_unwritten()
         with atomic_write(path) as staging, writing(path):
             with parquet.ParquetWriter(staging, schema) as writer:
-                for vectors in self._served.catalog_vectors(role, np.arange(len(ids))):
+                for vectors in self._served.vectors.of(role, np.arange(len(ids))):
                     lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
                     columns = [ids.slice(written, len(lists)), lists]
                     writer.write_table(pa.table(columns, schema=schema))

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, wraps
+from functools import wraps
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -14,17 +14,17 @@ from recsys.data.encoder.fields import Values
 from recsys.data.encoder.request_fields import CONTEXT, Request, RequestParser
 from recsys.data.encoder.request_rows import RequestEncoder
 from recsys.data.encoder.rows import Rows
-from recsys.data.settings import SPLITS
 from recsys.errors import UserError, require
 from recsys.recommender.recommender import TRAINED
 from recsys.recommender.rows import RowScorer
+from recsys.serving.catalog_vectors import CatalogVectors
 from recsys.serving.export import Export, reading_export, with_deltas
 from recsys.serving.listing import Listing, Searched
 from recsys.serving.live import LiveState, forked
 from recsys.serving.onnx_runner import Graph
 from recsys.serving.requests import ROWS_AT_ONCE, chunks_of, request_of
 from recsys.serving.rules import ItemFilter, Rules, Selection
-from recsys.serving.search import CurrentVectors, ItemVectors, describe_index, require_finite
+from recsys.serving.search import ItemVectors, describe_index, require_finite
 from recsys.storage import Address, resolve_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -81,17 +81,16 @@ class Served:
         self.live = LiveState(self.encoder, self._rows, self.retrieves, self._unread)
         self._listing = Listing(it, self.encoder) if (it := export.recommender) else None
         self._filter = ItemFilter(self.live.items)
-        self._current: CurrentVectors | None = None
-        self._blank: tuple[CurrentVectors, np.ndarray] | None = None
+        self.vectors = CatalogVectors(self.encoder, self._rows, self.live, self.runner)
         self.inputs, self.counted = self._parser.inputs, self._rows.counted
         self.unknown_in = self._rows.unknown_in
         self.knows, self.require_known = self._parser.knows, self._parser.require_known
         if export.manifest.get("item_vectors"):
             index = None if exact else export.manifest.get("faiss")
             self.notes += [describe_index(index)] if index else []
-            self.item_vectors = ItemVectors.load(export.folder, indexed=bool(index))
+            self.vectors.stored = ItemVectors.load(export.folder, indexed=bool(index))
         elif self.retrieves and export.index:
-            _ = self.item_vectors  # Now, so that no request has to wait for them.
+            _ = self.vectors.stored  # Now, so that no request has to wait for them.
 
     @classmethod
     def open(
@@ -186,7 +185,8 @@ class Served:
         selection: Selection | None = None,
     ) -> Ranked:
         _require_top_k(top_k)
-        items = self.current_vectors()
+        self._require_retrieval()
+        items = self.vectors.current()
         self._refuse_item_columns(request := self._request([{}], context))
         if not (values := self._parser.parse(request)):
             user = self._schema.roles["user"]
@@ -209,29 +209,16 @@ class Served:
     def similar(self, item: Any, top_k: int) -> Ranked:
         _require_top_k(top_k)
         self.require_vectors()
-        items, column = self.current_vectors(), self._schema.roles["item"]
+        column = self._schema.roles["item"]
         (position,) = self._rows.positions(
             "item", self._parser.parse(Request({}, 1, {column: item}))
         )
-        require(0 <= position < len(items), "item", item, "is not among the export's items")
-        blank = self._blank_items(items)
-        require(
-            position not in blank,
-            "item",
-            item,
-            "has no vector of its own: training saw it too seldom, and no column describes it. "
-            "Train with data.min_count=1 on rows that hold it",
-        )
-        vector, left_out = items.take(np.array([position]))[0], np.append(blank, position)
-        if self._without_rows(np.array([position])).size:
-            left_out = np.append(left_out, self._without_rows(items.along(vector)))
-        found = items.best(vector, top_k, left_out, cosine=True)
-        return self._ranked(*found, {})
+        return self._ranked(*self.vectors.similar(item, position, top_k), {})
 
     @_unmixed
     def user_vectors(self, rows: Any) -> tuple[np.ndarray, dict[str, int]]:
         self.require_vectors()
-        found = [self.item_vectors.vectors[:0]]
+        found = [self.vectors.stored.vectors[:0]]
         unknown: Counter[str] = Counter()
         for chunk in chunks_of(self._request(rows, None)):
             if not (values := self._parser.parse(chunk)):
@@ -240,50 +227,6 @@ class Served:
             found.append(self._vectors(encoded))
             unknown.update(strangers)
         return np.concatenate(found), dict(unknown)
-
-    def catalog_vectors(self, role: str, only: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """Of all users or items in the catalog's order, or of `only` these, in chunks."""
-        self._require_retrieval()
-        for rows in self.encoder.catalog(role, SPLITS).chunks(only):
-            for chunk in rows.pieces(ROWS_AT_ONCE):
-                yield self.runner(chunk).outputs[:, int(role == "item")]
-
-    @cached_property
-    def item_vectors(self) -> ItemVectors:
-        """Computed, where the export holds none."""
-        return ItemVectors.of(np.concatenate(list(self.catalog_vectors("item"))))
-
-    def current_vectors(self) -> CurrentVectors:
-        """The vectors of new and changed items are computed here, when they are next needed."""
-
-        def update(items: np.ndarray) -> None:
-            vectors = np.concatenate(list(self.catalog_vectors("item", items)))
-            self._current = (self._current or self._unchanged).changed(items, vectors)
-
-        self._require_retrieval()
-        self.live.refresh(update)
-        return self._current or self._unchanged
-
-    @cached_property
-    def _unchanged(self) -> CurrentVectors:
-        return CurrentVectors.of(self.item_vectors)
-
-    def _blank_items(self, items: CurrentVectors) -> np.ndarray:
-        """Those that share the vector of an unknown item of which nothing is known."""
-        if (known := self._blank) is None or known[0] is not items:
-            values: Values = {self._schema.role("item"): [""]}
-            self._rows.add_latest(values, "item", self._schema.log_fields())
-            vector = self.runner(self._rows.encode(values, 1)[0]).outputs[0, 1]
-            known = self._blank = items, self._without_rows(items.along(vector))
-        return known[1]
-
-    def _without_rows(self, items: np.ndarray) -> np.ndarray:
-        """Those of these catalog positions whose ids have no row in the item's table."""
-        feature = self._schema.feature_of("item")
-        if feature is None or feature not in self.counted:
-            return items[:0]
-        ids = self._fitted.state.catalogs["item"].index.ids_at(items.tolist())
-        return items[np.equal(self._fitted.rows_of_few(self._schema.table_of(feature), ids), 0)]
 
     def require_vectors(self) -> None:
         self._require_retrieval()
@@ -337,7 +280,7 @@ class Served:
     def _scores(self, rows: Rows) -> np.ndarray:
         if self._listing is None:
             return self.runner(rows).scores
-        vectors, listing = self.current_vectors().whole, self._listing
+        vectors, listing = self.vectors.current().whole, self._listing
         scorer = RowScorer(listing.recommender, self.encoder, listing.past(), vectors)
         return scorer.scores(rows, self._vectors(rows))
 

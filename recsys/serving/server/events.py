@@ -112,7 +112,7 @@ class EventFolder:
         with suppress(UserError):  # It only saves time, and a full disk must not stop a switch.
             write_whole(note, json.dumps({"step": step, "until": until, "first": first}))
         if served.retrieves:
-            served.current_vectors()
+            served.vectors.current()
         with self._lock:
             self._followers[role] = follower
             self._catch_up()
