@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 _MODULE_PREFIX = "table:"
+GAP_BUCKETS, GAP_BUCKET_SIZE = 130, 0.301
+"""Of the log of the seconds between two events."""
 BLOCK = 32
 """Sequences lie end to end, with no padding between them, and are cut into blocks of this many."""
 

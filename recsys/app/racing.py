@@ -25,8 +25,8 @@ from recsys.inference.publishing import ExportSettings
 from recsys.models import MLPEnsemble
 from recsys.runs.record import FORMAT, RACE
 from recsys.runs.run_dir import RunFolder
+from recsys.training.divergence import DivergedError
 from recsys.training.micro_batches import require_splittable
-from recsys.training.step import DivergedError
 from recsys.training.trainer import Trainer
 
 _FEWEST_STEPS, _SMALLEST_BATCH = 16, 16

@@ -21,7 +21,7 @@ from recsys.config.composing import Composed
 from recsys.config.tree import Tree, escape
 from recsys.errors import UserError
 from recsys.storage import write_whole, writing
-from recsys.training.step import DivergedError
+from recsys.training.divergence import DivergedError
 
 
 class Ended(BaseException):

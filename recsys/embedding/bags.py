@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,10 @@ class Bags:
     """[features + 1]: where each feature starts in `ids`, known without asking the device."""
     weights: Tensor | None = None
     """[ids] float32."""
+    checked: bool = False
+    """Whether the ids and lengths are known to be in range, which spares a wait for a GPU."""
+    uses: Any = None
+    """What `Backend.sort` found."""
 
     def check_starts(self) -> None:
         """What the host can tell of the lengths without asking the device."""
@@ -46,6 +51,7 @@ class Bags:
             self.offsets[first * self.batch_size : stop * self.batch_size + 1] - low,
             [start - low for start in self.starts[first : stop + 1]],
             None if self.weights is None else self.weights[low:high],
+            self.checked,
         )
 
 

@@ -18,11 +18,12 @@ class IdleRows:
 
     def __init__(self, counts: list[int], pooled: bool) -> None:
         self._counts, self._pooled = counts, pooled
+        self.any = any(counts)
         self._latest: tuple[Bags, Bags] | None = None
 
     def added_to(self, bags: Bags) -> Bags:
         """The same object for the same bags, so that backward finds the search begun in forward."""
-        if not any(self._counts):
+        if not self.any:
             return bags
         if self._latest is None or self._latest[0] is not bags:
             self._latest = bags, self._with_every_row(bags)
@@ -30,7 +31,7 @@ class IdleRows:
 
     def gradient(self, bags: Bags, grad: Tensor) -> Tensor:
         """From the gradient of `bags` to that of `added_to(bags)`."""
-        if not any(self._counts):
+        if not self.any:
             return grad
         if self._pooled:
             return pad(grad, (0, 0, 0, 1))
@@ -52,6 +53,7 @@ class IdleRows:
                 for start, more in zip(bags.starts, [0, *accumulate(counts)], strict=True)
             ],
             weights,
+            bags.checked,
         )
 
     def _each_followed_by(self, bags: Bags, values: Tensor, more: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """A rank's shards as one differentiable function, with the update fused into its backward."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import torch
@@ -50,18 +51,39 @@ class Lookup:
         self._anchor = torch.zeros(0, device=site.device, requires_grad=True)
         self.backends = build_backends(specs, feature_counts, pooled, site)
         self.shards = [shard for backend in self.backends for shard in backend.shards]
+        first = 0
+        for backend in self.backends:
+            backend.number_rows_from(first)
+            first += sum(shard.rows for shard in backend.shards)
         if not site.blank:
             for shard in self.shards:
                 shard.initialise()
 
-    def __call__(self, bags: Bags, training: bool = True) -> Tensor:
-        """[batch, all features' widths], or unpooled [ids, width]. See `Backend`."""
+    def split(self, bags: Bags, training: bool) -> list[Bags]:
+        """Each backend's share of `bags`. In training, it comes sorted where that helps."""
         if not self.backends:
             raise UserError("These tables have been closed.")
         bags.check_starts()
-        parts, first = [], 0
-        for backend in self.backends:
-            parts.append(bags.features(first, first := first + backend.first_features[-1]))
+        may_sort = training and self._exchange is None and len(bags.ids) > 0
+        parts: list[Bags] = []
+        cuts = [0]
+        for sorts, group in groupby(self.backends, lambda it: may_sort and it.sorts_ahead):
+            run = list(group)
+            cuts = [*accumulate((it.first_features[-1] for it in run), initial=cuts[-1])]
+            own = [bags.features(*span) for span in pairwise(cuts)]
+            if sorts:
+                uses = run[0].sort(bags.features(cuts[0], cuts[-1]), run)
+                own = [replace(part, uses=its) for part, its in zip(own, uses, strict=True)]
+            parts += own
+        return parts
+
+    def __call__(self, bags: Bags | list[Bags], training: bool = True) -> Tensor:
+        """[batch, all features' widths], or unpooled [ids, width]. See `Backend` and `split`."""
+        parts = (
+            self.split(bags, training and torch.is_grad_enabled())
+            if isinstance(bags, Bags)
+            else bags
+        )
         if training and torch.is_grad_enabled():
             return _FusedUpdate.apply(self._anchor, self, parts)
         with torch.no_grad():

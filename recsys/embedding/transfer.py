@@ -1,4 +1,7 @@
-"""Copies between the host and a GPU that don't make the host wait."""
+"""Copies between the host and a GPU, and work on it, that don't make the host wait."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -26,11 +29,40 @@ class Readback:
         self._arrival = torch.cuda.Event()
         self._arrival.record(torch.cuda.current_stream(values.device))
 
+    @property
+    def has_arrived(self) -> bool:
+        return bool(self._arrival.query())
+
     def result(self) -> Tensor:
         """Costs nothing if the host has since waited for the GPU, and one wait otherwise."""
-        if not self._arrival.query():
+        if not self.has_arrived:
             self._arrival.synchronize()
         return self._copy
+
+
+class SideStream:
+    """Runs a GPU's work beside what is queued after it. On a CPU it does nothing.
+
+    Each block first waits for the main stream, so the memory of its earlier results can be reused.
+    What a block reads must be kept until `join`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def join(self) -> None:
+        """The main stream's later work comes after all blocks so far."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 class Staging:

@@ -134,7 +134,7 @@ class FusedDot(torch.autograd.Function):
     @staticmethod
     def suits(dense: Tensor, fields: Tensor) -> bool:
         float32 = fields.dtype == torch.float32 and dense.dtype != torch.float64
-        runs_here = dense.is_cpu and not torch.compiler.is_exporting()
+        runs_here = dense.is_cpu and not torch.compiler.is_compiling()
         return float32 and runs_here and dense.shape[1] % LANES == 0
 
     @staticmethod

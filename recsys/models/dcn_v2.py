@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from recsys.batch import Batch
 from recsys.errors import require, require_one_of
 from recsys.models.base import Inputs, Model
+from recsys.models.layers.cross import crossed
 from recsys.models.layers.head import Head, require_tasks
 from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
@@ -70,5 +71,5 @@ class DCNv2(Model):
         dense = self.bottom(batch.numbers, batch)
         x = x0 = join(vectors(), dense)
         for cross in self.crosses:
-            x = (x0 * cross(x)).add_(x)  # The backward of `addcmul` takes two more passes.
+            x, x0 = crossed(x0, cross(x), x)
         return self.head(join(x, self.deep(x0, batch)) if self.parallel else self.deep(x, batch))

@@ -43,9 +43,8 @@ class _GatedLayer(nn.Module):
 
     def forward(self, x: Tensor, band: Band, batch: Batch) -> Tensor:
         gates, values, queries, keys = silu(self.project(_normed(x))).chunk(4, dim=1)
-        weights = silu(band.products(queries, keys, self.heads) + self.relative(band))
-        mixed = band.mix(weights * band.visible, values) / self.max_length
-        return x + self.output(self.dropout(gates * _normed(mixed), batch))
+        mixed = band.attend(queries, keys, values, self.relative, self.heads, softmax=False)
+        return x + self.output(self.dropout(gates * _normed(mixed / self.max_length), batch))
 
 
 def _normed(x: Tensor) -> Tensor:

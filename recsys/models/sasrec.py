@@ -1,6 +1,5 @@
 """SASRec."""
 
-import torch
 from torch import Tensor, nn
 
 from recsys.batch import Batch
@@ -48,8 +47,6 @@ class _TransformerLayer(nn.Module):
 
     def forward(self, x: Tensor, band: Band, batch: Batch) -> Tensor:
         queries, keys, values = self.project(self.norms[0](x)).chunk(3, dim=1)
-        scale = (x.shape[1] // self.heads) ** -0.5
-        logits = band.products(queries * scale, keys, self.heads) + self.relative(band)
-        weights = torch.where(band.visible, logits, -torch.inf).softmax(dim=3)
-        x = x + self.dropouts[0](self.output(band.mix(weights, values)), batch)
+        mixed = band.attend(queries, keys, values, self.relative, self.heads, softmax=True)
+        x = x + self.dropouts[0](self.output(mixed), batch)
         return x + self.dropouts[1](self.feed(self.norms[1](x)), batch)

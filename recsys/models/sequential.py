@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from recsys import distributed
 from recsys.batch import Batch, SequenceBatch, SoftmaxTargets
 from recsys.errors import UserError, require, require_one_of
-from recsys.features import BLOCK
+from recsys.features import BLOCK, GAP_BUCKETS
 from recsys.models.base import Inputs, Negatives, RetrievalModel
-from recsys.models.layers.attention import GAP_BUCKETS, Band, blocks_behind, gap_buckets
+from recsys.models.layers.attention import Band, blocks_behind, gap_buckets
 from recsys.models.layers.dropout import Dropout
 from recsys.models.layers.indexing import take_rows
 from recsys.models.layers.linear import Linear
+from recsys.models.layers.norm import with_length
 from recsys.models.layers.tables import Embeddings, columns_of, join
 
 _BLOCKS_AT_ONCE = 128
@@ -84,7 +84,8 @@ class SequenceModel(RetrievalModel):
         users = take_rows(torch.cat([self.newcomer, states]), past.last + 1)
         if self.reads_context:
             if batch.choices is not None:
-                context = distributed.gather_rows(context)[batch.choices.first_row :][: len(users)]
+                rows = torch.arange(users.shape[0], device=users.device) + batch.choices.first_row
+                context = distributed.gather_rows(context).index_select(0, rows)
             users = users + self.context(torch.cat([users, context], dim=1))
         if past.items is None:
             return self._scaled(users), self._scaled(items)
@@ -108,16 +109,18 @@ class SequenceModel(RetrievalModel):
 
     def _states(self, items: Tensor, past: SequenceBatch, batch: Batch) -> Tensor:
         x = take_rows(items, past.places.flatten())
-        x = normalize(x, dim=1, eps=1e-6) * self.width**0.5
+        x = with_length(x, self.width**0.5)
         positions, times = past.positions.flatten(), past.times.flatten()
         x = x + take_rows(self.positions, positions)
         if self.pauses is not None:
             pauses = (times - torch.cat([times[:1], times[:-1]])).where(positions > 0, torch.nan)
             # Scaled like the items, so that it learns as fast as they do.
-            x = x + take_rows(self.pauses, gap_buckets(pauses)) * self.width**0.5
+            x = x.add(take_rows(self.pauses, gap_buckets(pauses)), alpha=self.width**0.5)
         if self.waits is not None:
-            x = x + take_rows(self.waits, gap_buckets(past.waits.flatten())) * self.width**0.5
-        x, band = self.dropout(x, batch), Band(past, self.timed)
+            x = x.add(
+                take_rows(self.waits, gap_buckets(past.waits.flatten())), alpha=self.width**0.5
+            )
+        x, band = self.dropout(x, batch), Band(past)
         for layer in self.layers:
             x = layer(x, band, batch)
         return self.last_norm(x)
@@ -125,7 +128,7 @@ class SequenceModel(RetrievalModel):
     def _scaled(self, vectors: Tensor) -> Tensor:
         if self.temperature is None:
             return vectors
-        return normalize(vectors, dim=1, eps=1e-6) * self.temperature**-0.5
+        return with_length(vectors, self.temperature**-0.5)
 
     def read_by_towers(self) -> dict[str, str | None]:
         of_users = [str(self.inputs.features.sequence), *self.items.context_names]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from recsys.batch import Batch
 from recsys.errors import require, require_one_of
@@ -12,6 +11,7 @@ from recsys.models.base import Inputs, Negatives, RetrievalModel
 from recsys.models.layers.dropout import Dropout
 from recsys.models.layers.linear import Linear
 from recsys.models.layers.mlp import MLP, Norm, require_sizes
+from recsys.models.layers.norm import with_length
 from recsys.models.layers.tables import Embeddings, columns_of, join
 
 
@@ -75,7 +75,7 @@ class TwoTower(RetrievalModel):
         vectors = torch.stack([tower(x, batch) for tower in self.towers], dim=1)
         if self.temperature is None:
             return vectors
-        return normalize(vectors.to(x.dtype), dim=2, eps=1e-6) * self.temperature**-0.5
+        return with_length(vectors.to(x.dtype), self.temperature**-0.5)
 
     def read_by_towers(self) -> dict[str, str | None]:
         return dict(self.sides)

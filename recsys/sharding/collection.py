@@ -20,6 +20,7 @@ from torchrec.optim.fused import FusedOptimizerModule
 from recsys.embedding import TableOptions
 from recsys.embedding.backends.backend import Site
 from recsys.embedding.backends.choice import ordering_key
+from recsys.embedding.transfer import SideStream
 from recsys.errors import UserError
 from recsys.sharding.declared import DeclaredTable, tables_of
 from recsys.sharding.input_dist import InputDistContext
@@ -67,6 +68,7 @@ class _Early:
     context: _Context
     start: Callable[[], Any]
     """Sends the ids, the first time, and returns their awaitable."""
+    received: Any = None
 
 
 class ShardedCollection(ShardedModule, FusedOptimizerModule):
@@ -109,6 +111,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         }
         self._optimizer = TableOptimizer(self.tables)
         self._early: _Early | None = None
+        self._side = SideStream(site.device)
 
     def __getattr__(self, name: str) -> Any:
         """What the plain collection tells of itself, such as `embedding_dim()`, stays true."""
@@ -152,24 +155,37 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         if self._early is not None:
             if self._early.context.batch is features:
                 return
-            early, self._early = self._early, None
-            early.start().wait()
+            self._take_early()
         context = self.create_context()
-        self._early = _Early(context, cache(self.input_dist(context, features).wait))
+        with self._side():
+            self._early = _Early(context, cache(self.input_dist(context, features).wait))
 
     def start_exchange(self, features: KeyedJaggedTensor) -> None:
-        """Start `input_dist` for these ids now; a later call with the same object picks them up."""
+        """Start `input_dist` for these ids now; a later call with the same object picks them up.
+
+        A GPU also sorts what arrives, and does it all on a stream of its own.
+        """
         self.announce(features)
         early, self._early = self._early, None  # Ids that are refused must not stay.
         assert early is not None
-        early.start()
+        with self._side():
+            pending = early.start()
+            if self.device.type == "cuda" and early.received is None:
+                early.received = pending.wait()  # Holds up the stream, and not the host.
+                for route, ids in zip(self.routes, early.received, strict=True):
+                    route.sort_ahead(ids)
         self._early = early
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
         if self._early is None or self._early.context.batch is not features:
             return super().forward(features)
+        return self.compute_and_output_dist(*self._take_early())
+
+    def _take_early(self) -> tuple[_Context, Any]:
         early, self._early = self._early, None
-        return self.compute_and_output_dist(early.context, early.start().wait())
+        assert early is not None
+        self._side.join()
+        return early.context, early.start().wait() if early.received is None else early.received
 
     def create_context(self) -> _Context:
         return _Context()

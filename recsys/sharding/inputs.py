@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
+from recsys.batch import largest_ids
 from recsys.embedding.backends.backend import out_of_range
+from recsys.embedding.bags import bad_lengths
 from recsys.embedding.transfer import Readback, upload
 from recsys.errors import UserError, suggest
 from recsys.sharding.declared import DeclaredTable
@@ -39,6 +41,7 @@ class FeatureSelector:
         """Raises for an id out of range: at once on a CPU, and on a GPU when the result is called.
 
         That must be before the exchange, since row-wise sharding folds a bad id onto a valid row.
+        Ids that the host saw before their upload cost the GPU nothing.
         """
         ids = batch.values()
         if not ids.is_cuda:
@@ -46,10 +49,22 @@ class FeatureSelector:
             return lambda: None
         keys = batch.keys()
         rows = [self._smallest[key].shape[0] if key in self._smallest else -1 for key in keys]
+        if (largest := largest_ids(batch)) and all(
+            limit < 0 or most < limit for most, limit in zip(largest, rows, strict=True)
+        ):
+            return lambda: None
         limits, counts = upload(torch.tensor([rows, batch.length_per_key()]), ids.device)
         limits = limits.repeat_interleave(counts, output_size=len(ids))
-        any_bad = Readback((((ids < 0) | (ids >= limits)) & (limits >= 0)).any())
-        return lambda: self._check_ids(batch) if any_bad.result() else None
+        lengths = batch.lengths().view(len(keys), -1)
+        bad = ((ids < 0) | (ids >= limits)) & (limits >= 0)
+        any_bad = Readback(torch.cat([bad, lengths.flatten() < 0, lengths.sum(1) != counts]).any())
+
+        def check() -> None:
+            if any_bad.result():
+                self._check_ids(batch)
+                raise bad_lengths()
+
+        return check
 
     def _check_form(self, batch: KeyedJaggedTensor) -> None:
         if batch.variable_stride_per_key():

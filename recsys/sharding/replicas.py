@@ -5,19 +5,21 @@ touched rows travel, and the rule sees the union of them once. Their counts go f
 host, so that none waits for its GPU.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 from torchrec.distributed import comm_ops
 
 from recsys import distributed
 from recsys.embedding.backends.backend import Backend
 from recsys.embedding.bags import Bags
+from recsys.embedding.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -27,24 +29,42 @@ class ReplicaExchange:
     group: Any
 
     def __call__(self, backend: Backend, bags: Bags, grad: Tensor) -> tuple[Bags, Tensor]:
-        """All ranks must call."""
-        rows, grads = self._gather(backend, bags, grad)
-        # Each gathered row becomes a bag of one, in its table's first feature.
-        size = max(1, *map(len, rows))
-        lengths = torch.zeros(
-            backend.first_features[-1], size, dtype=torch.int64, device=grad.device
-        )
-        counts = [0] * len(lengths)
-        for feature, table_rows in zip(backend.first_features, rows, strict=False):
-            lengths[feature, : len(table_rows)] = 1
-            counts[feature] = len(table_rows)
-        offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
-        merged = Bags(torch.cat(rows), offsets, [0, *accumulate(counts)])
+        """Each gathered row becomes a bag of one, in its table's first feature. All must call."""
+        widths = [shard.cols for shard in backend.shards]
+        cuts = accumulate((len(list(run)) for _, run in groupby(widths)), initial=0)
+        runs = [range(*span) for span in pairwise(cuts)]
+        counts, rows, grads = self._gather(backend, bags, grad, runs)
+        features, by_table = np.array(backend.first_features[:-1]), counts.sum(0)
+        lengths = np.zeros(backend.first_features[-1], np.int64)
+        lengths[features] = by_table
+        starts, size = np.append(0, lengths.cumsum()), max(1, int(by_table.max()))
+        # What each rank sent for each table, in the order of `rows`: how many rows, the first
+        # one's bag, where the table's ids start, and its feature among those of its run.
+        facts = counts, counts.cumsum(0) - counts, starts[features], features
+        grid = np.stack(np.broadcast_arrays(*facts))
+        for run in runs:
+            grid[3, :, run] -= features[run.start]
+        sent = np.hstack([grid[:, :, run].reshape(4, -1) for run in runs])
+        sent[1] -= sent[0].cumsum() - sent[0]
+        repeats, *_ = on_device = upload(torch.from_numpy(sent), grad.device)
+        bag, start, feature = on_device[1:].repeat_interleave(repeats, 1, output_size=len(rows))
+        bag = bag + torch.arange(len(rows), device=grad.device)
+        places, bounds = start + bag, upload(torch.from_numpy(starts), grad.device)[:, None]
+        offsets = (bounds[:-1] + torch.arange(1, size + 1, device=grad.device)).minimum(bounds[1:])
+        ids = torch.empty_like(rows).index_put_((places,), rows)
+        merged = Bags(ids, pad(offsets.flatten(), (1, 0)), starts.tolist(), checked=True)
         if not backend.pooled:
-            return merged, torch.cat(grads)
-        padded = grad.new_zeros(size, backend.width)
-        for feature, g in zip(backend.first_features, grads, strict=False):
-            padded[: len(g), backend.columns[feature] : backend.columns[feature + 1]] = g
+            return merged, torch.empty_like(grads[0]).index_put_((places,), grads[0])
+        padded, sizes = grad.new_zeros(size, backend.width), [len(it) for it in grads]
+        for run, values, *at in zip(
+            runs, grads, bag.split(sizes), feature.split(sizes), strict=True
+        ):
+            first, stop = (
+                backend.columns[backend.first_features[it]] for it in (run.start, run.stop)
+            )
+            padded[:, first:stop].unflatten(1, (-1, widths[run.start])).index_put_(
+                tuple(at), values
+            )
         return merged, padded
 
     def agree(self, passed: bool, device: torch.device) -> bool:
@@ -52,26 +72,23 @@ class ReplicaExchange:
         return all(each for (each,) in self._gather_counts([int(passed)], device))
 
     def _gather(
-        self, backend: Backend, bags: Bags, grad: Tensor
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """For each table, all ranks' touched rows and their gradients."""
-        widths = [shard.cols for shard in backend.shards]
-        rows, grads = zip(
-            *(backend.summed_gradients(i, bags, grad) for i in range(len(widths))), strict=True
-        )
-        counts = self._gather_counts([len(r) for r in rows], grad.device)
-        sizes = [[n * w for n, w in zip(each, widths, strict=True)] for each in counts]
-        rows_by_rank = self._gather_parts(rows, counts)
-        grads_by_rank = self._gather_parts([g.flatten() for g in grads], sizes)
-        # TorchRec's exchanges average over ranks, and replicas must agree with them.
-        divisor = len(counts) if comm_ops.get_gradient_division() else 1
-        return (
-            [torch.cat(pieces) for pieces in zip(*rows_by_rank, strict=True)],
-            [
-                torch.cat(pieces).view(-1, width) / divisor
-                for width, *pieces in zip(widths, *grads_by_rank, strict=True)
-            ],
-        )
+        self, backend: Backend, bags: Bags, grad: Tensor, runs: list[range]
+    ) -> tuple[np.ndarray, Tensor, list[Tensor]]:
+        """[ranks, tables] counts of touched rows, the rows, and for each run their gradients.
+
+        A run holds tables of one width. Rows go by run, then by rank, and then by table.
+        """
+        touched = backend.touched(bags)
+        grads = [backend.summed_gradients(run, bags, grad).flatten() for run in runs]
+        counts = np.array(self._gather_counts(touched.counts(), grad.device))
+        by_run = np.add.reduceat(counts, [run.start for run in runs], axis=1)
+        widths = [backend.shards[run.start].cols for run in runs]
+        rows = self._gather_runs(touched.rows(), by_run)
+        whole = self._gather_runs(torch.cat(grads), by_run * widths)
+        if comm_ops.get_gradient_division():  # As in TorchRec's own exchanges.
+            whole /= len(counts)
+        parts = whole.split((by_run.sum(0) * widths).tolist())
+        return counts, rows, [it.view(-1, width) for it, width in zip(parts, widths, strict=True)]
 
     def _gather_counts(self, mine: list[int], device: torch.device) -> list[list[int]]:
         group, ranks = self.group, dist.get_world_size(self.group)
@@ -82,9 +99,8 @@ class ReplicaExchange:
         dist.all_gather(list(counts), counts.new_tensor(mine), group=group)
         return counts.tolist()
 
-    def _gather_parts(self, parts: Sequence[Tensor], sizes: list[list[int]]) -> list[Any]:
-        """Each rank's `parts`, whose lengths are `sizes[rank]`."""
-        whole = distributed.gather_uneven(
-            torch.cat(list(parts)), self.group, [sum(n) for n in sizes]
-        )
-        return [each.split(n) for each, n in zip(whole, sizes, strict=True)]
+    def _gather_runs(self, mine: Tensor, sizes: np.ndarray) -> Tensor:
+        """All ranks' values, by run and then by rank, given [ranks, runs] `sizes`."""
+        by_rank = distributed.gather_uneven(mine, self.group, sizes.sum(1).tolist())
+        parts = [its.split(n) for its, n in zip(by_rank, sizes.tolist(), strict=True)]
+        return torch.cat([part for run in zip(*parts, strict=True) for part in run])

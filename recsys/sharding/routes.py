@@ -85,6 +85,7 @@ class Route:
         self._group = env.process_group
         self._output_dist = None
         self._in_fp16 = False
+        self._ahead: tuple[KeyedJaggedTensor, list[Bags]] | None = None
         self.announce: Callable[[KeyedJaggedTensor], Callable[[], InputDistContext]] = keep
         """Begins the id exchange; see `InputDist.announce`."""
         self.features: list[str]
@@ -171,19 +172,22 @@ class Route:
             unbucketize_permute_tensor=delivery.places,
         )
 
+    def sort_ahead(self, received: KeyedJaggedTensor) -> None:
+        """Do now what `look_up` and the update need of these ids alone."""
+        if self.lookup is not None:
+            self._ahead = received, self.lookup.split(_bags(received), training=True)
+
     def look_up(self, received: KeyedJaggedTensor, context: Any, training: bool) -> Tensor:
         if not self.pooled:
             context.lengths_after_input_dist = received.lengths().view(
                 len(received.keys()), received.stride()
             )
         if self.lookup is not None:
-            bags = Bags(
-                received.values().long(),
-                received.offsets().long(),
-                received.offset_per_key(),
-                received.weights_or_none(),
-            )
-            return self.lookup(bags, training)
+            ahead, self._ahead = self._ahead, None
+            if ahead is not None and ahead[0] is received:
+                return self.lookup(ahead[1], training)
+            self._ahead = ahead  # An evaluation has come between.
+            return self.lookup(_bags(received), training)
         # A rank with no shard still takes part in the backward exchange, so this needs a gradient.
         shape = (received.stride(), 0) if self.pooled else (0, self.outputs[0][2])
         nothing = torch.zeros(shape, device=self._device, requires_grad=training)
@@ -200,6 +204,12 @@ class Route:
             return pending.wait
         scaled = ScaledGradient(vectors, self._group)
         return lambda: scaled.watch(pending.wait())
+
+
+def _bags(ids: KeyedJaggedTensor) -> Bags:
+    """Their senders have checked them."""
+    offsets, weights = ids.offsets().long(), ids.weights_or_none()
+    return Bags(ids.values().long(), offsets, ids.offset_per_key(), weights, checked=True)
 
 
 def _summing_config(table: DeclaredTable) -> EmbeddingTableConfig:

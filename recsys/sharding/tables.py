@@ -105,6 +105,14 @@ class ShardedTables:
         for collection in self._collections:
             collection.start_exchange(ids)
 
+    def halt_on(self, flag: Tensor) -> bool:
+        """Skip updates once this scalar on the device isn't 0, if that needs no wait for it."""
+        backends = [backend for lookup in self._lookups for backend in lookup.backends]
+        able = all(backend.can_halt for backend in backends)
+        for backend in backends if able else ():
+            backend.halted = flag
+        return able
+
     def gather(self, table: str, name: str = "weight") -> Tensor:
         """A whole table's weights or one state, as float32 on the CPU. All ranks must call.
 

@@ -55,6 +55,16 @@ class DenseOptimizer:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
 
+    @property
+    def can_halt(self) -> bool:
+        """Whether it obeys `halt_on`, as torch's own fused optimizers do."""
+        is_torchs = type(self._optimizer).__module__.startswith("torch.optim.")
+        return is_torchs and getattr(self._optimizer, "_step_supports_amp_scaling", False)
+
+    def halt_on(self, flag: Tensor) -> None:
+        """Skip updates while this scalar on the device is 1."""
+        vars(self._optimizer).update(found_inf=flag, grad_scale=None)
+
     def step(self) -> None:
         """Clip, update and clear the gradients."""
         if self._clip_norm is not None:

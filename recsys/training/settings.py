@@ -48,6 +48,8 @@ class TrainerSettings:
     """`tf32` rounds the factors of the dense model's matrix products on a GPU, and `bf16` trains
     it under autocast. Its weights and evaluation stay in fp32. `auto`: `tf32` where the GPU has
     it, and otherwise `fp32`."""
+    compile: bool = field(default=False, kw_only=True)
+    """Run the dense model's training steps through `torch.compile`, which takes a while to start."""
     log_every: int = 50
     """Steps between the training lines of `metrics.jsonl`."""
     progressive_rows: int = field(default=100_000, kw_only=True)

@@ -1,6 +1,5 @@
 """One training step: forward, the ranks' vote, backward with the tables' update, dense update."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 from torchrec.distributed import DistributedModelParallel
 
+from recsys import distributed
 from recsys.batch import Batch
 from recsys.data.loading.loader import Loader
-from recsys.errors import UserError
 from recsys.growing.id_maps import IdMaps
 from recsys.growing.tables import GrowingTables
 from recsys.optim import Schedule
@@ -20,8 +19,10 @@ from recsys.optim.schedule import Scores
 from recsys.seeding import derive_key
 from recsys.sharding import ShardedTables
 from recsys.training.average import DenseAverage
+from recsys.training.compiling import CompiledForward
 from recsys.training.dense import DenseOptimizer, MakeOptimizer
 from recsys.training.device import chosen_precision, keep_freed_memory, on_device, tf32, with_next
+from recsys.training.divergence import HaltFlag, StepLoss
 from recsys.training.micro_batches import MicroBatches
 from recsys.training.muon import hidden_matrices
 from recsys.training.objectives import Objective
@@ -62,6 +63,15 @@ class TrainingStep:
         self.total = settings.total_steps(self.steps_per_epoch)
         is_tf32 = chosen_precision(settings.precision, self.device) == "tf32"
         self._tf32 = tf32 if is_tf32 else nullcontext
+        self._compiled: Callable[[Batch], AbstractContextManager[Any]] = nullcontext
+        if settings.compile:
+            self._compiled = CompiledForward(self.model.module, settings.batch_size).in_place
+        self._halt = None
+        if self.device.type == "cuda" and distributed.world_size() == 1 and self.optimizer.can_halt:
+            flag = HaltFlag(self.device)
+            if self.tables.halt_on(flag.value):
+                self.optimizer.halt_on(flag.value)
+                self._halt = flag
 
     def batches(
         self, done: int, last: int, phase: Phase = nullcontext
@@ -77,8 +87,12 @@ class TrainingStep:
 
     def take(
         self, number: int, batch: Batch, upcoming: Batch | None = None, phase: Phase = nullcontext
-    ) -> Vote:
-        """Train on `batch` as step `number`, counted from 1. `upcoming` is the next one's."""
+    ) -> tuple[StepLoss, Vote]:
+        """Train on `batch` as step `number`, counted from 1. `upcoming` is the next one's.
+
+        A loss that isn't finite changes no weight, nor does any later step. Where a GPU sees to
+        that, the host doesn't wait: the caller must read the loss before it stores any weights.
+        """
         if self.growing is not None:
             # The next batch has no rows yet, and a map that ran ahead would spoil a checkpoint.
             with phase("admitting ids"):
@@ -93,14 +107,16 @@ class TrainingStep:
             factor *= min(1, 2 * (1 - within / self.steps_per_epoch))
         self.optimizer.scale_lr(factor)
         loss, backward = self._forward(batch, phase)
-        count = self.stopping.start_vote(loss)
+        later = self._halt.watch(loss) if self._halt else None
+        count = self.stopping.start_vote(None if later else loss)
         if upcoming is not None:
             with phase("announcing the next ids"):
                 self.tables.announce(upcoming.ids)
         with phase("agreeing on the loss"):
-            vote = count()  # The step's one wait for a GPU, which brings the ids' counts too.
-        if not math.isfinite(vote.loss):
-            raise DivergedError(f"The loss of step {number:,} is {vote.loss}")
+            vote = count()
+        result = StepLoss(number, later or vote.loss)
+        if later is None:
+            result.read()
         if upcoming is not None:
             with phase("starting the next id exchange"):
                 self.tables.prefetch(upcoming.ids)
@@ -109,7 +125,7 @@ class TrainingStep:
         with phase("dense update"):
             self.optimizer.step()
             self.average.add()
-        return vote
+        return result, vote
 
     def follow(self, scores: Scores) -> None:
         """Tell the schedule of all validations so far."""
@@ -136,7 +152,7 @@ class TrainingStep:
         autocast = torch.autocast(
             self.device.type, torch.bfloat16, self.settings.precision == "bf16"
         )
-        with phase("forward"), self._tf32(), autocast:
+        with phase("forward"), self._tf32(), autocast, self._compiled(batch):
             return self.objective.loss(self.model, batch)
 
     def _seed_torch(self, batch: Batch) -> None:
@@ -145,18 +161,3 @@ class TrainingStep:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-
-
-class DivergedError(UserError):
-    """All ranks raise it together, so a sweep can go on."""
-
-    @property
-    def symptom(self) -> str:
-        return self.args[0]
-
-    def __str__(self) -> str:
-        return (
-            f"{self.symptom}, so training stopped before the next update. Start a new run with a "
-            "lower optimizer.lr or dense_optimizer.lr, with warm-up, or with "
-            "trainer.clip_grad_norm."
-        )

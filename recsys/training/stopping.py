@@ -68,13 +68,17 @@ class Stopping:
         manager = self.checkpoints
         mine = [0.0, manager.is_overdue(), manager.is_in_trouble()] if manager else [0.0, 0.0, 0.0]
         mine += [self._number == number for number in _SIGNALS]
-        votes = upload(torch.tensor(mine, dtype=torch.float64), self._device)
-        if loss is not None:
-            votes[0] = loss.detach()
-        summed = distributed.start_sum(votes)
+        summed = None
+        if distributed.world_size() > 1:
+            votes = upload(torch.tensor(mine, dtype=torch.float64), self._device)
+            if loss is not None:
+                votes[0] = loss.detach()
+            summed = distributed.start_sum(votes)
 
         def count() -> Vote:
-            total, overdue, trouble, *counts = summed().tolist()
+            if summed is None and loss is not None:
+                mine[0] = loss.item()
+            total, overdue, trouble, *counts = mine if summed is None else summed().tolist()
             if trouble and manager:
                 manager.raise_trouble()
             number = next((it for it, count in zip(_SIGNALS, counts, strict=True) if count), 0)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +44,9 @@ class Backend(ABC):
     [ids, width].
     """
 
+    sorts_ahead = False
+    """Whether `update` takes `Bags.uses`."""
+
     def __init__(
         self, specs: Sequence[ShardSpec], feature_counts: Sequence[int], pooled: bool, site: Site
     ) -> None:
@@ -56,6 +60,10 @@ class Backend(ABC):
             Shard(spec, arrays, site.device, site.seed)
             for spec, arrays in zip(specs, self._allocate(specs, site), strict=True)
         ]
+        self.can_halt = all(shard.rule is None for shard in self.shards)
+        """Whether `update` obeys `halted`, with no wait for a GPU."""
+        self.halted = torch.zeros((), device=site.device)
+        """Once it isn't 0, updates change nothing."""
         reached = [0] * len(self.shard_of_feature)
         for feature, shard in zip(self.first_features, self.shards, strict=False):
             if shard.rule is not None and shard.rule.reach == "all":
@@ -72,7 +80,11 @@ class Backend(ABC):
         """Raise if `forward` let an id that is out of range pass, so as not to wait for a GPU."""
 
     def number_rows_from(self, first: int) -> None:  # noqa: B027
-        """Work as if `first` rows came before these shards', so that a trial can be small."""
+        """Count `first` rows before these shards', so that several backends can share a sort."""
+
+    def sort(self, bags: Bags, backends: Sequence["Backend"]) -> list[Any]:
+        """The `uses` of each of `backends`, which all sort ahead, and between them serve `bags`."""
+        raise NotImplementedError
 
     @abstractmethod
     def forward(self, bags: Bags, training: bool) -> Tensor:
@@ -107,33 +119,28 @@ class Backend(ABC):
             if seen is bags:
                 return touched
         bounds = [bags.starts[f] for f in self.first_features]
-        self._touched.append((bags, find_touched(self.shards, bags.ids, bounds)))
+        self._touched.append((bags, find_touched(self.shards, bags.ids, bounds, bags.checked)))
         return self._touched[-1][1]
 
-    def touched_rows(self, index: int, bags: Bags) -> tuple[Tensor, Tensor]:
-        """Shard `index`'s distinct rows in order, and each id's position among them."""
-        rows, positions = self.touched(bags).distinct(index)
-        return rows.on_device, positions
-
-    def summed_gradients(self, index: int, bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """Shard `index`'s distinct rows, and each one's gradient summed over all its uses."""
-        rows, positions = self.touched_rows(index, bags)
-        total = grad.new_zeros(len(rows), self.shards[index].cols)
-        for f, places in self._by_feature(index, bags, positions):
-            if self.pooled:
-                one = bags.features(f, f + 1)
-                columns = grad[:, self.columns[f] : self.columns[f + 1]]
-                each = columns.repeat_interleave(one.offsets.diff(), 0, output_size=len(places))
-                if one.weights is not None:
-                    each *= one.weights[:, None]
-            else:
-                each = grad[bags.starts[f] : bags.starts[f + 1]]
-            # Each is the one with a fixed order of summing on its device; replicas depend on that.
-            if total.is_cpu:
-                total.index_add_(0, places, each)
-            else:
-                total.index_put_((places,), each, accumulate=True)
-        return rows, total
+    def summed_gradients(self, shards: range, bags: Bags, grad: Tensor) -> Tensor:
+        """For the distinct rows of these equally wide shards in turn, the sum over all uses."""
+        count, positions = self.touched(bags).positions(shards)
+        first, stop = self.first_features[shards.start], self.first_features[shards.stop]
+        ids, width = slice(bags.starts[first], bags.starts[stop]), self.shards[shards.start].cols
+        if self.pooled:
+            size, columns = bags.batch_size, grad[:, self.columns[first] : self.columns[stop]]
+            by_bag = columns.unflatten(1, (stop - first, width)).transpose(0, 1).flatten(0, 1)
+            lengths = bags.offsets[first * size : stop * size + 1].diff()
+            each = by_bag.repeat_interleave(lengths, 0, output_size=len(positions))
+            if bags.weights is not None:
+                each *= bags.weights[ids, None]
+        else:
+            each = grad[ids]
+        total = grad.new_zeros(count, width)
+        # Each is the one with a fixed order of summing on its device; replicas depend on that.
+        if total.is_cpu:
+            return total.index_add_(0, positions, each)
+        return total.index_put_((positions,), each, accumulate=True)
 
     def forward_with_tensors(self, bags: Bags, training: bool) -> Tensor:
         """`forward` from tensor operations alone. Only distinct rows cross to the device."""

@@ -33,6 +33,7 @@ _MOMENT_RULES = {
     optim.Lamb: EmbOptimType.LAMB,
     optim.PartialRowwiseLamb: EmbOptimType.PARTIAL_ROWWISE_LAMB,
 }
+_STILL_WITHOUT_GRADIENT = optim.SGD, optim.Adagrad, optim.RowwiseAdagrad
 _LOCATIONS = {
     "device": EmbeddingLocation.DEVICE,
     "managed": EmbeddingLocation.MANAGED,
@@ -98,6 +99,10 @@ class FbgemmBackend(Backend):
         super().__init__(specs, feature_counts, pooled, site)
         self._pending: tuple[Bags, float, Tensor] | None = None
         self._caught_up: Bags | None = None
+        rule = self.shards[0].rule
+        shrinks = getattr(rule, "weight_decay", 0) or getattr(rule, "max_norm", 0)
+        # It halts by a gradient of zeros, with which other rules would still move.
+        self.can_halt |= isinstance(rule, _STILL_WITHOUT_GRADIENT) and not shrinks
         if specs[0].arrays()["weight"].place == "managed_cached":
             for feature, shard in zip(self.first_features, self.shards, strict=False):
                 shard.cache = CachedWeights(self._module, feature, shard.arrays["weight"])
@@ -163,6 +168,8 @@ class FbgemmBackend(Backend):
         self.check(bags)
         self._catch_up(bags)
         rates = self._rates()
+        if self.can_halt and grad.is_cuda:
+            grad = grad.masked_fill(self.halted.bool(), 0)
         for lr in dict.fromkeys(rates):
             mine, my_grad = bags, grad
             if len(set(rates)) > 1:

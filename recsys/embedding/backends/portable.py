@@ -27,7 +27,7 @@ class PortableBackend(Backend):
             rows, _ = self.touched(bags).distinct(index)
             if len(rows) == 0:
                 continue
-            _, g = self.summed_gradients(index, bags, grad)
+            g = self.summed_gradients(range(index, index + 1), bags, grad)
             backlog = shard.backlog(training=True)
             state = shard.gather(rows, ["weight", *shard.rule.states], backlog)
             w = state.pop("weight")

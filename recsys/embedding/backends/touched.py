@@ -35,8 +35,24 @@ class Touched(ABC):
             self._found[index] = self._distinct(index)
         return self._found[index]
 
+    def counts(self) -> list[int]:
+        """How many distinct rows each shard has."""
+        return [len(self.distinct(index)[0]) for index in range(len(self._shards))]
+
+    def positions(self, shards: range) -> tuple[int, Tensor]:
+        """How many distinct rows these shards have, and each of their ids' position among them."""
+        count, found = 0, []
+        for rows, positions in map(self.distinct, shards):
+            found.append(positions + count if count else positions)
+            count += len(rows)
+        return count, found[0] if len(found) == 1 else torch.cat(found)
+
+    def rows(self) -> Tensor:
+        """The distinct rows of all shards in turn."""
+        return torch.cat([self.distinct(it)[0].on_device for it in range(len(self._shards))])
+
     def to_read(self, index: int) -> tuple[RowList, Tensor]:
-        """The same, but where that saves a wait the rows repeat, and `check` is still due."""
+        """`distinct`, but where that saves a wait the rows repeat, and `check` is still due."""
         return self.distinct(index)
 
     @abstractmethod
@@ -67,22 +83,30 @@ class TouchedOnGpu(Touched):
     arrived by backward; for a caller that never waited, `check` and `distinct` wait once.
     """
 
-    def __init__(self, shards: Sequence[Shard], ids: Tensor, bounds: list[int]) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], ids: Tensor, bounds: list[int], checked: bool
+    ) -> None:
+        super().__init__(shards, ids, bounds)
         sizes = [shard.rows for shard in shards]
         counts = [stop - start for start, stop in pairwise(bounds)]
         facts = torch.tensor([counts, sizes, [0, *accumulate(sizes)][:-1], bounds[1:]])
         repeats, limits, self._bases, self._stops = upload(facts, ids.device)
         self._owners = torch.repeat_interleave(repeats, output_size=len(ids))
+        self._search: tuple[Tensor, Tensor, Readback, Readback | None] | None = None
+        self._suspect: Readback | None = None
+        if checked:
+            return
         bad = (ids < 0) | (ids >= limits[self._owners])
         # Until `check` refuses it, a bad id reads row 0.
-        super().__init__(shards, ids.masked_fill(bad, 0), bounds)
+        self.ids = ids.masked_fill(bad, 0)
         first = bad.byte().argmax(0, keepdim=True)
         self._suspect = Readback(torch.cat([self._owners[first], ids[first]]))
-        self._search: tuple[Tensor, Tensor, Readback, Readback | None] | None = None
         if any(count and not size for count, size in zip(counts, sizes, strict=True)):
             self.check()  # An empty shard has no row 0.
 
     def check(self) -> None:
+        if self._suspect is None:
+            return
         index, row = self._suspect.result().tolist()
         shard = self._shards[index]
         if not 0 <= row < shard.rows:
@@ -106,22 +130,41 @@ class TouchedOnGpu(Touched):
         ids = self.ids[self._span(index)]
         return RowList(ids), torch.arange(len(ids), device=ids.device)
 
+    def counts(self) -> list[int]:
+        return [stop - start for start, stop in pairwise(self._found_by_search()[2])]
+
+    def positions(self, shards: range) -> tuple[int, Tensor]:
+        _, positions, stops = self._found_by_search()
+        own = positions[self._bounds[shards.start] : self._bounds[shards.stop]]
+        before = stops[shards.start]
+        return stops[shards.stop] - before, own - before if before else own
+
+    def rows(self) -> Tensor:
+        rows, _, stops = self._found_by_search()
+        return rows.on_device[: stops[-1]]
+
     def _distinct(self, index: int) -> tuple[RowList, Tensor]:
+        rows, positions, stops = self._found_by_search()
+        its = slice(stops[index], stops[index + 1])
+        mine = RowList(rows.on_device[its], None if rows.on_host is None else rows.on_host[its])
+        return mine, positions[self._span(index)] - its.start
+
+    def _found_by_search(self) -> tuple[RowList, Tensor, list[int]]:
+        """All shards' distinct rows, the ids' positions among them, and each shard's bounds."""
         self.start_search()
         assert self._search is not None
         rows, positions, stops, on_host = self._search
         # The latest copy first: once it is here, so are the others.
-        host_rows = on_host.result() if on_host else None
-        start, stop = [0, *stops.result().tolist()][index : index + 2]
+        found = RowList(rows, on_host.result() if on_host else None)
+        bounds = [0, *stops.result().tolist()]
         self.check()
-        mine = RowList(rows[start:stop], None if host_rows is None else host_rows[start:stop])
-        return mine, positions[self._span(index)] - start
+        return found, positions, bounds
 
 
-def find_touched(shards: Sequence[Shard], ids: Tensor, bounds: list[int]) -> Touched:
+def find_touched(shards: Sequence[Shard], ids: Tensor, bounds: list[int], checked: bool) -> Touched:
     """The distinct rows of these ids, found on the device that holds them."""
     if ids.is_cuda and len(ids):
-        return TouchedOnGpu(shards, ids, bounds)
+        return TouchedOnGpu(shards, ids, bounds, checked)
     return TouchedOnHost(shards, ids, bounds)
 
 

@@ -85,9 +85,10 @@ class TracedBackend(PortableBackend):
                 "as by backend=portable: they are right, but slower.",
                 stacklevel=1,
             )
-            self._flush()
-            super().update(bags, grad)
-            self._flush()
+            if not self.halted:
+                self._flush()
+                super().update(bags, grad)
+                self._flush()
             return
         if constants:
             self.update_with_kernels(bags, grad, constants)

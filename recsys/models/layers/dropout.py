@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from recsys.batch import Batch
 from recsys.errors import require
 from recsys.kernels.random import dropout_factors
+from recsys.kernels.triton.trial import suits_triton, tried
+from recsys.models.layers.indexing import is_compiled
 from recsys.seeding import random_bits
 
 _LEVELS = 2**16
@@ -24,6 +26,11 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not (self.training and self.dropped_levels):
             return x
+        if suits_triton(x):
+            from recsys.kernels.triton.dropout import dropout
+
+            mask = _mask(batch.key ^ self.salt, batch.offset, self.dropped_levels)
+            return tried(dropout, _dropped, x.shape[1:], x, *mask)
         return x * self.factors(x, batch)
 
     @property
@@ -32,14 +39,42 @@ class Dropout(nn.Module):
 
     def factors(self, x: Tensor, batch: Batch) -> Tensor:
         """Shaped like `x`: 0 where a unit is dropped, and `kept_factor` elsewhere."""
-        rows, width = len(x), x.shape[1:].numel()
-        draws = -(-width // 4)  # One 64-bit draw decides four elements.
-        key, first = batch.key ^ self.salt, batch.offset * draws
-        least = self.dropped_levels - _LEVELS // 2
-        factor = self.kept_factor
-        if x.is_cpu and x.dtype == torch.float32:
-            factors = dropout_factors(key, first, rows * draws, least, factor)
-        else:
-            positions = torch.arange(first, first + rows * draws, device=x.device)
-            factors = (random_bits(key, positions).view(torch.int16) >= least).to(x.dtype) * factor
-        return factors.view(rows, 4 * draws)[:, :width].view(x.shape)
+        if not is_compiled():
+            return _factors(x, *_mask(batch.key ^ self.salt, batch.offset, self.dropped_levels))
+        # A compiled step has these on the host as tensors, so that it is not compiled for each.
+        place = torch.as_tensor(batch.key), torch.as_tensor(batch.offset)
+        return _opaque_factors(x.new_empty(x.shape), *place, self.salt, self.dropped_levels)
+
+
+def _mask(key: int, offset: int, dropped_levels: int) -> tuple[int, int, int, float]:
+    """A unit is kept, times the last of these, if its 16 signed bits reach the one before."""
+    return key, offset, dropped_levels - _LEVELS // 2, _LEVELS / (_LEVELS - dropped_levels)
+
+
+def _dropped(x: Tensor, key: int, offset: int, least: int, factor: float) -> Tensor:
+    return x * _factors(x, key, offset, least, factor)
+
+
+def _factors(x: Tensor, key: int, offset: int, least: int, factor: float) -> Tensor:
+    rows, width = len(x), x.shape[1:].numel()
+    draws = -(-width // 4)  # One 64-bit draw decides four elements.
+    if x.is_cpu and x.dtype == torch.float32:
+        factors = dropout_factors(key, offset * draws, rows * draws, least, factor)
+    else:
+        positions = torch.arange(offset * draws, (offset + rows) * draws, device=x.device)
+        factors = (random_bits(key, positions).view(torch.int16) >= least).to(x.dtype) * factor
+    return factors.view(rows, 4 * draws)[:, :width].view(x.shape)
+
+
+@torch.library.custom_op("recsys::dropout_factors", mutates_args=())
+def _opaque_factors(like: Tensor, key: Tensor, offset: Tensor, salt: int, levels: int) -> Tensor:
+    """The compiler's integers must not overflow, and the generator's do."""
+    mask = _mask(int(key) ^ salt, int(offset), levels)
+    if suits_triton(like):
+        from recsys.kernels.triton.dropout import dropout
+
+        return tried(dropout, _dropped, like.shape[1:], like.new_ones(like.shape), *mask)
+    return _factors(like, *mask).contiguous()
+
+
+_opaque_factors.register_fake(lambda like, *_: like.new_empty(like.shape))

@@ -1,19 +1,24 @@
 """A linear layer that takes each of its three matrix products from the fastest source on a CPU.
 
 Where a ReLU has left a factor half zeros, that is our product, which skips them. Otherwise it is
-torch's own, unless MKL is slow here: then oneDNN's, or ours for what oneDNN is bad at.
+torch's own, unless MKL is slow here: then oneDNN's, or ours for what oneDNN is bad at. A GPU's
+large products are padded to suit its tensor cores.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from recsys.kernels import processor
 from recsys.kernels.matmul import matmul
+from recsys.kernels.triton.trial import rounds_products
 
 _SMALLEST = 1 << 22
 """Multiplications in a product, below which the call costs more than it saves."""
+SMALLEST_PADDED = 1 << 31
+"""On a GPU, smaller products take less time than it takes to start the copies."""
 _USUAL_ROWS = 32
 """oneDNN takes 2 ms to compile for each new shape. Batches mostly have a multiple of so many rows,
 and the entries of histories another number in each step."""
@@ -22,11 +27,13 @@ _MANY_WEIGHTS = 1 << 16
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`, with faster matrix products on a CPU."""
+    """`nn.Linear`, with faster matrix products."""
 
     def forward(self, input: Tensor) -> Tensor:
         if _suits(input, self.weight):
             return Product.apply(input, self.weight, self.bias, False, False)
+        if _is_misaligned(input, self.weight):
+            return _padded(input, self.weight, self.bias)
         return super().forward(input)
 
 
@@ -34,8 +41,12 @@ def linear(x: Tensor, layer: nn.Module, relu: bool, follows_relu: bool) -> Tenso
     """`layer(x)`, then a ReLU if asked. `follows_relu` says that `x` has many zeros."""
     # A layer that its user has hooked, wrapped or quantized has to be called.
     is_plain = type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
-    if is_plain and isinstance(layer, nn.Linear) and _suits(x, layer.weight):
-        return Product.apply(x, layer.weight, layer.bias, relu, follows_relu)
+    if is_plain and isinstance(layer, nn.Linear):
+        if _suits(x, layer.weight):
+            return Product.apply(x, layer.weight, layer.bias, relu, follows_relu)
+        if _is_misaligned(x, layer.weight):
+            y = _padded(x, layer.weight, layer.bias)
+            return y.relu() if relu else y
     return torch.relu_(layer(x)) if relu else layer(x)
 
 
@@ -46,6 +57,26 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     fits = processor.SKIPS_ZEROS and x.is_cpu and x.shape[1:] == weight.shape[1:]
     float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return fits and float32 and len(x) * weight.numel() >= _SMALLEST
+
+
+def _is_misaligned(x: Tensor, weight: Tensor) -> bool:
+    """Tensor cores take their fast kernels for rows of a multiple of 16 bytes."""
+    if torch.compiler.is_compiling() or not (type(x) is Tensor and x.is_cuda and rounds_products()):
+        return False
+    multiple = 8 if torch.is_autocast_enabled("cuda") else 4
+    is_large = x.numel() * len(weight) >= SMALLEST_PADDED
+    return is_large and any(size % multiple for size in weight.shape)
+
+
+def _padded(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The zeros are added on the way, so the stored weights are the same on any device."""
+    outputs, inputs = (-size % 8 for size in weight.shape)
+    x, bias = (
+        pad(x, (0, inputs)) if inputs else x,
+        None if bias is None else pad(bias, (0, outputs)),
+    )
+    y = nn.functional.linear(x, pad(weight, (0, inputs, 0, outputs)), bias)
+    return y[..., : len(weight)] if outputs else y
 
 
 def dense_product(

@@ -22,7 +22,8 @@ _job_at = record_in(numba.from_dtype(_JOB))
 
 def activated_products(x: Tensor, norm: BatchNorm | None, dropout: Dropout, batch: Batch) -> Tensor:
     """`dropout(relu(norm(concat(a, a*b))))`, for the halves `a` and `b` of [B, width]."""
-    if norm is not None and x.is_cpu and x.dtype == torch.float32 and norm.sees_all(x, batch):
+    fuses = x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if norm is not None and fuses and norm.sees_all(x, batch):
         factors = dropout.factors(x, batch) if dropout.dropped_levels else torch.ones_like(x)
         return _FusedProducts.apply(x, norm.weight, norm.bias, norm, factors, dropout.kept_factor)
     a, b = x.chunk(2, dim=1)
@@ -46,7 +47,7 @@ class _FusedProducts(torch.autograd.Function):
         mean, square = _means(_MEASURE, x)
         var = (square - mean * mean).clamp(min=0).float()
         mean, scale = mean.float(), torch.rsqrt(var + norm.eps)
-        norm.note(mean, var, len(x))
+        norm.note(mean, var * len(x) / (len(x) - 1))
         _run(_ACTIVATE, x, y, columns=torch.stack([mean, scale * weight, bias]))
         ctx.save_for_backward(x, y, weight, mean, scale)
         ctx.kept_factor = kept_factor

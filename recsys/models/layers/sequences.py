@@ -10,7 +10,7 @@ from torchrec import EmbeddingCollection, EmbeddingConfig
 from recsys.batch import Batch
 from recsys.features import module_key
 from recsys.models.base import Inputs
-from recsys.models.layers.indexing import add_rows
+from recsys.models.layers.indexing import sum_rows
 from recsys.models.layers.tables import META
 
 
@@ -29,8 +29,7 @@ class Entries:
 
     def weighted_sum(self, weights: Tensor | float) -> Tensor:
         """[B, width], given [entries, 1]."""
-        total = self.vectors.new_zeros(self.lengths.shape[0], self.vectors.shape[1])
-        return add_rows(total, self.rows, self.vectors * weights)
+        return sum_rows(self.vectors * weights, self.rows, self.lengths.shape[0])
 
     def pool(self) -> Tensor:
         """[B, width], as a pooled lookup would give."""

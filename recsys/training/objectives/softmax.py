@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from recsys.batch import SoftmaxTargets
+from recsys.kernels.triton.trial import suits_triton, tried
 
 LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**27}
 
@@ -29,27 +30,44 @@ class _SoftmaxLoss(torch.autograd.Function):
     def forward(
         ctx: Any, users: Tensor, items: Tensor, choices: SoftmaxTargets, dtype: torch.dtype
     ) -> Tensor:
-        of_users, of_items = torch.empty_like(users), torch.zeros_like(items)
-        loss, bias, items = users.new_zeros(()), -choices.log_q, items.to(dtype)
         step = max(64, LOGITS_AT_ONCE[users.device.type] // len(items))
-        for start in range(0, len(users), step):
+        parts, items = [], items.to(dtype)
+        for start in range(0, max(1, len(users)), step):
             some = slice(start, start + step)
-            targets, weights = choices.targets[some, None], choices.weights[some, None]
-            logits = (users[some].to(dtype) @ items.T).to(users.dtype).add_(bias)
-            own = logits.gather(1, targets) - bias[targets]
-            logits.scatter_(1, targets, own)
-            top = logits.amax(1, keepdim=True)
-            # Smaller terms change nothing, and their products would be slow denormal numbers.
-            terms = logits.sub_(top).clamp_(min=-40).exp_()
-            sums = terms.sum(1, keepdim=True)
-            loss += (weights * (sums.log() + top - own)).sum()
-            terms = terms.scatter_add_(1, targets, -sums).to(dtype)
-            of_users[some] = (terms @ items) * (weights / sums)
-            of_items += terms.T @ (users[some] * (weights / sums)).to(dtype)
-        ctx.save_for_backward(of_users, of_items)
+            inputs = users[some], items, choices.log_q, choices.targets[some], choices.weights[some]
+            if suits_triton(inputs[0]):
+                from recsys.kernels.triton.softmax import sampled_softmax
+
+                its, of_users, more = tried(sampled_softmax, _of_block, None, *inputs)
+            else:
+                its, of_users, more = _of_block(*inputs)
+            parts.append(of_users)
+            if not start:
+                loss, of_items = its, more.to(users.dtype)
+            else:
+                loss, of_items = loss + its, of_items.add_(more)
+        of_users = parts[0] if len(parts) == 1 else torch.cat(parts)
+        ctx.save_for_backward(of_users.to(users.dtype), of_items)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         of_users, of_items = ctx.saved_tensors
         return grad * of_users, grad * of_items, None, None
+
+
+def _of_block(
+    users: Tensor, items: Tensor, log_q: Tensor, targets: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, and the gradients of `users` and `items`. Products take the type of `items`."""
+    targets, weights = targets[:, None], weights[:, None]
+    logits = (users.to(items.dtype) @ items.T).to(users.dtype).sub_(log_q)
+    own = logits.gather(1, targets) + log_q[targets]
+    logits.scatter_(1, targets, own)
+    top = logits.amax(1, keepdim=True)
+    # Smaller terms change nothing, and their products would be slow denormal numbers.
+    terms = logits.sub_(top).clamp_(min=-40).exp_()
+    sums = terms.sum(1, keepdim=True)
+    terms, scale = terms.scatter_add_(1, targets, -sums).to(items.dtype), weights / sums
+    loss = (weights * (sums.log() + top - own)).sum()
+    return loss, (terms @ items) * scale, terms.T @ (users * scale).to(items.dtype)

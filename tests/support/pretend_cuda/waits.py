@@ -26,14 +26,14 @@ UNSTEADY_STEPS = 3
 def counting_waits():
     """In a rank on the pretend device: the block's waits, by source line and cause."""
     waits = Counter()
-    device.on_sync.append(lambda cause: waits.update([f"{_culprit()}: {cause}"]))
+    device.on_sync.append(lambda cause: waits.update([f"{culprit()}: {cause}"]))
     try:
         yield waits
     finally:
         device.on_sync.pop()
 
 
-def _culprit():
+def culprit():
     """The package's innermost line on the stack."""
     # Backward has a thread of its own, whose stack is empty unless it has called into Python.
     frames = sys._current_frames()
@@ -44,33 +44,33 @@ def _culprit():
     return "outside the package"
 
 
-def take_steps(step, count, done=0, logged=False):
+def take_steps(step, count, done=0, logged=False, counting=counting_waits):
     """Each step's loss, and its waits. Every one of them fetches a batch ahead."""
     batches, losses, waits = step.batches(done, done + count + 2), [], []
     for _ in range(count):
-        with counting_waits() as counted:
+        with counting() as counted:
             if logged:
                 step.tables.measure_next_step()
-            losses.append(step.take(*next(batches)).loss)
+            losses.append(step.take(*next(batches))[0])
             if logged:
                 step.tables.statistics()
         waits.append(counted)
-    return losses, waits
+    return [loss.read() for loss in losses], waits
 
 
-def _worst_step(overrides, folder, logged):
+def worst_step(overrides, folder, logged=False, counting=counting_waits):
     from recsys.app.training import open_trainer
     from tests.support.runs import config_of
 
     small = ["data.rows=1000"] * (not any(each.startswith("data=") for each in overrides))
     config = config_of([*small, "trainer.batch_size=16", *overrides], folder, "device=cuda")
     with contextlib.redirect_stdout(io.StringIO()), open_trainer(config) as trainer:
-        _, waits = take_steps(trainer.step, UNSTEADY_STEPS + 3, logged=logged)
+        _, waits = take_steps(trainer.step, UNSTEADY_STEPS + 3, logged=logged, counting=counting)
         return max(waits[UNSTEADY_STEPS:], key=Counter.total)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def report(description, counting):
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("overrides", nargs="*", help="as for `recsys train`")
     parser.add_argument("--ranks", type=int, default=1, choices=range(1, DEVICES + 1))
     parser.add_argument("--logged", action="store_true", help="a step that measures its tables")
@@ -79,7 +79,7 @@ def main():
         parser.error(reason)
     with tempfile.TemporaryDirectory() as folder:
         ranks = run_on_pretend_gpus(
-            given.ranks, _worst_step, given.overrides, f"{folder}/run", given.logged
+            given.ranks, worst_step, given.overrides, f"{folder}/run", given.logged, counting
         )
     waits = max(ranks, key=Counter.total)  # A step takes as long as its slowest rank.
     for where, count in waits.most_common():
@@ -88,4 +88,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    report(__doc__, counting_waits)

@@ -8,7 +8,7 @@ from recsys.embedding.backends.triton.rows import load_arrays, run_program, stam
 from recsys.embedding.backends.triton.summing import sum_runs
 
 
-@triton.jit(do_not_specialize=["shards", "count"])
+@triton.jit(do_not_specialize=["shards", "keys", "sources", "weights", "count"])
 def update(
     records: tl.tensor,
     shards: int,
@@ -19,6 +19,7 @@ def update(
     weights: tl.tensor,
     sums: tl.tensor,
     count: int,
+    halted: tl.tensor,
     rule: tl.constexpr,
     form: tl.constexpr,
     tile: tl.constexpr,
@@ -29,7 +30,7 @@ def update(
     The host doesn't know how many runs there are, so it starts programs for as many as can be.
     """
     first = runs + tl.program_id(0) * tile
-    if tl.load(first) < count:
+    if (tl.load(first) < count) & (tl.load(halted) == 0):
         run = first + tl.arange(0, tile)[:, None]
         start, stop = tl.load(run).to(tl.int32), tl.load(run + 1).to(tl.int32)
         # Sorting moves no id out of its shard's span.

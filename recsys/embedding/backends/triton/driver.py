@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from recsys.embedding.backends.traced import Constants, TracedBackend, array_nam
 from recsys.embedding.backends.triton import backward, forward, launching, records, summing
 from recsys.embedding.backends.triton.launching import launch
 from recsys.embedding.backends.triton.pinning import PinnedArrays
+from recsys.embedding.backends.triton.sorting import Span, sort_uses
 from recsys.embedding.bags import Bags
 from recsys.embedding.spec import ShardSpec
 from recsys.embedding.transfer import Readback, upload
@@ -40,6 +42,8 @@ class TritonBackend(TracedBackend):
         self._total_rows = sum(shard.rows for shard in self.shards)
         self._records = self._lasting_fields()
         self.number_rows_from(0)
+        self.can_halt = True
+        self.sorts_ahead = self.programs[0] is not None and not self.idle.any
         self._fault: tuple[Bags, Readback] | None = None
         for shard in self.shards:
             shard.flush = functools.partial(_in_turn, self._pinned.settle, shard.flush)
@@ -69,15 +73,21 @@ class TritonBackend(TracedBackend):
         return table
 
     def number_rows_from(self, first: int) -> None:
-        *bases, end = accumulate([shard.rows for shard in self.shards], initial=first)
+        *bases, _ = accumulate([shard.rows for shard in self.shards], initial=first)
         self._records[:, records.BASE] = bases
-        # Narrow keys halve the passes of the radix sort.
-        self._key_type = torch.int32 if end < 2**31 else torch.int64
+        shards = self._records[self.shard_of_feature][:, [records.BASE.value, records.ROWS.value]]
+        self._span = Span(shards, self._total_rows, self._form.width)
+
+    def sort(self, bags: Bags, backends: Sequence[Any]) -> list[Any]:
+        _require_size(bags)
+        return sort_uses(bags, self._weights(bags), [it._span for it in backends], self.pooled)
 
     def prepare(self, bags: Bags, training: bool) -> bool:
         return False
 
     def check(self, bags: Bags) -> None:
+        if bags.checked:
+            return
         if self._fault is None or self._fault[0] is not bags:
             super().check(bags)
         elif self._fault[1].result():
@@ -100,6 +110,8 @@ class TritonBackend(TracedBackend):
             launch(forward.gather, len(ids), form.width, *arguments)
         self._pinned.note_use()
         fault = table[0, records.FAULT.value]
+        if fault.is_cuda and bags.checked:
+            return out
         if fault.is_cuda:
             self._fault = bags, Readback(fault)
             if not training:
@@ -123,35 +135,18 @@ class TritonBackend(TracedBackend):
         on_device = self._upload(table)
         if not grad.is_contiguous() or grad.data_ptr() % 16:
             grad = grad.clone(memory_format=torch.contiguous_format)
-        keys, runs, sources, weights = self._sort(on_device, bags)
+        keys, runs, sources, weights = bags.uses or self.sort(bags, [self])[0]
         sums = self._sum_chunks(keys, grad, sources, weights)
         launch(
             backward.update,
             min(count, self._total_rows),
             form.width,
-            *(on_device, len(table), keys, runs, grad, sources, weights, sums, count),
+            *(on_device, len(table), keys, runs, grad, sources, weights, sums, count, self.halted),
             rule=tile_function(self.programs[0]),
             form=form,
             together=launching.TOGETHER,
         )
         self._pinned.note_use()
-
-    def _sort(self, table: Tensor, bags: Bags) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """The sorted keys, where their runs begin, and each one's gradient row and weight."""
-        ids, weights, count = bags.ids.long().contiguous(), self._weights(bags), len(bags.ids)
-        offsets = bags.offsets.long().contiguous() if self.pooled else None
-        keys = torch.empty_like(ids, dtype=self._key_type)
-        sources = torch.empty_like(ids, dtype=torch.int32)
-        sizes = count, len(bags.offsets) - 1, bags.batch_size
-        arguments = table, len(table), ids, offsets, keys, sources, *sizes, self._of_gradients
-        launch(summing.list_uses, count, None, *arguments)
-        keys, order = keys.sort(stable=True)
-        in_order = torch.empty_like(sources), None if weights is None else torch.empty_like(weights)
-        begins = torch.empty_like(ids, dtype=torch.int8)
-        unsorted = keys, order, sources, weights
-        launch(summing.follow_order, count, None, *unsorted, *in_order, begins, count)
-        room = min(count, self._total_rows) + launching.tile_for(self._form.width)
-        return keys, begins.nonzero_static(size=room, fill_value=count), *in_order
 
     def _sum_chunks(
         self, keys: Tensor, grad: Tensor, sources: Tensor, weights: Tensor | None
@@ -168,8 +163,7 @@ class TritonBackend(TracedBackend):
         return sums
 
     def _describe(self, bags: Bags, training: bool) -> np.ndarray:
-        if max(len(bags.ids), len(bags.offsets)) > _MOST_IDS:
-            raise UserError("The batch is too large for backend=triton. Lower trainer.batch_size.")
+        _require_size(bags)
         table = self._records.copy()
         bounds = np.array(bags.starts)[self.first_features].clip(0, len(bags.ids))
         table[:, records.FIRST_ID], table[:, records.STOP_ID] = bounds[:-1], bounds[1:]
@@ -188,6 +182,11 @@ class TritonBackend(TracedBackend):
         if len(bags.weights) != len(bags.ids):
             raise UserError(f"There are {len(bags.weights)} weights for {len(bags.ids)} ids.")
         return bags.weights.float().contiguous()
+
+
+def _require_size(bags: Bags) -> None:
+    if max(len(bags.ids), len(bags.offsets)) > _MOST_IDS:
+        raise UserError("The batch is too large for backend=triton. Lower trainer.batch_size.")
 
 
 def _array_fields(record: np.ndarray, k: int) -> np.ndarray:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 
 from recsys.errors import UserError
+from recsys.kernels.triton.launching import INTERPRETED, start
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
 # The interpreter's time goes by the number of tiles, more than their size.
 VALUES_PER_TILE = 1 << 16 if INTERPRETED else 128
 ROWS_PER_TILE = 4096 if INTERPRETED else 32
@@ -59,6 +58,4 @@ def launch(kernel: Any, items: int, width: int | None, *arguments: Any, **consta
         tile = min(tile, triton.next_power_of_2(items))
     # With fused multiply-adds, a result's rounding would follow the compiler's choices.
     options = {"tile": tile, "num_warps": warps, "enable_fp_fusion": False}
-    # The interpreter computes masked-out rows too, with NumPy, which would warn of their 0 / 0.
-    with torch.cuda.device_of(arguments[0]), np.errstate(all="ignore"):
-        kernel[triton.cdiv(items, tile),](*arguments, **constants, **options)
+    start(kernel, (triton.cdiv(items, tile),), *arguments, **constants, **options)

@@ -5,7 +5,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from recsys import seeding
 from recsys.embedding.backends.triton.records import (
     ACROSS,
     ADDRESS,
@@ -17,10 +16,7 @@ from recsys.embedding.backends.triton.records import (
     STAMP,
     STAMPS,
 )
-
-_GAMMA = tl.constexpr(seeding.GAMMA % 2**64)
-_MIX_1 = tl.constexpr(seeding.MIX_1 % 2**64)
-_MIX_2 = tl.constexpr(seeding.MIX_2 % 2**64)
+from recsys.kernels.triton.dropout import random_bits
 
 
 @triton.jit
@@ -63,10 +59,7 @@ def store_rows(
     if form.bf16 >> k & 1:
         array = shard + (ARRAYS + PER_ARRAY * k)
         place = tl.load(array + FIRST) + row * tl.load(array + ACROSS) + column
-        x = place.to(tl.uint64) * _GAMMA + tl.load(array + KEY).to(tl.uint64)
-        x = (x ^ (x >> 30)) * _MIX_1
-        x = (x ^ (x >> 27)) * _MIX_2
-        noise = (x ^ (x >> 31)).to(tl.int32) & 0xFFFF
+        noise = random_bits(tl.load(array + KEY), place).to(tl.int32) & 0xFFFF
         bits = (values.to(tl.int32, bitcast=True) + noise) >> 16
         tl.store(pointers, tl.where(values == values, bits, 0x7FC0).to(tl.int16), mask)
     else:

@@ -1,8 +1,8 @@
 """Each row's gradient, summed in an order that depends on the batch alone.
 
-The ids are sorted by shard and row, stably, so that a row's uses form a run. Wherever a run covers
-a whole aligned chunk of 16, 256 or 4,096 places, some other block sums that chunk beforehand. The
-block that updates a hot row then adds a few dozen terms, and nothing is added atomically.
+A row's uses form a run among the sorted ids. Wherever a run covers a whole aligned chunk of 16, 256
+or 4,096 places, some other block sums that chunk beforehand. The block that updates a hot row then
+adds a few dozen terms, and nothing is added atomically.
 """
 
 from typing import Any
@@ -10,61 +10,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from recsys.embedding.backends.triton.records import BASE, ROWS, last_at_most, owner_of
-
 FAN = tl.constexpr(16)
 LEVELS = tl.constexpr(3)
-
-
-@triton.jit(do_not_specialize=["shards", "ids", "offsets", "count", "bags", "batch_size"])
-def list_uses(
-    records: tl.tensor,
-    shards: int,
-    ids: tl.tensor,
-    offsets: tl.tensor,
-    keys: tl.tensor,
-    sources: tl.tensor,
-    count: int,
-    bags: int,
-    batch_size: int,
-    form: tl.constexpr,
-    tile: tl.constexpr,
-) -> None:
-    """For each id: its row among those of all shards, and its row of the gradient."""
-    at = tl.program_id(0) * tile + tl.arange(0, tile)
-    live = at < count
-    shard = owner_of(records, shards, at, form)
-    # The lookup has refused bad ids. This keeps the others' memory safe whatever the caller did.
-    row = tl.maximum(tl.minimum(tl.load(ids + at, live, 0), tl.load(shard + ROWS) - 1), 0)
-    tl.store(keys + at, tl.load(shard + BASE) + row, live)
-    source = at
-    if offsets is not None:
-        bag = last_at_most(offsets, 1, bags, at)
-        source = bag % batch_size * (bags // batch_size) + bag // batch_size
-    tl.store(sources + at, source, live)
-
-
-@triton.jit(do_not_specialize=["weights", "count"])
-def follow_order(
-    keys: tl.tensor,
-    order: tl.tensor,
-    sources: tl.tensor,
-    weights: tl.tensor,
-    sorted_sources: tl.tensor,
-    sorted_weights: tl.tensor,
-    begins_run: tl.tensor,
-    count: int,
-    tile: tl.constexpr,
-) -> None:
-    """The kernel that puts sources and weights in sorted order, and marks each run's start."""
-    at = tl.program_id(0) * tile + tl.arange(0, tile)
-    live = at < count
-    before = tl.load(keys + at - 1, live & (at > 0), -1)
-    tl.store(begins_run + at, tl.load(keys + at, live, 0) != before, live)
-    origin = tl.load(order + at, live, 0)
-    tl.store(sorted_sources + at, tl.load(sources + origin), live)
-    if weights is not None:
-        tl.store(sorted_weights + at, tl.load(weights + origin), live)
 
 
 @triton.jit
@@ -89,7 +36,9 @@ def _use(
     return term
 
 
-@triton.jit(do_not_specialize=["count", "size", "first_part", "first_sum"])
+@triton.jit(
+    do_not_specialize=["keys", "sources", "weights", "count", "size", "first_part", "first_sum"]
+)
 def sum_chunks(
     keys: tl.tensor,
     grad: tl.tensor,

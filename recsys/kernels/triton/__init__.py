@@ -1,0 +1,1 @@
+"""The dense layers' kernels for a GPU. Only `trial` can be imported without Triton."""
