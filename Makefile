@@ -4,7 +4,7 @@ BUILD ?= auto
 KILLS ?= 30
 # --stream, --store or both; or --loop
 SOAK ?=
-# Of gpu-check: runs, kernels, ranks, limits, speed, or --rehearse
+# Of gpu-check: runs, kernels, ranks, limits, speed, step, compile, or --rehearse
 PARTS ?=
 # Of test-versions: series of torch, and lowest
 SETS ?= 2.11 2.14 lowest

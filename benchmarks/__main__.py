@@ -12,6 +12,7 @@ ON_A_DEVICE = (
     ["training.throughput"],
     ["training.throughput", "--precision", "bf16", "--models", "dlrm", "dcn_v2", "--no-memory"],
     ["training.command_line", "--models", "dlrm", "dcn_v2"],
+    ["training.choices"],
     ["training.startup"],
     ["kernels.weight_init"],
     ["kernels.disk_tables"],

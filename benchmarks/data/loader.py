@@ -18,8 +18,8 @@ from recsys.data.loading.loader import Loader
 from recsys.sharding.noise import quietly
 
 STEPS = 20
-_MLPERF = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
-SHAPES = {"single ids": [1] * 26, "MLPerf's bags": _MLPERF}
+MLPERF = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
+SHAPES = {"single ids": [1] * 26, "MLPerf's bags": MLPERF}
 
 
 def rows_of(ids: np.ndarray, lengths: np.ndarray) -> Rows:

@@ -8,6 +8,8 @@ The parts, the most telling first:
   ranks     the sharded suite and whole lives; too few GPUs are shared
   limits    runs that repeat bit for bit, a table past 2^31 values, compute-sanitizer
   speed     the kernels beside a rival and the bandwidth's floor, and other tile sizes
+  step      a step with each choice for speed changed, and beside stock TorchRec
+  compile   a step with trainer.compile
 
 It needs no install of recsys, and no CUDA build of FBGEMM.
 """
@@ -30,7 +32,11 @@ from recsys.distributed.init import SHARE_GPUS
 from recsys.fbgemm_compat import library
 
 SECONDS_A_PART = 450
-KERNEL_TESTS = ["tests/embedding", "tests/fbgemm_compat/test_operators.py"]
+KERNEL_TESTS = [
+    "tests/embedding",
+    "tests/kernels/test_triton_layers.py",
+    "tests/fbgemm_compat/test_operators.py",
+]
 RANK_TESTS = [
     "tests/sharding/test_sharded_training.py",
     "tests/life_cycle/test_on_a_gpu.py",
@@ -86,12 +92,25 @@ def _speed(rehearse: bool, end: float) -> Iterator[Section]:
     yield speed.time_tiles(rehearse, end)
 
 
+def _step(rehearse: bool, end: float) -> Iterator[Section]:
+    with_fbgemm = not rehearse and not library.obstacle("cuda")
+    yield speed.time_choices("no", rehearse, end - 100 * with_fbgemm)
+    if with_fbgemm:
+        yield speed.time_training(end)
+
+
+def _compile(rehearse: bool, end: float) -> Iterator[Section]:
+    yield speed.time_choices("only", rehearse, end)
+
+
 PARTS: dict[str, Callable[[bool, float], Iterator[Section]]] = {
     "runs": _runs,
     "kernels": _kernels,
     "ranks": _ranks,
     "limits": _limits,
     "speed": _speed,
+    "step": _step,
+    "compile": _compile,
 }
 
 

@@ -1,4 +1,4 @@
-"""The lookup and update beside a rival and the bandwidth's floor, and with other tile sizes."""
+"""The kernels and the step, beside rivals and the bandwidth's floor, and with other settings."""
 
 import json
 import statistics
@@ -34,6 +34,26 @@ def time_tiles(rehearse: bool, deadline: float) -> Section:
         "",
     ]
     return Section(True, lines + [f"| {' | '.join(row)} |" for row in cells])
+
+
+def time_choices(compiling: str, rehearse: bool, deadline: float) -> Section:
+    """A step with each choice changed. If time runs out, what was measured is still reported."""
+    where = "--quick --rounds 1 --shapes small" if rehearse else "--device cuda"
+    command = python("-m", "benchmarks.training.choices", "--compile", compiling, *where.split())
+    ((status, said),) = run_together([command], deadline)
+    lines = ["**A step** with one choice changed, and its speed-up over the defaults:", ""]
+    lines += [f"- {line}" for line in said.splitlines() if " ms, " in line]
+    ending = ["", "It ran out of time." if status is None else "It failed.", *quoted(said)]
+    return Section(status == 0, lines + ending * (status != 0))
+
+
+def time_training(deadline: float) -> Section:
+    """Beside an eager loop of stock TorchRec, which needs FBGEMM's CUDA kernels."""
+    flags = "--device cuda --ranks 1 --models dlrm dlrm_dcn --no-memory"
+    if isinstance(result := _result(f"benchmarks.training.throughput {flags}", deadline), Section):
+        return result
+    found = ", ".join(f"{it:.2f}x for `{model}`" for model, it in result["by_model"].items())
+    return Section(True, [f"**Against stock TorchRec,** both in fp32: {found}. The goal is 2x."])
 
 
 def _result(command: str, deadline: float) -> dict[str, Any] | Section:

@@ -1,11 +1,14 @@
 """`trainer.compile`: the dense part of a step as one graph of `torch.compile`.
 
-The collections are looked up first, as always, and the graph is given their vectors. Which graph a
-step takes follows from its batch alone, never from the steps before, so a run continues exactly.
+The collections are looked up first, as always, and the graph is given their vectors.
+
+The compiler tunes its code, and so its rounding, to the sizes that it sees first. A run would then
+not continue exactly. So sizes that vary fall into buckets, and a graph is compiled for a bucket's
+own sizes. A batch that the graph doesn't fit is taken without it.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +17,14 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedTensor
 
 from recsys.batch import Batch
+from recsys.distributed import warn
 from recsys.errors import SettingError
 from recsys.features import BLOCK
 from recsys.models.layers.attention import blocks_behind
 from recsys.sharding.collection import ShardedCollection
 
 _KEY = "trainer.compile"
-_MOST_GRAPHS = 256
+_MOST_GRAPHS, _MISSES_TO_TELL = 4096, 100
 
 
 @dataclass
@@ -59,9 +63,11 @@ class CompiledForward:
             for name, child in parent.named_children()
             if isinstance(child, ShardedCollection)
         ]
-        self._graph: Callable[[Batch], Any] = torch.compile(
-            model.forward, fullgraph=True, dynamic=False, options={"deterministic": True}
-        )
+        self._plain, self._compiler = model.forward, _Compiler()
+        self._graph = torch.compile(_dense, fullgraph=True, dynamic=False, backend=self._compiler)
+        self._forms: set[Hashable] = set()
+        self.missed = 0
+        """The latest steps in a row that no graph fitted."""
 
     @contextmanager
     def in_place(self, batch: Batch) -> Iterator[None]:
@@ -77,57 +83,143 @@ class CompiledForward:
 
     def _forward(self, batch: Batch) -> Any:
         pending = [collection(batch.ids) for collection in self._collections]
-        given = self._as_given(batch, [it.wait() if hasattr(it, "wait") else it for it in pending])
-        for parent, name, _, answer in self._places:
-            parent._modules[name] = answer
+        found = [it.wait() if hasattr(it, "wait") else it for it in pending]
+        buckets: dict[str, int] = {}
+
+        def noted(size: str, tensor: Tensor) -> Tensor:
+            buckets[size] = _bucket(len(tensor))
+            return _standard(tensor)
+
+        def stand_in(size: str, tensor: Tensor) -> Tensor:
+            if buckets[size] < 2:
+                return _standard(tensor)
+            # Sizes that are equal by chance must not look tied.
+            new = tensor.new_empty(
+                buckets[size] - list(buckets).index(size) % 128, *tensor.shape[1:]
+            )
+            torch._dynamo.mark_dynamic(new.requires_grad_(tensor.requires_grad), 0)
+            return new
+
+        given = _as_given(batch, found, noted)
+        rows = len(batch.mask) if batch.choices is None else 0
+        form = rows, given.past.longest if given.past else 0, *buckets.values()
+        with self._answering():
+            if form not in self._forms:
+                self._compile(_as_given(batch, found, stand_in), form)
+            with torch.compiler.set_stance("eager_on_recompile"):
+                outputs = self._graph(self._plain, given, form)
+            self.missed = self.missed + 1 if outputs is None else 0
+            if self.missed == _MISSES_TO_TELL:
+                warn(f"{_KEY}: the last {self.missed} steps fitted no graph, and ran without one.")
+            return self._plain(replace(batch, ids=given.ids)) if outputs is None else outputs
+
+    def _compile(self, like: Batch, form: Hashable) -> None:
+        limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _MOST_GRAPHS)
+        self._compiler.runs = False
         try:
-            # DDP would cut the graph at each of its buckets.
-            with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, optimize_ddp=False):
-                return self._graph(given)
+            with (
+                # DDP would cut the graph at each of its buckets.
+                torch._dynamo.config.patch(optimize_ddp=False, **limits),
+                # The cache on disk would give one bucket the code of another.
+                torch.compiler.config.patch(cache_key_tag=str(form)),
+                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+                suppress(_Compiled),
+            ):
+                self._graph(self._plain, like, form)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
             problem = f"the model can't be compiled as one graph. Set it to false. {cause}"
             raise SettingError(_KEY, True, problem) from error
+        self._compiler.runs = True
+        self._forms.add(form)
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        for parent, name, _, answer in self._places:
+            parent._modules[name] = answer
+        try:
+            yield
         finally:
             for parent, name, collection, _ in self._places:
                 parent._modules[name] = collection
 
-    def _as_given(self, batch: Batch, found: list[Any]) -> Batch:
-        """What changes with the step is a tensor, or a size that is marked as changing."""
-        usual, varies = self._batch_size, batch.choices is not None
 
-        def rows(tensor: Tensor) -> Tensor:
-            return _varying(tensor, usual) if varies else tensor
-
-        def jagged(its: JaggedTensor) -> JaggedTensor:
-            weights = None if (it := its.weights_or_none()) is None else _varying(it, 8 * usual)
-            return JaggedTensor(_varying(its.values(), 8 * usual), weights, rows(its.lengths()))
-
-        vectors: list[Any] = [
-            KeyedTensor(it.keys(), it.length_per_key(), rows(it.values()))
-            if isinstance(it, KeyedTensor)
-            else {key: jagged(its) for key, its in it.items()}
-            for it in found
-        ]
-        unpooled = {key.partition("@")[0] for it in vectors if isinstance(it, dict) for key in it}
-        new: dict[str, Any] = {
-            k: rows(it) for k, it in vars(batch).items() if isinstance(it, Tensor)
-        }
-        new["ids"] = _LookedUp(vectors, {key: jagged(batch.ids[key]) for key in sorted(unpooled)})
-        new |= {"key": torch.tensor(batch.key), "offset": torch.tensor(batch.offset)}
-        if (choices := batch.choices) is not None:
-            first_row: Any = torch.tensor(choices.first_row)
-            new["choices"] = replace(choices, first_row=first_row)
-        if (past := batch.past) is not None:
-            blocks = "places", "positions", "times", "waits"
-            own: Any = {it: _varying(getattr(past, it), max(2, usual // BLOCK)) for it in blocks}
-            own |= {"last": _varying(past.last, usual), "offset": torch.tensor(past.offset)}
-            new["past"] = replace(past, longest=blocks_behind(past.longest) * BLOCK + 1, **own)
-        return replace(batch, **new)
+def _dense(forward: Callable[[Batch], Any], batch: Batch, form: tuple[int, ...]) -> Any:
+    """None outside a graph. Reading `form` ties the graph to it."""
+    return forward(batch) if torch.compiler.is_compiling() and sum(form) >= 0 else None
 
 
-def _varying(tensor: Tensor, usual: int) -> Tensor:
-    """The code is tuned to the `usual` length, and not to the first that a process happens on."""
-    if len(tensor) > 1:
-        torch._dynamo.mark_dynamic(tensor, 0, hint_override=max(usual, 2))
-    return tensor
+class _Compiled(Exception):
+    """The graph is ready, and its inputs were only stand-ins."""
+
+
+class _Compiler:
+    runs = True
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        compiled = compile_graph(graph, inputs)
+
+        def run(*arguments: Any) -> Any:
+            if not self.runs:
+                raise _Compiled
+            return compiled(*arguments)
+
+        return run
+
+
+def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """By Inductor, which must not choose between ways of summing by timing them."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches={"deterministic": True})
+
+
+def _standard(tensor: Tensor) -> Tensor:
+    """With the strides of a new tensor, which a graph asks for even where they don't matter."""
+    return tensor.contiguous().flatten().view(tensor.shape)
+
+
+def _bucket(size: int) -> int:
+    """The next power of 4, and at least 256. torch treats 0 and 1 apart."""
+    return size if size < 2 else max(256, 4 ** -(-(size - 1).bit_length() // 2))
+
+
+def _as_given(batch: Batch, found: list[Any], varying: Callable[[str, Tensor], Tensor]) -> Batch:
+    """Numbers that change with the step become tensors. `varying` gets those whose length does."""
+
+    def rows(tensor: Tensor) -> Tensor:
+        return _standard(tensor) if batch.choices is None else varying("rows", tensor)
+
+    def jagged(key: str, its: JaggedTensor) -> JaggedTensor:
+        size = f"ids of {key.partition('@')[0]}"  # A feature of two tables is `feature@table`.
+        weights = None if (it := its.weights_or_none()) is None else varying(size, it)
+        return JaggedTensor(varying(size, its.values()), weights, rows(its.lengths()))
+
+    vectors: list[Any] = [
+        KeyedTensor(it.keys(), it.length_per_key(), rows(it.values()))
+        if isinstance(it, KeyedTensor)
+        else {key: jagged(key, its) for key, its in it.items()}
+        for it in found
+    ]
+    unpooled = sorted(
+        {key.partition("@")[0] for it in vectors if isinstance(it, dict) for key in it}
+    )
+    new: dict[str, Any] = {k: rows(it) for k, it in vars(batch).items() if isinstance(it, Tensor)}
+    new["ids"] = _LookedUp(vectors, {key: jagged(key, batch.ids[key]) for key in unpooled})
+    new |= _as_tensors(batch, "key", "offset", "total_weight")
+    new["labelled"] = tuple(tuple(map(torch.tensor, its)) for its in batch.labelled)
+    if (choices := batch.choices) is not None:
+        new |= _as_tensors(batch, "total_rows")
+        own: Any = {it: varying("examples", getattr(choices, it)) for it in ("targets", "weights")}
+        own |= {"log_q": varying("candidates", choices.log_q)}
+        new["choices"] = replace(choices, **own, **_as_tensors(choices, "first_row", "total"))
+    if (past := batch.past) is not None:
+        blocks = "places", "positions", "times", "waits"
+        own = {it: varying("blocks", getattr(past, it)) for it in blocks}
+        own |= {"last": varying("examples", past.last)} | _as_tensors(past, "offset")
+        new["past"] = replace(past, longest=blocks_behind(past.longest) * BLOCK + 1, **own)
+    return replace(batch, **new)
+
+
+def _as_tensors(holder: object, *names: str) -> dict[str, Any]:
+    return {name: torch.tensor(getattr(holder, name)) for name in names}

@@ -49,7 +49,7 @@ class TrainerSettings:
     it under autocast. Its weights and evaluation stay in fp32. `auto`: `tf32` where the GPU has
     it, and otherwise `fp32`."""
     compile: bool = field(default=False, kw_only=True)
-    """Run the dense model's training steps through `torch.compile`, which takes a while to start."""
+    """Run the dense model's training steps through `torch.compile`. It is slow to start."""
     log_every: int = 50
     """Steps between the training lines of `metrics.jsonl`."""
     progressive_rows: int = field(default=100_000, kw_only=True)

@@ -1,6 +1,6 @@
 """Compile the Triton kernels for a GPU that isn't there, as training would call them.
 
-python -m tests.embedding.compiling 90 rules|widths [folder for the PTX]
+python -m tests.embedding.compiling 90 rules|widths|layers [folder for the PTX]
 """
 
 import json
@@ -19,6 +19,10 @@ from recsys import optim
 from recsys.embedding import Dtypes
 from recsys.embedding.backends.choice import WIDEST_IN_TRITON
 from recsys.embedding.backends.triton import launching
+from recsys.kernels.triton.attention import attention
+from recsys.kernels.triton.dropout import dropout
+from recsys.kernels.triton.normalizing import normalize
+from recsys.kernels.triton.softmax import sampled_softmax
 from tests.support import own_rules
 from tests.support.lookups import make_lookup, train
 from tests.support.oracle import RULES
@@ -55,8 +59,8 @@ WIDTH_CASES = {
 } | {"widest": (WIDEST_IN_TRITON, True, False, {"optimizer": optim.Adam()})}
 
 
-def compile_all(architecture, cases):
-    """Each case's kernels, and those that later steps of other sizes and rates added."""
+def _compile_only(architecture):
+    """From now on a launch adds its kernel to the result, and runs nothing."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -69,7 +73,41 @@ def compile_all(architecture, cases):
         run(*args, warmup=True, **kwargs)
     )
     launching.require_runnable = lambda device: None
-    kernels, later = {}, []
+    return used
+
+
+def _use_layers(size, key, dtype, head, softmax):
+    x = torch.randn(32 * size, 3 * head, dtype=dtype, requires_grad=True)
+    dropout(x, key, size - 1, -size, 1.5).sum().backward()
+    normalize(x, 2.0, 1e-6).sum().backward()
+    sampled_softmax(x, x[:size], torch.zeros(size), torch.zeros(len(x)).long(), torch.ones(len(x)))
+    past = SimpleNamespace(
+        positions=torch.zeros(size, 32).long(), times=torch.zeros(size, 32).double()
+    )
+    bias = torch.zeros(50), torch.zeros(130) if head > 10 else None
+    attention(*x.chunk(3, 1), *bias, past, 1, softmax).sum().backward()
+
+
+def compile_layers(architecture):
+    used, kernels, later = _compile_only(architecture), {}, []
+    for precision, *form in (
+        ("tf32", torch.float32, 64, True),
+        ("tf32", torch.bfloat16, 128, False),
+        ("ieee", torch.float32, 10, True),
+    ):
+        used.clear()
+        torch.backends.cuda.matmul.fp32_precision = precision
+        _use_layers(3, 2**62 + 1, *form)
+        kernels[case := f"{precision} {form[1]}"] = set(used)
+        for size in (1, 16):
+            _use_layers(size, size, *form)
+        later += [f"{case}: {kernel.name}" for kernel in used - kernels[case]]
+    return kernels, later
+
+
+def compile_all(architecture, cases):
+    """Each case's kernels, and those that later steps of other sizes and rates added."""
+    used, kernels, later = _compile_only(architecture), {}, []
     for case, (width, pooled, weighted, options) in cases.items():
         used.clear()
         lookup = make_lookup(("triton", "cpu"), [(9, width), (50, width)], None, pooled, **options)
@@ -102,7 +140,8 @@ def _facts(kernel):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    kernels, later = compile_all(int(sys.argv[1]), CASES if sys.argv[2] == "rules" else WIDTH_CASES)
+    architecture, cases = int(sys.argv[1]), {"rules": CASES, "widths": WIDTH_CASES}.get(sys.argv[2])
+    kernels, later = compile_all(architecture, cases) if cases else compile_layers(architecture)
     for folder in sys.argv[3:]:
         for case, compiled in kernels.items():
             for kernel in compiled:

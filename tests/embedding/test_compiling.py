@@ -74,3 +74,14 @@ def test_the_cases_use_every_operation():
 
     program = trace(rule_of(compiling.every_operation), 21)
     assert {program.nodes[index][0] for index in program.needed} >= {*_EXPRESSIONS}
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_the_dense_layers_kernels_compile_with_no_atomic_sum(architecture):
+    for case, kernels in _compiled(architecture, "layers").items():
+        assert len(kernels) == 6
+        for kernel in kernels:
+            used = " ".join(kernel["instructions"])
+            assert not re.search(r"\b(atom|red)\.", used) and kernel["shared"] <= 64 << 10, kernel
+            rounds = "tf32" in case and kernel["name"] in ("_attend", "_differentiate")
+            assert ("tf32" in used) == (rounds and architecture >= 80), (case, kernel["name"])

@@ -106,16 +106,16 @@ def test_a_faulty_kernel_is_passed_over_with_one_warning(run, fault, cause):
 
 
 def _with_one_branch_broken(branch, rows):
-    from recsys.embedding.backends.triton import driver, records, summing
+    from recsys.embedding.backends.triton import driver, records, sorting, summing
 
     launch = driver.launch
 
     def broken(kernel, items, padded, *arguments, **constants):
-        if kernel is summing.list_uses and branch == "int64 keys":
+        if kernel is sorting.list_uses and branch == "int64 keys":
             launch(kernel, items, padded, *arguments, **constants)
             keys = arguments[4]
             keys[keys.long() == 2**32] -= 1  # A neighbour in the same table.
-        elif kernel is summing.list_uses and branch == "search over shards":
+        elif kernel is sorting.list_uses and branch == "search over shards":
             launch(kernel, items, padded, arguments[0], 2, *arguments[2:], **constants)
         elif kernel is summing.sum_chunks and branch == f"chunks of {arguments[6]}":
             arguments[4][arguments[8] :] = 0
@@ -130,6 +130,7 @@ def _with_one_branch_broken(branch, rows):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         patch.setattr(driver, "launch", broken)
+        patch.setattr(sorting, "launch", broken)
         if branch == "each shard's rate":
             patch.setattr(driver.TritonBackend, "update_with_kernels", one_rate)
         spec, site = whole_table("t", 9, 10, "cuda"), Site(torch.device("cuda"))

@@ -15,6 +15,7 @@ import torch
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import processes, speed
 from benchmarks.kernels import lookup
+from benchmarks.training import choices
 from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 from tests.support.servers import until
 
@@ -64,6 +65,20 @@ def test_the_benchmark_runs_triton_on_the_pretend_gpu_and_is_reported():
     (result,) = run_on_pretend_gpus(1, _benchmark, "rowwise_adagrad")
     lines = speed.describe_speed(result, "rowwise_adagrad")
     assert "as fast as FBGEMM" in lines[0] and lines[-1].startswith("| 8 | 20 | uniform |")
+
+
+def _choices():
+    flags = "--device cuda --quick --rounds 1 --shapes small --compile no --json"
+    sys.argv = ["choices", *flags.split()]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        choices.main()
+    return json.loads(printed.getvalue().splitlines()[-1])["cases"]
+
+
+@pytest.mark.simulated
+def test_each_choice_for_speed_is_timed_on_the_pretend_gpu():
+    (cases,) = run_on_pretend_gpus(1, _choices)
+    assert [it["choice"] for it in cases if it["ms"] > 0] == list(choices.CHOICES)[:-1]
 
 
 @pytest.mark.simulated

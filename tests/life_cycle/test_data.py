@@ -1,6 +1,7 @@
 """Settings that go with few others, and so are no axis, live a whole life."""
 
 import numpy as np
+import pytest
 
 from tests.life_cycle.axes import PLAIN, life_of
 from tests.life_cycle.stages import Life, live
@@ -35,3 +36,9 @@ def test_a_row_has_one_score_all_through_a_models_life(files, tmp_path):
         life_of(STREAMED, files, tmp_path / "streamed", *STREAM),
     ]
     live(lives, ranks=2)
+
+
+@pytest.mark.pairs
+def test_a_compiled_model_lives_as_any_other(files, tmp_path):
+    case = PLAIN | {"vocabulary": "lru", "average": "0.7"}
+    live([life_of(case, files, tmp_path, "trainer.compile=true", "model.hidden=[8]")], ranks=2)

@@ -63,10 +63,10 @@ def _waits_of_a_steady_step(settings, folder):
 
 
 @pytest.mark.parametrize("model", ["dcn_v2", "sasrec"])
-def test_torch_finds_no_wait_in_a_steady_step_but_that_for_the_loss(model, tmp_path):
+def test_torch_finds_no_wait_in_a_steady_step(model, tmp_path):
     settings = _settings(model, tmp_path)
     (waits,) = run_on_gpus(1, _waits_of_a_steady_step, settings, tmp_path / "run")
-    assert [it.partition(":")[0] for it in waits] == ["stopping.py"], waits
+    assert waits == []
 
 
 def test_a_table_past_two_billion_values_is_read_and_updated_in_the_right_rows():

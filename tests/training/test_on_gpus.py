@@ -12,12 +12,14 @@ from recsys.app.training import open_trainer
 from recsys.batch import Batch
 from recsys.config import options
 from recsys.errors import UserError
+from recsys.models.layers import linear
 from recsys.models.layers.indexing import take_rows
+from recsys.training.device import tf32
 from tests.life_cycle.axes import AXES, PLAIN, allowed, settings_of, write_files
 from tests.support.gpu_runs import fit, waits_of
 from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 from tests.support.pretend_cuda.waits import counting_waits
-from tests.support.runs import config_of, write_log
+from tests.support.runs import config_of, steps_saved, write_log
 
 pytestmark = pytest.mark.simulated
 
@@ -56,13 +58,15 @@ def each_value_once(fixed):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_with_tables_on_the_device_a_step_waits_once(backend, files, tmp_path):
+def test_with_tables_on_the_device_a_step_waits_once_at_most(backend, files, tmp_path):
     cases = each_value_once({"backend": backend})
     for ranks, counts in waits_of([settings_of(case, files) for case in cases], tmp_path).items():
         for case, waits in zip(cases, counts, strict=True):
             # For each collection, `portable` counts the rows that any replica touched.
             replicas = ranks > 1 and case["sharding"] == "data_parallel" and backend == "portable"
-            assert 1 <= waits.total() <= (3 if replicas else 1), f"{ranks} ranks, {case}: {waits}"
+            least = ranks > 1 or case["dense_optimizer"] == "muon" or backend == "portable"
+            most = 3 if replicas else int(least)
+            assert least <= waits.total() <= most, f"{ranks} ranks, {case}: {waits}"
 
 
 def test_the_dense_part_adds_no_wait(tmp_path):
@@ -73,8 +77,11 @@ def test_the_dense_part_adds_no_wait(tmp_path):
     runs.append([*plain, *own, "metrics.f1._target_=torchmetrics.classification.BinaryF1Score"])
     # A bias before batch norm has a gradient of mere rounding, which these would blow up.
     runs = [run + ["dense_optimizer.eps=1e-3"] * ("dense_optimizer=sgd" not in run) for run in runs]
-    for counts in waits_of(runs, tmp_path).values():
-        assert [waits.total() for waits in counts] == [1] * len(runs), counts
+    unfused = [
+        any(f"dense_optimizer={it}" in run for it in ("sgd", "adagrad", "muon")) for run in runs
+    ]
+    for ranks, counts in waits_of(runs, tmp_path).items():
+        assert [waits.total() for waits in counts] == [ranks > 1 or it for it in unfused], counts
 
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "fbgemm"])
@@ -100,31 +107,85 @@ def test_growing_tables_add_one_wait_and_a_stream_up_to_three_more(backend, tmp_
     streamed = ["data.stream=true", f"data.test_path={tmp_path}/test.csv"]
     write_log(tmp_path / "test.csv", "abcd", seed=1)
     runs = [log, [*log, *streamed], [*log, "placement=host"]][: 2 if backend == "fbgemm" else 3]
-    for counts in waits_of(runs, tmp_path).values():
+    for ranks, counts in waits_of(runs, tmp_path).items():
         growing, stream, *on_host = (waits.total() for waits in counts)
-        assert growing == 2 and stream <= 5 and all(it <= 3 for it in on_host), counts
+        assert (
+            growing == 1 + (ranks > 1 or backend == "portable")
+            and stream <= 5
+            and all(it <= 3 for it in on_host)
+        ), counts
 
 
 def _diverge(settings, folder):
     with open_trainer(config_of(settings, folder, "device=cuda")) as trainer:
         step = trainer.step
         batches = step.batches(0, 4)
+
+        def weights():
+            return [piece.tensor for piece in step.tables.pieces()] + [*step.model.parameters()]
+
         step.take(*next(batches))
-        before = [piece.tensor.clone() for piece in step.tables.pieces()]
+        before = [it.clone() for it in weights()]
         number, batch, upcoming = next(batches)
         if distributed.rank() == distributed.world_size() - 1:
             batch.numbers[0] = torch.nan
         with pytest.raises(UserError, match="loss of step 2 is nan"):
-            step.take(number, batch, upcoming)
-        after = [piece.tensor for piece in step.tables.pieces()]
-        return step.tables.step, len(before) > 0 and all(map(torch.equal, before, after))
+            # Where the host doesn't wait, a sound step follows before it hears of the loss.
+            for loss, _ in [step.take(number, batch, upcoming), step.take(*next(batches))]:
+                loss.read()
+        return step.tables.step, len(before) > 0 and all(map(torch.equal, before, weights()))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_loss_that_is_not_finite_leaves_the_tables_untouched(backend, ranks, tmp_path):
+def test_a_loss_that_is_not_finite_leaves_all_weights_untouched(backend, ranks, tmp_path):
     settings = [*write_log(tmp_path / "log.csv"), f"backend={backend}", "sharding=row_wise"]
-    assert run_on_pretend_gpus(ranks, _diverge, settings, tmp_path / "run") == [(1, True)] * ranks
+    steps = 3 if ranks == 1 and backend != "portable" else 1
+    assert (
+        run_on_pretend_gpus(ranks, _diverge, settings, tmp_path / "run") == [(steps, True)] * ranks
+    )
+
+
+def _fit_with_a_bad_step(settings, folder):
+    with open_trainer(config_of(settings, folder, "device=cuda")) as trainer:
+        take = trainer.step.take
+
+        def spoiled(number, batch, *others, **options):
+            batch.numbers[: int(number == 4)] = torch.nan
+            return take(number, batch, *others, **options)
+
+        trainer.step.take = spoiled
+        with pytest.raises(UserError, match="loss of step 4 is nan"):
+            trainer.fit()
+    return steps_saved(folder)
+
+
+def test_a_loss_that_is_read_late_is_read_before_the_next_checkpoint(tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), "checkpoint.every=3", "trainer.eval_every=9"]
+    assert run_on_pretend_gpus(1, _fit_with_a_bad_step, settings, tmp_path / "run") == [[3]]
+
+
+def _bad_ids(settings, folder):
+    with open_trainer(config_of(settings, folder, "device=cuda")) as trainer:
+        step = trainer.step
+        for where in ("on the host", "on the device"):
+            for part, value, message in (
+                ("values", 999, "id 999 is out of range"),
+                ("values", -1, "id -1 is out of range"),
+                ("lengths", -1, "lengths"),
+            ):
+                batch = step.loader.batch(0)
+                batch = batch.uploaded(step.device) if where == "on the device" else batch
+                getattr(batch.ids, part)()[3] = value
+                with pytest.raises(UserError, match=message):
+                    step.take(1, batch.uploaded(step.device))
+        return step.tables.step
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_bad_ids_are_refused_whether_they_come_before_the_upload_or_after(backend, tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), f"backend={backend}"]
+    assert run_on_pretend_gpus(1, _bad_ids, settings, tmp_path / "run") == [0]
 
 
 def _pinning_threads(settings, folder):
@@ -234,13 +295,14 @@ def _waits_of_evaluation(settings, folder):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_evaluation_waits_only_for_each_batchs_check_of_its_ids(ranks, tmp_path):
-    settings = [*write_log(tmp_path / "log.csv"), "backend=triton", "data.group=user"]
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_evaluation_waits_for_no_batch_but_to_exchange_its_ids(backend, ranks, tmp_path):
+    settings = [*write_log(tmp_path / "log.csv"), f"backend={backend}", "data.group=user"]
     for waits in run_on_pretend_gpus(ranks, _waits_of_evaluation, settings, tmp_path / "run"):
-        assert waits.total() <= 4 * 2 and all("transfer.py" in it for it in waits), waits
+        assert waits.total() <= 4 * (ranks > 1) and all("transfer.py" in it for it in waits), waits
 
 
-def test_without_fbgemms_cuda_kernels_a_step_still_waits_once(files, tmp_path):
+def test_without_fbgemms_cuda_kernels_a_step_waits_no_more(files, tmp_path):
     cases = [
         PLAIN | {"sharding": name, "backend": "triton"} for name in ("row_wise", "column_wise")
     ]
@@ -248,7 +310,7 @@ def test_without_fbgemms_cuda_kernels_a_step_still_waits_once(files, tmp_path):
     # With its usual eps, Adagrad blows up the rounding in one of DIN's tiny gradients.
     runs = [[*settings_of(case, files), "optimizer.eps=1e-3"] for case in cases]
     counts = waits_of(runs, tmp_path, bare=True)
-    assert all(waits.total() == 1 for each in counts.values() for waits in each), counts
+    assert all(it.total() == (ranks > 1) for ranks in counts for it in counts[ranks]), counts
 
 
 def _rows_and_their_gradient(device):
@@ -261,3 +323,28 @@ def _rows_and_their_gradient(device):
 def test_rows_that_a_gpu_takes_from_copies_are_those_of_the_table():
     found = run_on_pretend_gpus(1, _rows_and_their_gradient, "cuda")
     assert found == [_rows_and_their_gradient("cpu")]
+
+
+def _padded_products():
+    shapes, layer = [], linear.Linear(13, 6).cuda()
+    x = torch.randn(5, 13, device="cuda", requires_grad=True)
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            if operator.overloadpacket.__name__ in ("mm", "addmm"):
+                shapes.extend(size for it in arguments[-2:] for size in it.shape)
+            return operator(*arguments, **(options or {}))
+
+    def results():
+        y = layer(x)
+        return [y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])]
+
+    plain = results()
+    with mock.patch.object(linear, "SMALLEST_PADDED", 1), tf32(), Products():
+        padded = results()
+    torch.testing.assert_close(padded, plain)
+    return set(shapes)
+
+
+def test_large_products_are_padded_for_tensor_cores_with_the_same_result():
+    assert run_on_pretend_gpus(1, _padded_products) == [{5, 8, 16}]

@@ -15,13 +15,13 @@ _EVENTS = ["data.user=c0", "data.item=c1", "data.time=time", "data.sequence=befo
 _EVENTS += ["data.features.before={kind:history,max_length:50}", "data.repeats=true"]
 # Ranks, settings and the most operations.
 CASES = {
-    "default": (1, _CLICKS, 88),
-    "three widths": (1, [*_CLICKS, "tables.c1*.dim=8", "tables.c2*.dim=32"], 120),
-    "dropout and batch norm": (1, [*_CLICKS, "model.dropout=0.1", "model.norm=batch"], 100),
-    "table_wise": (2, [*_CLICKS, "sharding=table_wise"], 118),
-    "data_parallel": (2, [*_CLICKS, "sharding=data_parallel"], 225),
-    "sasrec": (1, [*_EVENTS, "model=sasrec"], 211),
-    "hstu": (1, [*_EVENTS, "model=hstu"], 182),
+    "default": (1, _CLICKS, 70),
+    "three widths": (1, [*_CLICKS, "tables.c1*.dim=8", "tables.c2*.dim=32"], 89),
+    "dropout and batch norm": (1, [*_CLICKS, "model.dropout=0.1", "model.norm=batch"], 86),
+    "table_wise": (2, [*_CLICKS, "sharding=table_wise"], 101),
+    "data_parallel": (2, [*_CLICKS, "sharding=data_parallel"], 126),
+    "sasrec": (1, [*_EVENTS, "model=sasrec"], 179),
+    "hstu": (1, [*_EVENTS, "model=hstu"], 153),
 }
 
 

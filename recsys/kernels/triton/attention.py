@@ -64,9 +64,10 @@ class _Attention(torch.autograd.Function):
         padded, scale = max(16, triton.next_power_of_2(head)), head**-0.5 if softmax else 1.0
         precision = "tf32" if rounds_products() else "ieee"
         ctx.form = Form(stride, width, head, padded, scale, softmax, gaps is not None, precision)
+        ctx.warps = 8 if padded >= 64 else 4  # With fewer, wide heads would spill registers.
         bias = distances, distances if gaps is None else gaps, past.positions, past.times
         ctx.save_for_backward(*parts, *bias, out, totals)
-        start(_attend, ctx.grid, *parts, *bias, out, totals, ctx.form)
+        start(_attend, ctx.grid, *parts, *bias, out, totals, ctx.form, num_warps=ctx.warps)
         return out
 
     @staticmethod
@@ -76,27 +77,38 @@ class _Attention(torch.autograd.Function):
         distances, out = saved[3], saved[-2]
         grads, count = out.new_empty(3, *out.shape), len(distances)
         of_bias = distances.new_zeros(ctx.grid[0] * ctx.grid[1], count + features.GAP_BUCKETS)
-        start(_differentiate, ctx.grid, *saved, grad.contiguous(), *grads, of_bias, count, ctx.form)
+        start(
+            _differentiate,
+            ctx.grid,
+            *saved,
+            grad.contiguous(),
+            *grads,
+            of_bias,
+            count,
+            ctx.form,
+            num_warps=ctx.warps,
+        )
         of_distances, of_gaps = of_bias.sum(0).split([count, features.GAP_BUCKETS])
         return *grads, of_distances, of_gaps if ctx.form.timed else None, None, None, None
 
 
 @triton.jit
-def _places(block: tl.tensor, stride: tl.constexpr, form: tl.constexpr) -> Any:
+def _places(block: tl.tensor, is_input: tl.constexpr, form: tl.constexpr) -> Any:
     """Of a block's values for this program's head, and which of them exist."""
     row, column = block * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, form.padded)[None, :]
+    stride: tl.constexpr = form.stride if is_input else form.width
     return row.to(tl.int64) * stride + tl.program_id(1) * form.head + column, column < form.head
 
 
 @triton.jit
-def _load(matrix: tl.tensor, block: tl.tensor, stride: tl.constexpr, form: tl.constexpr) -> Any:
-    at, live = _places(block, stride, form)
+def _load(matrix: tl.tensor, block: tl.tensor, is_input: tl.constexpr, form: tl.constexpr) -> Any:
+    at, live = _places(block, is_input, form)
     return tl.load(matrix + at, live, 0).to(tl.float32)
 
 
 @triton.jit
 def _store(matrix: tl.tensor, values: tl.tensor, form: tl.constexpr) -> None:
-    at, live = _places(tl.program_id(0), form.width, form)
+    at, live = _places(tl.program_id(0), False, form)
     tl.store(matrix + at, values, live)
 
 
@@ -108,7 +120,12 @@ def _first_seen(positions: tl.tensor, block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _logits(
-    q: tl.tensor, k: tl.tensor, block: tl.tensor, earlier: tl.tensor, bias: Any, form: tl.constexpr
+    q: tl.tensor,
+    k: tl.tensor,
+    block: tl.tensor,
+    earlier: tl.tensor,
+    bias: tl.tuple,
+    form: tl.constexpr,
 ) -> Any:
     """For the pairs of two blocks: the logits, whether they count, and their gaps' buckets."""
     distances, gaps, positions, times = bias[0], bias[1], bias[2], bias[3]
@@ -147,15 +164,12 @@ def _attend(
 ) -> None:
     """A program takes one block and head. It begins with the block itself, which all events see."""
     block, bias = tl.program_id(0), (distances, gaps, positions, times)
-    q, earlier, first = (
-        _load(queries, block, form.stride, form),
-        block,
-        _first_seen(positions, block),
-    )
-    mixed = tl.zeros([BLOCK, form.padded], tl.float32)
+    q = _load(queries, block, True, form)
+    earlier, first = block, _first_seen(positions, block)
+    mixed = tl.full([BLOCK, form.padded], 0, tl.float32)
     top, total = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
     while earlier >= first:
-        k, v = _load(keys, earlier, form.stride, form), _load(values, earlier, form.stride, form)
+        k, v = _load(keys, earlier, True, form), _load(values, earlier, True, form)
         logits, visible, _ = _logits(q, k, block, earlier, bias, form)
         if form.softmax:
             logits = tl.where(visible, logits, float("-inf"))
@@ -173,15 +187,17 @@ def _attend(
 
 
 @triton.jit
-def _slopes(block: tl.tensor, earlier: tl.tensor, saved: Any, bias: Any, form: tl.constexpr) -> Any:
+def _slopes(
+    block: tl.tensor, earlier: tl.tensor, saved: tl.tuple, bias: tl.tuple, form: tl.constexpr
+) -> Any:
     """For the pairs of two blocks: the logits' gradient, the weights, and what `_logits` gave."""
-    q, k = _load(saved[0], block, form.stride, form), _load(saved[1], earlier, form.stride, form)
-    v, g = _load(saved[2], earlier, form.stride, form), _load(saved[5], block, form.width, form)
+    q, k = _load(saved[0], block, True, form), _load(saved[1], earlier, True, form)
+    v, g = _load(saved[2], earlier, True, form), _load(saved[5], block, False, form)
     logits, visible, buckets = _logits(q, k, block, earlier, bias, form)
     slopes = tl.dot(g, tl.trans(v), input_precision=form.precision)
     if form.softmax:
         weights = tl.exp(logits - tl.load(_totals_of(saved[4], block))[:, None])
-        slopes -= tl.sum(g * _load(saved[3], block, form.width, form), 1)[:, None]
+        slopes -= tl.sum(g * _load(saved[3], block, False, form), 1)[:, None]
         slopes *= weights
     else:
         gate = 1 / (1 + tl.exp(-logits))
@@ -214,7 +230,7 @@ def _differentiate(
     block, blocks, lane = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
     saved, bias = (queries, keys, values, out, totals, grad), (distances, gaps, positions, times)
     of_bias += (tl.program_id(1) * blocks + block).to(tl.int64) * (count + _BUCKETS)
-    for_q, carried = tl.zeros([BLOCK, form.padded], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for_q, carried = tl.full([BLOCK, form.padded], 0, tl.float32), tl.zeros([BLOCK], tl.float32)
     number, by_bucket = tl.arange(0, _PADDED_BUCKETS), tl.zeros([_PADDED_BUCKETS], tl.float32)
     earlier, first, distance = block, _first_seen(positions, block), lane - BLOCK
     while earlier >= first:

@@ -17,7 +17,7 @@ def sampled_softmax(
     users = users.to(items.dtype)
     logits, losses = users @ items.T, torch.empty_like(weights)
     given = (it.contiguous() for it in (log_q, targets, weights))
-    start(_differentiate, (len(users),), logits, *given, losses, len(items), _COLUMNS)
+    start(_over_logits, (len(users),), logits, *given, losses, len(items), _COLUMNS)
     return losses.sum(), logits @ items, logits.T @ users
 
 
@@ -30,7 +30,7 @@ def _corrected(
 
 
 @triton.jit(do_not_specialize=["log_q", "targets", "weights", "count"])
-def _differentiate(
+def _over_logits(
     logits: tl.tensor,
     log_q: tl.tensor,
     targets: tl.tensor,
