@@ -20,7 +20,6 @@ from recsys.sharding.cluster import Cluster, format_bytes
 from recsys.sharding.declared import declared_tables, dense_weights
 from recsys.sharding.noise import quietly
 from recsys.sharding.planner.search import DENSE_COPIES, USABLE
-from recsys.training.objectives.retrieval import Retrieval
 from recsys.training.objectives.softmax import LOGITS_AT_ONCE
 from recsys.training.settings import TrainerSettings
 
@@ -205,7 +204,7 @@ def _shortage(found: Footprint, cluster: Cluster) -> tuple[str, str] | None:
 
 def _bytes_of_logits(model: RetrievalModel, rows: int, ranks: int) -> int:
     if not model.draws_candidates:
-        return Retrieval.BYTES_PER_LOGIT * rows * rows * ranks
+        return 4 * min(rows * rows * ranks, LOGITS_AT_ONCE["cpu"])
     features = model.inputs.features
     table = next(feature.table for feature in features.ids if feature.name == features.item)
     items = next(it.rows for it in features.tables if it.name == table)

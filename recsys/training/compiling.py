@@ -7,7 +7,7 @@ not continue exactly. So sizes that vary fall into buckets, and a graph is compi
 own sizes. A batch that the graph doesn't fit is taken without it.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -65,7 +65,7 @@ class CompiledForward:
         ]
         self._plain, self._compiler = model.forward, _Compiler()
         self._graph = torch.compile(_dense, fullgraph=True, dynamic=False, backend=self._compiler)
-        self._forms: set[Hashable] = set()
+        self._forms: set[tuple[int, ...]] = set()
         self.missed = 0
         """The latest steps in a row that no graph fitted."""
 
@@ -113,15 +113,17 @@ class CompiledForward:
                 warn(f"{_KEY}: the last {self.missed} steps fitted no graph, and ran without one.")
             return self._plain(replace(batch, ids=given.ids)) if outputs is None else outputs
 
-    def _compile(self, like: Batch, form: Hashable) -> None:
-        limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _MOST_GRAPHS)
+    def _compile(self, like: Batch, form: tuple[int, ...]) -> None:
+        tracing: Any = dict.fromkeys(
+            ("recompile_limit", "accumulated_recompile_limit"), _MOST_GRAPHS
+        )
         self._compiler.runs = False
         try:
             with (
                 # DDP would cut the graph at each of its buckets.
-                torch._dynamo.config.patch(optimize_ddp=False, **limits),
+                torch._dynamo.config.patch(optimize_ddp=False, **tracing),
                 # The cache on disk would give one bucket the code of another.
-                torch.compiler.config.patch(cache_key_tag=str(form)),
+                torch.compiler.config.patch(cache_key_tag=str(form)),  # type: ignore[attr-defined]
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
                 suppress(_Compiled),
             ):

@@ -30,7 +30,7 @@ TOO_LARGE = [
     ("trainer.batch_size", "trainer.batch_size=1000000000"),
     ("trainer.batch_size", "model=logistic_regression trainer.batch_size=1000000000000"),
     ("trainer.batch_size", f"trainer.batch_size={10**30}"),
-    ("trainer.batch_size", "model=two_tower trainer.batch_size=16384"),
+    ("trainer.batch_size", "model=two_tower trainer.batch_size=10000000"),
     ("model.hidden", "model.hidden=[1000000,1000000] model.dropout=0.1"),
     ("model.hidden", f"model.hidden=[{10**25}]"),
     ("model.hidden", "model.hidden=[300000] trainer.batch_size=2048"),

@@ -80,7 +80,9 @@ def _use_layers(size, key, dtype, head, softmax):
     x = torch.randn(32 * size, 3 * head, dtype=dtype, requires_grad=True)
     dropout(x, key, size - 1, -size, 1.5).sum().backward()
     normalize(x, 2.0, 1e-6).sum().backward()
-    sampled_softmax(x, x[:size], torch.zeros(size), torch.zeros(len(x)).long(), torch.ones(len(x)))
+    examples = torch.zeros(len(x)).long(), torch.ones(len(x))
+    ids = torch.zeros(size).long() if head > 10 else None
+    sampled_softmax(x, x[:size], torch.zeros(size), *examples, ids)
     past = SimpleNamespace(
         positions=torch.zeros(size, 32).long(), times=torch.zeros(size, 32).double()
     )

@@ -60,11 +60,13 @@ def test_vectors_get_one_length_unless_they_are_all_but_zero(device, shape):
 
 
 @pytest.mark.parametrize("candidates", [1, 37, 2500])
-def test_the_sampled_softmax(device, candidates):
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_the_sampled_softmax(device, candidates, in_batch):
     torch.manual_seed(0)
     users, items, weights = 3 * torch.randn(6, 8), torch.randn(candidates, 8), torch.rand(6)
     targets, weights[0] = torch.randint(candidates, (6,)), 0
-    inputs = users, items, -9 * torch.rand(candidates), targets, weights
+    ids = torch.randint(5, (candidates,)) if in_batch else None
+    inputs = users, items, -9 * torch.rand(candidates), targets, weights, ids
     assert_alike(sampled_softmax, _of_block, device, *inputs)
     users[3] = torch.nan
     assert results(sampled_softmax, inputs, device, torch.float32)[0].isnan()

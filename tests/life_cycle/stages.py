@@ -169,10 +169,10 @@ def _fit_up_to(trainer, last):
     take = trainer.step.take
 
     def take_or_leave(number, *batches, **options):
-        vote = take(number, *batches, **options)
+        loss, vote = take(number, *batches, **options)
         if number == last:
-            raise _Reached(vote.loss)
-        return vote
+            raise _Reached(loss.read())
+        return loss, vote
 
     with mock.patch.object(trainer.step, "take", take_or_leave), pytest.raises(_Reached) as reached:
         trainer.fit()

@@ -29,7 +29,8 @@ class BatchNorm(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x.to(self.running_mean.dtype)  # Under autocast, statistics still need full precision.
         rows = batch.total_rows
-        if self.sees_all(x, batch):
+        # On a CPU, torch's operator sums less exactly, which would tell world sizes apart.
+        if x.is_cuda and self.sees_all(x, batch):
             # With a momentum of 1, torch's fused operator hands this batch's statistics over.
             mean, var = x.new_zeros(x.shape[1]), x.new_zeros(x.shape[1])
             x = nn.functional.batch_norm(x, mean, var, self.weight, self.bias, True, 1.0, self.eps)

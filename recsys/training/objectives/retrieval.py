@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from recsys import distributed
-from recsys.batch import Batch
+from recsys.batch import Batch, SoftmaxTargets
 from recsys.data.encoder.encoder import Encoder
 from recsys.data.encoder.events.timeline import FOR_EVER
 from recsys.data.loading.candidates import Candidates, LoaderWithCandidates
@@ -33,9 +32,6 @@ class Retrieval:
 
     Where the data has a binary label, only rows whose first such label is 1 are positives.
     """
-
-    BYTES_PER_LOGIT = 12
-    """At the start of backward: the log-probabilities and two gradients, in float32."""
 
     def __init__(
         self, model: RetrievalModel, encoder: Encoder, lister: Lister | None = None
@@ -97,20 +93,17 @@ class Retrieval:
                 f"{len(batch.mask)} rows, not {found}."
             )
         self.log_q = self.log_q.to(vectors.device)
-        real = slice(batch.total_rows)
-        items = distributed.gather_rows(batch.items)
-        own = torch.arange(len(vectors), device=vectors.device) + batch.offset
-        with torch.autocast(vectors.device.type, enabled=False):
-            users, candidates = vectors.to(batch.weights.dtype).unbind(1)
-            logits = torch.addmm(-self.log_q[items], users, distributed.gather_rows(candidates).T)
-        usable = torch.zeros_like(logits, dtype=torch.bool)  # [B, global rows]
-        # Another row's copy of a row's own item would be a false negative.
-        usable[:, real] = batch.items.unsqueeze(1) != items[real]
-        usable.scatter_(1, own.unsqueeze(1), True)
-        losses = cross_entropy(logits.masked_fill_(~usable, -torch.inf), own, reduction="none")
+        real = batch.total_rows
+        items = distributed.gather_rows(batch.items)[:real]
+        # A row of padding has no weight, and may point at any candidate.
+        own = torch.arange(batch.offset, batch.offset + len(vectors), device=vectors.device)
         weights = batch.weights * self.per_user.positives(batch)
-        total = distributed.sum_over_ranks(weights.sum()).clamp(min=1e-30)
-        return (losses * weights).sum() * distributed.world_size() / total
+        weights = weights / distributed.sum_over_ranks(weights.sum()).clamp(min=1e-30)
+        choices = SoftmaxTargets(self.log_q[items], own.clamp(max=real - 1), weights, real)
+        users, candidates = vectors.unbind(1)
+        with torch.autocast(vectors.device.type, enabled=False):
+            loss = softmax_loss(users, distributed.gather_rows(candidates)[:real], choices, items)
+        return loss * distributed.world_size()
 
     def evaluate(
         self, module: nn.Module, batches: Iterable[Batch], split: str = "valid"
