@@ -42,7 +42,7 @@ class Footprint(NamedTuple):
     step: int
     """A batch, and what its forward and backward passes hold at once."""
     catalog: int
-    """The item vectors of a retrieval model, while it is evaluated."""
+    """Its shard of a retrieval model's item vectors, while it is evaluated."""
 
 
 class Sizing:
@@ -146,9 +146,8 @@ class Sizing:
         if sketch.trained_on == "interactions":
             step += _bytes_of_logits(cast(RetrievalModel, sketch), rows, ranks)
             if output and dataset and dataset.rows("valid") + dataset.rows("test"):
-                catalog = (
-                    4 * len(dataset.encoder.transforms.state.catalogs.get("item", ())) * output[-1]
-                )
+                items = len(dataset.encoder.transforms.state.catalogs.get("item", ()))
+                catalog = 4 * items * output[-1] // (1 if config.recommender else ranks)
         dense = sum(weight.nbytes for weight in dense_weights(sketch))
         return Footprint(dense, tables // ranks, step, catalog)
 
@@ -199,7 +198,7 @@ def _shortage(found: Footprint, cluster: Cluster) -> tuple[str, str] | None:
         advice = f", raise trainer.micro_batches, or use more {more}"
         return "step", words("a training step needs", found.step, room, advice)
     if found.catalog > room:
-        return "catalog", words("the vectors of all items need", found.catalog, room)
+        return "catalog", words("the item vectors need", found.catalog, room)
     return None
 
 

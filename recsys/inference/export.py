@@ -22,7 +22,7 @@ from recsys.recommender.recommender import FILE, Recommender
 from recsys.serving import export as stored
 from recsys.serving.eager import STORED_TYPES, model_of
 from recsys.serving.output import on_writer, staged
-from recsys.serving.search import describe_index, require_faiss
+from recsys.serving.search import ItemVectors, describe_index, require_faiss
 from recsys.serving.served import Served
 from recsys.serving.weights import StoredTable, WeightFile, WeightWriter, table_layout
 from recsys.sharding import ShardedTables
@@ -138,10 +138,12 @@ class Exporter:
             notes.append(f"This export will score through torch, because {why}.")
         if self._model.trained_on == "interactions":
             served = Served(export, type(self._model))
-            served.vectors.stored.save(folder)
+            count = len(encoder.transforms.state.catalogs["item"])
+            ItemVectors.save(folder, count, served.vectors.of("item"))
             manifest["item_vectors"] = True
             if self._faiss:
-                manifest["faiss"] = served.vectors.stored.save_index(folder, _some_users(served))
+                vectors = ItemVectors.load(folder, indexed=False)
+                manifest["faiss"] = vectors.save_index(folder, _some_users(served))
                 notes.append(describe_index(manifest["faiss"]))
         stored.FORMAT.write(folder / stored.MANIFEST, manifest, indent=2)
         stored.write_checksums(folder)

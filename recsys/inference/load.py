@@ -28,7 +28,7 @@ from recsys.embedding import Constant, Placement, TableOptions
 from recsys.errors import SettingError, UserError, require
 from recsys.inference.graph_model import GraphModel
 from recsys.models import Model
-from recsys.models.retrieval import item_vectors, vectors_of
+from recsys.models.retrieval import item_vectors, user_vectors
 from recsys.models.spec import model_from_spec
 from recsys.recommender.past import Past
 from recsys.recommender.recommender import FILE, Recommender
@@ -79,18 +79,16 @@ class Trained:
 
     def user_vectors(self, rows: Rows) -> np.ndarray:
         """A retrieval model's. All ranks must call."""
-        found = []
-        for batch in rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size()):
-            own = vectors_of(self.module, batch, "user", self.device)
-            found.append(distributed.gather_rows(own)[: batch.total_rows].cpu().numpy())
-        return np.concatenate(found)
+        batches = rows.in_order(BATCH_SIZE, distributed.rank(), distributed.world_size())
+        found = [user_vectors(self.module, it, self.device).cpu() for it in batches]
+        return torch.cat(found).numpy()
 
     @cached_property
     def row_scorer(self) -> RowScorer:
         """Of its recommender. All ranks must call."""
         assert self.recommender is not None
         fitted, items = self.encoder.transforms, self.encoder.catalog("item", SPLITS)
-        vectors = item_vectors(self.module, items, self.device).cpu().numpy()
+        vectors = item_vectors(self.module, items, self.device)
         past = Past(fitted.state, bool(fitted.schema.labels))
         return RowScorer(self.recommender, self.encoder, past, vectors)
 
@@ -102,7 +100,7 @@ class Trained:
                 yield (batch := next(chunk.in_order(len(chunk), *place))), model.scores(batch)
         else:
             for batch in rows.in_order(BATCH_SIZE, *place):
-                yield batch, model.scores_from_outputs(self.module(batch.to(self.device)))
+                yield batch, model.scores_from_outputs(self.module(batch.uploaded(self.device)))
 
     @cached_property
     def unknown_in(self) -> Callable[[Encoded], Mapping[str, int]]:

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from recsys import distributed
 from recsys.batch import Batch
-from recsys.data.encoder.events.timeline import FOR_EVER, Timeline
+from recsys.data.arrays import positions_in
+from recsys.data.encoder.events.timeline import FOR_EVER, NEVER, Timeline
 from recsys.data.encoder.transforms import Transforms
 from recsys.metrics.formulas import MISS
-from recsys.models.retrieval import vectors_of
-from recsys.models.top_items import SCORES_AT_ONCE
+from recsys.models.retrieval import ItemShard, user_vectors
+from recsys.models.top_items import score_blocks
 
 EVENTS_ON_A_RANK = 256
-_FEWEST_AT_ONCE = 32
 
 
 class Events(NamedTuple):
@@ -48,24 +48,42 @@ def repeated(fitted: Transforms, events: Events) -> np.ndarray:
 
 
 def places_by_model(
-    module: nn.Module, batches: Iterable[Batch], items: Tensor, fitted: Transforms, events: Events
+    module: nn.Module,
+    batches: Iterable[Batch],
+    shard: ItemShard,
+    fitted: Transforms,
+    events: Events,
 ) -> np.ndarray:
-    """Each event's place from 0, given the batches of their rows and all [items, width] vectors.
+    """Each event's place from 0, given the batches of their rows.
 
-    All ranks must call, inside `evaluating`, and all get the whole result.
+    Each rank counts the items of its shard that come before the event's. All ranks must call,
+    inside `evaluating`, and all get the whole result.
     """
-    found, done, items = np.zeros(len(events.users), np.int64), 0, items.double()
-    seen = _firsts(fitted, events)
+    device, seen, done = shard.vectors.device, _firsts(fitted, events), 0
+    positions, arrivals = (
+        torch.tensor(it, device=device)
+        for it in (shard.positions, _arrivals(fitted, shard.positions))
+    )
+    found = positions.new_zeros(len(events.users))
+    is_missed = (events.items < 0) | (_arrivals(fitted, events.items) >= events.cutoffs)
     for batch in batches:
-        users = vectors_of(module, batch, "user", items.device)[batch.mask.to(items.device)]
-        mine = slice(done + batch.offset, done + batch.offset + len(users))
-        for span, some in events.only(mine).blocks(_at_once(len(items))):
-            # As in `top_items`: a sum in float32 would round by the block's shape.
-            found[mine][span] = _places(
-                fitted, seen, some, (users[span].double() @ items.T).float()
-            )
-        done += batch.total_rows
-    return distributed.sum_over_ranks(torch.from_numpy(found).to(items.device)).cpu().numpy()
+        # As in `top_items`: a sum in float32 would round by the block's shape.
+        for users in user_vectors(module, batch, device).double().split(EVENTS_ON_A_RANK):
+            some = events.only(span := slice(done, done + len(users)))
+            rows, had = _hidden(fitted, seen, some)
+            is_missed[span][rows[had == some.items[rows]]] = True
+            own = shard.pairs(np.arange(len(users)), some.items)
+            score = users.new_zeros(len(users))
+            score[own[0]] = (users[own[0]] * shard.vectors[own[1]]).sum(1)
+            score = distributed.sum_over_ranks(score).float()[:, None]
+            item, cutoff = (torch.tensor(it[:, None], device=device) for it in some[1:])
+            left_out = torch.cat([own, shard.pairs(rows, had)], dim=1)
+            for start, scores in score_blocks(users, shard.vectors, left_out):
+                block = slice(start, start + scores.shape[1])
+                ahead = (scores > score) | ((scores == score) & (positions[block] < item))
+                found[span] += (ahead & (arrivals[block] < cutoff)).sum(1, dtype=torch.int32)
+            done += len(users)
+    return np.where(is_missed, MISS, distributed.sum_over_ranks(found).cpu().numpy())
 
 
 def places_by_popularity(
@@ -77,42 +95,49 @@ def places_by_popularity(
 ) -> list[np.ndarray]:
     """For each window of microseconds: the places by the positive events in it, up to `until`.
 
-    A `log` of events stands for the state's positive ones.
+    A `log` of events stands for the state's positive ones. All ranks must call, and each places
+    some of the events.
     """
     assert fitted.state.events is not None
     log = fitted.state.events.positives.events if log is None else log
-    seen, found = _firsts(fitted, events), []
-    log, order = log.take(np.argsort(log["time"])), np.argsort(events.cutoffs)
-    times, items, events = np.ascontiguousarray(log["time"]), log["item"], events.only(order)
-    for window in windows:
-        ends = events.cutoffs.clip(max=until)
-        spans = zip(times.searchsorted(ends - window), times.searchsorted(ends), strict=True)
+    log, (late, arrivals) = log.take(np.argsort(log["time"])), fitted.late_items
+    times, items, windows = np.ascontiguousarray(log["time"]), log["item"], list(windows)
+    mine = np.array_split(np.argsort(events.cutoffs), distributed.world_size())[distributed.rank()]
+    found = np.zeros((len(windows), len(events.users)), np.int64)
+    seen = _firsts(fitted, events := events.only(mine))
+    for places, window in zip(found, windows, strict=True):
         counts, start, stop = np.zeros(len(fitted.state.catalogs["item"]), np.int32), 0, 0
-        found.append(np.zeros(len(order), np.int64))
-        for span, some in events.blocks(_at_once(len(counts))):
-            scores = np.empty((len(some.users), len(counts)), counts.dtype)
-            for row, (first, last) in zip(scores, spans, strict=False):
+        for span, some in events.blocks(EVENTS_ON_A_RANK):
+            ends, (rows, had) = some.cutoffs.clip(max=until), _hidden(fitted, seen, some)
+            bounds = times.searchsorted(ends - window), times.searchsorted(ends)
+            its_own = np.split(had, rows.searchsorted(np.arange(1, len(ends))))
+            each = zip(mine[span], some.items, some.cutoffs, its_own, *bounds, strict=True)
+            for event, item, cutoff, own, first, last in each:
                 np.add.at(counts, items[stop:last], np.int32(1))
                 np.subtract.at(counts, items[start:first], np.int32(1))
-                row[:], start, stop = counts, first, last
-            found[-1][order[span]] = _places(fitted, seen, some, torch.from_numpy(scores))
-    return found
+                start, stop = first, last
+                places[event] = _place(counts, item, np.append(own, late[arrivals >= cutoff]))
+    return list(sum(distributed.gather_objects(found)))
 
 
-def _places(fitted: Transforms, seen: Timeline, events: Events, scores: Tensor) -> np.ndarray:
-    """By [events, items] scores."""
-    offered, (late, arrivals) = np.ones(scores.shape, bool), fitted.late_items
-    offered[:, late] = arrivals < events.cutoffs[:, None]
-    if not fitted.schema.repeats:
-        offered[_before(seen, events)] = False
-    own = events.items.clip(0)
-    is_offered = offered[np.arange(len(own)), own] & (events.items >= 0)
-    mask, item = (torch.from_numpy(it).to(scores.device) for it in (offered, own[:, None]))
-    score, earlier = scores.gather(1, item), torch.arange(mask.shape[1], device=item.device) < item
-    ahead = mask & ((scores > score) | (earlier & (scores == score)))
-    return np.where(
-        is_offered, ahead.sum(1, dtype=torch.int32).cpu().numpy().astype(np.int64), MISS
-    )
+def _place(counts: np.ndarray, item: int, hidden: np.ndarray) -> int:
+    """By falling count, among the items that aren't `hidden`."""
+    kept, counts[hidden], place = counts[hidden], -1, MISS
+    if item >= 0 and (own := counts[item]) >= 0:
+        place = np.count_nonzero(counts[:item] >= own) + np.count_nonzero(counts[item:] > own)
+    counts[hidden] = kept
+    return place
+
+
+def _arrivals(fitted: Transforms, items: np.ndarray) -> np.ndarray:
+    """The time after which each of these items can be offered."""
+    late, arrivals = fitted.late_items
+    return np.append(arrivals, NEVER)[positions_in(late, items)]
+
+
+def _hidden(fitted: Transforms, seen: Timeline, events: Events) -> tuple[np.ndarray, np.ndarray]:
+    """As `_before`, where those items aren't offered again."""
+    return _before(seen, events.only(slice(0)) if fitted.schema.repeats else events)
 
 
 def _firsts(fitted: Transforms, events: Events) -> Timeline:
@@ -128,7 +153,3 @@ def _before(seen: Timeline, events: Events) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of a position in `events` and an item that its user had had by then."""
     lengths, past = seen.last_before(events.users, events.cutoffs, FOR_EVER)
     return np.arange(len(lengths)).repeat(lengths), past["item"]
-
-
-def _at_once(items: int) -> int:
-    return min(max(_FEWEST_AT_ONCE, SCORES_AT_ONCE // items), EVENTS_ON_A_RANK)

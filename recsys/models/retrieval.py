@@ -1,4 +1,4 @@
-"""Exact search for each user's best items under a retrieval model.
+"""Exact search for each user's best items under a retrieval model, with the items sharded.
 
 Of items with equal scores, the one that stands earlier in the catalog comes first.
 """
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from recsys import distributed
 from recsys.batch import Batch
+from recsys.data.arrays import positions_in, ranges
 from recsys.errors import UserError
 from recsys.models.top_items import SCORES_AT_ONCE, top_items
 
@@ -51,6 +52,40 @@ class BestItems:
     """[2, pairs]: the seen pairs, as a position in `users` and one in the catalog of items."""
 
 
+@dataclass(frozen=True)
+class ItemShard:
+    """The vectors of this rank's items. The ranks take blocks of the catalog in turn."""
+
+    vectors: Tensor
+    positions: np.ndarray
+    """In the catalog, ascending."""
+
+    @classmethod
+    def of(
+        cls,
+        module: nn.Module,
+        items: Items,
+        device: torch.device,
+        allowed: np.ndarray | None = None,
+    ) -> "ItemShard":
+        """Of all items, or of the `allowed` ones, given as bool [items]. All ranks must call."""
+        size, ranks = _ROWS_ON_A_RANK, distributed.world_size()
+        starts = np.arange(size * distributed.rank(), len(items), size * ranks)
+        positions = ranges(starts, np.minimum(len(items) - starts, size))
+        positions = positions if allowed is None else positions[allowed[positions]]
+        kept, rows = torch.empty(0), torch.tensor(positions % size, device=device)
+        for start, vectors in _item_batches(module, items, device):
+            kept = kept if start else vectors.new_empty(len(positions), vectors.shape[1])
+            here = slice(*positions.searchsorted([start, start + size * ranks]))
+            kept[here] = vectors[rows[here]]
+        return cls(kept, positions)
+
+    def pairs(self, rows: np.ndarray, items: np.ndarray) -> Tensor:
+        """[2, pairs]: those whose item is here, with its row in `vectors`."""
+        own = positions_in(self.positions, items)
+        return torch.tensor(np.stack([rows, own])[:, own >= 0], device=self.vectors.device)
+
+
 def search(
     module: nn.Module,
     users: Users,
@@ -62,29 +97,43 @@ def search(
 ) -> Iterator[BestItems]:
     """Rank all items for this rank's share of the `chosen` users, leaving out those they had.
 
-    With `allowed`, which is bool [items], only those are ranked.
-    Every rank holds all item vectors. A large `k` takes fewer users at a time, not more memory.
+    With `allowed`, which is bool [items], only those are ranked. Each rank searches its shard for
+    all users, and merges the shards' lists for its own. A large `k` takes fewer users at a time.
     All ranks must call, inside `evaluating`, and iterate to the end.
     """
-    catalog = item_vectors(module, items, device)
-    if allowed is not None:
-        among = torch.tensor(np.append(np.flatnonzero(allowed), -1), device=device)
-        catalog, places = catalog[among[:-1]], np.cumsum(allowed) - 1
-    k, ranks = min(k, len(catalog)), distributed.world_size()
-    size = min(_ROWS_ON_A_RANK, max(1, SCORES_AT_ONCE // max(k, 1)))
-    for index, batch in enumerate(users.batches(size * ranks, distributed.rank(), ranks, chosen)):
-        vectors = vectors_of(module, batch, "user", device)[batch.mask.to(device)]
-        mine = chosen[index * size * ranks + batch.offset :][: len(vectors)]
-        offsets, met = users.items_of_users(mine)
-        rows = np.repeat(np.arange(len(mine)), np.diff(offsets))
-        left_out = torch.tensor(np.stack([rows, met]), device=device)
-        if allowed is None:
-            scores, best = top_items(vectors, catalog, left_out, k)
-        else:
-            pairs = torch.tensor(np.stack([rows, places[met]])[:, allowed[met]], device=device)
-            scores, best = top_items(vectors, catalog, pairs, k)
-            best = among[best]
-        yield BestItems(torch.tensor(mine, device=device), best, scores, left_out)
+    shard, ranks = ItemShard.of(module, items, device, allowed), distributed.world_size()
+    counts = distributed.gather_objects(len(shard.positions))
+    k, from_each = min(k, sum(counts)), max(1, min(k, max(counts)))
+    among = torch.tensor(np.append(shard.positions, -1), device=device)
+    size, done = min(_ROWS_ON_A_RANK, max(1, SCORES_AT_ONCE // (from_each * ranks))), 0
+    for batch in users.batches(_ROWS_ON_A_RANK * ranks, distributed.rank(), ranks, chosen):
+        for vectors in user_vectors(module, batch, device).split(size):
+            some, done = chosen[done : done + len(vectors)], done + len(vectors)
+            pairs = shard.pairs(*_seen(users, some))
+            scores, best = top_items(vectors, shard.vectors, pairs, from_each)
+            mine = slice(*((distributed.rank() + it) * len(some) // ranks for it in (0, 1)))
+            scores, best = _merged(scores, among[best], mine)
+            left_out = torch.tensor(np.stack(_seen(users, some[mine])), device=device)
+            who = torch.tensor(some[mine], device=device)
+            yield BestItems(who, best[:, :k], scores[:, :k], left_out)
+
+
+def _seen(users: Users, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    offsets, items = users.items_of_users(some)
+    return np.arange(len(some)).repeat(np.diff(offsets)), items
+
+
+def _merged(scores: Tensor, best: Tensor, mine: slice) -> tuple[Tensor, Tensor]:
+    """For some of the users, all ranks' [U, k] lists as one."""
+    if distributed.world_size() == 1:
+        return scores, best
+    scores, best = (
+        distributed.gather_rows(it[None])[:, mine].transpose(0, 1).flatten(1)
+        for it in (scores, best)
+    )
+    best, order = best.sort(dim=1)
+    scores, order = scores.gather(1, order).sort(dim=1, descending=True, stable=True)
+    return scores, best.gather(1, order)
 
 
 def most_popular(found: BestItems, items: int) -> Tensor:
@@ -98,26 +147,40 @@ def most_popular(found: BestItems, items: int) -> Tensor:
     return popular.masked_fill(popular >= items, -1)
 
 
-def item_vectors(module: nn.Module, items: Items, device: torch.device) -> Tensor:
-    """All items' vectors, on every rank. All ranks must call."""
-    catalog, ranks = torch.empty(0, device=device), distributed.world_size()
+def item_vectors(module: nn.Module, items: Items, device: torch.device) -> np.ndarray:
+    """All items' vectors, whole on every rank, for a recommender. All ranks must call."""
+    catalog = torch.empty(0)
+    for start, own in _item_batches(module, items, device):
+        vectors = distributed.gather_rows(own)[: len(items) - start]
+        catalog = catalog if start else vectors.new_empty(len(items), vectors.shape[1])
+        catalog[start : start + len(vectors)] = vectors
+    return catalog.float().cpu().numpy()
+
+
+def user_vectors(module: nn.Module, batch: Batch, device: torch.device) -> Tensor:
+    """Those of the global batch's rows, if they are finite. All ranks must call."""
+    vectors = distributed.gather_rows(module(batch.uploaded(device))[:, 0])[: batch.total_rows]
+    _require_none((~vectors.isfinite()).sum(), "user")
+    return vectors
+
+
+def _item_batches(
+    module: nn.Module, items: Items, device: torch.device
+) -> Iterator[tuple[int, Tensor]]:
+    """Where each global batch starts, and this rank's vectors of it, with the padding's."""
+    faults, ranks = torch.zeros((), dtype=torch.int64, device=device), distributed.world_size()
     # Batches of one shape on any number of ranks, so that they meet the same kernels.
     size = _ROWS_ON_A_RANK * ranks
     for index, batch in enumerate(items.batches(size, distributed.rank(), ranks)):
-        vectors = distributed.gather_rows(vectors_of(module, batch, "item", device))
-        if index == 0:
-            catalog = vectors.new_empty(len(items), vectors.shape[1])
-        catalog[index * size :][:size] = vectors[: batch.total_rows]
-    return catalog
+        vectors = module(batch.uploaded(device))[:, 1]
+        faults += (~vectors[: max(batch.total_rows - batch.offset, 0)].isfinite()).sum()
+        yield index * size, vectors
+    _require_none(distributed.sum_over_ranks(faults), "item")
 
 
-def vectors_of(module: nn.Module, batch: Batch, role: str, device: torch.device) -> Tensor:
-    """The `user` or `item` vectors of a batch, if they are finite. All ranks must call."""
-    batch = batch.to(device)
-    vectors = module(batch)[:, int(role == "item")]
-    if distributed.sum_over_ranks((~vectors[batch.mask].isfinite()).sum()):
+def _require_none(faults: Tensor, role: str) -> None:
+    if faults:
         raise UserError(
             f"The model's {role} vectors are not finite, so items can't be ranked. Start a new run "
             "with a lower optimizer.lr or dense_optimizer.lr."
         )
-    return vectors

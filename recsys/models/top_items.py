@@ -1,6 +1,6 @@
 """The items whose vectors have the largest dot products with a user's, with one rule for ties."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -36,17 +36,30 @@ def _exact(users: Tensor, items: Tensor, left_out: Tensor, k: int) -> tuple[Tens
     return _in_blocks(users.double(), items, left_out, k, _first_top_columns)
 
 
+def score_blocks(users: Tensor, items: Tensor, left_out: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Where each block of items starts, and its [U, block] float32 scores, summed as `users` are.
+
+    The pairs that are `left_out` score -inf.
+    """
+    step = max(1, SCORES_AT_ONCE // max(users.shape))
+    seen_items, order = left_out[1].sort()
+    starts = torch.arange(0, len(items) + step, step, device=items.device)
+    seen_rows, bounds = left_out[0][order], torch.searchsorted(seen_items, starts).tolist()
+    for index, start in enumerate(range(0, len(items), step)):
+        block = (users @ items[start : start + step].to(users.dtype).T).float()
+        here = slice(bounds[index], bounds[index + 1])
+        block.index_put_(
+            (seen_rows[here], seen_items[here] - start), block.new_full((), -torch.inf)
+        )
+        yield start, block
+
+
 def _in_blocks(
     users: Tensor, items: Tensor, left_out: Tensor, k: int, choose: Callable[[Tensor, int], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    seen_rows, seen_items = left_out
-    best = seen_items.new_zeros(len(users), k)
+    best = left_out.new_zeros(len(users), k)
     scores = torch.full_like(best, -torch.inf, dtype=torch.float32)
-    step = max(1, SCORES_AT_ONCE // max(users.shape))
-    for start in range(0, len(items), step):
-        block = (users @ items[start : start + step].to(users.dtype).T).float()
-        here = (seen_items >= start) & (seen_items < start + step)
-        block[seen_rows[here], seen_items[here] - start] = -torch.inf
+    for start, block in score_blocks(users, items, left_out):
         columns = choose(block, min(k, block.shape[1]))
         scores = torch.cat([scores, block.gather(1, columns)], dim=1)
         scores, order = (x[:, :k] for x in scores.sort(dim=1, descending=True, stable=True))

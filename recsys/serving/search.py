@@ -5,12 +5,14 @@ first. That is the rule of recall and of `recsys recommend`.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from recsys.errors import UserError
 from recsys.serving.deltas import Changed
@@ -51,9 +53,18 @@ class ItemVectors:
             )
         return cls(np.asarray(vectors), np.asarray(norms), index)
 
-    def save(self, folder: Path) -> None:
-        np.save(folder / VECTORS, self.vectors)
-        np.save(folder / NORMS, self.norms)
+    @classmethod
+    def save(cls, folder: Path, count: int, chunks: Iterable[np.ndarray]) -> None:
+        """Write the vectors of so many items, holding one chunk of them at a time."""
+        norms = []
+        with (folder / VECTORS).open("wb") as file:
+            for chunk in chunks:
+                if not norms:
+                    header = npy.header_data_from_array_1_0(np.ascontiguousarray(chunk))
+                    npy.write_array_header_1_0(file, header | {"shape": (count, chunk.shape[1])})
+                norms.append(cls.of(chunk).norms)
+                file.write(chunk.tobytes())
+        np.save(folder / NORMS, np.concatenate(norms))
 
     def save_index(self, folder: Path, users: np.ndarray) -> dict[str, Any]:
         """Write an index, and return its facts.

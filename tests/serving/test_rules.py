@@ -208,7 +208,7 @@ def test_the_command_names_a_bad_flag(flags, named, export, tmp_path, capsys):
 def test_an_index_finds_the_best_of_the_allowed_items(share, tmp_path):
     random, seen = np.random.default_rng(0), np.arange(100)
     vectors, users = (random.normal(size=(n, 8)).astype(np.float32) for n in (4000, 40))
-    ItemVectors.of(vectors).save(tmp_path)
+    ItemVectors.save(tmp_path, 4000, np.array_split(vectors, 3))
     ItemVectors.of(vectors).save_index(tmp_path, users)
     indexed, allowed = ItemVectors.load(tmp_path, True), random.random(4000) < share
     hits = []

@@ -14,6 +14,7 @@ from recsys.data import Feature
 from recsys.data.encoder.events.live import LiveItems
 from recsys.data.encoder.events.timeline import EVENT
 from recsys.data.encoder.id_index import IdIndex
+from recsys.data.encoder.rows import Rows
 from recsys.data.loading.candidates import Candidates, live_candidates
 from recsys.data.loading.windows import WindowLoader, Windows
 from recsys.errors import UserError
@@ -64,6 +65,23 @@ def test_log_q_is_the_chance_to_be_a_candidate(tmp_path):
         assert (chosen[choices.targets] == items).all()
         sums[chosen] += (-choices.log_q).exp().numpy() / 2000
     np.testing.assert_allclose(sums, 1, atol=0.12)
+
+
+def test_a_large_catalog_is_described_step_by_step_as_a_kept_one_is(tmp_path, monkeypatch):
+    items = np.arange(90) % 30
+    log = {"user": range(90), "item": items, "t": range(90), "price": items / 7}
+    log["tags"] = ["|".join("abc"[: it % 4]) for it in items]
+    features = {"tags": Feature("list"), "price": Feature("number")}
+    dataset = prepared(write(tmp_path / "log.csv", log), label=None, features=features, **ROLES)
+    rows = dataset.loader("train", 1).data
+    kept = Candidates(dataset.encoder, rows, None, 6)
+    monkeypatch.setattr("recsys.data.loading.candidates._MOST_BYTES_KEPT", 100)
+    large = Candidates(dataset.encoder, rows, None, 6)
+    assert large._kept is None is not kept._kept
+    for some in ([7, 3, 29], [5, 30], [30], []):
+        ours, theirs = (Rows.joined([it.rows_of(np.array(some, int))]) for it in (large, kept))
+        assert np.array_equal(ours.records, theirs.records) and ours.absent == theirs.absent
+        assert np.array_equal(ours.values, theirs.values)
 
 
 def test_live_candidates_estimate_a_sum_over_the_live_items_and_the_targets():

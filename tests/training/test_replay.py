@@ -14,7 +14,9 @@ import recsys
 from recsys.app import scoring
 from recsys.data import Dataset, DataSettings, prepare
 from recsys.errors import UserError
+from recsys.models import retrieval, top_items
 from recsys.training.objectives import replay
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 from tests.support.ranks import run_ranks
 
 K, START = 4, 1_700_000_000
@@ -151,7 +153,12 @@ def test_seen_items_are_offered_by_default_only_with_repeats(shop):
             assert seen & set(offered) == (seen if offers else set())
 
 
+def _in_small_blocks():
+    retrieval._ROWS_ON_A_RANK, top_items.SCORES_AT_ONCE = 8, 500
+
+
 def _analyse():
+    _in_small_blocks()
     found = {name: scoring.evaluate(name, by=["item"]) for name in RUNS}
     return found, scoring.evaluate("towers", "later.csv"), scoring.explain("towers")
 
@@ -167,6 +174,17 @@ def test_commands_replay_alike_on_two_ranks_and_a_file_follows_the_log(shop):
     slices = json.loads((folder / "sessions/slices.json").read_text())["slices"]
     hits = sum(it["rows"] * it["figures"][0][0] for it in slices if it["by"] == "item")
     assert hits / 80 == pytest.approx(summaries["sessions"]["test"][f"recall@{K}"])
+
+
+def _on_gpus():
+    _in_small_blocks()
+    return scoring.evaluate("towers", device="cuda")["test"]
+
+
+@pytest.mark.simulated
+def test_gpus_replay_as_a_cpu_does(shop):
+    folder, _, summaries = shop
+    assert run_on_pretend_gpus(2, _in, folder, _on_gpus) == [summaries["towers"]["test"]] * 2
 
 
 def _with_a_refit():

@@ -111,6 +111,7 @@ def plain_figures(grid, past, held_out):
 
 def _measure(source, scores_at_once, output):
     retrieval.SCORES_AT_ONCE = top_items.SCORES_AT_ONCE = scores_at_once
+    retrieval._ROWS_ON_A_RANK = 8  # So that every rank has items.
     for k in (4, 10**12):
         scoring.recommend(source, output / f"{k}.csv", top_k=k)
     return {name: scoring.evaluate(source, f"{name}.csv") for name in ("test", "later")}

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _MOMENTS = 16
 """Of a step's times, those at which live items are drawn."""
+_MOST_BYTES_KEPT = 2**26
+"""Of the items' rows. A larger catalog's are made for each step, from the mapped encoder."""
 
 
 def target_weights(records: np.ndarray, label: int | None) -> np.ndarray:
@@ -82,9 +84,11 @@ class Candidates:
             if period := live_period(events):
                 self._live = LiveItems(events, period, state.catalogs["item"].index)
         self.count, self.label, self._negatives = len(catalog), label, negatives
-        stranger = unknown_item(catalog.transforms)
-        self.items = Rows.joined([*catalog.chunks(), stranger])
-        """By position in the catalog, and then one for an unknown item."""
+        self._fitted, self._kept = catalog.transforms, None
+        some = next(catalog.chunks(np.arange(0, self.count, 1 + self.count // 1000)))
+        each = (some.records.nbytes + some.values.nbytes + some.weights.nbytes) / len(some)
+        if negatives == "all" or each * self.count <= _MOST_BYTES_KEPT:
+            self._kept = Rows.joined([*catalog.chunks(), unknown_item(self._fitted)])
         counts = np.zeros(self.count)
         for piece in rows.pieces(2**20):
             wanted = piece.records["user_item"][target_weights(piece.records, label) > 0, 1]
@@ -94,7 +98,13 @@ class Candidates:
         self._shares = counts / counts.sum()
 
     def rows_of(self, items: np.ndarray) -> Rows:
-        return self.items.only(items)
+        """By position in the catalog. The last may be `count`, which is an unknown item."""
+        if self._kept is not None:
+            return self._kept.only(items)
+        known = items[items < self.count]
+        ids = self._fitted.state.catalogs["item"].index.take(known)
+        rows = described(self._fitted, "item", ids, known)
+        return rows if len(known) == len(items) else Rows.joined([rows, unknown_item(self._fitted)])
 
     def draw(
         self, key: int, items: np.ndarray, weights: np.ndarray, mine: slice, rows: np.ndarray

@@ -5,12 +5,10 @@ from typing import Literal
 import numpy as np
 
 from recsys.data.arrays import offsets_of
-from recsys.data.encoder.describing import described
 from recsys.data.encoder.events.state import EventState
 from recsys.data.encoder.events.timeline import EVENT, Timeline, horizon_of, joined
-from recsys.data.encoder.rows import Rows
 from recsys.data.encoder.transforms import Transforms
-from recsys.data.loading.candidates import Candidates, target_weights, unknown_item
+from recsys.data.loading.candidates import Candidates, target_weights
 from recsys.data.loading.windows import Windows
 from recsys.data.stream.events import Described
 
@@ -46,15 +44,8 @@ class StreamCandidates(Candidates):
     ) -> None:
         """`counts` are each item's recent events."""
         self._fitted, self.count, self.label = fitted, len(counts), label
-        self._live = self._times = None
+        self._live = self._times = self._kept = None
         self._negatives, self._shares = draws or 1, counts.clip(1) / counts.clip(1).sum()
-
-    def rows_of(self, items: np.ndarray) -> Rows:
-        """Only the last may be the unknown item."""
-        known = items[items < self.count]
-        ids = self._fitted.state.catalogs["item"].index.take(known)
-        rows = described(self._fitted, "item", ids, known)
-        return rows if len(known) == len(items) else Rows.joined([rows, unknown_item(self._fitted)])
 
 
 def windows_of(fitted: Transforms, batch: Described, label: int | None) -> Windows:

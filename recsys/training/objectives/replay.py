@@ -30,7 +30,7 @@ from recsys.metrics.places import (
     repeated,
 )
 from recsys.models.outputs import evaluating
-from recsys.models.retrieval import Items, item_vectors
+from recsys.models.retrieval import Items, ItemShard
 from recsys.recommender.recommender import FINAL
 from recsys.runs.record import BASELINE, RECENT_BASELINE, WINDOW
 from recsys.training.objectives.requests import Lister, Requests
@@ -149,8 +149,8 @@ class Replay:
                     yield with_rows(batch, *looks_up) if fitted.grown else batch
 
         with evaluating(module) as device:
-            vectors = item_vectors(module, items or self._items(split), device)
-            return places_by_model(module, paced(batches()), vectors, fitted, self._events(rows))
+            shard = ItemShard.of(module, items or self._items(split), device)
+            return places_by_model(module, paced(batches()), shard, fitted, self._events(rows))
 
     def as_requests(
         self, module: nn.Module, rows: Rows, split: str, frozen: bool = False

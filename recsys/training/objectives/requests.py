@@ -20,7 +20,7 @@ from recsys.growing.tables import with_rows
 from recsys.metrics.formulas import MISS, event_metrics
 from recsys.metrics.places import EVENTS_ON_A_RANK
 from recsys.models.outputs import evaluating
-from recsys.models.retrieval import item_vectors, vectors_of
+from recsys.models.retrieval import item_vectors, user_vectors
 from recsys.recommender.past import Past
 from recsys.recommender.recommender import FINAL
 from recsys.recommender.rows import context_of, cutoffs_of, offered_to, requests_of
@@ -184,11 +184,10 @@ def _described(
             batch = (
                 with_rows(batch, encoder.features, fitted.rows_of_keys) if fitted.grown else batch
             )
-            own = vectors_of(module, batch, "user", device)
-            yield distributed.gather_rows(own)[: batch.total_rows].float().cpu().numpy()
+            yield user_vectors(module, batch, device).float().cpu().numpy()
 
     with evaluating(module) as device:
-        catalog = item_vectors(module, items, device).float().cpu().numpy()
+        catalog = item_vectors(module, items, device)
         found = [
             (*context_of(encoder, it), np.concatenate([*vectors(it, device)])) for it in chunks
         ]

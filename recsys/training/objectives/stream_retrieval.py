@@ -21,7 +21,7 @@ from recsys.data.stream.events import Described, StreamEvents
 from recsys.inference.evaluation import Evaluation
 from recsys.metrics.places import Events, places_by_model, places_by_popularity, repeated
 from recsys.metrics.progressive import WINDOWS
-from recsys.models.retrieval import item_vectors
+from recsys.models.retrieval import ItemShard
 from recsys.training.objectives.replay import Replay
 from recsys.training.objectives.retrieval import Retrieval
 
@@ -58,8 +58,8 @@ class StreamRetrieval:
         events, rows = events.only(chosen), batch.rows.only(chosen)
         place = distributed.rank(), distributed.world_size()
         asked = as_asked(fitted, rows, batch.times[chosen]).in_order(len(chosen), *place)
-        vectors = item_vectors(module, Catalog("item", fitted), device)
-        ours = places_by_model(module, asked, vectors, fitted, events)
+        shard = ItemShard.of(module, Catalog("item", fitted), device)
+        ours = places_by_model(module, asked, shard, fitted, events)
         recent = self._recent.until(fitted.state, batch.times.max())
         windows = (it * SECOND for it in WINDOWS)
         return np.column_stack([ours, *places_by_popularity(fitted, events, windows, log=recent)])
