@@ -31,6 +31,7 @@ def main() -> None:
         ["data.loader"],
         ["commands"],
         ["training.planner"],
+        ["training.large_catalog"],
         ["data.file_shapes"],
         ["serving.latency"],
     ]:

@@ -15,14 +15,11 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import pyarrow as pa
 from pyarrow import parquet
-
-from benchmarks.harness import print_table
 
 _DATA = (
     "data=file data.path=train.parquet data.valid_path=valid.parquet data.test_path=test.parquet "
@@ -50,7 +47,7 @@ def write_log(folder: Path, items: int, asking: int) -> None:
         parquet.write_table(log, folder / f"{name}.parquet")
 
 
-def measure(folder: Path, ranks: int, command: str) -> dict[str, Any]:
+def measure(folder: Path, ranks: int, command: str) -> None:
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     environment = os.environ | {"RECSYS_CACHE_DIR": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
     anonymous: dict[int, int] = {}
@@ -69,11 +66,12 @@ def measure(folder: Path, ranks: int, command: str) -> dict[str, Any]:
             time.sleep(0.05)
     if job.returncode:
         raise SystemExit((folder / "output.txt").read_text())
-    return {
-        "anonymous GB": " ".join(f"{it / 1e9:.2f}" for it in anonymous.values()),
-        "largest PSS GB": pss / 1e9,
-        "seconds": round(time.perf_counter() - began),
-    }
+    each, seconds = [round(it / 1e9, 2) for it in anonymous.values()], time.perf_counter() - began
+    print(
+        f"{command.split()[0]:<10} ranks {ranks}  anonymous GB {each}  "
+        f"largest PSS {pss / 1e9:.2f} GB  {seconds:.0f} s",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -90,12 +88,11 @@ def main() -> None:
     users = " ".join(f"--user {it}" for it in range(given.users))
     with tempfile.TemporaryDirectory() as name:
         write_log(folder := Path(name), given.items, given.users)
-        rows = [{"command": "prepare", "ranks": 1} | measure(folder, 1, f"prepare {settings}")]
+        measure(folder, 1, f"prepare {settings}")
         for ranks in given.ranks:
             for it in (it for it in COMMANDS if it == "train" or it in given.commands):
                 command = COMMANDS[it].format(settings=settings, run=f"run{ranks}", users=users)
-                rows.append({"command": it, "ranks": ranks} | measure(folder, ranks, command))
-    print_table(f"{given.items:,} items, {given.users:,} users", rows)
+                measure(folder, ranks, command)
 
 
 if __name__ == "__main__":

@@ -122,7 +122,8 @@ def places_by_popularity(
 
 def _place(counts: np.ndarray, item: int, hidden: np.ndarray) -> int:
     """By falling count, among the items that aren't `hidden`."""
-    kept, counts[hidden], place = counts[hidden], -1, MISS
+    kept, place = counts[hidden], MISS
+    counts[hidden] = -1
     if item >= 0 and (own := counts[item]) >= 0:
         place = np.count_nonzero(counts[:item] >= own) + np.count_nonzero(counts[item:] > own)
     counts[hidden] = kept
