@@ -35,12 +35,6 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
-def positions_in(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Where each value stands among distinct ones, or -1."""
-    starts, stops = (ascending.searchsorted(values, side) for side in ("left", "right"))
-    return np.where(starts < stops, starts, -1)
-
-
 def whole(column: pa.ChunkedArray) -> pa.Array:
     """As one array, with no copy of a column that is one already."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

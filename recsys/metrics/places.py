@@ -12,11 +12,10 @@ from torch import nn
 
 from recsys import distributed
 from recsys.batch import Batch
-from recsys.data.arrays import positions_in
 from recsys.data.encoder.events.timeline import FOR_EVER, NEVER, Timeline
 from recsys.data.encoder.transforms import Transforms
 from recsys.metrics.formulas import MISS
-from recsys.models.retrieval import ItemShard, user_vectors
+from recsys.models.retrieval import ItemShard, positions_in, user_vectors
 from recsys.models.top_items import score_blocks
 
 EVENTS_ON_A_RANK = 256
@@ -117,7 +116,7 @@ def places_by_popularity(
                 np.subtract.at(counts, items[start:first], np.int32(1))
                 start, stop = first, last
                 places[event] = _place(counts, item, np.append(own, late[arrivals >= cutoff]))
-    return list(sum(distributed.gather_objects(found)))
+    return list(np.sum(distributed.gather_objects(found), axis=0))
 
 
 def _place(counts: np.ndarray, item: int, hidden: np.ndarray) -> int:
@@ -125,7 +124,7 @@ def _place(counts: np.ndarray, item: int, hidden: np.ndarray) -> int:
     kept, place = counts[hidden], MISS
     counts[hidden] = -1
     if item >= 0 and (own := counts[item]) >= 0:
-        place = np.count_nonzero(counts[:item] >= own) + np.count_nonzero(counts[item:] > own)
+        place = int(np.count_nonzero(counts[:item] >= own) + np.count_nonzero(counts[item:] > own))
     counts[hidden] = kept
     return place
 

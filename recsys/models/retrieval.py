@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from recsys import distributed
 from recsys.batch import Batch
-from recsys.data.arrays import positions_in, ranges
 from recsys.errors import UserError
 from recsys.models.top_items import SCORES_AT_ONCE, top_items
 
@@ -71,7 +70,8 @@ class ItemShard:
         """Of all items, or of the `allowed` ones, given as bool [items]. All ranks must call."""
         size, ranks = _ROWS_ON_A_RANK, distributed.world_size()
         starts = np.arange(size * distributed.rank(), len(items), size * ranks)
-        positions = ranges(starts, np.minimum(len(items) - starts, size))
+        positions = (starts[:, None] + np.arange(size)).ravel()
+        positions = positions[: positions.searchsorted(len(items))]
         positions = positions if allowed is None else positions[allowed[positions]]
         kept, rows = torch.empty(0), torch.tensor(positions % size, device=device)
         for start, vectors in _item_batches(module, items, device):
@@ -84,6 +84,12 @@ class ItemShard:
         """[2, pairs]: those whose item is here, with its row in `vectors`."""
         own = positions_in(self.positions, items)
         return torch.tensor(np.stack([rows, own])[:, own >= 0], device=self.vectors.device)
+
+
+def positions_in(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where each value stands among distinct ones, or -1."""
+    starts, stops = (ascending.searchsorted(values, side) for side in ("left", "right"))
+    return np.where(starts < stops, starts, -1)
 
 
 def search(

@@ -56,7 +56,7 @@ class ItemVectors:
     @classmethod
     def save(cls, folder: Path, count: int, chunks: Iterable[np.ndarray]) -> None:
         """Write the vectors of so many items, holding one chunk of them at a time."""
-        norms = []
+        norms: list[np.ndarray] = []
         with (folder / VECTORS).open("wb") as file:
             for chunk in chunks:
                 if not norms:
