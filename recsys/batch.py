@@ -170,13 +170,20 @@ class Batch(_Tensors):
 
 
 def largest_ids(ids: KeyedJaggedTensor) -> list[int] | None:
-    """Each feature's largest id or -1, if the host saw these ids and found nothing negative."""
+    """Each feature's largest id or -1, if the host has seen these ids and their lengths are sound.
+
+    None too if an id is negative.
+    """
+    return _find_largest(ids) if ids.values().is_cpu else _noted(ids)
+
+
+def _noted(ids: KeyedJaggedTensor) -> list[int] | None:
     largest, versions = getattr(ids, "_seen_on_host", (None, None))
     return largest if largest and versions == _versions(ids) else None
 
 
 def _changed_ids(ids: KeyedJaggedTensor, change: Callable[[Tensor], Tensor]) -> KeyedJaggedTensor:
-    largest = largest_ids(ids) or (_find_largest(ids) if ids.values().is_cpu else None)
+    largest = _noted(ids) or largest_ids(ids)
     arrays = (None if it is None else change(it) for it in _arrays_of(ids))
     new = KeyedJaggedTensor(
         ids.keys(), *arrays, stride=ids.stride(), length_per_key=ids.length_per_key()

@@ -43,15 +43,14 @@ class FeatureSelector:
         That must be before the exchange, since row-wise sharding folds a bad id onto a valid row.
         Ids that the host saw before their upload cost the GPU nothing.
         """
-        ids = batch.values()
-        if not ids.is_cuda:
-            self._check_ids(batch)
-            return lambda: None
-        keys = batch.keys()
+        ids, keys = batch.values(), batch.keys()
         rows = [self._smallest[key].shape[0] if key in self._smallest else -1 for key in keys]
         if (largest := largest_ids(batch)) and all(
             limit < 0 or most < limit for most, limit in zip(largest, rows, strict=True)
         ):
+            return lambda: None
+        if not ids.is_cuda:
+            self._check_ids(batch)
             return lambda: None
         limits, counts = upload(torch.tensor([rows, batch.length_per_key()]), ids.device)
         limits = limits.repeat_interleave(counts, output_size=len(ids))
