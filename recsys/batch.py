@@ -1,5 +1,6 @@
 """One rank's slice of a global batch."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
@@ -21,11 +22,16 @@ class _Tensors:
             moved = {name: it.to(device, non_blocking=non_blocking) for name, it in self._data()}
             return replace(self, **moved)
         buffers: dict[int, Tensor] = {}
+        used: Counter[int] = Counter()
+        for it in self._tensors():
+            used[it.untyped_storage().data_ptr()] += it.nbytes + _ALIGNMENT
 
         def move(tensor: Tensor) -> Tensor:
-            if not (tensor.is_cpu and tensor.is_pinned()):
+            address = (storage := tensor.untyped_storage()).data_ptr()
+            is_slice = storage.nbytes() > 2 * used[address]  # Of a whole data set, perhaps.
+            if is_slice or not (tensor.is_cpu and tensor.is_pinned()):
                 return tensor.to(device, non_blocking=non_blocking)
-            if (address := (storage := tensor.untyped_storage()).data_ptr()) not in buffers:
+            if address not in buffers:
                 whole = torch.empty(0, dtype=torch.uint8).set_(storage)
                 buffers[address] = whole.to(device, non_blocking=non_blocking)
             return _within(buffers[address], tensor, int(tensor.storage_offset()), tensor.stride())

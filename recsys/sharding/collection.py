@@ -150,13 +150,14 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def announce(self, features: KeyedJaggedTensor) -> None:
         """Check these ids and tell the ranks how many are coming, with no wait for a GPU.
 
-        If the caller then waits for the GPU anyway, `start_exchange` and `forward` need not.
+        If the caller then waits for the GPU anyway, `start_exchange` hardly has to.
         """
         if self._early is not None:
             if self._early.context.batch is features:
                 return
             self._take_early()
         context = self.create_context()
+        features.lengths()  # What it caches must be made on the model's stream.
         with self._side():
             self._early = _Early(context, cache(self.input_dist(context, features).wait))
 

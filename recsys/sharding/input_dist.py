@@ -2,7 +2,7 @@
 
 The host must know how many ids arrive before it can ask for them. So the counts travel first, and
 on a GPU they are copied to the host in the background: a step that announces the next batch before
-it reads its loss finds them there, and waits once for both.
+it reads its loss finds them there, or about to arrive.
 """
 
 from collections.abc import Callable, Sequence

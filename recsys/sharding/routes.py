@@ -208,7 +208,9 @@ class Route:
 
 def _bags(ids: KeyedJaggedTensor) -> Bags:
     """Their senders have checked them."""
-    offsets, weights = ids.offsets().long(), ids.weights_or_none()
+    # Not `ids.offsets()`, whose cache would hand a side stream's result to the main one.
+    offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(ids.lengths().contiguous()).long()
+    weights = ids.weights_or_none()
     return Bags(ids.values().long(), offsets, ids.offset_per_key(), weights, checked=True)
 
 

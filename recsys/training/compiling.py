@@ -7,6 +7,7 @@ not continue exactly. So sizes that vary fall into buckets, and a graph is compi
 own sizes. A batch that the graph doesn't fit is taken without it.
 """
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -113,7 +114,7 @@ class CompiledForward:
                 warn(f"{_KEY}: the last {self.missed} steps fitted no graph, and ran without one.")
             return self._plain(replace(batch, ids=given.ids)) if outputs is None else outputs
 
-    def _compile(self, like: Batch, form: tuple[int, ...]) -> None:
+    def _compile(self, like: Batch, form: tuple[int, ...], tries: int = 2) -> None:
         tracing: Any = dict.fromkeys(
             ("recompile_limit", "accumulated_recompile_limit"), _MOST_GRAPHS
         )
@@ -128,10 +129,19 @@ class CompiledForward:
                 suppress(_Compiled),
             ):
                 self._graph(self._plain, like, form)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
-            problem = f"the model can't be compiled as one graph. Set it to false. {cause}"
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            if (
+                tries > 1
+            ):  # A signal to stop ends the compiler too, and the run must reach its save.
+                return self._compile(like, form, tries - 1)
+            problem = f"the compiler failed. Set it to false. {_first_line(error)}"
             raise SettingError(_KEY, True, problem) from error
+        except torch._dynamo.exc.TorchDynamoException as error:
+            where = "".join(traceback.format_list((getattr(error, "real_stack", None) or [])[-2:]))
+            problem = (
+                f"the model can't be one graph. Set it to false. {_first_line(error)}\n{where}"
+            )
+            raise SettingError(_KEY, True, problem.rstrip()) from error
         self._compiler.runs = True
         self._forms.add(form)
 
@@ -174,6 +184,10 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches={"deterministic": True})
+
+
+def _first_line(error: Exception) -> str:
+    return str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
 
 
 def _standard(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from recsys.data.encoder.blocks import InBlocks
 from recsys.kernels.triton import trial
@@ -106,3 +107,9 @@ def test_a_kernel_that_fails_its_trial_is_passed_over_with_one_warning(device, k
         trial.tried(lambda x: (2 * x).neg().neg(), lambda x: 2 * x, None, x).grad_fn.name()
         == "NegBackward0"
     )
+
+
+def test_a_trial_leaves_activation_checkpointing_alone(device):
+    x, kernel = torch.ones(5, device=device, requires_grad=True), lambda x: x * x
+    y = checkpoint(lambda x: trial.tried(kernel, torch.square, None, x), x, use_reentrant=False)
+    assert (torch.autograd.grad(y.sum(), x)[0] == 2).all()

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import signal
 from unittest import mock
@@ -15,7 +16,7 @@ from recsys.training import compiling
 from tests.life_cycle import own
 from tests.life_cycle.axes import AXES, PLAIN, settings_of, write_files
 from tests.support.ranks import run_ranks
-from tests.support.runs import assert_same_end, config_of, run
+from tests.support.runs import assert_same_end, config_of, run, steps_saved
 
 _MORE = {
     "dcn_v2": ["model.dropout=0.2", "model.norm=batch"],
@@ -79,6 +80,28 @@ def test_a_model_that_is_no_graph_is_refused_by_the_settings_name(files, tmp_pat
     settings += ["model._target_=tests.training.test_compiling.Branching", "trainer.compile=true"]
     (end,) = run_ranks(1, run, settings, tmp_path / "run")
     assert isinstance(end, UserError) and "trainer.compile" in str(end) and "branch" in str(end)
+    assert "batch.labels.sum() > 3" in str(end)
+
+
+def _with_a_compiler_that_fails(settings, folder, failures):
+    tries = itertools.count()
+
+    def compile_graph(graph, inputs):
+        if next(tries) < failures:
+            os.kill(os.getpid(), signal.SIGINT if failures == 1 else 0)
+            raise OSError("no g++")
+        return graph
+
+    with mock.patch.object(compiling, "compile_graph", compile_graph):
+        return run(settings, folder)
+
+
+def test_a_signal_that_ends_the_compiler_too_still_saves_the_run(files, tmp_path):
+    settings = [*settings_of(PLAIN, files), "trainer.compile=true"]
+    (end,) = run_ranks(1, _with_a_compiler_that_fails, settings, tmp_path / "once", 1)
+    assert isinstance(end, SystemExit) and steps_saved(tmp_path / "once") == [1]
+    (end,) = run_ranks(1, _with_a_compiler_that_fails, settings, tmp_path / "always", 9)
+    assert "the compiler failed" in str(end) and "no g++" in str(end)
 
 
 def _run_with_cache(settings, folder, cache, signal_at):

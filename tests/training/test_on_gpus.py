@@ -1,6 +1,7 @@
 """On the pretend GPU, every option gives the CPU's model, and a steady step hardly waits."""
 
 import threading
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -348,3 +349,24 @@ def _padded_products():
 
 def test_large_products_are_padded_for_tensor_cores_with_the_same_result():
     assert run_on_pretend_gpus(1, _padded_products) == [{5, 8, 16}]
+
+
+def _sharing_between_streams(settings, folder):
+    with open_trainer(config_of(settings, folder, "device=cuda")) as trainer:
+        number, batch, upcoming = next(trainer.step.batches(0, 2))
+        trainer.step.take(number, batch, upcoming)
+        sides = [it._side._stream for it in trainer.step.tables._collections]
+    whole = torch.arange(10**5).pin_memory()
+    sliced = replace(trainer.step.loader.batch(0), groups=whole[7:9]).pin_memory().to("cuda", True)
+    uploaded = sliced.groups.untyped_storage().nbytes(), sliced.groups.tolist()
+    return len(sides), len(set(map(id, sides))), upcoming.ids.offsets_or_none(), uploaded
+
+
+def test_collections_share_a_side_stream_that_caches_nothing_and_a_slice_is_uploaded_alone(
+    tmp_path,
+):
+    settings = [it for it in write_log(tmp_path / "log.csv") if not it.startswith("model")]
+    found = run_on_pretend_gpus(
+        1, _sharing_between_streams, [*settings, "model=fm"], tmp_path / "run"
+    )
+    assert found == [(2, 1, None, (16, [7, 8]))]

@@ -1,7 +1,8 @@
 """A kernel takes the place of tensor operations once it has matched them on this GPU."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -51,6 +52,14 @@ def tried(
     return (kernel if _passed[key] else plain)(*inputs)
 
 
+@contextmanager
+def _own_graph() -> Iterator[None]:
+    """A caller's hooks, as in `torch.utils.checkpoint`, must not count the trial's tensors."""
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it):
+        yield
+
+
+@_own_graph()
 def _results(function: Callable[..., Any], inputs: tuple[Any, ...]) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
 
