@@ -88,8 +88,10 @@ class ItemShard:
 
 def positions_in(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Where each value stands among distinct ones, or -1."""
-    starts, stops = (ascending.searchsorted(values, side) for side in ("left", "right"))
-    return np.where(starts < stops, starts, -1)
+    if not len(ascending):
+        return np.full(len(values), -1)
+    places = ascending.searchsorted(values)
+    return np.where(ascending.take(places, mode="clip") == values, places, -1)
 
 
 def search(
