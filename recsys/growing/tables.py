@@ -20,6 +20,7 @@ from recsys.growing.id_maps import IdMaps
 from recsys.growing.starting import Starter
 from recsys.sharding import ShardedTables
 from recsys.sharding.declared import declared_tables
+from recsys.uploading import largest_of, noting
 
 RowsOfKeys = Callable[[np.ndarray, Sequence[str], Sequence[int]], np.ndarray]
 """As `IdMaps.find`."""
@@ -59,6 +60,8 @@ def with_rows(batch: Batch, features: Features, rows_of: RowsOfKeys) -> Batch:
         stride=ids.stride(),
         length_per_key=ids.length_per_key(),
     )
+    if ids.values().is_cuda:  # The host has the rows, so the GPU needn't check them.
+        noting(found, largest_of(rows.astype(np.int64, copy=False), np.array(ids.length_per_key())))
     if past is not None and past.items is not None:
         past = replace(past, items=with_rows(past.items, features, rows_of))
     return replace(batch, ids=found, keys=None, past=past)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-from recsys.batch import largest_ids
 from recsys.embedding.backends.backend import out_of_range
 from recsys.embedding.bags import bad_lengths
 from recsys.embedding.transfer import Readback, upload
 from recsys.errors import UserError, suggest
 from recsys.sharding.declared import DeclaredTable
+from recsys.uploading import largest_ids
 
 
 class FeatureSelector:

@@ -101,7 +101,7 @@ def test_off_the_device_more_tables_add_no_wait(backend, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_growing_tables_add_one_wait_and_a_stream_up_to_three_more(backend, tmp_path):
+def test_growing_tables_add_a_wait_only_on_several_ranks_and_a_stream_a_few(backend, tmp_path):
     log = [*write_log(tmp_path / "log.csv", "abcd"), f"backend={backend}", "optimizer.eps=1e-3"]
     log += ["optimizer=ensemble_rowwise_adagrad", "optimizer.step_ema=2", "sharding=row_wise"]
     log += ["data.vocabulary=growing", "tables.*.capacity=9", "trainer.batch_size=6"]
@@ -110,11 +110,8 @@ def test_growing_tables_add_one_wait_and_a_stream_up_to_three_more(backend, tmp_
     runs = [log, [*log, *streamed], [*log, "placement=host"]][: 2 if backend == "fbgemm" else 3]
     for ranks, counts in waits_of(runs, tmp_path).items():
         growing, stream, *on_host = (waits.total() for waits in counts)
-        assert (
-            growing == 1 + (ranks > 1 or backend == "portable")
-            and stream <= 5
-            and all(it <= 3 for it in on_host)
-        ), counts
+        assert growing == (2 if ranks > 1 else backend == "portable"), counts
+        assert stream <= 3 + ranks and all(it <= 1 + ranks for it in on_host), counts
 
 
 def _diverge(settings, folder):
