@@ -31,7 +31,7 @@ check() {
     # Numba's cache beside the package is for the usual environment.
     NUMBA_CACHE_DIR=$scratch/numba-$1 "$bin/pytest" --quiet --numprocesses auto --maxprocesses 8 \
         --dist loadgroup -m "not simulated and not pairs" \
-        tests/sharding tests/fbgemm_compat \
+        tests/sharding tests/fbgemm_compat tests/training/test_compiling.py \
         tests/life_cycle/test_options.py tests/life_cycle/test_own.py
 }
 

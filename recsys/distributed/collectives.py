@@ -70,7 +70,8 @@ class _SumOverRanks(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
-        return total
+        # torch 2.11 compiles a wrong gradient for a result that was changed in place.
+        return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ def _of_each(models, files, folder):
     return found
 
 
-@pytest.mark.parametrize(("ranks", "models"), [(1, AXES["model"]), (2, ["dcn_v2", "two_tower"])])
+@pytest.mark.parametrize(("ranks", "models"), [(1, AXES["model"]), (2, ["dcn_v2", "two_tower", "sasrec"])])
 def test_every_model_is_one_graph_that_all_full_steps_take(ranks, models, files, tmp_path):
     for found in run_ranks(ranks, _of_each, models, files, tmp_path, deadline=400):
         for model, ((compiled, plain), graphs, steps) in found.items():

@@ -15,7 +15,13 @@ _MOST_COPIES = 1024
 
 def is_compiled() -> bool:
     """Whether `torch.compile` is tracing, and not for an export."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_compiling() and not _is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, since in torch 2.11 the tracer always answers yes."""
+    return torch.compiler.is_exporting()
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
