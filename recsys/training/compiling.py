@@ -88,7 +88,7 @@ class CompiledForward:
         buckets: dict[str, int] = {}
 
         def noted(size: str, tensor: Tensor) -> Tensor:
-            buckets[size] = _bucket(len(tensor))
+            buckets[size] = _bucket(len(tensor), BLOCK if size == "blocks" else 1)
             return _standard(tensor)
 
         def stand_in(size: str, tensor: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class CompiledForward:
                 return _standard(tensor)
             # Sizes that are equal by chance must not look tied.
             new = tensor.new_empty(
-                buckets[size] - list(buckets).index(size) % 128, *tensor.shape[1:]
+                buckets[size] - list(buckets).index(size) % 16, *tensor.shape[1:]
             )
             torch._dynamo.mark_dynamic(new.requires_grad_(tensor.requires_grad), 0)
             return new
@@ -195,9 +195,13 @@ def _standard(tensor: Tensor) -> Tensor:
     return tensor.contiguous().flatten().view(tensor.shape)
 
 
-def _bucket(size: int) -> int:
-    """The next power of 4, and at least 256. torch treats 0 and 1 apart."""
-    return size if size < 2 else max(256, 4 ** -(-(size - 1).bit_length() // 2))
+def _bucket(size: int, events: int) -> int:
+    """The largest size within the next power of 4 of events, where Inductor changes its ways too.
+
+    torch treats 0 and 1 apart.
+    """
+    power = 4 ** -(-(size * events - 1).bit_length() // 2)
+    return size if size < 2 else max(1024, power) // events
 
 
 def _as_given(batch: Batch, found: list[Any], varying: Callable[[str, Tensor], Tensor]) -> Batch:

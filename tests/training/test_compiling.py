@@ -61,7 +61,9 @@ def _of_each(models, files, folder):
     return found
 
 
-@pytest.mark.parametrize(("ranks", "models"), [(1, AXES["model"]), (2, ["dcn_v2", "two_tower", "sasrec"])])
+@pytest.mark.parametrize(
+    ("ranks", "models"), [(1, AXES["model"]), (2, ["dcn_v2", "two_tower", "sasrec"])]
+)
 def test_every_model_is_one_graph_that_all_full_steps_take(ranks, models, files, tmp_path):
     for found in run_ranks(ranks, _of_each, models, files, tmp_path, deadline=400):
         for model, ((compiled, plain), graphs, steps) in found.items():
@@ -106,13 +108,15 @@ def test_a_signal_that_ends_the_compiler_too_still_saves_the_run(files, tmp_path
 
 def _run_with_cache(settings, folder, cache, signal_at):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    return run(settings, folder, signal_at=signal_at, number=signal.SIGTERM)
+    no_miss = {"_MISSES_TO_TELL": 1, "warn": mock.Mock(side_effect=AssertionError("no graph"))}
+    with mock.patch.multiple(compiling, **no_miss):
+        return run(settings, folder, signal_at=signal_at, number=signal.SIGTERM)
 
 
 @pytest.mark.pairs
 def test_with_inductor_a_run_whose_sizes_vary_continues_bit_for_bit(files, tmp_path):
     settings = settings_of(PLAIN | {"model": "din"}, files)
-    settings += ["trainer.compile=true", "trainer.batch_size=32", "trainer.max_steps=6"]
+    settings += ["trainer.compile=true", "trainer.batch_size=64", "trainer.max_steps=6"]
     settings += ["model.dropout=0.2", "model.hidden=[8]", "model.attention=[4]"]
     for name, cache, signal_at in (("calm", "a", None), ("broken", "a", 1), ("broken", "b", None)):
         (end,) = run_ranks(
