@@ -130,9 +130,8 @@ class CompiledForward:
             ):
                 self._graph(self._plain, like, form)
         except torch._dynamo.exc.BackendCompilerFailed as error:
-            if (
-                tries > 1
-            ):  # A signal to stop ends the compiler too, and the run must reach its save.
+            # A signal to stop ends the compiler too, and the run must reach its save.
+            if tries > 1:
                 return self._compile(like, form, tries - 1)
             problem = f"the compiler failed. Set it to false. {_first_line(error)}"
             raise SettingError(_KEY, True, problem) from error

@@ -3,7 +3,6 @@
 import math
 import signal
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,13 +28,14 @@ from recsys.runs.run_dir import RunFolder
 from recsys.training.checkpoint_manager import CheckpointManager
 from recsys.training.device import on_device
 from recsys.training.display import Display
-from recsys.training.divergence import DivergedError, StepLoss
+from recsys.training.divergence import DivergedError
 from recsys.training.objectives import Retrieval
 from recsys.training.objectives.replay import Replay
 from recsys.training.profiling import profiling
 from recsys.training.settings import ENDLESS, CheckpointSettings
 from recsys.training.step import Phase, TrainingStep
 from recsys.training.stopping import Stopped
+from recsys.training.totals import Totals
 from recsys.training.warm_start import warm_start
 
 
@@ -152,7 +152,7 @@ class Trainer:
         display = Display(progress.step, self._total, self._eval_every, may_stop)
         with display, profiling(self.folder.path, self.step.device, profiled) as (phase, end_step):
             self._clock, first = time.perf_counter(), progress.step
-            unread: deque[tuple[StepLoss, int, float]] = deque()
+            totals = Totals(progress, display)
             for number, batch, upcoming in self._batches(phase):
                 pause = number % self._eval_every == 0 or number == self._total
                 logged = pause or number % self._settings.log_every == 0
@@ -167,11 +167,8 @@ class Trainer:
                     self._log(changed=self._checkpoints.changed)
                 saves = self._checkpoints.is_due(number, pause, vote.save_overdue)
                 stores = saves or vote.signal or self._is_time_to_publish(number)
-                if logged or stores or self._epoch is None:
-                    self._count(unread, display)
-                    loss.read()
-                unread.append((loss, batch.examples, time.perf_counter() - self._clock))
-                self._count(unread, display, wait=False, pause=pause)
+                waits = bool(logged or stores) or self._epoch is None
+                totals.add(loss, batch.examples, self._clock, pause, waits)
                 progress.step = number
                 end_step()
                 if logged:
@@ -185,20 +182,6 @@ class Trainer:
                 if number < self._total and self._is_time_to_publish(number):
                     self._publish()
                 self._clock = time.perf_counter()
-
-    def _count(
-        self,
-        steps: deque[tuple[StepLoss, int, float]],
-        display: Display,
-        wait: bool = True,
-        pause: bool = False,
-    ) -> None:
-        """Take in the losses, examples and seconds of `steps`; without `wait`, those at hand."""
-        while steps and (wait or steps[0][0].has_arrived):
-            loss, rows, seconds = steps.popleft()
-            self._progress.recent.add(value := loss.read(), rows, seconds)
-            self._progress.overall.add(value, rows, seconds)
-            display.advance(loss.number, value, rows, seconds, pause)
 
     def _batches(self, phase: Phase) -> Iterator[tuple[int, Batch, Batch | None]]:
         return self.step.batches(self._progress.step, self._total, phase)

@@ -15,6 +15,7 @@ from recsys.errors import UserError
 from recsys.training import compiling
 from tests.life_cycle import own
 from tests.life_cycle.axes import AXES, PLAIN, settings_of, write_files
+from tests.support.pretend_cuda.launching import run_on_pretend_gpus
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_end, config_of, run, steps_saved
 
@@ -52,12 +53,12 @@ def _losses(settings, folder):
     return losses, len(graphs), len(runs) // trainer.step.settings.micro_batches + short
 
 
-def _of_each(models, files, folder):
+def _of_each(models, files, folder, *more):
     found = {}
     for model in models:
         settings = settings_of(PLAIN | {"model": model, "feature": "list"}, files)
         with contextlib.redirect_stdout(io.StringIO()):
-            found[model] = _losses([*settings, *_MORE.get(model, [])], folder / model)
+            found[model] = _losses([*settings, *_MORE.get(model, []), *more], folder / model)
     return found
 
 
@@ -70,6 +71,15 @@ def test_every_model_is_one_graph_that_all_full_steps_take(ranks, models, files,
             assert compiled == pytest.approx(plain, rel=1e-3 if model == "deepfm" else 1e-5), model
             # Sequences this short sometimes fill one block, and sometimes more.
             assert 1 <= graphs <= 1 + (model in ("sasrec", "hstu")) and steps == 12, model
+
+
+@pytest.mark.simulated
+def test_on_the_pretend_gpu_too(files, tmp_path):
+    (found,) = run_on_pretend_gpus(
+        1, _of_each, ["dcn_v2", "sasrec"], files, tmp_path, "device=cuda"
+    )
+    for (compiled, plain), graphs, steps in found.values():
+        assert compiled == pytest.approx(plain, rel=1e-5) and graphs >= 1 and steps == 12
 
 
 class Branching(own.Ranker):

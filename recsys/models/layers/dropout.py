@@ -27,15 +27,12 @@ class Dropout(nn.Module):
         if not (self.training and self.dropped_levels):
             return x
         if suits_triton(x):
-            from recsys.kernels.triton.dropout import dropout
-
-            mask = _mask(batch.key ^ self.salt, batch.offset, self.dropped_levels)
-            return tried(dropout, _dropped, x.shape[1:], x, *mask)
+            return _by_kernel(x, _mask(batch.key ^ self.salt, batch.offset, self.dropped_levels))
         return x * self.factors(x, batch)
 
     @property
     def kept_factor(self) -> float:
-        return _LEVELS / (_LEVELS - self.dropped_levels)
+        return _mask(0, 0, self.dropped_levels)[-1]
 
     def factors(self, x: Tensor, batch: Batch) -> Tensor:
         """Shaped like `x`: 0 where a unit is dropped, and `kept_factor` elsewhere."""
@@ -49,6 +46,12 @@ class Dropout(nn.Module):
 def _mask(key: int, offset: int, dropped_levels: int) -> tuple[int, int, int, float]:
     """A unit is kept, times the last of these, if its 16 signed bits reach the one before."""
     return key, offset, dropped_levels - _LEVELS // 2, _LEVELS / (_LEVELS - dropped_levels)
+
+
+def _by_kernel(x: Tensor, mask: tuple[int, int, int, float]) -> Tensor:
+    from recsys.kernels.triton.dropout import dropout
+
+    return tried(dropout, _dropped, x.shape[1:], x, *mask)
 
 
 def _dropped(x: Tensor, key: int, offset: int, least: int, factor: float) -> Tensor:
@@ -71,9 +74,7 @@ def _opaque_factors(like: Tensor, key: Tensor, offset: Tensor, salt: int, levels
     """The compiler's integers must not overflow, and the generator's do."""
     mask = _mask(int(key) ^ salt, int(offset), levels)
     if suits_triton(like):
-        from recsys.kernels.triton.dropout import dropout
-
-        return tried(dropout, _dropped, like.shape[1:], like.new_ones(like.shape), *mask)
+        return _by_kernel(like.new_ones(like.shape), mask)
     return _factors(like, *mask).contiguous()
 
 

@@ -71,10 +71,8 @@ def _is_misaligned(x: Tensor, weight: Tensor) -> bool:
 def _padded(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The zeros are added on the way, so the stored weights are the same on any device."""
     outputs, inputs = (-size % 8 for size in weight.shape)
-    x, bias = (
-        pad(x, (0, inputs)) if inputs else x,
-        None if bias is None else pad(bias, (0, outputs)),
-    )
+    x = pad(x, (0, inputs)) if inputs else x
+    bias = None if bias is None else pad(bias, (0, outputs))
     y = nn.functional.linear(x, pad(weight, (0, inputs, 0, outputs)), bias)
     return y[..., : len(weight)] if outputs else y
 

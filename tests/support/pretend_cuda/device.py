@@ -120,7 +120,7 @@ def _patch_cuda(devices: int) -> None:
     vars(torch.cuda).update(
         _initialized=True,
         _exchange_device=exchange,
-        _maybe_exchange_device=exchange,
+        _maybe_exchange_device=lambda new: exchange(new),
         is_available=lambda: True,
         cudart=lambda: runtime,
         device_count=lambda: devices,
